@@ -1,0 +1,1 @@
+//! Benchmarks of wavetile beside its peers.

@@ -1,0 +1,1 @@
+//! The wavetile command line.

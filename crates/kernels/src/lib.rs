@@ -1,0 +1,1 @@
+//! Ready kernels built on wavetile: convert, transpose and quantise.

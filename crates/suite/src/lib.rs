@@ -1,0 +1,1 @@
+//! The wavetile device suite: cases that run unchanged on every device.

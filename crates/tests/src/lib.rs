@@ -1,0 +1,1 @@
+//! Runs the device suite on every device.

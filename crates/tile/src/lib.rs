@@ -1,0 +1,1 @@
+//! Tile windows and LDS primitives for CubeCL kernels, right on wave32 and wave64.
