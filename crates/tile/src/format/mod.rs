@@ -1,0 +1,87 @@
+//! The element formats, and exact conversion among them.
+
+use std::{fmt, str::FromStr};
+
+use crate::Error;
+
+/// How an element is stored. A format means the same bits on every device.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Format {
+    /// IEEE single precision.
+    F32,
+    /// IEEE half precision.
+    F16,
+    /// bfloat16.
+    Bf16,
+    /// OCP e4m3: up to 448, no infinity.
+    E4m3,
+    /// OCP e5m2: up to 57344, with infinity.
+    E5m2,
+    /// MI300's e4m3: up to 240, one NaN, no infinity and no negative zero.
+    E4m3Fnuz,
+    /// MI300's e5m2: up to 57344, one NaN, no infinity and no negative zero.
+    E5m2Fnuz,
+}
+
+/// What a value too large for an fp8 format becomes. f16 and bf16 always overflow to infinity.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub enum Overflow {
+    /// The largest finite value of its sign.
+    #[default]
+    Saturate,
+    /// Infinity in e5m2, and NaN in the other three.
+    NonFinite,
+}
+
+impl Format {
+    /// Every format.
+    pub const ALL: [Format; 7] = [
+        Format::F32,
+        Format::F16,
+        Format::Bf16,
+        Format::E4m3,
+        Format::E5m2,
+        Format::E4m3Fnuz,
+        Format::E5m2Fnuz,
+    ];
+
+    /// The size of one element.
+    pub const fn bytes(self) -> usize {
+        match self {
+            Format::F32 => 4,
+            Format::F16 | Format::Bf16 => 2,
+            Format::E4m3 | Format::E5m2 | Format::E4m3Fnuz | Format::E5m2Fnuz => 1,
+        }
+    }
+
+    /// The name that the command line uses.
+    pub const fn name(self) -> &'static str {
+        match self {
+            Format::F32 => "f32",
+            Format::F16 => "f16",
+            Format::Bf16 => "bf16",
+            Format::E4m3 => "e4m3",
+            Format::E5m2 => "e5m2",
+            Format::E4m3Fnuz => "e4m3fnuz",
+            Format::E5m2Fnuz => "e5m2fnuz",
+        }
+    }
+}
+
+impl fmt::Display for Format {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+impl FromStr for Format {
+    type Err = Error;
+
+    /// Takes a format's name in any letter case.
+    fn from_str(text: &str) -> Result<Self, Error> {
+        Format::ALL
+            .into_iter()
+            .find(|format| format.name().eq_ignore_ascii_case(text))
+            .ok_or_else(|| Error::unknown_name("type", text, Format::ALL))
+    }
+}
