@@ -2,6 +2,7 @@
 
 mod error;
 pub mod format;
+pub mod isa;
 pub mod target;
 
 pub use error::Error;

@@ -1,6 +1,17 @@
 //! The element formats, and exact conversion among them.
 
+mod convert;
+mod decode;
+mod element;
+mod encode;
+mod fields;
+mod round;
+mod wide;
+
 use std::{fmt, str::FromStr};
+
+pub use convert::convert_words;
+pub use element::Element;
 
 use crate::Error;
 
