@@ -1,1 +1,72 @@
-//! The wavetile command line.
+//! The `wavetile` command line: arguments, files and printing.
+
+mod commands;
+mod table;
+
+use std::{
+    ffi::OsString,
+    io::{self, BufWriter, Write},
+    panic::{self, AssertUnwindSafe},
+    process::ExitCode,
+};
+
+use clap::Parser;
+
+/// Tile windows and LDS primitives for wave32 and wave64.
+#[derive(Parser)]
+#[command(name = "wavetile", version)]
+struct Arguments {
+    #[command(subcommand)]
+    command: commands::Command,
+}
+
+/// Runs one command line, whose first item is the program's name.
+///
+/// The status is 0 when done, 1 when a check failed or the input was refused, and 2 for bad usage.
+pub fn run(arguments: impl IntoIterator<Item = impl Into<OsString> + Clone>) -> ExitCode {
+    let command = match Arguments::try_parse_from(arguments) {
+        Ok(arguments) => arguments.command,
+        Err(usage) => {
+            // With nowhere to print to, the status is all that is left to say.
+            let _ = usage.print();
+            return ExitCode::from(if usage.use_stderr() { 2 } else { 0 });
+        }
+    };
+    let mut out = BufWriter::new(UntilClosed(io::stdout()));
+    // CubeCL reports some faults of a driver by panicking, which has printed the cause by now.
+    let result = panic::catch_unwind(AssertUnwindSafe(|| command.run(&mut out)))
+        .unwrap_or_else(|_| Err(anyhow::anyhow!("stopped by the internal fault above")));
+    let flushed = out.flush();
+    match result.and(flushed.map_err(Into::into)) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            note(format_args!("error: {error:#}"));
+            ExitCode::FAILURE
+        }
+    }
+}
+
+/// Prints a line on standard error. Unlike `eprintln!`, it survives a closed stream.
+fn note(line: impl std::fmt::Display) {
+    let _ = writeln!(io::stderr(), "{line}");
+}
+
+/// Drops what is written once a reader such as `head` has left, so the status stays true.
+struct UntilClosed<W>(W);
+
+fn unless_closed<T>(result: io::Result<T>, closed: T) -> io::Result<T> {
+    match result {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(closed),
+        result => result,
+    }
+}
+
+impl<W: Write> Write for UntilClosed<W> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        unless_closed(self.0.write(bytes), bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        unless_closed(self.0.flush(), ())
+    }
+}

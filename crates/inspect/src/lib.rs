@@ -1,1 +1,13 @@
-//! Compile CubeCL kernels for AMD targets with no GPU, and read code objects and counters.
+//! Compiles CubeCL kernels for AMD targets with no GPU, and reads code objects and counters.
+//!
+//! - [`binary`] lists the kernels of a code object, an offload bundle or a host library.
+//! - [`lds`] reports each kernel's LDS, registers and [`occupancy`].
+//! - [`counters`] writes `rocprofv3`'s input and judges its output.
+
+pub mod binary;
+pub mod counters;
+mod error;
+pub mod lds;
+pub mod occupancy;
+
+pub use error::Error;

@@ -1,0 +1,21 @@
+//! The commands, one file each. A command prints its result to `out` and its remarks with `note`.
+
+mod counters;
+mod lds;
+
+use std::io::Write;
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    Lds(lds::Arguments),
+    Counters(counters::Arguments),
+}
+
+impl Command {
+    pub fn run(self, out: &mut dyn Write) -> anyhow::Result<()> {
+        match self {
+            Command::Lds(arguments) => lds::run(arguments, out),
+            Command::Counters(arguments) => counters::run(arguments, out),
+        }
+    }
+}

@@ -1,0 +1,6 @@
+//! Runs the `wavetile` program as a user would.
+
+#[path = "../../../inspect/tests/inspect/fixture.rs"]
+mod fixture;
+mod program;
+mod reports;

@@ -1,0 +1,39 @@
+//! Starts the program in a scratch folder, and holds it to its exit statuses.
+
+use std::{fs, process::Command};
+
+pub struct Folder(tempfile::TempDir);
+
+pub struct Printed {
+    pub out: String,
+    pub err: String,
+}
+
+impl Folder {
+    pub fn new() -> Self {
+        Folder(tempfile::tempdir().unwrap())
+    }
+
+    pub fn write(&self, name: &str, bytes: impl AsRef<[u8]>) {
+        fs::write(self.0.path().join(name), bytes).unwrap();
+    }
+
+    /// Runs `wavetile` with the words of `line`, and expects `status`.
+    #[track_caller]
+    pub fn run(&self, line: &str, status: i32) -> Printed {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_wavetile"));
+        command.args(line.split_whitespace()).current_dir(&self.0);
+        let output = command.output().unwrap();
+        let [out, err] = [output.stdout, output.stderr].map(|b| String::from_utf8(b).unwrap());
+        assert_eq!(output.status.code(), Some(status), "{line}\n{out}\n{err}");
+        assert!(!err.contains("panicked"), "{line}\n{err}");
+        Printed { out, err }
+    }
+}
+
+#[track_caller]
+pub fn assert_mentions(text: &str, phrases: &[&str]) {
+    for phrase in phrases {
+        assert!(text.contains(phrase), "`{phrase}` is not in:\n{text}");
+    }
+}

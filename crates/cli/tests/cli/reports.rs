@@ -1,0 +1,76 @@
+//! `lds` and `counters` print what scripts rely on.
+
+use serde_json::{Value, json};
+
+use crate::{
+    fixture::{bundle, code_object, host_library},
+    program::{Folder, assert_mentions},
+};
+
+fn library() -> Folder {
+    let folder = Folder::new();
+    let kernels = [("gemm", 0, 64), ("=1+1", 100, 64)];
+    let objects = ["gfx950", "gfx908"].map(|target| (target, code_object(target, &kernels)));
+    folder.write("lib.so", host_library(".hip_fatbin", &[bundle(&objects)]));
+    folder
+}
+
+#[test]
+fn lds_json_has_the_promised_keys_with_null_for_what_is_unknown() {
+    let folder = library();
+    let rows = |options: &str| -> Vec<Value> {
+        let line = format!("lds lib.so --kernel gemm --format json {options}");
+        let rows: Vec<Value> = serde_json::from_str(&folder.run(&line, 0).out).unwrap();
+        let keys = "target kernel wave_size static_lds dynamic_lds allocated_lds workgroups_per_cu";
+        let pick = |row: &Value| {
+            keys.split(' ')
+                .map(|k| row.get(k).unwrap().clone())
+                .collect()
+        };
+        rows.iter().map(pick).collect()
+    };
+    assert_eq!(rows("")[0], json!(["gfx950", "gemm", 64, 0, null, 0, 8]));
+    assert_eq!(rows("--workgroup 64")[0][6], 32);
+    let expected = [
+        json!(["gfx950", "gemm", 64, 0, 68608, 69120, 2]),
+        json!(["gfx908", "gemm", 64, 0, 68608, null, null]),
+    ];
+    assert_eq!(rows("--dynamic 68608"), expected);
+}
+
+#[test]
+fn the_lds_table_marks_what_is_unknown_or_assumed() {
+    let table = library().run("lds lib.so", 0).out;
+    assert_mentions(&table, &["unknown", "<= 8 per CU", "upper bound", "256*"]);
+}
+
+#[test]
+fn a_kernels_name_is_no_formula_in_csv() {
+    let csv = library().run("lds lib.so --format csv", 0).out;
+    assert_mentions(&csv, &["gfx950,'=1+1,64,"]);
+}
+
+#[test]
+fn a_missing_kernel_or_file_is_named_and_bad_usage_has_its_own_status() {
+    let folder = library();
+    let refusal = folder.run("lds lib.so --kernel gem", 1).err;
+    assert_mentions(&refusal, &["lib.so", "`gem`", "`gemm`"]);
+    assert_mentions(&folder.run("lds absent.co", 1).err, &["absent.co"]);
+    folder.run("lds lib.so --workgroup 0", 2);
+    folder.run("counters --target gfx9000", 2);
+}
+
+#[test]
+fn counters_prints_only_the_input_file_and_fails_on_a_broken_check() {
+    let folder = Folder::new();
+    let input = folder.run("counters --target gfx1250", 0).out;
+    assert!(input.starts_with("pmc: ") && input.lines().count() == 1);
+    let csv = "Dispatch_Id,Kernel_Name,Counter_Name,Counter_Value\n\
+               1,k,SQ_LDS_BANK_CONFLICT,30\n1,k,SQ_LDS_IDX_ACTIVE,50\n";
+    folder.write("sound.csv", csv);
+    let report = folder.run("counters --target gfx942 sound.csv", 0).out;
+    assert_mentions(&report, &["1.500", "lacks SQC_ICACHE_REQ"]);
+    folder.write("cold.csv", format!("{csv}1,k,SQC_ICACHE_REQ,0\n"));
+    let report = folder.run("counters --target gfx942 cold.csv", 1).out;
+    assert_mentions(&report, &["FAILED", "0 on every dispatch"]);
+}

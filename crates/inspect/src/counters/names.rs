@@ -1,0 +1,82 @@
+//! What each architecture calls the counters that wavetile reads.
+
+use wavetile::Arch;
+
+use crate::Error;
+
+/// A hardware counter, by its meaning.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Counter {
+    /// Cycles that LDS stalled on bank conflicts.
+    BankConflicts,
+    /// Cycles that LDS was active, those stalls included.
+    LdsActive,
+    /// LDS instructions issued.
+    LdsInstructions,
+    /// Cycles that the address unit was busy.
+    AddressBusy,
+    /// Waves that the address unit processed.
+    AddressWaves,
+    /// Instruction cache requests.
+    CacheRequests,
+    /// Instruction cache hits.
+    CacheHits,
+    /// Instruction cache misses.
+    CacheMisses,
+}
+
+impl Counter {
+    /// Every counter.
+    pub const ALL: [Counter; 8] = [
+        Counter::BankConflicts,
+        Counter::LdsActive,
+        Counter::LdsInstructions,
+        Counter::AddressBusy,
+        Counter::AddressWaves,
+        Counter::CacheRequests,
+        Counter::CacheHits,
+        Counter::CacheMisses,
+    ];
+
+    /// Its name in `rocprofv3`, if `arch` has it.
+    pub fn name(self, arch: Arch) -> Option<&'static str> {
+        use Arch::{Gfx90a, Gfx942, Gfx950, Gfx1100, Gfx1250, Sm90};
+        Some(match (self, arch) {
+            (_, Sm90) | (Counter::AddressWaves, Gfx1100) => return None,
+            (Counter::BankConflicts, Gfx90a | Gfx942 | Gfx950) => "SQ_LDS_BANK_CONFLICT",
+            (Counter::BankConflicts, _) => "SQC_LDS_BANK_CONFLICT",
+            (Counter::LdsActive, Gfx90a | Gfx942 | Gfx950) => "SQ_LDS_IDX_ACTIVE",
+            (Counter::LdsActive, _) => "SQC_LDS_IDX_ACTIVE",
+            (Counter::LdsInstructions, _) => "SQ_INSTS_LDS",
+            (Counter::AddressBusy, Gfx1250) => "TX_VCA_VCA_BUSY",
+            (Counter::AddressBusy, _) => "TA_TA_BUSY",
+            (Counter::AddressWaves, Gfx1250) => "TX_VCA_TOTAL_WAVEFRONTS",
+            (Counter::AddressWaves, _) => "TA_TOTAL_WAVEFRONTS",
+            (Counter::CacheRequests, _) => "SQC_ICACHE_REQ",
+            (Counter::CacheHits, _) => "SQC_ICACHE_HITS",
+            (Counter::CacheMisses, _) => "SQC_ICACHE_MISSES",
+        })
+    }
+}
+
+/// The names of all the counters that `arch` has.
+pub(super) fn names(arch: Arch) -> Result<Vec<&'static str>, Error> {
+    if !arch.is_amd() {
+        return Err(Error::NotAmd(arch));
+    }
+    Ok(Counter::ALL.iter().filter_map(|c| c.name(arch)).collect())
+}
+
+/// The text for `rocprofv3 -i FILE`. It is one pass, so all counters land in one CSV.
+pub fn input_file(arch: Arch) -> Result<String, Error> {
+    Ok(format!("pmc: {}\n", names(arch)?.join(" ")))
+}
+
+/// What is not certain about the counter names of `arch`.
+pub fn caveat(arch: Arch) -> Option<&'static str> {
+    match arch {
+        Arch::Gfx1201 => Some("only recent ROCm releases have TA_TOTAL_WAVEFRONTS on gfx1201"),
+        Arch::Gfx1250 => Some("the LDS counters' names on gfx1250 are assumed (?) from gfx1201"),
+        _ => None,
+    }
+}

@@ -1,0 +1,70 @@
+//! Why a file could not be read, or a kernel compiled.
+
+use std::fmt::Display;
+
+use wavetile::Arch;
+
+/// A refusal, with its cause and the remedy.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "each message explains its variant and fields")]
+pub enum Error {
+    #[error(transparent)]
+    Io(#[from] std::io::Error),
+
+    #[error("not an AMD code object, a clang offload bundle or a host library that holds them")]
+    ForeignBinary,
+
+    #[error("no AMD kernels: {0}")]
+    NoKernels(&'static str),
+
+    #[error("damaged {part}: {reason}")]
+    Damaged { part: String, reason: String },
+
+    #[error(
+        "a compressed bundle expands to {size} bytes, and the limit is {limit}; extract one \
+         target with clang-offload-bundler"
+    )]
+    BundleTooLarge { size: u64, limit: u64 },
+
+    #[error("kernel `{kernel}` has no descriptor: the symbol `{symbol}` is missing")]
+    MissingDescriptor { kernel: String, symbol: String },
+
+    #[error("no kernel is named `{name}`; the file has {known}")]
+    MissingKernel { name: String, known: String },
+
+    #[error("{0} is not an AMD target")]
+    NotAmd(Arch),
+
+    #[error("line {line}: {reason}")]
+    CsvLine { line: u64, reason: String },
+
+    #[error("{0}")]
+    Csv(String),
+}
+
+impl Error {
+    pub(crate) fn damaged(part: impl Display, reason: impl Display) -> Self {
+        Error::Damaged {
+            part: part.to_string(),
+            reason: reason.to_string(),
+        }
+    }
+
+    /// Lists a few of the names at hand, those that contain the wanted one first.
+    pub(crate) fn missing_kernel<'a>(name: &str, known: impl Iterator<Item = &'a str>) -> Self {
+        const SHOWN: usize = 5;
+        let mut known: Vec<_> = known.collect();
+        known.sort_unstable_by_key(|other| (!other.contains(name), *other));
+        known.dedup();
+        let shown = known.iter().take(SHOWN).map(|name| format!("`{name}`"));
+        let mut list = shown.collect::<Vec<_>>().join(", ");
+        if known.len() > SHOWN {
+            list += &format!(" and {} more", known.len() - SHOWN);
+        }
+        Error::MissingKernel {
+            name: name.to_owned(),
+            known: list,
+        }
+    }
+}

@@ -1,0 +1,162 @@
+//! Counter files give the ratios and verdicts worked by hand, however they were saved.
+
+use wavetile::Arch;
+use wavetile_inspect::counters::{Options, Outcome, Report, analyse, input_file};
+
+const CONFLICTS: &str = "SQ_LDS_BANK_CONFLICT";
+const ACTIVE: &str = "SQ_LDS_IDX_ACTIVE";
+
+/// A counter CSV of one kernel, from dispatch, counter and value.
+fn csv(rows: &[(u32, &str, &str)]) -> String {
+    let mut text = "Dispatch_Id,Kernel_Name,Counter_Name,Counter_Value\n".to_owned();
+    for (dispatch, counter, value) in rows {
+        text += &format!("{dispatch},\"k(int, int)\",{counter},\"{value}\"\n");
+    }
+    text
+}
+
+fn read(text: &str) -> Result<Report, String> {
+    analyse(Arch::Gfx942, text, &Options::default()).map_err(|error| error.to_string())
+}
+
+#[test]
+fn the_input_file_has_the_targets_own_names() {
+    let file = |arch| input_file(arch).unwrap();
+    assert!(file(Arch::Gfx950).starts_with("pmc: SQ_LDS_BANK_CONFLICT SQ_LDS_IDX_ACTIVE "));
+    assert!(file(Arch::Gfx1201).starts_with("pmc: SQC_LDS_BANK_CONFLICT SQC_LDS_IDX_ACTIVE "));
+    assert!(!file(Arch::Gfx1100).contains("TA_TOTAL_WAVEFRONTS"));
+    assert!(file(Arch::Gfx1250).contains(" TX_VCA_VCA_BUSY TX_VCA_TOTAL_WAVEFRONTS "));
+    assert!(input_file(Arch::Sm90).is_err());
+}
+
+#[test]
+fn conflicts_per_access_sum_over_the_dispatches_that_have_both_counters() {
+    let rows = [
+        (1, CONFLICTS, "300.000000"),
+        (1, ACTIVE, "400.000000"),
+        (2, CONFLICTS, "0.00000000e+00"),
+        (2, ACTIVE, "100.000000"),
+        (3, CONFLICTS, "999.000000"),
+    ];
+    let kernel = &read(&csv(&rows)).unwrap().kernels[0];
+    assert_eq!(
+        (kernel.dispatches, kernel.conflicts_per_access),
+        (3, Some(1.5))
+    );
+}
+
+#[test]
+fn two_counters_give_conflicts_per_instruction_and_name_what_the_checks_lack() {
+    let report = read(&csv(&[(1, CONFLICTS, "64"), (1, "SQ_INSTS_LDS", "16")])).unwrap();
+    assert_eq!(report.kernels[0].conflicts_per_instruction, Some(4.0));
+    assert_eq!(report.kernels[0].conflicts_per_access, None);
+    let lacks = Outcome::NotChecked("lacks SQ_LDS_IDX_ACTIVE".to_owned());
+    assert_eq!(report.checks[0].outcome, lacks);
+    assert!(report.passed());
+}
+
+#[test]
+fn nothing_divides_by_zero() {
+    for (count, sound) in [("0", true), ("5", false)] {
+        let rows = [
+            (1, CONFLICTS, count),
+            (1, ACTIVE, count),
+            (1, "SQ_INSTS_LDS", "0"),
+        ];
+        let report = read(&csv(&rows)).unwrap();
+        assert_eq!(report.kernels[0].conflicts_per_access, None);
+        assert_eq!(report.kernels[0].conflicts_per_instruction, None);
+        assert_eq!(report.passed(), sound);
+    }
+}
+
+#[test]
+fn a_warm_instruction_cache_passes_and_an_impossible_or_silent_one_fails() {
+    let passes = |dispatches: [[&str; 3]; 2]| {
+        let names = ["SQC_ICACHE_REQ", "SQC_ICACHE_HITS", "SQC_ICACHE_MISSES"];
+        let rows: Vec<_> = (dispatches.iter().zip(1..))
+            .flat_map(|(values, id)| names.iter().zip(values).map(move |(n, v)| (id, *n, *v)))
+            .collect();
+        read(&csv(&rows)).unwrap().passed()
+    };
+    assert!(passes([["10", "7", "3"], ["0", "0", "0"]]));
+    assert!(!passes([["10", "7", "3"], ["0", "1", "0"]]));
+    assert!(!passes([["10", "7", "11"], ["0", "0", "0"]]));
+    assert!(!passes([["0", "0", "0"], ["0", "0", "0"]]));
+}
+
+#[test]
+fn the_address_unit_must_be_busy_for_longer_than_its_wavefronts() {
+    for (busy, sound) in [("9", true), ("8", false)] {
+        let rows = [(1, "TA_TA_BUSY", busy), (1, "TA_TOTAL_WAVEFRONTS", "8")];
+        assert_eq!(read(&csv(&rows)).unwrap().passed(), sound);
+    }
+}
+
+#[test]
+fn a_file_with_nothing_usable_is_refused_with_the_counters_to_collect() {
+    let from_rdna = csv(&[
+        (1, "SQC_LDS_BANK_CONFLICT", "1"),
+        (1, "SQC_LDS_IDX_ACTIVE", "2"),
+    ]);
+    for text in [
+        from_rdna,
+        csv(&[(1, "SQ_WAVES", "4")]),
+        csv(&[]),
+        String::new(),
+    ] {
+        let message = read(&text).unwrap_err();
+        assert!(
+            message.contains("collect SQ_LDS_BANK_CONFLICT"),
+            "{message}"
+        );
+    }
+}
+
+#[test]
+fn a_spreadsheets_copy_gives_the_same_report() {
+    let clean = read(&csv(&[(1, CONFLICTS, "16384"), (1, ACTIVE, "1232768")]));
+    let saved = "\u{feff}Run 7;;;\r\n;;;\r\n\
+                 Kernel_Name;Dispatch_Id;Counter_Name;Counter_Value\r\n\
+                 k(int,\u{a0}int);1;SQ_LDS_BANK_CONFLICT;16.384\r\n\
+                 k(int, int);1;SQ_LDS_IDX_ACTIVE; 1.232.768,00\r\n;;;\r\n";
+    assert_eq!(read(saved).unwrap(), clean.unwrap());
+}
+
+#[test]
+fn a_count_that_is_rounded_ambiguous_or_no_count_is_named_with_its_line() {
+    for (value, cause) in [
+        ("1.23E+11", "lost its last digits"),
+        ("16,000", "could be 16 or 16000"),
+        ("-4", "not a whole number"),
+        ("2.5", "not a whole number"),
+        ("NaN", "not a whole number"),
+        ("", "is empty"),
+    ] {
+        let message = read(&csv(&[(1, CONFLICTS, "1"), (1, ACTIVE, value)])).unwrap_err();
+        assert!(
+            message.starts_with("line 3") && message.contains(cause),
+            "{message}"
+        );
+    }
+    let unquoted = csv(&[]) + "1,k,SQ_LDS_IDX_ACTIVE,16,384\n";
+    assert!(read(&unquoted).unwrap_err().contains("5 cells"));
+}
+
+#[test]
+fn a_trace_gives_an_upper_bound_until_dynamic_lds_is_supplied() {
+    let trace = "Dispatch_Id,Kernel_Name,LDS_Block_Size,VGPR_Count,Accum_VGPR_Count,SGPR_Count,\
+                 Workgroup_Size_X,Workgroup_Size_Y,Workgroup_Size_Z\n\
+                 1,gemm,0,64,64,32,64,4,1\n2,gemm,0,64,64,32,64,4,1\n";
+    for (dynamic_lds, expected) in [(None, (4, true)), (Some(68608), (2, false))] {
+        let options = Options {
+            dynamic_lds,
+            kernel: None,
+        };
+        let report = analyse(Arch::Gfx950, trace, &options).unwrap();
+        let [launch] = &report.kernels[0].occupancy[..] else {
+            panic!("{report:?}");
+        };
+        assert_eq!((launch.workgroups_per_cu, launch.upper_bound), expected);
+    }
+}
