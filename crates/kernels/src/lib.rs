@@ -1,1 +1,5 @@
-//! Ready kernels built on wavetile: convert, transpose and quantise.
+//! Ready kernels, written on the public API of [`wavetile`] alone.
+
+mod convert;
+
+pub use convert::{Tiling, convert, convert_tiled};

@@ -19,6 +19,76 @@ pub enum Error {
          size is one fixed power of two"
     )]
     WaveSizeNotFixed { min: u32, max: u32 },
+
+    #[error("a descriptor has 1 to 6 axes, counting each part of an uneven merge; this has {rank}")]
+    Rank { rank: usize },
+
+    #[error("{found} {what} were given for {rank} axes")]
+    RankMismatch {
+        what: &'static str,
+        found: usize,
+        rank: usize,
+    },
+
+    #[error("{descriptor} counts or spans more than {limit} elements")]
+    TooLarge { descriptor: String, limit: usize },
+
+    #[error("cannot {action} {descriptor}: {reason}")]
+    Transform {
+        action: &'static str,
+        descriptor: String,
+        reason: String,
+    },
+
+    #[error("no such distribution: {reason}")]
+    Distribution { reason: String },
+
+    #[error("no such swizzle: {reason}")]
+    Swizzle { reason: String },
+
+    #[error("the LDS layout {layout} {reason}")]
+    LdsLayout { layout: String, reason: String },
+
+    #[error("the view {view} needs {needed} bytes, but its buffer has {held}")]
+    BeyondBuffer {
+        view: String,
+        needed: usize,
+        held: usize,
+    },
+
+    #[error("the output {output} may put two elements in one place; give it strides that nest")]
+    OverlapsItself { output: String },
+
+    #[error("the output {output} overlaps {other}; give it memory of its own")]
+    Overlap { output: String, other: String },
+
+    #[error("a workgroup has 1 wave to {limit} threads here, not {waves} waves of {wave_size}")]
+    Workgroup {
+        waves: usize,
+        wave_size: usize,
+        limit: usize,
+    },
+
+    #[error(
+        "{taken} + {more} = {total} bytes of LDS are more than the device's {limit} for a \
+         workgroup; use a smaller tile, or share one block"
+    )]
+    TooMuchLds {
+        taken: usize,
+        more: usize,
+        total: usize,
+        limit: usize,
+    },
+
+    #[error("{workgroups} workgroups are more than the {limit} of one launch; use a larger tile")]
+    GridTooLarge { workgroups: usize, limit: usize },
+
+    #[error("the {what} has the lengths {found:?}, but needs {expected:?}")]
+    Lengths {
+        what: &'static str,
+        found: Vec<usize>,
+        expected: Vec<usize>,
+    },
 }
 
 impl Error {

@@ -1,0 +1,91 @@
+//! Blocks of LDS, which views borrow.
+
+use cubecl::prelude::*;
+
+use super::{
+    index::Index,
+    memory::{Memory, Space},
+    view::{View, ViewExpand},
+};
+use crate::{Extent, LdsLayout, descriptor::Strided};
+
+kernel_type! {
+    /// A block of LDS that several views may borrow in turn, such as a GEMM's main loop and then
+    /// its epilogue. As a kernel parameter it comes from [`Plan::lds_block`](crate::Plan::lds_block),
+    /// which checks the total before launch.
+    Lds => LdsExpand {
+        pub(crate) memory: Memory,
+        pub(crate) bytes: usize,
+    }
+}
+
+impl IntoMut for LdsExpand {
+    fn into_mut(self, _: &Scope) -> Self {
+        self
+    }
+}
+
+#[cube]
+impl Lds {
+    /// Allocates `bytes` for the workgroup.
+    pub fn new(#[comptime] bytes: usize) -> Lds {
+        intrinsic!(|scope| LdsExpand {
+            memory: Memory::allocate_lds(scope, bytes),
+            bytes
+        })
+    }
+
+    /// Its size in bytes.
+    pub fn bytes(&self) -> comptime_type!(usize) {
+        intrinsic!(|_| self.bytes)
+    }
+
+    /// A view of its first bytes. The layout must be static: runtime strides travel as launch
+    /// arguments, through [`Plan::lds`](crate::Plan::lds).
+    pub fn view(&self, #[comptime] layout: LdsLayout) -> View {
+        intrinsic!(|scope| self.view(scope, &layout, 0.into()))
+    }
+
+    /// A view that begins `start` bytes in. It must be plain from the expression that the view
+    /// fits, as with `step % 2 * bytes`.
+    pub fn view_at(&self, #[comptime] layout: LdsLayout, start: usize) -> View {
+        intrinsic!(|scope| self.view(scope, &layout, Index::of(scope, start)))
+    }
+}
+
+impl LdsExpand {
+    fn view(&self, scope: &Scope, layout: &LdsLayout, start: Index) -> ViewExpand {
+        if !layout.descriptor().is_static() {
+            scope.push_error(format!(
+                "the LDS layout {layout} is not static; pass it with `Plan::lds`"
+            ));
+        }
+        if start.facts().max.saturating_add(layout.bytes()) > self.bytes {
+            let from = match start.facts().max {
+                usize::MAX => "a start with no bound".to_owned(),
+                most => format!("a start of up to {most}"),
+            };
+            scope.push_error(format!(
+                "{} bytes of {layout} from {from} do not fit a block of {} bytes",
+                layout.bytes(),
+                self.bytes
+            ));
+        }
+        let format = layout.format();
+        let strided: Strided<Extent> = layout.descriptor().in_bytes(format);
+        let space = Space::Lds {
+            start,
+            swizzle: *layout.swizzle(),
+        };
+        ViewExpand {
+            memory: Memory {
+                space,
+                ..self.memory
+            },
+            format,
+            strided: strided.map(|number| number.get().into()),
+            divisors: Vec::new(),
+            writable: true,
+        }
+    }
+}

@@ -1,0 +1,140 @@
+//! Global memory or LDS as bytes, accessed 1 to 16 at a time.
+
+use cubecl::{
+    ir::{
+        dialect::{
+            general::ReinterpretCastOp,
+            memory::{IndexOp, LoadOp, StoreOp},
+            vector::CompositeConstructOp,
+        },
+        types::{ArrayType, PointerType, VectorType},
+    },
+    prelude::*,
+};
+use pliron::{
+    r#type::{TypeHandle, Typed},
+    value::Value,
+};
+
+use super::{emitter::Emitter, index::Index, words::WORD};
+use crate::{Swizzle, WIDEST_ACCESS};
+
+#[derive(Clone, Copy)]
+pub(crate) enum Space {
+    Global {
+        bytes: Index,
+    },
+    /// `start` is added after the swizzle.
+    Lds {
+        start: Index,
+        swizzle: Swizzle,
+    },
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Memory {
+    /// Points to an array of bytes that is aligned for the widest access.
+    pub array: Value,
+    pub space: Space,
+}
+
+impl Memory {
+    pub fn allocate_lds(scope: &Scope, bytes: usize) -> Self {
+        let array = ArrayType::get(scope.ctx(), u8::__expand_as_type(scope), bytes.max(1));
+        Memory {
+            array: scope.create_shared(array, Some(WIDEST_ACCESS)),
+            space: Space::Lds {
+                start: 0.into(),
+                swizzle: Swizzle::NONE,
+            },
+        }
+    }
+
+    /// The widest access that stays contiguous and aligned.
+    pub fn widest(&self) -> usize {
+        match self.space {
+            Space::Global { .. } => WIDEST_ACCESS,
+            Space::Lds { start, swizzle } => WIDEST_ACCESS
+                .min(swizzle.kept_bytes())
+                .min(start.alignment()),
+        }
+    }
+
+    /// Where the byte at a descriptor's `offset` lies in the array.
+    pub fn address(&self, emitter: &Emitter<'_>, offset: Index) -> Index {
+        let Space::Lds { start, swizzle } = self.space else {
+            return offset;
+        };
+        if swizzle == Swizzle::NONE {
+            return emitter.add(start, offset);
+        }
+        // The map is linear, so the accesses of a lane share the runtime part's image.
+        let (varying, constant) = match offset.is_disjoint() {
+            true => (offset.varying(), offset.constant),
+            false => (Index::variable(emitter.value(offset), offset.facts()), 0),
+        };
+        let moved = swizzle
+            .terms()
+            .into_iter()
+            .fold(varying, |moved, (mask, shift)| {
+                emitter.xor(moved, emitter.shift(emitter.and(varying, mask), shift))
+            });
+        emitter.add(start, emitter.xor(moved, swizzle.apply(constant).into()))
+    }
+
+    /// A pointer to a value of type `of` at `address`.
+    pub fn pointer(&self, emitter: &Emitter<'_>, address: Index, of: TypeHandle) -> Value {
+        let (scope, address) = (emitter.scope, emitter.value(address));
+        let byte = IndexOp::maybe_checked(scope.ctx_mut(), self.array, address, false);
+        let byte = scope.register_with_result(&byte);
+        let pointer = byte.get_type(scope.ctx());
+        let PointerType {
+            inner,
+            address_space,
+        } = *pointer
+            .deref(scope.ctx())
+            .downcast_ref()
+            .expect("indexing yields a pointer");
+        if inner == of {
+            return byte;
+        }
+        let pointer = PointerType::get(scope.ctx(), of, address_space).into();
+        scope.register_with_result(&ReinterpretCastOp::new(scope.ctx_mut(), pointer, byte))
+    }
+
+    /// One access of `width` bytes. Fewer than four fill the low bytes of one word.
+    pub fn load(&self, emitter: &Emitter<'_>, address: Index, width: usize) -> Vec<Value> {
+        let scope = emitter.scope;
+        let pointer = self.pointer(emitter, address, access_type(scope, width));
+        let value = scope.register_with_result(&LoadOp::new(scope.ctx_mut(), pointer));
+        match width / WORD {
+            0 | 1 => vec![cast_value(scope, value, u32::__expand_as_type(scope))],
+            words => (0..words)
+                .map(|word| scope.extract_field(value, word))
+                .collect(),
+        }
+    }
+
+    pub fn store(&self, emitter: &Emitter<'_>, address: Index, width: usize, words: &[Value]) {
+        let scope = emitter.scope;
+        let of = access_type(scope, width);
+        let value = match words {
+            [word] => cast_value(scope, *word, of),
+            _ => {
+                let vector = CompositeConstructOp::new(scope.ctx_mut(), of, words.to_vec());
+                scope.register_with_result(&vector)
+            }
+        };
+        let pointer = self.pointer(emitter, address, of);
+        scope.register(&StoreOp::new(scope.ctx_mut(), pointer, value));
+    }
+}
+
+fn access_type(scope: &Scope, width: usize) -> TypeHandle {
+    match width {
+        1 => u8::__expand_as_type(scope),
+        2 => u16::__expand_as_type(scope),
+        WORD => u32::__expand_as_type(scope),
+        _ => VectorType::get(scope.ctx(), u32::__expand_as_type(scope), width / WORD).into(),
+    }
+}

@@ -1,0 +1,96 @@
+//! Where the running thread's registers lie in a tile, and which of them are inside the tensor.
+
+use super::{
+    emitter::{Condition, Emitter},
+    index::Index,
+};
+use crate::{Axis, Digit, Distribution};
+
+/// How many of a tile's rows, and of its columns, are inside the tensor; `None` if all are.
+/// A count may exceed the tile.
+pub(crate) type Edges = [Option<Index>; 2];
+
+/// The running thread's place in a distribution.
+pub(crate) struct Placement {
+    pub distribution: Distribution,
+    /// The row and column of register 0.
+    corner: [Index; 2],
+    /// Each digit of the thread's number, with the distance between threads that differ by 1 in it.
+    pub digits: Vec<(Digit, usize)>,
+    pub thread: Index,
+}
+
+impl Placement {
+    pub fn new(emitter: &Emitter<'_>, distribution: Distribution) -> Self {
+        let mut threads = 1;
+        let digits = distribution
+            .lane_digits()
+            .into_iter()
+            .chain(distribution.wave_digits());
+        let digits = digits.map(|digit| {
+            threads *= digit.size;
+            (digit, threads / digit.size)
+        });
+        let digits = digits.collect();
+        let thread = emitter.thread(threads);
+        let mut this = Placement {
+            distribution,
+            corner: [0.into(); 2],
+            digits,
+            thread,
+        };
+        this.corner = Axis::BOTH.map(|axis| this.sum(emitter, Some(axis)));
+        this
+    }
+
+    /// The thread's value of one of [`Placement::digits`].
+    pub fn value(&self, emitter: &Emitter<'_>, (digit, distance): (Digit, usize)) -> Index {
+        emitter.rem(emitter.div(self.thread, distance), digit.size)
+    }
+
+    fn sum(&self, emitter: &Emitter<'_>, axis: Option<Axis>) -> Index {
+        self.digits
+            .iter()
+            .filter(|digit| digit.0.axis == axis)
+            .fold(0.into(), |sum, &digit| {
+                emitter.add(
+                    sum,
+                    emitter.mul(self.value(emitter, digit), digit.0.step.max(1).into()),
+                )
+            })
+    }
+
+    /// Whether this thread is the first of those that hold its elements.
+    pub fn stores(&self, emitter: &Emitter<'_>) -> Condition {
+        emitter.less(self.sum(emitter, None), 1.into())
+    }
+
+    pub fn position(&self, register: usize) -> [Index; 2] {
+        let within = self.distribution.position(0, 0, register);
+        [0, 1].map(|axis| self.corner[axis].plus(within[axis]))
+    }
+
+    pub fn inside(&self, emitter: &Emitter<'_>, edges: &Edges, register: usize) -> Condition {
+        let position = self.position(register);
+        let [rows, columns] = [0, 1].map(|axis| before(emitter, position[axis], edges[axis]));
+        emitter.both(rows, columns)
+    }
+}
+
+/// Whether `coordinate` is before `edge`. Coordinates that an edge of this alignment cannot
+/// separate get the very same condition, which is how whole vectors and tiles share one mask.
+pub(crate) fn before(emitter: &Emitter<'_>, coordinate: Index, edge: Option<Index>) -> Condition {
+    let Some(edge) = edge else {
+        return Condition::Always;
+    };
+    let mut varying = coordinate.varying();
+    let mut step = edge.alignment();
+    if coordinate.facts().max < step {
+        varying = 0.into();
+    } else if !coordinate.is_disjoint() {
+        step = step.min(varying.alignment());
+    } else if varying.facts().max < step {
+        varying = 0.into();
+    }
+    emitter.less(varying.plus(coordinate.constant / step * step), edge)
+}

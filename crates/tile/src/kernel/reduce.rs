@@ -1,0 +1,238 @@
+//! Reductions of a tile: within each lane, then across lanes, then across waves.
+
+use cubecl::prelude::*;
+
+use super::{
+    emitter::{Condition, Emitter},
+    index::Index,
+    memory::Memory,
+    placement::Placement,
+    tile::{Tile, TileExpand},
+    words::WORD,
+};
+use crate::{Axis, Digit, Format, Overflow};
+
+/// How a reduction combines f32 values. Each keeps NaN.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Reduction {
+    /// Their sum.
+    Sum,
+    /// The greatest.
+    Max,
+    /// The least.
+    Min,
+    /// The greatest magnitude.
+    AbsMax,
+}
+
+impl Reduction {
+    fn identity(self) -> f32 {
+        match self {
+            Reduction::Sum | Reduction::AbsMax => 0.0,
+            Reduction::Max => f32::NEG_INFINITY,
+            Reduction::Min => f32::INFINITY,
+        }
+    }
+}
+
+#[cube]
+fn prepare(bits: u32, #[comptime] reduction: Reduction) -> u32 {
+    if comptime!(reduction == Reduction::AbsMax) {
+        bits & 0x7fff_ffff
+    } else {
+        bits
+    }
+}
+
+#[cube]
+fn combine(a: u32, b: u32, #[comptime] reduction: Reduction) -> u32 {
+    let (x, y) = (f32::reinterpret(a), f32::reinterpret(b));
+    match reduction {
+        Reduction::Sum => u32::reinterpret(x + y),
+        Reduction::Max => select(x > y || x.is_nan(), a, b),
+        Reduction::Min => select(x < y || x.is_nan(), a, b),
+        // Magnitudes order as their bits do, with NaN above infinity.
+        Reduction::AbsMax => max(a, b),
+    }
+}
+
+#[cube]
+impl Tile {
+    /// One f32 value for each row if `axis` is the columns, and for each column if it is the rows.
+    /// Every lane that held part of a row or column holds its result.
+    ///
+    /// Where the axis spans waves, this allocates a little LDS and has two barriers, so the whole
+    /// workgroup must reach it.
+    pub fn reduce(&self, #[comptime] axis: Axis, #[comptime] reduction: Reduction) -> Tile {
+        intrinsic!(|scope| self.reduce(scope, self.distribution.whole(axis), reduction))
+    }
+
+    /// As [`reduce`](Self::reduce), with one value for each block of `rows` by `columns`.
+    pub fn reduce_blocks(
+        &self,
+        #[comptime] rows: usize,
+        #[comptime] columns: usize,
+        #[comptime] reduction: Reduction,
+    ) -> Tile {
+        intrinsic!(|scope| self.reduce(scope, [rows, columns], reduction))
+    }
+}
+
+type Word = NativeExpand<u32>;
+
+/// Some threads whose values are combined: how many, and how far apart.
+type Group = (usize, usize);
+
+impl TileExpand {
+    fn reduce(&self, scope: &Scope, block: [usize; 2], reduction: Reduction) -> Self {
+        let tile = self.converted(scope, Format::F32, Overflow::default());
+        let distribution = match self.distribution.per_block(block) {
+            Ok(distribution) => distribution,
+            Err(error) => {
+                scope.push_error(error.to_string());
+                return tile;
+            }
+        };
+        let emitter = Emitter::new(scope);
+        let placement = Placement::new(&emitter, self.distribution);
+        let identity = emitter.word(reduction.identity().to_bits());
+
+        let mut members = vec![Vec::new(); distribution.registers()];
+        for (register, target) in self
+            .distribution
+            .block_registers(block, &distribution)
+            .into_iter()
+            .enumerate()
+        {
+            let inside = placement.inside(&emitter, &tile.edges, register);
+            let value = emitter.select(inside, tile.words[register], identity);
+            members[target].push(prepare::expand(scope, value.into(), reduction));
+        }
+        let mut values: Vec<_> = members
+            .iter()
+            .map(|words| fold(scope, words, reduction))
+            .collect();
+
+        let within = |&(digit, distance): &(Digit, usize)| Some((digit.cut(block)?.0, distance));
+        let groups = placement
+            .digits
+            .iter()
+            .filter_map(within)
+            .filter(|group| group.0 > 1);
+        let (lanes, waves): (Vec<Group>, Vec<Group>) =
+            groups.partition(|group| group.1 < distribution.workgroup().wave_size);
+        for (count, distance) in lanes {
+            for mask in (0..count.ilog2()).map(|bit| (distance as u32) << bit) {
+                for value in &mut values {
+                    let other = plane_shuffle_xor::expand(scope, *value, mask.into());
+                    *value = combine::expand(scope, *value, other, reduction);
+                }
+            }
+        }
+        if !waves.is_empty() {
+            values = across_waves(
+                &emitter,
+                &Placement::new(&emitter, distribution),
+                &waves,
+                &values,
+                reduction,
+            );
+        }
+
+        let edges = [0, 1]
+            .map(|axis| Some(emitter.div(tile.edges[axis]?.plus(block[axis] - 1), block[axis])));
+        let words = values.iter().map(|value| value.value(scope)).collect();
+        TileExpand {
+            distribution,
+            format: Format::F32,
+            words,
+            edges,
+        }
+    }
+}
+
+/// Pairwise, which rounds less and waits less than a chain.
+fn fold(scope: &Scope, words: &[Word], reduction: Reduction) -> Word {
+    if let [word] = words {
+        return *word;
+    }
+    let (low, high) = words.split_at(words.len() / 2);
+    combine::expand(
+        scope,
+        fold(scope, low, reduction),
+        fold(scope, high, reduction),
+        reduction,
+    )
+}
+
+/// Each wave writes its distinct values to LDS, and reads those of the waves in its `groups`.
+fn across_waves(
+    emitter: &Emitter<'_>,
+    placement: &Placement,
+    groups: &[Group],
+    values: &[Word],
+    reduction: Reduction,
+) -> Vec<Word> {
+    let scope = emitter.scope;
+    let workgroup = placement.distribution.workgroup();
+    // A slot is a wave's number, then the lane digits that are not copies.
+    let wave = emitter.div(placement.thread, workgroup.wave_size);
+    let (mut slot, mut slots, mut writes) = (wave, workgroup.waves, Condition::Always);
+    for &digit in placement
+        .digits
+        .iter()
+        .filter(|digit| digit.1 < workgroup.wave_size)
+    {
+        let value = placement.value(emitter, digit);
+        if digit.0.axis.is_none() {
+            writes = emitter.both(writes, emitter.less(value, 1.into()));
+        } else {
+            slot = emitter.add(slot, emitter.mul(value, slots.into()));
+            slots *= digit.0.size;
+        }
+    }
+    let (mut first, mut partners) = (slot, vec![0]);
+    for &(count, distance) in groups {
+        let step = distance / workgroup.wave_size;
+        let own = emitter.rem(emitter.div(wave, step), count);
+        first = emitter.sub(first, emitter.mul(own, step.into()));
+        partners = (0..count)
+            .flat_map(|n| partners.iter().map(move |p| p + n * step))
+            .collect();
+    }
+
+    let scratch = Memory::allocate_lds(scope, values.len() * slots * WORD);
+    let address = |emitter: &Emitter<'_>, slot: Index, register: usize| {
+        emitter.mul(slot.plus(register * slots), WORD.into())
+    };
+    emitter.when(writes, |emitter| {
+        for (register, value) in values.iter().enumerate() {
+            scratch.store(
+                emitter,
+                address(emitter, slot, register),
+                WORD,
+                &[value.value(emitter.scope)],
+            );
+        }
+    });
+    sync_cube::expand(scope);
+    let total = |register| {
+        let read = |&partner| {
+            scratch.load(
+                emitter,
+                address(emitter, first.plus(partner), register),
+                WORD,
+            )[0]
+            .into()
+        };
+        fold(
+            scope,
+            &partners.iter().map(read).collect::<Vec<Word>>(),
+            reduction,
+        )
+    };
+    let totals = (0..values.len()).map(total).collect();
+    // A loop may bring a wave back to the writes while another still reads.
+    sync_cube::expand(scope);
+    totals
+}

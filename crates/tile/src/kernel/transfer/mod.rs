@@ -1,0 +1,143 @@
+//! Moves a window's elements between memory and registers, in the widest accesses that are safe.
+
+mod aligned;
+mod realigned;
+
+use pliron::value::Value;
+
+use super::{
+    emitter::{Condition, Emitter},
+    index::Index,
+    memory::{Memory, Space},
+    placement::{Edges, Placement},
+    view::ViewExpand,
+    words::{self, Byte, WORD},
+};
+use crate::{Axis, Distribution};
+
+/// Registers of one lane that are neighbours in memory.
+struct Run {
+    registers: Vec<usize>,
+    /// Of the first, in bytes.
+    offset: Index,
+}
+
+/// One load or store of a window.
+pub(crate) struct Transfer {
+    memory: Memory,
+    placement: Placement,
+    pub edges: Edges,
+    /// The bytes in an element.
+    size: usize,
+    /// The axis that runs lie along.
+    axis: Axis,
+    runs: Vec<Run>,
+    /// The widest access that the runs allow, and the widest that their offsets are aligned for.
+    widest: usize,
+    aligned: usize,
+}
+
+impl Transfer {
+    pub fn new(
+        emitter: &Emitter<'_>,
+        view: &ViewExpand,
+        origin: &[Index],
+        distribution: Distribution,
+    ) -> Self {
+        let placement = Placement::new(emitter, distribution);
+        let singles = (0..distribution.registers())
+            .map(|register| vec![register])
+            .collect();
+        let (axis, groups): (_, Vec<Vec<usize>>) = Axis::BOTH
+            .into_iter()
+            .filter(|&axis| view.is_contiguous(axis))
+            .map(|axis| (axis, distribution.runs(axis)))
+            .max_by_key(|(_, runs)| runs[0].len())
+            .unwrap_or((Axis::Columns, singles));
+        let mut index = origin.to_vec();
+        let rows = origin.len() - 2;
+        let run = |registers: Vec<usize>| {
+            for (axis, within) in placement.position(registers[0]).into_iter().enumerate() {
+                index[rows + axis] = emitter.add(origin[rows + axis], within);
+            }
+            Run {
+                registers,
+                offset: view.offset(emitter, &index),
+            }
+        };
+        let runs: Vec<_> = groups.into_iter().map(run).collect();
+        let size = view.format.bytes();
+        let widest = view
+            .memory
+            .widest()
+            .min(1 << (runs[0].registers.len() * size).trailing_zeros());
+        Transfer {
+            memory: view.memory,
+            edges: view.edges(emitter, origin, distribution.shape()),
+            aligned: runs
+                .iter()
+                .fold(widest, |width, run| width.min(run.offset.alignment())),
+            placement,
+            size,
+            axis,
+            runs,
+            widest,
+        }
+    }
+
+    /// The tile's words. Elements outside the view are zero.
+    pub fn load(&self, emitter: &Emitter<'_>) -> Vec<Value> {
+        let loaded = match self.memory.space {
+            Space::Global { bytes } if self.gains_by_realigning() => {
+                self.load_realigned(emitter, bytes)
+            }
+            _ => self.load_aligned(emitter),
+        };
+        let mut bytes: Vec<_> = self.tile_bytes().zip(loaded).collect();
+        bytes.sort_unstable_by_key(|&(number, _)| number);
+        words::pack(
+            emitter.scope,
+            &bytes.into_iter().map(|(_, byte)| byte).collect::<Vec<_>>(),
+        )
+    }
+
+    pub fn store(&self, emitter: &Emitter<'_>, tile: &[Value]) {
+        let bytes: Vec<Byte> = self
+            .tile_bytes()
+            .map(|number| words::byte(tile, number))
+            .collect();
+        let stores = self.placement.stores(emitter);
+        match (self.memory.space, self.neighbours()) {
+            (Space::Global { .. }, Some(lanes)) if self.gains_by_realigning() => {
+                self.store_realigned(emitter, stores, lanes, &bytes);
+            }
+            _ => emitter.when(stores, |emitter| self.store_aligned(emitter, &bytes)),
+        }
+    }
+
+    /// Two half-width accesses cost less than realigning one.
+    fn gains_by_realigning(&self) -> bool {
+        self.widest >= WORD && self.aligned * 2 < self.widest
+    }
+
+    fn run_bytes(&self) -> usize {
+        self.runs[0].registers.len() * self.size
+    }
+
+    /// The tile's byte numbers in the order of memory, run after run.
+    fn tile_bytes(&self) -> impl Iterator<Item = usize> + '_ {
+        let registers = self.runs.iter().flat_map(|run| &run.registers);
+        registers.flat_map(|register| register * self.size..(register + 1) * self.size)
+    }
+
+    /// The access that suits any one element.
+    fn narrowest(&self) -> usize {
+        self.size.min(self.aligned)
+    }
+
+    /// Whether byte `number` of `run` is inside the view.
+    fn inside(&self, emitter: &Emitter<'_>, run: &Run, number: usize) -> Condition {
+        self.placement
+            .inside(emitter, &self.edges, run.registers[number / self.size])
+    }
+}

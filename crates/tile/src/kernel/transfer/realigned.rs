@@ -1,0 +1,262 @@
+//! Transfers of rows that may start at any address, in aligned full-width accesses.
+//!
+//! A *chunk* is an aligned access. A load fetches the chunks that its run touches and shifts the
+//! bytes into place. In a store, each lane writes chunks that begin with the last bytes of the
+//! lane before it. That leaves the head and the tail of the row, which together fill one chunk,
+//! the *seam*; the row's lanes write it one element each.
+//!
+//! ```text
+//! lanes      |  0 0 0 0 1 1 1 1 2 2 2 2  |
+//! chunks   |. . 0 0|0 0 1 1|1 1 2 2|2 2 . .|
+//! stored by    seam  lane 1  lane 2  seam
+//! ```
+
+use cubecl::{
+    ir::dialect::bitwise::{BitwiseAndOp, BitwiseOrOp},
+    prelude::*,
+};
+use pliron::value::Value;
+
+use super::{Run, Transfer};
+use crate::{
+    Digit,
+    kernel::{
+        emitter::{Condition, Emitter},
+        index::Index,
+        placement::before,
+        words::{self, Byte, WORD},
+    },
+};
+
+/// With fewer lanes in a row, the seam would be most of it.
+const FEWEST_NEIGHBOURS: usize = 4;
+
+impl Transfer {
+    /// The bytes of every run, from a buffer of `buffer_bytes`.
+    pub(super) fn load_realigned(&self, emitter: &Emitter<'_>, buffer_bytes: Index) -> Vec<Byte> {
+        let (width, length) = (self.widest, self.run_bytes());
+        let floor = |offset| emitter.and(offset, !(width - 1));
+        let end = floor(buffer_bytes);
+        let furthest = self
+            .runs
+            .iter()
+            .map(|run| run.offset)
+            .reduce(|a, b| emitter.max(a, b));
+        let furthest = furthest.expect("a lane has a register").plus(length);
+        let zeros = vec![emitter.word(0); width / WORD];
+        let last_chunk = emitter.choose(
+            emitter.less(furthest, end),
+            zeros.len(),
+            |_| zeros.clone(),
+            |emitter| self.load_last_chunk(emitter, end, buffer_bytes),
+        );
+
+        // Every load is issued before any is used.
+        let fetch = |run: &Run| -> Vec<Value> {
+            let chunk = |first| {
+                let address = floor(run.offset).plus(first);
+                let wanted = emitter.both(self.inside(emitter, run, 0), emitter.less(address, end));
+                let load = |emitter: &Emitter<'_>| self.memory.load(emitter, address, width);
+                emitter.choose(wanted, zeros.len(), load, |_| last_chunk.clone())
+            };
+            (0..=length).step_by(width).flat_map(chunk).collect()
+        };
+        let fetched: Vec<_> = self.runs.iter().map(fetch).collect();
+
+        let mut bytes = Vec::new();
+        for (run, chunks) in self.runs.iter().zip(fetched) {
+            let skip = emitter.and(run.offset, width - 1);
+            let shifted = words::skip_bytes(emitter, &chunks, skip, width, length / WORD);
+            let masked = emitter.choose(
+                self.inside(emitter, run, length - 1),
+                shifted.len(),
+                |_| shifted.clone(),
+                |emitter| self.zero_outside(emitter, run, &shifted),
+            );
+            bytes.extend((0..length).map(|number| words::byte(&masked, number)));
+        }
+        bytes
+    }
+
+    /// The buffer may end within a chunk; this reads only what is there.
+    fn load_last_chunk(&self, emitter: &Emitter<'_>, start: Index, end: Index) -> Vec<Value> {
+        let unit = self.narrowest();
+        let mut bytes = Vec::new();
+        for first in (0..self.widest).step_by(unit) {
+            let word = emitter.choose(
+                emitter.less(start.plus(first + unit - 1), end),
+                1,
+                |emitter| self.memory.load(emitter, start.plus(first), unit),
+                |emitter| vec![emitter.word(0)],
+            );
+            bytes.extend((0..unit).map(|number| words::byte(&word, number)));
+        }
+        words::pack(emitter.scope, &bytes)
+    }
+
+    fn zero_outside(&self, emitter: &Emitter<'_>, run: &Run, words: &[Value]) -> Vec<Value> {
+        let zero = emitter.word(0);
+        if self.inside(emitter, run, 0) == self.inside(emitter, run, self.run_bytes() - 1) {
+            return vec![zero; words.len()];
+        }
+        let element = u32::MAX >> (8 * (WORD - self.size));
+        let masked = |(number, &word): (usize, &Value)| {
+            let mask = (0..WORD).step_by(self.size).fold(zero, |mask, place| {
+                let inside = self.inside(emitter, run, number * WORD + place);
+                let bits = emitter.select(inside, emitter.word(element << (8 * place)), zero);
+                emitter.binary(BitwiseOrOp::new, mask, bits)
+            });
+            emitter.binary(BitwiseAndOp::new, word, mask)
+        };
+        words.iter().enumerate().map(masked).collect()
+    }
+
+    /// The lane digit that counts runs lying end to end, if enough do.
+    pub(super) fn neighbours(&self) -> Option<(Digit, usize)> {
+        let wave_size = self.placement.distribution.workgroup().wave_size;
+        self.placement
+            .digits
+            .iter()
+            .copied()
+            .find(|&(digit, distance)| {
+                distance < wave_size
+                    && digit.size >= FEWEST_NEIGHBOURS
+                    && digit == Digit::along(self.axis, digit.size, self.runs[0].registers.len())
+            })
+    }
+
+    pub(super) fn store_realigned(
+        &self,
+        emitter: &Emitter<'_>,
+        stores: Condition,
+        neighbours: (Digit, usize),
+        bytes: &[Byte],
+    ) {
+        let (width, length) = (self.widest, self.run_bytes());
+        let (lanes, distance) = (neighbours.0.size, neighbours.1);
+        let wave_size = self.placement.distribution.workgroup().wave_size;
+        let place = self.placement.value(emitter, neighbours);
+        let lane = emitter.and(self.placement.thread, wave_size - 1);
+        let first = emitter.and(lane, !((lanes - 1) * distance));
+        let behind = emitter.rem(place.plus(lanes - 1), lanes);
+        let previous = emitter.add(first, emitter.mul(behind, distance.into()));
+        let [first, previous] = [first, previous].map(|lane| emitter.as_word(lane));
+        let shuffle = |words: &[Value], lane: Value| -> Vec<Value> {
+            let scope = emitter.scope;
+            let word =
+                |&word: &Value| plane_shuffle::expand::<u32>(scope, word.into(), lane.into());
+            words.iter().map(|it| word(it).value(scope)).collect()
+        };
+
+        let packed = words::pack(emitter.scope, bytes);
+        for (run, own) in self.runs.iter().zip(packed.chunks(length / WORD)) {
+            // From the start of the run to the next chunk.
+            let gap = emitter.and(emitter.sub(0.into(), run.offset), width - 1);
+            let mut joined = shuffle(&own[(length - width) / WORD..], previous);
+            joined.extend(own);
+            let chunks = words::skip_bytes(emitter, &joined, gap, width, own.len());
+            let seam = shuffle(&chunks[..width / WORD], first);
+
+            let position = self.placement.position(run.registers[0]);
+            let across = self.axis.other().index();
+            let wanted = emitter.both(
+                stores,
+                before(emitter, position[across], self.edges[across]),
+            );
+            emitter.when(wanted, |emitter| {
+                let row = Row {
+                    transfer: self,
+                    offset: run.offset,
+                    along: emitter.mul(position[self.axis.index()], self.size.into()),
+                    edge: self.edges[self.axis.index()]
+                        .map(|edge| emitter.mul(edge, self.size.into())),
+                };
+                for (number, chunk) in chunks.chunks(width / WORD).enumerate() {
+                    let is_body =
+                        emitter.less(0.into(), if number == 0 { place } else { 1.into() });
+                    let start = emitter.sub(gap.plus(number * width), width.into());
+                    emitter.when(is_body, |emitter| row.store_chunk(emitter, start, chunk));
+                }
+                row.store_seam(emitter, gap, (place, lanes), &seam);
+            });
+        }
+    }
+}
+
+/// The memory round one run. Distances from the run's start are in bytes, and wrap if negative.
+struct Row<'a> {
+    transfer: &'a Transfer,
+    offset: Index,
+    /// Where the run starts in the tile's row, and where the view ends there.
+    along: Index,
+    edge: Option<Index>,
+}
+
+impl Row<'_> {
+    fn inside(&self, emitter: &Emitter<'_>, distance: Index) -> Condition {
+        let inside = |edge| emitter.less(emitter.add(self.along, distance), edge);
+        self.edge.map_or(Condition::Always, inside)
+    }
+
+    fn store(&self, emitter: &Emitter<'_>, distance: Index, width: usize, words: &[Value]) {
+        self.transfer
+            .memory
+            .store(emitter, emitter.add(self.offset, distance), width, words);
+    }
+
+    fn store_chunk(&self, emitter: &Emitter<'_>, start: Index, chunk: &[Value]) {
+        let (width, unit) = (self.transfer.widest, self.transfer.narrowest());
+        let elements = |emitter: &Emitter<'_>| {
+            for first in (0..width - unit).step_by(unit) {
+                emitter.when(self.inside(emitter, start.plus(first)), |emitter| {
+                    let bytes: Vec<_> = (first..first + unit)
+                        .map(|n| words::byte(chunk, n))
+                        .collect();
+                    self.store(
+                        emitter,
+                        start.plus(first),
+                        unit,
+                        &words::pack(emitter.scope, &bytes),
+                    );
+                });
+            }
+        };
+        emitter.branch(
+            self.inside(emitter, start.plus(width - 1)),
+            |emitter| self.store(emitter, start, width, chunk),
+            |emitter| emitter.when(self.inside(emitter, start), elements),
+        );
+    }
+
+    /// The seam holds the row's tail, and then its head of `gap` bytes.
+    fn store_seam(
+        &self,
+        emitter: &Emitter<'_>,
+        gap: Index,
+        (place, lanes): (Index, usize),
+        seam: &[Value],
+    ) {
+        let (width, unit) = (self.transfer.widest, self.transfer.narrowest());
+        let length = self.transfer.run_bytes();
+        for round in (0..width).step_by(lanes * unit) {
+            let number = emitter.mul(place, unit.into()).plus(round);
+            let from_row = emitter.rem(
+                emitter.add(number, gap).plus(lanes * length - width),
+                lanes * length,
+            );
+            let distance = emitter.sub(from_row, emitter.mul(place, length.into()));
+            let wanted = emitter.both(
+                emitter.less(number, width.into()),
+                self.inside(emitter, distance),
+            );
+            emitter.when(wanted, |emitter| {
+                self.store(
+                    emitter,
+                    distance,
+                    unit,
+                    &words::skip_bytes(emitter, seam, number, width, 1),
+                );
+            });
+        }
+    }
+}

@@ -1,0 +1,163 @@
+//! Views: memory with its live descriptor.
+
+use cubecl::{prelude::*, std::FastDivmodExpand};
+use pliron::value::Value;
+
+use super::{
+    emitter::{Condition, Emitter},
+    index::{Facts, Index},
+    memory::Memory,
+    origin::{Origin, OriginExpand},
+    placement::Edges,
+    window::{Window, WindowExpand},
+};
+use crate::{
+    Axis, Distribution, Format,
+    descriptor::{Arithmetic, Strided},
+};
+
+kernel_type! {
+    /// A tensor in global memory or in LDS, as a kernel sees it.
+    ///
+    /// It is a kernel parameter, which [`Plan::input`](crate::Plan::input),
+    /// [`Plan::output`](crate::Plan::output) or [`Plan::lds`](crate::Plan::lds) supplies, or it is
+    /// borrowed from an [`Lds`](crate::Lds).
+    View => ViewExpand {
+        pub(crate) memory: Memory,
+        pub(crate) format: Format,
+        /// Of rank 2 or more, with its start and strides in bytes.
+        pub(crate) strided: Strided<Index>,
+        /// For each runtime length that an uneven merge divides by.
+        pub(crate) divisors: Vec<(Value, FastDivmodExpand<usize>)>,
+        pub(crate) writable: bool,
+    }
+}
+
+impl IntoMut for ViewExpand {
+    fn into_mut(self, _: &Scope) -> Self {
+        self
+    }
+}
+
+#[cube]
+impl View {
+    /// The window that covers the last two axes from `origin` on, in the shape of `distribution`.
+    pub fn window(&self, #[comptime] distribution: Distribution, origin: &Origin) -> Window {
+        intrinsic!(|scope| WindowExpand::new(scope, self, distribution, origin))
+    }
+
+    /// The window at the view's first element.
+    pub fn first_window(&self, #[comptime] distribution: Distribution) -> Window {
+        intrinsic!(|scope| WindowExpand::new(scope, self, distribution, &OriginExpand::zero()))
+    }
+
+    /// The same memory with the last two axes swapped.
+    pub fn transposed(&self) -> View {
+        intrinsic!(|_| {
+            let mut order: Vec<_> = (0..self.strided.rank()).collect();
+            order[self.strided.rank() - 2..].reverse();
+            ViewExpand {
+                strided: self.strided.permuted(&order),
+                ..self.clone()
+            }
+        })
+    }
+
+    /// The length of the rows or the columns, which are the last two axes. A tensor of rank 1 is
+    /// one row.
+    pub fn length(&self, #[comptime] axis: Axis) -> usize {
+        intrinsic!(|scope| {
+            let emitter = Emitter::new(scope);
+            emitter.expand(self.length(&emitter, self.strided.rank() - 2 + axis.index()))
+        })
+    }
+
+    /// The format of its elements.
+    pub fn format(&self) -> comptime_type!(Format) {
+        intrinsic!(|_| self.format)
+    }
+}
+
+impl ViewExpand {
+    fn length(&self, emitter: &Emitter<'_>, axis: usize) -> Index {
+        let parts = self.strided.axis(axis).iter();
+        parts.fold(1.into(), |length, part| emitter.mul(length, part.length))
+    }
+
+    /// Whether neighbours along `axis` are neighbours in memory.
+    pub(crate) fn is_contiguous(&self, axis: Axis) -> bool {
+        let parts = self.strided.axis(self.strided.rank() - 2 + axis.index());
+        matches!(parts, [part] if part.stride.known() == Some(self.format.bytes()))
+    }
+
+    /// In bytes.
+    pub(crate) fn offset(&self, emitter: &Emitter<'_>, index: &[Index]) -> Index {
+        self.strided.offset(
+            &Live {
+                emitter,
+                divisors: &self.divisors,
+            },
+            index,
+        )
+    }
+
+    /// The edges of a tile of `shape` at `origin`.
+    pub(crate) fn edges(
+        &self,
+        emitter: &Emitter<'_>,
+        origin: &[Index],
+        shape: [usize; 2],
+    ) -> Edges {
+        let rows = origin.len() - 2;
+        let mut edges = [0, 1].map(|axis| {
+            let (start, length) = (origin[rows + axis], self.length(emitter, rows + axis));
+            let end = start.facts().max.saturating_add(shape[axis]);
+            let covered = length.known().is_some_and(|length| end <= length);
+            (!covered).then(|| emitter.saturating_sub(length, start))
+        });
+        let present = (0..rows).fold(Condition::Always, |present, axis| {
+            emitter.both(
+                present,
+                emitter.less(origin[axis], self.length(emitter, axis)),
+            )
+        });
+        if present != Condition::Always {
+            let all = shape[0].next_power_of_two().into();
+            edges[0] = Some(emitter.select_index(present, edges[0].unwrap_or(all), 0.into()));
+        }
+        edges
+    }
+}
+
+/// The offset function's arithmetic on a kernel's values.
+struct Live<'a> {
+    emitter: &'a Emitter<'a>,
+    divisors: &'a [(Value, FastDivmodExpand<usize>)],
+}
+
+impl Arithmetic for Live<'_> {
+    type Number = Index;
+
+    fn known(&self, number: Index) -> Option<usize> {
+        number.known()
+    }
+
+    fn mul_add(&self, sum: Index, a: Index, b: Index) -> Index {
+        let emitter = self.emitter;
+        let shared = emitter.add(sum, emitter.mul(a.varying(), b));
+        emitter.add(shared, emitter.mul(a.constant.into(), b))
+    }
+
+    fn div_rem(&self, a: Index, b: Index) -> (Index, Index) {
+        let emitter = self.emitter;
+        let Some((length, _)) = b.variable else {
+            let length = b.constant.max(1);
+            return (emitter.div(a, length), emitter.rem(a, length));
+        };
+        let divisor = self.divisors.iter().find(|divisor| divisor.0 == length);
+        let (_, divisor) = divisor.expect("every inner runtime length has its divisor");
+        let quotient = divisor.__expand_div_method(emitter.scope, emitter.value(a).into());
+        let quotient = Index::variable(quotient.value(emitter.scope), Facts::multiple_of(1));
+        (quotient, emitter.sub(a, emitter.mul(quotient, b)))
+    }
+}

@@ -1,0 +1,168 @@
+//! Windows: a tile-shaped part of a view, which loads, stores and moves.
+
+use cubecl::prelude::*;
+
+use super::{
+    agreement,
+    emitter::Emitter,
+    index::Index,
+    origin::OriginExpand,
+    tile::{Tile, TileExpand},
+    transfer::Transfer,
+    view::ViewExpand,
+};
+use crate::{Distribution, Format, Overflow};
+
+kernel_type! {
+    /// A tile-shaped part of a [`View`](crate::View), spread over the workgroup by a
+    /// [`Distribution`].
+    ///
+    /// A window may hang over the view's edges, or lie wholly outside: it touches no memory there.
+    /// It picks the widest safe access by itself. All lanes of a wave must reach a store together,
+    /// since they pass bytes to each other where rows are not aligned.
+    Window => WindowExpand {
+        view: ViewExpand,
+        distribution: Distribution,
+        origin: OriginExpand,
+    }
+}
+
+#[cube]
+impl Window {
+    /// Its elements, in the view's format. Those outside the view are zero, and reductions skip
+    /// them.
+    pub fn load(&self) -> Tile {
+        intrinsic!(|scope| self.load(scope, self.distribution))
+    }
+
+    /// Its elements, converted to `format`.
+    pub fn load_as(&self, #[comptime] format: Format) -> Tile {
+        intrinsic!(|scope| {
+            self.load(scope, self.distribution)
+                .converted(scope, format, Overflow::default())
+        })
+    }
+
+    /// The tile whose element (row, column) lies at (column, row) from the window's origin.
+    pub fn load_transposed(&self) -> Tile {
+        intrinsic!(|scope| {
+            self.load(scope, self.distribution.transposed())
+                .__expand_transposed_method(scope)
+        })
+    }
+
+    /// Stores a tile of the window's distribution, converted to the view's format.
+    pub fn store(&self, tile: &Tile) {
+        intrinsic!(|scope| self.store(scope, tile))
+    }
+
+    /// Moves down and across by whole tiles.
+    pub fn step(&mut self, down: usize, across: usize) {
+        intrinsic!(|scope| {
+            let (emitter, shape) = (Emitter::new(scope), self.distribution.shape());
+            for (axis, tiles) in [down, across].into_iter().enumerate() {
+                let cell = self.origin.corner()[axis];
+                let distance = emitter.mul(Index::of(scope, tiles), shape[axis].into());
+                cell.assign(
+                    scope,
+                    emitter.value(emitter.add(cell.read(scope), distance)),
+                );
+            }
+        })
+    }
+
+    /// The window that lies `rows` and `columns` elements further on.
+    pub fn moved(&self, rows: usize, columns: usize) -> Window {
+        intrinsic!(|scope| {
+            let (emitter, corner) = (Emitter::new(scope), self.origin.corner());
+            let by = [rows, columns].map(|number| Index::of(scope, number));
+            let corner = [0, 1].map(|axis| emitter.add(corner[axis].read(scope), by[axis]));
+            WindowExpand {
+                origin: self.origin.replaced(corner),
+                ..self.clone()
+            }
+        })
+    }
+
+    /// Gives `tile` this window's edges, so that reductions skip what lies outside the view. A
+    /// tile needs this after a trip through LDS, or if it was computed and not loaded.
+    pub fn mask(&self, tile: &Tile) -> Tile {
+        intrinsic!(|scope| {
+            let (emitter, shape) = (Emitter::new(scope), tile.distribution.shape());
+            let edges = self.view.edges(&emitter, &self.index(scope), shape);
+            TileExpand {
+                edges,
+                ..tile.read(scope)
+            }
+        })
+    }
+}
+
+impl WindowExpand {
+    pub(crate) fn new(
+        scope: &Scope,
+        view: &ViewExpand,
+        distribution: Distribution,
+        origin: &OriginExpand,
+    ) -> Self {
+        agreement::check_workgroup(scope, distribution.workgroup());
+        let origin = origin.of_rank(view.strided.rank());
+        WindowExpand {
+            view: view.clone(),
+            distribution,
+            origin,
+        }
+    }
+
+    fn index(&self, scope: &Scope) -> Vec<Index> {
+        self.origin
+            .coordinates
+            .iter()
+            .map(|coordinate| coordinate.read(scope))
+            .collect()
+    }
+
+    fn load(&self, scope: &Scope, distribution: Distribution) -> TileExpand {
+        let emitter = Emitter::new(scope);
+        let transfer = Transfer::new(&emitter, &self.view, &self.index(scope), distribution);
+        let words = transfer.load(&emitter);
+        TileExpand {
+            distribution,
+            format: self.view.format,
+            words,
+            edges: transfer.edges,
+        }
+    }
+
+    fn store(&self, scope: &Scope, tile: &TileExpand) {
+        if !self.view.writable {
+            return scope.push_error("a kernel stores to an input; bind it with `Plan::output`");
+        }
+        if tile.distribution != self.distribution {
+            return scope.push_error(format!(
+                "a tile held as {} is stored through a window of {}; pass it through LDS first",
+                tile.distribution, self.distribution
+            ));
+        }
+        let tile = tile.converted(scope, self.view.format, Overflow::default());
+        let emitter = Emitter::new(scope);
+        Transfer::new(&emitter, &self.view, &self.index(scope), self.distribution)
+            .store(&emitter, &tile.words);
+    }
+}
+
+/// Steps are whole tiles, so what is known of the alignment holds wherever the window goes.
+impl IntoMut for WindowExpand {
+    fn into_mut(self, scope: &Scope) -> Self {
+        let (emitter, shape) = (Emitter::new(scope), self.distribution.shape());
+        let corner = [0, 1].map(|axis| {
+            let start = self.origin.corner()[axis].read(scope);
+            let alignment = start.alignment().min(1 << shape[axis].trailing_zeros());
+            Index::mutable(scope, emitter.value(start), alignment)
+        });
+        WindowExpand {
+            origin: self.origin.replaced(corner),
+            ..self
+        }
+    }
+}

@@ -1,0 +1,143 @@
+//! Grids: one workgroup for each tile of a tensor.
+
+use cubecl::{prelude::*, std::FastDivmodExpand};
+
+use super::{Divisor, DivisorKey, NARROW_LIMIT, Plan, Stamp, StampKey};
+use crate::{
+    Error, Origin,
+    kernel::{
+        emitter::Emitter,
+        index::{Facts, Index},
+        kernel_type,
+        origin::OriginExpand,
+    },
+};
+
+kernel_type! {
+    /// The tiles of a tensor, one for each workgroup. It is a kernel parameter, which
+    /// [`Plan::grid`] supplies.
+    Grid => GridExpand {
+        tile: [usize; 2],
+        /// The tiles along each axis but the first.
+        counts: Vec<FastDivmodExpand<usize>>,
+    }
+}
+
+impl IntoMut for GridExpand {
+    fn into_mut(self, _: &Scope) -> Self {
+        self
+    }
+}
+
+#[cube]
+fn workgroup_number() -> usize {
+    (CUBE_POS_Y * CUBE_COUNT_X + CUBE_POS_X) as usize
+}
+
+#[cube]
+impl Grid {
+    /// Where the running workgroup's tile starts. A very large grid may have a few workgroups
+    /// to spare; their origins lie beyond the tensor, where windows do nothing.
+    pub fn origin(&self) -> Origin {
+        intrinsic!(|scope| {
+            let mut outer = workgroup_number::expand(scope);
+            let mut numbers = Vec::new();
+            for count in self.counts.iter().rev() {
+                let (quotient, inner) = count.__expand_div_mod_method(scope, outer);
+                numbers.insert(0, inner);
+                outer = quotient;
+            }
+            numbers.insert(0, outer);
+            let index = |number: &NativeExpand<usize>| {
+                Index::variable(number.read_value(scope), Facts::multiple_of(1))
+            };
+            let tiles = OriginExpand {
+                coordinates: numbers.iter().map(index).collect(),
+            };
+            let emitter = Emitter::new(scope);
+            tiles.replaced(
+                [0, 1].map(|axis| emitter.mul(tiles.corner()[axis], self.tile[axis].into())),
+            )
+        })
+    }
+}
+
+/// The launch argument for a [`Grid`].
+#[derive(Clone, Debug)]
+pub struct GridArg {
+    stamp: Stamp,
+    tile: [usize; 2],
+    counts: Vec<usize>,
+    launched: [u32; 2],
+}
+
+/// All of a grid that is in its kernel's JIT key.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct GridKey {
+    stamp: StampKey,
+    tile: [usize; 2],
+    divisors: Vec<DivisorKey>,
+}
+
+impl GridArg {
+    pub(super) fn new(plan: &Plan, mut counts: Vec<usize>) -> Result<Self, Error> {
+        while counts.len() < 2 {
+            counts.insert(0, 1);
+        }
+        for (count, tile) in counts.iter_mut().rev().zip(plan.tile.into_iter().rev()) {
+            plan.stamp.reach(*count);
+            *count = count.div_ceil(tile);
+        }
+        let workgroups = counts
+            .iter()
+            .fold(1_usize, |all, &count| all.saturating_mul(count));
+        // HIP counts the threads along an axis in 32 bits.
+        let [across, down, _] = plan.target.max_grid;
+        let across = across.min(u32::MAX as usize / plan.workgroup().threads());
+        let limit = (across * down).min(NARROW_LIMIT - down.min(1 << 16));
+        if workgroups > limit {
+            return Err(Error::GridTooLarge { workgroups, limit });
+        }
+        let y = workgroups.div_ceil(across).max(1);
+        let launched = [workgroups.div_ceil(y).max(1) as u32, y as u32];
+        Ok(GridArg {
+            stamp: plan.stamp.clone(),
+            tile: plan.tile,
+            counts,
+            launched,
+        })
+    }
+
+    /// The launch's cube count.
+    pub fn cube_count(&self) -> CubeCount {
+        CubeCount::Static(self.launched[0], self.launched[1], 1)
+    }
+}
+
+impl LaunchArg for Grid {
+    type RuntimeArg = GridArg;
+    type CompilationArg = GridKey;
+
+    fn register(arg: GridArg, launcher: &mut KernelLauncher) -> GridKey {
+        let divisors = arg.counts[1..]
+            .iter()
+            .map(|&count| Divisor::register(count.max(1), launcher));
+        GridKey {
+            stamp: arg.stamp.key(),
+            tile: arg.tile,
+            divisors: divisors.collect(),
+        }
+    }
+
+    fn expand(key: &GridKey, builder: &mut KernelBuilder) -> GridExpand {
+        key.stamp.check(&builder.scope);
+        GridExpand {
+            tile: key.tile,
+            counts: key
+                .divisors
+                .iter()
+                .map(|key| Divisor::expand(key, builder))
+                .collect(),
+        }
+    }
+}

@@ -1,0 +1,256 @@
+//! Launch plans: one source for a kernel's distributions, arguments and launch size.
+
+mod class;
+mod grid;
+mod view_arg;
+
+use std::sync::{
+    Arc,
+    atomic::{AtomicBool, Ordering},
+};
+
+use cubecl::prelude::*;
+
+pub use grid::{Grid, GridArg, GridExpand};
+pub use view_arg::{LdsArg, ViewArg};
+
+use crate::{
+    Distribution, Error, LdsLayout, Target, TensorView, WIDEST_ACCESS, Workgroup,
+    descriptor::share_bytes,
+};
+
+/// Offsets and indices under this leave a 32-bit kernel room to overhang and to divide quickly.
+const NARROW_LIMIT: usize = 1 << 31;
+
+type Divisor = cubecl::std::FastDivmod<usize>;
+type DivisorKey = <Divisor as LaunchArg>::CompilationArg;
+
+/// Plans one launch, in which each workgroup works on tiles of one shape.
+///
+/// The plan asks the device for its wave size, and gives out both the distributions and the launch
+/// size, so they cannot disagree. It checks each argument as it makes it.
+#[derive(Debug)]
+pub struct Plan {
+    target: Target,
+    tile: [usize; 2],
+    stamp: Stamp,
+    lds_bytes: usize,
+    tensors: Vec<(TensorView, Role)>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Role {
+    Input,
+    ElementwiseInput,
+    Output,
+}
+
+/// What every argument of a plan carries to the kernel, which checks its launch against it.
+#[derive(Clone, Debug)]
+struct Stamp {
+    workgroup: Workgroup,
+    /// Shared, since a later argument can widen the addresses of all.
+    wide: Arc<AtomicBool>,
+}
+
+impl Stamp {
+    fn address_type(&self) -> AddressType {
+        match self.wide.load(Ordering::Relaxed) {
+            true => AddressType::U64,
+            false => AddressType::U32,
+        }
+    }
+
+    fn reach(&self, index: usize) {
+        if index >= NARROW_LIMIT {
+            self.wide.store(true, Ordering::Relaxed);
+        }
+    }
+
+    fn key(&self) -> StampKey {
+        StampKey(self.workgroup, self.address_type())
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+struct StampKey(Workgroup, AddressType);
+
+impl StampKey {
+    fn check(self, scope: &Scope) {
+        crate::kernel::agreement::check_workgroup(scope, self.0);
+        crate::kernel::agreement::check_address_type(scope, self.1);
+    }
+}
+
+impl Plan {
+    /// A plan for workgroups of `waves` waves, on tiles of `tile` rows and columns.
+    pub fn new(client: &Client, tile: [usize; 2], waves: usize) -> Result<Self, Error> {
+        Self::for_target(Target::of(client)?, tile, waves)
+    }
+
+    /// As [`Plan::new`], for a caller that has asked the device already.
+    pub fn for_target(target: Target, tile: [usize; 2], waves: usize) -> Result<Self, Error> {
+        let workgroup = Workgroup {
+            wave_size: target.wave_size,
+            waves,
+        };
+        if waves == 0 || workgroup.threads() > target.max_threads {
+            return Err(Error::Workgroup {
+                waves,
+                wave_size: target.wave_size,
+                limit: target.max_threads,
+            });
+        }
+        if tile.contains(&0) {
+            return Err(Error::Distribution {
+                reason: format!("a tile of {tile:?} is empty"),
+            });
+        }
+        let stamp = Stamp {
+            workgroup,
+            wide: Arc::default(),
+        };
+        Ok(Plan {
+            target,
+            tile,
+            stamp,
+            lds_bytes: 0,
+            tensors: Vec::new(),
+        })
+    }
+
+    /// The device.
+    pub fn target(&self) -> &Target {
+        &self.target
+    }
+
+    /// The workgroup, from which distributions of any shape are made.
+    pub fn workgroup(&self) -> Workgroup {
+        self.stamp.workgroup
+    }
+
+    /// The rows and columns of a tile.
+    pub fn tile(&self) -> [usize; 2] {
+        self.tile
+    }
+
+    /// [`Distribution::raked`] for this workgroup and tile.
+    pub fn raked(&self, vector: usize) -> Result<Distribution, Error> {
+        Distribution::raked(self.workgroup(), self.tile, vector)
+    }
+
+    /// [`Distribution::blocked`] for this workgroup and tile.
+    pub fn blocked(&self, block: [usize; 2]) -> Result<Distribution, Error> {
+        Distribution::blocked(self.workgroup(), self.tile, block)
+    }
+
+    /// The argument for a [`View`](crate::View) that the kernel loads from.
+    pub fn input(&mut self, tensor: &TensorView) -> Result<ViewArg, Error> {
+        self.bind(tensor, Role::Input)
+    }
+
+    /// As [`Plan::input`], but an output may be the very same view. The kernel must load each
+    /// element in the workgroup that stores it, and before it does.
+    pub fn elementwise_input(&mut self, tensor: &TensorView) -> Result<ViewArg, Error> {
+        self.bind(tensor, Role::ElementwiseInput)
+    }
+
+    /// The argument for a [`View`](crate::View) that the kernel stores to. It must overlap neither
+    /// itself nor another tensor of this plan.
+    pub fn output(&mut self, tensor: &TensorView) -> Result<ViewArg, Error> {
+        if tensor.descriptor().overlaps_itself() {
+            return Err(Error::OverlapsItself {
+                output: tensor.to_string(),
+            });
+        }
+        self.bind(tensor, Role::Output)
+    }
+
+    fn bind(&mut self, tensor: &TensorView, role: Role) -> Result<ViewArg, Error> {
+        for (earlier, earlier_role) in &self.tensors {
+            let (output, other, other_role) = match (role, *earlier_role) {
+                (Role::Output, other_role) => (tensor, earlier, other_role),
+                (_, Role::Output) => (earlier, tensor, role),
+                _ => continue,
+            };
+            if overlap(output, other)
+                && !(other_role == Role::ElementwiseInput && same_elements(output, other))
+            {
+                return Err(Error::Overlap {
+                    output: output.to_string(),
+                    other: other.to_string(),
+                });
+            }
+        }
+        self.tensors.push((tensor.clone(), role));
+        Ok(ViewArg::global(
+            &self.stamp,
+            tensor,
+            self.tile,
+            role == Role::Output,
+        ))
+    }
+
+    /// The argument for a [`View`](crate::View) of LDS that is allocated for it.
+    pub fn lds(&mut self, layout: &LdsLayout) -> Result<ViewArg, Error> {
+        self.reserve_lds(layout.bytes())?;
+        Ok(ViewArg::lds(&self.stamp, layout))
+    }
+
+    /// The argument for an [`Lds`](crate::Lds) block of `bytes`.
+    pub fn lds_block(&mut self, bytes: usize) -> Result<LdsArg, Error> {
+        self.reserve_lds(bytes)?;
+        Ok(LdsArg { bytes })
+    }
+
+    fn reserve_lds(&mut self, bytes: usize) -> Result<(), Error> {
+        let (taken, limit) = (self.lds_bytes, self.target.lds_limit);
+        if bytes > limit.saturating_sub(taken) {
+            return Err(Error::TooMuchLds {
+                taken,
+                more: bytes,
+                total: taken.saturating_add(bytes),
+                limit,
+            });
+        }
+        self.lds_bytes += bytes.next_multiple_of(WIDEST_ACCESS);
+        Ok(())
+    }
+
+    /// The LDS that its arguments take, in bytes.
+    pub fn lds_bytes(&self) -> usize {
+        self.lds_bytes
+    }
+
+    /// The argument for a [`Grid`] with one workgroup for each tile of a tensor of `lengths`.
+    pub fn grid(&self, lengths: impl IntoIterator<Item = usize>) -> Result<GridArg, Error> {
+        GridArg::new(self, lengths.into_iter().collect())
+    }
+
+    /// The launch's cube size.
+    pub fn cube_dim(&self) -> CubeDim {
+        CubeDim::new_1d(self.workgroup().threads() as u32)
+    }
+
+    /// The launch's address type: 64 bits once an argument needs it. Ask after making them all.
+    pub fn address_type(&self) -> AddressType {
+        self.stamp.address_type()
+    }
+}
+
+fn overlap(a: &TensorView, b: &TensorView) -> bool {
+    let [x, y] = [a, b].map(|tensor| (tensor.descriptor(), tensor.format().bytes(), tensor.base()));
+    a.buffer.memory.id() == b.buffer.memory.id() && share_bytes(x, y)
+}
+
+fn same_elements(a: &TensorView, b: &TensorView) -> bool {
+    let [x, y] = [a, b].map(|tensor| {
+        let mut strided = tensor
+            .descriptor()
+            .in_bytes(tensor.format())
+            .map(crate::Extent::get);
+        strided.start += tensor.base();
+        (strided, tensor.format().bytes())
+    });
+    x == y
+}

@@ -1,0 +1,225 @@
+//! How views and LDS blocks travel from a plan into a kernel.
+
+use cubecl::{prelude::*, server::BufferBinding};
+
+use super::{
+    Divisor, DivisorKey, Stamp, StampKey,
+    class::{Class, classify},
+};
+use crate::{
+    Extent, Format, Lds, LdsLayout, Swizzle, TensorView, View, WIDEST_ACCESS,
+    descriptor::{Part, Strided},
+    kernel::{
+        index::{Facts, Index},
+        lds::LdsExpand,
+        memory::{Memory, Space},
+        view::ViewExpand,
+    },
+};
+
+/// The launch argument for a [`View`], from a [`Plan`](crate::Plan).
+#[derive(Clone, Debug)]
+pub struct ViewArg {
+    stamp: Stamp,
+    buffer: Option<BufferBinding>,
+    values: Strided<usize>,
+    shape: Shape,
+}
+
+/// The static part of a view.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+struct Shape {
+    format: Format,
+    classes: Strided<Class>,
+    place: Place,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+enum Place {
+    Global { writable: bool },
+    Lds { bytes: usize, swizzle: Swizzle },
+}
+
+/// All of a view that is in its kernel's JIT key.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct ViewKey(StampKey, Shape, Vec<DivisorKey>);
+
+impl ViewArg {
+    pub(super) fn global(
+        stamp: &Stamp,
+        tensor: &TensorView,
+        tile: [usize; 2],
+        writable: bool,
+    ) -> Self {
+        let (format, descriptor) = (tensor.format(), tensor.descriptor());
+        let mut strided = descriptor.in_bytes(format);
+        // Bind only the aligned bytes round the view, so that its span alone decides the address
+        // width, and a start off alignment is the descriptor's to know.
+        let range = tensor.buffer.range();
+        let end =
+            (tensor.base() + descriptor.span() * format.bytes()).next_multiple_of(WIDEST_ACCESS);
+        let end = end.min(range.end as usize);
+        let first = (tensor.base() + strided.start.get()).min(end);
+        let base = first - first % WIDEST_ACCESS;
+        strided.start = Extent::Runtime(first - base);
+        let mut buffer = tensor.buffer.clone();
+        buffer.offset_start = Some(base as u64);
+        buffer.offset_end = Some(buffer.size - end as u64);
+        stamp.reach(descriptor.lengths().fold(end - base, usize::max));
+
+        let classes = classify(&strided, format, tile);
+        let shape = Shape {
+            format,
+            classes,
+            place: Place::Global { writable },
+        };
+        ViewArg {
+            stamp: stamp.clone(),
+            buffer: Some(buffer),
+            values: strided.map(Extent::get),
+            shape,
+        }
+    }
+
+    pub(super) fn lds(stamp: &Stamp, layout: &LdsLayout) -> Self {
+        let strided = layout.descriptor().in_bytes(layout.format());
+        let parts = strided.parts().iter().map(|part| Part {
+            axis: part.axis,
+            length: Class::of(part.length, 1),
+            stride: Class::of(part.stride, layout.alignment()),
+        });
+        let shape = Shape {
+            format: layout.format(),
+            classes: Strided::new(Class::of(strided.start, layout.alignment()), parts),
+            place: Place::Lds {
+                bytes: layout.bytes(),
+                swizzle: *layout.swizzle(),
+            },
+        };
+        ViewArg {
+            stamp: stamp.clone(),
+            buffer: None,
+            values: strided.map(Extent::get),
+            shape,
+        }
+    }
+}
+
+/// The start, then each length and stride: the order in which they are passed.
+fn numbers<T: Copy>(strided: &Strided<T>) -> impl Iterator<Item = T> {
+    let parts = strided
+        .parts()
+        .iter()
+        .flat_map(|part| [part.length, part.stride]);
+    std::iter::once(strided.start).chain(parts)
+}
+
+/// The lengths that the offset function divides by.
+fn inner_lengths<T: Copy>(strided: &Strided<T>) -> impl Iterator<Item = T> {
+    strided
+        .axes()
+        .flat_map(|parts| &parts[1..])
+        .map(|part| part.length)
+}
+
+impl LaunchArg for View {
+    type RuntimeArg = ViewArg;
+    type CompilationArg = ViewKey;
+
+    fn register(arg: ViewArg, launcher: &mut KernelLauncher) -> ViewKey {
+        if let Some(buffer) = arg.buffer {
+            let bytes = buffer.size_in_used() as usize;
+            // SAFETY: the length is the binding's own size, and the elements are bytes.
+            launcher.register_buffer(
+                unsafe { BufferArg::from_raw_parts_binding(buffer, bytes) },
+                1,
+            );
+        }
+        let classes = &arg.shape.classes;
+        let is_runtime = |&(class, _): &(Class, usize)| matches!(class, Class::MultipleOf(_));
+        for (_, value) in numbers(classes)
+            .zip(numbers(&arg.values))
+            .filter(is_runtime)
+        {
+            <usize as LaunchArg>::register(value, launcher);
+        }
+        let divisors = inner_lengths(classes)
+            .zip(inner_lengths(&arg.values))
+            .filter(is_runtime)
+            .map(|(_, length)| Divisor::register(length.max(1), launcher))
+            .collect();
+        ViewKey(arg.stamp.key(), arg.shape, divisors)
+    }
+
+    fn expand(
+        ViewKey(stamp, shape, divisors): &ViewKey,
+        builder: &mut KernelBuilder,
+    ) -> ViewExpand {
+        stamp.check(&builder.scope);
+        let (memory, writable) = match shape.place {
+            Place::Global { writable } => {
+                let slice = <[u8]>::expand(&BufferCompilationArg { inplace: None }, builder);
+                let bytes = Index::of(&builder.scope, slice.__extract_length(&builder.scope));
+                let array = slice.__extract_list(&builder.scope);
+                (
+                    Memory {
+                        array,
+                        space: Space::Global { bytes },
+                    },
+                    writable,
+                )
+            }
+            Place::Lds { bytes, swizzle } => {
+                let space = Space::Lds {
+                    start: 0.into(),
+                    swizzle,
+                };
+                (
+                    Memory {
+                        space,
+                        ..Memory::allocate_lds(&builder.scope, bytes)
+                    },
+                    true,
+                )
+            }
+        };
+        let strided = shape.classes.map(|class| match class {
+            Class::Static(value) => value.into(),
+            Class::MultipleOf(alignment) => {
+                let value = <usize as LaunchArg>::expand(&(), builder).read_value(&builder.scope);
+                Index::variable(value, Facts::multiple_of(alignment))
+            }
+        });
+        let divisors = inner_lengths(&strided)
+            .filter_map(|length| length.variable)
+            .zip(divisors)
+            .map(|((length, _), key)| (length, Divisor::expand(key, builder)))
+            .collect();
+        ViewExpand {
+            memory,
+            format: shape.format,
+            strided,
+            divisors,
+            writable,
+        }
+    }
+}
+
+/// The launch argument for an [`Lds`] block, from [`Plan::lds_block`](crate::Plan::lds_block).
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct LdsArg {
+    pub(super) bytes: usize,
+}
+
+impl LaunchArg for Lds {
+    type RuntimeArg = LdsArg;
+    type CompilationArg = LdsArg;
+
+    fn register(arg: LdsArg, _: &mut KernelLauncher) -> LdsArg {
+        arg
+    }
+
+    fn expand(arg: &LdsArg, builder: &mut KernelBuilder) -> LdsExpand {
+        Lds::__expand_new(&builder.scope, arg.bytes)
+    }
+}

@@ -1,0 +1,96 @@
+//! A tensor on a device, as the host names it.
+
+use std::ops::Range;
+
+use cubecl::server::{BufferBinding, Handle};
+
+use crate::{Descriptor, Error, Format};
+
+/// A buffer, the format of its elements and where they lie. It never reaches past its buffer.
+#[derive(Clone, Debug)]
+pub struct TensorView {
+    pub(crate) buffer: BufferBinding,
+    format: Format,
+    descriptor: Descriptor,
+}
+
+impl TensorView {
+    /// The elements that `descriptor` picks from `handle`, which may start at any byte.
+    pub fn new(handle: &Handle, format: Format, descriptor: Descriptor) -> Result<Self, Error> {
+        Self::checked(handle.clone().binding(), format, descriptor)
+    }
+
+    /// A row-major tensor with no gaps.
+    pub fn dense(handle: &Handle, format: Format, lengths: &[usize]) -> Result<Self, Error> {
+        Self::new(handle, format, Descriptor::dense(lengths)?)
+    }
+
+    fn checked(
+        buffer: BufferBinding,
+        format: Format,
+        descriptor: Descriptor,
+    ) -> Result<Self, Error> {
+        let (needed, held) = (
+            descriptor.span() * format.bytes(),
+            buffer.size_in_used() as usize,
+        );
+        if needed > held {
+            return Err(Error::BeyondBuffer {
+                view: format!("{format} {descriptor}"),
+                needed,
+                held,
+            });
+        }
+        Ok(TensorView {
+            buffer,
+            format,
+            descriptor,
+        })
+    }
+
+    /// The format of its elements.
+    pub fn format(&self) -> Format {
+        self.format
+    }
+
+    /// Where its elements lie.
+    pub fn descriptor(&self) -> &Descriptor {
+        &self.descriptor
+    }
+
+    /// Other elements of the same buffer.
+    pub fn with_descriptor(&self, descriptor: Descriptor) -> Result<Self, Error> {
+        Self::checked(self.buffer.clone(), self.format, descriptor)
+    }
+
+    /// The same buffer and descriptor, read in another format.
+    pub fn with_format(&self, format: Format) -> Result<Self, Error> {
+        Self::checked(self.buffer.clone(), format, self.descriptor)
+    }
+
+    /// See [`Descriptor::slice`].
+    pub fn slice(&self, axis: usize, range: Range<usize>) -> Result<Self, Error> {
+        self.with_descriptor(self.descriptor.slice(axis, range)?)
+    }
+
+    /// See [`Descriptor::permute`].
+    pub fn permute(&self, order: &[usize]) -> Result<Self, Error> {
+        self.with_descriptor(self.descriptor.permute(order)?)
+    }
+
+    /// See [`Descriptor::transpose`].
+    pub fn transpose(&self) -> Result<Self, Error> {
+        self.with_descriptor(self.descriptor.transpose()?)
+    }
+
+    /// The byte of its allocation at which offset 0 lies.
+    pub(crate) fn base(&self) -> usize {
+        self.buffer.range().start as usize
+    }
+}
+
+impl std::fmt::Display for TensorView {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{} {}", self.format, self.descriptor)
+    }
+}
