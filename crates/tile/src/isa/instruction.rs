@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use super::MatrixInstruction;
 use crate::{Arch, Format};
 
 /// An operation as one architecture performs it.
@@ -47,6 +48,8 @@ pub enum Operation {
     Reciprocal,
     /// The hyperbolic tangent of an `f32`, approximately.
     Tanh,
+    /// The words of A, the words of B and the `f32` accumulators, to new accumulators.
+    Matrix(MatrixInstruction),
     /// `(row address in LDS)`: a word from each of `count` 8 x 8 matrices of 16-bit elements.
     LoadMatrices {
         /// 1, 2 or 4.
@@ -87,6 +90,7 @@ impl Operation {
             | Self::Pack(Format::F16)
             | Self::Exp2
             | Self::Reciprocal => true,
+            Self::Matrix(instruction) => instruction.arch == Some(arch),
             Self::Median => arch.is_amd(),
             Self::Pack(format) => {
                 format == Format::Bf16 && matches!(arch, Arch::Gfx950 | Arch::Sm90)
@@ -117,21 +121,30 @@ impl Operation {
             Self::UnpackF16 | Self::DecodeE4m3ToF16 => (2, Register::Word),
             Self::DecodeFp8(_) => (4, Register::Word),
             Self::Exp2 | Self::Reciprocal | Self::Tanh => (1, Register::Float),
+            Self::Matrix(instruction) => (instruction.accumulators(), Register::Float),
             Self::LoadMatrices { count, .. } => (count, Register::Word),
             Self::StartCopy | Self::CommitCopies | Self::AwaitCopies { .. } => (0, Register::Word),
         }
     }
 
-    /// Whether a lane's results depend on that lane's operands alone, so that a compiler may move,
-    /// merge or drop it.
-    pub(super) fn is_pure(self) -> bool {
-        !matches!(
+    /// Whether lanes exchange data in it, so that the whole wave must run it together.
+    pub fn is_wave_wide(self) -> bool {
+        matches!(self, Self::Matrix(_) | Self::LoadMatrices { .. })
+    }
+
+    pub(super) fn touches_memory(self) -> bool {
+        matches!(
             self,
             Self::LoadMatrices { .. }
                 | Self::StartCopy
                 | Self::CommitCopies
                 | Self::AwaitCopies { .. }
         )
+    }
+
+    /// Whether a compiler may move, merge or drop it.
+    pub(super) fn is_pure(self) -> bool {
+        !self.is_wave_wide() && !self.touches_memory()
     }
 }
 

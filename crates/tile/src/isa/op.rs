@@ -90,7 +90,7 @@ pub(super) fn emit(
     operation: Operation,
     operands: impl IntoIterator<Item = ExpandValue>,
 ) -> Option<Vec<Value>> {
-    let arch = super::instruction_set(scope).filter(|&arch| operation.exists_on(arch))?;
+    let arch = super::host_of(scope, operation)?;
     let operands = operands.into_iter().map(|operand| operand.value(scope));
     let (count, register) = operation.results();
     let result_type = match register {

@@ -109,7 +109,7 @@ impl<'a> Word<'a> {
 
     /// Whether this kernel may use `operation`.
     pub(crate) fn has(self, operation: Operation) -> bool {
-        self.arch().is_some_and(|arch| operation.exists_on(arch))
+        super::host_of(self.scope, operation).is_some()
     }
 
     /// Emits `operation` on this word and `others`, if the kernel may use it.

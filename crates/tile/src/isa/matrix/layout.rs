@@ -1,0 +1,112 @@
+//! Which lane and register holds each element of a matrix instruction's operands.
+
+use super::MatrixInstruction;
+use crate::{Arch, Digit, Distribution};
+
+/// A lane of the portable form sums a square of this many rows and columns.
+pub(super) const PORTABLE_BLOCK: usize = 2;
+/// K of the portable form: 16 bytes of a 16-bit format.
+pub(super) const PORTABLE_DEPTH: usize = 8;
+
+/// The lanes of the portable form along M and along N.
+pub(super) fn portable_lanes(wave_size: usize) -> [usize; 2] {
+    let columns = wave_size.min(8);
+    [wave_size / columns, columns]
+}
+
+impl MatrixInstruction {
+    /// The M x K matrix A, in one wave.
+    ///
+    /// On RDNA 4 and gfx1250 the hardware numbers K in another order, the same for A and B. The
+    /// sum is the same, and this order gives each lane one contiguous run.
+    pub fn a_layout(&self) -> Distribution {
+        self.operand(0)
+    }
+
+    /// The K x N matrix B, in one wave.
+    pub fn b_layout(&self) -> Distribution {
+        self.operand(1).transposed()
+    }
+
+    /// A, or the transpose of B.
+    fn operand(&self, which: usize) -> Distribution {
+        let (rows, depth) = (self.shape[which], self.shape[2]);
+        match self.arch {
+            None => {
+                let [m_lanes, n_lanes] = portable_lanes(self.wave_size);
+                let lanes = match which {
+                    0 => [Digit::copies(n_lanes), Digit::rows(m_lanes, PORTABLE_BLOCK)],
+                    _ => [Digit::rows(n_lanes, PORTABLE_BLOCK), Digit::copies(m_lanes)],
+                };
+                wave(
+                    &[Digit::columns(depth, 1), Digit::rows(PORTABLE_BLOCK, 1)],
+                    &lanes,
+                )
+            }
+            Some(Arch::Sm90) => {
+                let word = depth / 8;
+                let registers = [
+                    Digit::columns(word, 1),
+                    Digit::rows(rows / 8, 8),
+                    Digit::columns(2, depth / 2),
+                ];
+                wave(&registers, &[Digit::columns(4, word), Digit::rows(8, 1)])
+            }
+            Some(Arch::Gfx1100) => wave(
+                &[Digit::columns(depth, 1)],
+                &[Digit::rows(rows, 1), Digit::copies(2)],
+            ),
+            Some(_) => {
+                let groups = self.wave_size / rows;
+                let run = depth / groups;
+                wave(
+                    &[Digit::columns(run, 1)],
+                    &[Digit::rows(rows, 1), Digit::columns(groups, run)],
+                )
+            }
+        }
+    }
+
+    /// The M x N accumulators, in one wave.
+    pub fn accumulator_layout(&self) -> Distribution {
+        let columns = self.shape[1];
+        let amd = |registers: &[Digit], step| {
+            wave(
+                registers,
+                &[
+                    Digit::columns(columns, 1),
+                    Digit::rows(self.wave_size / columns, step),
+                ],
+            )
+        };
+        match self.arch {
+            None => {
+                let [m_lanes, n_lanes] = portable_lanes(self.wave_size);
+                wave(
+                    &[
+                        Digit::columns(PORTABLE_BLOCK, 1),
+                        Digit::rows(PORTABLE_BLOCK, 1),
+                    ],
+                    &[
+                        Digit::columns(n_lanes, PORTABLE_BLOCK),
+                        Digit::rows(m_lanes, PORTABLE_BLOCK),
+                    ],
+                )
+            }
+            Some(Arch::Sm90) => wave(
+                &[Digit::columns(2, 1), Digit::rows(2, 8)],
+                &[Digit::columns(4, 2), Digit::rows(8, 1)],
+            ),
+            Some(Arch::Gfx1100) => amd(&[Digit::rows(8, 2)], 1),
+            Some(Arch::Gfx1201 | Arch::Gfx1250) => amd(&[Digit::rows(8, 1)], 8),
+            Some(Arch::Gfx90a | Arch::Gfx942 | Arch::Gfx950) => amd(
+                &[Digit::rows(4, 1), Digit::rows(self.accumulators() / 4, 8)],
+                4,
+            ),
+        }
+    }
+}
+
+fn wave(registers: &[Digit], lanes: &[Digit]) -> Distribution {
+    Distribution::new(registers, lanes, &[]).expect("every row of the table covers its matrix")
+}
