@@ -18,7 +18,7 @@ pub mod target;
 mod tensor;
 
 pub use descriptor::{Descriptor, Extent, MAX_RANK};
-pub use distribution::{Axis, Digit, Distribution, Workgroup};
+pub use distribution::{Accumulator, Axis, Digit, Distribution, Workgroup};
 pub use error::Error;
 pub use format::{Format, Overflow};
 pub use kernel::{

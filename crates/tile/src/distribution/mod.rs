@@ -14,11 +14,13 @@
 //! Register 3 has the digits (1, 1): column 1, row 2. Lane 1 has (1, 0): column 2. Their sum puts
 //! `L1r3` at row 2, column 3.
 
+mod accumulator;
 mod digits;
 mod forms;
 
 use std::fmt;
 
+pub use accumulator::Accumulator;
 pub(crate) use digits::Digits;
 pub use digits::{Axis, Digit};
 

@@ -1,7 +1,7 @@
 //! Which lane and register holds each element of a matrix instruction's operands.
 
 use super::MatrixInstruction;
-use crate::{Arch, Digit, Distribution};
+use crate::{Accumulator, Arch, Digit, Distribution};
 
 /// A lane of the portable form sums a square of this many rows and columns.
 pub(super) const PORTABLE_BLOCK: usize = 2;
@@ -69,41 +69,23 @@ impl MatrixInstruction {
 
     /// The M x N accumulators, in one wave.
     pub fn accumulator_layout(&self) -> Distribution {
-        let columns = self.shape[1];
-        let amd = |registers: &[Digit], step| {
-            wave(
-                registers,
+        let Some(arch) = self.arch else {
+            let [m_lanes, n_lanes] = portable_lanes(self.wave_size);
+            return wave(
                 &[
-                    Digit::columns(columns, 1),
-                    Digit::rows(self.wave_size / columns, step),
+                    Digit::columns(PORTABLE_BLOCK, 1),
+                    Digit::rows(PORTABLE_BLOCK, 1),
                 ],
-            )
+                &[
+                    Digit::columns(n_lanes, PORTABLE_BLOCK),
+                    Digit::rows(m_lanes, PORTABLE_BLOCK),
+                ],
+            );
         };
-        match self.arch {
-            None => {
-                let [m_lanes, n_lanes] = portable_lanes(self.wave_size);
-                wave(
-                    &[
-                        Digit::columns(PORTABLE_BLOCK, 1),
-                        Digit::rows(PORTABLE_BLOCK, 1),
-                    ],
-                    &[
-                        Digit::columns(n_lanes, PORTABLE_BLOCK),
-                        Digit::rows(m_lanes, PORTABLE_BLOCK),
-                    ],
-                )
-            }
-            Some(Arch::Sm90) => wave(
-                &[Digit::columns(2, 1), Digit::rows(2, 8)],
-                &[Digit::columns(4, 2), Digit::rows(8, 1)],
-            ),
-            Some(Arch::Gfx1100) => amd(&[Digit::rows(8, 2)], 1),
-            Some(Arch::Gfx1201 | Arch::Gfx1250) => amd(&[Digit::rows(8, 1)], 8),
-            Some(Arch::Gfx90a | Arch::Gfx942 | Arch::Gfx950) => amd(
-                &[Digit::rows(4, 1), Digit::rows(self.accumulators() / 4, 8)],
-                4,
-            ),
-        }
+        let mut layouts = Accumulator::of(arch).iter().map(|layout| layout.wave());
+        layouts
+            .find(|layout| layout.shape() == self.shape[..2])
+            .expect("every instruction's result has a layout")
     }
 }
 

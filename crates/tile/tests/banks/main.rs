@@ -1,0 +1,3 @@
+//! Accumulator layouts, the bank model and the layout solver, on the host.
+
+mod accumulators;
