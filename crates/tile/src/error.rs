@@ -83,6 +83,9 @@ pub enum Error {
     #[error("{workgroups} workgroups are more than the {limit} of one launch; use a larger tile")]
     GridTooLarge { workgroups: usize, limit: usize },
 
+    #[error("cannot quantise so: {reason}")]
+    Quantization { reason: String },
+
     #[error("the {what} has the lengths {found:?}, but needs {expected:?}")]
     Lengths {
         what: &'static str,

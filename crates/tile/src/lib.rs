@@ -14,6 +14,7 @@ pub mod isa;
 mod kernel;
 pub mod lds;
 mod plan;
+pub mod quant;
 pub mod target;
 mod tensor;
 

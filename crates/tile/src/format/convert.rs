@@ -4,7 +4,7 @@
 
 use cubecl::prelude::*;
 
-use super::{Format, Overflow, decode::decode, encode::encode, wide::Quad};
+use super::{Format, Overflow, decode::decode, encode::encode, exponent, wide::Quad};
 use crate::isa::{Operand, Word};
 
 /// Converts `count` elements that are packed little-endian in `words`, and packs the results
@@ -67,10 +67,12 @@ fn convert_four<'a>(
         return words.to_vec();
     }
     let wide = match from.bytes() {
+        1 if from == Format::E8m0 => exponent::decode(words[0]),
         1 => decode(words[0], from, to),
         _ => Quad::new(from, words),
     };
     match to.bytes() {
+        1 if to == Format::E8m0 => vec![exponent::encode(&wide)],
         1 => vec![encode(&wide, to, overflow)],
         _ => wide.convert(to).words,
     }

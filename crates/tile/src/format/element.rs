@@ -38,14 +38,16 @@ impl Format {
             Format::Bf16 => FloatKind::BF16,
             Format::E4m3 => FloatKind::E4M3,
             Format::E5m2 => FloatKind::E5M2,
+            Format::E8m0 => FloatKind::UE8M0,
             Format::E4m3Fnuz | Format::E5m2Fnuz => return None,
         }))
     }
 
-    /// The format of one of CubeCL's types, if it is one of the seven.
+    /// The format of one of CubeCL's types, if it has one.
     pub fn from_dtype(dtype: ElemType) -> Option<Format> {
         Format::ALL
             .into_iter()
+            .chain([Format::E8m0])
             .find(|format| format.dtype() == Some(dtype))
     }
 }

@@ -12,13 +12,14 @@ impl Format {
             Format::Bf16 => 7,
             Format::E4m3 | Format::E4m3Fnuz => 3,
             Format::E5m2 | Format::E5m2Fnuz => 2,
+            Format::E8m0 => 0,
         }
     }
 
     /// The exponent field of 1.0.
     pub const fn bias(self) -> u32 {
         match self {
-            Format::F32 | Format::Bf16 => 127,
+            Format::F32 | Format::Bf16 | Format::E8m0 => 127,
             Format::F16 | Format::E5m2 => 15,
             Format::E5m2Fnuz => 16,
             Format::E4m3 => 7,
@@ -35,13 +36,14 @@ impl Format {
             Format::E4m3 => 448.0,
             Format::E4m3Fnuz => 240.0,
             Format::E5m2 | Format::E5m2Fnuz => 57344.0,
+            Format::E8m0 => f32::from_bits(0x7f00_0000),
         }
     }
 
     /// The family of an 8-bit format.
     pub const fn fp8_family(self) -> Option<Fp8Family> {
         match self {
-            Format::F32 | Format::F16 | Format::Bf16 => None,
+            Format::F32 | Format::F16 | Format::Bf16 | Format::E8m0 => None,
             Format::E4m3 | Format::E5m2 => Some(Fp8Family::Ocp),
             Format::E4m3Fnuz | Format::E5m2Fnuz => Some(Fp8Family::Fnuz),
         }
@@ -55,7 +57,7 @@ impl Format {
             Format::E4m3Fnuz => Format::E4m3,
             Format::E5m2 => Format::E5m2Fnuz,
             Format::E5m2Fnuz => Format::E5m2,
-            Format::F32 | Format::F16 | Format::Bf16 => self,
+            Format::F32 | Format::F16 | Format::Bf16 | Format::E8m0 => self,
         }
     }
 

@@ -4,6 +4,7 @@ mod convert;
 mod decode;
 mod element;
 mod encode;
+mod exponent;
 mod fields;
 mod round;
 mod wide;
@@ -32,6 +33,9 @@ pub enum Format {
     E4m3Fnuz,
     /// MI300's e5m2: up to 57344, one NaN, no infinity and no negative zero.
     E5m2Fnuz,
+    /// The scale of an MX block: byte `e` is 2^(e - 127), and `FF` is NaN. Conversion to it drops
+    /// the sign and rounds up.
+    E8m0,
 }
 
 /// What a value too large for an fp8 format becomes. f16 and bf16 always overflow to infinity.
@@ -45,7 +49,7 @@ pub enum Overflow {
 }
 
 impl Format {
-    /// Every format.
+    /// Every format of data, which leaves out [`Format::E8m0`].
     pub const ALL: [Format; 7] = [
         Format::F32,
         Format::F16,
@@ -61,7 +65,7 @@ impl Format {
         match self {
             Format::F32 => 4,
             Format::F16 | Format::Bf16 => 2,
-            Format::E4m3 | Format::E5m2 | Format::E4m3Fnuz | Format::E5m2Fnuz => 1,
+            Format::E4m3 | Format::E5m2 | Format::E4m3Fnuz | Format::E5m2Fnuz | Format::E8m0 => 1,
         }
     }
 
@@ -75,6 +79,7 @@ impl Format {
             Format::E5m2 => "e5m2",
             Format::E4m3Fnuz => "e4m3fnuz",
             Format::E5m2Fnuz => "e5m2fnuz",
+            Format::E8m0 => "e8m0",
         }
     }
 }

@@ -1,6 +1,7 @@
 //! Reductions of a tile: within each lane, then across lanes, then across waves.
 
 use cubecl::prelude::*;
+use pliron::value::Value;
 
 use super::{
     emitter::{Condition, Emitter},
@@ -8,9 +9,9 @@ use super::{
     memory::Memory,
     placement::Placement,
     tile::{Tile, TileExpand},
-    words::WORD,
+    words::{self, WORD},
 };
-use crate::{Axis, Digit, Format, Overflow};
+use crate::{Axis, Digit, Format, Overflow, format::convert_words, isa::max_halves};
 
 /// How a reduction combines f32 values. Each keeps NaN.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -42,6 +43,11 @@ fn prepare(bits: u32, #[comptime] reduction: Reduction) -> u32 {
     } else {
         bits
     }
+}
+
+#[cube]
+fn pair_magnitudes(pair: u32) -> u32 {
+    pair & 0x7fff_7fff
 }
 
 #[cube]
@@ -80,12 +86,15 @@ impl Tile {
 
 type Word = NativeExpand<u32>;
 
+/// Which of the results a register counts towards, and whether it does.
+type Share = (usize, Condition);
+
 /// Some threads whose values are combined: how many, and how far apart.
 type Group = (usize, usize);
 
 impl TileExpand {
     fn reduce(&self, scope: &Scope, block: [usize; 2], reduction: Reduction) -> Self {
-        let tile = self.converted(scope, Format::F32, Overflow::default());
+        let tile = self.read(scope);
         let distribution = match self.distribution.per_block(block) {
             Ok(distribution) => distribution,
             Err(error) => {
@@ -97,16 +106,13 @@ impl TileExpand {
         let placement = Placement::new(&emitter, self.distribution);
         let identity = emitter.word(reduction.identity().to_bits());
 
+        let targets = self.distribution.block_registers(block, &distribution);
+        let inside = |register| placement.inside(&emitter, &tile.edges, register);
+        let shares = targets.iter().enumerate();
+        let shares = shares.map(|(register, &target)| (target, inside(register)));
         let mut members = vec![Vec::new(); distribution.registers()];
-        for (register, target) in self
-            .distribution
-            .block_registers(block, &distribution)
-            .into_iter()
-            .enumerate()
-        {
-            let inside = placement.inside(&emitter, &tile.edges, register);
-            let value = emitter.select(inside, tile.words[register], identity);
-            members[target].push(prepare::expand(scope, value.into(), reduction));
+        for ((target, inside), value) in tile.fold_lane(scope, shares.collect(), reduction) {
+            members[target].push(emitter.select(inside, value.value(scope), identity).into());
         }
         let mut values: Vec<_> = members
             .iter()
@@ -149,6 +155,52 @@ impl TileExpand {
             edges,
         }
     }
+
+    /// Combines the lane's registers that have the same share, so that one mask serves them all.
+    fn fold_lane(
+        &self,
+        scope: &Scope,
+        shares: Vec<Share>,
+        reduction: Reduction,
+    ) -> Vec<(Share, Word)> {
+        let widen = |words: &[Value], count| {
+            let (words, overflow) = (words::sequence(scope, words), Overflow::default());
+            let floats =
+                convert_words::expand(scope, &words, count, self.format, Format::F32, overflow);
+            words::values(scope, &floats).into_iter().map(Word::from)
+        };
+        let in_pairs = self.format.bytes() == 2 && shares.len().is_multiple_of(2);
+        if reduction == Reduction::AbsMax && in_pairs {
+            let larger = |a, b| max_halves::expand(scope, a, b);
+            let pairs = grouped(shares.chunks(2).zip(&self.words)).into_iter();
+            let largest = pairs.flat_map(|(pair, words)| {
+                let words = words
+                    .into_iter()
+                    .map(|&word| pair_magnitudes::expand(scope, word.into()));
+                let word = words.reduce(larger).expect("a group has a member");
+                pair.iter().copied().zip(widen(&[word.value(scope)], 2))
+            });
+            return largest.collect();
+        }
+        let values = widen(&self.words, shares.len());
+        let values = values.map(|value| prepare::expand(scope, value, reduction));
+        let groups = grouped(shares.into_iter().zip(values)).into_iter();
+        groups
+            .map(|(share, values)| (share, fold(scope, &values, reduction)))
+            .collect()
+    }
+}
+
+/// The values of each key, in the order that the keys first appear.
+fn grouped<K: PartialEq, V>(items: impl Iterator<Item = (K, V)>) -> Vec<(K, Vec<V>)> {
+    let mut groups: Vec<(K, Vec<V>)> = Vec::new();
+    for (key, value) in items {
+        match groups.iter_mut().rev().find(|group| group.0 == key) {
+            Some(group) => group.1.push(value),
+            None => groups.push((key, vec![value])),
+        }
+    }
+    groups
 }
 
 /// Pairwise, which rounds less and waits less than a chain.

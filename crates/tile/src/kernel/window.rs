@@ -56,6 +56,18 @@ impl Window {
         intrinsic!(|scope| self.store(scope, tile))
     }
 
+    /// Raises each element of an f32 view to the magnitude of the tile's, atomically, so that many
+    /// workgroups can share one amax. NaN is the greatest. The view must hold no negative number.
+    pub fn store_max(&self, tile: &Tile) {
+        intrinsic!(|scope| {
+            if let Some(tile) = self.storable(scope, tile) {
+                let emitter = Emitter::new(scope);
+                Transfer::new(&emitter, &self.view, &self.index(scope), self.distribution)
+                    .store_max(&emitter, &tile.words);
+            }
+        })
+    }
+
     /// Moves down and across by whole tiles.
     pub fn step(&mut self, down: usize, across: usize) {
         intrinsic!(|scope| {
@@ -135,19 +147,27 @@ impl WindowExpand {
     }
 
     fn store(&self, scope: &Scope, tile: &TileExpand) {
+        if let Some(tile) = self.storable(scope, tile) {
+            let emitter = Emitter::new(scope);
+            Transfer::new(&emitter, &self.view, &self.index(scope), self.distribution)
+                .store(&emitter, &tile.words);
+        }
+    }
+
+    /// The tile in the view's format, unless it cannot be stored here.
+    fn storable(&self, scope: &Scope, tile: &TileExpand) -> Option<TileExpand> {
         if !self.view.writable {
-            return scope.push_error("a kernel stores to an input; bind it with `Plan::output`");
+            scope.push_error("a kernel stores to an input; bind it with `Plan::output`");
+            return None;
         }
         if tile.distribution != self.distribution {
-            return scope.push_error(format!(
+            scope.push_error(format!(
                 "a tile held as {} is stored through a window of {}; pass it through LDS first",
                 tile.distribution, self.distribution
             ));
+            return None;
         }
-        let tile = tile.converted(scope, self.view.format, Overflow::default());
-        let emitter = Emitter::new(scope);
-        Transfer::new(&emitter, &self.view, &self.index(scope), self.distribution)
-            .store(&emitter, &tile.words);
+        Some(tile.converted(scope, self.view.format, Overflow::default()))
     }
 }
 

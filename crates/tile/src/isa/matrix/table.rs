@@ -144,7 +144,7 @@ impl Format {
         match self {
             Format::E4m3 | Format::E4m3Fnuz => "fp8",
             Format::E5m2 | Format::E5m2Fnuz => "bf8",
-            Format::F32 | Format::F16 | Format::Bf16 => self.name(),
+            Format::F32 | Format::F16 | Format::Bf16 | Format::E8m0 => self.name(),
         }
     }
 }

@@ -1,6 +1,7 @@
 //! Moves a window's elements between memory and registers, in the widest accesses that are safe.
 
 mod aligned;
+mod atomic;
 mod realigned;
 
 use pliron::value::Value;

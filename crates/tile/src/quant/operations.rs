@@ -1,0 +1,242 @@
+//! What a tile does with scales: amax, quantise, dequantise and re-encode.
+
+use cubecl::prelude::*;
+
+use super::{
+    Block, Division, InverseScales, InverseScalesExpand, ScaleRounding, Scales, ScalesExpand,
+    Scheme, arithmetic,
+};
+use crate::{
+    Format, Origin, Overflow, Reduction, Tile, TileExpand, View,
+    kernel::{
+        emitter::{Condition, Emitter},
+        kernel_type,
+    },
+};
+
+type Float = NativeExpand<f32>;
+
+kernel_type! {
+    /// A tile of fp8 elements with the scales that dequantise it.
+    Quantized => QuantizedExpand {
+        elements: TileExpand,
+        scales: ScalesExpand,
+    }
+}
+
+impl IntoMut for QuantizedExpand {
+    fn into_mut(self, _: &Scope) -> Self {
+        self
+    }
+}
+
+#[cube]
+impl Quantized {
+    /// The fp8 elements.
+    pub fn elements(&self) -> Tile {
+        intrinsic!(|_| self.elements.clone())
+    }
+
+    /// The scale of each block.
+    pub fn scales(&self) -> Scales {
+        intrinsic!(|_| self.scales.clone())
+    }
+
+    /// Stores both, for the tile at `origin`.
+    /// [`Plan::quantized_output`](crate::Plan::quantized_output) supplies the views.
+    pub fn store(&self, elements: &mut View, scales: &mut View, origin: &Origin) {
+        let tile = self.elements();
+        elements.window(tile.distribution(), origin).store(&tile);
+        self.scales().store(scales, origin);
+    }
+}
+
+#[cube]
+impl Tile {
+    /// The greatest magnitude in each `block`, or in as much of it as the tile holds. It keeps NaN.
+    /// As with [`Tile::reduce`], the whole workgroup must reach it if a block spans waves.
+    pub fn amax(&self, #[comptime] block: Block) -> Tile {
+        let shape = self.distribution();
+        let within = comptime!(block.within(shape.shape()));
+        self.reduce_blocks(
+            comptime!(within[0]),
+            comptime!(within[1]),
+            Reduction::AbsMax,
+        )
+    }
+
+    /// Finds the amax and the scale of each block, and rounds the scaled elements to fp8. The tile
+    /// must hold whole blocks.
+    pub fn quantize(&self, #[comptime] scheme: Scheme) -> Quantized {
+        intrinsic!(|scope| self.quantize(scope, scheme))
+    }
+
+    /// Divides by any `scales` as the scheme's recipe does, and rounds to its format. Whatever
+    /// passes the bound saturates, infinity too.
+    pub fn quantize_with(&self, scales: &Scales, #[comptime] scheme: Scheme) -> Tile {
+        intrinsic!(|scope| self.quantize_with(scope, scales, scheme))
+    }
+
+    /// Multiplies by `inverses`, and rounds as [`Tile::quantize_with`] does.
+    pub fn quantize_by(&self, inverses: &InverseScales, #[comptime] scheme: Scheme) -> Tile {
+        intrinsic!(|scope| self.quantize_by(scope, inverses, scheme))
+    }
+
+    /// Multiplies by `scales` in f32, and rounds to `format`. The product of a finite element and
+    /// a finite scale saturates.
+    pub fn dequantize(&self, scales: &Scales, #[comptime] format: Format) -> Tile {
+        intrinsic!(|scope| self.dequantize(scope, scales, format))
+    }
+
+    /// An OCP tile's codes as FNUZ, where they mean half as much: double the scales to match.
+    /// -0 becomes 0, and NaN and infinity become NaN.
+    pub fn halved_to_fnuz(&self) -> Tile {
+        intrinsic!(|scope| self.halved_to_fnuz(scope))
+    }
+}
+
+impl TileExpand {
+    fn quantize(&self, scope: &Scope, scheme: Scheme) -> QuantizedExpand {
+        let (shape, block) = (self.distribution.shape(), scheme.block());
+        if (0..2).any(|axis| block.lengths()[axis].is_some_and(|length| length > shape[axis])) {
+            scope.push_error(format!(
+                "a tile of {shape:?} does not hold a whole block of {block}; use one that does"
+            ));
+        }
+        let amax = self.__expand_amax_method(scope, block);
+        let scales = Scales::__expand_from_amax(scope, &amax, scheme);
+        let inverses = scales.__expand_inverse_method(scope);
+        let elements = if divides(scheme, &scales) {
+            self.divided(scope, &scales, &inverses, arithmetic::quotient::expand)
+                .saturated(scope, scheme)
+        } else {
+            self.quantize_by(scope, &inverses, scheme)
+        };
+        QuantizedExpand { elements, scales }
+    }
+
+    fn quantize_with(&self, scope: &Scope, scales: &ScalesExpand, scheme: Scheme) -> Self {
+        let inverses = scales.__expand_inverse_method(scope);
+        if !divides(scheme, scales) {
+            return self.quantize_by(scope, &inverses, scheme);
+        }
+        let quick = |scope: &Scope| {
+            self.divided(scope, scales, &inverses, arithmetic::any_quotient::expand)
+                .saturated(scope, scheme)
+        };
+        let slow = |scope: &Scope| {
+            self.__expand_zip_method(scope, &scales.values, arithmetic::divide::expand)
+                .saturated(scope, scheme)
+        };
+        let tame = arithmetic::is_tame::expand;
+        self.either(scope, scales, tame, scheme.format(), quick, slow)
+    }
+
+    fn quantize_by(&self, scope: &Scope, inverses: &InverseScalesExpand, scheme: Scheme) -> Self {
+        self.__expand_zip_method(scope, &inverses.values, arithmetic::product::expand)
+            .saturated(scope, scheme)
+    }
+
+    fn dequantize(&self, scope: &Scope, scales: &ScalesExpand, format: Format) -> Self {
+        let largest = format.largest();
+        // Half the quotient leaves room for its rounding.
+        let limit = largest / self.format.largest() / 2.0;
+        let small = |scope: &Scope, scale| arithmetic::is_within::expand(scope, scale, limit);
+        let quick = |scope: &Scope| {
+            self.__expand_zip_method(scope, &scales.values, arithmetic::product::expand)
+        };
+        let saturate =
+            |scope: &Scope, q, s| arithmetic::saturated_product::expand(scope, q, s, largest);
+        let slow = |scope: &Scope| self.__expand_zip_method(scope, &scales.values, saturate);
+        self.either(scope, scales, small, format, quick, slow)
+    }
+
+    fn halved_to_fnuz(&self, scope: &Scope) -> Self {
+        let tile = self.read(scope);
+        let infinite = match self.format {
+            Format::E4m3 => 0x7f,
+            Format::E5m2 => 0x7c,
+            other => {
+                scope.push_error(format!("`halved_to_fnuz` takes e4m3 or e5m2, not {other}"));
+                return tile;
+            }
+        };
+        let words = tile
+            .words
+            .iter()
+            .map(|&word| arithmetic::fnuz_codes::expand(scope, word.into(), infinite).value(scope));
+        TileExpand {
+            format: self.format.sibling(),
+            words: words.collect(),
+            ..tile
+        }
+    }
+
+    /// `quotient` of each element, its scale and that scale's reciprocal.
+    fn divided(
+        &self,
+        scope: &Scope,
+        scales: &ScalesExpand,
+        inverses: &InverseScalesExpand,
+        quotient: impl Fn(&Scope, Float, Float, Float) -> Float,
+    ) -> Self {
+        let [scales, inverses] = [&scales.values, &inverses.values].map(|values| {
+            let values = values.converted(scope, Format::F32, Overflow::default());
+            values
+                .__expand_broadcast_method(scope, self.distribution)
+                .floats(scope)
+        });
+        let operands = self.floats(scope).into_iter().zip(scales).zip(inverses);
+        let values = operands.map(|((x, scale), inverse)| quotient(scope, x, scale, inverse));
+        TileExpand {
+            edges: self.read(scope).edges,
+            ..Self::from_floats(scope, self.distribution, values.collect())
+        }
+    }
+
+    fn saturated(&self, scope: &Scope, scheme: Scheme) -> Self {
+        let (format, bound) = (scheme.format(), scheme.bound());
+        if bound == format.largest() {
+            return self.converted(scope, format, Overflow::Saturate);
+        }
+        self.__expand_map_method(scope, |scope, x| {
+            arithmetic::clamped::expand(scope, x, bound)
+        })
+        .converted(scope, format, Overflow::Saturate)
+    }
+
+    /// `quick` in the lanes where all of `scales` pass `test`, and `slow` in the others.
+    fn either(
+        &self,
+        scope: &Scope,
+        scales: &ScalesExpand,
+        test: impl Fn(&Scope, Float) -> NativeExpand<bool>,
+        format: Format,
+        quick: impl Fn(&Scope) -> Self,
+        slow: impl Fn(&Scope) -> Self,
+    ) -> Self {
+        let emitter = Emitter::new(scope);
+        let passes =
+            |all, scale| emitter.both(all, Condition::When(test(scope, scale).read_value(scope)));
+        let scales = scales.values.floats(scope).into_iter();
+        let words =
+            |tile: Self, scope: &Scope| tile.converted(scope, format, Overflow::Saturate).words;
+        let words = emitter.choose(
+            scales.fold(Condition::Always, passes),
+            (self.distribution.registers() * format.bytes()).div_ceil(size_of::<u32>()),
+            |inner| words(quick(inner.scope), inner.scope),
+            |inner| words(slow(inner.scope), inner.scope),
+        );
+        TileExpand {
+            format,
+            words,
+            ..self.read(scope)
+        }
+    }
+}
+
+/// Whether a product with the reciprocal will not do. That of a power of two is exact.
+fn divides(scheme: Scheme, scales: &ScalesExpand) -> bool {
+    let powers = |it: Scheme| it.recipe().rounding != ScaleRounding::None;
+    scheme.recipe().element == Division::Exact && !scales.scheme.is_some_and(powers)
+}

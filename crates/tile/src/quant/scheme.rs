@@ -1,0 +1,135 @@
+//! Schemes: a format, a block and a recipe that suit each other.
+
+use super::{Block, Recipe, ScaleRounding, refuse};
+use crate::{Error, Format, Plan, TensorView, ViewArg};
+
+/// Between them these keep every finite scale from 2^-83 to 2^126, where its reciprocal is normal
+/// and the remainder of a quotient is exact.
+const LEAST_FLOOR: f32 = 1e-20;
+const LEAST_BOUND: f32 = 4.0;
+
+/// All that decides the bits of a quantisation. A kernel takes it at compile time.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Scheme {
+    format: Format,
+    block: Block,
+    recipe: Recipe,
+}
+
+impl Scheme {
+    /// Elements of the fp8 `format`, with a scale for each `block` that follows `recipe`.
+    pub fn new(format: Format, block: Block, recipe: Recipe) -> Result<Self, Error> {
+        block.check()?;
+        if format.fp8_family().is_none() {
+            return refuse(format!(
+                "{format} is not an fp8 type; use e4m3, e5m2, e4m3fnuz or e5m2fnuz"
+            ));
+        }
+        let scheme = Scheme {
+            format,
+            block,
+            recipe,
+        };
+        let (bound, largest) = (scheme.bound(), format.largest());
+        if !(LEAST_BOUND..=largest).contains(&bound) {
+            return refuse(format!(
+                "the bound is {bound}; for {format} use one from {LEAST_BOUND} to {largest}"
+            ));
+        }
+        let least = if recipe.is_mx() { 0.0 } else { LEAST_FLOOR };
+        if !(least..=f32::MAX).contains(&recipe.floor) || recipe.floor.is_sign_negative() {
+            let floor = recipe.floor;
+            return refuse(format!(
+                "the floor is {floor:e}; use a finite one of at least {least:e}"
+            ));
+        }
+        Ok(scheme)
+    }
+
+    /// The format of the elements.
+    pub const fn format(self) -> Format {
+        self.format
+    }
+
+    /// The elements that share a scale.
+    pub const fn block(self) -> Block {
+        self.block
+    }
+
+    /// The arithmetic.
+    pub const fn recipe(self) -> Recipe {
+        self.recipe
+    }
+
+    /// The magnitude at which elements saturate.
+    pub fn bound(self) -> f32 {
+        self.recipe.bound.unwrap_or(self.format.largest())
+    }
+
+    /// The usual format of the scales: E8M0 for MX, else f32.
+    pub const fn scale_format(self) -> Format {
+        match self.recipe.is_mx() {
+            true => Format::E8m0,
+            false => Format::F32,
+        }
+    }
+
+    /// With the rows and columns of its block swapped.
+    pub const fn transposed(self) -> Scheme {
+        Scheme {
+            block: self.block.transposed(),
+            ..self
+        }
+    }
+
+    /// Checks that `elements` and `scales` can receive a tensor quantised so.
+    pub fn check(self, elements: &TensorView, scales: &TensorView) -> Result<(), Error> {
+        if elements.format() != self.format {
+            let (format, found) = (self.format, elements.format());
+            return refuse(format!(
+                "the scheme makes {format}, but the output is {found}"
+            ));
+        }
+        self.check_scale_format(scales.format())?;
+        self.block.check_scales(elements, scales)
+    }
+
+    /// A format that rounded the scales would not dequantise what they quantised.
+    pub(super) fn check_scale_format(self, format: Format) -> Result<(), Error> {
+        match (format, self.recipe.rounding) {
+            (Format::E8m0, ScaleRounding::None) => refuse(
+                "e8m0 holds only powers of two; use f32 scales, or a recipe that rounds them"
+                    .into(),
+            ),
+            (Format::F32 | Format::E8m0, _) => Ok(()),
+            _ => refuse(format!("scales are stored as f32 or e8m0, not {format}")),
+        }
+    }
+}
+
+impl Plan {
+    /// The arguments for the two views that [`Quantized::store`](super::Quantized::store) takes.
+    /// It also checks their formats and lengths, and that a tile holds whole blocks.
+    pub fn quantized_output(
+        &mut self,
+        scheme: Scheme,
+        elements: &TensorView,
+        scales: &TensorView,
+    ) -> Result<[ViewArg; 2], Error> {
+        scheme.check(elements, scales)?;
+        let (tile, block) = (self.tile(), scheme.block);
+        let mut lengths = elements.descriptor().lengths().rev();
+        let [columns, rows] = [(); 2].map(|()| lengths.next().unwrap_or(1));
+        let whole = (0..2).all(|axis| match block.lengths()[axis] {
+            Some(length) => tile[axis].is_multiple_of(length),
+            None => tile[axis] >= [rows, columns][axis],
+        });
+        if !whole || (block == Block::Tensor && lengths.any(|batch| batch > 1)) {
+            return refuse(format!(
+                "a tile of {tile:?} does not hold whole blocks (`{block}`) of {elements}; use a \
+                 tile that does, or find amax first and use `Tile::quantize_with`"
+            ));
+        }
+        Ok([self.output(elements)?, self.output(scales)?])
+    }
+}
