@@ -89,6 +89,12 @@ impl<T: Copy> Strided<T> {
             .map_or(0, |part| usize::from(part.axis) + 1)
     }
 
+    /// Whether neighbours along the rows or the columns, which are the last two axes, are
+    /// neighbours in memory. `is_element` says whether a stride is known to be one element.
+    pub fn is_contiguous(&self, axis: crate::Axis, is_element: impl Fn(T) -> bool) -> bool {
+        matches!(self.axis(self.rank() - 2 + axis.index()), [part] if is_element(part.stride))
+    }
+
     /// The same structure over other numbers. `number` sees the start, then each length and stride.
     pub fn map<U: Copy>(&self, mut number: impl FnMut(T) -> U) -> Strided<U> {
         let start = number(self.start);

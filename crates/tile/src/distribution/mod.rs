@@ -17,12 +17,14 @@
 mod accumulator;
 mod digits;
 mod forms;
+mod runs;
 
 use std::fmt;
 
 pub use accumulator::Accumulator;
 pub(crate) use digits::Digits;
 pub use digits::{Axis, Digit};
+pub(crate) use runs::Runs;
 
 use crate::Error;
 

@@ -86,8 +86,8 @@ impl ViewExpand {
 
     /// Whether neighbours along `axis` are neighbours in memory.
     pub(crate) fn is_contiguous(&self, axis: Axis) -> bool {
-        let parts = self.strided.axis(self.strided.rank() - 2 + axis.index());
-        matches!(parts, [part] if part.stride.known() == Some(self.format.bytes()))
+        let is_element = |stride: Index| stride.known() == Some(self.format.bytes());
+        self.strided.is_contiguous(axis, is_element)
     }
 
     /// In bytes.

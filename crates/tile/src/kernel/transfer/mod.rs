@@ -46,15 +46,9 @@ impl Transfer {
         distribution: Distribution,
     ) -> Self {
         let placement = Placement::new(emitter, distribution);
-        let singles = (0..distribution.registers())
-            .map(|register| vec![register])
-            .collect();
-        let (axis, groups): (_, Vec<Vec<usize>>) = Axis::BOTH
-            .into_iter()
-            .filter(|&axis| view.is_contiguous(axis))
-            .map(|axis| (axis, distribution.runs(axis)))
-            .max_by_key(|(_, runs)| runs[0].len())
-            .unwrap_or((Axis::Columns, singles));
+        let size = view.format.bytes();
+        let groups = distribution.longest_runs(|axis| view.is_contiguous(axis));
+        let (axis, widest) = (groups.axis, groups.widest(size, view.memory.widest()));
         let mut index = origin.to_vec();
         let rows = origin.len() - 2;
         let run = |registers: Vec<usize>| {
@@ -66,12 +60,7 @@ impl Transfer {
                 offset: view.offset(emitter, &index),
             }
         };
-        let runs: Vec<_> = groups.into_iter().map(run).collect();
-        let size = view.format.bytes();
-        let widest = view
-            .memory
-            .widest()
-            .min(1 << (runs[0].registers.len() * size).trailing_zeros());
+        let runs: Vec<_> = groups.registers.into_iter().map(run).collect();
         Transfer {
             memory: view.memory,
             edges: view.edges(emitter, origin, distribution.shape()),
