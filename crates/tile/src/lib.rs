@@ -30,7 +30,7 @@ pub use kernel::{
     view::{View, ViewExpand},
     window::{Window, WindowExpand},
 };
-pub use lds::{LdsLayout, Swizzle};
+pub use lds::{Banks, LdsAccess, LdsLayout, Swizzle};
 pub use plan::{Grid, GridArg, GridExpand, LdsArg, Plan, ViewArg};
 pub use target::{Arch, Target};
 pub use tensor::TensorView;

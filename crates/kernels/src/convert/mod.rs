@@ -4,9 +4,7 @@ mod arrange;
 mod tiling;
 
 use cubecl::prelude::*;
-use wavetile::{
-    Distribution, Error, Grid, LdsLayout, Overflow, Plan, Swizzle, Target, TensorView, View,
-};
+use wavetile::{Distribution, Error, Grid, Overflow, Plan, Target, TensorView, View};
 
 use arrange::Arranged;
 pub use tiling::Tiling;
@@ -110,9 +108,7 @@ pub fn convert_tiled(
     // LDS holds the narrower of the two formats.
     let (from, to) = (source.format(), destination.format());
     let format = if to.bytes() <= from.bytes() { to } else { from };
-    let row_bits = (width * format.bytes()).ilog2() as usize;
-    let swizzle = Swizzle::xor(row_bits + rows.ilog2() as usize, 4, 3).unwrap_or(Swizzle::NONE);
-    let staging = plan.lds(&LdsLayout::plain(format, tiling.tile)?.swizzled(swizzle)?)?;
+    let staging = plan.lds_tile(format, &along_rows, &along_columns)?;
     convert_transposing::launch(
         client,
         count,

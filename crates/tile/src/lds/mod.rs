@@ -1,7 +1,13 @@
-//! Layouts of tiles in LDS.
+//! Layouts of tiles in LDS, the model of their bank conflicts, and the solver that chooses them.
 
+mod banks;
 mod layout;
+mod linear;
+mod model;
+mod solver;
 mod swizzle;
 
+pub use banks::{BankRule, Banks, Direction, InstructionCost};
 pub use layout::LdsLayout;
+pub use model::{Conflicts, LdsAccess, LdsInstructions};
 pub use swizzle::Swizzle;

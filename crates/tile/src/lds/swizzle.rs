@@ -109,6 +109,13 @@ impl Swizzle {
         })
     }
 
+    /// [`Swizzle::apply`] from its [`terms`](Swizzle::terms), which is quicker for many offsets.
+    pub(super) fn apply_terms(terms: &[(usize, isize)], offset: usize) -> usize {
+        terms.iter().fold(offset, |moved, &(mask, shift)| {
+            moved ^ (offset & mask).rotate_left(shift as u32)
+        })
+    }
+
     /// The bits that it reads or changes.
     fn touched(&self) -> usize {
         let moved = self

@@ -15,7 +15,7 @@ pub use grid::{Grid, GridArg, GridExpand};
 pub use view_arg::{LdsArg, ViewArg};
 
 use crate::{
-    Distribution, Error, LdsLayout, Target, TensorView, WIDEST_ACCESS, Workgroup,
+    Distribution, Error, Format, LdsLayout, Target, TensorView, WIDEST_ACCESS, Workgroup,
     descriptor::share_bytes,
 };
 
@@ -191,7 +191,18 @@ impl Plan {
         ))
     }
 
-    /// The argument for a [`View`](crate::View) of LDS that is allocated for it.
+    /// The argument for a [`View`](crate::View) of a tile in LDS that `writer` stores and `reader`
+    /// loads, in the layout that [`LdsLayout::solve`] finds best for this device.
+    pub fn lds_tile(
+        &mut self,
+        format: Format,
+        writer: &Distribution,
+        reader: &Distribution,
+    ) -> Result<ViewArg, Error> {
+        self.lds(&LdsLayout::solve(&self.target, format, writer, reader)?)
+    }
+
+    /// The argument for a [`View`](crate::View) of LDS in a layout of the caller's choice.
     pub fn lds(&mut self, layout: &LdsLayout) -> Result<ViewArg, Error> {
         self.reserve_lds(layout.bytes())?;
         Ok(ViewArg::lds(&self.stamp, layout))
