@@ -2,8 +2,10 @@
 //!
 //! - [`binary`] lists the kernels of a code object, an offload bundle or a host library.
 //! - [`lds`] reports each kernel's LDS, registers and [`occupancy`].
+//! - [`banks`] compares LDS layouts under the bank model, and draws them.
 //! - [`counters`] writes `rocprofv3`'s input and judges its output.
 
+pub mod banks;
 pub mod binary;
 pub mod counters;
 mod error;

@@ -1,5 +1,6 @@
 //! The commands, one file each. A command prints its result to `out` and its remarks with `note`.
 
+mod banks;
 mod counters;
 mod lds;
 
@@ -8,6 +9,7 @@ use std::io::Write;
 #[derive(clap::Subcommand)]
 pub enum Command {
     Lds(lds::Arguments),
+    Banks(banks::Arguments),
     Counters(counters::Arguments),
 }
 
@@ -15,6 +17,7 @@ impl Command {
     pub fn run(self, out: &mut dyn Write) -> anyhow::Result<()> {
         match self {
             Command::Lds(arguments) => lds::run(arguments, out),
+            Command::Banks(arguments) => banks::run(arguments, out),
             Command::Counters(arguments) => counters::run(arguments, out),
         }
     }

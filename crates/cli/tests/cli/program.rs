@@ -18,6 +18,10 @@ impl Folder {
         fs::write(self.0.path().join(name), bytes).unwrap();
     }
 
+    pub fn read(&self, name: &str) -> Vec<u8> {
+        fs::read(self.0.path().join(name)).unwrap()
+    }
+
     /// Runs `wavetile` with the words of `line`, and expects `status`.
     #[track_caller]
     pub fn run(&self, line: &str, status: i32) -> Printed {

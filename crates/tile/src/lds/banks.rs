@@ -134,13 +134,16 @@ impl BankRule {
             .collect()
     }
 
+    /// The ways of one group, whose lanes each move `width` bytes at one of `addresses`.
+    pub fn ways(&self, width: usize, addresses: impl Iterator<Item = usize>) -> usize {
+        fullest_bank(&distinct_words(width, addresses), self.banks)
+    }
+
     /// The cost of an instruction in which each active lane moves `width` bytes at its address.
     pub fn cost(&self, width: usize, addresses: &[Option<usize>]) -> InstructionCost {
-        let (mut cost, mut words) = (InstructionCost::default(), Vec::new());
+        let mut cost = InstructionCost::default();
         for group in self.groups(addresses.len()) {
-            let active = group.iter().filter_map(|&lane| addresses[lane]);
-            distinct_words(width, active, &mut words);
-            let ways = fullest_bank(&words, self.banks);
+            let ways = self.ways(width, group.iter().filter_map(|&lane| addresses[lane]));
             cost.ways = cost.ways.max(ways);
             cost.cycles += ways;
             cost.least_cycles += ways.min(1);
@@ -149,27 +152,22 @@ impl BankRule {
     }
 }
 
-/// Fills `words` with the numbers of the words that accesses of `width` bytes touch.
-pub(super) fn distinct_words(
-    width: usize,
-    addresses: impl Iterator<Item = usize>,
-    words: &mut Vec<usize>,
-) {
-    words.clear();
-    for address in addresses {
-        words.extend(address / Banks::WORD..(address + width).div_ceil(Banks::WORD));
-    }
+/// The numbers of the words that accesses of `width` bytes touch.
+pub(super) fn distinct_words(width: usize, addresses: impl Iterator<Item = usize>) -> Vec<usize> {
+    let touched = |address: usize| address / Banks::WORD..(address + width).div_ceil(Banks::WORD);
+    let mut words: Vec<_> = addresses.flat_map(touched).collect();
     words.sort_unstable();
     words.dedup();
+    words
 }
 
 /// The most of `words` that lie in one of `banks` banks, which is a power of two.
 pub(super) fn fullest_bank(words: &[usize], banks: usize) -> usize {
-    let (mut counts, mut most) = ([0_u16; Banks::MOST], 0);
+    let (mut counts, mut most) = ([0_u32; Banks::MOST], 0);
     for word in words {
         let count = &mut counts[word & (banks - 1)];
         *count += 1;
         most = most.max(*count);
     }
-    most.into()
+    most as usize
 }

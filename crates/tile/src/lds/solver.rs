@@ -164,7 +164,6 @@ impl Problem {
         groups.retain(|lanes| lanes.iter().any(|&lane| sweep.position(0, lane).is_some()));
         let count = groups.len() * sweep.instructions();
         let (along, size) = (self.axis.index(), self.format.bytes());
-        let mut words = Vec::new();
         let group = |number: usize| {
             let lanes = groups[number % groups.len()].iter();
             let mut places: Vec<_> = lanes
@@ -174,7 +173,7 @@ impl Problem {
             places.sort_unstable();
             places.dedup();
             let offsets = places.iter().map(|[line, byte]| line * self.line + byte);
-            distinct_words(width, offsets, &mut words);
+            let words = distinct_words(width, offsets);
             // Whatever the layout, each word keeps its place within a vector.
             let per_vector = self.vector.div_ceil(Banks::WORD);
             let least_ways = match self.vector < Banks::WORD {
@@ -270,11 +269,10 @@ impl Problem {
         if bytes > 1 << Swizzle::BITS {
             return Swizzle::NONE;
         }
-        let mut words = Vec::new();
         let demand = |pass: &Pass| {
             let places = pass.sample[0].places.iter();
             let offsets = places.map(|[line, byte]| line * pitch + byte);
-            distinct_words(pass.width, offsets, &mut words);
+            let words = distinct_words(pass.width, offsets);
             Demand::new(&words, pass.banks, pass.weight)
         };
         let demands: Vec<_> = self.passes.iter().map(demand).collect();
