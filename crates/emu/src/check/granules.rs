@@ -1,0 +1,84 @@
+//! One cell for each granule of memory, with granules as large as the accesses so far allow.
+
+use std::ops::Range;
+
+/// The log of the first granule size: that of the widest access.
+const COARSEST: u32 = 4;
+
+pub(super) struct Granules<T> {
+    shift: u32,
+    cells: Vec<T>,
+}
+
+impl<T: Copy + Default> Granules<T> {
+    pub fn new(bytes: usize) -> Self {
+        Granules {
+            shift: COARSEST,
+            cells: vec![T::default(); bytes.div_ceil(1 << COARSEST)],
+        }
+    }
+
+    pub fn clear(&mut self) {
+        self.cells.fill(T::default());
+    }
+
+    /// The cells of exactly these bytes, and the bytes in each.
+    #[inline]
+    pub fn cover(&mut self, bytes: &Range<usize>) -> (&mut [T], usize) {
+        let shift = (bytes.start | bytes.end).trailing_zeros();
+        if shift < self.shift {
+            self.split(shift);
+        }
+        let cells = &mut self.cells[bytes.start >> self.shift..bytes.end >> self.shift];
+        (cells, 1 << self.shift)
+    }
+
+    #[cold]
+    fn split(&mut self, shift: u32) {
+        let parts = self.shift - shift;
+        self.cells = (0..self.cells.len() << parts)
+            .map(|i| self.cells[i >> parts])
+            .collect();
+        self.shift = shift;
+    }
+
+    /// The stretches of `bytes` whose cells are `wanted`.
+    pub fn stretches(&self, bytes: Range<usize>, wanted: impl Fn(&T) -> bool) -> Vec<Range<usize>> {
+        let mut stretches = Vec::new();
+        for index in bytes.start >> self.shift..bytes.end.div_ceil(1 << self.shift) {
+            if wanted(&self.cells[index]) {
+                let (start, end) = (index << self.shift, (index + 1) << self.shift);
+                join(&mut stretches, start.max(bytes.start)..end.min(bytes.end));
+            }
+        }
+        stretches
+    }
+
+    pub fn at(&self, byte: usize) -> T {
+        self.cells[byte >> self.shift]
+    }
+}
+
+/// Appends a range, merging it with the last one if they touch.
+pub(super) fn join(stretches: &mut Vec<Range<usize>>, next: Range<usize>) {
+    match stretches.last_mut() {
+        Some(last) if last.end == next.start => last.end = next.end,
+        _ if next.is_empty() => {}
+        _ => stretches.push(next),
+    }
+}
+
+/// Grows the first offending stretch of an access over the next offending granule.
+pub(super) fn extend_first<T: PartialEq>(
+    found: &mut Option<(Range<usize>, T)>,
+    granule: Range<usize>,
+    cause: T,
+) {
+    match found {
+        None => *found = Some((granule, cause)),
+        Some((bytes, same)) if bytes.end == granule.start && *same == cause => {
+            bytes.end = granule.end
+        }
+        Some(_) => {}
+    }
+}

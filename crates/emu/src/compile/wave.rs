@@ -1,0 +1,95 @@
+//! Lowers operations across the lanes of a wave, and wavetile's hardware operations.
+
+use cubecl::ir::{
+    dialect::plane::BroadcastOp,
+    prelude::{OperationPtrExt, Typed},
+};
+
+use super::{
+    Compiler, Lowered, Node,
+    combine::combine,
+    maths::stem,
+    types::{Class, Layout},
+};
+use crate::{
+    Fault,
+    hardware::{Behaviour, behaviour},
+    lanes::{LaneFn, Reg},
+    program::{Action, Shuffle, WaveAction},
+};
+
+impl Compiler<'_> {
+    pub(super) fn wave(&mut self, node: &Node) -> Lowered {
+        let args = &node.args;
+        let mut shuffle = |kind, selector: Reg| {
+            let ins = [&[selector], &args[0][..]].concat();
+            Ok(self
+                .code
+                .emit(Action::Wave(WaveAction::Shuffle(kind)), ins, args[0].len()))
+        };
+        match node.name {
+            "plane.shuffle" => shuffle(Shuffle::Index, args[1][0]),
+            "plane.shuffle_xor" => shuffle(Shuffle::Xor, args[1][0]),
+            "plane.shuffle_up" => shuffle(Shuffle::Up, args[1][0]),
+            "plane.shuffle_down" => shuffle(Shuffle::Down, args[1][0]),
+            "plane.broadcast" => {
+                let lane = node.typed::<BroadcastOp>()?.lane(self.ctx).0;
+                let args = vec![args[0].clone(), vec![self.code.word(lane as u32)]];
+                self.wave(&Node {
+                    name: "plane.shuffle",
+                    args,
+                    ..*node
+                })
+            }
+            "plane.ballot" => {
+                Ok(self
+                    .code
+                    .emit(Action::Wave(WaveAction::Ballot), args[0].clone(), 4))
+            }
+            "plane.elect" => Ok(self.code.emit(Action::Wave(WaveAction::Elect), vec![], 1)),
+            _ => self.reduction(node),
+        }
+    }
+
+    fn reduction(&mut self, node: &Node) -> Lowered {
+        let (name, scalar) = (stem(node.name), node.scalar(0)?);
+        let (scan, name) = name.split_once('_').unwrap_or(("", &name));
+        let combine = combine(name, scalar.class()).ok_or_else(|| node.unsupported())?;
+        let identity = match (name, scalar.class()) {
+            ("prod", Class::F32) => 1f32.to_bits().into(),
+            ("prod", Class::F64) => 1f64.to_bits(),
+            ("prod", _) => 1,
+            _ => 0,
+        };
+        let mut result = Vec::new();
+        for element in node.args[0].chunks(scalar.rows()) {
+            let first = (scan == "exclusive").then_some(identity);
+            let action = match scan {
+                "" => WaveAction::Reduce(combine),
+                _ => WaveAction::Scan { combine, first },
+            };
+            let wide = self.code.widen(scalar, element);
+            let combined = self.code.emit(Action::Wave(action), wide, scalar.rows());
+            result.extend(self.code.narrow(scalar, &combined));
+        }
+        Ok(result)
+    }
+
+    pub(super) fn hardware(&mut self, node: &Node) -> Lowered {
+        let (ctx, ins) = (self.ctx, node.args.concat());
+        match behaviour(ctx, node.op, self.settings.arch, self.settings.wave_size) {
+            Some(Behaviour::Lane(function)) => {
+                Ok(self.code.compute(LaneFn::of_words(function), &ins))
+            }
+            Some(Behaviour::Wave(function)) => {
+                let results = node.op.results(ctx).into_iter();
+                let rows = results.map(|result| Ok(Layout::of(ctx, result.get_type(ctx))?.rows));
+                let rows = rows.sum::<Result<usize, Fault>>()?;
+                Ok(self
+                    .code
+                    .emit(Action::Wave(WaveAction::Hardware(function)), ins, rows))
+            }
+            None => Err(node.unsupported()),
+        }
+    }
+}

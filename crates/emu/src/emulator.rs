@@ -1,0 +1,216 @@
+//! The handle that configures an emulated device and holds what it found.
+
+use std::{
+    mem::take,
+    sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError},
+};
+
+use cubecl::{client::Client, server::ServerError};
+use wavetile::Arch;
+
+use crate::{Launch, LdsAccess, Report, runtime};
+
+/// How many operations the waves of one workgroup may execute together before it is stopped.
+pub const DEFAULT_STEP_LIMIT: u64 = 1 << 28;
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Settings {
+    pub arch: Arch,
+    pub wave_size: usize,
+    pub step_limit: u64,
+    pub checker: bool,
+    pub unwritten_outputs: bool,
+    pub unread_lds: bool,
+    pub recording: bool,
+    pub lds_trace: bool,
+}
+
+impl Settings {
+    pub fn new(arch: Arch) -> Self {
+        Settings {
+            arch,
+            wave_size: arch.info().usual_wave_size,
+            step_limit: DEFAULT_STEP_LIMIT,
+            checker: true,
+            unwritten_outputs: false,
+            unread_lds: false,
+            recording: false,
+            lds_trace: false,
+        }
+    }
+}
+
+/// What a device tells its [`Emulator`].
+#[derive(Debug, Default)]
+pub(crate) struct Log {
+    pub reports: Vec<Report>,
+    pub launches: Vec<Launch>,
+    pub lds_trace: Vec<LdsAccess>,
+    pub compiled_kernels: usize,
+    /// The first failed launch that nobody has been told of.
+    pub untold: Option<ServerError>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct SharedLog(Arc<Mutex<Log>>);
+
+impl SharedLog {
+    pub fn lock(&self) -> MutexGuard<'_, Log> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// One emulated GPU. Its clients may outlive it.
+///
+/// A launch that fails makes the next `sync` fail, and every read of its outputs. A fault found
+/// while a kernel runs also fails the next read of any buffer. Each setting gives a new device, so
+/// choose them all before asking for a client.
+pub struct Emulator {
+    settings: Settings,
+    log: SharedLog,
+    client: OnceLock<Client>,
+}
+
+impl Emulator {
+    /// An emulator of `arch`, with its usual wave size and the checker on.
+    pub fn new(arch: Arch) -> Self {
+        Self::with(Settings::new(arch))
+    }
+
+    fn with(settings: Settings) -> Self {
+        Emulator {
+            settings,
+            log: SharedLog::default(),
+            client: OnceLock::new(),
+        }
+    }
+
+    fn change(self, change: impl FnOnce(&mut Settings)) -> Self {
+        let mut settings = self.settings;
+        change(&mut settings);
+        Self::with(settings)
+    }
+
+    /// Sets the lanes in a wave: 32 or 64. With any other number, launches are refused.
+    #[must_use]
+    pub fn with_wave_size(self, lanes: usize) -> Self {
+        self.change(|settings| settings.wave_size = lanes)
+    }
+
+    /// Replaces [`DEFAULT_STEP_LIMIT`].
+    #[must_use]
+    pub fn with_step_limit(self, steps: u64) -> Self {
+        self.change(|settings| settings.step_limit = steps)
+    }
+
+    /// Turns the checker off. An access that is out of bounds or misaligned is still an error.
+    #[must_use]
+    pub fn without_checker(self) -> Self {
+        self.change(|settings| settings.checker = false)
+    }
+
+    /// Makes the checker also report the bytes of a launch's outputs that it did not write.
+    #[must_use]
+    pub fn reporting_unwritten_outputs(self) -> Self {
+        self.change(|settings| (settings.checker, settings.unwritten_outputs) = (true, true))
+    }
+
+    /// Makes the checker also report LDS bytes that a workgroup wrote and never read.
+    #[must_use]
+    pub fn reporting_unread_lds(self) -> Self {
+        self.change(|settings| (settings.checker, settings.unread_lds) = (true, true))
+    }
+
+    /// Keeps launches for [`take_launches`](Self::take_launches) instead of running them.
+    #[must_use]
+    pub fn recording(self) -> Self {
+        self.change(|settings| settings.recording = true)
+    }
+
+    /// Keeps the LDS accesses of each launch's first workgroup for
+    /// [`take_lds_trace`](Self::take_lds_trace).
+    #[must_use]
+    pub fn tracing_lds(self) -> Self {
+        self.change(|settings| settings.lds_trace = true)
+    }
+
+    /// The architecture that it stands for.
+    pub fn arch(&self) -> Arch {
+        self.settings.arch
+    }
+
+    /// The lanes in a wave.
+    pub fn wave_size(&self) -> usize {
+        self.settings.wave_size
+    }
+
+    /// A client of this device.
+    pub fn client(&self) -> Client {
+        let start = || runtime::start(self.settings, self.log.clone());
+        self.client.get_or_init(start).clone()
+    }
+
+    /// How many distinct kernels the launches so far have compiled.
+    pub fn compiled_kernels(&self) -> usize {
+        self.settled_log().compiled_kernels
+    }
+
+    /// One report for each launch that failed since the last call. Once taken, they fail only
+    /// reads of those launches' outputs.
+    pub fn take_reports(&self) -> Vec<Report> {
+        let mut log = self.settled_log();
+        log.untold = None;
+        take(&mut log.reports)
+    }
+
+    /// The launches since the last call, when [`recording`](Self::recording).
+    pub fn take_launches(&self) -> Vec<Launch> {
+        take(&mut self.settled_log().launches)
+    }
+
+    /// The LDS accesses since the last call, in order, when [`tracing_lds`](Self::tracing_lds).
+    pub fn take_lds_trace(&self) -> Vec<LdsAccess> {
+        take(&mut self.settled_log().lds_trace)
+    }
+
+    /// The log, after every queued launch has run.
+    fn settled_log(&self) -> MutexGuard<'_, Log> {
+        if let Some(client) = self.client.get() {
+            client.flush().expect("the emulator's flush cannot fail");
+        }
+        self.log.lock()
+    }
+}
+
+impl std::fmt::Debug for Emulator {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_tuple("Emulator").field(&self.settings).finish()
+    }
+}
+
+impl Drop for Emulator {
+    fn drop(&mut self) {
+        if self.client.take().is_some() {
+            runtime::stop_unused();
+        }
+    }
+}
+
+/// Runs a test on gfx1201 (wave32) and then on gfx942 (wave64), with the checker on.
+///
+/// # Panics
+///
+/// If the test panics, or any of its launches failed, even one whose output it never read.
+#[track_caller]
+pub fn on_both_wave_sizes(mut test: impl FnMut(&Client)) {
+    for arch in [Arch::Gfx1201, Arch::Gfx942] {
+        let emulator = Emulator::new(arch);
+        let device = format!("emu:{arch}, wave{}", emulator.wave_size());
+        // The test harness shows this beside a failure.
+        println!("on {device}");
+        test(&emulator.client());
+        if let Some(report) = emulator.take_reports().first() {
+            panic!("on {device}: {report}");
+        }
+    }
+}

@@ -1,0 +1,163 @@
+//! A compiled kernel: a flat list of instructions, each of which a whole workgroup executes.
+//!
+//! A pointer is three registers: the number of a region of memory, and a 64-bit byte offset.
+
+use crate::{
+    AccessKind, Memory,
+    hardware::WaveFn,
+    lanes::{LaneFn, Reg},
+};
+
+pub(crate) const POINTER_ROWS: usize = 3;
+
+pub(crate) struct Program {
+    pub name: String,
+    pub workgroup_size: [u32; 3],
+    pub instructions: Vec<Instruction>,
+    pub registers: usize,
+    pub presets: Vec<(Reg, Preset)>,
+    /// The buffers in the order of their arguments, then the LDS allocations.
+    pub regions: Vec<Region>,
+    pub lds_bytes: usize,
+    pub allows_overlapping_stores: bool,
+}
+
+impl Program {
+    pub fn threads(&self) -> usize {
+        self.workgroup_size.iter().product::<u32>() as usize
+    }
+}
+
+pub(crate) struct Region {
+    pub memory: Memory,
+    /// Where it lies in LDS. A buffer's place is known only at launch.
+    pub lds: std::ops::Range<usize>,
+    /// Which kinds of access the program has to a buffer, by [`AccessKind`].
+    pub accessed: [bool; 3],
+}
+
+impl Region {
+    pub fn has(&self, kind: AccessKind) -> bool {
+        self.accessed[kind as usize]
+    }
+}
+
+/// The contents of a register that no instruction writes.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) enum Preset {
+    Constant(u32),
+    /// Up to four bytes of the launch's scalars and metadata.
+    Argument {
+        offset: usize,
+        bytes: usize,
+    },
+    /// The thread's index in its workgroup, divided by `step`, modulo `count`.
+    Thread {
+        step: u32,
+        count: u32,
+    },
+    Workgroup {
+        axis: usize,
+    },
+    GridSize {
+        axis: usize,
+    },
+}
+
+pub(crate) struct Instruction {
+    pub action: Action,
+    pub ins: Vec<Reg>,
+    pub outs: Vec<Reg>,
+}
+
+/// Combines two values of one type, given as bits.
+pub(crate) type Combine = fn(u64, u64) -> u64;
+
+pub(crate) enum Action {
+    Compute(LaneFn),
+    /// Copies a register to a variable, in the active threads only.
+    Assign,
+    /// Reads a word of the launch's metadata at a byte offset.
+    Metadata,
+    /// Takes a byte offset, then a local array's registers, each of which holds `unit` bytes.
+    ReadLocal {
+        unit: usize,
+    },
+    /// Takes a byte offset and a value. Its outputs are all of a local array's registers.
+    WriteLocal {
+        unit: usize,
+    },
+    /// Takes a pointer, then any operands.
+    Memory(MemoryAction),
+    Wave(WaveAction),
+    Barrier,
+    Unreachable,
+    /// Narrows the active threads to those with a true condition. Each `skip` is where to go when
+    /// none is left.
+    If {
+        skip: usize,
+    },
+    Else {
+        skip: usize,
+    },
+    Loop,
+    While {
+        skip: usize,
+    },
+    Repeat {
+        start: usize,
+    },
+    /// Closes an `If` or a `Loop`.
+    End,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct MemoryAction {
+    pub operation: MemoryOperation,
+    pub is_lds: bool,
+    /// The bytes that each register holds.
+    pub unit: usize,
+    pub bytes: usize,
+    pub alignment: usize,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum MemoryOperation {
+    Load,
+    Store,
+    /// Replaces the value with its combination with the operand, and gives the old one.
+    Update(Combine),
+    CompareExchange,
+}
+
+impl MemoryOperation {
+    pub fn kind(self) -> AccessKind {
+        match self {
+            MemoryOperation::Load => AccessKind::Read,
+            MemoryOperation::Store => AccessKind::Write,
+            _ => AccessKind::Atomic,
+        }
+    }
+}
+
+pub(crate) enum WaveAction {
+    /// Takes a lane, mask or distance, then the registers to move.
+    Shuffle(Shuffle),
+    Reduce(Combine),
+    /// An exclusive scan has a value for the first lane.
+    Scan {
+        combine: Combine,
+        first: Option<u64>,
+    },
+    Ballot,
+    Elect,
+    Hardware(WaveFn),
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Shuffle {
+    Index,
+    Xor,
+    Up,
+    Down,
+}

@@ -1,0 +1,53 @@
+//! What the emulator keeps on request: launches, and LDS accesses.
+
+use std::{fmt, sync::Arc};
+
+use cubecl::{CompilationError, CubeDim, CubeKernel, define_kernel};
+use cubecl_server::kernel::KernelDefinition;
+
+use crate::AccessKind;
+
+/// A launch that was recorded and not run.
+#[derive(Clone)]
+#[non_exhaustive]
+pub struct Launch {
+    /// The kernel, with its compile-time arguments.
+    pub kernel: Arc<dyn CubeKernel>,
+    /// The threads of a workgroup along each axis.
+    pub cube_dim: CubeDim,
+    /// The workgroups along each axis.
+    pub cube_count: [u32; 3],
+}
+
+impl Launch {
+    /// Expands the kernel afresh, as a CubeCL compiler takes it.
+    pub fn definition(&self) -> Result<KernelDefinition, CompilationError> {
+        define_kernel(&*self.kernel)
+    }
+}
+
+impl fmt::Debug for Launch {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Launch")
+            .field("kernel", &self.kernel.name())
+            .field("cube_dim", &self.cube_dim)
+            .field("cube_count", &self.cube_count)
+            .finish()
+    }
+}
+
+/// One LDS instruction, as one wave executed it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct LdsAccess {
+    /// Tells the kernel's instructions apart. It is the same in each wave and each loop turn.
+    pub instruction: usize,
+    /// The wave within its workgroup.
+    pub wave: usize,
+    /// What it did.
+    pub kind: AccessKind,
+    /// The bytes that each lane moved.
+    pub width: usize,
+    /// Each lane's byte address in the workgroup's LDS, or `None` if it was inactive or absent.
+    pub addresses: Vec<Option<usize>>,
+}

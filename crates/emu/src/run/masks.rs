@@ -1,0 +1,66 @@
+//! Which threads are active, at each depth of branching.
+
+pub(super) struct Masks {
+    /// A word for each thread: all ones if it is active. Entries past `depth` are spare.
+    stack: Vec<Box<[u32]>>,
+    depth: usize,
+}
+
+impl Masks {
+    pub fn new(threads: usize) -> Self {
+        Masks {
+            stack: vec![vec![u32::MAX; threads].into()],
+            depth: 0,
+        }
+    }
+
+    pub fn reset(&mut self) {
+        self.depth = 0;
+    }
+
+    pub fn words(&self) -> &[u32] {
+        &self.stack[self.depth]
+    }
+
+    pub fn active(&self) -> impl Iterator<Item = usize> {
+        let threads = self.words().iter().enumerate();
+        threads.filter_map(|(thread, &word)| (word != 0).then_some(thread))
+    }
+
+    pub fn push(&mut self) {
+        self.depth += 1;
+        if self.depth == self.stack.len() {
+            self.stack.push(self.stack[0].clone());
+        }
+        let (outer, inner) = self.stack.split_at_mut(self.depth);
+        inner[0].copy_from_slice(&outer[self.depth - 1]);
+    }
+
+    pub fn pop(&mut self) {
+        self.depth -= 1;
+    }
+
+    /// Keeps the threads whose condition holds. Returns whether any is left.
+    pub fn narrow(&mut self, conditions: &[u32]) -> bool {
+        let keep = |word, condition| if condition != 0 { word } else { 0 };
+        update(&mut self.stack[self.depth], conditions, keep)
+    }
+
+    /// Turns to the threads that the last `narrow` dropped. Returns whether there is any.
+    pub fn invert(&mut self) -> bool {
+        let (outer, inner) = self.stack.split_at_mut(self.depth);
+        update(&mut inner[0], &outer[self.depth - 1], |word, outer| {
+            outer & !word
+        })
+    }
+}
+
+#[inline(always)]
+fn update(mask: &mut [u32], other: &[u32], new: impl Fn(u32, u32) -> u32) -> bool {
+    let mut any = 0;
+    for (word, &other) in mask.iter_mut().zip(other) {
+        *word = new(*word, other);
+        any |= *word;
+    }
+    any != 0
+}

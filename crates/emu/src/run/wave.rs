@@ -1,0 +1,176 @@
+//! Operations across the lanes of a wave.
+
+use std::{mem::take, ops::Range};
+
+use super::workgroup::Workgroup;
+use crate::{
+    Fault,
+    hardware::WaveFn,
+    lanes::{JUNK, Reg, Row, get, set},
+    program::{Combine, Shuffle, WaveAction},
+};
+
+const MAX_LANES: usize = 64;
+
+/// A value for each lane that is present and active.
+type Values = [Option<u64>; MAX_LANES];
+
+fn merge(combine: Combine, a: Option<u64>, b: Option<u64>) -> Option<u64> {
+    a.zip(b).map(|(a, b)| combine(a, b)).or(a).or(b)
+}
+
+/// Pairs neighbours first, as CubeCL's butterfly does, so that floats round alike.
+fn reduce(combine: Combine, mut values: Values) -> Option<u64> {
+    for level in (0..MAX_LANES.ilog2()).rev() {
+        for lane in 0..1 << level {
+            values[lane] = merge(combine, values[2 * lane], values[2 * lane + 1]);
+        }
+    }
+    values[0]
+}
+
+/// Doubles the distance at each step, as CubeCL does.
+fn inclusive_scan(combine: Combine, mut values: Values) -> Values {
+    for distance in (0..MAX_LANES.ilog2()).map(|level| 1 << level) {
+        for lane in (distance..MAX_LANES).rev() {
+            values[lane] = merge(combine, values[lane], values[lane - distance]);
+        }
+    }
+    values
+}
+
+impl Workgroup<'_> {
+    pub(super) fn across_lanes(&mut self, action: &WaveAction, ins: &[Reg], outs: &[Reg]) {
+        let (threads, wave_size) = (self.grid.program.threads(), self.grid.settings.wave_size);
+        for first in (0..threads).step_by(wave_size) {
+            let wave = first..threads.min(first + wave_size);
+            let mask = &self.masks.words()[wave.clone()];
+            let Some(leader) = mask.iter().position(|&word| word != 0) else {
+                continue;
+            };
+            let values = || -> Values {
+                std::array::from_fn(|lane| {
+                    let is_active = mask.get(lane).is_some_and(|&word| word != 0);
+                    is_active.then(|| get(&self.rows, ins, first + lane))
+                })
+            };
+            match *action {
+                WaveAction::Shuffle(kind) => self.shuffle(kind, wave, ins, outs),
+                WaveAction::Hardware(ref function) => {
+                    self.hardware(function, wave, leader, ins, outs)
+                }
+                WaveAction::Reduce(combine) => {
+                    let total = reduce(combine, values()).unwrap_or_default();
+                    wave.for_each(|thread| set(&mut self.rows, outs, thread, total));
+                }
+                WaveAction::Scan {
+                    combine,
+                    first: start,
+                } => {
+                    let mut sums = inclusive_scan(combine, values());
+                    if start.is_some() {
+                        sums.rotate_right(1);
+                        sums[0] = None;
+                    }
+                    for (thread, sum) in wave.zip(sums) {
+                        set(
+                            &mut self.rows,
+                            outs,
+                            thread,
+                            sum.or(start).unwrap_or_default(),
+                        );
+                    }
+                }
+                WaveAction::Ballot => {
+                    let votes = values().map(|vote| u64::from(vote.is_some_and(|vote| vote != 0)));
+                    let bits = votes.iter().rev().fold(0, |bits, vote| bits << 1 | vote);
+                    for (&reg, word) in outs.iter().zip([bits as u32, (bits >> 32) as u32, 0, 0]) {
+                        self.rows[reg][wave.clone()].fill(word);
+                    }
+                }
+                WaveAction::Elect => {
+                    self.rows[outs[0]][wave].fill(0);
+                    self.rows[outs[0]][first + leader] = 1;
+                }
+            }
+        }
+    }
+
+    /// Whether `reader` may take a value from a lane of `wave`. If not, the checker says why.
+    #[inline]
+    fn can_read_lane(&mut self, wave: &Range<usize>, reader: usize, source_lane: usize) -> bool {
+        let is_present = source_lane < wave.len();
+        let is_active = is_present && self.masks.words()[wave.start + source_lane] != 0;
+        if !is_active && self.grid.settings.checker {
+            let thread = self.thread(reader);
+            self.outcome.findings.push(match is_present {
+                true => Fault::ShuffleFromInactiveLane {
+                    thread,
+                    source_lane,
+                },
+                false => Fault::ShuffleFromAbsentLane {
+                    thread,
+                    source_lane,
+                },
+            });
+        }
+        is_active
+    }
+
+    fn shuffle(&mut self, kind: Shuffle, wave: Range<usize>, ins: &[Reg], outs: &[Reg]) {
+        let wave_size = self.grid.settings.wave_size;
+        let mut sources = [None; MAX_LANES];
+        for (lane, thread) in wave.clone().enumerate() {
+            if self.masks.words()[thread] == 0 {
+                continue;
+            }
+            let selector = self.rows[ins[0]][thread] as usize;
+            // Scans shift past the edge of the wave and discard what they get, so that is no fault.
+            let source = match kind {
+                Shuffle::Index => Some(selector),
+                Shuffle::Xor => Some(lane ^ selector),
+                Shuffle::Up => lane.checked_sub(selector),
+                Shuffle::Down => Some(lane + selector).filter(|&source| source < wave_size),
+            };
+            sources[lane] = source.filter(|&source| self.can_read_lane(&wave, thread, source));
+        }
+        for (&from, &to) in ins[1..].iter().zip(outs) {
+            let mut row = take(&mut self.rows[to]);
+            let values = &self.rows[from][wave.clone()];
+            for (word, source) in row[wave.clone()].iter_mut().zip(sources) {
+                *word = source.map_or(JUNK, |source| values[source]);
+            }
+            self.rows[to] = row;
+        }
+    }
+
+    /// A whole-wave instruction reads every lane, as a shuffle from each would.
+    fn hardware(
+        &mut self,
+        function: &WaveFn,
+        wave: Range<usize>,
+        leader: usize,
+        ins: &[Reg],
+        outs: &[Reg],
+    ) {
+        let mut lanes = 0..self.grid.settings.wave_size;
+        let is_whole = lanes.all(|lane| self.can_read_lane(&wave, wave.start + leader, lane));
+        let mut results: Vec<Row> = outs.iter().map(|&reg| take(&mut self.rows[reg])).collect();
+        let mut shares: Vec<_> = results
+            .iter_mut()
+            .map(|row| &mut row[wave.clone()])
+            .collect();
+        if is_whole {
+            let operands: Vec<_> = ins
+                .iter()
+                .map(|&reg| &self.rows[reg][wave.clone()])
+                .collect();
+            function(&operands, &mut shares);
+        } else {
+            shares.iter_mut().for_each(|share| share.fill(JUNK));
+        }
+        for (&reg, row) in outs.iter().zip(results) {
+            self.rows[reg] = row;
+        }
+    }
+}

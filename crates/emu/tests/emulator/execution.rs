@@ -1,0 +1,191 @@
+//! Kernels compute what the same Rust computes on the host.
+
+use cubecl::prelude::*;
+use wavetile_emu::on_both_wave_sizes;
+
+use crate::support::{ONE, arg, download, output, threads, upload};
+
+/// Defines a function once for kernels and once, untouched by CubeCL, for the host.
+macro_rules! on_both_sides {
+    ($name:ident, |$x:ident| $body:block) => {
+        mod $name {
+            use super::*;
+
+            #[cube]
+            fn device($x: u32) -> u32 $body
+
+            fn host($x: u32) -> u32 $body
+
+            #[cube(launch)]
+            fn kernel(out: &mut [u32]) {
+                out[ABSOLUTE_POS] = device(ABSOLUTE_POS as u32);
+            }
+
+            #[test]
+            fn agrees_with_the_host() {
+                on_both_wave_sizes(|client| {
+                    let launch = |out| kernel::launch(client, CubeCount::new_1d(3), threads(100), out);
+                    assert_eq!(output(client, 300, launch), (0..300).map(host).collect::<Vec<_>>());
+                });
+            }
+        }
+    };
+}
+
+on_both_sides!(a_loop_that_each_lane_leaves_at_its_own_time, |x| {
+    let mut n = x + 1;
+    let mut steps = 0u32;
+    while n != 1 {
+        if n & 1 == 0 {
+            n /= 2;
+        } else {
+            n = 3 * n + 1;
+        }
+        steps += 1;
+        if steps == 100 {
+            break;
+        }
+    }
+    steps * 65536 + n
+});
+
+on_both_sides!(a_value_carried_round_nested_loops, |x| {
+    let mut older = x;
+    let mut old = 1u32;
+    let before = x * 3;
+    for i in 0..x % 7 {
+        for j in i..5 {
+            let sum = (older + old + j + before) % 1009;
+            older = old;
+            old = sum;
+            if sum % 5 == 1 {
+                break;
+            }
+        }
+    }
+    older
+});
+
+on_both_sides!(a_variable_read_before_and_after_a_branch, |x| {
+    let mut value = x;
+    let first = value;
+    match x % 4 {
+        0 => {
+            value += 1000;
+        }
+        1 => {
+            if x > 64 {
+                value = 7;
+            }
+        }
+        _ => {
+            value *= 2;
+        }
+    }
+    first * 4096 + value
+});
+
+on_both_sides!(arithmetic_on_64_bits, |x| {
+    let wide = (x as u64 + 5) * 0x1234_5678_9ABCu64;
+    let signed = (x as i64 - 150) * 0x1_0000_0001i64;
+    ((wide / 1_000_003) ^ (wide >> 37) ^ ((signed / 7) >> 9) as u64) as u32
+});
+
+#[cube(launch)]
+fn sort_digits(out: &mut [u32]) {
+    let mut counts = Array::<u32>::new(10usize);
+    let mut rest = UNIT_POS * 7919;
+    while rest > 0 {
+        counts[(rest % 10) as usize] += 1;
+        rest /= 10;
+    }
+    if counts[0] > 0 {
+        out[UNIT_POS as usize] = 0;
+        terminate!();
+    }
+    let mut sorted = 0u32;
+    for digit in 1..10u32 {
+        for _ in 0..counts[digit as usize] {
+            sorted = sorted * 10 + digit;
+        }
+    }
+    out[UNIT_POS as usize] = sorted;
+}
+
+#[test]
+fn local_arrays_take_run_time_indices_and_threads_may_end_early() {
+    let expected = (0..128).map(|thread: u32| {
+        let mut digits = (thread * 7919).to_string().into_bytes();
+        digits.sort();
+        let sorted = String::from_utf8(digits).unwrap();
+        if sorted.contains('0') {
+            0
+        } else {
+            sorted.parse().unwrap()
+        }
+    });
+    let expected: Vec<u32> = expected.collect();
+    on_both_wave_sizes(|client| {
+        assert_eq!(
+            output(client, 128, |out| sort_digits::launch(
+                client,
+                ONE,
+                threads(128),
+                out
+            )),
+            expected
+        );
+    });
+}
+
+#[cube(launch, address_type = "dynamic")]
+fn reverse_and_add(input: &[u32], out: &mut [u32], addend: u32) {
+    let mut lds = Shared::<[u32]>::new_slice(256usize);
+    lds[UNIT_POS as usize] = input[ABSOLUTE_POS];
+    sync_cube();
+    out[ABSOLUTE_POS] = lds[255 - UNIT_POS as usize] + addend;
+}
+
+#[test]
+fn a_kernel_may_work_in_place_with_either_address_type() {
+    let expected: Vec<u32> = (0..1024).map(|i| (i ^ 255) + 5).collect();
+    on_both_wave_sizes(|client| {
+        for address in [AddressType::U32, AddressType::U64] {
+            let data = upload(client, 0..1024);
+            let count = CubeCount::new_2d(2, 2);
+            reverse_and_add::launch(
+                client,
+                count,
+                threads(256),
+                address,
+                arg(&data),
+                arg(&data),
+                5,
+            );
+            assert_eq!(download(client, &data), expected);
+        }
+    });
+}
+
+#[cube(launch)]
+fn histogram(bins: &mut [Atomic<u32>]) {
+    let local = Shared::<[Atomic<u32>]>::new_slice(3usize);
+    if UNIT_POS < 3 {
+        local[UNIT_POS as usize].store(0);
+    }
+    sync_cube();
+    local[ABSOLUTE_POS % 3].fetch_add(1);
+    sync_cube();
+    if UNIT_POS < 3 {
+        bins[UNIT_POS as usize].fetch_add(local[UNIT_POS as usize].load());
+    }
+}
+
+#[test]
+fn atomics_lose_no_update_across_waves_and_workgroups() {
+    on_both_wave_sizes(|client| {
+        let bins = upload(client, [0; 3]);
+        histogram::launch(client, CubeCount::new_1d(1000), threads(256), arg(&bins));
+        assert_eq!(download(client, &bins), [85334, 85333, 85333]);
+    });
+}
