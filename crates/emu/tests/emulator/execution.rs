@@ -5,34 +5,8 @@ use wavetile_emu::on_both_wave_sizes;
 
 use crate::support::{ONE, arg, download, output, threads, upload};
 
-/// Defines a function once for kernels and once, untouched by CubeCL, for the host.
-macro_rules! on_both_sides {
-    ($name:ident, |$x:ident| $body:block) => {
-        mod $name {
-            use super::*;
-
-            #[cube]
-            fn device($x: u32) -> u32 $body
-
-            fn host($x: u32) -> u32 $body
-
-            #[cube(launch)]
-            fn kernel(out: &mut [u32]) {
-                out[ABSOLUTE_POS] = device(ABSOLUTE_POS as u32);
-            }
-
-            #[test]
-            fn agrees_with_the_host() {
-                on_both_wave_sizes(|client| {
-                    let launch = |out| kernel::launch(client, CubeCount::new_1d(3), threads(100), out);
-                    assert_eq!(output(client, 300, launch), (0..300).map(host).collect::<Vec<_>>());
-                });
-            }
-        }
-    };
-}
-
-on_both_sides!(a_loop_that_each_lane_leaves_at_its_own_time, |x| {
+#[cube]
+fn collatz(x: u32) -> u32 {
     let mut n = x + 1;
     let mut steps = 0u32;
     while n != 1 {
@@ -47,9 +21,10 @@ on_both_sides!(a_loop_that_each_lane_leaves_at_its_own_time, |x| {
         }
     }
     steps * 65536 + n
-});
+}
 
-on_both_sides!(a_value_carried_round_nested_loops, |x| {
+#[cube]
+fn nested_loops(x: u32) -> u32 {
     let mut older = x;
     let mut old = 1u32;
     let before = x * 3;
@@ -64,9 +39,10 @@ on_both_sides!(a_value_carried_round_nested_loops, |x| {
         }
     }
     older
-});
+}
 
-on_both_sides!(a_variable_read_before_and_after_a_branch, |x| {
+#[cube]
+fn branches(x: u32) -> u32 {
     let mut value = x;
     let first = value;
     match x % 4 {
@@ -83,13 +59,34 @@ on_both_sides!(a_variable_read_before_and_after_a_branch, |x| {
         }
     }
     first * 4096 + value
-});
+}
 
-on_both_sides!(arithmetic_on_64_bits, |x| {
+#[cube]
+fn wide_arithmetic(x: u32) -> u32 {
     let wide = (x as u64 + 5) * 0x1234_5678_9ABCu64;
     let signed = (x as i64 - 150) * 0x1_0000_0001i64;
     ((wide / 1_000_003) ^ (wide >> 37) ^ ((signed / 7) >> 9) as u64) as u32
-});
+}
+
+#[cube(launch)]
+fn call_each(out: &mut [u32]) {
+    let x = ABSOLUTE_POS as u32;
+    out[4 * ABSOLUTE_POS] = collatz(x);
+    out[4 * ABSOLUTE_POS + 1] = nested_loops(x);
+    out[4 * ABSOLUTE_POS + 2] = branches(x);
+    out[4 * ABSOLUTE_POS + 3] = wide_arithmetic(x);
+}
+
+/// A `#[cube]` function is also plain Rust, which gives the expected values.
+#[test]
+fn divergent_loops_and_branches_agree_with_the_host() {
+    let on_host = |x| [collatz(x), nested_loops(x), branches(x), wide_arithmetic(x)];
+    let expected: Vec<u32> = (0..300).flat_map(on_host).collect();
+    on_both_wave_sizes(|client| {
+        let launch = |out| call_each::launch(client, CubeCount::new_1d(3), threads(100), out);
+        assert_eq!(output(client, 1200, launch), expected);
+    });
+}
 
 #[cube(launch)]
 fn sort_digits(out: &mut [u32]) {
