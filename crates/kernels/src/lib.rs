@@ -1,5 +1,10 @@
 //! Ready kernels, written on the public API of [`wavetile`] alone.
 
 mod convert;
+mod quantize;
 
 pub use convert::{Tiling, convert, convert_tiled};
+pub use quantize::{
+    Amax, Outputs, Scaled, Supplied, amax, dequantize, quantize, quantize_both, quantize_with,
+    reencode_fnuz,
+};

@@ -82,16 +82,26 @@ impl Scheme {
         }
     }
 
+    /// The same format and recipe for another block.
+    pub fn with_block(self, block: Block) -> Result<Scheme, Error> {
+        block.check().map(|()| Scheme { block, ..self })
+    }
+
     /// Checks that `elements` and `scales` can receive a tensor quantised so.
     pub fn check(self, elements: &TensorView, scales: &TensorView) -> Result<(), Error> {
-        if elements.format() != self.format {
-            let (format, found) = (self.format, elements.format());
-            return refuse(format!(
-                "the scheme makes {format}, but the output is {found}"
-            ));
-        }
+        self.check_elements(elements)?;
         self.check_scale_format(scales.format())?;
         self.block.check_scales(elements, scales)
+    }
+
+    /// Checks that `elements` has the scheme's format.
+    pub fn check_elements(self, elements: &TensorView) -> Result<(), Error> {
+        match (self.format, elements.format()) {
+            (format, found) if format == found => Ok(()),
+            (format, found) => refuse(format!(
+                "the scheme makes {format}, but the output is {found}"
+            )),
+        }
     }
 
     /// A format that rounded the scales would not dequantise what they quantised.
