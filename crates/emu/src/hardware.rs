@@ -1,29 +1,299 @@
-//! Executes wavetile's own hardware operations, as the hardware does.
+//! What wavetile's own hardware instructions compute, quirks included.
+//!
+//! AMD's fp8 convert does not saturate and its median loses NaN, so that the code around them is
+//! really tested.
 
-use cubecl::ir::prelude::{Context, Operation, Ptr};
-use wavetile::Arch;
+use half::{bf16, f16};
+use wavetile::{
+    Distribution, Format,
+    isa::{Instruction, MatrixInstruction, Operation},
+    target::Fp8Family,
+};
+
+use crate::lanes::{LaneFn, binary, ternary, unary};
 
 /// Takes one wave's operand registers and fills its result registers. Each is a slice with a word
-/// for each lane. A vector is one register for each element, and a 64-bit value is two.
+/// for each lane.
 pub(crate) type WaveFn = Box<dyn Fn(&[&[u32]], &mut [&mut [u32]]) + Send + Sync>;
 
-/// Takes one lane's operand registers and gives its result. It must accept any bits.
-pub(crate) type WordFn = Box<dyn Fn(&[u32]) -> u32 + Send + Sync>;
-
-/// How an operation is executed.
-#[allow(dead_code, reason = "an architecture need not have both forms")]
-pub(crate) enum Behaviour {
-    Lane(WordFn),
-    /// Needs every lane of the wave to be present and active.
-    Wave(WaveFn),
+/// The functions of one lane's operands whose results, in order, are the instruction's. Two
+/// registers travel as one `u64`. An instruction that is not confined to a lane has none.
+pub(crate) fn lane_functions(instruction: Instruction) -> Vec<LaneFn> {
+    let amd = instruction.arch.is_amd();
+    vec![match instruction.operation {
+        Operation::PermuteBytes if amd => binary(v_perm),
+        Operation::PermuteBytes => binary(prmt),
+        Operation::ShiftBytes => binary(|both: u64, bytes: u32| (both >> (bytes % 4 * 8)) as u32),
+        Operation::MaxHalves => binary(|a, b| {
+            join(
+                halves(a)[0].max(halves(b)[0]),
+                halves(a)[1].max(halves(b)[1]),
+            )
+        }),
+        Operation::MultiplyF16 => binary(|a, b| {
+            let ([a_low, a_high], [b_low, b_high]) = (unpack_f16(a), unpack_f16(b));
+            pack_f16([a_low * b_low, a_high * b_high])
+        }),
+        Operation::Median => ternary(|value: f32, low: f32, high: f32| value.max(low).min(high)),
+        Operation::Pack(Format::F16) => binary(|low, high| pack_f16([low, high])),
+        Operation::Pack(_) => binary(|low, high| {
+            join(
+                bf16::from_f32(low).to_bits(),
+                bf16::from_f32(high).to_bits(),
+            )
+        }),
+        Operation::UnpackF16 => unary(|pair| registers(unpack_f16(pair))),
+        Operation::EncodeFp8(format) => {
+            let fp8 = Fp8::new(format);
+            binary(move |low, high| fp8.encode_four(floats(low), floats(high), !amd))
+        }
+        Operation::EncodeFp8FromF16(format) => {
+            let fp8 = Fp8::new(format);
+            binary(move |low, high| fp8.encode_four(unpack_f16(low), unpack_f16(high), true))
+        }
+        Operation::DecodeFp8(format) => {
+            let fp8 = Fp8::new(format);
+            let half =
+                |which: usize| unary(move |codes| registers(fp8.decode_two(halves(codes)[which])));
+            return vec![half(0), half(1)];
+        }
+        Operation::DecodeE4m3ToF16 => {
+            let fp8 = Fp8::new(Format::E4m3);
+            let half =
+                |which: usize| unary(move |codes| pack_f16(fp8.decode_two(halves(codes)[which])));
+            return vec![half(0), half(1)];
+        }
+        Operation::Exp2 => unary(|x: f32| flush(x.exp2())),
+        Operation::Reciprocal => unary(|x: f32| flush(flush(x).recip())),
+        // The instruction promises 11 bits, so a test must not get more.
+        Operation::Tanh => unary(|x: f32| f16::from_f32(x.tanh() * 1024.0).to_f32() / 1024.0),
+        Operation::Matrix(_)
+        | Operation::LoadMatrices { .. }
+        | Operation::StartCopy
+        | Operation::CommitCopies
+        | Operation::AwaitCopies { .. } => return Vec::new(),
+    }]
 }
 
-/// The behaviour of `op` on this device, or `None` if the device has no such operation.
-pub(crate) fn behaviour(
-    _ctx: &Context,
-    _op: Ptr<Operation>,
-    _arch: Arch,
-    _wave_size: usize,
-) -> Option<Behaviour> {
-    None
+/// A matrix multiply-accumulate. Lanes that should hold copies of an element, and differ, make it
+/// NaN.
+pub(crate) fn matrix_multiply(instruction: MatrixInstruction) -> WaveFn {
+    let [m, n, k] = instruction.shape;
+    let [a_words, b_words] = instruction.operand_words();
+    let a = Operand::new(instruction.a_layout(), instruction.formats[0]);
+    let b = Operand::new(instruction.b_layout(), instruction.formats[1]);
+    let c = Operand::new(instruction.accumulator_layout(), Format::F32);
+    Box::new(move |operands, results| {
+        let (a_registers, rest) = operands.split_at(a_words);
+        let (b_registers, c_registers) = rest.split_at(b_words);
+        let (left, right) = (a.gather(a_registers, m * k), b.gather(b_registers, k * n));
+        let mut sums = c.gather(c_registers, m * n);
+        for (sums, row) in sums.chunks_mut(n).zip(left.chunks(k)) {
+            for (&factor, row) in row.iter().zip(right.chunks(n)) {
+                sums.iter_mut()
+                    .zip(row)
+                    .for_each(|(sum, &other)| *sum += factor * other);
+            }
+        }
+        for place in &c.places {
+            results[place.register][place.lane] = sums[place.index].to_bits();
+        }
+    })
+}
+
+/// The exchange within `ldmatrix`. Its operands are the four words of the row that a lane read.
+pub(crate) fn spread_matrices(transposed: bool) -> WaveFn {
+    Box::new(move |rows, results| {
+        for (matrix, result) in results.iter_mut().enumerate() {
+            let at =
+                |row: usize, column: usize| halves(rows[column / 2][8 * matrix + row])[column % 2];
+            for (lane, word) in result.iter_mut().enumerate() {
+                let (line, first) = (lane / 4, lane % 4 * 2);
+                *word = match transposed {
+                    false => join(at(line, first), at(line, first + 1)),
+                    true => join(at(first, line), at(first + 1, line)),
+                };
+            }
+        }
+    })
+}
+
+/// How one matrix lies in a wave's registers.
+struct Operand {
+    format: Format,
+    /// In the order of the lanes, so that an element's first copy comes first.
+    places: Vec<Place>,
+    fp8_values: Vec<f32>,
+}
+
+struct Place {
+    lane: usize,
+    register: usize,
+    shift: usize,
+    /// The element's row-major index.
+    index: usize,
+    is_copy: bool,
+}
+
+impl Operand {
+    fn new(layout: Distribution, format: Format) -> Self {
+        let (held, columns) = (layout.registers(), layout.shape()[1]);
+        let place = |i: usize| {
+            let (lane, byte) = (i / held, i % held * format.bytes());
+            let [row, column] = layout.position(0, lane, i % held);
+            let (index, is_copy) = (row * columns + column, !layout.stores(0, lane));
+            Place {
+                lane,
+                register: byte / 4,
+                shift: byte % 4 * 8,
+                index,
+                is_copy,
+            }
+        };
+        let codes = (0..=u8::MAX).filter(|_| format.bytes() == 1);
+        Operand {
+            format,
+            places: (0..layout.workgroup().wave_size * held)
+                .map(place)
+                .collect(),
+            fp8_values: codes.map(|code| Fp8::new(format).decode(code)).collect(),
+        }
+    }
+
+    fn gather(&self, registers: &[&[u32]], elements: usize) -> Vec<f32> {
+        let mut matrix = vec![0.0; elements];
+        for place in &self.places {
+            let bits = registers[place.register][place.lane] >> place.shift;
+            let value = match self.format {
+                Format::F32 => f32::from_bits(bits),
+                Format::F16 => unpack_f16(bits)[0],
+                Format::Bf16 => f32::from_bits(bits << 16),
+                _ => self.fp8_values[bits as usize & 0xff],
+            };
+            let element = &mut matrix[place.index];
+            *element = if place.is_copy && *element != value {
+                f32::NAN
+            } else {
+                value
+            };
+        }
+        matrix
+    }
+}
+
+/// An fp8 format, as a convert instruction treats it.
+#[derive(Clone, Copy)]
+struct Fp8 {
+    mantissa_bits: u32,
+    /// The f32 exponent field of the smallest normal value.
+    least: u32,
+    /// The code of the largest value. The next is NaN, or e5m2's infinity.
+    largest: u32,
+    fnuz: bool,
+}
+
+impl Fp8 {
+    fn new(format: Format) -> Self {
+        let (mantissa_bits, bias) = (format.mantissa_bits(), format.bias());
+        Fp8 {
+            mantissa_bits,
+            least: 128 - bias,
+            largest: (format.largest().to_bits() - ((127 - bias) << 23)) >> (23 - mantissa_bits),
+            fnuz: format.fp8_family() == Some(Fp8Family::Fnuz),
+        }
+    }
+
+    fn encode_four(self, [a, b]: [f32; 2], [c, d]: [f32; 2], saturate: bool) -> u32 {
+        u32::from_le_bytes([a, b, c, d].map(|value| self.encode(value, saturate) as u8))
+    }
+
+    #[inline]
+    fn encode(self, value: f32, saturate: bool) -> u32 {
+        if value.is_nan() {
+            return if self.fnuz { 0x80 } else { 0x7f };
+        }
+        let bits = value.to_bits();
+        let (sign, exponent) = (bits >> 24 & 0x80, bits >> 23 & 0xff);
+        let significand = bits & 0x7f_ffff | 1 << 23;
+        let dropped = (23 - self.mantissa_bits + self.least.saturating_sub(exponent)).min(31);
+        let rounded =
+            (significand + (1 << (dropped - 1)) - 1 + (significand >> dropped & 1)) >> dropped;
+        let fields = (exponent.saturating_sub(self.least) << self.mantissa_bits) + rounded;
+        match fields.min(self.largest + u32::from(!saturate)) {
+            0 if self.fnuz => 0,
+            fields => sign | fields,
+        }
+    }
+
+    fn decode_two(self, codes: u16) -> [f32; 2] {
+        codes.to_le_bytes().map(|code| self.decode(code))
+    }
+
+    fn decode(self, code: u8) -> f32 {
+        let fields = u32::from(code & 0x7f);
+        let magnitude = match fields >> self.mantissa_bits {
+            _ if self.fnuz && code == 0x80 => f32::NAN,
+            _ if fields == 0x7c && fields > self.largest => f32::INFINITY,
+            _ if fields > self.largest => f32::NAN,
+            0 => fields as f32 * f32::from_bits((self.least - self.mantissa_bits) << 23),
+            _ => f32::from_bits((fields << (23 - self.mantissa_bits)) + ((self.least - 1) << 23)),
+        };
+        if code < 0x80 { magnitude } else { -magnitude }
+    }
+}
+
+fn v_perm(both: u64, selector: u32) -> u32 {
+    u32::from_le_bytes(selector.to_le_bytes().map(|pick| match pick {
+        0..8 => (both >> (8 * pick)) as u8,
+        8..12 => sign_byte((both >> (16 * (pick - 8) + 8)) as u8),
+        12 => 0x00,
+        _ => 0xff,
+    }))
+}
+
+fn prmt(both: u64, selector: u32) -> u32 {
+    u32::from_le_bytes([0, 4, 8, 12].map(|nibble| {
+        let byte = (both >> (8 * (selector >> nibble & 7))) as u8;
+        if selector >> nibble & 8 == 0 {
+            byte
+        } else {
+            sign_byte(byte)
+        }
+    }))
+}
+
+fn sign_byte(byte: u8) -> u8 {
+    (byte.cast_signed() >> 7).cast_unsigned()
+}
+
+fn flush(value: f32) -> f32 {
+    if value.is_subnormal() {
+        0f32.copysign(value)
+    } else {
+        value
+    }
+}
+
+fn halves(word: u32) -> [u16; 2] {
+    [word as u16, (word >> 16) as u16]
+}
+
+fn join(low: u16, high: u16) -> u32 {
+    u32::from(low) | u32::from(high) << 16
+}
+
+fn unpack_f16(pair: u32) -> [f32; 2] {
+    halves(pair).map(|half| f16::from_bits(half).to_f32())
+}
+
+fn pack_f16([low, high]: [f32; 2]) -> u32 {
+    join(f16::from_f32(low).to_bits(), f16::from_f32(high).to_bits())
+}
+
+fn floats(registers: u64) -> [f32; 2] {
+    [registers as u32, (registers >> 32) as u32].map(f32::from_bits)
+}
+
+fn registers([low, high]: [f32; 2]) -> u64 {
+    u64::from(low.to_bits()) | u64::from(high.to_bits()) << 32
 }

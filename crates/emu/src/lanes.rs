@@ -104,23 +104,6 @@ impl LaneFn {
             rows[reg] = row;
         }
     }
-
-    /// A function of any number of registers.
-    pub fn of_words(f: impl Fn(&[u32]) -> u32 + Send + Sync + 'static) -> Self {
-        let body = move |rows: &[Row], ins: &[Reg], out: &mut [u32], _: &mut [u32]| {
-            let mut words = vec![0; ins.len()];
-            for (thread, out) in out.iter_mut().enumerate() {
-                for (word, &reg) in words.iter_mut().zip(ins) {
-                    *word = rows[reg][thread];
-                }
-                *out = f(&words);
-            }
-        };
-        LaneFn {
-            body: Arc::new(body),
-            result_rows: 1,
-        }
-    }
 }
 
 macro_rules! typed_lane_fn {

@@ -90,6 +90,7 @@ pub(crate) enum Action {
     /// Takes a pointer, then any operands.
     Memory(MemoryAction),
     Wave(WaveAction),
+    Copy(CopyAction),
     Barrier,
     Unreachable,
     /// Narrows the active threads to those with a true condition. Each `skip` is where to go when
@@ -138,6 +139,16 @@ impl MemoryOperation {
             _ => AccessKind::Atomic,
         }
     }
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum CopyAction {
+    /// Takes four words, bound for the places of the LDS store that comes just before it.
+    Start,
+    Commit,
+    Await {
+        pending: usize,
+    },
 }
 
 pub(crate) enum WaveAction {

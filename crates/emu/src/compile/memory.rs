@@ -39,7 +39,7 @@ pub(super) struct Local {
 
 /// A pointer's registers, with what its type says.
 #[derive(Clone)]
-struct Pointer {
+pub(super) struct Pointer {
     regs: Vec<Reg>,
     space: AddressSpace,
     pointee: TypeHandle,
@@ -82,7 +82,7 @@ impl Compiler<'_> {
         Ok((pointer.address_space, pointer.inner))
     }
 
-    fn pointer(&self, node: &Node, operand: usize) -> Result<Pointer, Fault> {
+    pub(super) fn pointer(&self, node: &Node, operand: usize) -> Result<Pointer, Fault> {
         let (space, pointee) = self.pointer_type(node.op.operand(self.ctx, operand))?;
         let regs = node.args[operand].clone();
         Ok(Pointer {
@@ -189,7 +189,7 @@ impl Compiler<'_> {
         Ok((&local.regs, fixed))
     }
 
-    fn load(&mut self, pointer: &Pointer) -> Lowered {
+    pub(super) fn load(&mut self, pointer: &Pointer) -> Lowered {
         let layout = Layout::of(self.ctx, pointer.pointee)?;
         if pointer.space != AddressSpace::Local {
             return self.access(MemoryOperation::Load, pointer, layout, &[], layout.rows);
@@ -204,7 +204,7 @@ impl Compiler<'_> {
         })
     }
 
-    fn store(&mut self, pointer: &Pointer, value: &[Reg]) -> Lowered {
+    pub(super) fn store(&mut self, pointer: &Pointer, value: &[Reg]) -> Lowered {
         let layout = Layout::of(self.ctx, pointer.pointee)?;
         if value.len() != layout.rows {
             let message = "a stored value does not have its destination's type".to_owned();

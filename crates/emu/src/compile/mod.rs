@@ -5,6 +5,7 @@ mod builder;
 mod cast;
 mod combine;
 mod finish;
+mod hardware;
 mod maths;
 mod memory;
 mod types;

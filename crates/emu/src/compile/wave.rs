@@ -1,20 +1,10 @@
-//! Lowers operations across the lanes of a wave, and wavetile's hardware operations.
+//! Lowers operations across the lanes of a wave.
 
-use cubecl::ir::{
-    dialect::plane::BroadcastOp,
-    prelude::{OperationPtrExt, Typed},
-};
+use cubecl::ir::dialect::plane::BroadcastOp;
 
-use super::{
-    Compiler, Lowered, Node,
-    combine::combine,
-    maths::stem,
-    types::{Class, Layout},
-};
+use super::{Compiler, Lowered, Node, combine::combine, maths::stem, types::Class};
 use crate::{
-    Fault,
-    hardware::{Behaviour, behaviour},
-    lanes::{LaneFn, Reg},
+    lanes::Reg,
     program::{Action, Shuffle, WaveAction},
 };
 
@@ -73,23 +63,5 @@ impl Compiler<'_> {
             result.extend(self.code.narrow(scalar, &combined));
         }
         Ok(result)
-    }
-
-    pub(super) fn hardware(&mut self, node: &Node) -> Lowered {
-        let (ctx, ins) = (self.ctx, node.args.concat());
-        match behaviour(ctx, node.op, self.settings.arch, self.settings.wave_size) {
-            Some(Behaviour::Lane(function)) => {
-                Ok(self.code.compute(LaneFn::of_words(function), &ins))
-            }
-            Some(Behaviour::Wave(function)) => {
-                let results = node.op.results(ctx).into_iter();
-                let rows = results.map(|result| Ok(Layout::of(ctx, result.get_type(ctx))?.rows));
-                let rows = rows.sum::<Result<usize, Fault>>()?;
-                Ok(self
-                    .code
-                    .emit(Action::Wave(WaveAction::Hardware(function)), ins, rows))
-            }
-            None => Err(node.unsupported()),
-        }
     }
 }

@@ -11,10 +11,10 @@ use crate::{
 /// Where one active thread's access falls. It is in bounds and aligned.
 #[derive(Clone, Copy)]
 pub(super) struct Place {
-    thread: usize,
+    pub thread: usize,
     region: usize,
     /// Counted from the start of the buffer, or of all the LDS.
-    offset: usize,
+    pub offset: usize,
 }
 
 impl Workgroup<'_> {
@@ -143,7 +143,7 @@ impl Workgroup<'_> {
         }
     }
 
-    fn check_lds(&mut self, bytes: usize, kind: AccessKind) {
+    pub(super) fn check_lds(&mut self, bytes: usize, kind: AccessKind) {
         let Some(shadow) = &mut self.lds_shadow else {
             return;
         };

@@ -1,5 +1,6 @@
 //! Runs a program over a grid, with workgroups in parallel.
 
+mod copies;
 mod masks;
 mod memory;
 mod raw;

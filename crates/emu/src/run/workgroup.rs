@@ -5,7 +5,7 @@ use std::{
     sync::atomic::{AtomicU64, Ordering, fence},
 };
 
-use super::{Grid, Outcome, masks::Masks, memory::Place, relative};
+use super::{Grid, Outcome, copies::Copies, masks::Masks, memory::Place, relative};
 use crate::{
     Fault, Thread,
     check::{LdsShadow, Owners},
@@ -24,6 +24,7 @@ pub(super) struct Workgroup<'a> {
     pub lds_shadow: Option<LdsShadow>,
     /// The targets of the present memory instruction.
     pub places: Vec<Place>,
+    pub copies: Copies,
     pub outcome: Outcome,
 }
 
@@ -71,6 +72,7 @@ impl<'a> Workgroup<'a> {
                 .collect(),
             lds_shadow: settings.checker.then(shadow),
             places: Vec::with_capacity(threads),
+            copies: Copies::default(),
             outcome: Outcome::default(),
         }
     }
@@ -89,6 +91,7 @@ impl<'a> Workgroup<'a> {
             }
         }
         self.masks.reset();
+        self.copies = Copies::default();
         self.lds
             .fill_with(|| AtomicU64::new(u64::from(JUNK) << 32 | u64::from(JUNK)));
         self.lds_shadow
@@ -133,6 +136,7 @@ impl<'a> Workgroup<'a> {
                 Action::WriteLocal { unit } => self.write_local(unit, ins, outs)?,
                 Action::Memory(action) => self.access_memory(here, action, ins, outs)?,
                 Action::Wave(ref action) => self.across_lanes(action, ins, outs),
+                Action::Copy(action) => self.copy(action, ins),
                 Action::Barrier => self.barrier(),
                 Action::Unreachable => {
                     let thread = self.thread(self.masks.active().next().unwrap_or(0));

@@ -37,7 +37,7 @@ fn instruction_set(scope: &Scope) -> Option<Arch> {
 
 /// The architecture that will run `operation`, if the kernel in `scope` may use it.
 fn host_of(scope: &Scope, operation: Operation) -> Option<Arch> {
-    let target = target(scope).filter(|t| t.runtime != crate::target::RuntimeKind::Emulator)?;
+    let target = target(scope)?;
     // An emulator may run an architecture at the other wave size, which its wave-wide
     // instructions do not fit.
     target.instruction_set().filter(|&arch| {

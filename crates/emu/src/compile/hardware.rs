@@ -1,0 +1,60 @@
+//! Lowers wavetile's own hardware instructions.
+
+use wavetile::isa::{HardwareOp, Operation};
+
+use super::{Compiler, Lowered, Node};
+use crate::{
+    hardware::{lane_functions, matrix_multiply, spread_matrices},
+    lanes::{binary, unary},
+    program::{Action, CopyAction, WaveAction},
+};
+
+impl Compiler<'_> {
+    pub(super) fn hardware(&mut self, node: &Node) -> Lowered {
+        let instruction = node.typed::<HardwareOp>()?.instruction(self.ctx);
+        let ins = node.args.concat();
+        let wave = |function| Action::Wave(WaveAction::Hardware(function));
+        Ok(match instruction.operation {
+            Operation::Matrix(matrix) => {
+                let action = wave(matrix_multiply(matrix));
+                self.code.emit(action, ins, matrix.accumulators())
+            }
+            Operation::LoadMatrices { count, transposed } => {
+                let row = self.load(&self.pointer(node, 0)?)?;
+                self.code
+                    .emit(wave(spread_matrices(transposed)), row, count)
+            }
+            Operation::StartCopy => self.start_copy(node)?,
+            Operation::CommitCopies => self.code.emit(Action::Copy(CopyAction::Commit), ins, 0),
+            Operation::AwaitCopies { pending } => {
+                self.code
+                    .emit(Action::Copy(CopyAction::Await { pending }), ins, 0)
+            }
+            _ => lane_functions(instruction)
+                .into_iter()
+                .flat_map(|function| self.code.compute(function, &ins))
+                .collect(),
+        })
+    }
+
+    /// Reads the source now, and leaves junk in the destination until the copy is awaited.
+    fn start_copy(&mut self, node: &Node) -> Lowered {
+        let (to, from) = (self.pointer(node, 0)?, self.pointer(node, 1)?);
+        let bytes = node.args[2][0];
+        let reads = self.code.compute(unary(|bytes: u32| bytes > 0), &[bytes]);
+        let start = self.code.begin_if(reads[0]);
+        let words = self.load(&from)?;
+        self.code.end(start);
+
+        let mut kept = Vec::new();
+        for (first, &word) in (0..).step_by(4).zip(&words) {
+            let keep = binary(move |word: u32, bytes: u32| {
+                word & ((1u64 << (8 * bytes.saturating_sub(first).min(4))) - 1) as u32
+            });
+            kept.extend(self.code.compute(keep, &[word, bytes]));
+        }
+        let junk = vec![self.code.word(crate::lanes::JUNK); words.len()];
+        self.store(&to, &junk)?;
+        Ok(self.code.emit(Action::Copy(CopyAction::Start), kept, 0))
+    }
+}

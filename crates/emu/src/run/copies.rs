@@ -1,0 +1,49 @@
+//! Copies to LDS that finish as late as a GPU may let them: when they are awaited.
+
+use super::{RawBytes, memory::Place, workgroup::Workgroup};
+use crate::{AccessKind, lanes::Reg, program::CopyAction};
+
+const WORDS: usize = 4;
+
+struct Flight {
+    place: Place,
+    words: [u32; WORDS],
+    /// How many groups its thread has committed since it started, its own included.
+    commits: usize,
+}
+
+/// The copies that a workgroup has started and not awaited, oldest first.
+#[derive(Default)]
+pub(super) struct Copies(Vec<Flight>);
+
+impl Workgroup<'_> {
+    pub(super) fn copy(&mut self, action: CopyAction, ins: &[Reg]) {
+        let flights = &mut self.copies.0;
+        let is_active = |flight: &Flight| self.masks.words()[flight.place.thread] != 0;
+        match action {
+            CopyAction::Start => flights.extend(self.places.iter().map(|&place| Flight {
+                place,
+                words: std::array::from_fn(|i| self.rows[ins[i]][place.thread]),
+                commits: 0,
+            })),
+            CopyAction::Commit => {
+                for flight in flights {
+                    flight.commits += usize::from(is_active(flight));
+                }
+            }
+            CopyAction::Await { pending } => {
+                let lds = RawBytes::of(&self.lds);
+                self.places.clear();
+                for flight in
+                    flights.extract_if(.., |flight| is_active(flight) && flight.commits > pending)
+                {
+                    for (i, word) in flight.words.into_iter().enumerate() {
+                        lds.store(flight.place.offset + 4 * i, 4, word);
+                    }
+                    self.places.push(flight.place);
+                }
+                self.check_lds(4 * WORDS, AccessKind::Write);
+            }
+        }
+    }
+}
