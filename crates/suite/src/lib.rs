@@ -1,1 +1,23 @@
 //! The wavetile device suite: cases that run unchanged on every device.
+
+mod case;
+mod conversion;
+mod device;
+mod instructions;
+pub mod reference;
+
+pub use case::{Case, Outcome};
+pub use device::Device;
+
+/// Every case.
+pub fn cases() -> Vec<Case> {
+    let mut cases = instruction_cases();
+    cases.extend(conversion::portable_cases());
+    cases
+}
+
+/// The cases that exercise each architecture's own instructions, and so are worth running on
+/// every emulated one.
+pub fn instruction_cases() -> Vec<Case> {
+    [conversion::cases(), instructions::cases()].concat()
+}

@@ -1,0 +1,181 @@
+//! Naming, finding and opening devices.
+
+use std::{
+    fmt, panic,
+    str::FromStr,
+    sync::{Arc, OnceLock},
+};
+
+use anyhow::{anyhow, bail};
+use cubecl::{client::Client, device::DeviceUnavailable};
+use wavetile::Arch;
+use wavetile_emu::Emulator;
+
+/// A device, spelled `hip[:N]`, `cuda[:N]` or `emu:ARCH`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Device {
+    /// The AMD GPU with this number.
+    Hip(u16),
+    /// The NVIDIA GPU with this number.
+    Cuda(u16),
+    /// An emulator of this architecture, at its usual wave size.
+    Emulator(Arch),
+}
+
+impl Device {
+    /// An emulator with 32-lane waves and one with 64-lane waves.
+    pub const BOTH_WAVE_SIZES: [Device; 2] = [
+        Device::Emulator(Arch::Gfx1201),
+        Device::Emulator(Arch::Gfx942),
+    ];
+
+    /// The GPUs of this machine that this build can drive, AMD's first.
+    pub fn gpus() -> Vec<Device> {
+        let present = |kind: fn(u16) -> Device| {
+            (0..=u16::MAX)
+                .map(kind)
+                .take_while(|gpu| gpu.find().is_ok())
+        };
+        [Device::Hip, Device::Cuda]
+            .into_iter()
+            .flat_map(present)
+            .collect()
+    }
+
+    /// Opens this device, and never another. An emulator has its checker on.
+    pub fn open(self) -> anyhow::Result<Client> {
+        match self {
+            Device::Emulator(arch) => Ok(Emulator::new(arch).client()),
+            gpu => gpu.start(&gpu.find()?),
+        }
+    }
+
+    /// As [`Device::open`], but an emulator runs without its checker, which is faster.
+    pub fn open_unchecked(self) -> anyhow::Result<Client> {
+        match self {
+            Device::Emulator(arch) => Ok(Emulator::new(arch).without_checker().client()),
+            gpu => gpu.open(),
+        }
+    }
+
+    fn find(self) -> anyhow::Result<cubecl::Device> {
+        let (found, feature, driver) = match self {
+            Device::Hip(index) => (cubecl::Device::rocm(index.into()), "hip", "ROCm"),
+            Device::Cuda(index) => (
+                cubecl::Device::cuda(index.into()),
+                "cuda",
+                "NVIDIA's driver",
+            ),
+            Device::Emulator(_) => bail!("{self} is not a GPU"),
+        };
+        found.map_err(|error| match error {
+            DeviceUnavailable::NotLinked(_) => anyhow!(
+                "{self} needs a build with `--features {feature}`; this one has emulators, such as {}",
+                Self::BOTH_WAVE_SIZES[1]
+            ),
+            DeviceUnavailable::NoSuchDevice { available: 0, .. } => {
+                anyhow!("there is no {self}: no such GPU was found; check that {driver} is installed")
+            }
+            DeviceUnavailable::NoSuchDevice { available, .. } => {
+                anyhow!("there is no {self}: the last is {feature}:{}", available - 1)
+            }
+        })
+    }
+
+    /// CubeCL refuses a GPU by panicking, perhaps on the device's own thread, so only a panic
+    /// hook can learn why.
+    fn start(self, gpu: &cubecl::Device) -> anyhow::Result<Client> {
+        let cause = Arc::new(OnceLock::new());
+        let (usual_hook, noted) = (panic::take_hook(), Arc::clone(&cause));
+        panic::set_hook(Box::new(move |panic| {
+            noted.get_or_init(|| panic.payload_as_str().unwrap_or_default().to_owned());
+        }));
+        let client = panic::catch_unwind(panic::AssertUnwindSafe(|| gpu.client()));
+        panic::set_hook(usual_hook);
+        client.map_err(|_| self.refusal(cause.get().map_or("", String::as_str)))
+    }
+
+    fn refusal(self, cause: &str) -> anyhow::Error {
+        let arch = Arch::Gfx950;
+        if cause.contains(arch.info().name) {
+            return anyhow!(
+                "{self} is a {arch}, which CubeCL 0.11 cannot open; use emu:{arch}, or build its \
+                 kernels with `wavetile compile --target {arch}`"
+            );
+        }
+        anyhow!("CubeCL could not open {self}: {cause}")
+    }
+}
+
+impl fmt::Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&match self {
+            Device::Hip(index) => format!("hip:{index}"),
+            Device::Cuda(index) => format!("cuda:{index}"),
+            Device::Emulator(arch) => format!("emu:{arch}"),
+        })
+    }
+}
+
+impl FromStr for Device {
+    type Err = anyhow::Error;
+
+    /// Takes any letter case.
+    fn from_str(text: &str) -> anyhow::Result<Self> {
+        let lower = text.to_ascii_lowercase();
+        let (kind, detail) = lower.split_once(':').unwrap_or((&lower, "0"));
+        match (kind, detail.parse()) {
+            ("hip", Ok(index)) => Ok(Device::Hip(index)),
+            ("cuda", Ok(index)) => Ok(Device::Cuda(index)),
+            ("emu", Err(_)) => Ok(Device::Emulator(detail.parse()?)),
+            _ => bail!(
+                "unknown device `{text}`; use hip[:N], cuda[:N] or emu:ARCH, such as emu:gfx942"
+            ),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_reads_back_as_its_device() {
+        let emulators = Arch::ALL.map(Device::Emulator);
+        for device in emulators
+            .into_iter()
+            .chain([Device::Hip(3), Device::Cuda(0)])
+        {
+            assert_eq!(device.to_string().parse::<Device>().unwrap(), device);
+        }
+        assert_eq!("HIP".parse::<Device>().unwrap(), Device::Hip(0));
+    }
+
+    #[test]
+    fn a_bad_name_is_refused_with_the_good_ones() {
+        for text in [
+            "",
+            "gpu",
+            "emu",
+            "hip:",
+            "hip:-1",
+            "cuda:65536",
+            "emu:gfx9000",
+        ] {
+            let error = text.parse::<Device>().unwrap_err().to_string();
+            assert!(error.contains("gfx942"), "`{text}`: {error}");
+        }
+    }
+
+    #[test]
+    fn an_absent_gpu_is_an_error_that_names_it() {
+        for device in [Device::Hip(999), Device::Cuda(999)] {
+            let error = device
+                .open()
+                .err()
+                .expect("no machine has so many")
+                .to_string();
+            assert!(error.contains(&device.to_string()), "{error}");
+        }
+    }
+}

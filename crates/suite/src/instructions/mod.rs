@@ -1,0 +1,12 @@
+//! Cases for `wavetile::isa`: each function gives its stated result on both of its paths.
+
+pub(crate) mod harness;
+mod matrix;
+mod memory;
+mod registers;
+
+use crate::Case;
+
+pub(crate) fn cases() -> Vec<Case> {
+    [registers::cases(), memory::cases(), matrix::cases()].concat()
+}

@@ -1,0 +1,195 @@
+//! Conversion on the host, one element at a time in f64. It shares nothing with the kernels, and
+//! is itself tested against `ml_dtypes`.
+
+use anyhow::{bail, ensure};
+use wavetile::{Format, Overflow};
+
+/// A format's definition. Codes are given without a sign.
+struct Definition {
+    fraction_bits: i32,
+    /// The exponent of the smallest normal value.
+    least_exponent: i32,
+    largest: u32,
+    infinity: Option<u32>,
+    /// Whether the code of -0 means NaN.
+    fnuz: bool,
+    /// The sign bit. E8M0 has none, and neither zero nor subnormals.
+    sign: u32,
+}
+
+impl Definition {
+    fn of(format: Format) -> Self {
+        let (fraction_bits, least_exponent, largest, infinite, fnuz) = match format {
+            Format::F32 => (23, -126, 0x7f7f_ffff, true, false),
+            Format::F16 => (10, -14, 0x7bff, true, false),
+            Format::Bf16 => (7, -126, 0x7f7f, true, false),
+            Format::E4m3 => (3, -6, 0x7e, false, false),
+            Format::E5m2 => (2, -14, 0x7b, true, false),
+            Format::E4m3Fnuz => (3, -7, 0x7f, false, true),
+            Format::E5m2Fnuz => (2, -15, 0x7f, false, true),
+            Format::E8m0 => (0, -127, 0xfe, false, false),
+        };
+        let infinity = infinite.then_some(largest + 1);
+        let sign = u32::from(format != Format::E8m0) << (8 * format.bytes() - 1);
+        Definition {
+            fraction_bits,
+            least_exponent,
+            largest,
+            infinity,
+            fnuz,
+            sign,
+        }
+    }
+
+    fn nan(&self) -> u32 {
+        match self.sign {
+            0 => 0xff,
+            sign if self.fnuz => sign,
+            sign => sign | (sign - 1),
+        }
+    }
+
+    fn is_nan(&self, code: u32) -> bool {
+        match self.fnuz {
+            true => code == self.sign,
+            false => code & !self.sign > self.infinity.unwrap_or(self.largest),
+        }
+    }
+
+    fn value(&self, code: u32) -> f64 {
+        if self.is_nan(code) {
+            return f64::NAN;
+        }
+        let fields = code & !self.sign;
+        let one = 1 << self.fraction_bits;
+        let (exponent, significand) = match fields / one {
+            field if self.sign == 0 => (self.least_exponent + field as i32, 1),
+            0 => (self.least_exponent, fields),
+            field => (self.least_exponent + field as i32 - 1, one + fields % one),
+        };
+        let magnitude = match Some(fields) == self.infinity {
+            true => f64::INFINITY,
+            false => f64::from(significand) * 2f64.powi(exponent - self.fraction_bits),
+        };
+        if code == fields {
+            magnitude
+        } else {
+            -magnitude
+        }
+    }
+
+    fn code(&self, value: f64, saturate: bool) -> u32 {
+        if value.is_nan() || (self.sign == 0 && value.is_infinite()) {
+            return self.nan();
+        }
+        if self.sign == 0 {
+            let reaches = |&code: &u32| self.value(code) >= value.abs();
+            return (0..self.largest).find(reaches).unwrap_or(self.largest);
+        }
+        // Infinity rounds like any other value past the end.
+        let magnitude = value.abs().min(1e300);
+        let exponent = ((magnitude.to_bits() >> 52) as i32 - 1023).max(self.least_exponent);
+        let significand = (magnitude / 2f64.powi(exponent - self.fraction_bits)).round_ties_even();
+        let binade = (exponent - self.least_exponent) as u64;
+        let fields = match (binade << self.fraction_bits) + significand as u64 {
+            0 if self.fnuz => return 0,
+            finite if finite <= self.largest.into() => finite as u32,
+            _ if saturate => self.largest,
+            _ => match self.infinity {
+                Some(infinity) => infinity,
+                None => return self.nan(),
+            },
+        };
+        if value.is_sign_negative() {
+            self.sign | fields
+        } else {
+            fields
+        }
+    }
+}
+
+/// The code of each element of little-endian `bytes`.
+pub fn codes(bytes: &[u8], format: Format) -> impl Iterator<Item = u32> + '_ {
+    bytes
+        .chunks_exact(format.bytes())
+        .map(|element| match *element {
+            [a, b, c, d] => u32::from_le_bytes([a, b, c, d]),
+            [a, b] => u16::from_le_bytes([a, b]).into(),
+            _ => element[0].into(),
+        })
+}
+
+/// The little-endian bytes of `codes`.
+pub fn bytes(codes: impl IntoIterator<Item = u32>, format: Format) -> Vec<u8> {
+    let (mut bytes, size) = (Vec::new(), format.bytes());
+    for code in codes {
+        bytes.extend_from_slice(&code.to_le_bytes()[..size]);
+    }
+    bytes
+}
+
+/// The value of each element. Every format is exact in f32.
+pub fn decode(bytes: &[u8], format: Format) -> Vec<f32> {
+    let definition = Definition::of(format);
+    codes(bytes, format)
+        .map(|code| definition.value(code) as f32)
+        .collect()
+}
+
+/// Each value rounded once to `format`.
+pub fn encode(values: &[f32], format: Format, overflow: Overflow) -> Vec<u8> {
+    let definition = Definition::of(format);
+    let saturate = overflow == Overflow::Saturate && format.bytes() == 1;
+    bytes(
+        values
+            .iter()
+            .map(|&value| definition.code(value.into(), saturate)),
+        format,
+    )
+}
+
+/// What a conversion of `bytes` must give, apart from the sign and payload of a new NaN.
+pub fn convert(bytes: &[u8], from: Format, to: Format, overflow: Overflow) -> Vec<u8> {
+    if from == to {
+        bytes.to_vec()
+    } else {
+        encode(&decode(bytes, from), to, overflow)
+    }
+}
+
+/// `elements` with each NaN in the form that [`encode`] gives it.
+pub fn with_one_nan(elements: &[u8], format: Format) -> Vec<u8> {
+    let definition = Definition::of(format);
+    let one_nan = |code| {
+        if definition.is_nan(code) {
+            definition.nan()
+        } else {
+            code
+        }
+    };
+    bytes(codes(elements, format).map(one_nan), format)
+}
+
+/// Fails with the first element that differs. Any NaN equals any other.
+pub fn ensure_same(found: &[u8], expected: &[u8], format: Format) -> anyhow::Result<()> {
+    if found == expected {
+        return Ok(());
+    }
+    ensure!(
+        found.len() == expected.len(),
+        "{} bytes, not {}",
+        found.len(),
+        expected.len()
+    );
+    let definition = Definition::of(format);
+    for (index, (found, expected)) in codes(found, format)
+        .zip(codes(expected, format))
+        .enumerate()
+    {
+        if found != expected && !(definition.is_nan(found) && definition.is_nan(expected)) {
+            let [was, should] = [found, expected].map(|code| definition.value(code));
+            bail!("{format} element {index} is {found:#x} ({was}), not {expected:#x} ({should})");
+        }
+    }
+    Ok(())
+}
