@@ -36,11 +36,45 @@ pub enum Error {
     #[error("{0} is not an AMD target")]
     NotAmd(Arch),
 
+    #[error(transparent)]
+    Plan(#[from] wavetile::Error),
+
+    #[error("CubeCL could not compile the kernel: {0}")]
+    Kernel(String),
+
+    #[error("the kernel was launched on a device that is not in wavetile's table of targets")]
+    UnknownTarget,
+
+    #[error("needs {0}")]
+    MissingTool(String),
+
+    #[error(
+        "no compiler for {arch}{reasons}\ninstall ROCm (ROCM_PATH says where, if not in \
+         /opt/rocm), or run scripts/setup-amd-compilers"
+    )]
+    NoCompiler { arch: Arch, reasons: String },
+
+    #[error("{program} failed: {log}")]
+    Compiler { program: String, log: String },
+
+    #[error("the kernel was planned for waves of {planned}, but on {arch} it gets {built}")]
+    WaveSize {
+        arch: Arch,
+        planned: usize,
+        built: usize,
+    },
+
     #[error("line {line}: {reason}")]
     CsvLine { line: u64, reason: String },
 
     #[error("{0}")]
     Csv(String),
+}
+
+impl From<cubecl::CompilationError> for Error {
+    fn from(error: cubecl::CompilationError) -> Self {
+        Error::Kernel(error.to_string())
+    }
 }
 
 impl Error {

@@ -1,5 +1,6 @@
 //! Compiles CubeCL kernels for AMD targets with no GPU, and reads code objects and counters.
 //!
+//! - [`compile`] turns a recorded launch into source, a code object or its instructions.
 //! - [`binary`] lists the kernels of a code object, an offload bundle or a host library.
 //! - [`lds`] reports each kernel's LDS, registers and [`occupancy`].
 //! - [`banks`] compares LDS layouts under the bank model, and draws them.
@@ -7,6 +8,7 @@
 
 pub mod banks;
 pub mod binary;
+pub mod compile;
 pub mod counters;
 mod error;
 pub mod lds;

@@ -1,0 +1,114 @@
+//! Compiles kernels for the six AMD targets with real compilers, and reads the result. A test is
+//! named `KERNEL::TARGET::COMPILER`.
+//!
+//! Each kernel goes through the LLVM back end (with the `hip` feature) and, as HIP source, through
+//! hipRTC or clang. What is not installed is skipped, or fails if `WAVETILE_NO_SKIP` is set.
+
+mod convert;
+
+use std::{process::ExitCode, sync::Arc};
+
+use anyhow::{Context, Result, ensure};
+use cubecl::client::Client;
+use libtest_mimic::{Arguments, Completion, Trial};
+use wavetile::Arch;
+use wavetile_inspect::compile::{Compiler, Disassembly, record};
+
+fn kernels() -> Vec<Kernel> {
+    let mut kernels = Vec::new();
+    kernels.extend(convert::kernels());
+    kernels
+}
+
+type Launcher = dyn Fn(&Client) -> Result<()> + Send + Sync;
+type Expectation = dyn Fn(Arch, &Disassembly) -> Result<()> + Send + Sync;
+
+/// Launches whose every kernel must compile, at the target's wave size, with no scratch memory
+/// and with room on a CU.
+struct Kernel {
+    name: String,
+    launch: Box<Launcher>,
+    expect: Box<Expectation>,
+}
+
+impl Kernel {
+    fn new(name: &str, launch: impl Fn(&Client) -> Result<()> + Send + Sync + 'static) -> Self {
+        Kernel {
+            name: name.to_owned(),
+            launch: Box::new(launch),
+            expect: Box::new(|_, _| Ok(())),
+        }
+    }
+
+    /// Adds what must hold of its instructions.
+    fn expecting(
+        mut self,
+        expect: impl Fn(Arch, &Disassembly) -> Result<()> + Send + Sync + 'static,
+    ) -> Self {
+        self.expect = Box::new(expect);
+        self
+    }
+
+    fn check(&self, arch: Arch, compiler: Compiler) -> Result<()> {
+        let launches = record(arch, &self.launch)?;
+        ensure!(!launches.is_empty(), "nothing was launched");
+        for launch in &launches {
+            let object = compiler.compile(launch)?;
+            let (report, code) = (object.lds(), object.disassemble()?);
+            let wave_size = if arch.to_string().starts_with("gfx9") {
+                64
+            } else {
+                32
+            };
+            ensure!(
+                report.target == arch.to_string(),
+                "wrong target: {report:#?}"
+            );
+            ensure!(
+                report.wave_size == wave_size,
+                "wrong wave size: {report:#?}"
+            );
+            ensure!(report.scratch == 0, "it uses scratch memory: {report:#?}");
+            ensure!(
+                report.workgroups_per_cu > Some(0),
+                "it cannot launch: {report:#?}"
+            );
+            (self.expect)(arch, &code).with_context(|| format!("{code}in {}", report.kernel))?;
+        }
+        Ok(())
+    }
+}
+
+fn main() -> ExitCode {
+    let mut trials = Vec::new();
+    for kernel in kernels().into_iter().map(Arc::new) {
+        for arch in Arch::ALL.into_iter().filter(|arch| arch.is_amd()) {
+            for compiler in Compiler::of_each_back_end(arch) {
+                trials.push(trial(Arc::clone(&kernel), arch, compiler));
+            }
+        }
+    }
+    if let Err(reason) = Compiler::Llvm.check(Arch::Gfx942) {
+        let skip = move || Ok(Completion::ignored_with(reason.to_string()));
+        trials.push(Trial::ignorable_test("every_kernel::llvm", skip));
+    }
+    libtest_mimic::run(&Arguments::from_args(), trials).exit_code()
+}
+
+fn trial(kernel: Arc<Kernel>, arch: Arch, compiler: Compiler) -> Trial {
+    Trial::ignorable_test(format!("{}::{arch}::{compiler}", kernel.name), move || {
+        let Err(error) = kernel.check(arch, compiler) else {
+            return Ok(Completion::Completed);
+        };
+        let lacks_tool = matches!(
+            error.downcast_ref(),
+            Some(wavetile_inspect::Error::MissingTool(_))
+        );
+        match lacks_tool && std::env::var_os("WAVETILE_NO_SKIP").is_none() {
+            true => Ok(Completion::ignored_with(format!(
+                "{error}; run scripts/setup-amd-compilers"
+            ))),
+            false => Err(format!("{error:#}").into()),
+        }
+    })
+}
