@@ -1,6 +1,8 @@
 //! The `wavetile` command line: arguments, files and printing.
 
+mod checkpoint;
 mod commands;
+mod device;
 mod table;
 
 use std::{

@@ -1,6 +1,9 @@
 //! The commands, one file each. A command prints its result to `out` and its remarks with `note`.
 
 mod banks;
+mod check;
+mod compile;
+mod convert;
 mod counters;
 mod lds;
 
@@ -8,6 +11,9 @@ use std::io::Write;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
+    Check(check::Arguments),
+    Convert(convert::Arguments),
+    Compile(compile::Arguments),
     Lds(lds::Arguments),
     Banks(banks::Arguments),
     Counters(counters::Arguments),
@@ -16,6 +22,9 @@ pub enum Command {
 impl Command {
     pub fn run(self, out: &mut dyn Write) -> anyhow::Result<()> {
         match self {
+            Command::Check(arguments) => check::run(arguments, out),
+            Command::Convert(arguments) => convert::run(arguments),
+            Command::Compile(arguments) => compile::run(arguments, out),
             Command::Lds(arguments) => lds::run(arguments, out),
             Command::Banks(arguments) => banks::run(arguments, out),
             Command::Counters(arguments) => counters::run(arguments, out),

@@ -1,7 +1,9 @@
 //! Runs the `wavetile` program as a user would.
 
 mod banks;
+mod convert;
 #[path = "../../../inspect/tests/inspect/fixture.rs"]
 mod fixture;
+mod kernels;
 mod program;
 mod reports;

@@ -22,6 +22,12 @@ impl Folder {
         fs::read(self.0.path().join(name)).unwrap()
     }
 
+    pub fn names(&self) -> Vec<String> {
+        let entries = fs::read_dir(&self.0).unwrap();
+        let name = |entry: std::io::Result<fs::DirEntry>| entry.unwrap().file_name().into_string();
+        entries.map(|entry| name(entry).unwrap()).collect()
+    }
+
     /// Runs `wavetile` with the words of `line`, and expects `status`.
     #[track_caller]
     pub fn run(&self, line: &str, status: i32) -> Printed {

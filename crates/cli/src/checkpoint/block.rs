@@ -1,0 +1,121 @@
+//! Cuts a tensor, seen as a stack of matrices, into blocks, and says where their bytes lie.
+
+use std::{array, ops::Range};
+
+/// A box within a row-major stack of matrices. Its axes are matrix, row and column.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Block {
+    /// The lengths of the whole stack.
+    pub stack: [usize; 3],
+    /// The part of each axis that the block covers.
+    pub ranges: [Range<usize>; 3],
+}
+
+impl Block {
+    /// Cuts a shape into blocks of at most `budget` elements, and of whole rows where that leaves
+    /// them `min_rows` high. Within a matrix they start at multiples of `align`, in rows and
+    /// columns, and one such tile may exceed the budget. An empty shape has no blocks.
+    pub fn cut(shape: &[usize], budget: usize, min_rows: usize, align: [usize; 2]) -> Vec<Block> {
+        if shape.contains(&0) {
+            return Vec::new();
+        }
+        let stack @ [matrices, rows, columns] = match *shape {
+            [] => [1, 1, 1],
+            [columns] => [1, 1, columns],
+            [ref leading @ .., rows, columns] => [leading.iter().product(), rows, columns],
+        };
+        let step = |wanted: usize, align: usize, length: usize| match wanted < length {
+            true => ((wanted / align).max(1) * align).min(length),
+            false => length,
+        };
+        let row_step = step((budget / columns).max(min_rows), align[0], rows);
+        let column_step = step(budget / row_step, align[1], columns);
+        let matrix_step = step(budget / (rows * columns), 1, matrices);
+
+        let pieces = |length: usize, step: usize| {
+            (0..length)
+                .step_by(step)
+                .map(move |start| start..length.min(start + step))
+        };
+        let mut blocks = Vec::new();
+        for matrices in pieces(matrices, matrix_step) {
+            for rows in pieces(rows, row_step) {
+                blocks.extend(pieces(columns, column_step).map(|columns| Block {
+                    stack,
+                    ranges: [matrices.clone(), rows.clone(), columns],
+                }));
+            }
+        }
+        blocks
+    }
+
+    /// Cuts `length` consecutive items into runs of at most `budget`.
+    pub fn cut_flat(length: usize, budget: usize) -> Vec<Block> {
+        Block::cut(&[length], budget, 1, [1, 1])
+    }
+
+    pub fn lengths(&self) -> [usize; 3] {
+        array::from_fn(|axis| self.ranges[axis].len())
+    }
+
+    pub fn elements(&self) -> usize {
+        self.lengths().iter().product()
+    }
+
+    /// Where the same elements lie once every matrix is transposed.
+    pub fn transposed(&self) -> Block {
+        let mut block = self.clone();
+        block.stack.swap(1, 2);
+        block.ranges.swap(1, 2);
+        block
+    }
+
+    /// The length of the block's runs of consecutive elements, and the first element of each.
+    pub(super) fn runs(&self) -> (usize, impl Iterator<Item = usize>) {
+        let [_, rows, columns] = self.stack;
+        let [_, height, width] = self.lengths();
+        let length = match (height == rows, width == columns) {
+            (true, true) => self.elements(),
+            (false, true) => height * width,
+            (_, false) => width,
+        };
+        let [matrix, row, column] = array::from_fn(|axis| self.ranges[axis].start);
+        let starts = (0..self.elements()).step_by(length).map(move |index| {
+            let line = index / width;
+            ((matrix + line / height) * rows + row + line % height) * columns + column
+        });
+        (length, starts)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Block;
+
+    #[test]
+    fn blocks_cover_each_element_once_within_the_budget_and_runs_follow_the_indices() {
+        for shape in [[1, 1, 50], [7, 2, 3], [2, 13, 5], [2, 9, 31], [1, 40, 1]] {
+            for (budget, min_rows, align) in [(12, 1, [1, 1]), (24, 4, [2, 4]), (1000, 8, [4, 4])] {
+                let blocks = Block::cut(&shape, budget, min_rows, align);
+                for blocks in [blocks.iter().map(Block::transposed).collect(), blocks] {
+                    let mut seen = Vec::new();
+                    for block in blocks {
+                        assert!(block.elements() <= budget, "{block:?}");
+                        let (length, starts) = block.runs();
+                        let found: Vec<_> = starts.flat_map(|at| at..at + length).collect();
+                        let [_, rows, columns] = block.stack;
+                        let inside = |at: &usize| {
+                            let index = [at / columns / rows, at / columns % rows, at % columns];
+                            (0..3).all(|axis| block.ranges[axis].contains(&index[axis]))
+                        };
+                        let all = 0..shape.iter().product();
+                        assert_eq!(found, all.filter(inside).collect::<Vec<_>>());
+                        seen.extend(found);
+                    }
+                    seen.sort_unstable();
+                    assert!(seen.into_iter().eq(0..shape.iter().product()));
+                }
+            }
+        }
+    }
+}

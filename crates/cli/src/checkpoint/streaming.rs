@@ -1,0 +1,63 @@
+//! Runs a command's jobs on a few threads, so that reading, device work and writing overlap.
+
+use std::{
+    iter,
+    sync::atomic::{AtomicUsize, Ordering},
+    thread,
+};
+
+use anyhow::{Result, anyhow};
+use cubecl::{bytes::Bytes, client::Client, server::Handle};
+use cubecl_environment::stream::StreamId;
+use indicatif::{ProgressBar, ProgressStyle};
+
+/// The most elements that one job should hold. With [`MOST_THREADS`], this bounds memory.
+pub const BLOCK_ELEMENTS: usize = 1 << 22;
+const MOST_THREADS: usize = 8;
+
+/// Does `work` on every job and returns the results in the jobs' order. The first error stops it.
+/// On a terminal, a progress bar advances by the `bytes` of each job.
+pub fn stream<Job: Sync, Done: Send>(
+    jobs: &[Job],
+    bytes: impl Fn(&Job) -> usize + Sync,
+    work: impl Fn(&Job) -> Result<Done> + Sync,
+) -> Result<Vec<Done>> {
+    let template = "{wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta}";
+    let bar = ProgressBar::new(jobs.iter().map(|job| bytes(job) as u64).sum())
+        .with_style(ProgressStyle::with_template(template)?);
+    let next = AtomicUsize::new(0);
+    let worker = || {
+        let claim = || Some(next.fetch_add(1, Ordering::Relaxed)).filter(|&i| i < jobs.len());
+        let run = |index: usize| {
+            let done =
+                work(&jobs[index]).inspect_err(|_| next.store(jobs.len(), Ordering::Relaxed));
+            bar.inc(bytes(&jobs[index]) as u64);
+            Ok((index, done?))
+        };
+        iter::from_fn(claim).map(run).collect::<Result<Vec<_>>>()
+    };
+
+    let threads = thread::available_parallelism().map_or(2, |n| n.get().clamp(2, MOST_THREADS));
+    let results: Vec<_> = thread::scope(|scope| {
+        // Each stream has its own pool of pinned memory, so the workers share one.
+        let shared = StreamId::current();
+        let spawn = |_| scope.spawn(move || shared.executes(worker));
+        let workers: Vec<_> = (0..threads).map(spawn).collect();
+        workers.into_iter().map(|worker| worker.join()).collect()
+    });
+    bar.finish_and_clear();
+    let mut all = Vec::with_capacity(jobs.len());
+    for result in results {
+        all.extend(result.map_err(|_| anyhow!("stopped by the internal fault above"))??);
+    }
+    all.sort_unstable_by_key(|&(index, _)| index);
+    Ok(all.into_iter().map(|(_, done)| done).collect())
+}
+
+/// Copies bytes to the device.
+pub fn upload(client: &Client, bytes: Vec<u8>) -> Handle {
+    let mut bytes = Bytes::from_bytes_vec(bytes);
+    // Otherwise the device's one thread would make every job's copy into pinned memory.
+    client.staging(iter::once(&mut bytes), false);
+    client.create(bytes)
+}

@@ -1,0 +1,130 @@
+//! `wavetile compile`: the source or the code object of a ready kernel, with no GPU.
+
+use std::{
+    fs,
+    io::Write,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result, bail, ensure};
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use wavetile::{Arch, Format};
+use wavetile_inspect::compile::{Compiler, Launch, Source, placeholder, record};
+
+use super::convert::Conversion;
+
+/// Stands for any large, aligned, dense input.
+const LENGTHS: [usize; 2] = [4096, 4096];
+
+/// Compile a kernel for a target, with no GPU
+#[derive(clap::Args)]
+pub struct Arguments {
+    #[command(subcommand)]
+    kernel: Kernel,
+}
+
+#[derive(clap::Subcommand)]
+enum Kernel {
+    /// The kernel that converts a large, aligned, dense matrix
+    Convert {
+        /// The type to read
+        #[arg(long, value_name = "TYPE")]
+        from: Format,
+        #[command(flatten)]
+        conversion: Conversion,
+        #[command(flatten)]
+        product: Product,
+    },
+}
+
+#[derive(clap::Args)]
+struct Product {
+    /// gfx90a, gfx942, gfx950, gfx1100, gfx1201, gfx1250 or sm_90
+    #[arg(long, value_name = "ARCH")]
+    target: Arch,
+    /// What to write
+    #[arg(long, value_enum)]
+    emit: Emit,
+    /// The compiler for `object` and `asm` [default: the first that is installed and knows ARCH]
+    #[arg(long, value_parser = compiler_names())]
+    compiler: Option<Compiler>,
+    /// The file to write
+    #[arg(short, long, value_name = "FILE")]
+    output: PathBuf,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Emit {
+    /// HIP C++
+    Hip,
+    /// CUDA C++, for sm_90
+    Cuda,
+    /// An AMD code object
+    Object,
+    /// Its instructions
+    Asm,
+}
+
+fn compiler_names() -> impl TypedValueParser<Value = Compiler> {
+    PossibleValuesParser::new(Compiler::ALL.map(Compiler::name)).try_map(|name| {
+        let named = Compiler::ALL
+            .into_iter()
+            .find(|compiler| compiler.name() == name);
+        named.ok_or("no such compiler")
+    })
+}
+
+pub fn run(arguments: Arguments, out: &mut dyn Write) -> Result<()> {
+    let Kernel::Convert {
+        from,
+        conversion,
+        product,
+    } = arguments.kernel;
+    let launches = record(product.target, |client| {
+        let source = placeholder(client, from, &LENGTHS)?;
+        conversion
+            .launch(client, &source, conversion.transposes(LENGTHS.len()))
+            .map(drop)
+    })?;
+    let [launch] = &launches[..] else {
+        bail!("the conversion takes {} launches, not one", launches.len());
+    };
+    emit(launch, &product, out)
+}
+
+fn emit(launch: &Launch, product: &Product, out: &mut dyn Write) -> Result<()> {
+    let &Product {
+        target,
+        emit,
+        compiler,
+        ..
+    } = product;
+    ensure!(
+        target.is_amd() != matches!(emit, Emit::Cuda),
+        "--emit cuda is for sm_90, and hip, object and asm are for AMD's targets"
+    );
+    if let Emit::Hip | Emit::Cuda = emit {
+        let source = Source::new(launch)?;
+        write(&product.output, source.text.as_bytes())?;
+        return Ok(writeln!(out, "{}", source.needs)?);
+    }
+    let compiler = compiler.map_or_else(|| Compiler::for_target(target), Ok)?;
+    let object = compiler.compile(launch).context(compiler)?;
+    match emit {
+        Emit::Asm => write(
+            &product.output,
+            object.disassemble()?.to_string().as_bytes(),
+        )?,
+        _ => write(&product.output, &object.bytes)?,
+    }
+    let (needs, kernel) = (&object.needs, &object.kernel);
+    Ok(writeln!(
+        out,
+        "{needs}\ncompiled by {compiler}: {} VGPRs, {} SGPRs, {} bytes of scratch",
+        kernel.vgprs, kernel.sgprs, kernel.scratch
+    )?)
+}
+
+fn write(path: &Path, bytes: &[u8]) -> Result<()> {
+    fs::write(path, bytes).with_context(|| path.display().to_string())
+}

@@ -1,0 +1,101 @@
+//! `check` and `compile` report on the device and the target that were asked for.
+
+use std::io::Write;
+
+use wavetile::Arch;
+use wavetile_inspect::compile::Compiler;
+
+use crate::program::{Folder, assert_mentions};
+
+#[test]
+fn check_runs_on_both_wave_sizes_and_prints_the_result_of_each() {
+    let case = wavetile_suite::cases()
+        .into_iter()
+        .find(|case| case.quick)
+        .unwrap();
+    let report = Folder::new()
+        .run(&format!("check --filter {}", case.name), 0)
+        .out;
+    let rows: Vec<Vec<_>> = report
+        .lines()
+        .map(|line| line.split_whitespace().collect())
+        .collect();
+    for start in [["emu:gfx1201", "32"], ["emu:gfx942", "64"]] {
+        let is_summary = |row: &Vec<_>| row.starts_with(&start) && row.ends_with(&["0", "ok"]);
+        assert!(rows.iter().any(is_summary), "{report}");
+    }
+}
+
+#[test]
+fn check_fails_on_an_absent_device_or_a_filter_that_matches_nothing() {
+    let folder = Folder::new();
+    let printed = folder.run("check --device cuda:99", 1);
+    assert_mentions(&printed.err, &["cuda:99"]);
+    assert!(!printed.out.contains("emu:"), "{}", printed.out);
+    assert_mentions(
+        &folder.run("check --filter no-such-case", 1).err,
+        &["no-such-case"],
+    );
+}
+
+#[test]
+fn source_needs_no_compiler_and_uses_the_targets_own_convert() {
+    let folder = Folder::new();
+    for (options, wave_size, instruction) in [
+        (
+            "--to e4m3fnuz --target gfx942 --emit hip",
+            64,
+            "__builtin_amdgcn_cvt_pk_fp8_f32",
+        ),
+        (
+            "--to e5m2 --target gfx1250 --emit hip",
+            32,
+            "__builtin_amdgcn_cvt_pk_bf8_f32",
+        ),
+        (
+            "--to e4m3 --target sm_90 --emit cuda",
+            32,
+            "cvt.rn.satfinite.e4m3x2",
+        ),
+    ] {
+        let needs = folder
+            .run(&format!("compile convert --from bf16 {options} -o k"), 0)
+            .out;
+        let wave_size = format!("wave size {wave_size},");
+        assert_mentions(
+            &needs,
+            &[&wave_size, "workgroup size ", "dynamic LDS 0 bytes"],
+        );
+        assert_mentions(
+            &String::from_utf8(folder.read("k")).unwrap(),
+            &[instruction],
+        );
+    }
+    folder.run(
+        "compile convert --from f32 --to f16 --target sm_90 --emit hip -o k",
+        1,
+    );
+}
+
+#[test]
+fn an_object_reads_back_through_lds_or_the_missing_compiler_is_named() {
+    let folder = Folder::new();
+    let line = "compile convert --from f16 --to f16 --transpose --target gfx950 --emit object -o k";
+    if Compiler::for_target(Arch::Gfx950).is_err() {
+        assert_mentions(&folder.run(line, 1).err, &["clang: needs", "hiprtc: needs"]);
+        // Tests hide what they print, so a skip goes straight to stderr.
+        writeln!(
+            std::io::stderr(),
+            "skipped reading an object back: no AMD compiler"
+        )
+        .unwrap();
+        return;
+    }
+    let needs = folder.run(line, 0).out;
+    assert!(!needs.contains("dynamic LDS 0 "), "{needs}");
+    let report = folder.run("lds k --format json", 0).out;
+    assert_mentions(
+        &report,
+        &["\"gfx950\"", "\"wave_size\": 64", "\"static_lds\": 0"],
+    );
+}
