@@ -80,7 +80,7 @@ pub(super) fn one(
         return in_two_reads(client, &operands, scheme);
     }
     if runs_down(elements) {
-        return match Tiling::turning_blocks(&target, source.format(), *block) {
+        return match Tiling::turning_blocks(&target, source.format(), None, *block) {
             Some(tiling) => turning(client, tiling, None, &operands, scheme),
             None => in_two_reads(client, &operands, scheme),
         };
@@ -118,7 +118,7 @@ pub(super) fn both(
         Operands::unmerged(source, &[output.elements], output.scales, block)
     });
     let plain = !runs_down(output.elements) && !runs_down(transposed.elements);
-    let tiling = Tiling::turning_blocks(&target, source.format(), block);
+    let tiling = Tiling::turning_blocks(&target, source.format(), Some(block), block.transposed());
     if let Some(tiling) = tiling.filter(|_| plain && source.descriptor().elements() > 0) {
         return turning(client, tiling, Some(&direct), &turned.transposed()?, scheme);
     }

@@ -8,6 +8,8 @@ use wavetile::{
 use super::arrange::matrix;
 
 const THREADS: usize = 256;
+/// In a workgroup of a kernel that turns its tile.
+const MOST_WAVES: usize = 16;
 /// Under this many elements, more workgroups matter more than more loads in each.
 const SMALL: usize = 1 << 20;
 /// The most elements of a block that one workgroup takes, unless the block is a row.
@@ -100,15 +102,24 @@ impl Tiling {
         }
     }
 
-    /// For a kernel that passes `source` through LDS and then finds whole blocks, if they fit.
-    pub fn turning_blocks(target: &Target, source: Format, block: Block) -> Option<Self> {
-        let Block::Of(rows @ ..=128, columns @ ..=128) = block else {
-            return None;
+    /// For a kernel that passes `source` through LDS, with whole `direct` blocks before and whole
+    /// `turned` blocks after, if they fit.
+    pub fn turning_blocks(
+        target: &Target,
+        source: Format,
+        direct: Option<Block>,
+        turned: Block,
+    ) -> Option<Self> {
+        let lds_bytes = |[height, width]: [usize; 2]| {
+            let before = direct.map_or(Some(0), |block| scratch([height, width], block))?;
+            let after = scratch([width, height], turned.transposed())?;
+            Some(height * width * source.bytes() + before + after)
         };
-        // A block that spans waves is reduced through LDS of its own.
-        let scratch = if rows.min(columns) > 1 { 1024 } else { 0 };
-        let fits = LARGEST_TILE * source.bytes() + scratch <= target.lds_limit;
-        fits.then(|| Self::new([128, 128], THREADS, CODES))
+        let fits = |&tile: &_| lds_bytes(tile).is_some_and(|bytes| bytes <= target.lds_limit);
+        let tile = [[128, 128], [128, 64], [64, 128], [64, 64]]
+            .into_iter()
+            .find(fits)?;
+        Some(Self::new(tile, tile[0] * tile[1] / 64, CODES))
     }
 
     pub fn plan(&self, target: Target) -> Result<Plan, Error> {
@@ -132,5 +143,17 @@ impl Tiling {
     pub fn staging(&self, plan: &mut Plan, format: Format) -> Result<ViewArg, Error> {
         let (writer, reader) = (self.along_rows(plan)?, self.along_columns(plan)?);
         plan.lds(&LdsLayout::solve(plan.target(), format, &writer, &reader)?)
+    }
+}
+
+/// The most LDS that the amax of a tile's blocks takes while lanes lie along its rows, if it holds
+/// whole blocks. Each wave that a block spans adds a word.
+fn scratch([height, width]: [usize; 2], block: Block) -> Option<usize> {
+    match block {
+        Block::Of(rows, columns) if rows <= height && columns <= width => {
+            let waves = if rows == 1 { 0 } else { rows.min(MOST_WAVES) };
+            Some(height / rows * (width / columns) * waves * size_of::<f32>())
+        }
+        _ => None,
     }
 }
