@@ -6,6 +6,7 @@
 mod block;
 mod input;
 mod output;
+mod scaled;
 mod scales;
 mod staged;
 mod streaming;
@@ -16,7 +17,8 @@ pub use block::Block;
 pub use input::{Checkpoint, Tensor};
 pub use output::{Entry, Output};
 use safetensors::Dtype;
-pub use scales::first_scale;
+pub use scaled::{Scales, named_as_scales, scale_name};
+pub use scales::{as_scale, first_scale};
 pub use streaming::{BLOCK_ELEMENTS, stream, upload};
 use wavetile::Format;
 

@@ -8,7 +8,7 @@ use safetensors::Dtype;
 use super::{Checkpoint, Tensor};
 
 /// The scales of `NAME` are `NAME` and one of these.
-const TENSOR_SUFFIXES: [&str; 2] = ["_scale_inv", "_scale"];
+pub(super) const TENSOR_SUFFIXES: [&str; 2] = ["_scale_inv", "_scale"];
 /// The scales of a layer stand beside its weight under one of these names.
 const LAYER_SCALES: [&str; 6] = [
     "input_scale",
@@ -45,7 +45,8 @@ fn is_quantised(tensor: &Tensor) -> bool {
     !matches!(tensor.dtype, F64 | F32 | F16 | BF16 | I64 | BOOL)
 }
 
-fn as_scale(tensor: &Tensor, all: &BTreeMap<String, Tensor>) -> Option<Scale> {
+/// `tensor` as a scale, if it is one among `all` the tensors of its checkpoint.
+pub fn as_scale(tensor: &Tensor, all: &BTreeMap<String, Tensor>) -> Option<Scale> {
     let name = &tensor.name;
     let (layer, last) = name.split_at(name.rfind('.').map_or(0, |dot| dot + 1));
     let mut owners: Vec<_> = (TENSOR_SUFFIXES.iter())

@@ -5,7 +5,9 @@ mod check;
 mod compile;
 mod convert;
 mod counters;
+mod dequantize;
 mod lds;
+mod quantize;
 
 use std::io::Write;
 
@@ -13,6 +15,8 @@ use std::io::Write;
 pub enum Command {
     Check(check::Arguments),
     Convert(convert::Arguments),
+    Quantize(quantize::Arguments),
+    Dequantize(dequantize::Arguments),
     Compile(compile::Arguments),
     Lds(lds::Arguments),
     Banks(banks::Arguments),
@@ -24,6 +28,8 @@ impl Command {
         match self {
             Command::Check(arguments) => check::run(arguments, out),
             Command::Convert(arguments) => convert::run(arguments),
+            Command::Quantize(arguments) => quantize::run(arguments, out),
+            Command::Dequantize(arguments) => dequantize::run(arguments),
             Command::Compile(arguments) => compile::run(arguments, out),
             Command::Lds(arguments) => lds::run(arguments, out),
             Command::Banks(arguments) => banks::run(arguments, out),

@@ -6,7 +6,7 @@ use safetensors::{Dtype, SafeTensors, tensor::TensorView};
 
 use crate::program::{Folder, assert_mentions};
 
-type Tensor<'a> = (&'a str, Dtype, &'a [usize], &'a [u8]);
+pub type Tensor<'a> = (&'a str, Dtype, &'a [usize], &'a [u8]);
 
 pub fn checkpoint(tensors: &[Tensor]) -> Vec<u8> {
     let views = tensors.iter().map(|&(name, dtype, shape, bytes)| {
@@ -17,7 +17,7 @@ pub fn checkpoint(tensors: &[Tensor]) -> Vec<u8> {
 }
 
 #[track_caller]
-fn assert_holds(file: &[u8], expected: &[Tensor]) {
+pub fn assert_holds(file: &[u8], expected: &[Tensor]) {
     let tensors = SafeTensors::deserialize(file).unwrap();
     assert_eq!(tensors.len(), expected.len());
     for &(name, dtype, shape, bytes) in expected {
@@ -33,14 +33,14 @@ fn assert_holds(file: &[u8], expected: &[Tensor]) {
     assert_eq!(header.metadata().as_ref().unwrap()["format"], "pt");
 }
 
-fn floats(values: &[f32]) -> Vec<u8> {
+pub fn floats(values: &[f32]) -> Vec<u8> {
     values
         .iter()
         .flat_map(|value| value.to_le_bytes())
         .collect()
 }
 
-fn with_input(tensors: &[Tensor]) -> Folder {
+pub fn with_input(tensors: &[Tensor]) -> Folder {
     let folder = Folder::new();
     folder.write("in", checkpoint(tensors));
     folder

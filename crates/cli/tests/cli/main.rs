@@ -6,4 +6,5 @@ mod convert;
 mod fixture;
 mod kernels;
 mod program;
+mod quantize;
 mod reports;

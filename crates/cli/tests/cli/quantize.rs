@@ -1,0 +1,257 @@
+//! `quantize` and `dequantize` write the right bytes, and never corrupt a quantised checkpoint.
+
+use safetensors::Dtype::{BF16, F8_E4M3, F8_E4M3FNUZ, F8_E5M2, F8_E8M0, F16, F32, I8};
+
+use crate::{
+    convert::{Tensor, assert_holds, checkpoint, floats, with_input},
+    program::assert_mentions,
+};
+
+/// Of values that bf16 holds exactly.
+fn bf16(values: &[f32]) -> Vec<u8> {
+    let top = |value: &f32| ((value.to_bits() >> 16) as u16).to_le_bytes();
+    values.iter().flat_map(top).collect()
+}
+
+#[test]
+fn every_scale_is_written_under_its_name_and_dequantises_back() {
+    // Two matrices of one row. Each row is 128 of one value, then 2 of another.
+    let spread = |[a, b, c, d]: [f32; 4]| [&[a; 128][..], &[b; 2], &[c; 128], &[d; 2]].concat();
+    let weight = bf16(&spread([448., -896., 1792., 224.]));
+    let codes = |codes: [u8; 4]| {
+        spread(codes.map(f32::from))
+            .iter()
+            .map(|&it| it as u8)
+            .collect::<Vec<_>>()
+    };
+    let (own, blocks) = ([0x7E, 0xFE, 0x7E, 0x7E], floats(&[1., 2., 4., 0.5]));
+    let exponents = [127, 127, 127, 127, 128, 129, 129, 129, 129, 126];
+    let cases: [(&str, [u8; 4], Tensor); 5] = [
+        (
+            "tensor",
+            [0x6E, 0xF6, 0x7E, 0x66],
+            ("w_scale", F32, &[1], &floats(&[4.])),
+        ),
+        (
+            "row",
+            [0x76, 0xFE, 0x7E, 0x66],
+            ("w_scale", F32, &[2, 1, 1], &floats(&[2., 4.])),
+        ),
+        ("1x128", own, ("w_scale", F32, &[2, 1, 2], &blocks)),
+        ("128x128", own, ("w_scale_inv", F32, &[2, 1, 2], &blocks)),
+        ("mx", own, ("w_scale", F8_E8M0, &[2, 1, 5], &exponents)),
+    ];
+    let input: [Tensor; 4] = [
+        ("w", BF16, &[2, 1, 130], &weight),
+        ("bias", F32, &[1], &floats(&[3.])),
+        ("lm_head.weight", F32, &[1, 1], &floats(&[5.])),
+        ("ids", I8, &[1, 2], &[1, 2]),
+    ];
+    let folder = with_input(&input);
+    let devices = ["emu:gfx942", "emu:gfx1201"].into_iter().cycle();
+    for ((scale, expected, scales), device) in cases.into_iter().zip(devices) {
+        let options = format!("--force --device {device}");
+        let printed = folder.run(
+            &format!("quantize in q --to e4m3 --scale {scale} --skip lm_* {options}"),
+            0,
+        );
+        assert_mentions(&printed.out, &["quantised  0.00%  0 ", "[2, 1, 130]  w"]);
+        let weight: Tensor = ("w", F8_E4M3, &[2, 1, 130], &codes(expected));
+        assert_holds(
+            &folder.read("q"),
+            &[&[weight, scales], &input[1..]].concat(),
+        );
+        folder.run(&format!("dequantize q back --to bf16 {options}"), 0);
+        assert_holds(&folder.read("back"), &input);
+    }
+}
+
+#[test]
+fn the_error_and_the_saturated_and_lost_elements_are_printed() {
+    // The scale is 1, so 500 becomes 448: the error is 52 in a norm of 625.
+    let (clipped, lost) = (floats(&[500., -375.]), floats(&[1., f32::NAN, 2.]));
+    let folder = with_input(&[("a", F32, &[1, 2], &clipped), ("b", F32, &[1, 3], &lost)]);
+    let printed = folder.run(
+        "quantize in q --to e4m3 --scale mx --recipe mx-floor --skip typo",
+        0,
+    );
+    let words = |line: &str| {
+        line.split_whitespace()
+            .take(4)
+            .collect::<Vec<_>>()
+            .join(" ")
+    };
+    let rows: Vec<_> = printed.out.lines().skip(1).map(words).collect();
+    // And -375 becomes -384.
+    let error = 100.0 * 52_f64.hypot(9.0) / 625.0;
+    assert_eq!(
+        rows,
+        [
+            format!("quantised {error:.2}% 1 0"),
+            "quantised 0.00% 0 3".into()
+        ]
+    );
+    assert_mentions(&printed.err, &["\"typo\" matches no tensor"]);
+}
+
+#[test]
+fn a_scale_that_spans_several_jobs_is_found_from_them_all() {
+    let columns = (1 << 22) + 3;
+    let with_last = |most: &[u8], last: &[u8]| [&most.repeat(columns - 1), last].concat();
+    let weight = with_last(&bf16(&[2.]), &bf16(&[-896.]));
+    let folder = with_input(&[
+        ("w", BF16, &[1, columns], &weight),
+        ("none", F32, &[0, 4], &[]),
+    ]);
+    let codes = with_last(&[0x38], &[0xFE]);
+    let least = floats(&[1e-10 / 448.]);
+    let shapes: [(&str, &[usize], Tensor); 2] = [
+        ("tensor", &[1], ("none_scale", F32, &[1], &least)),
+        ("row", &[1, 1], ("none_scale", F32, &[0, 1], &[])),
+    ];
+    for (scale, shape, unused) in shapes {
+        folder.run(
+            &format!("quantize in q --to e4m3 --scale {scale} --force --device emu:gfx950"),
+            0,
+        );
+        let expected: [Tensor; 4] = [
+            ("w", F8_E4M3, &[1, columns], &codes),
+            ("w_scale", F32, shape, &floats(&[2.])),
+            ("none", F8_E4M3, &[0, 4], &[]),
+            unused,
+        ];
+        assert_holds(&folder.read("q"), &expected);
+    }
+}
+
+#[test]
+fn ocp_is_reencoded_with_its_scales_and_its_input_scale_doubled_across_shards() {
+    let (half, one) = (floats(&[0.5]), floats(&[1.]));
+    let folder = with_input(&[
+        (
+            "a.weight",
+            F8_E4M3,
+            &[1, 5],
+            &[0x7E, 0x80, 0x01, 0xFE, 0x7F],
+        ),
+        ("b.weight_scale", BF16, &[], &bf16(&[3.])),
+        ("kept.weight", F8_E4M3, &[1, 1], &[0x80]),
+        ("kept.weight_scale", F32, &[1, 1], &half),
+    ]);
+    let other: [Tensor; 3] = [
+        ("a.weight_scale", F32, &[1], &half),
+        ("a.input_scale", F32, &[1, 1], &floats(&[0.25])),
+        ("b.weight", F8_E4M3, &[1, 1], &[0x38]),
+    ];
+    folder.write("other", checkpoint(&other));
+    let request = "--to e4m3fnuz --scale tensor --skip kept.weight";
+    assert_mentions(
+        &folder.run(&format!("quantize in q {request}"), 1).err,
+        &["a.weight", "missing"],
+    );
+    assert_mentions(
+        &folder.run(&format!("quantize other q {request}"), 1).err,
+        &["whether to double"],
+    );
+
+    let index = r#"{"weight_map": {"a.weight": "in", "b.weight": "other"}}"#;
+    folder.write("model.safetensors.index.json", index);
+    folder.run(&format!("quantize in q {request}"), 0);
+    let expected: [Tensor; 4] = [
+        (
+            "a.weight",
+            F8_E4M3FNUZ,
+            &[1, 5],
+            &[0x7E, 0x00, 0x01, 0xFE, 0x80],
+        ),
+        ("b.weight_scale", BF16, &[], &bf16(&[6.])),
+        ("kept.weight", F8_E4M3, &[1, 1], &[0x80]),
+        ("kept.weight_scale", F32, &[1, 1], &half),
+    ];
+    assert_holds(&folder.read("q"), &expected);
+    folder.run(&format!("quantize other r {request}"), 0);
+    let expected: [Tensor; 3] = [
+        ("a.weight_scale", F32, &[1], &one),
+        ("a.input_scale", F32, &[1, 1], &half),
+        ("b.weight", F8_E4M3FNUZ, &[1, 1], &[0x38]),
+    ];
+    assert_holds(&folder.read("r"), &expected);
+
+    folder.run("dequantize other s --to f32", 0);
+    assert_holds(
+        &folder.read("s"),
+        &[other[1], ("b.weight", F32, &[1, 1], &floats(&[3.]))],
+    );
+}
+
+#[test]
+fn what_would_corrupt_a_checkpoint_is_refused_and_nothing_is_written() {
+    let one = floats(&[1.]);
+    let fp8 = |dtype| -> Tensor { ("w", dtype, &[1, 2], &[0x38; 2]) };
+    let scale: Tensor = ("w_scale", F32, &[1], &one);
+    let (fnuz, back) = (
+        "quantize in q --to e4m3fnuz --scale tensor",
+        "dequantize in q --to bf16",
+    );
+    let misshapen: Tensor = ("w_scale_inv", F32, &[2, 1], &[0; 8]);
+    let cases: [(&[Tensor], &str, &str); 17] = [
+        (
+            &[
+                ("l.weight", F8_E4M3, &[1, 1], &[0x38]),
+                ("l.weight_scale", F32, &[1], &one),
+                ("l.scale", F32, &[1], &one),
+            ],
+            fnuz,
+            "whether to double",
+        ),
+        (
+            &[fp8(F8_E4M3FNUZ), scale],
+            "quantize in q --to e4m3 --scale tensor",
+            "dequantize` first",
+        ),
+        (
+            &[fp8(F8_E4M3), scale],
+            "quantize in q --to e4m3 --scale tensor",
+            "dequantize` first",
+        ),
+        (&[fp8(F8_E5M2), scale], fnuz, "dequantize` first"),
+        (
+            &[fp8(F8_E4M3), scale],
+            "quantize in q --to e4m3fnuz --scale 128x128",
+            "with --scale tensor",
+        ),
+        (&[fp8(F8_E4M3)], fnuz, "are missing"),
+        (&[fp8(F8_E4M3)], back, "are missing"),
+        (&[fp8(F8_E4M3), misshapen], fnuz, "the shape [2, 1]"),
+        (&[fp8(F8_E4M3), misshapen], back, "the shape [2, 1]"),
+        (&[fp8(F8_E4M3), scale, misshapen], back, "both"),
+        (&[fp8(F8_E4M3), ("w_scale", I8, &[1], &[1])], back, "are I8"),
+        (
+            &[fp8(F8_E4M3), ("w_scale", F8_E8M0, &[1], &[0xFE])],
+            fnuz,
+            "too large to double",
+        ),
+        (
+            &[fp8(F8_E4M3), ("w_scale", F16, &[1], &[0, 0x78])],
+            fnuz,
+            "too large to double",
+        ),
+        (&[("w", F32, &[1, 1], &one), scale], fnuz, "already taken"),
+        (
+            &[("w", F32, &[1 << 40, 0], &[])],
+            "quantize in q --to e4m3 --scale row",
+            "is empty",
+        ),
+        (
+            &[scale],
+            "quantize in q --to bf16 --scale row",
+            "not an fp8 type",
+        ),
+        (&[scale], "dequantize in q --to e4m3", "is an fp8 type"),
+    ];
+    for (tensors, line, phrase) in cases {
+        let folder = with_input(tensors);
+        assert_mentions(&folder.run(line, 1).err, &[phrase]);
+        assert_eq!(folder.names(), ["in"], "{line}");
+    }
+}
