@@ -56,6 +56,9 @@ pub enum Error {
         held: usize,
     },
 
+    #[error("the CubeCL tensor {reason}")]
+    ForeignTensor { reason: String },
+
     #[error("the output {output} may put two elements in one place; give it strides that nest")]
     OverlapsItself { output: String },
 

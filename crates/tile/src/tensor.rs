@@ -2,7 +2,11 @@
 
 use std::ops::Range;
 
-use cubecl::server::{BufferBinding, Handle};
+use cubecl::{
+    prelude::TensorBinding,
+    server::{BufferBinding, Handle},
+    std::tensor::TensorHandle,
+};
 
 use crate::{Descriptor, Error, Format};
 
@@ -23,6 +27,20 @@ impl TensorView {
     /// A row-major tensor with no gaps.
     pub fn dense(handle: &Handle, format: Format, lengths: &[usize]) -> Result<Self, Error> {
         Self::new(handle, format, Descriptor::dense(lengths)?)
+    }
+
+    /// One of CubeCL's tensors, with the strides that it has. Its elements are read as `format`.
+    pub fn from_binding(tensor: TensorBinding, format: Format) -> Result<Self, Error> {
+        if tensor.tiling.is_tiled() {
+            return Err(Error::ForeignTensor {
+                reason: "is stored in tiles; describe its storage with `TensorView::new`".into(),
+            });
+        }
+        let descriptor = match tensor.shape.is_empty() {
+            true => Descriptor::dense(&[1]),
+            false => Descriptor::new(&tensor.shape, &tensor.strides),
+        };
+        Self::checked(tensor.handle, format, descriptor?)
     }
 
     fn checked(
@@ -86,6 +104,20 @@ impl TensorView {
     /// The byte of its allocation at which offset 0 lies.
     pub(crate) fn base(&self) -> usize {
         self.buffer.range().start as usize
+    }
+}
+
+impl TryFrom<&TensorHandle> for TensorView {
+    type Error = Error;
+
+    fn try_from(tensor: &TensorHandle) -> Result<Self, Error> {
+        let format = Format::from_dtype(tensor.dtype).ok_or_else(|| Error::ForeignTensor {
+            reason: format!(
+                "holds {}, which is no float format; name one with `TensorView::from_binding`",
+                tensor.dtype
+            ),
+        })?;
+        Self::from_binding(tensor.clone().binding(), format)
     }
 }
 
