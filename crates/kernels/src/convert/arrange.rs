@@ -55,6 +55,9 @@ impl Arranged {
             lengthen(&mut sides, &mut axes);
         }
         axes.reverse();
+        if finest.is_none() {
+            keep_source_runs_together(&innermost, &mut axes);
+        }
         let groups = [&axes, &sides[1], &sides[0]];
         Ok(Arranged {
             source: regroup(source, groups, 0)?,
@@ -118,6 +121,18 @@ fn lengthen(sides: &mut [Vec<Axis>; 2], rest: &mut Vec<Axis>) {
         };
         sides[side].push(rest.remove(number));
     }
+}
+
+/// Where both sides share their innermost axis, brings the source's next axes forward, to just
+/// after those that give the destination a long run. Short rows then meet their neighbours in the
+/// cache on both sides.
+fn keep_source_runs_together(innermost: &Axis, outer: &mut [Axis]) {
+    let (mut run, mut kept) = (innermost.length, 0);
+    while run < LONG_ENOUGH && kept < outer.len() {
+        run *= outer[kept].length;
+        kept += 1;
+    }
+    outer[kept..].sort_by_key(|axis| axis.strides[0]);
 }
 
 /// One side's view with one axis for each group that is not empty.

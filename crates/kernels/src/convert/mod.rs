@@ -81,7 +81,7 @@ pub fn convert_tiled(
     }
     let target = Target::of(client)?;
     let arranged = Arranged::new(source, destination)?;
-    let tiling = tiling.unwrap_or_else(|| Tiling::choose(&target, &arranged));
+    let tiling = tiling.unwrap_or_else(|| Tiling::choose(&arranged));
 
     let mut plan = Plan::for_target(
         target,
