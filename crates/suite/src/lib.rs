@@ -5,6 +5,7 @@ mod conversion;
 mod device;
 mod instructions;
 pub mod reference;
+mod windows;
 
 pub use case::{Case, Outcome};
 pub use device::Device;
@@ -13,6 +14,7 @@ pub use device::Device;
 pub fn cases() -> Vec<Case> {
     let mut cases = instruction_cases();
     cases.extend(conversion::portable_cases());
+    cases.extend(windows::cases());
     cases
 }
 

@@ -1,0 +1,153 @@
+//! Calls and launches that must fail with their numbers, and leave the output alone.
+
+use anyhow::{Result, bail, ensure};
+use cubecl::prelude::*;
+use wavetile::{
+    Descriptor, Distribution,
+    Format::{Bf16, E4m3},
+    Overflow, Plan, Target, TensorView, View, Workgroup,
+};
+use wavetile_kernels::convert;
+
+use crate::{Case, Outcome, case::case};
+
+pub(super) fn cases() -> Vec<Case> {
+    vec![
+        case!(quick a_launch_that_is_not_the_plans_fails_with_the_numbers),
+        case!(bad_views_are_refused_before_anything_is_written),
+        case!(lds_is_counted_in_all_against_the_devices_limit),
+    ]
+}
+
+fn refused<T, E: ToString>(result: Result<T, E>, cause: &str) -> Result<()> {
+    let Err(error) = result else {
+        bail!("it succeeded, but should have said `{cause}`");
+    };
+    let message = error.to_string();
+    ensure!(
+        message.contains(cause),
+        "it should have said `{cause}`, but said: {message}"
+    );
+    Ok(())
+}
+
+#[cube(launch, address_type = "dynamic")]
+fn copy_tile(input: &View, output: &mut View, #[comptime] held: Distribution) {
+    output
+        .first_window(held)
+        .store(&input.first_window(held).load());
+}
+
+fn a_launch_that_is_not_the_plans_fails_with_the_numbers(client: &Client) -> Result<Outcome> {
+    let wave = Target::of(client)?.wave_size;
+    let other = Workgroup {
+        wave_size: if wave == 32 { 64 } else { 32 },
+        waves: 8,
+    };
+    let (threads, narrow) = (8 * wave, AddressType::U32);
+    for (launched, addresses, workgroup, cause) in [
+        (
+            2 * threads,
+            narrow,
+            None,
+            format!(
+                "planned for {threads} threads (8 waves of {wave}), but launched with {}",
+                2 * threads
+            ),
+        ),
+        (
+            threads,
+            AddressType::U64,
+            None,
+            "planned for 32-bit addresses, but launched with 64-bit".into(),
+        ),
+        (
+            threads,
+            narrow,
+            Some(other),
+            format!(
+                "planned for waves of {} lanes, but the device's have {wave}",
+                other.wave_size
+            ),
+        ),
+    ] {
+        let [source, target] = [1, 2].map(|byte| client.create_from_slice(&[byte; 4096]));
+        let mut plan = Plan::new(client, [64, 64], 8)?;
+        let input = plan.input(&TensorView::dense(&source, E4m3, &[64, 64])?)?;
+        let output = plan.output(&TensorView::dense(&target, E4m3, &[64, 64])?)?;
+        let held = Distribution::raked(workgroup.unwrap_or(plan.workgroup()), plan.tile(), 8)?;
+        copy_tile::launch(
+            client,
+            CubeCount::new_single(),
+            CubeDim::new_1d(launched as u32),
+            addresses,
+            input,
+            output,
+            held,
+        );
+        refused(client.read_one(target), &cause)?;
+    }
+    Ok(Outcome::Passed)
+}
+
+fn bad_views_are_refused_before_anything_is_written(client: &Client) -> Result<Outcome> {
+    let handle = client.create_from_slice(&[7; 128]);
+    let (square, line) = (
+        TensorView::dense(&handle, Bf16, &[8, 8])?,
+        TensorView::dense(&handle, Bf16, &[64])?,
+    );
+    let apart = TensorView::dense(&client.create_from_slice(&[1; 128]), Bf16, &[8, 8])?;
+    let convert = |source: &TensorView, destination: &TensorView| {
+        convert(client, source, destination, Overflow::Saturate)
+    };
+
+    refused(
+        TensorView::dense(&handle, Bf16, &[8, 9]),
+        "needs 144 bytes, but its buffer has 128",
+    )?;
+    refused(
+        TensorView::dense(&handle.clone().offset_start(1), Bf16, &[64]),
+        "its buffer has 127",
+    )?;
+    refused(convert(&square.transpose()?, &square), "overlaps")?;
+    refused(
+        convert(&line.slice(0, 0..40)?, &line.slice(0, 24..64)?),
+        "overlaps",
+    )?;
+    refused(convert(&line, &line.with_format(E4m3)?), "overlaps")?;
+    refused(
+        convert(
+            &apart,
+            &square.with_descriptor(Descriptor::new(&[8, 8], &[4, 1])?)?,
+        ),
+        "two elements in one place",
+    )?;
+    refused(
+        convert(&apart, &line),
+        "has the lengths [64], but needs [8, 8]",
+    )?;
+    ensure!(
+        client.read_one(handle)?[..] == [7; 128],
+        "a refused call wrote to its output"
+    );
+    Ok(Outcome::Passed)
+}
+
+fn lds_is_counted_in_all_against_the_devices_limit(client: &Client) -> Result<Outcome> {
+    let mut plan = Plan::new(client, [1, 1], 1)?;
+    let limit = client.properties().hardware.max_shared_memory_size;
+    plan.lds_block(49152)?;
+    if limit < 81920 {
+        refused(
+            plan.lds_block(32768),
+            &format!("49152 + 32768 = 81920 bytes of LDS are more than the device's {limit}"),
+        )?;
+    } else {
+        plan.lds_block(32768)?;
+        refused(
+            plan.lds_block(limit - 81919),
+            &format!("= {} bytes of LDS", limit + 1),
+        )?;
+    }
+    Ok(Outcome::Passed)
+}
