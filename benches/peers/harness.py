@@ -1,0 +1,169 @@
+"""Times the peers by the method of the Rust benchmarks, into the same results file.
+
+    python harness.py RESULTS MODULE... [--filter TEXT]
+
+Each module has `jobs(specs)`, which yields `Job`s. `specs` holds the lines of RESULTS that describe
+their job. Several jobs may share a name and a peer, one for each tile size; the report keeps the
+fastest. Workers compile in parallel, and then time one after another on an idle device.
+"""
+
+import argparse
+import importlib
+import json
+import math
+import multiprocessing
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from multiprocessing.synchronize import Barrier, Lock
+from pathlib import Path
+from typing import Any
+
+import torch
+
+SETS = 4
+SAMPLES = 7
+SAMPLE_SECONDS = 0.005
+LAUNCHES_IN_GRAPH = 2 * SETS
+# Jobs above this size take turns even to warm up, so that together they fit the device.
+LARGE_BYTES = 1 << 30
+
+TYPES = {
+    "f32": torch.float32,
+    "f16": torch.float16,
+    "bf16": torch.bfloat16,
+    "e4m3": torch.float8_e4m3fn,
+    "e5m2": torch.float8_e5m2,
+    "e4m3fnuz": torch.float8_e4m3fnuz,
+    "e5m2fnuz": torch.float8_e5m2fnuz,
+}
+
+Launch = Callable[[int], object]
+
+
+@dataclass(frozen=True)
+class Job:
+    """`prepare` allocates the inputs, and returns a function of the input set's number."""
+
+    name: str
+    who: str
+    size: int
+    prepare: Callable[[], Launch]
+    # Records the host's time for one call instead of the device's.
+    host: bool = False
+
+
+def random(dtype: torch.dtype, *lengths: int) -> list[torch.Tensor]:
+    """One standard normal tensor for each input set."""
+    return [torch.randn(*lengths, device="cuda").to(dtype) for _ in range(SETS)]
+
+
+def copy(name: str, size: int) -> Job:
+    """The ceiling for a job: a device copy that reads and writes `size` bytes in all."""
+
+    def prepare() -> Launch:
+        sources = random(torch.float32, size // 8)
+        targets = [torch.empty_like(source) for source in sources]
+        return lambda number: targets[number].copy_(sources[number])
+
+    return Job(name, "copy", size, prepare)
+
+
+def seconds(repeats: int, call: Callable[[], object]) -> float:
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(repeats):
+        call()
+    torch.cuda.synchronize()
+    return (time.perf_counter() - start) / repeats
+
+
+def measure(job: Job) -> float:
+    """The microseconds of one launch."""
+    launch = job.prepare()
+    for number in range(SETS):
+        launch(number)
+    if job.host:
+        return statistics.median(seconds(500, lambda: launch(0)) for _ in range(SAMPLES)) * 1e6
+    graph = torch.cuda.CUDAGraph()
+    # Outputs stay alive for a whole rotation, so that they rotate as ours do.
+    outputs: list[object] = [None] * SETS
+    with torch.cuda.graph(graph):
+        for number in range(LAUNCHES_IN_GRAPH):
+            outputs[number % SETS] = None
+            outputs[number % SETS] = launch(number % SETS)
+    seconds(1, graph.replay)
+    replays = math.ceil(SAMPLE_SECONDS / seconds(1, graph.replay))
+    samples = [seconds(replays, graph.replay) for _ in range(SAMPLES)]
+    return statistics.median(samples) * 1e6 / LAUNCHES_IN_GRAPH
+
+
+def warm(job: Job) -> bool:
+    """Compiles a job. A peer may refuse one, as torch.compile does FNUZ on NVIDIA."""
+    try:
+        job.prepare()(0)
+        torch.cuda.synchronize()
+    except Exception as error:
+        reason = str(error).strip().splitlines()[0][:80]
+        print(f"{job.who} refused {job.name[:60]}: {reason}", flush=True)
+        return False
+    finally:
+        torch.cuda.empty_cache()
+    return True
+
+
+def all_jobs(arguments: argparse.Namespace, specs: list[dict[str, Any]]) -> Iterator[Job]:
+    for module in arguments.modules:
+        for job in importlib.import_module(module).jobs(specs):
+            if not arguments.filter or any(part in job.name for part in arguments.filter):
+                yield job
+
+
+def work(
+    number: int,
+    arguments: argparse.Namespace,
+    specs: list[dict[str, Any]],
+    compiled: Barrier,
+    device: Lock,
+) -> None:
+    torch._dynamo.config.recompile_limit = 1000
+    ready = []
+    try:
+        for job in list(all_jobs(arguments, specs))[number :: arguments.workers]:
+            if job.size > LARGE_BYTES or warm(job):
+                ready.append(job)
+    finally:
+        compiled.wait()
+    with device, arguments.results.open("a") as results:
+        for job in ready:
+            if job.size <= LARGE_BYTES or warm(job):
+                line = {"job": job.name, "who": job.who, "bytes": job.size}
+                print(json.dumps(line | {"microseconds": measure(job)}), file=results, flush=True)
+                torch.cuda.empty_cache()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("results", type=Path)
+    parser.add_argument("modules", nargs="+")
+    parser.add_argument("--filter", action="append")
+    parser.add_argument("--workers", type=int, default=13)
+    arguments = parser.parse_args()
+    arguments.results.touch()
+    lines = [json.loads(line) for line in arguments.results.read_text().splitlines()]
+    specs = list({line["job"]: line for line in lines if "spec" in line}.values())
+    # The device is not yet open, so the workers can be forked with torch already imported.
+    context = multiprocessing.get_context("fork")
+    shared = (arguments, specs, context.Barrier(arguments.workers), context.Lock())
+    workers = [context.Process(target=work, args=(n, *shared)) for n in range(arguments.workers)]
+    for worker in workers:
+        worker.start()
+    for worker in workers:
+        worker.join()
+    if any(worker.exitcode for worker in workers):
+        raise SystemExit("a peer failed")
+
+
+if __name__ == "__main__":
+    main()

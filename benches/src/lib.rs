@@ -1,1 +1,0 @@
-//! Benchmarks of wavetile beside its peers.

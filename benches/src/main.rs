@@ -1,0 +1,105 @@
+//! The benchmarks. The same binary holds the command line and the device suite, so that one file
+//! is all that a GPU machine needs.
+
+mod convert;
+mod host;
+mod report;
+mod sweep;
+mod timing;
+mod windows;
+
+use std::{
+    env,
+    ffi::OsString,
+    path::PathBuf,
+    process::{self, ExitCode},
+};
+
+use anyhow::Result;
+use clap::{Parser, Subcommand};
+
+use timing::Bench;
+
+#[derive(Parser)]
+#[command(name = "wavetile-bench", about = "Benchmarks of wavetile")]
+struct Arguments {
+    #[command(flatten)]
+    options: timing::Options,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Runs the `wavetile` command line.
+    Cli {
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        arguments: Vec<OsString>,
+    },
+    /// Casts and transposes of an aligned and of an odd shape.
+    Convert {
+        /// Also times other tilings.
+        #[arg(long)]
+        tune: bool,
+    },
+    /// Window kernels beside the same kernels indexed by hand.
+    Windows,
+    /// Conversions of random shapes, layouts and types.
+    Sweep {
+        #[arg(long)]
+        seed: u64,
+        #[arg(long, default_value_t = 48)]
+        cases: usize,
+        /// Also times other tilings.
+        #[arg(long)]
+        tune: bool,
+    },
+    /// The host's share: time per call, and the first call.
+    Host,
+    /// Ranks a results file against its peers and its copies.
+    Report {
+        file: PathBuf,
+        /// Also draws it.
+        #[arg(long)]
+        svg: Option<PathBuf>,
+    },
+}
+
+fn main() -> Result<ExitCode> {
+    let Arguments { options, command } = Arguments::parse();
+    if options.processes.get() > 1 && options.share.is_none() {
+        return in_processes(options.processes.get());
+    }
+    let bench = || Bench::open(&options);
+    match command {
+        Command::Cli { arguments } => {
+            return Ok(wavetile_cli::run(
+                ["wavetile".into()].into_iter().chain(arguments),
+            ));
+        }
+        Command::Convert { tune } => convert::run(&bench()?, tune),
+        Command::Windows => windows::run(&bench()?),
+        Command::Sweep { seed, cases, tune } => sweep::run(&bench()?, seed, cases, tune),
+        Command::Host => host::run(&bench()?),
+        Command::Report { file, svg } => report::run(&file, &options, svg.as_deref()),
+    }?;
+    Ok(ExitCode::SUCCESS)
+}
+
+/// Runs this same command once for each share of the jobs, all at once.
+fn in_processes(count: usize) -> Result<ExitCode> {
+    let start = |share| {
+        let mut process = process::Command::new(env::current_exe()?);
+        process
+            .args(env::args_os().skip(1))
+            .arg(format!("--share={share}"))
+            .spawn()
+    };
+    let mut status = ExitCode::SUCCESS;
+    for mut process in (0..count).map(start).collect::<Result<Vec<_>, _>>()? {
+        if !process.wait()?.success() {
+            status = ExitCode::FAILURE;
+        }
+    }
+    Ok(status)
+}

@@ -1,0 +1,207 @@
+//! The method: graph replays over rotating random inputs, and the median of seven samples.
+
+use std::{
+    fs::{File, OpenOptions},
+    hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
+    io::Write,
+    num::NonZeroUsize,
+    path::PathBuf,
+    time::{Duration, Instant},
+};
+
+use anyhow::Result;
+use cubecl::{future::block_on, prelude::*, server::Handle};
+use serde::{Deserialize, Serialize};
+use wavetile::{Distribution, Format, Grid, Plan, TensorView, Tile, View};
+use wavetile_suite::Device;
+
+/// The inputs that a job rotates among, so that none is still in the cache.
+pub const SETS: usize = 4;
+/// The name of our own rows in a results file.
+pub const OURS: &str = "wavetile";
+const SAMPLES: usize = 7;
+/// A sample is this long, which makes the wait at its end a fraction of a percent.
+const SAMPLE: Duration = Duration::from_millis(5);
+const LAUNCHES_IN_GRAPH: usize = 2 * SETS;
+
+/// Options that every benchmark takes.
+#[derive(Clone, clap::Args)]
+pub struct Options {
+    /// `hip[:N]`, `cuda[:N]` or `emu:ARCH`.
+    #[arg(long, global = true, default_value = "cuda")]
+    pub device: Device,
+    /// Appends each result to this file, as a line of JSON.
+    #[arg(long, global = true)]
+    pub results: Option<PathBuf>,
+    /// Keeps only the jobs whose names contain one of these.
+    #[arg(long, global = true)]
+    pub filter: Vec<String>,
+    /// Splits the jobs among this many processes, which compile together and take turns to time.
+    #[arg(long, global = true, default_value = "1")]
+    pub processes: NonZeroUsize,
+    /// Which of those processes this is.
+    #[arg(long, global = true, hide = true)]
+    pub share: Option<usize>,
+}
+
+impl Options {
+    pub fn wants(&self, job: &str) -> bool {
+        let hash = BuildHasherDefault::<DefaultHasher>::default().hash_one(job) as usize;
+        self.share
+            .is_none_or(|share| hash % self.processes == share)
+            && (self.filter.is_empty() || self.filter.iter().any(|part| job.contains(part)))
+    }
+}
+
+/// One line of a results file. The peers write the same.
+#[derive(Serialize, Deserialize)]
+pub struct Record {
+    pub job: String,
+    pub who: String,
+    pub microseconds: f64,
+    /// Each input read once and each output written once; 0 where bandwidth is not the point.
+    pub bytes: usize,
+    /// What a peer needs to run the same job.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub spec: Option<serde_json::Value>,
+}
+
+pub struct Bench {
+    pub client: Client,
+    pub options: Options,
+}
+
+impl Bench {
+    pub fn open(options: &Options) -> Result<Self> {
+        Ok(Bench {
+            client: options.device.open_unchecked()?,
+            options: options.clone(),
+        })
+    }
+
+    /// Times `launch`, which is given the number of an input set, and records the result.
+    pub fn time(
+        &self,
+        job: &str,
+        who: &str,
+        bytes: usize,
+        launch: impl Fn(usize) -> Result<()>,
+    ) -> Result<()> {
+        let microseconds = self.measure(launch)?;
+        self.record(&Record {
+            job: job.into(),
+            who: who.into(),
+            microseconds,
+            bytes,
+            spec: None,
+        })
+    }
+
+    /// The microseconds of one launch.
+    pub fn measure(&self, launch: impl Fn(usize) -> Result<()>) -> Result<f64> {
+        let client = &self.client;
+        let launches = || (0..LAUNCHES_IN_GRAPH).try_for_each(|number| launch(number % SETS));
+        if matches!(self.options.device, Device::Emulator(_)) {
+            launch(0)?;
+            return self.seconds(1, || launch(0)).map(|seconds| seconds * 1e6);
+        }
+        self.seconds(1, || launch(0))?;
+        // The program's own file is the lock that its processes share.
+        let turn = File::open(std::env::current_exe()?)?;
+        turn.lock()?;
+        client.graph_prepare()?;
+        launches()?;
+        client.start_capture()?;
+        launches()?;
+        let graph = client.stop_capture()?;
+        // SAFETY: `launch` borrows every buffer until this function returns, and only this thread
+        // uses the client.
+        let replay = || Ok(unsafe { graph.replay() }?);
+        self.seconds(1, replay)?;
+        let replays = (SAMPLE.as_secs_f64() / self.seconds(1, replay)?).ceil() as usize;
+        let samples = (0..SAMPLES).map(|_| self.seconds(replays, replay));
+        Ok(median(samples.collect::<Result<_>>()?) * 1e6 / LAUNCHES_IN_GRAPH as f64)
+    }
+
+    /// The seconds of one of `repeats` calls, until the device has finished them all.
+    pub fn seconds(&self, repeats: usize, call: impl Fn() -> Result<()>) -> Result<f64> {
+        block_on(self.client.sync())?;
+        let start = Instant::now();
+        (0..repeats).try_for_each(|_| call())?;
+        block_on(self.client.sync())?;
+        Ok(start.elapsed().as_secs_f64() / repeats as f64)
+    }
+
+    /// Fails if the launch that should have written `output` did not run, since a kernel that
+    /// does not compile would otherwise look very fast.
+    pub fn confirm(&self, output: &Handle) -> Result<()> {
+        let unread = output.size_in_used().saturating_sub(16);
+        self.client.read_one(output.clone().offset_end(unread))?;
+        Ok(())
+    }
+
+    pub fn record(&self, record: &Record) -> Result<()> {
+        let Record {
+            job,
+            who,
+            microseconds,
+            bytes,
+            ..
+        } = record;
+        let speed = match bytes {
+            0 => String::new(),
+            _ => format!("{:7.0} GB/s", *bytes as f64 / microseconds / 1e3),
+        };
+        println!("{job:<56} {who:<12} {microseconds:10.2} us {speed}");
+        if let Some(path) = &self.options.results {
+            let mut file = OpenOptions::new().create(true).append(true).open(path)?;
+            file.write_all((serde_json::to_string(record)? + "\n").as_bytes())?;
+        }
+        Ok(())
+    }
+
+    /// [`SETS`] buffers of `elements` values that are roughly standard normal.
+    pub fn random(&self, format: Format, elements: usize) -> Result<Vec<Handle>> {
+        let buffer = |_| {
+            let handle = self.client.empty(elements * format.bytes());
+            let mut plan = Plan::new(&self.client, [1, 1024], 4)?;
+            let output = plan.output(&TensorView::dense(&handle, format, &[elements])?)?;
+            let (grid, held, seed) = (plan.grid([elements])?, plan.raked(4)?, fastrand::u32(..));
+            let (count, size) = (grid.cube_count(), plan.cube_dim());
+            fill::launch(
+                &self.client,
+                count,
+                size,
+                plan.address_type(),
+                output,
+                grid,
+                seed,
+                held,
+            );
+            Ok(handle)
+        };
+        (0..SETS).map(buffer).collect()
+    }
+}
+
+pub fn median(mut samples: Vec<f64>) -> f64 {
+    samples.sort_by(f64::total_cmp);
+    samples[samples.len() / 2]
+}
+
+#[cube(launch, address_type = "dynamic")]
+fn fill(output: &mut View, grid: &Grid, seed: u32, #[comptime] held: Distribution) {
+    let origin = grid.origin();
+    let start = origin.column();
+    let tile = Tile::from_fn(held, |_row, column| noise((start + column) as u32 ^ seed));
+    output.window(held, &origin).store(&tile);
+}
+
+/// The sum of three fields of a hash, which is bell-shaped.
+#[cube]
+fn noise(number: u32) -> f32 {
+    let mut bits = number * 0x9e37_79b1u32;
+    bits = (bits ^ (bits >> 15)) * 0x85eb_ca77u32;
+    bits ^= bits >> 13;
+    (f32::cast_from((bits & 1023) + ((bits >> 10) & 1023) + (bits >> 22)) - 1534.5) / 512.0
+}
