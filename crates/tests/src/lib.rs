@@ -1,1 +1,9 @@
-//! Runs the device suite on every device.
+//! Compiles and runs the samples in the README and the manual.
+
+#![cfg(doctest)]
+
+#[doc = include_str!("../../../docs/descriptors.md")]
+mod descriptors {}
+
+#[doc = include_str!("../../../docs/tutorial.md")]
+mod tutorial {}
