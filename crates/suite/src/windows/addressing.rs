@@ -18,6 +18,7 @@ pub(super) fn cases() -> Vec<Case> {
         case!(quick a_transposed_view_lands_dense),
         case!(quick a_ragged_matrix_converts_plain_and_transposed),
         case!(views_may_start_at_any_byte_and_have_odd_pitches),
+        case!(spaced_elements_off_their_own_alignment_keep_their_gaps),
         case!(empty_single_and_broadcast_axes_work),
         case!(random_layouts_of_rank_1_to_6_agree_with_an_index_loop),
         case!(a_view_converts_in_place),
@@ -71,6 +72,14 @@ fn views_may_start_at_any_byte_and_have_odd_pitches(client: &Client) -> Result<O
             }
         }
     }
+    Ok(Outcome::Passed)
+}
+
+fn spaced_elements_off_their_own_alignment_keep_their_gaps(client: &Client) -> Result<Outcome> {
+    let dense = Strided::new(F32, &[152], &[1]).guarded(3, 0);
+    let spaced = Strided::new(F32, &[152], &[2]).guarded(13, 16);
+    check_convert(client, &dense, &spaced)?;
+    check_convert(client, &spaced, &dense)?;
     Ok(Outcome::Passed)
 }
 

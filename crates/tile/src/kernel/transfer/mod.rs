@@ -30,8 +30,9 @@ pub(crate) struct Transfer {
     pub edges: Edges,
     /// The bytes in an element.
     size: usize,
-    /// The axis that runs lie along.
+    /// The axis that runs lie along, and whether one can end where the next begins.
     axis: Axis,
+    is_contiguous: bool,
     runs: Vec<Run>,
     /// The widest access that the runs allow, and the widest that their offsets are aligned for.
     widest: usize,
@@ -70,6 +71,7 @@ impl Transfer {
             placement,
             size,
             axis,
+            is_contiguous: view.is_contiguous(axis),
             runs,
             widest,
         }

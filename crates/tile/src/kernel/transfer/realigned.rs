@@ -119,7 +119,8 @@ impl Transfer {
             .iter()
             .copied()
             .find(|&(digit, distance)| {
-                distance < wave_size
+                self.is_contiguous
+                    && distance < wave_size
                     && digit.size >= FEWEST_NEIGHBOURS
                     && digit == Digit::along(self.axis, digit.size, self.runs[0].registers.len())
             })
