@@ -19,10 +19,7 @@ pub(super) fn decode(codes: Word<'_>, from: Format, to: Format) -> Quad<'_> {
     if let Some(floats) = codes.apply::<4>(Operation::DecodeFp8(from), &[]) {
         return exactly(&Quad::new(Format::F32, &floats), to);
     }
-    // Where f16 is the way to and from the chip's own fp8, it is the cheapest way for all four.
-    if (to == Format::F16 || codes.has(Operation::DecodeE4m3ToF16))
-        && let Some(pairs) = to_f16(codes, from)
-    {
+    if let Some(pairs) = to_f16(codes, from) {
         return exactly(&Quad::new(Format::F16, &pairs), to);
     }
     Quad::new(Format::Bf16, &to_bf16(codes, from))
@@ -37,15 +34,15 @@ fn exactly<'a>(values: &Quad<'a>, to: Format) -> Quad<'a> {
     }
 }
 
-/// Pairs of f16, if the chip can multiply them.
+/// Pairs of f16, if the chip has instructions for them.
 fn to_f16(codes: Word<'_>, from: Format) -> Option<[Word<'_>; 2]> {
     let code = |value: f32| u32::from(f16::from_f32(value).to_bits());
     let (pairs, factors) = match from {
+        _ if !codes.has(Operation::MultiplyF16) => return None,
         Format::E5m2 => return Some(high_bytes(codes)),
         Format::E4m3 if codes.has(Operation::DecodeE4m3ToF16) => {
             return codes.apply(Operation::DecodeE4m3ToF16, &[]);
         }
-        _ if !codes.has(Operation::MultiplyF16) => return None,
         Format::E5m2Fnuz => {
             // Half the f16 with the same bits, but f16 has no finite top binade: there the
             // exponent is lowered instead.

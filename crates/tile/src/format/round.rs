@@ -9,16 +9,16 @@ use crate::isa::Word;
 /// Rounds the f32 `magnitude` to `to`, which is f16 or fp8 and has a code for the result. Only the
 /// low 8 or 16 bits of the word returned are that code.
 ///
-/// Adding a power of two whose last place is the result's last place makes the f32 adder round,
-/// and leaves the significand, implicit one included, in the low bits of the sum.
+/// Adding a float whose last place is the result's last place makes the f32 adder round, and leaves
+/// the significand, implicit one included, in the low bits of the sum. That float brings the
+/// result's exponent in its own low bits, which are even, so ties stay even.
 pub(super) fn round_magnitude(magnitude: Word<'_>, to: Format) -> Word<'_> {
-    let dropped = 23 - to.mantissa_bits();
-    let smallest = to.smallest_normal_bits();
-    let binade = (magnitude & f32::INFINITY.to_bits()).max(smallest);
-    // The change of bias rides in the low bits of that power of two. It is even, so ties stay even.
-    let rebias = (smallest >> dropped).wrapping_neg() % (1 << (8 * to.bytes()));
-    let factor = f32::from_bits((127 + dropped) << 23 | rebias);
-    binade.times_plus(factor, magnitude) + (binade >> dropped)
+    let kept = to.mantissa_bits();
+    let least = to.smallest_normal_bits() >> 23;
+    let exponent = (magnitude >> 23).max(least);
+    // One integer multiply-add writes the exponent in both places.
+    let addend = exponent * (1 << 23 | 1 << kept) + (((23 - kept) << 23) - (least << kept));
+    magnitude.times_plus(1.0, addend)
 }
 
 /// The value of a finite magnitude of `from`, given its fields in an f32's places with the bias

@@ -1,6 +1,6 @@
 //! Integer expressions on 32-bit registers, written with Rust's operators as a kernel is expanded.
 
-use std::ops::{Add, BitAnd, BitOr, Not, Shl, Shr, Sub};
+use std::ops::{Add, BitAnd, BitOr, Mul, Not, Shl, Shr, Sub};
 
 use cubecl::prelude::*;
 
@@ -140,6 +140,7 @@ macro_rules! operators {
 operators! {
     Add add __expand_add_method,
     Sub sub __expand_sub_method,
+    Mul mul __expand_mul_method,
     BitAnd bitand __expand_bitand_method,
     BitOr bitor __expand_bitor_method,
     Shl shl __expand_shl_method,
