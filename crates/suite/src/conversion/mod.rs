@@ -5,7 +5,7 @@ mod oracle;
 use anyhow::{Context, ensure};
 use cubecl::prelude::*;
 use wavetile::{
-    Format::{self, Bf16, E4m3, E4m3Fnuz, E5m2, E5m2Fnuz, F16, F32},
+    Format::{self, Bf16, E4m3, E4m3Fnuz, E5m2, E5m2Fnuz, E8m0, F16, F32},
     Overflow, TensorView,
     format::convert_words,
 };
@@ -23,6 +23,8 @@ pub(crate) fn cases() -> Vec<Case> {
         case!(quick every_fp8_code_converts_as_ml_dtypes_does),
         case!(every_16_bit_code_converts_as_ml_dtypes_does),
         case!(f32_on_and_beside_every_tie_converts_as_ml_dtypes_does),
+        case!(random_floats_convert_as_the_reference_does),
+        case!(e8m0_decodes_exactly_and_encodes_upwards),
         case!(a_partly_filled_word_converts_and_its_junk_does_not),
     ]
 }
@@ -72,6 +74,53 @@ fn f32_on_and_beside_every_tie_converts_as_ml_dtypes_does(
     client: &Client,
 ) -> anyhow::Result<Outcome> {
     exhaustively(client, &[F32])
+}
+
+fn ensure_as_reference(
+    client: &Client,
+    input: &[u8],
+    from: Format,
+    to: Format,
+    overflow: Overflow,
+) -> anyhow::Result<()> {
+    let found = convert_in_runs(client, input, 4, [from, to], overflow, Path::Device)?;
+    reference::ensure_same(&found, &reference::convert(input, from, to, overflow), to)
+        .with_context(|| format!("{from} to {to}, {overflow:?}"))
+}
+
+/// Neighbours in the exhaustive inputs are alike, so a mix-up among a word's elements could pass.
+fn random_floats_convert_as_the_reference_does(client: &Client) -> anyhow::Result<Outcome> {
+    let mut random = fastrand::Rng::with_seed(4);
+    let special = [0.0, -0.0, f32::NAN, f32::INFINITY, f32::NEG_INFINITY];
+    let value = |_| match random.usize(..32) {
+        pick @ ..5 => special[pick],
+        _ => (random.f32() - 0.5) * 2f32.powi(random.i32(-26..19)),
+    };
+    let values: Vec<_> = (0..2048).map(value).collect();
+    for from in Format::ALL {
+        let input = reference::encode(&values, from, Overflow::NonFinite);
+        for to in Format::ALL {
+            ensure_as_reference(client, &input, from, to, Overflow::Saturate)?;
+            if to.bytes() == 1 {
+                ensure_as_reference(client, &input, from, to, Overflow::NonFinite)?;
+            }
+        }
+    }
+    Ok(Outcome::Passed)
+}
+
+fn e8m0_decodes_exactly_and_encodes_upwards(client: &Client) -> anyhow::Result<Outcome> {
+    let codes = reference::bytes(0..256, E8m0);
+    for to in [F32, Bf16] {
+        ensure_as_reference(client, &codes, E8m0, to, Overflow::Saturate)?;
+    }
+    let halves = (0..=u32::MAX).step_by(1 << 22);
+    let floats = reference::bytes(
+        halves.flat_map(|bits| [bits.wrapping_sub(1), bits, bits + 1]),
+        F32,
+    );
+    ensure_as_reference(client, &floats, F32, E8m0, Overflow::Saturate)?;
+    Ok(Outcome::Passed)
 }
 
 fn values_that_broke_other_converters_come_out_right(client: &Client) -> anyhow::Result<Outcome> {

@@ -3,6 +3,8 @@
 pub(crate) mod harness;
 mod matrix;
 mod memory;
+#[cfg(test)]
+mod misuse;
 mod registers;
 
 use crate::Case;

@@ -29,6 +29,9 @@ pub fn matrix_multiply(
             scope.push_error(format!("`matrix_multiply` by {instruction}: {reason}"));
             accumulators.clone()
         };
+        if !target(scope).is_some_and(|target| instruction.runs_on(&target)) {
+            return refuse("this device cannot run it; use `MatrixInstruction::for_target`".into());
+        }
         let [a_words, b_words] = instruction.operand_words();
         let needed = [a_words, b_words, instruction.accumulators()];
         let given = [a.len(), b.len(), accumulators.len()];
@@ -38,9 +41,6 @@ pub fn matrix_multiply(
             ));
         }
 
-        if !target(scope).is_some_and(|target| instruction.runs_on(&target)) {
-            return refuse("this device cannot run it; use `MatrixInstruction::for_target`".into());
-        }
         let words = a
             .iter_cloned()
             .chain(b.iter_cloned())

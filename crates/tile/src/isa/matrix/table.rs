@@ -18,9 +18,13 @@ use crate::{Arch, Format, Target};
 /// | gfx1250 | WMMA 16x16x32 | WMMA 16x16x64 |
 /// | sm_90 | `mma.sync` 16x8x16 | `mma.sync` 16x8x32 |
 ///
-/// The two fp8 formats of a family may be mixed. AMD's lane layouts were checked against IREE's
-/// (`getSingleSubgroupLayout` in `IREEGPUAttrs.cpp`), gfx1100's also against AMD's matrix
-/// instruction calculator, and NVIDIA's against CubeCL's own `row_index` and `col_index`.
+/// The two fp8 formats of a family may be mixed. The lane layouts follow these sources:
+///
+/// - gfx90a, gfx942 and gfx1100: `InstCalcGfx9` and `InstCalcGfx11` in AMD's matrix instruction
+///   calculator (ROCm/amd_matrix_instruction_calculator, 376e319). That revision ends at CDNA 2,
+///   and gfx942's fp8 forms are its formula with a longer K.
+/// - All six AMD targets: `getSingleSubgroupLayout` in `IREEGPUAttrs.cpp` (iree-org/iree, 009c008).
+/// - sm_90: `row_index` and `col_index` in CubeCL 0.11.4.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct MatrixInstruction {
