@@ -5,5 +5,8 @@
 #[doc = include_str!("../../../docs/descriptors.md")]
 mod descriptors {}
 
+#[doc = include_str!("../../../docs/formats.md")]
+mod formats {}
+
 #[doc = include_str!("../../../docs/tutorial.md")]
 mod tutorial {}

@@ -5,6 +5,8 @@
 //! hipRTC or clang. What is not installed is skipped, or fails if `WAVETILE_NO_SKIP` is set.
 
 mod convert;
+mod every_instruction;
+mod instructions;
 
 use std::{process::ExitCode, sync::Arc};
 
@@ -17,6 +19,7 @@ use wavetile_inspect::compile::{Compiler, Disassembly, record};
 fn kernels() -> Vec<Kernel> {
     let mut kernels = Vec::new();
     kernels.extend(convert::kernels());
+    kernels.push(instructions::kernel());
     kernels
 }
 
