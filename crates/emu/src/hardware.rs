@@ -30,6 +30,10 @@ pub(crate) fn lane_functions(instruction: Instruction) -> Vec<LaneFn> {
                 halves(a)[1].max(halves(b)[1]),
             )
         }),
+        Operation::MaxMagnitudes => binary(|a: f32, b: f32| match a.is_nan() || b.is_nan() {
+            true => u32::MAX >> 1,
+            false => a.abs().max(b.abs()).to_bits(),
+        }),
         Operation::MultiplyF16 => binary(|a, b| {
             let ([a_low, a_high], [b_low, b_high]) = (unpack_f16(a), unpack_f16(b));
             pack_f16([a_low * b_low, a_high * b_high])
@@ -71,6 +75,9 @@ pub(crate) fn lane_functions(instruction: Instruction) -> Vec<LaneFn> {
         | Operation::LoadMatrices { .. }
         | Operation::StartCopy
         | Operation::CommitCopies
+        | Operation::StartGroupMatrix(_)
+        | Operation::FinishGroupMatrix(_)
+        | Operation::FenceLds
         | Operation::AwaitCopies { .. } => return Vec::new(),
     }]
 }

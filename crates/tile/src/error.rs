@@ -83,6 +83,16 @@ pub enum Error {
         limit: usize,
     },
 
+    #[error(
+        "the epilogue needs at least {needed} bytes of LDS for accumulators held as {held}, but was \
+         lent {lent}"
+    )]
+    EpilogueLds {
+        needed: usize,
+        lent: usize,
+        held: String,
+    },
+
     #[error("{workgroups} workgroups are more than the {limit} of one launch; use a larger tile")]
     GridTooLarge { workgroups: usize, limit: usize },
 

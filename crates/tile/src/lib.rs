@@ -8,11 +8,13 @@
 
 pub mod descriptor;
 pub mod distribution;
+mod epilogue;
 mod error;
 pub mod format;
 pub mod isa;
 mod kernel;
 pub mod lds;
+mod matrix;
 mod plan;
 pub mod quant;
 pub mod target;
@@ -20,9 +22,14 @@ mod tensor;
 
 pub use descriptor::{Descriptor, Extent, MAX_RANK};
 pub use distribution::{Accumulator, Axis, Digit, Distribution, Workgroup};
+pub use epilogue::{
+    Activation, Epilogue, EpilogueArg, EpilogueExpand, EpilogueSpec, Fragments, FragmentsExpand,
+    Output,
+};
 pub use error::Error;
 pub use format::{Format, Overflow};
 pub use kernel::{
+    copy::{PendingCopy, PendingCopyExpand},
     lds::{Lds, LdsExpand},
     origin::{Origin, OriginExpand},
     reduce::Reduction,
@@ -31,6 +38,7 @@ pub use kernel::{
     window::{Window, WindowExpand},
 };
 pub use lds::{Banks, LdsAccess, LdsLayout, Swizzle};
+pub use matrix::{PendingProduct, PendingProductExpand, Product, Stage, StageExpand, Staging};
 pub use plan::{Grid, GridArg, GridExpand, LdsArg, Plan, ViewArg};
 pub use target::{Arch, Target};
 pub use tensor::TensorView;

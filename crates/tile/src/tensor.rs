@@ -8,7 +8,7 @@ use cubecl::{
     std::tensor::TensorHandle,
 };
 
-use crate::{Descriptor, Error, Format};
+use crate::{Axis, Descriptor, Error, Format};
 
 /// A buffer, the format of its elements and where they lie. It never reaches past its buffer.
 #[derive(Clone, Debug)]
@@ -99,6 +99,33 @@ impl TensorView {
     /// See [`Descriptor::transpose`].
     pub fn transpose(&self) -> Result<Self, Error> {
         self.with_descriptor(self.descriptor.transpose()?)
+    }
+
+    /// Of its last two axes, the one along which its elements lie closest.
+    pub fn runs_along(&self) -> Axis {
+        let [rows, columns] = [2, 1].map(|back| {
+            let axis = self.descriptor.rank().checked_sub(back)?;
+            let stride = self.descriptor.stride(axis)?;
+            Some((stride != 1, self.descriptor.length(axis) == 1, stride))
+        });
+        match rows.is_some() && (columns.is_none() || rows < columns) {
+            true => Axis::Rows,
+            false => Axis::Columns,
+        }
+    }
+
+    /// Checks that it has `lengths`, or only the last two or more of them, so that a batch shares
+    /// it. `what` names it in the error.
+    pub fn check_shared_by(&self, what: &'static str, lengths: &[usize]) -> Result<(), Error> {
+        let found: Vec<_> = self.descriptor.lengths().collect();
+        if found.len() >= 2 && lengths.ends_with(&found) {
+            return Ok(());
+        }
+        Err(Error::Lengths {
+            what,
+            found,
+            expected: lengths.to_vec(),
+        })
     }
 
     /// The byte of its allocation at which offset 0 lies.

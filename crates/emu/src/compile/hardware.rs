@@ -24,6 +24,8 @@ impl Compiler<'_> {
                 self.code
                     .emit(wave(spread_matrices(transposed)), row, count)
             }
+            Operation::StartGroupMatrix(group) => self.group_matrix(node, group)?,
+            Operation::FinishGroupMatrix(_) | Operation::FenceLds => ins,
             Operation::StartCopy => self.start_copy(node)?,
             Operation::CommitCopies => self.code.emit(Action::Copy(CopyAction::Commit), ins, 0),
             Operation::AwaitCopies { pending } => {

@@ -40,9 +40,9 @@ pub(super) struct Local {
 /// A pointer's registers, with what its type says.
 #[derive(Clone)]
 pub(super) struct Pointer {
-    regs: Vec<Reg>,
-    space: AddressSpace,
-    pointee: TypeHandle,
+    pub regs: Vec<Reg>,
+    pub space: AddressSpace,
+    pub pointee: TypeHandle,
 }
 
 impl Compiler<'_> {

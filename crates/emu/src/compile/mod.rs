@@ -3,8 +3,10 @@
 mod arguments;
 mod builder;
 mod cast;
+mod cmma;
 mod combine;
 mod finish;
+mod group;
 mod hardware;
 mod maths;
 mod memory;
@@ -184,6 +186,7 @@ impl Compiler<'_> {
             }
             ("memory", _) | ("plane", "uniform_load") => self.memory(node),
             ("atomic", _) | ("plane", "atomic_uniform_load") => self.atomic(node),
+            ("matrix", _) => self.cmma(node),
             ("plane", _) => self.wave(node),
             ("math" | "cmp" | "bitwise", _) | ("cube", "bool_and" | "bool_or" | "bool_not") => {
                 self.elementwise(node)

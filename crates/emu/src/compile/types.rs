@@ -4,11 +4,16 @@ use cubecl::ir::{
     ElemType, FloatKind,
     interfaces::ScalarType,
     prelude::{Context, ContextExt, TypeHandle, type_cast},
-    types::{ArrayType, AtomicType, PointerType, VectorType, aggregate::SliceType},
+    types::{
+        ArrayType, AtomicType, PointerType, VectorType, aggregate::SliceType, matrix::MatrixType,
+    },
 };
 use pliron::printable::Printable;
 
 use crate::{Fault, program::POINTER_ROWS};
+
+/// The lanes that hold one of CubeCL's matrices.
+pub(super) const FRAGMENT_LANES: usize = 32;
 
 /// The type of one element.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -117,6 +122,11 @@ impl Layout {
             repeat(vector.inner, vector.vectorization)
         } else if let Some(array) = ty.downcast_ref::<ArrayType>() {
             repeat(array.inner, array.length)
+        } else if let Some(matrix) = ty.downcast_ref::<MatrixType>() {
+            repeat(
+                matrix.elem_ty,
+                matrix.shape.num_elems(matrix.ident) / FRAGMENT_LANES,
+            )
         } else if let Some(atomic) = ty.downcast_ref::<AtomicType>() {
             repeat(atomic.inner, 1)
         } else if ty.is::<PointerType>() {

@@ -3,10 +3,10 @@
 use cubecl::ir::{
     AddressType, DeviceIdentity, DeviceProperties, ElemType, FloatKind, HardwareProperties,
     IntKind, MemoryDeviceProperties, Type, UIntKind, VectorSize,
-    features::{AtomicUsage, Features, Plane, TypeUsage},
+    features::{AtomicUsage, Features, MmaConfig, Plane, TypeUsage},
 };
 use cubecl_common::profile::TimingMethod;
-use wavetile::target::EMULATOR_FINGERPRINT;
+use wavetile::{Arch, target::EMULATOR_FINGERPRINT};
 
 use crate::emulator::Settings;
 
@@ -53,7 +53,33 @@ pub(super) fn properties(settings: Settings) -> DeviceProperties {
     let mut properties =
         DeviceProperties::new(features, memory, hardware, TimingMethod::System, identity);
     register_types(&mut properties);
+    register_matrices(&mut properties, settings);
     properties
+}
+
+/// CubeCL has no matrices on gfx1250, and takes an emulator's `MmaDefinition` for a wave32 one.
+fn register_matrices(properties: &mut DeviceProperties, settings: Settings) {
+    if settings.arch == Arch::Gfx1250 {
+        return;
+    }
+    for a_type in [FloatKind::F16, FloatKind::BF16].map(ElemType::Float) {
+        let cd_type = ElemType::Float(FloatKind::F32);
+        let config = MmaConfig {
+            a_type,
+            b_type: a_type,
+            cd_type,
+            m: 16,
+            n: 16,
+            k: 16,
+        };
+        let matmul = &mut properties.features.matmul;
+        matmul
+            .cmma
+            .extend((settings.wave_size >= 32).then_some(config));
+        matmul
+            .mma
+            .extend((settings.wave_size == 32).then_some(config));
+    }
 }
 
 fn register_types(properties: &mut DeviceProperties) {

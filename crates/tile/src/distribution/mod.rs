@@ -17,6 +17,8 @@
 mod accumulator;
 mod digits;
 mod forms;
+mod matrix_rows;
+mod repeat;
 mod runs;
 
 use std::fmt;

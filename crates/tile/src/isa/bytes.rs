@@ -57,6 +57,23 @@ pub fn max_halves(a: u32, b: u32) -> u32 {
     })
 }
 
+/// The bits of the greatest magnitude among some f32 `words`, or of a NaN if one is there. It is
+/// one `max.NaN` for each on NVIDIA, where the integer maximum needs a mask first.
+pub(crate) fn max_magnitude(scope: &Scope, words: &[NativeExpand<u32>]) -> NativeExpand<u32> {
+    let [low, high] = match words {
+        [word] => return (Word::new(scope, *word) & 0x7fff_ffff).value(),
+        _ => <[_; 2]>::from(words.split_at(words.len() / 2)),
+    };
+    let native = super::host_of(scope, Operation::MaxMagnitudes).is_some();
+    let [a, b] = [low, high].map(|half| match half {
+        [word] if native => Word::new(scope, *word),
+        _ => Word::new(scope, max_magnitude(scope, half)),
+    });
+    a.apply(Operation::MaxMagnitudes, &[b])
+        .map_or_else(|| a.max(b), |[larger]| larger)
+        .value()
+}
+
 /// Where one byte of a permutation comes from.
 #[derive(Clone, Copy)]
 pub(crate) enum Pick {

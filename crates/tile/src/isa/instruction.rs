@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::MatrixInstruction;
+use super::{GroupInstruction, MatrixInstruction};
 use crate::{Arch, Format};
 
 /// An operation as one architecture performs it.
@@ -26,6 +26,8 @@ pub enum Operation {
     ShiftBytes,
     /// `(a, b)`: the unsigned maximum of each half.
     MaxHalves,
+    /// `(a, b)`: the greater magnitude of two floats, or NaN if either is.
+    MaxMagnitudes,
     /// `(a, b)`: the product of each f16 half.
     MultiplyF16,
     /// `(value, low, high)`: the median of three floats. It loses a NaN.
@@ -66,6 +68,12 @@ pub enum Operation {
         /// How many groups may stay in flight.
         pending: usize,
     },
+    /// `(address of A in LDS, address of B, f32 accumulators)`: starts to add their product.
+    StartGroupMatrix(GroupInstruction),
+    /// `(what that gave)`: waits, and gives the `f32` sums.
+    FinishGroupMatrix(GroupInstruction),
+    /// Puts the lane's writes to LDS before any later [`Operation::StartGroupMatrix`].
+    FenceLds,
 }
 
 /// The type of a result.
@@ -99,10 +107,14 @@ impl Operation {
             Self::DecodeFp8(format) => native(format) && arch.is_amd(),
             Self::EncodeFp8FromF16(format) => native(format) && !arch.is_amd(),
             Self::DecodeE4m3ToF16
+            | Self::MaxMagnitudes
             | Self::Tanh
             | Self::LoadMatrices { .. }
             | Self::StartCopy
             | Self::CommitCopies
+            | Self::StartGroupMatrix(_)
+            | Self::FinishGroupMatrix(_)
+            | Self::FenceLds
             | Self::AwaitCopies { .. } => !arch.is_amd(),
         }
     }
@@ -114,6 +126,7 @@ impl Operation {
             | Self::ShiftBytes
             | Self::MaxHalves
             | Self::MultiplyF16
+            | Self::MaxMagnitudes
             | Self::Median
             | Self::Pack(_)
             | Self::EncodeFp8(_)
@@ -123,13 +136,24 @@ impl Operation {
             Self::Exp2 | Self::Reciprocal | Self::Tanh => (1, Register::Float),
             Self::Matrix(instruction) => (instruction.accumulators(), Register::Float),
             Self::LoadMatrices { count, .. } => (count, Register::Word),
-            Self::StartCopy | Self::CommitCopies | Self::AwaitCopies { .. } => (0, Register::Word),
+            Self::StartGroupMatrix(group) | Self::FinishGroupMatrix(group) => {
+                (group.accumulators(), Register::Float)
+            }
+            Self::StartCopy | Self::CommitCopies | Self::AwaitCopies { .. } | Self::FenceLds => {
+                (0, Register::Word)
+            }
         }
     }
 
     /// Whether lanes exchange data in it, so that the whole wave must run it together.
     pub fn is_wave_wide(self) -> bool {
-        matches!(self, Self::Matrix(_) | Self::LoadMatrices { .. })
+        matches!(
+            self,
+            Self::Matrix(_)
+                | Self::LoadMatrices { .. }
+                | Self::StartGroupMatrix(_)
+                | Self::FinishGroupMatrix(_)
+        )
     }
 
     pub(super) fn touches_memory(self) -> bool {
@@ -139,6 +163,9 @@ impl Operation {
                 | Self::StartCopy
                 | Self::CommitCopies
                 | Self::AwaitCopies { .. }
+                | Self::StartGroupMatrix(_)
+                | Self::FinishGroupMatrix(_)
+                | Self::FenceLds
         )
     }
 

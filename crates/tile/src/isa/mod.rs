@@ -6,6 +6,7 @@
 
 mod approximate;
 mod bytes;
+mod group;
 mod instruction;
 mod lower;
 mod matrix;
@@ -14,9 +15,10 @@ mod op;
 mod word;
 
 pub use approximate::{approximate_exp2, approximate_reciprocal, approximate_tanh};
-pub(crate) use bytes::Pick;
+pub(crate) use bytes::{Pick, max_magnitude};
 pub use bytes::{max_halves, permute_bytes, shift_bytes};
 use cubecl::prelude::*;
+pub use group::GroupInstruction;
 pub use instruction::{Instruction, Operation};
 pub use matrix::{MatrixInstruction, matrix_multiply};
 pub use memory::{Chunk, await_copies, commit_copies, load_matrices, start_copy};
@@ -26,7 +28,7 @@ pub(crate) use word::{Operand, Word, each_byte, each_half};
 use crate::{Arch, Target};
 
 /// The device that the kernel in `scope` is expanded for.
-fn target(scope: &Scope) -> Option<Target> {
+pub(crate) fn target(scope: &Scope) -> Option<Target> {
     Target::from_properties(scope.state().device_properties.as_deref()?).ok()
 }
 
@@ -36,7 +38,7 @@ fn instruction_set(scope: &Scope) -> Option<Arch> {
 }
 
 /// The architecture that will run `operation`, if the kernel in `scope` may use it.
-fn host_of(scope: &Scope, operation: Operation) -> Option<Arch> {
+pub(crate) fn host_of(scope: &Scope, operation: Operation) -> Option<Arch> {
     let target = target(scope)?;
     // An emulator may run an architecture at the other wave size, which its wave-wide
     // instructions do not fit.

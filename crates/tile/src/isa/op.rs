@@ -76,7 +76,10 @@ impl MemoryEffectsOp for HardwareOp {
                 MemoryEffect::Write(operands[0]),
                 MemoryEffect::Read(operands[1]),
             ],
-            Operation::CommitCopies | Operation::AwaitCopies { .. } => {
+            Operation::StartGroupMatrix(_) | Operation::FinishGroupMatrix(_) => {
+                vec![MemoryEffect::ReadAllInSpace(AddressSpace::Shared)]
+            }
+            Operation::CommitCopies | Operation::AwaitCopies { .. } | Operation::FenceLds => {
                 vec![MemoryEffect::WriteAllInSpace(AddressSpace::Shared)]
             }
             _ => Vec::new(),

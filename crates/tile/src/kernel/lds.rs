@@ -7,7 +7,11 @@ use super::{
     memory::{Memory, Space},
     view::{View, ViewExpand},
 };
-use crate::{Extent, LdsLayout, descriptor::Strided};
+use crate::{
+    Extent, LdsLayout, WIDEST_ACCESS,
+    descriptor::Strided,
+    isa::{self, GroupInstruction, Operation},
+};
 
 kernel_type! {
     /// A block of LDS that several views may borrow in turn, such as a GEMM's main loop and then
@@ -29,9 +33,23 @@ impl IntoMut for LdsExpand {
 impl Lds {
     /// Allocates `bytes` for the workgroup.
     pub fn new(#[comptime] bytes: usize) -> Lds {
-        intrinsic!(|scope| LdsExpand {
-            memory: Memory::allocate_lds(scope, bytes),
-            bytes
+        intrinsic!(|scope| {
+            let alignment = match isa::host_of(scope, Operation::FenceLds) {
+                Some(_) => GroupInstruction::ALIGNMENT,
+                None => WIDEST_ACCESS,
+            };
+            LdsExpand {
+                memory: Memory::allocate_aligned_lds(scope, bytes, alignment),
+                bytes,
+            }
+        })
+    }
+
+    /// Its first `bytes`, to lend while the rest is in use.
+    pub fn first(&self, #[comptime] bytes: usize) -> Lds {
+        intrinsic!(|_| LdsExpand {
+            bytes: bytes.min(self.bytes),
+            ..*self
         })
     }
 
@@ -54,7 +72,7 @@ impl Lds {
 }
 
 impl LdsExpand {
-    fn view(&self, scope: &Scope, layout: &LdsLayout, start: Index) -> ViewExpand {
+    pub(crate) fn view(&self, scope: &Scope, layout: &LdsLayout, start: Index) -> ViewExpand {
         if !layout.descriptor().is_static() {
             scope.push_error(format!(
                 "the LDS layout {layout} is not static; pass it with `Plan::lds`"

@@ -40,9 +40,13 @@ pub(crate) struct Memory {
 
 impl Memory {
     pub fn allocate_lds(scope: &Scope, bytes: usize) -> Self {
+        Self::allocate_aligned_lds(scope, bytes, WIDEST_ACCESS)
+    }
+
+    pub fn allocate_aligned_lds(scope: &Scope, bytes: usize, alignment: usize) -> Self {
         let array = ArrayType::get(scope.ctx(), u8::__expand_as_type(scope), bytes.max(1));
         Memory {
-            array: scope.create_shared(array, Some(WIDEST_ACCESS)),
+            array: scope.create_shared(array, Some(alignment)),
             space: Space::Lds {
                 start: 0.into(),
                 swizzle: Swizzle::NONE,
@@ -100,6 +104,12 @@ impl Memory {
         }
         let pointer = PointerType::get(scope.ctx(), of, address_space).into();
         scope.register_with_result(&ReinterpretCastOp::new(scope.ctx_mut(), pointer, byte))
+    }
+
+    /// A pointer to the 16 bytes at `offset`, for an instruction that swizzles by itself.
+    pub fn chunk_before_swizzle(&self, emitter: &Emitter<'_>, offset: Index) -> Value {
+        let address = emitter.add(self.address(emitter, 0.into()), offset);
+        self.pointer(emitter, address, access_type(emitter.scope, WIDEST_ACCESS))
     }
 
     /// One access of `width` bytes. Fewer than four fill the low bytes of one word.

@@ -50,6 +50,7 @@ macro_rules! kernel_type {
 pub(crate) use kernel_type;
 
 pub(crate) mod agreement;
+pub(crate) mod copy;
 mod elementwise;
 pub(crate) mod emitter;
 pub(crate) mod index;

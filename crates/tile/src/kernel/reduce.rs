@@ -11,7 +11,11 @@ use super::{
     tile::{Tile, TileExpand},
     words::{self, WORD},
 };
-use crate::{Axis, Digit, Format, Overflow, format::convert_words, isa::max_halves};
+use crate::{
+    Axis, Digit, Format, Overflow,
+    format::convert_words,
+    isa::{max_halves, max_magnitude},
+};
 
 /// How a reduction combines f32 values. Each keeps NaN.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -33,15 +37,6 @@ impl Reduction {
             Reduction::Max => f32::NEG_INFINITY,
             Reduction::Min => f32::INFINITY,
         }
-    }
-}
-
-#[cube]
-fn prepare(bits: u32, #[comptime] reduction: Reduction) -> u32 {
-    if comptime!(reduction == Reduction::AbsMax) {
-        bits & 0x7fff_ffff
-    } else {
-        bits
     }
 }
 
@@ -183,10 +178,12 @@ impl TileExpand {
             return largest.collect();
         }
         let values = widen(&self.words, shares.len());
-        let values = values.map(|value| prepare::expand(scope, value, reduction));
         let groups = grouped(shares.into_iter().zip(values)).into_iter();
         groups
-            .map(|(share, values)| (share, fold(scope, &values, reduction)))
+            .map(|(share, values)| match reduction {
+                Reduction::AbsMax => (share, max_magnitude(scope, &values)),
+                _ => (share, fold(scope, &values, reduction)),
+            })
             .collect()
     }
 }

@@ -21,8 +21,8 @@ kernel_type! {
     /// It picks the widest safe access by itself. All lanes of a wave must reach a store together,
     /// since they pass bytes to each other where rows are not aligned.
     Window => WindowExpand {
-        view: ViewExpand,
-        distribution: Distribution,
+        pub(super) view: ViewExpand,
+        pub(super) distribution: Distribution,
         origin: OriginExpand,
     }
 }
@@ -62,8 +62,7 @@ impl Window {
         intrinsic!(|scope| {
             if let Some(tile) = self.storable(scope, tile) {
                 let emitter = Emitter::new(scope);
-                Transfer::new(&emitter, &self.view, &self.index(scope), self.distribution)
-                    .store_max(&emitter, &tile.words);
+                self.transfer(&emitter).store_max(&emitter, &tile.words);
             }
         })
     }
@@ -134,23 +133,38 @@ impl WindowExpand {
             .collect()
     }
 
+    pub(super) fn transfer(&self, emitter: &Emitter<'_>) -> Transfer {
+        Transfer::new(
+            emitter,
+            &self.view,
+            &self.index(emitter.scope),
+            self.distribution,
+        )
+    }
+
     fn load(&self, scope: &Scope, distribution: Distribution) -> TileExpand {
         let emitter = Emitter::new(scope);
-        let transfer = Transfer::new(&emitter, &self.view, &self.index(scope), distribution);
-        let words = transfer.load(&emitter);
+        let index = self.index(scope);
+        let (words, edges) =
+            match Transfer::load_matrices(&emitter, &self.view, &index, distribution) {
+                Some(words) => (words, [None; 2]),
+                None => {
+                    let transfer = Transfer::new(&emitter, &self.view, &index, distribution);
+                    (transfer.load(&emitter), transfer.edges)
+                }
+            };
         TileExpand {
             distribution,
             format: self.view.format,
             words,
-            edges: transfer.edges,
+            edges,
         }
     }
 
     fn store(&self, scope: &Scope, tile: &TileExpand) {
         if let Some(tile) = self.storable(scope, tile) {
             let emitter = Emitter::new(scope);
-            Transfer::new(&emitter, &self.view, &self.index(scope), self.distribution)
-                .store(&emitter, &tile.words);
+            self.transfer(&emitter).store(&emitter, &tile.words);
         }
     }
 

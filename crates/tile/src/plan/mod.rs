@@ -146,13 +146,23 @@ impl Plan {
 
     /// The argument for a [`View`](crate::View) that the kernel loads from.
     pub fn input(&mut self, tensor: &TensorView) -> Result<ViewArg, Error> {
-        self.bind(tensor, Role::Input)
+        self.input_in_tiles(tensor, self.tile)
+    }
+
+    /// As [`Plan::input`], for a view that is read in tiles of another shape than the plan's, such
+    /// as a GEMM's operand. Where whole tiles fill it, each window has a single mask.
+    pub fn input_in_tiles(
+        &mut self,
+        tensor: &TensorView,
+        tile: [usize; 2],
+    ) -> Result<ViewArg, Error> {
+        self.bind(tensor, Role::Input, tile.map(|length| length.max(1)))
     }
 
     /// As [`Plan::input`], but an output may be the very same view. The kernel must load each
     /// element in the workgroup that stores it, and before it does.
     pub fn elementwise_input(&mut self, tensor: &TensorView) -> Result<ViewArg, Error> {
-        self.bind(tensor, Role::ElementwiseInput)
+        self.bind(tensor, Role::ElementwiseInput, self.tile)
     }
 
     /// The argument for a [`View`](crate::View) that the kernel stores to. It must overlap neither
@@ -163,10 +173,15 @@ impl Plan {
                 output: tensor.to_string(),
             });
         }
-        self.bind(tensor, Role::Output)
+        self.bind(tensor, Role::Output, self.tile)
     }
 
-    fn bind(&mut self, tensor: &TensorView, role: Role) -> Result<ViewArg, Error> {
+    fn bind(
+        &mut self,
+        tensor: &TensorView,
+        role: Role,
+        tile: [usize; 2],
+    ) -> Result<ViewArg, Error> {
         for (earlier, earlier_role) in &self.tensors {
             let (output, other, other_role) = match (role, *earlier_role) {
                 (Role::Output, other_role) => (tensor, earlier, other_role),
@@ -186,7 +201,7 @@ impl Plan {
         Ok(ViewArg::global(
             &self.stamp,
             tensor,
-            self.tile,
+            tile,
             role == Role::Output,
         ))
     }

@@ -153,10 +153,14 @@ pub(super) fn expressions(operation: Operation) -> Vec<Expression> {
         Operation::Matrix(instruction) => matrix(instruction),
         Operation::EncodeFp8FromF16(_)
         | Operation::DecodeE4m3ToF16
+        | Operation::MaxMagnitudes
         | Operation::Tanh
         | Operation::LoadMatrices { .. }
         | Operation::StartCopy
         | Operation::CommitCopies
+        | Operation::StartGroupMatrix(_)
+        | Operation::FinishGroupMatrix(_)
+        | Operation::FenceLds
         | Operation::AwaitCopies { .. } => unreachable!("only NVIDIA has {operation:?}"),
     }]
 }

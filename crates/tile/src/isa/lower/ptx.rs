@@ -8,7 +8,7 @@ use pliron::builtin::types::FP32Type;
 
 use crate::{
     Format,
-    isa::{MatrixInstruction, Operation},
+    isa::{GroupInstruction, MatrixInstruction, Operation},
 };
 
 /// The kind of register that an operand or a result takes.
@@ -36,6 +36,7 @@ impl Class {
     ) -> Class {
         match (operation, index) {
             (Operation::LoadMatrices { .. } | Operation::StartCopy, 0) => Class::LdsAddress,
+            (Operation::StartGroupMatrix(_), 0 | 1) => Class::LdsAddress,
             (Operation::StartCopy, 1) => Class::GlobalAddress,
             _ => Class::of(ctx, ty),
         }
@@ -56,6 +57,9 @@ pub(super) fn template(operation: Operation) -> String {
         Operation::PermuteBytes => "prmt.b32 $0, $1, $2, $3;".into(),
         Operation::ShiftBytes => "prmt.b32.f4e $0, $1, $2, $3;".into(),
         Operation::MaxHalves => "max.u16x2 $0, $1, $2;".into(),
+        Operation::MaxMagnitudes => {
+            "{ .reg .f32 a, b; abs.f32 a, $1; abs.f32 b, $2; max.NaN.f32 $0, a, b; }".into()
+        }
         Operation::MultiplyF16 => "mul.rn.f16x2 $0, $1, $2;".into(),
         Operation::Pack(format) => format!("cvt.rn.{format}x2.f32 $0, $2, $1;"),
         Operation::UnpackF16 => {
@@ -78,6 +82,12 @@ pub(super) fn template(operation: Operation) -> String {
         Operation::StartCopy => "cp.async.cg.shared.global [$0], [$1], 16, $2;".into(),
         Operation::CommitCopies => "cp.async.commit_group;".into(),
         Operation::AwaitCopies { pending } => format!("cp.async.wait_group {pending};"),
+        Operation::StartGroupMatrix(group) => start_group(group),
+        Operation::FinishGroupMatrix(group) => {
+            let sums = group.accumulators();
+            format!("wgmma.wait_group.sync.aligned 0; {}", moves(sums, sums))
+        }
+        Operation::FenceLds => "fence.proxy.async.shared::cta;".into(),
         Operation::Median | Operation::DecodeFp8(_) => unreachable!("only AMD has {operation:?}"),
     }
 }
@@ -103,6 +113,45 @@ fn matrix(instruction: MatrixInstruction) -> String {
         registers(sums + a, b),
         registers(sums + a + b, sums)
     )
+}
+
+fn start_group(group: GroupInstruction) -> String {
+    let (
+        GroupInstruction {
+            format,
+            columns,
+            transposed,
+        },
+        sums,
+    ) = (group, group.accumulators());
+    // A descriptor counts in 16 bytes: the start, the stride of blocks, and that of eight lines.
+    let [block, eight_lines] =
+        [GroupInstruction::BLOCK, 8 * GroupInstruction::LINE].map(|bytes| bytes / 16);
+    let (low, high) = (block << 16, eight_lines | 1 << 30);
+    let [a, b] = [("a", sums), ("b", sums + 1)].map(|(name, operand)| {
+        format!("bfe.u32 low, ${operand}, 4, 14; or.b32 low, low, {low}; mov.b64 {name}, {{low, {high}}};")
+    });
+    // Each takes 16 of K, which is 32 bytes along a line or 16 lines.
+    let [a_step, b_step] =
+        transposed.map(|transposed| if transposed { 2 * eight_lines } else { 2 });
+    let [a_flag, b_flag] = transposed.map(u8::from);
+    let step = format!(
+        "wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.{format}.{format} {}, a, b, 1, 1, 1, {a_flag}, {b_flag}; \
+         add.u64 a, a, {a_step}; add.u64 b, b, {b_step}; ",
+        registers(0, sums)
+    );
+    format!(
+        "{{ .reg .b32 low; .reg .b64 a, b; {a} {b} {}wgmma.fence.sync.aligned; {}wgmma.commit_group.sync.aligned; }}",
+        moves(sums, sums + 2),
+        step.repeat(GroupInstruction::SIDE / 16)
+    )
+}
+
+/// Copies `count` operands, from number `first` on, to the results. They end up in one register.
+fn moves(count: usize, first: usize) -> String {
+    (0..count)
+        .map(|i| format!("mov.f32 ${i}, ${}; ", first + i))
+        .collect()
 }
 
 fn registers(first: usize, count: usize) -> String {

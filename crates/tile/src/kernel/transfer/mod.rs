@@ -2,6 +2,7 @@
 
 mod aligned;
 mod atomic;
+mod hardware;
 mod realigned;
 
 use pliron::value::Value;

@@ -1,0 +1,87 @@
+//! Transfers that one architecture has an instruction for: matrix loads and asynchronous copies.
+
+use cubecl::prelude::*;
+use pliron::value::Value;
+
+use super::Transfer;
+use crate::{
+    Axis, Distribution, WIDEST_ACCESS,
+    isa::{self, Chunk, Operation},
+    kernel::{emitter::Emitter, index::Index, memory::Space, view::ViewExpand, words},
+};
+
+impl Transfer {
+    /// A tile's words by `ldmatrix`, if the device has it and the load has its shape.
+    pub fn load_matrices(
+        emitter: &Emitter<'_>,
+        view: &ViewExpand,
+        origin: &[Index],
+        distribution: Distribution,
+    ) -> Option<Vec<Value>> {
+        let (scope, count) = (emitter.scope, 4);
+        let axis = Axis::BOTH
+            .into_iter()
+            .find(|&axis| view.is_contiguous(axis))?;
+        let matrices = distribution.matrix_rows(view.format, axis)?;
+        let transposed = matrices.transposed;
+        isa::host_of(scope, Operation::LoadMatrices { count, transposed })?;
+        let rows = Transfer::new(emitter, view, origin, matrices.rows);
+        let load = |run: &super::Run| {
+            let row = rows.chunk(emitter, run.offset);
+            words::values(
+                scope,
+                &isa::load_matrices::expand(scope, &row, count, transposed),
+            )
+        };
+        rows.is_whole_chunks_of_lds()
+            .then(|| rows.runs.iter().flat_map(load).collect())
+    }
+
+    /// Starts asynchronous copies from here to `to`, and says whether that was possible.
+    pub fn start_copies(&self, emitter: &Emitter<'_>, to: &Transfer) -> bool {
+        let possible = isa::host_of(emitter.scope, Operation::StartCopy).is_some()
+            && matches!(self.memory.space, Space::Global { .. })
+            && (self.aligned, self.axis) == (WIDEST_ACCESS, to.axis)
+            && to.is_whole_chunks_of_lds();
+        if !possible {
+            return false;
+        }
+        emitter.when(self.placement.stores(emitter), |emitter| {
+            for (run, target) in self.runs.iter().zip(&to.runs) {
+                for first in (0..self.run_bytes()).step_by(WIDEST_ACCESS) {
+                    let bytes = emitter.as_word(self.bytes_inside(emitter, run, first));
+                    let from = self.chunk(emitter, run.offset.plus(first));
+                    let mut to = to.chunk(emitter, target.offset.plus(first));
+                    isa::start_copy::expand(emitter.scope, &mut to, &from, bytes.into());
+                }
+            }
+        });
+        true
+    }
+
+    fn is_whole_chunks_of_lds(&self) -> bool {
+        matches!(self.memory.space, Space::Lds { .. })
+            && self.aligned == WIDEST_ACCESS
+            && self.edges == [None; 2]
+    }
+
+    fn chunk(&self, emitter: &Emitter<'_>, offset: Index) -> NativeExpand<Chunk> {
+        let address = self.memory.address(emitter, offset);
+        self.memory
+            .pointer(emitter, address, Chunk::__expand_as_type(emitter.scope))
+            .into()
+    }
+
+    /// How much of the chunk at byte `first` of `run` is inside the view.
+    fn bytes_inside(&self, emitter: &Emitter<'_>, run: &super::Run, first: usize) -> Index {
+        let any = self.inside(emitter, run, first);
+        let mut elements = Index::from(WIDEST_ACCESS / self.size);
+        if let Some(edge) = self.edges[self.axis.index()]
+            && any != self.inside(emitter, run, first + WIDEST_ACCESS - 1)
+        {
+            let start = self.placement.position(run.registers[first / self.size]);
+            elements = emitter.min(emitter.sub(edge, start[self.axis.index()]), elements);
+        }
+        emitter.select_index(any, emitter.mul(elements, self.size.into()), 0.into())
+    }
+}

@@ -1,0 +1,93 @@
+//! Multiplies two tiles into a third, one matrix instruction at a time.
+
+use cubecl::prelude::*;
+
+use super::Product;
+use crate::{Distribution, Format, Overflow, Tile, TileExpand, isa, kernel::words};
+
+#[cube]
+impl Tile {
+    /// Adds the matrix product of `a` and `b` to this f32 tile. The three are held as
+    /// [`Product::accumulators`], [`Product::a`] and [`Product::b`]. Whole waves must call it.
+    pub fn multiply_accumulate(&mut self, a: &Tile, b: &Tile, #[comptime] product: Product) {
+        intrinsic!(|scope| self.multiply_accumulate(scope, [a, b], &product))
+    }
+}
+
+impl TileExpand {
+    fn multiply_accumulate(&self, scope: &Scope, operands: [&Self; 2], product: &Product) {
+        let Product {
+            instruction,
+            repeats: [rows, columns, depth],
+            ..
+        } = *product;
+        let roles = [
+            (operands[0], "a", product.a),
+            (operands[1], "b", product.b),
+            (self, "accumulators", product.accumulators),
+        ];
+        if !roles
+            .into_iter()
+            .all(|(tile, role, needed)| check_held(scope, tile, role, needed))
+        {
+            return;
+        }
+        if self.format != Format::F32 {
+            return scope.push_error(format!("accumulators are f32, not {}", self.format));
+        }
+        let [a, b] = [0, 1].map(|side| {
+            operands[side]
+                .converted(scope, instruction.formats[side], Overflow::default())
+                .words
+        });
+        let [a_words, b_words] = instruction.operand_words();
+        let (a, b): (Vec<_>, Vec<_>) = (a.chunks(a_words).collect(), b.chunks(b_words).collect());
+        let mut sums = self.floats(scope);
+        for k in 0..depth {
+            for row in 0..rows {
+                for step in 0..columns {
+                    // To and fro, so that every instruction shares an operand with the last.
+                    let column = if row % 2 == 0 {
+                        step
+                    } else {
+                        columns - 1 - step
+                    };
+                    let count = instruction.accumulators();
+                    let own = &mut sums[(row * columns + column) * count..][..count];
+                    let before: Vec<_> = own.iter().map(|sum| sum.value(scope)).collect();
+                    let after = isa::matrix_multiply::expand(
+                        scope,
+                        instruction,
+                        &words::sequence(scope, a[row * depth + k]),
+                        &words::sequence(scope, b[column * depth + k]),
+                        &words::sequence(scope, &before),
+                    );
+                    own.iter_mut()
+                        .zip(after.iter_cloned())
+                        .for_each(|(sum, new)| *sum = new);
+                }
+            }
+        }
+        words::assign(
+            scope,
+            &self.words,
+            &Self::from_floats(scope, self.distribution, sums).words,
+        );
+    }
+}
+
+/// Whether `tile` is held as a product needs it in that `role`. If not, the kernel fails.
+pub(super) fn check_held(
+    scope: &Scope,
+    tile: &TileExpand,
+    role: &str,
+    needed: Distribution,
+) -> bool {
+    let held = tile.distribution;
+    if held != needed {
+        scope.push_error(format!(
+            "a tile held as {held} is multiplied as one held as {needed}; make it with `Product::{role}`"
+        ));
+    }
+    held == needed
+}

@@ -1,0 +1,147 @@
+//! One step's operands in LDS, and their product.
+
+use cubecl::prelude::*;
+use pliron::value::Value;
+
+use super::Staging;
+use crate::{
+    Lds, LdsExpand, Origin, Tile, TileExpand, View, ViewExpand, Window,
+    isa::GroupInstruction,
+    kernel::{emitter::Emitter, index::Index, kernel_type},
+};
+
+kernel_type! {
+    /// The LDS that holds A and B for one step of a main loop. Copy the operands to its two
+    /// windows, and then [start their product](Self::start_product).
+    Stage => StageExpand {
+        views: [ViewExpand; 2],
+        staging: Staging,
+    }
+}
+
+kernel_type! {
+    /// A product that [`Stage::start_product`] began. Its stage may be written again after
+    /// [`finish`](Self::finish) and then a barrier.
+    #[must_use = "only `finish` gives the sums"]
+    PendingProduct => PendingProductExpand {
+        stage: StageExpand,
+        /// The f32 accumulators, which `wgmma` may be at work on.
+        sums: Vec<Value>,
+    }
+}
+
+impl IntoMut for StageExpand {
+    fn into_mut(self, _: &Scope) -> Self {
+        self
+    }
+}
+
+impl IntoMut for PendingProductExpand {
+    fn into_mut(self, _: &Scope) -> Self {
+        self
+    }
+}
+
+#[cube]
+impl Lds {
+    /// Stage `number` of those that lie end to end in this block. It must be plain from the
+    /// expression that the stage fits, as with `step % 2`.
+    pub fn stage(&self, #[comptime] staging: Staging, number: usize) -> Stage {
+        intrinsic!(|scope| {
+            let start = Emitter::new(scope).mul(Index::of(scope, number), staging.bytes().into());
+            let [a, b] = staging.operands.map(|operand| operand.layout);
+            let views = [
+                self.view(scope, &a, start),
+                self.view(scope, &b, start.plus(a.bytes())),
+            ];
+            StageExpand { views, staging }
+        })
+    }
+}
+
+#[cube]
+impl Stage {
+    /// Where A's tile goes, held as [`Staging::a`].
+    pub fn a(&self) -> Window {
+        intrinsic!(|scope| self.views[0].__expand_first_window_method(scope, self.staging.a()))
+    }
+
+    /// Where B's tile goes, held as [`Staging::b`].
+    pub fn b(&self) -> Window {
+        intrinsic!(|scope| self.views[1].__expand_first_window_method(scope, self.staging.b()))
+    }
+
+    /// Waits at a barrier until the workgroup has filled this stage, and starts to add its product
+    /// to `sums`, which are held as [`Product::accumulators`](crate::Product::accumulators).
+    pub fn start_product(&self, sums: &Tile) -> PendingProduct {
+        intrinsic!(|scope| PendingProductExpand {
+            stage: self.clone(),
+            sums: self.start(scope, sums)
+        })
+    }
+}
+
+impl StageExpand {
+    fn start(&self, scope: &Scope, sums: &TileExpand) -> Vec<Value> {
+        let held = self.staging.product.accumulators();
+        let is_right = super::multiply::check_held(scope, sums, "accumulators", held);
+        let sums = if is_right {
+            sums.floats(scope)
+        } else {
+            vec![0.0.into(); held.registers()]
+        };
+        let sums = sums.iter().map(|sum| sum.value(scope)).collect();
+        let Some(group) = self.staging.group else {
+            sync_cube::expand(scope);
+            return sums;
+        };
+        let (emitter, workgroup) = (Emitter::new(scope), held.workgroup());
+        let block = emitter.div(
+            emitter.thread(workgroup.threads()),
+            GroupInstruction::WAVES * workgroup.wave_size,
+        );
+        let offsets = [emitter.mul(block, GroupInstruction::BLOCK.into()), 0.into()];
+        let pointers = [0, 1].map(|side| {
+            self.views[side]
+                .memory
+                .chunk_before_swizzle(&emitter, offsets[side])
+        });
+        GroupInstruction::barrier(scope);
+        group.start(scope, pointers, sums)
+    }
+}
+
+#[cube]
+impl PendingProduct {
+    /// The sums, with the stage's product added.
+    pub fn finish(&self) -> Tile {
+        intrinsic!(|scope| {
+            let StageExpand {
+                views: [a, b],
+                staging,
+            } = &self.stage;
+            let tile = |sums: Vec<Value>| {
+                let sums = sums.into_iter().map(Into::into).collect();
+                TileExpand::from_floats(scope, staging.product.accumulators(), sums)
+            };
+            match staging.group {
+                Some(group) => tile(group.finish(scope, self.sums.clone())),
+                None => by_slices::expand(scope, &tile(self.sums.clone()), a, b, *staging),
+            }
+        })
+    }
+}
+
+#[cube]
+fn by_slices(before: &Tile, a: &View, b: &View, #[comptime] staging: Staging) -> Tile {
+    let product = comptime!(staging.product);
+    let mut sums = before.unmasked();
+    #[unroll]
+    for slice in 0..comptime!(staging.depth() / product.depth()) {
+        let k = comptime!(slice * product.depth());
+        let left = a.window(comptime!(product.a()), &Origin::at(0, k)).load();
+        let right = b.window(comptime!(product.b()), &Origin::at(k, 0)).load();
+        sums.multiply_accumulate(&left, &right, product);
+    }
+    sums
+}
