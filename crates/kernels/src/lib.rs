@@ -8,3 +8,6 @@ pub use quantize::{
     Amax, Outputs, Scaled, Supplied, amax, dequantize, quantize, quantize_both, quantize_with,
     reencode_fnuz,
 };
+mod gemm;
+
+pub use gemm::{Gemm, GemmTiling};

@@ -3,6 +3,7 @@
 mod case;
 mod conversion;
 mod device;
+mod gemm;
 mod instructions;
 pub mod reference;
 mod windows;
@@ -15,11 +16,17 @@ pub fn cases() -> Vec<Case> {
     let mut cases = instruction_cases();
     cases.extend(conversion::portable_cases());
     cases.extend(windows::cases());
+    cases.extend(gemm::other_cases());
     cases
 }
 
 /// The cases that exercise each architecture's own instructions, and so are worth running on
 /// every emulated one.
 pub fn instruction_cases() -> Vec<Case> {
-    [conversion::cases(), instructions::cases()].concat()
+    [
+        conversion::cases(),
+        instructions::cases(),
+        gemm::instruction_cases(),
+    ]
+    .concat()
 }

@@ -8,5 +8,8 @@ mod descriptors {}
 #[doc = include_str!("../../../docs/formats.md")]
 mod formats {}
 
+#[doc = include_str!("../../../docs/gemm.md")]
+mod gemm {}
+
 #[doc = include_str!("../../../docs/tutorial.md")]
 mod tutorial {}

@@ -4,7 +4,7 @@ mod addressing;
 mod huge;
 mod load_and_convert;
 mod refusals;
-mod strided;
+pub(crate) mod strided;
 mod tiles;
 
 use crate::Case;

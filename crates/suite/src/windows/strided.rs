@@ -10,7 +10,7 @@ use crate::reference;
 const GUARD: u8 = 0xA5;
 
 #[derive(Clone, Debug)]
-pub(super) struct Strided {
+pub(crate) struct Strided {
     pub format: Format,
     pub lengths: Vec<usize>,
     pub strides: Vec<usize>,

@@ -6,6 +6,7 @@
 
 mod convert;
 mod every_instruction;
+mod gemm;
 mod instructions;
 
 use std::{process::ExitCode, sync::Arc};
@@ -20,6 +21,7 @@ fn kernels() -> Vec<Kernel> {
     let mut kernels = Vec::new();
     kernels.extend(convert::kernels());
     kernels.push(instructions::kernel());
+    kernels.extend(gemm::kernels());
     kernels
 }
 

@@ -1,0 +1,84 @@
+//! A GEMM on CubeCL's `cmma`, which gains bias, GELU and fp8 output from one epilogue call.
+//!
+//! Run it with `cargo run -p wavetile-kernels --example cmma_gemm`.
+
+mod layer;
+
+use cubecl::{
+    cmma::{self, Matrix, MatrixIdent, MatrixLayout},
+    prelude::*,
+};
+use half::f16;
+use wavetile::{Arch, Distribution, Epilogue, Fragments, Grid, Lds, Plan};
+use wavetile_emu::Emulator;
+
+use layer::{K, Layer, M, N};
+
+/// The side of a `cmma` matrix. The lengths of this GEMM are whole tiles.
+const SIDE: usize = 16;
+
+/// Eight waves side by side, each with one matrix of sums.
+#[cube(launch, address_type = "dynamic")]
+fn gemm(
+    a: &[f16],
+    weights: &[f16],
+    lds: &Lds,
+    epilogue: &mut Epilogue,
+    grid: &Grid,
+    #[comptime] held: Distribution,
+) {
+    let origin = grid.origin();
+    let column = (UNIT_POS / PLANE_DIM) as usize * SIDE;
+    let (a, weights) = (
+        &a[origin.row() * K..],
+        &weights[(origin.column() + column) * K..],
+    );
+    let sums = Matrix::<f32>::from_value(
+        MatrixIdent::Accumulator,
+        SIDE,
+        SIDE,
+        SIDE,
+        MatrixLayout::Undefined,
+        0.0,
+    );
+    for step in 0..K / SIDE {
+        let left = operand(&a[step * SIDE..], MatrixIdent::A, MatrixLayout::RowMajor);
+        let right = operand(
+            &weights[step * SIDE..],
+            MatrixIdent::B,
+            MatrixLayout::ColMajor,
+        );
+        cmma::execute(&left, &right, &sums, &sums);
+    }
+    let mut fragments = Fragments::new(lds, held);
+    fragments.put_cmma(&sums, comptime!([SIDE, SIDE]), 0, column);
+    epilogue.store(&fragments.tile(), &origin, lds);
+}
+
+#[cube]
+fn operand(values: &[f16], #[comptime] ident: MatrixIdent, layout: MatrixLayout) -> Matrix<f16> {
+    Matrix::<f16>::from_slice(ident, SIDE, SIDE, SIDE, layout, values, K as u32)
+}
+
+fn main() -> Result<(), Box<dyn std::error::Error>> {
+    for arch in [Arch::Gfx942, Arch::Gfx1201, Arch::Sm90] {
+        let client = Emulator::new(arch).client();
+        let layer = Layer::new(&client);
+        let (_, _, spec) = layer.views()?;
+        // SAFETY: the layer made the buffers with these lengths.
+        let [a, weights] = [(&layer.a, M * K), (&layer.weights, N * K)]
+            .map(|(handle, length)| unsafe { BufferArg::from_raw_parts(handle.clone(), length) });
+
+        let mut plan = Plan::new(&client, [SIDE, 8 * SIDE], 8)?;
+        let lds = plan.lds_block(Fragments::bytes(plan.tile()))?;
+        let (grid, held) = (plan.grid([M, N])?, plan.raked(16)?);
+        let epilogue = plan.epilogue(&client, &spec)?;
+        let (count, size, addresses) = (grid.cube_count(), plan.cube_dim(), plan.address_type());
+        gemm::launch(
+            &client, count, size, addresses, a, weights, lds, epilogue, grid, held,
+        );
+
+        layer.check(&client, arch)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,145 @@
+//! A batched GEMM with a fused epilogue, for any strides and lengths.
+
+mod kernel;
+mod pipeline;
+mod tiling;
+
+use cubecl::prelude::*;
+use wavetile::{EpilogueSpec, Error, Format, Plan, Target, TensorView, quant::Block};
+
+use kernel::{BlockScalesLaunch, OperandsLaunch};
+use pipeline::Pipeline;
+pub use tiling::GemmTiling;
+
+/// The K that one pair of block scales covers.
+const SCALE_BLOCK: usize = 128;
+
+/// The product of A, `[.., M, K]`, and B, `[.., K, N]`, summed in f32.
+///
+/// The views may have any formats and strides: pass `weights.transpose()?` for an N x K matrix.
+/// An operand without the result's batch axes is shared by the batch.
+#[derive(Clone, Debug)]
+#[must_use = "nothing is queued until `launch`"]
+pub struct Gemm {
+    a: TensorView,
+    b: TensorView,
+    block_scales: Option<[TensorView; 2]>,
+    tiling: Option<GemmTiling>,
+}
+
+/// What the choice of a tiling looks at.
+struct Problem {
+    /// The matrices in the batch, M and N.
+    result: [usize; 3],
+    depth: usize,
+    formats: [Format; 2],
+    block_scaled: bool,
+    tile_multiple: [usize; 2],
+}
+
+impl Gemm {
+    /// The product of `a` and `b`.
+    pub fn new(a: &TensorView, b: &TensorView) -> Self {
+        Gemm {
+            a: a.clone(),
+            b: b.clone(),
+            block_scales: None,
+            tiling: None,
+        }
+    }
+
+    /// Dequantises as it sums, with a scale for each 1x128 block of A, `[.., M, K/128]`, and for
+    /// each 128x128 block of B, `[.., K/128, N/128]`, rounded up.
+    pub fn block_scales(self, a: &TensorView, b: &TensorView) -> Self {
+        Gemm {
+            block_scales: Some([a.clone(), b.clone()]),
+            ..self
+        }
+    }
+
+    /// With a tiling of the caller's choice, for tuning it to a device.
+    pub fn tiled(self, tiling: GemmTiling) -> Self {
+        Gemm {
+            tiling: Some(tiling),
+            ..self
+        }
+    }
+
+    /// Queues the product with its `epilogue`, which names the outputs, and does not wait for it.
+    pub fn launch(&self, client: &Client, epilogue: &EpilogueSpec) -> Result<(), Error> {
+        let (target, lengths) = (Target::of(client)?, epilogue.lengths()?);
+        let problem = self.problem(epilogue, &lengths)?;
+        let tiling = self
+            .tiling
+            .unwrap_or_else(|| GemmTiling::choose(&target, &problem));
+        tiling.check(&problem)?;
+        let GemmTiling {
+            tile: [rows, columns],
+            waves,
+            depth,
+            stages,
+            workgroups,
+        } = tiling;
+        let mut plan = Plan::for_target(target, tiling.tile, waves[0].saturating_mul(waves[1]))?;
+        let pipeline = Pipeline::new(&plan, tiling, [&self.a, &self.b], epilogue.row_format())?;
+
+        let a = plan.input_in_tiles(&self.a, [rows, depth])?;
+        let b = plan.input_in_tiles(&self.b, [depth, columns])?;
+        let scales = match &self.block_scales {
+            Some([a, b]) => Some(BlockScalesLaunch::new(plan.input(a)?, plan.input(b)?)),
+            None => None,
+        };
+        let operands = OperandsLaunch::new(a, b, scales.into());
+        let lds = plan.lds_block(pipeline.staging.bytes().saturating_mul(stages))?;
+        let grid = plan.grid(lengths.iter().copied())?;
+        let epilogue = plan.epilogue(client, epilogue)?;
+        let (tiles, size, addresses) = (grid.tiles(), plan.cube_dim(), plan.address_type());
+        let persistent = workgroups.filter(|&workgroups| workgroups < tiles);
+        let count = persistent.map_or(grid.cube_count(), |workgroups| {
+            CubeCount::new_1d(workgroups as u32)
+        });
+        if tiles > 0 {
+            kernel::gemm::launch(
+                client,
+                count,
+                size,
+                addresses,
+                operands,
+                lds,
+                epilogue,
+                grid,
+                tiles,
+                pipeline,
+                persistent.is_some(),
+            );
+        }
+        Ok(())
+    }
+
+    /// Checks that the operands' lengths give a result of `lengths`.
+    fn problem(&self, epilogue: &EpilogueSpec, lengths: &[usize]) -> Result<Problem, Error> {
+        let Some((batch, &[m, n])) = lengths.split_last_chunk() else {
+            return Err(Error::Lengths {
+                what: "result",
+                found: lengths.to_vec(),
+                expected: [&[1], lengths].concat(),
+            });
+        };
+        let k = self.a.descriptor().lengths().next_back().unwrap_or(1);
+        self.a
+            .check_shared_by("operand A", &[batch, &[m, k]].concat())?;
+        self.b
+            .check_shared_by("operand B", &[batch, &[k, n]].concat())?;
+        if let Some([a, b]) = &self.block_scales {
+            Block::Of(1, SCALE_BLOCK).check_scales(&self.a, a)?;
+            Block::Of(SCALE_BLOCK, SCALE_BLOCK).check_scales(&self.b, b)?;
+        }
+        Ok(Problem {
+            result: [batch.iter().product(), m, n],
+            depth: k,
+            formats: [self.a.format(), self.b.format()],
+            block_scaled: self.block_scales.is_some(),
+            tile_multiple: epilogue.tile_multiple(),
+        })
+    }
+}

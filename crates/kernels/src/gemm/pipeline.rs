@@ -1,0 +1,69 @@
+//! What specialises the main loop, worked out once for each class of problem.
+
+use std::{
+    collections::HashMap,
+    hash::{Hash, Hasher},
+    sync::{LazyLock, Mutex, PoisonError},
+};
+
+use wavetile::{Axis, Error, Format, Plan, Product, Staging, Target, TensorView};
+
+use super::GemmTiling;
+
+/// All that a pipeline depends on.
+type Class = (Target, GemmTiling, [(Format, Axis); 2], Option<Format>);
+
+static KNOWN: LazyLock<Mutex<HashMap<Class, Pipeline>>> = LazyLock::new(Mutex::default);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Pipeline {
+    class: Class,
+    pub staging: Staging,
+    pub stages: usize,
+}
+
+/// Every launch hashes it, and the class is far shorter than what follows from it.
+impl Hash for Pipeline {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.class.hash(state);
+    }
+}
+
+impl Pipeline {
+    /// For `operands` A and B, and an output whose rows are contiguous in `row_format`, if any is.
+    pub fn new(
+        plan: &Plan,
+        tiling: GemmTiling,
+        operands: [&TensorView; 2],
+        row_format: Option<Format>,
+    ) -> Result<Self, Error> {
+        let tiling = GemmTiling {
+            workgroups: None,
+            ..tiling
+        };
+        let class = (
+            *plan.target(),
+            tiling,
+            operands.map(|it| (it.format(), it.runs_along())),
+            row_format,
+        );
+        let known = || KNOWN.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(&pipeline) = known().get(&class) {
+            return Ok(pipeline);
+        }
+        let mut product = Product::new(plan, tiling.waves, operands.map(TensorView::format))?;
+        if let Some(format) = row_format
+            && operands[1].runs_along() == Axis::Rows
+        {
+            product = product.for_direct_store(format)?;
+        }
+        let staging = Staging::new(plan.target(), product, operands, tiling.depth)?;
+        let pipeline = Pipeline {
+            class,
+            staging,
+            stages: tiling.stages,
+        };
+        known().insert(class, pipeline);
+        Ok(pipeline)
+    }
+}

@@ -1,0 +1,128 @@
+//! Chooses a GEMM's tile and pipeline, from a short list for each kind of device.
+
+use wavetile::{Arch, Error, Product, Target};
+
+use super::{Problem, SCALE_BLOCK};
+
+/// How a GEMM is cut up.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct GemmTiling {
+    /// The rows and columns of the result that a workgroup computes at a time.
+    pub tile: [usize; 2],
+    /// The rows and columns of waves that share them.
+    pub waves: [usize; 2],
+    /// The K of one step of the main loop.
+    pub depth: usize,
+    /// The steps that LDS holds: 2 or more.
+    pub stages: usize,
+    /// So many workgroups take tile after tile, and fetch each during the epilogue of the last.
+    /// With `None` there is one for each tile.
+    pub workgroups: Option<usize>,
+}
+
+/// A tile, its waves, the bytes along K in a step, the stages, and the persistent workgroups on
+/// each CU, or 0.
+type Row = ([usize; 2], [usize; 2], usize, usize, usize);
+
+/// All but the last two take `wgmma`.
+const HOPPER: &[Row] = &[
+    ([128, 256], [8, 1], 128, 4, 1),
+    ([128, 128], [8, 1], 128, 3, 2),
+    ([64, 128], [4, 1], 128, 4, 0),
+    ([64, 64], [4, 1], 128, 6, 0),
+    ([32, 32], [2, 2], 256, 6, 0),
+    ([16, 32], [1, 4], 256, 6, 0),
+];
+const HOPPER_FP8: &[Row] = &[
+    ([128, 128], [4, 2], 128, 3, 0),
+    ([64, 128], [2, 2], 128, 4, 0),
+    ([32, 32], [2, 2], 128, 6, 0),
+];
+const WAVE64: &[Row] = &[
+    ([128, 128], [2, 2], 64, 2, 0),
+    ([64, 128], [2, 2], 64, 2, 0),
+    ([64, 64], [2, 2], 128, 2, 0),
+    ([32, 32], [2, 2], 128, 2, 0),
+];
+const WAVE32: &[Row] = &[
+    ([128, 128], [2, 4], 64, 2, 0),
+    ([64, 128], [2, 4], 64, 2, 0),
+    ([64, 64], [2, 2], 64, 2, 0),
+    ([32, 32], [2, 2], 128, 2, 0),
+];
+
+/// Fetching a row or a column of a tile costs about as much as summing this many elements.
+const FETCH_COST: usize = 32;
+/// With a shorter K the epilogue is much of the time, and a second workgroup on the CU hides it.
+const LONG_K: usize = 1024;
+
+impl GemmTiling {
+    /// The one under which the busiest CU has the least to do.
+    pub(super) fn choose(target: &Target, problem: &Problem) -> Self {
+        let instruction = Product::instruction_for(target, problem.formats);
+        let size = instruction.formats[0]
+            .bytes()
+            .max(instruction.formats[1].bytes());
+        let rows = match instruction.arch {
+            Some(Arch::Sm90) if size == 1 => HOPPER_FP8,
+            Some(Arch::Sm90) => {
+                &HOPPER[usize::from(problem.depth < LONG_K && !problem.block_scaled)..]
+            }
+            _ if target.wave_size > 32 => WAVE64,
+            _ => WAVE32,
+        };
+        // The largest tile leaves no registers for a second set of sums, or for operands in f32.
+        let crowded = problem.block_scaled || instruction.arch.is_none();
+        let tiling = |&(tile, waves, bytes, stages, resident): &Row| {
+            let tile = [0, 1].map(|axis| {
+                let least = tile[axis].max(instruction.shape[axis] * waves[axis]);
+                num_integer::lcm(least, problem.tile_multiple[axis])
+            });
+            let fitting = target.lds_limit / bytes / tile[0].saturating_add(tile[1]);
+            let workgroups = target
+                .compute_units
+                .map(|units| units * resident)
+                .filter(|&all| all > 0);
+            GemmTiling {
+                tile,
+                waves,
+                depth: bytes / size,
+                stages: stages.min(fitting).max(2),
+                workgroups,
+            }
+        };
+        let cost = |tiling: &GemmTiling| {
+            let ([batch, m, n], [rows, columns]) = (problem.result, tiling.tile);
+            let tiles = batch
+                .saturating_mul(m.div_ceil(rows))
+                .saturating_mul(n.div_ceil(columns));
+            let each = rows
+                .saturating_add(FETCH_COST)
+                .saturating_mul(columns.saturating_add(FETCH_COST));
+            tiles
+                .div_ceil(target.compute_units.unwrap_or(1).max(1))
+                .saturating_mul(each)
+        };
+        let tilings = rows[usize::from(crowded)..].iter().map(tiling);
+        tilings
+            .min_by_key(cost)
+            .expect("each list has several rows")
+    }
+
+    /// Checks what a plan, a product and a staging do not.
+    pub(super) fn check(self, problem: &Problem) -> Result<(), Error> {
+        let divides = |length| SCALE_BLOCK.is_multiple_of(length);
+        let reason = if self.stages < 2 {
+            "needs at least 2 stages"
+        } else if self.workgroups == Some(0) {
+            "needs at least 1 workgroup"
+        } else if problem.block_scaled && !(divides(self.depth) && divides(self.tile[1])) {
+            "must have a depth and a tile width that divide 128, for block scales"
+        } else {
+            return Ok(());
+        };
+        Err(Error::Distribution {
+            reason: format!("{self:?} {reason}"),
+        })
+    }
+}

@@ -1,0 +1,18 @@
+//! Cases for the GEMM and the epilogue.
+
+mod epilogues;
+mod fragments;
+mod products;
+mod tensor;
+
+use crate::Case;
+
+/// Those that use the matrix instructions, and so differ on every architecture.
+pub(crate) fn instruction_cases() -> Vec<Case> {
+    [products::instruction_cases(), fragments::cases()].concat()
+}
+
+/// The rest.
+pub(crate) fn other_cases() -> Vec<Case> {
+    [products::other_cases(), epilogues::cases()].concat()
+}

@@ -1,0 +1,267 @@
+//! Matrices on the device with their values on the host, and the f64 reference.
+
+use anyhow::{Result, ensure};
+use cubecl::{client::Client, server::Handle};
+use fastrand::Rng;
+use wavetile::{Activation, Format, Overflow, TensorView};
+
+use crate::{reference, windows::strided::Strided};
+
+/// How the last two axes lie in memory, with the elements of padding after each run.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Order {
+    Rows(usize),
+    Columns(usize),
+}
+
+pub(super) const DENSE: Order = Order::Rows(0);
+
+pub(super) struct Tensor {
+    pub view: TensorView,
+    /// As uploaded, in row-major order of the indices.
+    pub values: Vec<f64>,
+    layout: Strided,
+    handle: Handle,
+}
+
+impl Tensor {
+    /// `values` rounded to `format`, among guard bytes. With no values it is all guard bytes.
+    pub fn new(
+        client: &Client,
+        format: Format,
+        lengths: &[usize],
+        order: Order,
+        values: &[f32],
+    ) -> Result<Self> {
+        let mut axes: Vec<_> = (0..lengths.len()).collect();
+        let (Order::Rows(padding) | Order::Columns(padding)) = order;
+        if let Order::Columns(_) = order {
+            axes[lengths.len() - 2..].reverse();
+        }
+        let layout = Strided::nested(format, lengths, &axes, padding).guarded(16, 16);
+        let elements = match format {
+            Format::E8m0 => Vec::new(),
+            _ => reference::encode(values, format, Overflow::Saturate),
+        };
+        let (handle, view) = layout.upload(client, &elements)?;
+        Ok(Tensor {
+            view,
+            values: decode(&elements, format),
+            layout,
+            handle,
+        })
+    }
+
+    pub fn output(
+        client: &Client,
+        format: Format,
+        lengths: &[usize],
+        order: Order,
+    ) -> Result<Self> {
+        Self::new(client, format, lengths, order, &[])
+    }
+
+    /// Seeded by its lengths.
+    pub fn drawn(
+        client: &Client,
+        format: Format,
+        lengths: &[usize],
+        order: Order,
+        draw: fn(&mut Rng) -> f32,
+    ) -> Result<Self> {
+        let mut rng = Rng::with_seed(
+            lengths
+                .iter()
+                .fold(format as u64, |seed, &n| seed * 1009 + n as u64),
+        );
+        let values: Vec<_> = (0..lengths.iter().product())
+            .map(|_| draw(&mut rng))
+            .collect();
+        Self::new(client, format, lengths, order, &values)
+    }
+
+    /// What it holds now. It fails if a guard byte has changed.
+    pub fn read(&self, client: &Client) -> Result<Vec<f64>> {
+        let elements = self.layout.elements(&client.read_one(self.handle.clone())?);
+        self.layout.expect(client, self.handle.clone(), &elements)?;
+        Ok(decode(&elements, self.layout.format))
+    }
+
+    /// Checks that it holds `expected`, exactly.
+    pub fn expect(&self, client: &Client, expected: &[f64]) -> Result<()> {
+        let exact: Vec<_> = expected
+            .iter()
+            .map(|&value| Bounded { value, error: 0.0 })
+            .collect();
+        ensure_within(&self.read(client)?, &exact, |_| 0.0)
+    }
+
+    /// Checks that it holds `expected`, within their errors and one rounding to its format.
+    pub fn expect_near(&self, client: &Client, expected: &[Bounded]) -> Result<()> {
+        ensure_within(&self.read(client)?, expected, |index| {
+            half_step(self.layout.format, expected[index].reach())
+        })
+    }
+}
+
+fn decode(elements: &[u8], format: Format) -> Vec<f64> {
+    match format {
+        Format::E8m0 => elements
+            .iter()
+            .map(|&byte| 2_f64.powi(i32::from(byte) - 127))
+            .collect(),
+        _ => reference::decode(elements, format)
+            .into_iter()
+            .map(f64::from)
+            .collect(),
+    }
+}
+
+/// From -4 to 4, which all seven formats hold.
+pub(super) fn integer(rng: &mut Rng) -> f32 {
+    rng.i8(-4..=4).into()
+}
+
+pub(super) fn signed(rng: &mut Rng) -> f32 {
+    rng.f32() * 2.0 - 1.0
+}
+
+pub(super) fn positive(rng: &mut Rng) -> f32 {
+    rng.f32() + 0.5
+}
+
+/// An f64 result, and how far the device's f32 may be from it.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Bounded {
+    pub value: f64,
+    pub error: f64,
+}
+
+const EPSILON: f64 = f32::EPSILON as f64;
+
+impl Bounded {
+    /// A sum of these terms, each addition of which may be cut off and not rounded.
+    pub fn sum(terms: impl IntoIterator<Item = f64>) -> Self {
+        let (count, value, size) = terms
+            .into_iter()
+            .fold((0.0, 0.0, 0.0), |(n, sum, size), term: f64| {
+                (n + 1.0, sum + term, size + term.abs())
+            });
+        Bounded {
+            value,
+            error: (count + 4.0) * EPSILON * size,
+        }
+    }
+
+    pub fn plus(self, term: f64) -> Self {
+        let sum = Self::sum([self.value, term]);
+        Bounded {
+            error: sum.error + self.error,
+            ..sum
+        }
+    }
+
+    /// No activation has a slope above 1.13. With `coarse`, GELU may take the hardware's tanh.
+    pub fn activated(self, activation: Activation, coarse: bool) -> Self {
+        let z = self.value;
+        let (value, error) = match activation {
+            Activation::None => (z, 0.0),
+            Activation::Relu => (z.max(0.0), 0.0),
+            Activation::Silu => (z / (1.0 + (-z).exp()), 2_f64.powi(-18)),
+            Activation::GeluErf => (
+                z / 2.0 * (1.0 + libm::erf(z / 2_f64.sqrt())),
+                2_f64.powi(-18),
+            ),
+            Activation::GeluTanh => {
+                let argument = (2.0 / std::f64::consts::PI).sqrt() * (z + 0.044715 * z.powi(3));
+                (
+                    z / 2.0 * (1.0 + argument.tanh()),
+                    2_f64.powi(if coarse { -12 } else { -18 }),
+                )
+            }
+        };
+        Bounded {
+            value,
+            error: 1.13 * self.error + error * z.abs(),
+        }
+    }
+
+    pub fn reach(self) -> f64 {
+        self.value.abs() + self.error
+    }
+}
+
+/// The most that rounding a value of `magnitude` to `format` moves it.
+pub(super) fn half_step(format: Format, magnitude: f64) -> f64 {
+    let least_normal = 2_f64.powi(1 - format.bias() as i32);
+    magnitude.max(least_normal) / f64::from(2 << format.mantissa_bits())
+}
+
+pub(super) fn ensure_within(
+    found: &[f64],
+    expected: &[Bounded],
+    more: impl Fn(usize) -> f64,
+) -> Result<()> {
+    ensure!(
+        found.len() == expected.len(),
+        "{} elements, not {}",
+        found.len(),
+        expected.len()
+    );
+    for (index, (found, Bounded { value, error })) in found.iter().zip(expected).enumerate() {
+        let error = error + more(index);
+        ensure!(
+            (found - value).abs() <= error,
+            "element {index} is {found}, not {value} within {error}"
+        );
+    }
+    Ok(())
+}
+
+/// The product of row-major batches of M x K and K x N matrices. The shorter batch repeats.
+pub(super) fn product(a: &[f64], b: &[f64], batch: usize, [m, n, k]: [usize; 3]) -> Vec<Bounded> {
+    let element = |index: usize| {
+        let (matrix, row, column) = (index / (m * n), index / n % m, index % n);
+        Bounded::sum((0..k).map(|i| {
+            a[((matrix * m + row) * k + i) % a.len()] * b[((matrix * k + i) * n + column) % b.len()]
+        }))
+    };
+    (0..batch * m * n).map(element).collect()
+}
+
+/// Checks fp8 `elements` and the default recipe's `scales` of their 1x128 blocks.
+pub(super) fn expect_quantized(
+    client: &Client,
+    elements: &Tensor,
+    scales: &Tensor,
+    expected: &[Bounded],
+) -> Result<()> {
+    let (format, columns) = (elements.layout.format, elements.layout.lengths[1]);
+    let scale = |block: &[Bounded]| {
+        let most = |of: fn(&Bounded) -> f64| {
+            block.iter().map(of).fold(0.0, f64::max) / f64::from(format.largest())
+        };
+        Bounded {
+            value: most(|d| d.value.abs().max(1e-10)),
+            error: most(|d| d.error),
+        }
+    };
+    let blocks: Vec<_> = expected
+        .chunks(columns)
+        .flat_map(|row| row.chunks(128))
+        .map(scale)
+        .collect();
+    scales.expect_near(client, &blocks)?;
+    let scales = scales.read(client)?;
+    let scale =
+        |index: usize| scales[index / columns * columns.div_ceil(128) + index % columns / 128];
+    let found: Vec<_> = elements
+        .read(client)?
+        .iter()
+        .enumerate()
+        .map(|(index, q)| q * scale(index))
+        .collect();
+    ensure_within(&found, expected, |index| {
+        half_step(format, expected[index].reach() / scale(index)) * scale(index)
+    })
+}

@@ -1,0 +1,85 @@
+//! The GEMM runs on the matrix cores, and moves 16 bytes at a time.
+
+use anyhow::{Result, ensure};
+use wavetile::{
+    Activation,
+    Arch::{self, Gfx90a, Gfx942, Gfx950, Gfx1100, Gfx1201, Gfx1250},
+    Axis, EpilogueSpec,
+    Format::{Bf16, E4m3, F16, F32},
+    Output,
+    quant::{Block, Recipe, Scheme},
+};
+use wavetile_inspect::compile::{Disassembly, placeholder};
+use wavetile_kernels::Gemm;
+
+use crate::Kernel;
+
+const SIDE: usize = 4096;
+const BLOCKS: usize = SIDE / 128;
+
+pub fn kernels() -> [Kernel; 3] {
+    let fused = Kernel::new("gemm_bf16_with_bias_gelu_and_fp8_blocks", |client| {
+        let [a, b, d] = [Bf16, Bf16, E4m3].map(|format| placeholder(client, format, &[SIDE; 2]));
+        let (scales, scheme) = (
+            placeholder(client, F32, &[SIDE, BLOCKS])?,
+            Scheme::new(E4m3, Block::ROW_128, Recipe::DEFAULT)?,
+        );
+        let epilogue = EpilogueSpec::new(Output::quantized(&d?, &scales, scheme))
+            .bias(Axis::Columns, &placeholder(client, Bf16, &[SIDE])?)
+            .activation(Activation::GeluTanh);
+        Ok(Gemm::new(&a?, &b?.transpose()?).launch(client, &epilogue)?)
+    });
+    let transposed =
+        Kernel::new("gemm_f16_with_k_across_the_rows", |client| {
+            let [a, b, d] = [F16; 3].map(|format| placeholder(client, format, &[SIDE; 2]));
+            Ok(Gemm::new(&a?.transpose()?, &b?)
+                .launch(client, &EpilogueSpec::new(Output::new(&d?)))?)
+        });
+    let scaled = Kernel::new("gemm_e4m3_with_block_scales", |client| {
+        let [a, b, d] = [E4m3, E4m3, Bf16].map(|format| placeholder(client, format, &[SIDE; 2]));
+        let [a_scales, b_scales] =
+            [SIDE, BLOCKS].map(|rows| placeholder(client, F32, &[rows, BLOCKS]));
+        let gemm = Gemm::new(&a?, &b?.transpose()?).block_scales(&a_scales?, &b_scales?);
+        Ok(gemm.launch(client, &EpilogueSpec::new(Output::new(&d?)))?)
+    });
+    [
+        fused.expecting(|arch, code| {
+            ensure!(
+                code.global_stores()
+                    .iter()
+                    .all(|bytes| [4, 16].contains(bytes)),
+                "a store is narrow"
+            );
+            multiplies_by(arch, code, "bf16")
+        }),
+        transposed.expecting(|arch, code| {
+            let widths = [code.global_loads(), code.global_stores()].concat();
+            ensure!(
+                widths.iter().all(|&bytes| bytes == 16),
+                "it moves {widths:?} bytes"
+            );
+            multiplies_by(arch, code, "f16")
+        }),
+        // The others have no OCP fp8, and widen it.
+        scaled.expecting(|arch, code| match arch {
+            Gfx950 | Gfx1201 | Gfx1250 => multiplies_by(arch, code, "fp8_fp8"),
+            _ => multiplies_by(arch, code, "bf16"),
+        }),
+    ]
+}
+
+fn multiplies_by(arch: Arch, code: &Disassembly, operands: &str) -> Result<()> {
+    let depth = match (arch, operands) {
+        (Gfx1250, "fp8_fp8") => 64,
+        (Gfx950 | Gfx1250, _) => 32,
+        _ => 16,
+    };
+    let name = match arch {
+        Gfx90a => format!("v_mfma_f32_16x16x{depth}{operands}"),
+        Gfx942 | Gfx950 => format!("v_mfma_f32_16x16x{depth}_{operands}"),
+        Gfx1100 | Gfx1201 | Gfx1250 => format!("v_wmma_f32_16x16x{depth}_{operands}"),
+        _ => anyhow::bail!("{arch} is not AMD's"),
+    };
+    ensure!(code.count(&name) > 0, "{name} is missing");
+    Ok(())
+}
