@@ -2,6 +2,7 @@
 //! is all that a GPU machine needs.
 
 mod convert;
+mod gemm;
 mod host;
 mod report;
 mod sweep;
@@ -54,6 +55,17 @@ enum Command {
         #[arg(long)]
         tune: bool,
     },
+    /// The GEMM, with and without its epilogue.
+    Gemm {
+        /// Draws shapes and layouts that nothing was tuned for, instead of the usual ones.
+        #[arg(long)]
+        seed: Option<u64>,
+        #[arg(long, default_value_t = 15, requires = "seed")]
+        cases: usize,
+        /// Also times other tilings.
+        #[arg(long)]
+        tune: bool,
+    },
     /// The host's share: time per call, and the first call.
     Host,
     /// Ranks a results file against its peers and its copies.
@@ -80,6 +92,14 @@ fn main() -> Result<ExitCode> {
         Command::Convert { tune } => convert::run(&bench()?, tune),
         Command::Windows => windows::run(&bench()?),
         Command::Sweep { seed, cases, tune } => sweep::run(&bench()?, seed, cases, tune),
+        Command::Gemm {
+            seed: None, tune, ..
+        } => gemm::run(&bench()?, tune),
+        Command::Gemm {
+            seed: Some(seed),
+            cases,
+            tune,
+        } => gemm::sweep(&bench()?, seed, cases, tune),
         Command::Host => host::run(&bench()?),
         Command::Report { file, svg } => report::run(&file, &options, svg.as_deref()),
     }?;
