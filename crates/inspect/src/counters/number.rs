@@ -28,7 +28,7 @@ enum Reading {
     Rounded,
 }
 
-fn read_with_decimal_mark(mantissa: &str, exponent: usize, mark: char) -> Option<Reading> {
+fn read_with_decimal_mark(mantissa: &str, exponent: isize, mark: char) -> Option<Reading> {
     let (whole, fraction) = mantissa.split_once(mark).unwrap_or((mantissa, ""));
     let groups: Vec<_> = whole
         .split(['.', ',', ' ', '\'', '\u{a0}', '\u{202f}'])
@@ -39,16 +39,17 @@ fn read_with_decimal_mark(mantissa: &str, exponent: usize, mark: char) -> Option
             && !groups[0].starts_with('0')
             && groups[1..].iter().all(|group| group.len() == 3));
     let whole = groups.concat();
-    let digits = || whole.bytes().chain(fraction.bytes());
-    if !grouped || whole.is_empty() || !digits().all(|digit| digit.is_ascii_digit()) {
+    let digits = format!("{whole}{fraction}");
+    if !grouped || whole.is_empty() || !digits.bytes().all(|digit| digit.is_ascii_digit()) {
         return None;
     }
-    if digits().all(|digit| digit == b'0') {
+    if digits.bytes().all(|digit| digit == b'0') {
         return Some(Reading::Exact(0));
     }
-    let Some((shifted, rest)) = fraction.split_at_checked(exponent) else {
+    let point = whole.len().checked_add_signed(exponent)?;
+    let Some((count, rest)) = digits.split_at_checked(point) else {
         return Some(Reading::Rounded);
     };
-    let count = format!("{whole}{shifted}").parse().ok()?;
+    let count = count.parse().ok()?;
     (rest.bytes().all(|digit| digit == b'0')).then_some(Reading::Exact(count))
 }

@@ -124,12 +124,22 @@ fn a_spreadsheets_copy_gives_the_same_report() {
 }
 
 #[test]
+fn a_count_may_have_any_exponent_that_keeps_its_digits() {
+    for (value, count) in [("0E-06", 0.), ("1.6384E+4", 16384.), ("250e-1", 25.)] {
+        let rows = [(1, CONFLICTS, value), (1, "SQ_INSTS_LDS", "1")];
+        let kernel = &read(&csv(&rows)).unwrap().kernels[0];
+        assert_eq!(kernel.conflicts_per_instruction, Some(count), "{value}");
+    }
+}
+
+#[test]
 fn a_count_that_is_rounded_ambiguous_or_no_count_is_named_with_its_line() {
     for (value, cause) in [
         ("1.23E+11", "lost its last digits"),
         ("16,000", "could be 16 or 16000"),
         ("-4", "not a whole number"),
         ("2.5", "not a whole number"),
+        ("25e-1", "not a whole number"),
         ("NaN", "not a whole number"),
         ("", "is empty"),
     ] {
