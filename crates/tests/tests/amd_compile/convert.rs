@@ -1,7 +1,8 @@
-//! The convert kernels move 16 bytes at a time.
+//! The convert kernels move 16 bytes at a time, and use a chip's convert where it has one.
 
 use anyhow::{Result, ensure};
 use wavetile::{
+    Arch::{self, Gfx942, Gfx950, Gfx1201, Gfx1250},
     Format::{self, Bf16, E4m3, E4m3Fnuz, E5m2, E5m2Fnuz, F16, F32},
     Overflow,
 };
@@ -41,7 +42,10 @@ fn kernel(from: Format, to: Format, transposed: bool) -> Kernel {
             Overflow::Saturate,
         )?)
     })
-    .expecting(move |_, code| accesses_are_wide(code, from, to))
+    .expecting(move |arch, code| {
+        accesses_are_wide(code, from, to)?;
+        converts_are_the_chips(arch, code, from, to)
+    })
 }
 
 /// The wider format moves 16 bytes a lane, and the narrower at least as many elements.
@@ -53,6 +57,36 @@ fn accesses_are_wide(code: &Disassembly, from: Format, to: Format) -> Result<()>
             narrowest >= Some(&least),
             "{format} moves in {widths:?} bytes, not {least}"
         );
+    }
+    Ok(())
+}
+
+fn converts_are_the_chips(arch: Arch, code: &Disassembly, from: Format, to: Format) -> Result<()> {
+    let has_fp8 = matches!(arch, Gfx942 | Gfx950 | Gfx1201 | Gfx1250) && from != to;
+    let fp8 = |format, [e4m3, e5m2]: [&'static str; 2]| match format {
+        E4m3 | E4m3Fnuz if has_fp8 => Some(e4m3),
+        E5m2 | E5m2Fnuz if has_fp8 => Some(e5m2),
+        _ => None,
+    };
+    let encodes = ["v_cvt_pk_fp8_f32", "v_cvt_pk_bf8_f32"];
+    let decodes = ["v_cvt_pk_f32_fp8", "v_cvt_pk_f32_bf8"];
+    for (format, instructions) in [(to, encodes), (from, decodes)] {
+        // The other family may take the instruction with a correction, or go without.
+        let is_own = matches!(format, E4m3Fnuz | E5m2Fnuz) == (arch == Gfx942);
+        for instruction in instructions {
+            let fits = fp8(format, instructions) == Some(instruction);
+            let count = code.count(instruction);
+            ensure!(
+                count == 0 || fits,
+                "{count} of {instruction} have no place here"
+            );
+            ensure!(count > 0 || !(fits && is_own), "{instruction} is missing");
+        }
+    }
+    if (from, to) == (F32, Bf16) {
+        let count = code.count("v_cvt_pk_bf16_f32");
+        let expected = matches!(arch, Gfx950);
+        ensure!((count > 0) == expected, "{count} of v_cvt_pk_bf16_f32");
     }
     Ok(())
 }
