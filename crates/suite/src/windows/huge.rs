@@ -18,7 +18,9 @@ pub(super) fn cases() -> Vec<Case> {
 
 fn needs_a_gpu(client: &Client) -> Result<Option<Outcome>> {
     let emulated = Target::of(client)?.runtime == RuntimeKind::Emulator;
-    Ok(emulated.then(|| Outcome::Skipped("it needs gigabytes of device memory".into())))
+    // CubeCL gives one buffer a quarter of the memory, which on a 16 GiB card is too little.
+    let lacks_room = emulated || client.properties().memory.max_page_size < 4_300_800_000;
+    Ok(lacks_room.then(|| Outcome::Skipped("it needs a GPU with buffers of 4.3 GB".into())))
 }
 
 /// Bytes that tell their position, with a period that is prime.
