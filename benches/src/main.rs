@@ -4,6 +4,7 @@
 mod convert;
 mod gemm;
 mod host;
+mod instructions;
 mod report;
 mod sweep;
 mod timing;
@@ -68,6 +69,8 @@ enum Command {
     },
     /// The host's share: time per call, and the first call.
     Host,
+    /// Counts the vector ALU instructions of kernels for AMD's targets. It needs no GPU.
+    Instructions,
     /// Ranks a results file against its peers and its copies.
     Report {
         file: PathBuf,
@@ -101,6 +104,7 @@ fn main() -> Result<ExitCode> {
             tune,
         } => gemm::sweep(&bench()?, seed, cases, tune),
         Command::Host => host::run(&bench()?),
+        Command::Instructions => instructions::run(&options),
         Command::Report { file, svg } => report::run(&file, &options, svg.as_deref()),
     }?;
     Ok(ExitCode::SUCCESS)

@@ -1,6 +1,6 @@
 //! The instructions of a code object, as `llvm-objdump` reads them.
 
-use std::{fmt, io::Write, process::Command};
+use std::{collections::HashSet, fmt, io::Write, ops::RangeInclusive, process::Command};
 
 use super::rocm;
 use crate::Error;
@@ -42,6 +42,39 @@ impl Disassembly {
         self.count("v_")
     }
 
+    /// How many vector ALU instructions lead to the address of a load or a store whose name
+    /// starts with one of `prefixes`, such as `ds_`. It follows registers back through the text,
+    /// and so misses a step that a loop takes after its last access.
+    pub fn addressing(&self, prefixes: &[&str]) -> usize {
+        let mut wanted = HashSet::new();
+        let mut count = 0;
+        for line in self.lines.iter().rev() {
+            let mut read = Vec::new();
+            let mut leads_there = false;
+            for instruction in line.split(" :: ") {
+                let (name, operands) = instruction.split_once(' ').unwrap_or((instruction, ""));
+                let mut operands = operands.split(", ").map(vector_registers);
+                let stores = name.contains("_store") || name.contains("_write");
+                let written = if stores {
+                    None
+                } else {
+                    operands.next().flatten()
+                };
+                let before = wanted.len();
+                wanted.retain(|register| !written.as_ref().is_some_and(|it| it.contains(register)));
+                if prefixes.iter().any(|prefix| name.starts_with(prefix)) {
+                    read.extend(operands.next().flatten());
+                } else if name.starts_with("v_") && wanted.len() < before {
+                    leads_there = true;
+                    read.extend(operands.flatten());
+                }
+            }
+            wanted.extend(read.into_iter().flatten());
+            count += usize::from(leads_there);
+        }
+        count
+    }
+
     /// The bytes per lane of each load from global memory.
     pub fn global_loads(&self) -> Vec<usize> {
         self.widths(&["global_load_", "buffer_load_", "flat_load_"])
@@ -68,8 +101,46 @@ impl Disassembly {
     }
 }
 
+/// The registers of an operand such as `v3`, `v[4:7]` or `v2 offset:16`.
+fn vector_registers(operand: &str) -> Option<RangeInclusive<usize>> {
+    let numbers = operand
+        .split(' ')
+        .next()?
+        .strip_prefix('v')?
+        .trim_matches(['[', ']']);
+    let (first, last) = numbers.split_once(':').unwrap_or((numbers, numbers));
+    Some(first.parse().ok()?..=last.parse().ok()?)
+}
+
 impl fmt::Display for Disassembly {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.lines.iter().try_for_each(|line| writeln!(f, "{line}"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Disassembly;
+
+    #[test]
+    fn only_what_leads_to_an_address_counts_as_addressing() {
+        let lines = [
+            "v_dual_lshrrev_b32 v1, 5, v0 :: v_dual_and_b32 v0, 31, v0", // both
+            "v_mov_b32_e32 v2, 7",                                       // overwritten
+            "v_lshl_add_u64 v[2:3], v[0:1], 4, s[4:5]",                  // global
+            "global_load_b128 v[4:7], v[2:3], off",
+            "v_add_f32_e32 v4, 1.0, v4",       // data
+            "v_mul_u32_u24_e32 v2, 0x210, v1", // LDS
+            "ds_store_b128 v2, v[4:7] offset:16",
+            "v_add_nc_u32_e32 v8, 4, v2", // LDS
+            "ds_load_b32 v8, v8 offset:528",
+            "s_endpgm",
+        ];
+        let code = Disassembly {
+            lines: lines.map(String::from).into(),
+        };
+        let counts =
+            [&["ds_"][..], &["global_"], &["ds_", "global_"]].map(|it| code.addressing(it));
+        assert_eq!((counts, code.vector_alu()), ([3, 2, 4], 6));
     }
 }

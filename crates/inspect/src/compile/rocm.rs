@@ -26,7 +26,7 @@ fn missing(what: &str) -> Error {
     Error::MissingTool(what.to_owned())
 }
 
-/// A file of ROCm, by the places that its releases give it.
+/// A file or folder of ROCm, by the places that its releases give it.
 pub(super) fn file(folders: &[&str], name: &str) -> Result<PathBuf, Error> {
     let roots = roots();
     let folders = roots
@@ -34,7 +34,7 @@ pub(super) fn file(folders: &[&str], name: &str) -> Result<PathBuf, Error> {
         .flat_map(|root| folders.iter().map(|f| root.join(f)));
     let found = folders
         .map(|folder| folder.join(name))
-        .find(|path| path.is_file());
+        .find(|path| path.exists());
     found.ok_or_else(|| missing(&format!("ROCm's {name}")))
 }
 

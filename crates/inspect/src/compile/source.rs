@@ -9,7 +9,7 @@ use cubecl_cpp::{
 };
 use wavetile::{Arch, Target};
 
-use super::Launch;
+use super::{Launch, rocm};
 use crate::Error;
 
 /// What a launch of a compiled kernel needs.
@@ -89,6 +89,9 @@ impl Source {
             "-O3".into(),
             format!("--offload-arch={arch}"),
         ];
+        // Only a kernel that names `bf16` includes a header.
+        let headers = rocm::file(&["include"], "hip").ok();
+        options.extend(headers.map(|hip| format!("-I{}", hip.with_file_name("").display())));
         if wave_size == 64 {
             options.push("-mwavefrontsize64".into());
         }
