@@ -1,7 +1,7 @@
 """Checks the output of `wavetile convert` against ml_dtypes, byte for byte and NaN by class.
 
-    pip install ml_dtypes numpy
-    python oracles/check_checkpoint.py IN OUT --to e4m3 [--transpose] [--no-saturate]
+pip install ml_dtypes numpy
+python oracles/check_checkpoint.py IN OUT --to e4m3 [--transpose] [--no-saturate]
 """
 
 import argparse
