@@ -13,3 +13,9 @@ mod gemm {}
 
 #[doc = include_str!("../../../docs/tutorial.md")]
 mod tutorial {}
+
+#[doc = include_str!("../../../docs/occupancy.md")]
+mod occupancy {}
+
+#[doc = include_str!("../../../docs/targets.md")]
+mod targets {}
