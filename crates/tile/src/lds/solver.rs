@@ -13,7 +13,10 @@ use super::{
     linear::{Demand, best_swizzle},
     model::Sweep,
 };
-use crate::{Axis, Descriptor, Distribution, Error, Extent, Format, Target, WIDEST_ACCESS};
+use crate::{
+    Axis, Descriptor, Distribution, Error, Extent, Format, Target, WIDEST_ACCESS,
+    distribution::Runs,
+};
 
 /// The most groups of lanes of one access that a candidate is tried on. This bounds the time.
 const SAMPLE: usize = 128;
@@ -40,7 +43,7 @@ impl Banks {
     /// [terms](Swizzle::terms). Vectors stay whole and aligned. The result is cached.
     ///
     /// The tile is the smallest that every access covers in whole steps. It is row-major, unless
-    /// column-major makes one access wider and none narrower.
+    /// column-major makes one access wider and none narrower, and costs no more.
     pub fn solve(self, format: Format, accesses: &[LdsAccess]) -> Result<LdsLayout, Error> {
         let known = |solved: &Solutions| {
             let mut layouts = solved.get(accesses)?.iter();
@@ -50,7 +53,7 @@ impl Banks {
         if let Some(layout) = known(&SOLVED.read().unwrap_or_else(PoisonError::into_inner)) {
             return Ok(layout);
         }
-        let layout = Problem::new(self, format, accesses, 1)?.solve()?;
+        let layout = self.in_better_order(format, accesses, 1, Problem::solve)?;
         let mut solved = SOLVED.write().unwrap_or_else(PoisonError::into_inner);
         solved
             .entry(accesses.into())
@@ -62,11 +65,48 @@ impl Banks {
     /// The best layout for `accesses` that pads each row by one vector or more, with no swizzle:
     /// the usual remedy, to compare [`Banks::solve`] with.
     pub fn best_padded(self, format: Format, accesses: &[LdsAccess]) -> Result<LdsLayout, Error> {
-        let problem = Problem::new(self, format, accesses, SAMPLE)?;
-        let cost = |&pitch: &usize| problem.excess(pitch, &[], usize::MAX);
-        let pitch = problem.pitches().skip(1).min_by_key(cost);
-        problem.layout(pitch.unwrap_or(problem.line), Swizzle::NONE)
+        self.in_better_order(format, accesses, SAMPLE, |problem| {
+            let cost = |&pitch: &usize| problem.excess(pitch, &[], usize::MAX);
+            let pitch = problem.pitches().skip(1).min_by_key(cost);
+            problem.layout(pitch.unwrap_or(problem.line), Swizzle::NONE)
+        })
     }
+
+    /// What `choose` makes of the tile in row-major order, or in column-major if that is better.
+    fn in_better_order(
+        self,
+        format: Format,
+        accesses: &[LdsAccess],
+        linear_sample: usize,
+        choose: impl Fn(&Problem) -> Result<LdsLayout, Error>,
+    ) -> Result<LdsLayout, Error> {
+        let along = |axis| {
+            let problem = Problem::new(self, format, accesses, axis, linear_sample)?;
+            let layout = choose(&problem)?;
+            Ok::<_, Error>((problem.cost(&layout), layout))
+        };
+        let (cost, row_major) = along(Axis::Columns)?;
+        let [down, across] = Axis::BOTH.map(|axis| {
+            let width = |access| runs(access, format, axis).1;
+            accesses.iter().map(width).collect::<Vec<_>>()
+        });
+        if down == across || down.iter().zip(&across).any(|(down, across)| down < across) {
+            return Ok(row_major);
+        }
+        let (other_cost, column_major) = along(Axis::Rows)?;
+        Ok(if other_cost <= cost {
+            column_major
+        } else {
+            row_major
+        })
+    }
+}
+
+/// The runs of an access where lines lie along `axis`, and the bytes that it moves at a time.
+fn runs(access: &LdsAccess, format: Format, axis: Axis) -> (Runs, usize) {
+    let runs = access.distribution().longest_runs(|along| along == axis);
+    let width = access.widest(&runs, format.bytes(), WIDEST_ACCESS);
+    (runs, width)
 }
 
 /// A tile as lines of neighbours in memory, with the passes over it.
@@ -105,6 +145,7 @@ impl Problem {
         banks: Banks,
         format: Format,
         accesses: &[LdsAccess],
+        axis: Axis,
         linear_sample: usize,
     ) -> Result<Self, Error> {
         let size = format.bytes();
@@ -122,16 +163,8 @@ impl Problem {
         };
         first.check_covers(shape, bytes, name)?;
 
-        let runs = |access: &LdsAccess, axis| access.distribution().longest_runs(|a| a == axis);
-        let [down, across] = Axis::BOTH.map(|axis| {
-            let widest = |one: &LdsAccess| one.widest(&runs(one, axis), size, WIDEST_ACCESS);
-            accesses.iter().map(widest).collect::<Vec<_>>()
-        });
-        let (axis, widths) = match down != across && down.iter().zip(&across).all(|(d, a)| d >= a) {
-            true => (Axis::Rows, down),
-            false => (Axis::Columns, across),
-        };
-        let vector = widths.iter().fold(size, |widest, &one| one.max(widest));
+        let runs: Vec<_> = accesses.iter().map(|one| runs(one, format, axis)).collect();
+        let vector = runs.iter().fold(size, |widest, one| one.1.max(widest));
         let mut this = Problem {
             format,
             shape,
@@ -146,8 +179,8 @@ impl Problem {
         } else {
             SAMPLE
         };
-        for (access, width) in accesses.iter().zip(widths) {
-            let sweep = Sweep::new(access, shape, &runs(access, axis), width / size);
+        for (access, (runs, width)) in accesses.iter().zip(runs) {
+            let sweep = Sweep::new(access, shape, &runs, width / size);
             let rule = banks.rule(access.direction(), width);
             this.passes.push(this.pass(rule, &sweep, width, sample));
         }
@@ -304,6 +337,22 @@ impl Problem {
             }
         }
         Some(excess)
+    }
+
+    /// The cycles of one of its layouts, those of them that conflicts cause, and its bytes.
+    fn cost(&self, layout: &LdsLayout) -> [usize; 3] {
+        let stride = layout.descriptor().stride(self.axis.other().index());
+        let pitch = stride.map_or(self.line, |stride| stride * self.format.bytes());
+        let excess = self.excess(pitch, &layout.swizzle().terms(), usize::MAX);
+        let excess = excess.expect("nothing is past this limit");
+        let mut cost = [excess, excess, layout.bytes()];
+        for pass in &self.passes {
+            for group in &pass.sample {
+                cost[0] += group.least_ways * pass.weight;
+                cost[1] += (group.least_ways - 1) * pass.weight;
+            }
+        }
+        cost
     }
 
     fn layout(&self, pitch: usize, swizzle: Swizzle) -> Result<LdsLayout, Error> {

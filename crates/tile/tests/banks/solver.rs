@@ -158,6 +158,18 @@ fn a_gemm_operand_suits_every_step_of_two_readers_whichever_way_it_lies() {
     }
 }
 
+#[test]
+fn wider_stores_down_the_columns_are_not_bought_with_conflicts() {
+    let writer = Accumulator::Mfma32x32.block([4, 1], [3, 1]).unwrap();
+    let reader = Distribution::cshuffle(writer.workgroup(), [384, 32], Format::F32).unwrap();
+    let accesses = [LdsAccess::store(writer), LdsAccess::load(reader)];
+    let solved = Banks::of(Arch::Gfx942)
+        .solve(Format::F32, &accesses)
+        .unwrap();
+    assert_eq!(Ok(solved), LdsLayout::plain(Format::F32, [384, 32]));
+    assert_conflict_free(Arch::Gfx942, &solved, &accesses);
+}
+
 /// Deals the 11 bits of a 32 x 64 tile out in `order`, after `vector` bits that stay together.
 fn dealt(order: &[usize], vector: usize, wave_size: usize) -> Distribution {
     let bits = (0..vector).chain(order.iter().copied().filter(|&bit| bit >= vector));
