@@ -6,6 +6,7 @@ mod device;
 mod gemm;
 mod instructions;
 pub mod reference;
+pub mod shuffle;
 mod windows;
 
 pub use case::{Case, Outcome};
@@ -17,6 +18,7 @@ pub fn cases() -> Vec<Case> {
     cases.extend(conversion::portable_cases());
     cases.extend(windows::cases());
     cases.extend(gemm::other_cases());
+    cases.extend(shuffle::cases());
     cases
 }
 

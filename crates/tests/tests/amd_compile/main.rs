@@ -8,6 +8,7 @@ mod convert;
 mod every_instruction;
 mod gemm;
 mod instructions;
+mod shuffle;
 
 use std::{process::ExitCode, sync::Arc};
 
@@ -22,6 +23,7 @@ fn kernels() -> Vec<Kernel> {
     kernels.extend(convert::kernels());
     kernels.push(instructions::kernel());
     kernels.extend(gemm::kernels());
+    kernels.extend(shuffle::kernels());
     kernels
 }
 
