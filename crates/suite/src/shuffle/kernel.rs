@@ -17,7 +17,7 @@ pub const TURN_BYTES: usize = 128;
 const BANK_PERIOD: usize = 256;
 
 /// Where the index arithmetic ends up. A kernel's cost lies between the two.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Offsets {
     /// The tile moves within a block of LDS, as a GEMM's stages do. The compiler may work out each
     /// lane's place within the tile before the loop.

@@ -1,10 +1,14 @@
 //! The LDS microbenchmarks keep all of their accesses, inside their loops.
+//!
+//! All of them are compiled for gfx942 and gfx950 in the solved layout, and a few for every target
+//! in CK's layout too. With `WAVETILE_EXHAUSTIVE` set, all are for every target in both layouts,
+//! with their offsets hoisted and recomputed.
 
 use std::collections::HashSet;
 
 use anyhow::{Result, ensure};
 use cubecl::client::Client;
-use wavetile::Target;
+use wavetile::{Arch, Target};
 use wavetile_inspect::compile::Disassembly;
 use wavetile_suite::shuffle::{Choice, Loops, Offsets, Shuffle, TURN_BYTES};
 
@@ -17,10 +21,16 @@ pub fn kernels() -> [Kernel; 1] {
 /// Launches each distinct kernel among the target's microbenchmarks.
 fn launch(client: &Client) -> Result<()> {
     let (target, mut seen) = (Target::of(client)?, HashSet::new());
+    let exhaustive = std::env::var_os("WAVETILE_EXHAUSTIVE").is_some();
+    let in_full = matches!(target.arch, Some(Arch::Gfx942 | Arch::Gfx950));
     for shuffle in Shuffle::microbenchmarks(&target)? {
         for choice in [Choice::Ck, Choice::Solved] {
-            if seen.insert((shuffle.writer, shuffle.layout(&target, choice, 1)?)) {
-                Loops::new(client, &shuffle, choice, Offsets::Hoisted, 1)?.launch([1, 1])?;
+            let layout = shuffle.layout(&target, choice, 1)?;
+            let usual = shuffle.name.ends_with("2x2_fp8") || (in_full && choice == Choice::Solved);
+            for (offsets, wanted) in [(Offsets::Hoisted, usual), (Offsets::Recomputed, false)] {
+                if (wanted || exhaustive) && seen.insert((shuffle.writer, layout, offsets)) {
+                    Loops::new(client, &shuffle, choice, offsets, 1)?.launch([1, 1])?;
+                }
             }
         }
     }
