@@ -5,7 +5,9 @@ mod convert;
 mod gemm;
 mod host;
 mod instructions;
+mod lds;
 mod report;
+mod solver;
 mod sweep;
 mod timing;
 mod windows;
@@ -67,6 +69,10 @@ enum Command {
         #[arg(long)]
         tune: bool,
     },
+    /// CK Tile's CShuffle microbenchmarks: LDS stores and loads in its layout and in ours.
+    Lds(lds::Arguments),
+    /// The time that the LDS layout solver takes on the host.
+    Solver,
     /// The host's share: time per call, and the first call.
     Host,
     /// Counts the vector ALU instructions of kernels for AMD's targets. It needs no GPU.
@@ -103,6 +109,8 @@ fn main() -> Result<ExitCode> {
             cases,
             tune,
         } => gemm::sweep(&bench()?, seed, cases, tune),
+        Command::Lds(arguments) => lds::run(&bench()?, &arguments),
+        Command::Solver => solver::run(),
         Command::Host => host::run(&bench()?),
         Command::Instructions => instructions::run(&options),
         Command::Report { file, svg } => report::run(&file, &options, svg.as_deref()),

@@ -106,9 +106,7 @@ impl Bench {
             return self.seconds(1, || launch(0)).map(|seconds| seconds * 1e6);
         }
         self.seconds(1, || launch(0))?;
-        // The program's own file is the lock that its processes share.
-        let turn = File::open(std::env::current_exe()?)?;
-        turn.lock()?;
+        let _turn = self.take_turn()?;
         client.graph_prepare()?;
         launches()?;
         client.start_capture()?;
@@ -121,6 +119,14 @@ impl Bench {
         let replays = (SAMPLE.as_secs_f64() / self.seconds(1, replay)?).ceil() as usize;
         let samples = (0..SAMPLES).map(|_| self.seconds(replays, replay));
         Ok(median(samples.collect::<Result<_>>()?) * 1e6 / LAUNCHES_IN_GRAPH as f64)
+    }
+
+    /// Keeps the other processes from timing until the result is dropped.
+    pub fn take_turn(&self) -> Result<File> {
+        // The program's own file is the lock that its processes share.
+        let turn = File::open(std::env::current_exe()?)?;
+        turn.lock()?;
+        Ok(turn)
     }
 
     /// The seconds of one of `repeats` calls, until the device has finished them all.
@@ -153,6 +159,11 @@ impl Bench {
             _ => format!("{:7.0} GB/s", *bytes as f64 / microseconds / 1e3),
         };
         println!("{job:<56} {who:<12} {microseconds:10.2} us {speed}");
+        self.save(record)
+    }
+
+    /// [`Bench::record`] for a benchmark that prints its own table.
+    pub fn save(&self, record: &Record) -> Result<()> {
         if let Some(path) = &self.options.results {
             let mut file = OpenOptions::new().create(true).append(true).open(path)?;
             file.write_all((serde_json::to_string(record)? + "\n").as_bytes())?;
