@@ -73,17 +73,21 @@ pub(super) fn quotient(x: f32, scale: f32, reciprocal: f32) -> f32 {
     fma(excess, -reciprocal, first)
 }
 
-/// As [`quotient`], for a tame scale and any `x`.
+/// As [`quotient`], for any `x`, and for a scale of zero too.
 #[cube]
 pub(super) fn any_quotient(x: f32, scale: f32, reciprocal: f32) -> f32 {
     let (first, corrected) = (x * reciprocal, quotient(x, scale, reciprocal));
     select(corrected.is_nan(), first, corrected)
 }
 
+/// A signed power of two whose product with `scale` is tame, zero or not finite. Its product with
+/// an element is exact unless their quotient is far outside fp8's range.
 #[cube]
-pub(super) fn is_tame(scale: f32) -> bool {
-    let bits = u32::reinterpret(scale);
-    bits >= LEAST_TAME && bits <= LARGEST_TAME
+pub(super) fn taming_factor(scale: f32) -> f32 {
+    let (bits, one) = (magnitude(scale), comptime!(1f32.to_bits()));
+    let large = select(bits > LARGEST_TAME, comptime!(one - (2 << 23)), one);
+    let factor = select(bits < LEAST_TAME, comptime!(one + (66 << 23)), large);
+    f32::reinterpret(factor | (u32::reinterpret(scale) ^ bits))
 }
 
 #[cube]

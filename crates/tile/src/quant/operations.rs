@@ -116,20 +116,17 @@ impl TileExpand {
     }
 
     fn quantize_with(&self, scope: &Scope, scales: &ScalesExpand, scheme: Scheme) -> Self {
-        let inverses = scales.__expand_inverse_method(scope);
         if !divides(scheme, scales) {
-            return self.quantize_by(scope, &inverses, scheme);
+            return self.quantize_by(scope, &scales.__expand_inverse_method(scope), scheme);
         }
-        let quick = |scope: &Scope| {
-            self.divided(scope, scales, &inverses, arithmetic::any_quotient::expand)
-                .saturated(scope, scheme)
-        };
-        let slow = |scope: &Scope| {
-            self.__expand_zip_method(scope, &scales.values, arithmetic::divide::expand)
-                .saturated(scope, scheme)
-        };
-        let tame = arithmetic::is_tame::expand;
-        self.either(scope, scales, tame, scheme.format(), quick, slow)
+        let factors = (scales.values).__expand_map_method(scope, arithmetic::taming_factor::expand);
+        let [elements, values] = [self, &scales.values]
+            .map(|tile| tile.__expand_zip_method(scope, &factors, arithmetic::product::expand));
+        let scales = Scales::__expand_new(scope, &values, scales.block);
+        let inverses = scales.__expand_inverse_method(scope);
+        elements
+            .divided(scope, &scales, &inverses, arithmetic::any_quotient::expand)
+            .saturated(scope, scheme)
     }
 
     fn quantize_by(&self, scope: &Scope, inverses: &InverseScalesExpand, scheme: Scheme) -> Self {
@@ -141,14 +138,34 @@ impl TileExpand {
         let largest = format.largest();
         // Half the quotient leaves room for its rounding.
         let limit = largest / self.format.largest() / 2.0;
-        let small = |scope: &Scope, scale| arithmetic::is_within::expand(scope, scale, limit);
-        let quick = |scope: &Scope| {
-            self.__expand_zip_method(scope, &scales.values, arithmetic::product::expand)
+        let emitter = Emitter::new(scope);
+        let small = |all, scale| {
+            let within = arithmetic::is_within::expand(scope, scale, limit);
+            emitter.both(all, Condition::When(within.read_value(scope)))
+        };
+        let words = |inner: &Emitter<'_>, product: &dyn Fn(&Scope, Float, Float) -> Float| {
+            let products = self.__expand_zip_method(inner.scope, &scales.values, product);
+            products
+                .converted(inner.scope, format, Overflow::Saturate)
+                .words
         };
         let saturate =
             |scope: &Scope, q, s| arithmetic::saturated_product::expand(scope, q, s, largest);
-        let slow = |scope: &Scope| self.__expand_zip_method(scope, &scales.values, saturate);
-        self.either(scope, scales, small, format, quick, slow)
+        let words = emitter.choose(
+            scales
+                .values
+                .floats(scope)
+                .into_iter()
+                .fold(Condition::Always, small),
+            (self.distribution.registers() * format.bytes()).div_ceil(size_of::<u32>()),
+            |inner| words(inner, &arithmetic::product::expand),
+            |inner| words(inner, &saturate),
+        );
+        TileExpand {
+            format,
+            words,
+            ..self.read(scope)
+        }
     }
 
     fn halved_to_fnuz(&self, scope: &Scope) -> Self {
@@ -203,35 +220,6 @@ impl TileExpand {
             arithmetic::clamped::expand(scope, x, bound)
         })
         .converted(scope, format, Overflow::Saturate)
-    }
-
-    /// `quick` in the lanes where all of `scales` pass `test`, and `slow` in the others.
-    fn either(
-        &self,
-        scope: &Scope,
-        scales: &ScalesExpand,
-        test: impl Fn(&Scope, Float) -> NativeExpand<bool>,
-        format: Format,
-        quick: impl Fn(&Scope) -> Self,
-        slow: impl Fn(&Scope) -> Self,
-    ) -> Self {
-        let emitter = Emitter::new(scope);
-        let passes =
-            |all, scale| emitter.both(all, Condition::When(test(scope, scale).read_value(scope)));
-        let scales = scales.values.floats(scope).into_iter();
-        let words =
-            |tile: Self, scope: &Scope| tile.converted(scope, format, Overflow::Saturate).words;
-        let words = emitter.choose(
-            scales.fold(Condition::Always, passes),
-            (self.distribution.registers() * format.bytes()).div_ceil(size_of::<u32>()),
-            |inner| words(quick(inner.scope), inner.scope),
-            |inner| words(slow(inner.scope), inner.scope),
-        );
-        TileExpand {
-            format,
-            words,
-            ..self.read(scope)
-        }
     }
 }
 
