@@ -5,6 +5,7 @@ mod conversion;
 mod device;
 mod gemm;
 mod instructions;
+pub mod quantization;
 pub mod reference;
 pub mod shuffle;
 mod windows;
@@ -19,6 +20,7 @@ pub fn cases() -> Vec<Case> {
     cases.extend(windows::cases());
     cases.extend(gemm::other_cases());
     cases.extend(shuffle::cases());
+    cases.extend(quantization::cases());
     cases
 }
 

@@ -7,7 +7,7 @@ use wavetile::{Descriptor, Format, Overflow, TensorView};
 
 use crate::reference;
 
-const GUARD: u8 = 0xA5;
+pub(crate) const GUARD: u8 = 0xA5;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Strided {

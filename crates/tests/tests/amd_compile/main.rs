@@ -8,6 +8,7 @@ mod convert;
 mod every_instruction;
 mod gemm;
 mod instructions;
+mod quantize;
 mod shuffle;
 
 use std::{process::ExitCode, sync::Arc};
@@ -24,6 +25,7 @@ fn kernels() -> Vec<Kernel> {
     kernels.push(instructions::kernel());
     kernels.extend(gemm::kernels());
     kernels.extend(shuffle::kernels());
+    kernels.extend(quantize::kernels());
     kernels
 }
 

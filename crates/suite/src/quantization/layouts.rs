@@ -1,0 +1,250 @@
+//! Seeded shapes, layouts and schemes, against the reference, with guard bytes all round.
+
+use anyhow::{Context, Result};
+use cubecl::client::Client;
+use fastrand::Rng;
+use wavetile::{
+    Format,
+    quant::{Block, Recipe, Scheme},
+};
+use wavetile_kernels::{
+    Amax, Outputs, Supplied, amax, dequantize, quantize, quantize_both, quantize_with,
+};
+
+use super::{
+    reference::{self, spread},
+    tensors::{Pair, Tensor, dense},
+};
+use crate::{Case, Outcome, case::case, reference::decode, windows::strided::Strided};
+
+pub(super) fn cases() -> Vec<Case> {
+    vec![
+        case!(any_layout_quantises_as_the_reference_does),
+        case!(any_layout_dequantises_as_the_reference_does),
+        case!(any_layout_gives_the_amax_of_each_block),
+        case!(both_orientations_get_their_own_scales_from_the_source),
+        case!(supplied_scales_give_a_copy_its_transpose_and_the_amax),
+        case!(rows_of_every_class_of_length_are_quantised),
+    ]
+}
+
+const WIDE: [Format; 3] = [Format::Bf16, Format::F16, Format::F32];
+const FP8: [Format; 4] = [
+    Format::E4m3,
+    Format::E5m2,
+    Format::E4m3Fnuz,
+    Format::E5m2Fnuz,
+];
+const BLOCKS: [Block; 8] = [
+    Block::Tensor,
+    Block::Row,
+    Block::ROW_128,
+    Block::SQUARE_128,
+    Block::MX,
+    Block::Column,
+    Block::Of(64, 1),
+    Block::Of(2, 4),
+];
+
+fn pick<T: Copy>(rng: &mut Rng, choices: &[T]) -> T {
+    choices[rng.usize(..choices.len())]
+}
+
+/// Dense, pitched or with its axes in any order, and starting anywhere that its elements may.
+fn any_layout(rng: &mut Rng, format: Format, lengths: &[usize]) -> Strided {
+    let mut order: Vec<_> = (0..lengths.len()).collect();
+    match rng.u8(..4) {
+        0 | 1 => return dense(format, lengths),
+        2 => rng.shuffle(&mut order),
+        _ => {}
+    }
+    let before = pick(rng, &[0, 1, 3, 16]) * format.bytes();
+    Strided::nested(format, lengths, &order, pick(rng, &[0, 1, 16])).guarded(before, 7)
+}
+
+/// A source, and the scheme to try on it.
+struct Draw<'a> {
+    lengths: Vec<usize>,
+    source: Tensor<'a>,
+    values: Vec<f32>,
+    scheme: Scheme,
+}
+
+fn draw<'a>(
+    client: &'a Client,
+    rng: &mut Rng,
+    block: Block,
+    lengths: &[usize],
+) -> Result<Draw<'a>> {
+    let format = pick(rng, &WIDE);
+    let layout = any_layout(rng, format, lengths);
+    let bytes = layout.random(rng);
+    let recipe = pick(rng, Recipe::all_for(block)).1;
+    Ok(Draw {
+        lengths: lengths.to_vec(),
+        source: Tensor::new(client, layout, &bytes)?,
+        values: decode(&bytes, format),
+        scheme: Scheme::new(pick(rng, &FP8), block, recipe)?,
+    })
+}
+
+fn for_draws(
+    client: &Client,
+    (count, least_rank): (usize, usize),
+    check: impl Fn(&mut Rng, &Draw<'_>) -> Result<()>,
+) -> Result<Outcome> {
+    for (seed, block) in (0..).zip(BLOCKS.into_iter().cycle().take(count)) {
+        let rng = &mut Rng::with_seed(seed + 1000 * count as u64);
+        let (rows, columns) = (
+            pick(rng, &[1, 5, 64, 131]),
+            pick(rng, &[1, 7, 96, 128, 203, 256]),
+        );
+        let lengths = [2, pick(rng, &[1, 2]), rows, columns];
+        let rank = pick(rng, &[1, 2, 2, 2, 3, 4]).max(least_rank);
+        let draw = draw(client, rng, block, &lengths[4 - rank..])?;
+        check(rng, &draw).with_context(|| format!("{} as {:?}", draw.source.view, draw.scheme))?;
+    }
+    Ok(Outcome::Passed)
+}
+
+/// The lengths and the elements with the last two axes swapped.
+fn transposed<T: Copy>(lengths: &[usize], elements: &[T]) -> (Vec<usize>, Vec<T>) {
+    let (mut lengths, rank) = (lengths.to_vec(), lengths.len());
+    lengths.swap(rank - 2, rank - 1);
+    let (rows, columns) = (lengths[rank - 2], lengths[rank - 1]);
+    let turn = |matrix: &[T]| -> Vec<T> {
+        (0..matrix.len())
+            .map(|n| matrix[n % columns * rows + n / columns])
+            .collect()
+    };
+    (
+        lengths,
+        elements.chunks(rows * columns).flat_map(turn).collect(),
+    )
+}
+
+fn any_layout_quantises_as_the_reference_does(client: &Client) -> Result<Outcome> {
+    for_draws(client, (48, 1), |rng, draw| {
+        let layout = |format, it: &[usize]| any_layout(rng, format, it);
+        let pair = Pair::new(client, &draw.lengths, draw.scheme, layout)?;
+        quantize(client, &draw.source.view, pair.scaled(), draw.scheme)?;
+        pair.expect(&draw.values, draw.scheme)
+    })
+}
+
+fn any_layout_dequantises_as_the_reference_does(client: &Client) -> Result<Outcome> {
+    for_draws(client, (32, 1), |rng, draw| {
+        let (lengths, scheme, to) = (&draw.lengths, draw.scheme, pick(rng, &WIDE));
+        let (block, from) = (scheme.block(), scheme.format());
+        let (codes, scales) = reference::quantize(&draw.values, lengths, scheme);
+        let layout = any_layout(rng, scheme.scale_format(), &block.scale_lengths(lengths));
+        let pair = Pair {
+            elements: Tensor::new(client, any_layout(rng, from, lengths), &codes)?,
+            scales: Tensor::of(client, layout, &scales)?,
+        };
+        let restored = Tensor::new(client, any_layout(rng, to, lengths), &[])?;
+        dequantize(client, pair.scaled(), &restored.view, block)?;
+        let scales = spread(&scales, lengths, block);
+        restored.expect(&reference::dequantize(&codes, from, &scales, to))
+    })
+}
+
+fn any_layout_gives_the_amax_of_each_block(client: &Client) -> Result<Outcome> {
+    for_draws(client, (23, 1), |rng, draw| {
+        let (lengths, block) = (&draw.lengths, draw.scheme.block());
+        let layout = any_layout(rng, Format::F32, &block.scale_lengths(lengths));
+        let largest = Tensor::new(client, layout, &[])?;
+        amax(client, &draw.source.view, Amax::Reset(&largest.view), block)?;
+        largest.expect_values(&reference::amax(&draw.values, lengths, block))
+    })
+}
+
+fn both_orientations_get_their_own_scales_from_the_source(client: &Client) -> Result<Outcome> {
+    for_draws(
+        client,
+        (24, 2),
+        |rng,
+         Draw {
+             lengths,
+             source,
+             values,
+             scheme,
+         }| {
+            let (swapped, turned) = transposed(lengths, values);
+            let mut layout = |format, it: &[usize]| any_layout(rng, format, it);
+            let first = Pair::new(client, lengths, *scheme, &mut layout)?;
+            let second = Pair::new(client, &swapped, *scheme, layout)?;
+            quantize_both(
+                client,
+                &source.view,
+                first.scaled(),
+                second.scaled(),
+                *scheme,
+            )?;
+            first.expect(values, *scheme)?;
+            second.expect(&turned, *scheme).context("transposed")
+        },
+    )
+}
+
+fn supplied_scales_give_a_copy_its_transpose_and_the_amax(client: &Client) -> Result<Outcome> {
+    for_draws(
+        client,
+        (25, 2),
+        |rng,
+         Draw {
+             lengths,
+             source,
+             values,
+             scheme,
+         }| {
+            let (block, format) = (scheme.block(), scheme.format());
+            let layout = any_layout(rng, Format::F32, &block.scale_lengths(lengths));
+            let factors = decode(&layout.random(rng), Format::F32);
+            let supplied = Tensor::of(client, layout, &factors)?;
+            let (supplied, codes) = if rng.bool() {
+                let codes = reference::quantize_with(values, lengths, &factors, *scheme);
+                (Supplied::Scales(&supplied.view), codes)
+            } else {
+                let products = values
+                    .iter()
+                    .zip(spread(&factors, lengths, block))
+                    .map(|(x, r)| x * r);
+                (
+                    Supplied::InverseScales(&supplied.view),
+                    reference::rounded(products, *scheme),
+                )
+            };
+            let (swapped, turned) = transposed(lengths, &codes);
+            let first = Tensor::new(client, any_layout(rng, format, lengths), &[])?;
+            let second = Tensor::new(client, any_layout(rng, format, &swapped), &[])?;
+            let largest = Tensor::of(client, dense(Format::F32, &[1]), &[1e9])?;
+            let outputs = Outputs {
+                elements: Some(&first.view),
+                transposed: Some(&second.view),
+                amax: Some(Amax::Reset(&largest.view)),
+            };
+            quantize_with(client, &source.view, supplied, outputs, *scheme)?;
+            first.expect(&codes)?;
+            second.expect(&turned).context("transposed")?;
+            largest.expect_values(&reference::amax(values, lengths, Block::Tensor))
+        },
+    )
+}
+
+fn rows_of_every_class_of_length_are_quantised(client: &Client) -> Result<Outcome> {
+    for columns in [33, 520, 896, 1536, 4099, 7168, 28672, 57345] {
+        let rng = &mut Rng::with_seed(columns as u64);
+        let Draw {
+            lengths,
+            source,
+            values,
+            scheme,
+        } = draw(client, rng, Block::Row, &[3, columns])?;
+        let pair = Pair::new(client, &lengths, scheme, dense)?;
+        quantize(client, &source.view, pair.scaled(), scheme)?;
+        pair.expect(&values, scheme)
+            .with_context(|| source.view.to_string())?;
+    }
+    Ok(Outcome::Passed)
+}

@@ -1,0 +1,118 @@
+//! Tensors on a device among guard bytes, and quantised pairs of them.
+
+use anyhow::{Context, Result};
+use cubecl::{client::Client, server::Handle};
+use wavetile::{Format, Overflow, TensorView, quant::Scheme};
+use wavetile_kernels::Scaled;
+
+use super::reference;
+use crate::{
+    reference::{decode, encode, ensure_same},
+    windows::strided::Strided,
+};
+
+pub(super) struct Tensor<'a> {
+    client: &'a Client,
+    layout: Strided,
+    handle: Handle,
+    pub view: TensorView,
+}
+
+/// Row-major, with guard bytes behind.
+pub(super) fn dense(format: Format, lengths: &[usize]) -> Strided {
+    let order: Vec<_> = (0..lengths.len()).collect();
+    Strided::nested(format, lengths, &order, 0).guarded(0, 16)
+}
+
+impl<'a> Tensor<'a> {
+    /// Elements that `bytes` does not reach hold junk.
+    pub fn new(client: &'a Client, layout: Strided, bytes: &[u8]) -> Result<Self> {
+        let (handle, view) = layout.upload(client, bytes)?;
+        Ok(Tensor {
+            client,
+            layout,
+            handle,
+            view,
+        })
+    }
+
+    pub fn of(client: &'a Client, layout: Strided, values: &[f32]) -> Result<Self> {
+        let bytes = encode(values, layout.format, Overflow::Saturate);
+        Self::new(client, layout, &bytes)
+    }
+
+    /// Its elements in row-major order. It fails if any other byte of the buffer has changed.
+    pub fn read(&self) -> Result<Vec<u8>> {
+        let buffer = self.client.read_one(self.handle.clone())?;
+        let (layout, end) = (&self.layout, self.layout.lengths.iter().product::<usize>());
+        let end = end * layout.format.bytes();
+        // A plain copy is much the quicker in a build that is not optimised.
+        if layout.before == 0 && layout.strides == dense(layout.format, &layout.lengths).strides {
+            let untouched = buffer[end..]
+                .iter()
+                .all(|&byte| byte == crate::windows::strided::GUARD);
+            anyhow::ensure!(untouched, "bytes after {layout:?} were written");
+            return Ok(buffer[..end].to_vec());
+        }
+        let elements = layout.elements(&buffer);
+        layout.expect(self.client, self.handle.clone(), &elements)?;
+        Ok(elements)
+    }
+
+    pub fn values(&self) -> Result<Vec<f32>> {
+        Ok(decode(&self.read()?, self.layout.format))
+    }
+
+    pub fn expect(&self, bytes: &[u8]) -> Result<()> {
+        ensure_same(&self.read()?, bytes, self.layout.format)
+            .with_context(|| format!("in {:?}", self.layout))
+    }
+
+    pub fn expect_values(&self, values: &[f32]) -> Result<()> {
+        let found = self.values()?;
+        ensure_same(
+            bytemuck::cast_slice(&found),
+            bytemuck::cast_slice(values),
+            Format::F32,
+        )
+        .with_context(|| format!("in {:?}", self.layout))
+    }
+}
+
+pub(super) struct Pair<'a> {
+    pub elements: Tensor<'a>,
+    pub scales: Tensor<'a>,
+}
+
+impl<'a> Pair<'a> {
+    /// Room for a tensor of `lengths`, each part laid out as `layout` says.
+    pub fn new(
+        client: &'a Client,
+        lengths: &[usize],
+        scheme: Scheme,
+        mut layout: impl FnMut(Format, &[usize]) -> Strided,
+    ) -> Result<Self> {
+        let scales = layout(
+            scheme.scale_format(),
+            &scheme.block().scale_lengths(lengths),
+        );
+        Ok(Pair {
+            elements: Tensor::new(client, layout(scheme.format(), lengths), &[])?,
+            scales: Tensor::new(client, scales, &[])?,
+        })
+    }
+
+    pub fn scaled(&self) -> Scaled<'_> {
+        Scaled {
+            elements: &self.elements.view,
+            scales: &self.scales.view,
+        }
+    }
+
+    /// Fails unless it holds `values` as the reference quantises them.
+    pub fn expect(&self, values: &[f32], scheme: Scheme) -> Result<()> {
+        let (codes, scales) = reference::quantize(values, &self.elements.layout.lengths, scheme);
+        self.scales.expect_values(&scales).context("scales")?;
+        self.elements.expect(&codes).context("codes")
+    }
+}
