@@ -6,6 +6,7 @@ mod gemm;
 mod host;
 mod instructions;
 mod lds;
+mod quantize;
 mod report;
 mod solver;
 mod sweep;
@@ -45,6 +46,15 @@ enum Command {
         /// Also times other tilings.
         #[arg(long)]
         tune: bool,
+    },
+    /// Quantisations and their inverses.
+    Quantize {
+        /// Draws shapes and layouts that were not used for tuning.
+        #[arg(long)]
+        seed: Option<u64>,
+        /// How many to draw.
+        #[arg(long, default_value_t = 18, requires = "seed")]
+        cases: usize,
     },
     /// Window kernels beside the same kernels indexed by hand.
     Windows,
@@ -99,6 +109,7 @@ fn main() -> Result<ExitCode> {
             ));
         }
         Command::Convert { tune } => convert::run(&bench()?, tune),
+        Command::Quantize { seed, cases } => quantize::run(&bench()?, seed, cases),
         Command::Windows => windows::run(&bench()?),
         Command::Sweep { seed, cases, tune } => sweep::run(&bench()?, seed, cases, tune),
         Command::Gemm {
