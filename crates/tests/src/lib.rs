@@ -19,3 +19,6 @@ mod occupancy {}
 
 #[doc = include_str!("../../../docs/targets.md")]
 mod targets {}
+
+#[doc = include_str!("../../../docs/quantisation.md")]
+mod quantisation {}
