@@ -44,7 +44,8 @@ def convert(values: NDArray[Any], target: np.dtype[Any], saturate: bool) -> byte
         return values.tobytes()
     wide = values.astype(np.float32)
     if saturate and target.itemsize == 1:
-        largest = np.float32(ml_dtypes.finfo(target).max)
+        every = np.arange(256, dtype=np.uint8).view(target).astype(np.float32)
+        largest = every[np.isfinite(every)].max()
         wide = np.clip(wide, -largest, largest)
     result = wide.astype(target)
     bits = result.view(f"<u{target.itemsize}")
@@ -55,9 +56,7 @@ def convert(values: NDArray[Any], target: np.dtype[Any], saturate: bool) -> byte
 
 def main() -> None:
     """Prints one line for each source, target and overflow mode."""
-    print(
-        f"# Made by oracles/conversion_digests.py with ml_dtypes {ml_dtypes.__version__}."
-    )
+    print(f"# Made by oracles/conversion_digests.py with ml_dtypes {ml_dtypes.__version__}.")
     np.seterr(over="ignore", invalid="ignore")
     for source in TYPES:
         for target, dtype in TYPES.items():
