@@ -234,7 +234,7 @@ impl Job {
             spec,
         })?;
         let mut lines = format!("{name}\n");
-        for tiling in self.candidates(bench).into_iter().filter(|_| tune) {
+        for tiling in self.candidates().into_iter().filter(|_| tune) {
             let microseconds = bench.measure(|set| launch(set, Some(tiling)))?;
             bench.confirm(&d.handles[0])?;
             let GemmTiling {
@@ -242,11 +242,10 @@ impl Job {
                 waves,
                 depth,
                 stages,
-                workgroups,
             } = tiling;
             writeln!(
                 lines,
-                "    {microseconds:9.1} us {tile:?} {waves:?} {depth} x {stages} {workgroups:?}"
+                "    {microseconds:9.1} us {tile:?} {waves:?} {depth} x {stages}"
             )?;
         }
         if tune {
@@ -287,38 +286,28 @@ impl Job {
     }
 
     /// Other tilings for Hopper.
-    fn candidates(&self, bench: &Bench) -> Vec<GemmTiling> {
-        let units = bench
-            .client
-            .properties()
-            .hardware
-            .num_streaming_multiprocessors
-            .unwrap_or(1) as usize;
+    fn candidates(&self) -> Vec<GemmTiling> {
         let rows: &[_] = match self.shape {
             [..=64, _, _] => &[
-                ([16, 32], [1, 4], 128, 6, 0),
-                ([32, 32], [2, 2], 128, 6, 0),
-                ([32, 64], [2, 2], 128, 4, 0),
-                ([64, 32], [4, 1], 128, 4, 0),
-                ([64, 64], [4, 1], 64, 6, 0),
-                ([64, 128], [4, 1], 64, 8, 0),
+                ([16, 32], [1, 4], 128, 6),
+                ([32, 32], [2, 2], 128, 6),
+                ([64, 32], [4, 1], 128, 4),
+                ([64, 64], [4, 1], 64, 6),
             ],
             _ => &[
-                ([128, 256], [8, 1], 64, 4, 1),
-                ([128, 256], [8, 1], 64, 4, 0),
-                ([256, 128], [16, 1], 64, 4, 1),
-                ([128, 128], [8, 1], 64, 3, 2),
-                ([128, 128], [8, 1], 64, 3, 0),
-                ([64, 128], [4, 1], 64, 3, 3),
-                ([128, 128], [2, 2], 64, 3, 0),
+                ([128, 256], [8, 1], 64, 4),
+                ([256, 128], [16, 1], 64, 4),
+                ([128, 128], [8, 1], 64, 3),
+                ([64, 128], [4, 1], 64, 3),
+                // This one takes `mma.sync`.
+                ([128, 128], [2, 2], 64, 3),
             ],
         };
-        let tiling = |&(tile, waves, depth, stages, resident): &(_, _, _, _, usize)| GemmTiling {
+        let tiling = |&(tile, waves, depth, stages): &_| GemmTiling {
             tile,
             waves,
             depth,
             stages,
-            workgroups: (resident > 0).then_some(resident * units),
         };
         rows.iter().map(tiling).collect()
     }

@@ -28,6 +28,7 @@ fn gemm(
     for _ in 0..a.length(Axis::Columns).div_ceil(DEPTH) {
         stage.a().store(&a_window.load());
         stage.b().store(&b_window.load());
+        stage.sync();
         sums = stage.start_product(&sums).finish();
         sync_cube();
         a_window.step(0, 1);

@@ -21,7 +21,11 @@ use cubecl::{
 use cubecl_llvm::nvptx::ptx_version::PtxVersion;
 use cudarc::nvrtc;
 use libtest_mimic::{Arguments, Completion, Trial};
-use wavetile::{Arch, Format, Overflow, isa::MatrixInstruction};
+use wavetile::{
+    Arch, EpilogueSpec, Format, Output, Overflow,
+    isa::MatrixInstruction,
+    quant::{Block, Recipe, Scheme},
+};
 use wavetile_inspect::compile::{Launch, Source, placeholder, record};
 
 /// Gives a kernel's PTX.
@@ -29,9 +33,10 @@ type BackEnd = fn(&Launch) -> Result<String>;
 type Check = fn(BackEnd) -> Result<()>;
 
 fn main() -> ExitCode {
-    let checks: [(&str, Check); 2] = [
+    let checks: [(&str, Check); 3] = [
         ("every_instruction", every_instruction),
         ("convert", convert),
+        ("gemm", gemm),
     ];
     let back_ends: [(&str, BackEnd); 2] = [("cpp", through_cpp), ("llvm", through_llvm)];
     // SAFETY: it only loads NVRTC, as a launch would.
@@ -89,6 +94,35 @@ fn convert(back_end: BackEnd) -> Result<()> {
         ensure!(
             ptx.contains(instruction),
             "{from} to {to} lacks {instruction}:\n{ptx}"
+        );
+    }
+    Ok(())
+}
+
+fn gemm(back_end: BackEnd) -> Result<()> {
+    let ptx = assembled(back_end, |client| {
+        let tensor = |format, columns| placeholder(client, format, &[2048, columns]);
+        let scheme = Scheme::new(Format::E4m3, Block::ROW_128, Recipe::DEFAULT)?;
+        let output = Output::quantized(
+            &tensor(Format::E4m3, 2048)?,
+            &tensor(Format::F32, 16)?,
+            scheme,
+        );
+        let (a, b) = (
+            tensor(Format::Bf16, 1024)?,
+            tensor(Format::Bf16, 1024)?.transpose()?,
+        );
+        wavetile_kernels::Gemm::new(&a, &b).launch(client, &EpilogueSpec::new(output))
+    })?;
+    for instruction in [
+        "wgmma.mma_async",
+        "fence.proxy.async",
+        "cp.async.ca",
+        "max.NaN",
+    ] {
+        ensure!(
+            ptx.contains(instruction),
+            "{instruction} is missing from\n{ptx}"
         );
     }
     Ok(())

@@ -24,7 +24,7 @@ pub use descriptor::{Descriptor, Extent, MAX_RANK};
 pub use distribution::{Accumulator, Axis, Digit, Distribution, Workgroup};
 pub use epilogue::{
     Activation, Epilogue, EpilogueArg, EpilogueExpand, EpilogueSpec, Fragments, FragmentsExpand,
-    Output,
+    Output, PendingEpilogue, PendingEpilogueExpand,
 };
 pub use error::Error;
 pub use format::{Format, Overflow};

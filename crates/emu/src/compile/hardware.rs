@@ -26,7 +26,7 @@ impl Compiler<'_> {
             }
             Operation::StartGroupMatrix(group) => self.group_matrix(node, group)?,
             Operation::FinishGroupMatrix(_) | Operation::FenceLds => ins,
-            Operation::StartCopy => self.start_copy(node)?,
+            Operation::StartCopy { .. } => self.start_copy(node)?,
             Operation::CommitCopies => self.code.emit(Action::Copy(CopyAction::Commit), ins, 0),
             Operation::AwaitCopies { pending } => {
                 self.code

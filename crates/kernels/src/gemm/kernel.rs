@@ -9,7 +9,7 @@ use wavetile::{
 use super::{Pipeline, SCALE_BLOCK};
 
 /// Workgroups that run together cover this many rows of tiles, so that they share B in the cache.
-const BAND: usize = 8;
+const BAND: usize = 16;
 
 /// The scales of A's 1x128 blocks and of B's 128x128 blocks.
 #[derive(CubeLaunch, CubeType)]
@@ -25,43 +25,27 @@ pub(super) struct Operands {
     scales: ComptimeOption<BlockScales>,
 }
 
-/// If it is `persistent`, each workgroup takes several of the `tiles`, and the operands of the next
-/// one arrive during the epilogue.
 #[cube(launch, address_type = "dynamic")]
 pub(super) fn gemm(
     operands: &Operands,
     lds: &Lds,
     epilogue: &mut Epilogue,
     grid: &Grid,
-    tiles: usize,
     #[comptime] pipeline: Pipeline,
-    #[comptime] persistent: bool,
 ) {
-    let first = banded(operands, &grid.origin(), pipeline);
-    prefetch(operands, lds, &first, pipeline);
-    if persistent {
-        let mut number = CUBE_POS_X as usize;
-        while number < tiles {
-            let origin = banded(operands, &grid.origin_of(number), pipeline);
-            let sums = sum(operands, lds, &origin, pipeline);
-            number += CUBE_COUNT_X as usize;
-            sync_cube();
-            if number < tiles {
-                prefetch(
-                    operands,
-                    lds,
-                    &banded(operands, &grid.origin_of(number), pipeline),
-                    pipeline,
-                );
-            }
-            epilogue.store(
-                &sums,
-                &origin,
-                &lds.first(comptime!(pipeline.staging.bytes())),
-            );
-        }
+    let origin = banded(operands, &grid.origin(), pipeline);
+    for step in 0..comptime!(pipeline.stages - 1) {
+        fetch(operands, lds, &origin, step, pipeline);
+    }
+    if comptime!(pipeline.staging.is_asynchronous()) {
+        // With no operands in registers, there is room for the bias.
+        let pending = epilogue.start(
+            comptime!(pipeline.staging.product().accumulators()),
+            &origin,
+        );
+        pending.finish(&sum(operands, lds, &origin, pipeline), lds);
     } else {
-        epilogue.store(&sum(operands, lds, &first, pipeline), &first, lds);
+        epilogue.store(&sum(operands, lds, &origin, pipeline), &origin, lds);
     }
 }
 
@@ -80,21 +64,20 @@ fn banded(operands: &Operands, origin: &Origin, #[comptime] pipeline: Pipeline) 
     )
 }
 
-/// The LDS of `step`. The first stage is the last to be filled, so an epilogue can borrow it.
+/// The LDS of `step`.
 #[cube]
 fn stage(lds: &Lds, step: usize, #[comptime] pipeline: Pipeline) -> Stage {
     lds.stage(
         comptime!(pipeline.staging),
-        (step + 1) % comptime!(pipeline.stages),
+        step % comptime!(pipeline.stages),
     )
 }
 
+/// At least one, so that the main loop needs no way round it.
 #[cube]
 fn steps(operands: &Operands, #[comptime] pipeline: Pipeline) -> usize {
-    operands
-        .a
-        .length(Axis::Columns)
-        .div_ceil(comptime!(pipeline.staging.depth()))
+    let depth = comptime!(pipeline.staging.depth());
+    max(operands.a.length(Axis::Columns).div_ceil(depth), 1)
 }
 
 /// Starts to bring the operands of `step` into LDS. Past the end of K they are zeros.
@@ -138,19 +121,15 @@ fn fetch(
     commit_copies();
 }
 
-/// Fills all stages but one.
-#[cube]
-fn prefetch(operands: &Operands, lds: &Lds, origin: &Origin, #[comptime] pipeline: Pipeline) {
-    for step in 0..comptime!(pipeline.stages - 1) {
-        fetch(operands, lds, origin, step, pipeline);
-    }
-}
-
-/// The main loop, after [`prefetch`].
+/// The main loop, once all stages but one are being fetched.
 #[cube]
 fn sum(operands: &Operands, lds: &Lds, origin: &Origin, #[comptime] pipeline: Pipeline) -> Tile {
     let held = comptime!(pipeline.staging.product().accumulators());
     let mut sums = Tile::splat(held, 0.0);
+    if comptime!(pipeline.awaits_early()) {
+        await_copies(comptime!(pipeline.stages - 2));
+        stage(lds, 0, pipeline).sync();
+    }
     for step in 0..steps(operands, pipeline) {
         #[comptime]
         match &operands.scales {
@@ -184,12 +163,18 @@ fn add_step(
     #[comptime] pipeline: Pipeline,
 ) -> Tile {
     let next = step + comptime!(pipeline.stages - 1);
-    await_copies(comptime!(pipeline.stages - 2));
-    let product = stage(lds, step, pipeline).start_product(sums);
-    if comptime!(pipeline.staging.is_asynchronous()) {
-        fetch(operands, lds, origin, next, pipeline);
+    if comptime!(pipeline.awaits_early()) {
+        let product = stage(lds, step, pipeline).start_product(sums);
+        if step + 1 < steps(operands, pipeline) {
+            await_copies(comptime!(pipeline.stages - 3));
+            stage(lds, step + 1, pipeline).sync();
+            fetch(operands, lds, origin, next, pipeline);
+        }
         product.finish()
     } else {
+        await_copies(comptime!(pipeline.stages - 2));
+        stage(lds, step, pipeline).sync();
+        let product = stage(lds, step, pipeline).start_product(sums);
         let (a, b) = start_fetch(operands, lds, origin, next, pipeline);
         commit_copies();
         let sums = product.finish();

@@ -78,7 +78,6 @@ impl Gemm {
             waves,
             depth,
             stages,
-            workgroups,
         } = tiling;
         let mut plan = Plan::for_target(target, tiling.tile, waves[0].saturating_mul(waves[1]))?;
         let pipeline = Pipeline::new(&plan, tiling, [&self.a, &self.b], epilogue.row_format())?;
@@ -93,24 +92,11 @@ impl Gemm {
         let lds = plan.lds_block(pipeline.staging.bytes().saturating_mul(stages))?;
         let grid = plan.grid(lengths.iter().copied())?;
         let epilogue = plan.epilogue(client, epilogue)?;
-        let (tiles, size, addresses) = (grid.tiles(), plan.cube_dim(), plan.address_type());
-        let persistent = workgroups.filter(|&workgroups| workgroups < tiles);
-        let count = persistent.map_or(grid.cube_count(), |workgroups| {
-            CubeCount::new_1d(workgroups as u32)
-        });
-        if tiles > 0 {
+        if !lengths.contains(&0) {
+            let (count, size, addresses) =
+                (grid.cube_count(), plan.cube_dim(), plan.address_type());
             kernel::gemm::launch(
-                client,
-                count,
-                size,
-                addresses,
-                operands,
-                lds,
-                epilogue,
-                grid,
-                tiles,
-                pipeline,
-                persistent.is_some(),
+                client, count, size, addresses, operands, lds, epilogue, grid, pipeline,
             );
         }
         Ok(())

@@ -30,6 +30,12 @@ impl Hash for Pipeline {
 }
 
 impl Pipeline {
+    /// Whether the barrier for each step's operands lies within the product of the step before,
+    /// so that the matrix cores never wait for it.
+    pub fn awaits_early(&self) -> bool {
+        self.staging.is_asynchronous() && self.stages > 2
+    }
+
     /// For `operands` A and B, and an output whose rows are contiguous in `row_format`, if any is.
     pub fn new(
         plan: &Plan,
@@ -37,10 +43,6 @@ impl Pipeline {
         operands: [&TensorView; 2],
         row_format: Option<Format>,
     ) -> Result<Self, Error> {
-        let tiling = GemmTiling {
-            workgroups: None,
-            ..tiling
-        };
         let class = (
             *plan.target(),
             tiling,

@@ -7,7 +7,7 @@ use super::{Problem, SCALE_BLOCK};
 /// How a GEMM is cut up.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct GemmTiling {
-    /// The rows and columns of the result that a workgroup computes at a time.
+    /// The rows and columns of the result that a workgroup computes.
     pub tile: [usize; 2],
     /// The rows and columns of waves that share them.
     pub waves: [usize; 2],
@@ -15,46 +15,43 @@ pub struct GemmTiling {
     pub depth: usize,
     /// The steps that LDS holds: 2 or more.
     pub stages: usize,
-    /// So many workgroups take tile after tile, and fetch each during the epilogue of the last.
-    /// With `None` there is one for each tile.
-    pub workgroups: Option<usize>,
 }
 
-/// A tile, its waves, the bytes along K in a step, the stages, and the persistent workgroups on
-/// each CU, or 0.
-type Row = ([usize; 2], [usize; 2], usize, usize, usize);
+/// A tile, its waves, the bytes along K in a step, and the stages.
+type Row = ([usize; 2], [usize; 2], usize, usize);
 
-/// All but the last two take `wgmma`.
+/// All but the last three take `wgmma`.
 const HOPPER: &[Row] = &[
-    ([128, 256], [8, 1], 128, 4, 1),
-    ([128, 128], [8, 1], 128, 3, 2),
-    ([64, 128], [4, 1], 128, 4, 0),
-    ([64, 64], [4, 1], 128, 6, 0),
-    ([32, 32], [2, 2], 256, 6, 0),
-    ([16, 32], [1, 4], 256, 6, 0),
+    ([128, 256], [8, 1], 128, 4),
+    ([128, 128], [8, 1], 128, 3),
+    ([64, 128], [4, 1], 128, 4),
+    ([64, 64], [4, 1], 128, 6),
+    ([64, 32], [4, 1], 256, 4),
+    ([32, 32], [2, 2], 256, 6),
+    ([16, 32], [1, 4], 256, 6),
 ];
 const HOPPER_FP8: &[Row] = &[
-    ([128, 128], [4, 2], 128, 3, 0),
-    ([64, 128], [2, 2], 128, 4, 0),
-    ([32, 32], [2, 2], 128, 6, 0),
+    ([128, 128], [4, 2], 128, 3),
+    ([64, 128], [2, 2], 128, 4),
+    ([32, 32], [2, 2], 128, 6),
 ];
 const WAVE64: &[Row] = &[
-    ([128, 128], [2, 2], 64, 2, 0),
-    ([64, 128], [2, 2], 64, 2, 0),
-    ([64, 64], [2, 2], 128, 2, 0),
-    ([32, 32], [2, 2], 128, 2, 0),
+    ([128, 128], [2, 2], 64, 2),
+    ([64, 128], [2, 2], 64, 2),
+    ([64, 64], [2, 2], 128, 2),
+    ([32, 32], [2, 2], 128, 2),
 ];
 const WAVE32: &[Row] = &[
-    ([128, 128], [2, 4], 64, 2, 0),
-    ([64, 128], [2, 4], 64, 2, 0),
-    ([64, 64], [2, 2], 64, 2, 0),
-    ([32, 32], [2, 2], 128, 2, 0),
+    ([128, 128], [2, 4], 64, 2),
+    ([64, 128], [2, 4], 64, 2),
+    ([64, 64], [2, 2], 64, 2),
+    ([32, 32], [2, 2], 128, 2),
 ];
 
 /// Fetching a row or a column of a tile costs about as much as summing this many elements.
 const FETCH_COST: usize = 32;
 /// With a shorter K the epilogue is much of the time, and a second workgroup on the CU hides it.
-const LONG_K: usize = 1024;
+const LONG_K: usize = 256;
 
 impl GemmTiling {
     /// The one under which the busiest CU has the least to do.
@@ -73,22 +70,17 @@ impl GemmTiling {
         };
         // The largest tile leaves no registers for a second set of sums, or for operands in f32.
         let crowded = problem.block_scaled || instruction.arch.is_none();
-        let tiling = |&(tile, waves, bytes, stages, resident): &Row| {
+        let tiling = |&(tile, waves, bytes, stages): &Row| {
             let tile = [0, 1].map(|axis| {
                 let least = tile[axis].max(instruction.shape[axis] * waves[axis]);
                 num_integer::lcm(least, problem.tile_multiple[axis])
             });
             let fitting = target.lds_limit / bytes / tile[0].saturating_add(tile[1]);
-            let workgroups = target
-                .compute_units
-                .map(|units| units * resident)
-                .filter(|&all| all > 0);
             GemmTiling {
                 tile,
                 waves,
                 depth: bytes / size,
                 stages: stages.min(fitting).max(2),
-                workgroups,
             }
         };
         let cost = |tiling: &GemmTiling| {
@@ -114,8 +106,6 @@ impl GemmTiling {
         let divides = |length| SCALE_BLOCK.is_multiple_of(length);
         let reason = if self.stages < 2 {
             "needs at least 2 stages"
-        } else if self.workgroups == Some(0) {
-            "needs at least 1 workgroup"
         } else if problem.block_scaled && !(divides(self.depth) && divides(self.tile[1])) {
             "must have a depth and a tile width that divide 128, for block scales"
         } else {

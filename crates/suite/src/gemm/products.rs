@@ -23,8 +23,9 @@ const MODEL: &str = "WAVETILE_MODEL";
 pub(super) fn instruction_cases() -> Vec<Case> {
     vec![
         case!(gemm_is_exact_on_small_integers_in_every_format_and_order),
-        case!(gemm_is_exact_where_each_wave_has_whole_rows_and_workgroups_take_several_tiles),
+        case!(gemm_is_exact_where_each_wave_has_whole_rows),
         case!(quick gemm_with_bias_and_gelu_writes_fp8_in_1x128_blocks),
+        case!(gemm_finishes_a_wide_tile_strip_by_strip),
         case!(gemm_applies_the_block_scales_of_fp8_operands),
     ]
 }
@@ -45,7 +46,6 @@ const SMALL: GemmTiling = GemmTiling {
     waves: [2, 2],
     depth: 64,
     stages: 2,
-    workgroups: None,
 };
 
 /// Multiplies small integers, whose sums f32 holds exactly.
@@ -98,12 +98,10 @@ fn gemm_is_exact_on_small_integers_in_every_format_and_order(client: &Client) ->
 }
 
 /// On Hopper these take `wgmma`, with each operand along K and across it.
-fn gemm_is_exact_where_each_wave_has_whole_rows_and_workgroups_take_several_tiles(
-    client: &Client,
-) -> Result<Outcome> {
+fn gemm_is_exact_where_each_wave_has_whole_rows(client: &Client) -> Result<Outcome> {
     let most_lds = Target::of(client)?.lds_limit;
     for (operands, tile, stages) in [
-        ([(Bf16, DENSE), (Bf16, Columns(0))], [64, 64], 3),
+        ([(Bf16, DENSE), (Bf16, Columns(8))], [64, 64], 3),
         ([(F16, Columns(6)), (F16, Rows(0))], [128, 128], 2),
         ([(Bf16, Rows(1)), (E4m3Fnuz, Columns(0))], [64, 256], 2),
     ] {
@@ -113,7 +111,6 @@ fn gemm_is_exact_where_each_wave_has_whole_rows_and_workgroups_take_several_tile
                 waves: [tile[0] / 16, 1],
                 depth: 64,
                 stages,
-                workgroups: Some(2),
             };
             exact(client, &[], [130, tile[1] + 8, 136], operands, Some(tiling))?;
         }
@@ -147,7 +144,6 @@ fn gemm_is_exact_under_random_shapes_layouts_and_tilings(client: &Client) -> Res
             tile,
             waves,
             stages,
-            workgroups: rng.bool().then_some(3),
             ..SMALL
         };
         exact(client, &[rng.usize(1..=2)], shape, operands, Some(tiling))
@@ -181,6 +177,50 @@ fn gemm_with_bias_and_gelu_writes_fp8_in_1x128_blocks(client: &Client) -> Result
         .map(|(sum, &bias)| sum.plus(bias).activated(Activation::GeluTanh, true))
         .collect();
     expect_quantized(client, &d, &scales, &expected)?;
+    Ok(Outcome::Passed)
+}
+
+/// On NVIDIA the lanes store straight from their accumulators, and the last strips lie outside.
+fn gemm_finishes_a_wide_tile_strip_by_strip(client: &Client) -> Result<Outcome> {
+    let [m, n, k] = [60, 400, 72];
+    let a = Tensor::drawn(client, F16, &[m, k], DENSE, integer)?;
+    let b = Tensor::drawn(client, F16, &[k, n], Columns(0), integer)?;
+    let [rows, columns] =
+        [m, n].map(|length| Tensor::drawn(client, F32, &[length], DENSE, integer));
+    let (rows, columns, c) = (
+        rows?,
+        columns?,
+        Tensor::drawn(client, F16, &[m, n], DENSE, integer)?,
+    );
+    let epilogue = EpilogueSpec::new(Output::new(&c.view))
+        .scales(Axis::Rows, &rows.view)
+        .beta(2.0, &c.view)
+        .bias(Axis::Columns, &columns.view);
+    let tiling = GemmTiling {
+        tile: [64, 256],
+        waves: [4, 1],
+        depth: 64,
+        stages: 3,
+    };
+    let fits = 3 * (64 + 256) * 128 <= Target::of(client)?.lds_limit;
+    let tiling = if fits {
+        tiling
+    } else {
+        GemmTiling {
+            depth: 32,
+            stages: 2,
+            ..tiling
+        }
+    };
+    Gemm::new(&a.view, &b.view)
+        .tiled(tiling)
+        .launch(client, &epilogue)?;
+    let sums = product(&a.values, &b.values, 1, [m, n, k])
+        .into_iter()
+        .enumerate();
+    let expected = sums
+        .map(|(i, sum)| sum.value * rows.values[i / n] + 2.0 * c.values[i] + columns.values[i % n]);
+    c.expect(client, &expected.collect::<Vec<_>>())?;
     Ok(Outcome::Passed)
 }
 
@@ -233,7 +273,7 @@ fn gemm_writes_every_tile_of_whole_and_partial_bands(client: &Client) -> Result<
     exact(
         client,
         &[2],
-        [48 * 10 - 1, 96, 16],
+        [48 * 18 - 1, 96, 16],
         [(Bf16, DENSE), (Bf16, Columns(0))],
         Some(tiling),
     )?;
@@ -289,14 +329,6 @@ fn gemm_names_the_operand_whose_lengths_do_not_fit(client: &Client) -> Result<Ou
             }),
             plain.clone(),
             "bytes of LDS",
-        ),
-        (
-            gemm.clone().tiled(GemmTiling {
-                workgroups: Some(0),
-                ..SMALL
-            }),
-            plain.clone(),
-            "at least 1 workgroup",
         ),
         (gemm.tiled(GemmTiling { depth: 0, ..SMALL }), plain, "not 0"),
     ] {

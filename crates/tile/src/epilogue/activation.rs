@@ -22,6 +22,13 @@ pub enum Activation {
     GeluTanh,
 }
 
+impl Activation {
+    /// Whether it is computed only to a tolerance.
+    pub(super) fn is_approximate(self) -> bool {
+        !matches!(self, Activation::None | Activation::Relu)
+    }
+}
+
 const TANH_LINEAR: f32 = FRAC_2_SQRT_PI * FRAC_1_SQRT_2;
 const TANH_CUBIC: f32 = TANH_LINEAR * 0.044715;
 

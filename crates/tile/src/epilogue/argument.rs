@@ -3,7 +3,10 @@
 use cubecl::prelude::*;
 
 use super::{Activation, Epilogue, EpilogueExpand, EpilogueSpec, spec::Scaling};
-use crate::{Axis, Descriptor, Distribution, Error, Format, Plan, TensorView, Tile, View, ViewArg};
+use crate::{
+    Axis, Descriptor, Distribution, Error, Format, Plan, TensorView, Tile, View, ViewArg,
+    quant::{Division, Scheme},
+};
 
 /// An epilogue's views `V` and numbers `S`: launch arguments, then a JIT key, then kernel values.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -106,7 +109,7 @@ impl Plan {
         let outputs = spec
             .outputs
             .iter()
-            .map(|output| self.epilogue_output(output, &lengths));
+            .map(|output| self.epilogue_output(output, &lengths, spec.activation));
         let outputs = outputs.collect::<Result<_, _>>()?;
         let amax = spec
             .amax
@@ -159,6 +162,7 @@ impl Plan {
         &mut self,
         output: &super::Output,
         lengths: &[usize],
+        activation: Activation,
     ) -> Result<(ViewArg, Option<(Scaling, ViewArg)>), Error> {
         let super::Output {
             elements, scales, ..
@@ -180,9 +184,16 @@ impl Plan {
                     Some((*scaling, self.input(scales)?)),
                 )
             }
-            Some((scaling @ Scaling::Computed(scheme), scales)) => {
-                let [elements, scales] = self.quantized_output(*scheme, elements, scales)?;
-                (elements, Some((*scaling, scales)))
+            Some((Scaling::Computed(scheme), scales)) => {
+                let mut recipe = scheme.recipe();
+                // An exact quotient costs three times as much, and its last bit is noise here.
+                if activation.is_approximate() {
+                    (recipe.scale, recipe.element) =
+                        (Division::ByReciprocal, Division::ByReciprocal);
+                }
+                let scheme = Scheme::new(scheme.format(), scheme.block(), recipe)?;
+                let [elements, scales] = self.quantized_output(scheme, elements, scales)?;
+                (elements, Some((Scaling::Computed(scheme), scales)))
             }
         })
     }

@@ -5,6 +5,7 @@ mod argument;
 mod fragments;
 mod shuffle;
 mod spec;
+mod strip;
 
 use cubecl::{prelude::*, unexpanded};
 
@@ -12,16 +13,16 @@ pub use activation::Activation;
 pub use argument::EpilogueArg;
 use argument::Terms;
 pub use fragments::{Fragments, FragmentsExpand};
-use shuffle::{Shuffle, is_wide};
-use spec::Scaling;
 pub use spec::{EpilogueSpec, Output};
+use strip::{Site, Strip};
 
 use crate::{
-    Axis, Distribution, Format, Lds, LdsExpand, Origin, OriginExpand, Overflow, Tile, TileExpand,
-    ViewExpand, WIDEST_ACCESS, WindowExpand,
-    isa::{self, Operation},
-    kernel::kernel_type,
-    quant::{Block, Scales},
+    Axis, Distribution, Lds, LdsExpand, Origin, OriginExpand, Tile, TileExpand, ViewExpand,
+    kernel::{
+        emitter::{Condition, Emitter},
+        index::Index,
+        kernel_type,
+    },
 };
 
 type Float = NativeExpand<f32>;
@@ -31,6 +32,22 @@ kernel_type! {
     /// [`Plan::epilogue`](crate::Plan::epilogue) makes from an [`EpilogueSpec`].
     Epilogue => EpilogueExpand {
         terms: Terms<ViewExpand, Float>,
+    }
+}
+
+kernel_type! {
+    /// The epilogue of one tile, which [`Epilogue::start`] began.
+    #[must_use = "only `finish` stores the tile"]
+    PendingEpilogue => PendingEpilogueExpand {
+        terms: Terms<ViewExpand, Float>,
+        held: Distribution,
+        strips: Vec<Strip>,
+    }
+}
+
+impl IntoMut for PendingEpilogueExpand {
+    fn into_mut(self, _: &Scope) -> Self {
+        self
     }
 }
 
@@ -64,6 +81,40 @@ impl Epilogue {
     }
 }
 
+#[cube]
+impl Epilogue {
+    /// Starts to load the scales and biases of the tile at `origin`, for accumulators that will be
+    /// `held` so. Called before a short main loop, it hides their latency, at a cost in registers.
+    pub fn start(&mut self, #[comptime] held: Distribution, origin: &Origin) -> PendingEpilogue {
+        intrinsic!(|scope| {
+            let strip = self.terms.strip(held);
+            let starts = (0..held.shape()[1]).step_by(strip.shape()[1]);
+            let [row, column] = origin.corner();
+            let load = |start| {
+                Strip::load(
+                    scope,
+                    &self.terms,
+                    strip,
+                    origin.replaced([row, column.plus(start)]),
+                )
+            };
+            PendingEpilogueExpand {
+                terms: self.terms.clone(),
+                held,
+                strips: starts.map(load).collect(),
+            }
+        })
+    }
+}
+
+#[cube]
+impl PendingEpilogue {
+    /// The rest of [`Epilogue::store`].
+    pub fn finish(&self, accumulators: &Tile, lds: &Lds) {
+        intrinsic!(|scope| self.finish(scope, accumulators, lds, |_, d| d))
+    }
+}
+
 #[doc(hidden)]
 impl EpilogueExpand {
     pub fn __expand_store_method(
@@ -84,167 +135,37 @@ impl EpilogueExpand {
         lds: &LdsExpand,
         function: impl Fn(&Scope, Float) -> Float,
     ) {
-        let (site, terms) = (Site { scope, origin, lds }, &self.terms);
-        let narrow = |(elements, _): &(ViewExpand, _)| {
-            elements.format.bytes() == 1 || elements.format == Format::Bf16
-        };
-        let coarse =
-            terms.outputs.iter().all(narrow) && isa::host_of(scope, Operation::Tanh).is_some();
-        let result = site
-            .sum(terms, accumulators)
-            .__expand_map_method(scope, |scope, z| {
-                function(
-                    scope,
-                    activation::activate::expand(scope, z, terms.activation, coarse),
-                )
-            });
-        if let Some(view) = &terms.amax {
-            let amax = site
-                .masked(&result, &terms.outputs[0].0)
-                .__expand_amax_method(scope, Block::Tensor);
-            view.__expand_first_window_method(scope, amax.distribution)
-                .__expand_store_max_method(scope, &amax);
-        }
-        for (elements, scales) in &terms.outputs {
-            site.write(&result, elements, scales.as_ref());
-        }
+        self.__expand_start_method(scope, accumulators.distribution, origin)
+            .finish(scope, accumulators, lds, function);
     }
 }
 
-/// The tile that one call works on.
-struct Site<'a> {
-    scope: &'a Scope,
-    origin: &'a OriginExpand,
-    lds: &'a LdsExpand,
-}
-
-impl Site<'_> {
-    /// z, with no edges.
-    fn sum(&self, terms: &Terms<ViewExpand, Float>, accumulators: &TileExpand) -> TileExpand {
-        let (scope, held) = (self.scope, accumulators.distribution);
-        let vectors = |views: &[Option<ViewExpand>; 2]| {
-            let load = |axis: Axis| Some(self.vector(views[axis.index()].as_ref()?, held, axis));
-            Axis::BOTH.into_iter().filter_map(load).collect::<Vec<_>>()
-        };
-        let (mut factors, biases) = (vectors(&terms.scales), vectors(&terms.bias));
-        let times = |scope: &Scope, a: Float, b: Float| a.__expand_mul_method(scope, b);
-        match (terms.alpha, factors.first_mut()) {
-            (Some(alpha), Some(first)) => {
-                *first = first.__expand_map_method(scope, |scope, scale| times(scope, alpha, scale))
-            }
-            (Some(alpha), None) => factors.push(Tile::__expand_splat(scope, held, alpha)),
-            (None, _) => {}
-        }
-        let mut z = accumulators.read(scope);
-        for factor in &factors {
-            z = z.__expand_zip_method(scope, factor, times);
-        }
-        if let Some((beta, c)) = &terms.c {
-            z = z.__expand_zip_method(scope, &self.read(c, held), |scope, z, c| {
-                fma::expand(scope, *beta, c, z)
-            });
-        }
-        for bias in &biases {
-            z = z.__expand_zip_method(scope, bias, |scope, z, bias| {
-                z.__expand_add_method(scope, bias)
-            });
-        }
-        z.__expand_unmasked_method(scope)
-    }
-
-    /// The values of the tile's rows or columns, in the lanes that need them.
-    fn vector(&self, view: &ViewExpand, held: Distribution, axis: Axis) -> TileExpand {
-        let block = [Block::Row, Block::Column][axis.index()];
-        let window = view.__expand_block_window_method(self.scope, held, self.origin, block);
-        window
-            .__expand_load_method(self.scope)
-            .__expand_unmasked_method(self.scope)
-    }
-
-    /// The tile of `view`, `held` as the accumulators are.
-    fn read(&self, view: &ViewExpand, held: Distribution) -> TileExpand {
-        let load = |held| self.window(view, held).__expand_load_method(self.scope);
-        match self.shuffle(view, held, view.format, true) {
-            Some(shuffle) => shuffle
-                .run(self.scope, &load(shuffle.whole[0]), self.lds)
-                .renumbered(self.scope, held),
-            None => load(held),
-        }
-    }
-
-    fn write(
+impl PendingEpilogueExpand {
+    fn finish(
         &self,
-        result: &TileExpand,
-        view: &ViewExpand,
-        scales: Option<&(Scaling, ViewExpand)>,
+        scope: &Scope,
+        accumulators: &TileExpand,
+        lds: &LdsExpand,
+        function: impl Fn(&Scope, Float) -> Float,
     ) {
-        let scope = self.scope;
-        let widened =
-            |tile: TileExpand| match self.shuffle(view, tile.distribution, tile.format, false) {
-                Some(shuffle) => shuffle.run(scope, &tile, self.lds),
-                None => tile,
-            };
-        let elements = match scales {
-            None => widened(result.converted(scope, view.format, Overflow::default())),
-            Some((Scaling::Supplied(scheme), scales)) => {
-                let scales = Scales::__expand_load(
-                    scope,
-                    scales,
-                    result.distribution,
-                    self.origin,
-                    scheme.block(),
-                );
-                widened(result.__expand_quantize_with_method(scope, &scales, *scheme))
-            }
-            // After the shuffle a block lies in a few lanes, where its amax is cheap.
-            Some((Scaling::Computed(scheme), scales)) => {
-                let quantized = self
-                    .masked(&widened(result.clone()), view)
-                    .__expand_quantize_method(scope, *scheme);
-                quantized
-                    .__expand_scales_method(scope)
-                    .__expand_store_method(scope, &mut scales.clone(), self.origin);
-                quantized.__expand_elements_method(scope)
-            }
-        };
-        self.window(view, elements.distribution)
-            .__expand_store_method(scope, &elements);
-    }
-
-    /// The trip in `format` that wide accesses to `view` need, if they need one.
-    fn shuffle(
-        &self,
-        view: &ViewExpand,
-        held: Distribution,
-        format: Format,
-        backwards: bool,
-    ) -> Option<Shuffle> {
-        let axis = [Axis::Columns, Axis::Rows]
-            .into_iter()
-            .find(|&axis| view.is_contiguous(axis))
-            .unwrap_or(Axis::Columns);
-        if is_wide(held, view.format, axis) {
-            return None;
+        if accumulators.distribution != self.held {
+            return scope.push_error(format!(
+                "an epilogue that was started for accumulators held as {} is finished with ones held as {}",
+                self.held, accumulators.distribution
+            ));
         }
-        let runs = (axis, WIDEST_ACCESS / view.format.bytes());
-        Shuffle::new(
-            &isa::target(self.scope)?,
-            held,
-            runs,
-            format,
-            self.lds.bytes,
-            backwards,
-        )
-        .inspect_err(|error| self.scope.push_error(error.to_string()))
-        .ok()
-    }
-
-    fn window(&self, view: &ViewExpand, held: Distribution) -> WindowExpand {
-        WindowExpand::new(self.scope, view, held, self.origin)
-    }
-
-    fn masked(&self, tile: &TileExpand, view: &ViewExpand) -> TileExpand {
-        self.window(view, tile.distribution)
-            .__expand_mask_method(self.scope, tile)
+        let (emitter, output) = (Emitter::new(scope), &self.terms.outputs[0].0);
+        let columns = Index::of(scope, output.__expand_length_method(scope, Axis::Columns));
+        for (number, strip) in self.strips.iter().enumerate() {
+            let sums = accumulators.part(scope, strip.held, number * strip.held.shape()[1]);
+            // Without the branch, a compiler computes every strip before it stores the first.
+            let wanted = match number {
+                0 => Condition::Always,
+                _ => emitter.less(strip.origin.corner()[1], columns),
+            };
+            emitter.when(wanted, |&Emitter { scope, .. }| {
+                Site { scope, strip, lds }.finish(&self.terms, &sums, &function)
+            });
+        }
     }
 }

@@ -1,5 +1,7 @@
 //! Passes a tile through LDS, between the accumulators' distribution and one for wide accesses.
 
+use std::collections::HashMap;
+
 use cubecl::prelude::*;
 use num_integer::gcd;
 
@@ -123,7 +125,7 @@ impl Shuffle {
             .map(|held| view.__expand_first_window_method(scope, held));
         let mut moved = Vec::new();
         sync_cube::expand(scope);
-        for part in bytes(&tile.renumbered(scope, self.whole[0]))
+        for part in bytes(&tile.part(scope, self.whole[0], 0))
             .chunks(self.pass[0].registers() * format.bytes())
         {
             writer.__expand_store_method(
@@ -139,20 +141,18 @@ impl Shuffle {
 }
 
 impl TileExpand {
-    /// The same elements in the same lanes, in the register order of `distribution`.
-    pub(super) fn renumbered(&self, scope: &Scope, distribution: Distribution) -> Self {
+    /// The elements from `column` on that `distribution` covers, in its register order. They stay
+    /// in their lanes.
+    pub(super) fn part(&self, scope: &Scope, distribution: Distribution, column: usize) -> Self {
         let (tile, size) = (self.read(scope), self.format.bytes());
-        let sources = distribution
-            .block_registers([1, 1], &self.distribution)
-            .into_iter();
-        let bytes: Vec<_> = sources
-            .flat_map(|register| register * size..(register + 1) * size)
-            .map(|number| words::byte(&tile.words, number))
-            .collect();
-        TileExpand {
-            distribution,
-            words: words::pack(scope, &bytes),
-            ..tile
-        }
+        let place = |register| (self.distribution.position(0, 0, register), register);
+        let registers: HashMap<_, _> = (0..self.distribution.registers()).map(place).collect();
+        let element = |register| {
+            let [row, within] = distribution.position(0, 0, register);
+            let first = registers[&[row, column + within]] * size;
+            (first..first + size).map(|number| words::byte(&tile.words, number))
+        };
+        let bytes: Vec<_> = (0..distribution.registers()).flat_map(element).collect();
+        TileExpand::new(scope, distribution, self.format, words::pack(scope, &bytes))
     }
 }

@@ -60,7 +60,10 @@ pub enum Operation {
         transposed: bool,
     },
     /// `(address in LDS, global address, bytes)`: starts to copy `bytes`, and zeros up to 16.
-    StartCopy,
+    StartCopy {
+        /// Whether it passes through the L1 cache.
+        cached: bool,
+    },
     /// Makes a group of the lane's copies that are in none yet.
     CommitCopies,
     /// Waits for all but the lane's latest `pending` groups of copies.
@@ -110,7 +113,7 @@ impl Operation {
             | Self::MaxMagnitudes
             | Self::Tanh
             | Self::LoadMatrices { .. }
-            | Self::StartCopy
+            | Self::StartCopy { .. }
             | Self::CommitCopies
             | Self::StartGroupMatrix(_)
             | Self::FinishGroupMatrix(_)
@@ -139,9 +142,10 @@ impl Operation {
             Self::StartGroupMatrix(group) | Self::FinishGroupMatrix(group) => {
                 (group.accumulators(), Register::Float)
             }
-            Self::StartCopy | Self::CommitCopies | Self::AwaitCopies { .. } | Self::FenceLds => {
-                (0, Register::Word)
-            }
+            Self::StartCopy { .. }
+            | Self::CommitCopies
+            | Self::AwaitCopies { .. }
+            | Self::FenceLds => (0, Register::Word),
         }
     }
 
@@ -160,7 +164,7 @@ impl Operation {
         matches!(
             self,
             Self::LoadMatrices { .. }
-                | Self::StartCopy
+                | Self::StartCopy { .. }
                 | Self::CommitCopies
                 | Self::AwaitCopies { .. }
                 | Self::StartGroupMatrix(_)

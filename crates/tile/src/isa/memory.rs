@@ -17,8 +17,8 @@ pub type Chunk = Vector<u32, Const<4>>;
 /// and a load and a store elsewhere.
 #[cube]
 pub fn start_copy(to: &mut Chunk, from: &Chunk, bytes: u32) {
-    if has(Operation::StartCopy) {
-        emit_copy(to, from, bytes);
+    if has(comptime!(Operation::StartCopy { cached: false })) {
+        emit_copy(to, from, bytes, false);
     } else {
         let mut chunk = Chunk::new(0u32);
         if bytes > 0 {
@@ -117,10 +117,14 @@ fn word_of(held: Chunk, lane: u32, index: u32) -> u32 {
 
 #[cube]
 #[allow(unused_variables, reason = "they are used as the kernel is expanded")]
-fn emit_copy(to: &mut Chunk, from: &Chunk, bytes: u32) {
+pub(crate) fn emit_copy(to: &mut Chunk, from: &Chunk, bytes: u32, #[comptime] cached: bool) {
     intrinsic!(|scope| {
         let bytes = ExpandValue::from(bytes.read_value(scope));
-        op::emit(scope, Operation::StartCopy, [to.expand, from.expand, bytes]);
+        op::emit(
+            scope,
+            Operation::StartCopy { cached },
+            [to.expand, from.expand, bytes],
+        );
     })
 }
 

@@ -21,6 +21,7 @@ use cubecl::prelude::*;
 pub use group::GroupInstruction;
 pub use instruction::{Instruction, Operation};
 pub use matrix::{MatrixInstruction, matrix_multiply};
+pub(crate) use memory::emit_copy;
 pub use memory::{Chunk, await_copies, commit_copies, load_matrices, start_copy};
 pub use op::{HardwareOp, InstructionAttr};
 pub(crate) use word::{Operand, Word, each_byte, each_half};

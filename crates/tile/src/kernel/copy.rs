@@ -40,9 +40,11 @@ impl Window {
             let emitter = Emitter::new(scope);
             let started = (self.distribution, self.view.format)
                 == (to.distribution, to.view.format)
-                && self
-                    .transfer(&emitter)
-                    .start_copies(&emitter, &to.transfer(&emitter));
+                && self.transfer(&emitter).start_copies(
+                    &emitter,
+                    &self.view,
+                    &to.transfer(&emitter),
+                );
             PendingCopyExpand {
                 held: (!started).then(|| {
                     (

@@ -45,14 +45,6 @@ impl Lds {
         })
     }
 
-    /// Its first `bytes`, to lend while the rest is in use.
-    pub fn first(&self, #[comptime] bytes: usize) -> Lds {
-        intrinsic!(|_| LdsExpand {
-            bytes: bytes.min(self.bytes),
-            ..*self
-        })
-    }
-
     /// Its size in bytes.
     pub fn bytes(&self) -> comptime_type!(usize) {
         intrinsic!(|_| self.bytes)

@@ -12,7 +12,7 @@ use crate::{
 
 kernel_type! {
     /// The LDS that holds A and B for one step of a main loop. Copy the operands to its two
-    /// windows, and then [start their product](Self::start_product).
+    /// windows, [`sync`](Self::sync), and [start their product](Self::start_product).
     Stage => StageExpand {
         views: [ViewExpand; 2],
         staging: Staging,
@@ -71,8 +71,17 @@ impl Stage {
         intrinsic!(|scope| self.views[1].__expand_first_window_method(scope, self.staging.b()))
     }
 
-    /// Waits at a barrier until the workgroup has filled this stage, and starts to add its product
-    /// to `sums`, which are held as [`Product::accumulators`](crate::Product::accumulators).
+    /// Waits at a barrier until the workgroup has filled this stage. `sync_cube` will not do,
+    /// since `wgmma` needs a fence as well.
+    pub fn sync(&self) {
+        intrinsic!(|scope| match self.staging.group {
+            Some(_) => GroupInstruction::barrier(scope),
+            None => sync_cube::expand(scope),
+        })
+    }
+
+    /// Starts to add the product of its operands to `sums`, which are held as
+    /// [`Product::accumulators`](crate::Product::accumulators). The whole workgroup must call it.
     pub fn start_product(&self, sums: &Tile) -> PendingProduct {
         intrinsic!(|scope| PendingProductExpand {
             stage: self.clone(),
@@ -92,7 +101,6 @@ impl StageExpand {
         };
         let sums = sums.iter().map(|sum| sum.value(scope)).collect();
         let Some(group) = self.staging.group else {
-            sync_cube::expand(scope);
             return sums;
         };
         let (emitter, workgroup) = (Emitter::new(scope), held.workgroup());
@@ -106,7 +114,6 @@ impl StageExpand {
                 .memory
                 .chunk_before_swizzle(&emitter, offsets[side])
         });
-        GroupInstruction::barrier(scope);
         group.start(scope, pointers, sums)
     }
 }

@@ -39,13 +39,8 @@ impl Grid {
     /// Where the running workgroup's tile starts. A very large grid may have a few workgroups
     /// to spare; their origins lie beyond the tensor, where windows do nothing.
     pub fn origin(&self) -> Origin {
-        self.origin_of(workgroup_number())
-    }
-
-    /// Where tile `number` starts, for a launch in which each workgroup takes several.
-    pub fn origin_of(&self, number: usize) -> Origin {
         intrinsic!(|scope| {
-            let mut outer = number;
+            let mut outer = workgroup_number::expand(scope);
             let mut numbers = Vec::new();
             for count in self.counts.iter().rev() {
                 let (quotient, inner) = count.__expand_div_mod_method(scope, outer);
@@ -111,13 +106,6 @@ impl GridArg {
             counts,
             launched,
         })
-    }
-
-    /// How many tiles it has.
-    pub fn tiles(&self) -> usize {
-        self.counts
-            .iter()
-            .fold(1, |all, &count| count.saturating_mul(all))
     }
 
     /// The launch's cube count.

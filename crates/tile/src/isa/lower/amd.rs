@@ -156,7 +156,7 @@ pub(super) fn expressions(operation: Operation) -> Vec<Expression> {
         | Operation::MaxMagnitudes
         | Operation::Tanh
         | Operation::LoadMatrices { .. }
-        | Operation::StartCopy
+        | Operation::StartCopy { .. }
         | Operation::CommitCopies
         | Operation::StartGroupMatrix(_)
         | Operation::FinishGroupMatrix(_)

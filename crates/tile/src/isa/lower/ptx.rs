@@ -35,9 +35,9 @@ impl Class {
         ty: TypeHandle,
     ) -> Class {
         match (operation, index) {
-            (Operation::LoadMatrices { .. } | Operation::StartCopy, 0) => Class::LdsAddress,
+            (Operation::LoadMatrices { .. } | Operation::StartCopy { .. }, 0) => Class::LdsAddress,
             (Operation::StartGroupMatrix(_), 0 | 1) => Class::LdsAddress,
-            (Operation::StartCopy, 1) => Class::GlobalAddress,
+            (Operation::StartCopy { .. }, 1) => Class::GlobalAddress,
             _ => Class::of(ctx, ty),
         }
     }
@@ -79,7 +79,10 @@ pub(super) fn template(operation: Operation) -> String {
             if transposed { ".trans" } else { "" },
             registers(0, count)
         ),
-        Operation::StartCopy => "cp.async.cg.shared.global [$0], [$1], 16, $2;".into(),
+        Operation::StartCopy { cached } => {
+            let level = if cached { "ca" } else { "cg" };
+            format!("cp.async.{level}.shared.global [$0], [$1], 16, $2;")
+        }
         Operation::CommitCopies => "cp.async.commit_group;".into(),
         Operation::AwaitCopies { pending } => format!("cp.async.wait_group {pending};"),
         Operation::StartGroupMatrix(group) => start_group(group),
@@ -128,22 +131,27 @@ fn start_group(group: GroupInstruction) -> String {
     let [block, eight_lines] =
         [GroupInstruction::BLOCK, 8 * GroupInstruction::LINE].map(|bytes| bytes / 16);
     let (low, high) = (block << 16, eight_lines | 1 << 30);
-    let [a, b] = [("a", sums), ("b", sums + 1)].map(|(name, operand)| {
-        format!("bfe.u32 low, ${operand}, 4, 14; or.b32 low, low, {low}; mov.b64 {name}, {{low, {high}}};")
-    });
-    // Each takes 16 of K, which is 32 bytes along a line or 16 lines.
-    let [a_step, b_step] =
-        transposed.map(|transposed| if transposed { 2 * eight_lines } else { 2 });
     let [a_flag, b_flag] = transposed.map(u8::from);
-    let step = format!(
-        "wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.{format}.{format} {}, a, b, 1, 1, 1, {a_flag}, {b_flag}; \
-         add.u64 a, a, {a_step}; add.u64 b, b, {b_step}; ",
-        registers(0, sums)
-    );
+    let step = |number: usize| {
+        let [a, b] = [("a", 0), ("b", 1)].map(|(name, side)| {
+            // Each takes 16 of K, which is 32 bytes along a line, or 16 lines.
+            let low = low + number * if transposed[side] { 2 * eight_lines } else { 2 };
+            format!("add.u32 low, start_{name}, {low}; mov.b64 {name}, {{low, {high}}};")
+        });
+        format!(
+            "{a} {b} wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.{format}.{format} {}, a, b, \
+             1, 1, 1, {a_flag}, {b_flag}; ",
+            registers(0, sums)
+        )
+    };
     format!(
-        "{{ .reg .b32 low; .reg .b64 a, b; {a} {b} {}wgmma.fence.sync.aligned; {}wgmma.commit_group.sync.aligned; }}",
+        "{{ .reg .b32 low, start_a, start_b; .reg .b64 a, b; bfe.u32 start_a, ${sums}, 4, 14; \
+         bfe.u32 start_b, ${}, 4, 14; {}wgmma.fence.sync.aligned; {}wgmma.commit_group.sync.aligned; }}",
+        sums + 1,
         moves(sums, sums + 2),
-        step.repeat(GroupInstruction::SIDE / 16)
+        (0..GroupInstruction::SIDE / 16)
+            .map(step)
+            .collect::<String>()
     )
 }
 

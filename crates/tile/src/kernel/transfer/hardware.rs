@@ -37,24 +37,38 @@ impl Transfer {
             .then(|| rows.runs.iter().flat_map(load).collect())
     }
 
-    /// Starts asynchronous copies from here to `to`, and says whether that was possible.
-    pub fn start_copies(&self, emitter: &Emitter<'_>, to: &Transfer) -> bool {
-        let possible = isa::host_of(emitter.scope, Operation::StartCopy).is_some()
+    /// Starts asynchronous copies from here, in `view`, to `to`, and says whether that was possible.
+    pub fn start_copies(&self, emitter: &Emitter<'_>, view: &ViewExpand, to: &Transfer) -> bool {
+        let possible = isa::host_of(emitter.scope, Operation::StartCopy { cached: false })
+            .is_some()
             && matches!(self.memory.space, Space::Global { .. })
             && (self.aligned, self.axis) == (WIDEST_ACCESS, to.axis)
             && to.is_whole_chunks_of_lds();
         if !possible {
             return false;
         }
-        emitter.when(self.placement.stores(emitter), |emitter| {
+        let copy = |emitter: &Emitter<'_>, cached| {
             for (run, target) in self.runs.iter().zip(&to.runs) {
                 for first in (0..self.run_bytes()).step_by(WIDEST_ACCESS) {
                     let bytes = emitter.as_word(self.bytes_inside(emitter, run, first));
                     let from = self.chunk(emitter, run.offset.plus(first));
                     let mut to = to.chunk(emitter, target.offset.plus(first));
-                    isa::start_copy::expand(emitter.scope, &mut to, &from, bytes.into());
+                    isa::emit_copy::expand(emitter.scope, &mut to, &from, bytes.into(), cached);
                 }
             }
+        };
+        // Lines that start in the middle of a 32-byte sector come far faster through the cache.
+        let across = view
+            .strided
+            .axis(view.strided.rank() - 2 + self.axis.other().index());
+        let pitch = across.last().map_or(0.into(), |part| part.stride);
+        let cuts_sectors = emitter.less(0.into(), emitter.and(pitch, WIDEST_ACCESS));
+        emitter.when(self.placement.stores(emitter), |emitter| {
+            emitter.branch(
+                cuts_sectors,
+                |emitter| copy(emitter, true),
+                |emitter| copy(emitter, false),
+            );
         });
         true
     }
