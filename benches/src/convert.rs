@@ -155,18 +155,19 @@ fn neighbours(usual: Tiling) -> Vec<Tiling> {
         |it, scale| it.tile[0] = scale(it.tile[0]),
         |it, scale| it.tile[1] = scale(it.tile[1]),
         |it, scale| it.threads = scale(it.threads),
-        |it, scale| it.read[1] = scale(it.read[1]),
+        |it, scale| it.vector = scale(it.vector),
         |it, scale| (it.tile[0], it.threads) = (scale(it.tile[0]), scale(it.threads)),
         |it, scale| (it.tile[1], it.threads) = (scale(it.tile[1]), scale(it.threads)),
-        |it, scale| it.write = it.write.map(|[rows, columns]| [scale(rows), columns]),
-        |it, scale| it.write = it.write.map(|[rows, columns]| [rows, scale(columns)]),
+        |it, scale| it.block[0] = scale(it.block[0]),
+        |it, scale| it.block[1] = scale(it.block[1]),
     ];
     let mut tilings = vec![usual];
     for change in changes {
         for scale in [|n: usize| n.div_ceil(2), |n| n * 2] {
             let mut tiling = usual;
             change(&mut tiling, scale);
-            if !tilings.contains(&tiling) {
+            let has_blocks = usual.block != [1, 1];
+            if !tilings.contains(&tiling) && (has_blocks || tiling.block == usual.block) {
                 tilings.push(tiling);
             }
         }

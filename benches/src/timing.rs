@@ -19,7 +19,6 @@ use wavetile_suite::Device;
 pub const SETS: usize = 4;
 /// The name of our own rows in a results file.
 pub const OURS: &str = "wavetile";
-const SAMPLES: usize = 7;
 /// A sample is this long, which makes the wait at its end a fraction of a percent.
 const SAMPLE: Duration = Duration::from_millis(5);
 const LAUNCHES_IN_GRAPH: usize = 2 * SETS;
@@ -36,6 +35,9 @@ pub struct Options {
     /// Keeps only the jobs whose names contain one of these.
     #[arg(long, global = true)]
     pub filter: Vec<String>,
+    /// A figure is the median of this many samples.
+    #[arg(long, global = true, default_value = "7")]
+    pub samples: NonZeroUsize,
     /// Splits the jobs among this many processes, which compile together and take turns to time.
     #[arg(long, global = true, default_value = "1")]
     pub processes: NonZeroUsize,
@@ -117,7 +119,7 @@ impl Bench {
         let replay = || Ok(unsafe { graph.replay() }?);
         self.seconds(1, replay)?;
         let replays = (SAMPLE.as_secs_f64() / self.seconds(1, replay)?).ceil() as usize;
-        let samples = (0..SAMPLES).map(|_| self.seconds(replays, replay));
+        let samples = (0..self.options.samples.get()).map(|_| self.seconds(replays, replay));
         Ok(median(samples.collect::<Result<_>>()?) * 1e6 / LAUNCHES_IN_GRAPH as f64)
     }
 

@@ -1,19 +1,33 @@
 //! Reorders and merges the axes of two views, alike in both, into a batch of matrices whose tiles
 //! lie in long runs of memory on both sides.
 
-use std::cmp::Reverse;
-
-use wavetile::{Descriptor, Error, TensorView};
+use wavetile::{Descriptor, Error, TensorView, WIDEST_ACCESS};
 
 /// A transposition merges further axes into a side of its matrix until that is this long.
 const LONG_ENOUGH: usize = 512;
+/// Otherwise the rows take further axes until there are this many, so that few tiles are ragged.
+const ENOUGH_ROWS: usize = 4096;
+/// Rows of the destination that are no longer than this are worth packing.
+const SHORT: usize = 64;
+/// Under this many elements the launch takes longer than the work, so few kernels serve all shapes.
+pub(super) const SMALL: usize = 1 << 20;
 
 /// Two views of the same elements as before, which still pair up index by index.
 pub(super) struct Arranged {
     pub source: TensorView,
     pub destination: TensorView,
-    /// Whether the source runs along the columns and the destination along the rows.
-    pub transposes: bool,
+    pub form: Form,
+}
+
+/// How the two sides run through their matrices.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Form {
+    /// Both along the columns.
+    Alike,
+    /// The source along the columns, and the destination along the rows.
+    Crossed,
+    /// The destination along short rows that lie end to end, and the source along this axis.
+    Packed(wavetile::Axis),
 }
 
 #[derive(Clone, Copy)]
@@ -32,43 +46,65 @@ impl Axis {
 
 impl Arranged {
     pub fn new(source: &TensorView, destination: &TensorView) -> Result<Self, Error> {
-        let Some(mut axes) = simplest_axes(source.descriptor(), destination.descriptor()) else {
+        let Some(axes) = simplest_axes(source.descriptor(), destination.descriptor()) else {
             let (source, destination) = (source.clone(), destination.clone());
             return Ok(Arranged {
                 source,
                 destination,
-                transposes: false,
+                form: Form::Alike,
             });
         };
-        // Each group lists its axes from the innermost out.
-        let innermost = axes.pop().unwrap_or(Axis {
-            length: 1,
-            strides: [1, 1],
-        });
-        let mut sides = [Vec::new(), vec![innermost]];
-        let finer = |axis: &Axis| (1..innermost.strides[0]).contains(&axis.strides[0]);
-        let finest = (0..axes.len())
-            .filter(|&n| finer(&axes[n]))
-            .min_by_key(|&n| axes[n].strides[0]);
-        if let Some(finest) = finest {
-            sides[0].push(axes.remove(finest));
-            lengthen(&mut sides, &mut axes);
-        }
-        axes.reverse();
-        if finest.is_none() {
-            keep_source_runs_together(&innermost, &mut axes);
-        }
-        let groups = [&axes, &sides[1], &sides[0]];
+        let (form, mut groups) = group(axes, destination.format().bytes());
+        // Workgroups that run together then meet the source's neighbours in the cache too.
+        groups[0].sort_by_key(|axis| axis.strides[0]);
         Ok(Arranged {
-            source: regroup(source, groups, 0)?,
-            destination: regroup(destination, groups, 1)?,
-            transposes: finest.is_some(),
+            source: regroup(source, &groups, 0)?,
+            destination: regroup(destination, &groups, 1)?,
+            form,
         })
     }
 }
 
-/// The axes in the destination's order of memory, merged wherever both sides allow; `None` if a
-/// view has an uneven merge of its own.
+/// Sorts axes into the batch, the rows and the columns. Every list runs from the innermost out.
+fn group(mut axes: Vec<Axis>, size: usize) -> (Form, [Vec<Axis>; 3]) {
+    let finer = |&number: &usize| (1..axes[0].strides[0]).contains(&axes[number].strides[0]);
+    let finest = (1..axes.len())
+        .filter(finer)
+        .min_by_key(|&number| axes[number].strides[0]);
+    let inner = finest.unwrap_or(1);
+    let dense = 1 + axes
+        .windows(2)
+        .take_while(|pair| pair[1].continues(&pair[0], 1))
+        .count();
+    let row = length(&axes[..inner]);
+    let packs = axes[0].strides[1] == 1
+        && dense > inner
+        && row <= SHORT
+        && !(row * size).is_multiple_of(WIDEST_ACCESS)
+        && length(&axes) >= SMALL;
+    let (form, most, enough) = match (finest, packs) {
+        (Some(finest), false) => {
+            let mut sides = [vec![axes.remove(finest)], vec![axes.remove(0)]];
+            lengthen(&mut sides, &mut axes);
+            let [columns, rows] = sides;
+            return (Form::Crossed, [axes, rows, columns]);
+        }
+        // A merge would end the source's vectors, so it has to gain more here.
+        (Some(_), true) => (Form::Packed(wavetile::Axis::Rows), dense, 2 * LONG_ENOUGH),
+        (None, true) => (Form::Packed(wavetile::Axis::Columns), dense, ENOUGH_ROWS),
+        (None, false) => (Form::Alike, axes.len(), ENOUGH_ROWS),
+    };
+    let end = (inner..most).find(|&end| length(&axes[inner..end]) >= enough);
+    let batch = axes.split_off(end.unwrap_or(most));
+    (form, [batch, axes.split_off(inner), axes])
+}
+
+fn length(axes: &[Axis]) -> usize {
+    axes.iter().map(|axis| axis.length).product()
+}
+
+/// One or more axes, from the destination's innermost out, merged wherever both sides allow; `None`
+/// if a view has an uneven merge of its own.
 fn simplest_axes(source: &Descriptor, destination: &Descriptor) -> Option<Vec<Axis>> {
     let mut axes = Vec::with_capacity(source.rank());
     for (axis, length) in source
@@ -81,29 +117,27 @@ fn simplest_axes(source: &Descriptor, destination: &Descriptor) -> Option<Vec<Ax
             strides: [source.stride(axis)?, destination.stride(axis)?],
         });
     }
-    axes.sort_by_key(|axis| Reverse(axis.strides[1]));
-    axes.dedup_by(|inner, outer| {
+    axes.sort_by_key(|axis| axis.strides[1]);
+    axes.dedup_by(|outer, inner| {
         let merges = outer.continues(inner, 0) && outer.continues(inner, 1);
         if merges {
-            *outer = Axis {
-                length: outer.length * inner.length,
-                ..*inner
-            };
+            inner.length *= outer.length;
         }
         merges
     });
+    if axes.is_empty() {
+        axes.push(Axis {
+            length: 1,
+            strides: [1, 1],
+        });
+    }
     Some(axes)
 }
 
 /// Gives each side, the shorter first, the axes that continue its run of memory.
 fn lengthen(sides: &mut [Vec<Axis>; 2], rest: &mut Vec<Axis>) {
     loop {
-        let length = |side: usize| {
-            sides[side]
-                .iter()
-                .map(|axis| axis.length)
-                .product::<usize>()
-        };
+        let length = |side: usize| length(&sides[side]);
         let next = |side: usize| {
             let outermost = sides[side].last()?;
             Some((
@@ -123,20 +157,8 @@ fn lengthen(sides: &mut [Vec<Axis>; 2], rest: &mut Vec<Axis>) {
     }
 }
 
-/// Where both sides share their innermost axis, brings the source's next axes forward, to just
-/// after those that give the destination a long run. Short rows then meet their neighbours in the
-/// cache on both sides.
-fn keep_source_runs_together(innermost: &Axis, outer: &mut [Axis]) {
-    let (mut run, mut kept) = (innermost.length, 0);
-    while run < LONG_ENOUGH && kept < outer.len() {
-        run *= outer[kept].length;
-        kept += 1;
-    }
-    outer[kept..].sort_by_key(|axis| axis.strides[0]);
-}
-
 /// One side's view with one axis for each group that is not empty.
-fn regroup(view: &TensorView, groups: [&Vec<Axis>; 3], side: usize) -> Result<TensorView, Error> {
+fn regroup(view: &TensorView, groups: &[Vec<Axis>; 3], side: usize) -> Result<TensorView, Error> {
     let (mut lengths, mut strides, mut rank) =
         ([0; wavetile::MAX_RANK], [0; wavetile::MAX_RANK], 0);
     for axis in groups.iter().flat_map(|group| group.iter().rev()) {

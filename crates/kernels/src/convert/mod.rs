@@ -1,49 +1,17 @@
 //! Converts between any two strided views, which covers copy, transpose and permute.
 
 mod arrange;
+mod kernels;
 mod tiling;
 
 use cubecl::prelude::*;
-use wavetile::{Distribution, Error, Grid, Overflow, Plan, Target, TensorView, View};
+use wavetile::{
+    Axis, Distribution, Error, LdsLayout, Overflow, Plan, Target, TensorView, WIDEST_ACCESS,
+};
 
-use arrange::Arranged;
+use arrange::{Arranged, Form};
+use kernels::{Staged, convert_direct, convert_packing, convert_transposing};
 pub use tiling::Tiling;
-
-#[cube(launch, address_type = "dynamic")]
-fn convert_direct(
-    source: &View,
-    destination: &mut View,
-    grid: &Grid,
-    #[comptime] held: Distribution,
-    #[comptime] overflow: Overflow,
-) {
-    let origin = grid.origin();
-    let tile = source.window(held, &origin).load();
-    destination
-        .window(held, &origin)
-        .store(&tile.convert_with(destination.format(), overflow));
-}
-
-#[cube(launch, address_type = "dynamic")]
-fn convert_transposing(
-    source: &View,
-    staging: &mut View,
-    destination: &mut View,
-    grid: &Grid,
-    #[comptime] along_rows: Distribution,
-    #[comptime] along_columns: Distribution,
-    #[comptime] overflow: Overflow,
-) {
-    let origin = grid.origin();
-    let tile = source.window(along_rows, &origin).load();
-    staging
-        .first_window(along_rows)
-        .store(&tile.convert_with(staging.format(), overflow));
-    sync_cube();
-    let tile = staging.first_window(along_columns).load();
-    let tile = tile.convert_with(destination.format(), overflow);
-    destination.window(along_columns, &origin).store(&tile);
-}
 
 /// Writes each element of `source` to the same index of `destination`, in its format.
 ///
@@ -81,46 +49,76 @@ pub fn convert_tiled(
     }
     let target = Target::of(client)?;
     let arranged = Arranged::new(source, destination)?;
-    let tiling = tiling.unwrap_or_else(|| Tiling::choose(&arranged));
+    let Tiling {
+        tile,
+        threads,
+        vector,
+        block,
+    } = tiling.unwrap_or_else(|| Tiling::choose(&arranged));
+    let Arranged {
+        source,
+        mut destination,
+        form,
+    } = arranged;
 
-    let mut plan = Plan::for_target(
-        target,
-        tiling.tile,
-        tiling.threads.div_ceil(target.wave_size),
-    )?;
-    let (input, output) = (
-        plan.elementwise_input(&arranged.source)?,
-        plan.output(&arranged.destination)?,
-    );
-    let grid = plan.grid(arranged.source.descriptor().lengths())?;
-    let (count, size, addresses) = (grid.cube_count(), plan.cube_dim(), plan.address_type());
-    let along_rows = plan.blocked(tiling.read)?;
-    let Some([rows, columns]) = tiling.write else {
-        convert_direct::launch(
-            client, count, size, addresses, input, output, grid, along_rows, overflow,
-        );
-        return Ok(());
+    let mut plan = Plan::for_target(target, tile, threads.div_ceil(target.wave_size))?;
+    let (workgroup, [height, width]) = (plan.workgroup(), tile);
+    let down_columns = |[rows, columns]: [usize; 2]| {
+        Distribution::blocked(workgroup, [width, height], [columns, rows]).map(|it| it.transposed())
     };
-
-    let [height, width] = tiling.tile;
-    let along_columns =
-        Distribution::blocked(plan.workgroup(), [width, height], [columns, rows])?.transposed();
-    // LDS holds the narrower of the two formats.
     let (from, to) = (source.format(), destination.format());
-    let format = if to.bytes() <= from.bytes() { to } else { from };
-    let staging = plan.lds_tile(format, &along_rows, &along_columns)?;
-    convert_transposing::launch(
-        client,
-        count,
-        size,
-        addresses,
-        input,
-        staging,
-        output,
-        grid,
-        along_rows,
-        along_columns,
-        overflow,
-    );
+    if let Form::Packed(_) = form {
+        destination = as_lines(&destination)?;
+    }
+    let (input, output) = (plan.elementwise_input(&source)?, plan.output(&destination)?);
+    let grid = plan.grid(source.descriptor().lengths())?;
+    let (count, size, addresses) = (grid.cube_count(), plan.cube_dim(), plan.address_type());
+    match form {
+        Form::Alike => {
+            let held = plan.raked(vector)?;
+            convert_direct::launch(
+                client, count, size, addresses, input, output, grid, held, overflow,
+            );
+        }
+        Form::Crossed => {
+            let (read, written) = (plan.raked(vector)?, down_columns(block)?);
+            // LDS holds the narrower of the two formats.
+            let format = if to.bytes() <= from.bytes() { to } else { from };
+            let lds = plan.lds_tile(format, &read, &written)?;
+            convert_transposing::launch(
+                client, count, size, addresses, input, lds, output, grid, read, written, overflow,
+            );
+        }
+        Form::Packed(along) => {
+            let columns = source.descriptor().lengths().next_back().unwrap_or(1);
+            if width < columns {
+                let reason = format!("a tile of {tile:?} cannot pack rows of {columns}");
+                return Err(Error::Distribution { reason });
+            }
+            let staged = |held: Distribution| {
+                LdsLayout::plain(to, held.shape()).map(|layout| Staged { held, layout })
+            };
+            let rows = staged(match along {
+                Axis::Rows => down_columns([vector, 1])?,
+                Axis::Columns => plan.raked(vector)?,
+            })?;
+            let line = staged(Distribution::raked(
+                workgroup,
+                [1, height * width],
+                WIDEST_ACCESS / to.bytes(),
+            )?)?;
+            let lds = plan.lds_block(line.layout.bytes())?;
+            convert_packing::launch(
+                client, count, size, addresses, input, lds, output, grid, rows, line, overflow,
+            );
+        }
+    }
     Ok(())
+}
+
+/// The same elements, with each dense matrix as one row.
+fn as_lines(view: &TensorView) -> Result<TensorView, Error> {
+    let rows = view.descriptor().rank() - 2;
+    let merged = view.descriptor().merge(rows)?;
+    view.with_descriptor(merged.split(rows, merged.length(rows))?)
 }

@@ -1,25 +1,23 @@
 //! Chooses the tile for a conversion, from a few classes of shape.
 
-use wavetile::{Error, TensorView, WIDEST_ACCESS};
+use wavetile::{Axis, Error, TensorView, WIDEST_ACCESS};
 
-use super::arrange::Arranged;
+use super::arrange::{Arranged, Form, SMALL};
 
-/// How a conversion is cut up. The source's finest axis is the columns.
+/// How a conversion is cut up.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Tiling {
     /// The rows and columns of a workgroup's tile.
     pub tile: [usize; 2],
     /// The threads of a workgroup.
     pub threads: usize,
-    /// The block that each lane loads, with neighbouring lanes along a row.
-    pub read: [usize; 2],
-    /// To go through LDS: the block that each lane stores, with neighbouring lanes down a column.
-    pub write: Option<[usize; 2]>,
+    /// The neighbours in the source that each lane loads together.
+    pub vector: usize,
+    /// In a transposition, the rows and columns that each lane takes from LDS together.
+    pub block: [usize; 2],
 }
 
 const THREADS: usize = 256;
-/// Under this many elements the launch takes longer than the work, so one tile serves all shapes.
-const SMALL: usize = 1 << 20;
 /// A side of a transposition that is no longer than this gets a tile to match.
 const THIN: usize = 32;
 
@@ -35,64 +33,86 @@ impl Tiling {
         let [columns, rows] = [(); 2].map(|()| lengths.next().unwrap_or(1));
         let sizes = views.map(|view| view.format().bytes());
         let is_small = arranged.source.descriptor().elements() < SMALL;
-        if arranged.transposes {
-            let lengths = if is_small {
-                [SMALL; 2]
-            } else {
-                [rows, columns]
-            };
-            return Self::transposing(lengths, sizes);
-        }
-        let is_contiguous = |view: &TensorView| {
-            let descriptor = view.descriptor();
-            descriptor.stride(descriptor.rank() - 1) == Some(1)
-        };
-        // The narrower side gets a whole access, unless that makes more than two of the other's.
-        let vector = WIDEST_ACCESS / sizes[0].min(sizes[1]).max(sizes[0].max(sizes[1]) / 2);
-        let (vector, repeats) = match views.into_iter().all(is_contiguous) {
-            true if rows == 1 || columns >= 2 * vector => (vector, if is_small { 1 } else { 2 }),
-            _ => (1, 8),
-        };
-        let vectors = columns.div_ceil(vector);
-        let lanes = match vectors {
-            _ if rows == 1 => THREADS * repeats,
-            ..=32 => vectors.next_power_of_two().max(4),
-            _ if vectors * 5 >= vectors.next_multiple_of(THREADS) * 4 => THREADS,
-            _ => 32,
-        };
-        Tiling {
-            tile: [THREADS * repeats / lanes, lanes * vector],
-            threads: THREADS,
-            read: [1, vector],
-            write: None,
-        }
-    }
-
-    fn transposing([rows, columns]: [usize; 2], sizes: [usize; 2]) -> Tiling {
-        let [across, down] = sizes.map(|size| WIDEST_ACCESS / size);
-        // Each read of LDS is at least a word.
-        let word = 4 / sizes[0].min(sizes[1]);
-        let square = [down, across].map(|vector| (8 * vector).max(64));
-        let elements = square[0] * square[1];
-        let (tile, read, write) = if columns <= THIN && columns <= rows {
-            let width = columns.next_power_of_two();
-            let vector = if width <= 4 { 1 } else { across.min(width) };
-            (
-                [elements / width, width],
-                [1, vector],
-                [down, word.min(width)],
-            )
-        } else if rows <= THIN {
-            let height = rows.next_power_of_two();
-            ([height, elements / height], [1, across], [1, word])
-        } else {
-            (square, [1, across], [down, word])
+        let (tile, vector, block) = match arranged.form {
+            Form::Alike => {
+                let is_contiguous = views.iter().all(|view| {
+                    let descriptor = view.descriptor();
+                    descriptor.stride(descriptor.rank() - 1) == Some(1)
+                });
+                alike([rows, columns], sizes, is_contiguous, is_small)
+            }
+            Form::Crossed if is_small => crossed([SMALL; 2], sizes),
+            Form::Crossed => crossed([rows, columns], sizes),
+            Form::Packed(along) => {
+                let source = arranged.source.descriptor();
+                let is_contiguous = source
+                    .stride(source.rank() - 2 + usize::from(along == Axis::Columns))
+                    == Some(1);
+                let width = columns.next_power_of_two();
+                let vector = match along {
+                    _ if !is_contiguous => 1,
+                    Axis::Rows => 4,
+                    Axis::Columns => width.min(4),
+                };
+                (
+                    [THREADS * 32 / sizes[1].min(2) / width, width],
+                    vector,
+                    [1, 1],
+                )
+            }
         };
         Tiling {
             tile,
             threads: THREADS,
-            read,
-            write: Some(write),
+            vector,
+            block,
         }
+    }
+}
+
+/// The tile, the vector and the block.
+type Cut = ([usize; 2], usize, [usize; 2]);
+
+fn alike(
+    [rows, columns]: [usize; 2],
+    sizes: [usize; 2],
+    is_contiguous: bool,
+    is_small: bool,
+) -> Cut {
+    // The narrower side gets a whole access, unless that makes more than two of the other's.
+    let vector = WIDEST_ACCESS / sizes[0].min(sizes[1]).max(sizes[0].max(sizes[1]) / 2);
+    let (vector, repeats) = match is_contiguous && (rows == 1 || columns >= vector) {
+        true => (vector, if is_small { 1 } else { 2 }),
+        false => (1, 8),
+    };
+    let vectors = columns.div_ceil(vector);
+    let lanes = match vectors {
+        _ if rows == 1 => THREADS * repeats,
+        ..=32 => vectors.next_power_of_two(),
+        _ if vectors * 5 >= vectors.next_multiple_of(THREADS) * 4 => THREADS,
+        _ => 32,
+    };
+    ([THREADS * repeats / lanes, lanes * vector], vector, [1, 1])
+}
+
+fn crossed([rows, columns]: [usize; 2], sizes: [usize; 2]) -> Cut {
+    let [across, down] = sizes.map(|size| WIDEST_ACCESS / size);
+    // Each read of LDS is at least a word.
+    let word = 4 / sizes[0].min(sizes[1]);
+    let square = [down, across].map(|vector| (8 * vector).max(64));
+    let elements = square[0] * square[1];
+    if columns <= THIN && columns <= rows {
+        let width = columns.next_power_of_two();
+        let vector = if width <= 4 { 1 } else { across.min(width) };
+        ([elements / width, width], vector, [down, word.min(width)])
+    } else if rows <= THIN {
+        let height = rows.next_power_of_two();
+        (
+            [height, elements / height],
+            across,
+            [down.min(height), word],
+        )
+    } else {
+        (square, across, [down, word])
     }
 }

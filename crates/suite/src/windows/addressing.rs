@@ -21,6 +21,7 @@ pub(super) fn cases() -> Vec<Case> {
         case!(spaced_elements_off_their_own_alignment_keep_their_gaps),
         case!(empty_single_and_broadcast_axes_work),
         case!(random_layouts_of_rank_1_to_6_agree_with_an_index_loop),
+        case!(large_tensors_with_short_rows_convert),
         case!(a_view_converts_in_place),
         case!(interleaved_views_of_one_buffer_convert),
         case!(an_uneven_merge_reads_in_index_order),
@@ -127,6 +128,28 @@ fn random_layouts_of_rank_1_to_6_agree_with_an_index_loop(client: &Client) -> Re
             layout.guarded(rng.usize(0..2) * rng.usize(0..40), after)
         });
         check_convert(client, &from, &to)?;
+    }
+    Ok(Outcome::Passed)
+}
+
+/// Only tensors of a million elements get the kernels and tiles for short rows.
+fn large_tensors_with_short_rows_convert(client: &Client) -> Result<Outcome> {
+    let layouts: [(&[usize], &[usize], usize, [Format; 2]); 6] = [
+        (&[350_003, 3], &[1, 0], 0, [Bf16, E4m3]),
+        (&[3, 350_003], &[1, 0], 0, [E4m3, F16]),
+        (&[45_601, 23], &[0, 1], 2, [E4m3, E4m3]),
+        (&[7, 11, 401, 35], &[2, 1, 0, 3], 0, [F16, Bf16]),
+        (&[3, 1301, 27, 10], &[1, 0, 3, 2], 0, [F16, F32]),
+        (&[5, 35_003, 2, 3], &[2, 0, 3, 1], 1, [F32, E4m3]),
+    ];
+    for (lengths, order, padding, [from, to]) in layouts {
+        let dense: Vec<_> = (0..lengths.len()).collect();
+        let destination = Strided::nested(to, lengths, &dense, 0).guarded(4 * padding, 32);
+        check_convert(
+            client,
+            &Strided::nested(from, lengths, order, padding),
+            &destination,
+        )?;
     }
     Ok(Outcome::Passed)
 }

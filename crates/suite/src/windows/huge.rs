@@ -121,8 +121,8 @@ fn more_than_65535_tile_rows_reach_the_last(client: &Client) -> Result<Outcome> 
     let tiling = Tiling {
         tile: [1, 1],
         threads: 1,
-        read: [1, 1],
-        write: None,
+        vector: 1,
+        block: [1, 1],
     };
     transposes(client, [2, 70_001], Some(tiling))?;
     Ok(Outcome::Passed)

@@ -3,13 +3,14 @@
 use cubecl::prelude::*;
 
 use super::{
+    emitter::Emitter,
     index::Index,
     memory::{Memory, Space},
     view::{View, ViewExpand},
 };
 use crate::{
     Extent, LdsLayout, WIDEST_ACCESS,
-    descriptor::Strided,
+    descriptor::{Part, Strided},
     isa::{self, GroupInstruction, Operation},
 };
 
@@ -60,6 +61,39 @@ impl Lds {
     /// fits, as with `step % 2 * bytes`.
     pub fn view_at(&self, #[comptime] layout: LdsLayout, start: usize) -> View {
         intrinsic!(|scope| self.view(scope, &layout, Index::of(scope, start)))
+    }
+
+    /// A row-major view of its first bytes whose rows have `columns` elements and no gaps between
+    /// them. `widest` is the plain layout of the most that `columns` can be.
+    pub fn packed_view(&self, #[comptime] widest: LdsLayout, columns: usize) -> View {
+        intrinsic!(|scope| {
+            let emitter = Emitter::new(scope);
+            let view = self.view(scope, &widest, 0.into());
+            let shape = [0, 1].map(|axis| view.length(&emitter, axis).constant);
+            if LdsLayout::plain(view.format, shape).ok() != Some(widest) {
+                scope.push_error(format!("only a plain layout can be packed, not {widest}"));
+            }
+            let (size, columns) = (
+                view.format.bytes().into(),
+                emitter.min(Index::of(scope, columns), shape[1].into()),
+            );
+            let parts = [
+                Part {
+                    axis: 0,
+                    length: shape[0].into(),
+                    stride: emitter.mul(columns, size),
+                },
+                Part {
+                    axis: 1,
+                    length: columns,
+                    stride: size,
+                },
+            ];
+            ViewExpand {
+                strided: Strided::new(0.into(), parts),
+                ..view
+            }
+        })
     }
 }
 

@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     Axis, Distribution, Format,
-    descriptor::{Arithmetic, Strided},
+    descriptor::{Arithmetic, Part, Strided},
 };
 
 kernel_type! {
@@ -63,6 +63,35 @@ impl View {
         })
     }
 
+    /// The part of it that lies before `end` along `axis`, for a length that only the kernel
+    /// knows. Windows mask the rest, as they do beyond any edge.
+    pub fn until(&self, #[comptime] axis: Axis, end: usize) -> View {
+        intrinsic!(|scope| {
+            let (emitter, end) = (Emitter::new(scope), Index::of(scope, end));
+            let cut = self.strided.rank() - 2 + axis.index();
+            if self.strided.axis(cut).len() > 1 {
+                scope.push_error(format!(
+                    "the {axis} are an uneven merge, which cannot be cut"
+                ));
+            }
+            let parts =
+                self.strided
+                    .parts()
+                    .iter()
+                    .map(|&part| match usize::from(part.axis) == cut {
+                        true => Part {
+                            length: emitter.min(part.length, end),
+                            ..part
+                        },
+                        false => part,
+                    });
+            ViewExpand {
+                strided: Strided::new(self.strided.start, parts),
+                ..self.clone()
+            }
+        })
+    }
+
     /// The length of the rows or the columns, which are the last two axes. A tensor of rank 1 is
     /// one row.
     pub fn length(&self, #[comptime] axis: Axis) -> usize {
@@ -79,7 +108,7 @@ impl View {
 }
 
 impl ViewExpand {
-    fn length(&self, emitter: &Emitter<'_>, axis: usize) -> Index {
+    pub(crate) fn length(&self, emitter: &Emitter<'_>, axis: usize) -> Index {
         let parts = self.strided.axis(axis).iter();
         parts.fold(1.into(), |length, part| emitter.mul(length, part.length))
     }
