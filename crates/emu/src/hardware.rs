@@ -21,8 +21,14 @@ pub(crate) type WaveFn = Box<dyn Fn(&[&[u32]], &mut [&mut [u32]]) + Send + Sync>
 pub(crate) fn lane_functions(instruction: Instruction) -> Vec<LaneFn> {
     let amd = instruction.arch.is_amd();
     vec![match instruction.operation {
-        Operation::PermuteBytes if amd => binary(v_perm),
-        Operation::PermuteBytes => binary(prmt),
+        Operation::PermuteBytes if amd => ternary(
+            #[inline(always)]
+            |low, high, selector| v_perm(low, high, selector),
+        ),
+        Operation::PermuteBytes => ternary(
+            #[inline(always)]
+            |low, high, selector| prmt(low, high, selector),
+        ),
         Operation::ShiftBytes => binary(|both: u64, bytes: u32| (both >> (bytes % 4 * 8)) as u32),
         Operation::MaxHalves => binary(|a, b| {
             join(
@@ -49,16 +55,26 @@ pub(crate) fn lane_functions(instruction: Instruction) -> Vec<LaneFn> {
         Operation::UnpackF16 => unary(|pair| registers(unpack_f16(pair))),
         Operation::EncodeFp8(format) => {
             let fp8 = Fp8::new(format);
-            binary(move |low, high| fp8.encode_four(floats(low), floats(high), !amd))
+            binary(
+                #[inline(always)]
+                move |low, high| fp8.encode_four(floats(low), floats(high), !amd),
+            )
         }
         Operation::EncodeFp8FromF16(format) => {
             let fp8 = Fp8::new(format);
-            binary(move |low, high| fp8.encode_four(unpack_f16(low), unpack_f16(high), true))
+            binary(
+                #[inline(always)]
+                move |low, high| fp8.encode_four(unpack_f16(low), unpack_f16(high), true),
+            )
         }
         Operation::DecodeFp8(format) => {
             let fp8 = Fp8::new(format);
-            let half =
-                |which: usize| unary(move |codes| registers(fp8.decode_two(halves(codes)[which])));
+            let half = |which: usize| {
+                unary(
+                    #[inline(always)]
+                    move |codes| registers(fp8.decode_two(halves(codes)[which])),
+                )
+            };
             return vec![half(0), half(1)];
         }
         Operation::DecodeE4m3ToF16 => {
@@ -210,11 +226,15 @@ impl Fp8 {
         }
     }
 
+    #[inline(always)]
     fn encode_four(self, [a, b]: [f32; 2], [c, d]: [f32; 2], saturate: bool) -> u32 {
-        u32::from_le_bytes([a, b, c, d].map(|value| self.encode(value, saturate) as u8))
+        self.encode(a, saturate)
+            | self.encode(b, saturate) << 8
+            | self.encode(c, saturate) << 16
+            | self.encode(d, saturate) << 24
     }
 
-    #[inline]
+    #[inline(always)]
     fn encode(self, value: f32, saturate: bool) -> u32 {
         if value.is_nan() {
             return if self.fnuz { 0x80 } else { 0x7f };
@@ -232,10 +252,12 @@ impl Fp8 {
         }
     }
 
+    #[inline(always)]
     fn decode_two(self, codes: u16) -> [f32; 2] {
-        codes.to_le_bytes().map(|code| self.decode(code))
+        [self.decode(codes as u8), self.decode((codes >> 8) as u8)]
     }
 
+    #[inline(always)]
     fn decode(self, code: u8) -> f32 {
         let fields = u32::from(code & 0x7f);
         let magnitude = match fields >> self.mantissa_bits {
@@ -249,28 +271,37 @@ impl Fp8 {
     }
 }
 
-fn v_perm(both: u64, selector: u32) -> u32 {
-    u32::from_le_bytes(selector.to_le_bytes().map(|pick| match pick {
-        0..8 => (both >> (8 * pick)) as u8,
-        8..12 => sign_byte((both >> (16 * (pick - 8) + 8)) as u8),
-        12 => 0x00,
-        _ => 0xff,
-    }))
+/// One of the eight bytes of two words, or eight copies of its top bit.
+#[inline(always)]
+fn byte(low: u32, high: u32, index: u32, as_sign: bool) -> u32 {
+    let byte = if index & 4 == 0 { low } else { high } >> (8 * (index & 3)) & 0xff;
+    if as_sign { (byte >> 7) * 0xff } else { byte }
 }
 
-fn prmt(both: u64, selector: u32) -> u32 {
-    u32::from_le_bytes([0, 4, 8, 12].map(|nibble| {
-        let byte = (both >> (8 * (selector >> nibble & 7))) as u8;
-        if selector >> nibble & 8 == 0 {
-            byte
+#[inline(always)]
+fn v_perm(low: u32, high: u32, selector: u32) -> u32 {
+    let mut word = 0;
+    for place in 0..4 {
+        let pick = selector >> (8 * place) & 0xff;
+        let index = if pick < 8 { pick } else { 2 * pick + 1 };
+        let picked = if pick < 12 {
+            byte(low, high, index, pick >= 8)
         } else {
-            sign_byte(byte)
-        }
-    }))
+            u32::from(pick > 12) * 0xff
+        };
+        word |= picked << (8 * place);
+    }
+    word
 }
 
-fn sign_byte(byte: u8) -> u8 {
-    (byte.cast_signed() >> 7).cast_unsigned()
+#[inline(always)]
+fn prmt(low: u32, high: u32, selector: u32) -> u32 {
+    let mut word = 0;
+    for place in 0..4 {
+        let pick = selector >> (4 * place);
+        word |= byte(low, high, pick, pick & 8 != 0) << (8 * place);
+    }
+    word
 }
 
 fn flush(value: f32) -> f32 {
@@ -290,7 +321,8 @@ fn join(low: u16, high: u16) -> u32 {
 }
 
 fn unpack_f16(pair: u32) -> [f32; 2] {
-    halves(pair).map(|half| f16::from_bits(half).to_f32())
+    let [low, high] = halves(pair);
+    [f16::from_bits(low).to_f32(), f16::from_bits(high).to_f32()]
 }
 
 fn pack_f16([low, high]: [f32; 2]) -> u32 {
@@ -298,7 +330,10 @@ fn pack_f16([low, high]: [f32; 2]) -> u32 {
 }
 
 fn floats(registers: u64) -> [f32; 2] {
-    [registers as u32, (registers >> 32) as u32].map(f32::from_bits)
+    [
+        f32::from_bits(registers as u32),
+        f32::from_bits((registers >> 32) as u32),
+    ]
 }
 
 fn registers([low, high]: [f32; 2]) -> u64 {

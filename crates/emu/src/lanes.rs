@@ -3,7 +3,7 @@
 //! A register is a row of 32-bit words, one for each thread. As on a GPU, a 64-bit value takes two
 //! registers, low word first. Narrower values are zero-extended, and a boolean is 0 or 1.
 
-use std::{array, mem::take, sync::Arc};
+use std::{mem::take, sync::Arc};
 
 /// What memory and registers hold where a GPU promises nothing. It is a NaN as f32, f16, bf16 and
 /// e5m2, and a huge index.
@@ -42,6 +42,22 @@ words! {
     i64: |bits| bits as i64, |value| value as u64;
     f32: |bits| f32::from_bits(bits as u32), |value: f32| u64::from(value.to_bits());
     f64: f64::from_bits, f64::to_bits;
+}
+
+/// Runs `work` as compiled for the host's 256-bit vectors, if it has them. Only code that is
+/// inlined into the closure gains, so mark that `#[inline(always)]`.
+#[inline(always)]
+pub(crate) fn vectorised<R>(work: impl FnOnce() -> R) -> R {
+    #[cfg(target_arch = "x86_64")]
+    if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") {
+        #[target_feature(enable = "avx2,fma")]
+        fn with_avx2<R>(work: impl FnOnce() -> R) -> R {
+            work()
+        }
+        // SAFETY: the host has both features.
+        return unsafe { with_avx2(work) };
+    }
+    work()
 }
 
 /// Reads one thread's value from one or two registers.
@@ -93,16 +109,15 @@ impl LaneFn {
     /// `outs` must not be among `ins`.
     #[inline]
     pub fn run(&self, rows: &mut [Row], ins: &[Reg], outs: &[Reg]) {
-        let mut results: [Row; 2] = array::from_fn(|i| {
-            outs.get(i)
-                .map(|&reg| take(&mut rows[reg]))
-                .unwrap_or_default()
-        });
-        let [low, high] = &mut results;
-        (self.body)(rows, ins, low, high);
-        for (&reg, row) in outs.iter().zip(results) {
-            rows[reg] = row;
+        let mut low = take(&mut rows[outs[0]]);
+        if let Some(&reg) = outs.get(1) {
+            let mut high = take(&mut rows[reg]);
+            (self.body)(rows, ins, &mut low, &mut high);
+            rows[reg] = high;
+        } else {
+            (self.body)(rows, ins, &mut low, &mut []);
         }
+        rows[outs[0]] = low;
     }
 }
 
@@ -112,16 +127,18 @@ macro_rules! typed_lane_fn {
             f: impl Fn($($ty),*) -> R + Copy + Send + Sync + 'static,
         ) -> LaneFn {
             let body = move |rows: &[Row], mut ins: &[Reg], low: &mut [u32], high: &mut [u32]| {
-                let (f, threads) = (f, low.len());
-                $(let $arg = Operand::next::<$ty>(rows, &mut ins, threads);)*
-                let high = &mut high[..if R::ROWS == 2 { threads } else { 0 }];
-                for thread in 0..threads {
-                    let result = f($($arg.at(thread)),*).to_word();
-                    low[thread] = result as u32;
-                    if R::ROWS == 2 {
-                        high[thread] = (result >> 32) as u32;
+                vectorised(#[inline(always)] move || {
+                    let (f, threads) = (f, low.len());
+                    $(let $arg = Operand::next::<$ty>(rows, &mut ins, threads);)*
+                    let high = &mut high[..if R::ROWS == 2 { threads } else { 0 }];
+                    for thread in 0..threads {
+                        let result = f($($arg.at(thread)),*).to_word();
+                        low[thread] = result as u32;
+                        if R::ROWS == 2 {
+                            high[thread] = (result >> 32) as u32;
+                        }
                     }
-                }
+                })
             };
             LaneFn { body: Arc::new(body), result_rows: R::ROWS }
         }

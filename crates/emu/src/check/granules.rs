@@ -18,12 +18,12 @@ impl<T: Copy + Default> Granules<T> {
         }
     }
 
-    pub fn clear(&mut self) {
-        self.cells.fill(T::default());
+    pub fn all(&mut self) -> &mut [T] {
+        &mut self.cells
     }
 
     /// The cells of exactly these bytes, and the bytes in each.
-    #[inline]
+    #[inline(always)]
     pub fn cover(&mut self, bytes: &Range<usize>) -> (&mut [T], usize) {
         let shift = (bytes.start | bytes.end).trailing_zeros();
         if shift < self.shift {

@@ -8,17 +8,38 @@ use std::ops::Range;
 use super::granules::{Granules, extend_first};
 use crate::AccessKind::{self, Atomic, Read, Write};
 
-/// The latest accesses of one kind.
-#[derive(Clone, Copy, Default)]
-struct Touch {
-    /// One more than the barriers before them, or 0 for never.
-    phase: u32,
-    /// Threads of two different waves, if there were two. Any wave then differs from one of them.
-    threads: [u16; 2],
-}
+/// An access: its phase, which is one more than the barriers before it, above its thread. 0 is
+/// none.
+type Stamp = u32;
+const THREADS: Stamp = 1024;
+
+/// The latest access of one kind, and the latest by another wave or in another phase. If two waves
+/// made one in this phase, any wave differs from one of them.
+type Touch = [Stamp; 2];
 
 /// A touch for each [`AccessKind`].
 type Cell = [Touch; 3];
+
+/// The kinds of access that `kind` races with.
+#[inline(always)]
+fn rivals(kind: AccessKind) -> &'static [AccessKind] {
+    match kind {
+        Read => &[Write, Atomic],
+        Write => &[Write, Read, Atomic],
+        Atomic => &[Write, Read],
+    }
+}
+
+/// An atomic access counts as a write, and may be the first.
+#[inline(always)]
+fn is_unwritten(cell: &Cell) -> bool {
+    cell[Write as usize][0] | cell[Atomic as usize][0] == 0
+}
+
+fn is_unread(cell: &Cell) -> bool {
+    let phase = |kind: AccessKind| cell[kind as usize][0] / THREADS;
+    phase(Write) > phase(Read).max(phase(Atomic))
+}
 
 #[derive(PartialEq)]
 pub(crate) enum LdsFault {
@@ -28,85 +49,129 @@ pub(crate) enum LdsFault {
 
 pub(crate) struct LdsShadow {
     cells: Granules<Cell>,
-    phase: u32,
-    wave_size: u16,
+    /// The stamp of thread 0 in this phase.
+    now: Stamp,
+    wave_size: Stamp,
 }
 
 impl LdsShadow {
     pub fn new(bytes: usize, wave_size: usize) -> Self {
         LdsShadow {
             cells: Granules::new(bytes),
-            phase: 1,
-            wave_size: wave_size as u16,
+            now: THREADS,
+            wave_size: wave_size as Stamp,
         }
     }
 
     pub fn begin_workgroup(&mut self) {
-        self.cells.clear();
-        self.phase = 1;
+        self.cells.all().fill(Cell::default());
+        self.now = THREADS;
     }
 
     pub fn barrier(&mut self) {
-        self.phase = self.phase.wrapping_add(1).max(1);
+        self.now = self
+            .now
+            .checked_add(THREADS)
+            .unwrap_or_else(|| self.renumber());
     }
 
-    /// Notes an access. An atomic one counts as a write for later reads, and may be the first.
-    #[inline]
+    /// Squeezes the past into two phases, which is all that its order still matters for.
+    #[cold]
+    fn renumber(&mut self) -> Stamp {
+        for cell in self.cells.all() {
+            let unread = is_unread(cell);
+            for stamp in cell
+                .as_flattened_mut()
+                .iter_mut()
+                .filter(|stamp| **stamp != 0)
+            {
+                *stamp = THREADS + *stamp % THREADS;
+            }
+            cell[Write as usize][0] += if unread { THREADS } else { 0 };
+        }
+        3 * THREADS
+    }
+
+    /// Notes an access, and returns the first stretch of its bytes that has a fault.
+    #[inline(always)]
     pub fn access(
         &mut self,
         bytes: Range<usize>,
         thread: usize,
         kind: AccessKind,
     ) -> Option<(Range<usize>, LdsFault)> {
-        let (phase, thread, wave_size) = (self.phase, thread as u16, self.wave_size);
-        let in_other_wave = |other: u16| other ^ thread >= wave_size;
-        let rivals: &[AccessKind] = match kind {
-            Read => &[Write, Atomic],
-            Write => &[Write, Read, Atomic],
-            Atomic => &[Write, Read],
-        };
+        let (me, wave_size) = (self.now + thread as Stamp, self.wave_size);
+        let races = move |other: Stamp| (other ^ me).wrapping_sub(wave_size) < THREADS - wave_size;
         let (cells, granule) = self.cells.cover(&bytes);
         let mut found = None;
         for (index, cell) in cells.iter_mut().enumerate() {
-            let race = rivals.iter().find_map(|&kind| {
-                let touch = Some(cell[kind as usize]).filter(|touch| touch.phase == phase)?;
-                let thread = touch
-                    .threads
-                    .into_iter()
-                    .find(|&other| in_other_wave(other))?
-                    .into();
-                Some(LdsFault::Race { thread, kind })
-            });
-            let unwritten =
-                || kind == Read && cell[Write as usize].phase | cell[Atomic as usize].phase == 0;
-            if let Some(fault) = race.or_else(|| unwritten().then_some(LdsFault::Unwritten)) {
+            let mut is_faulty = kind == Read && is_unwritten(cell);
+            for &rival in rivals(kind) {
+                let [latest, other] = cell[rival as usize];
+                is_faulty |= races(latest) | races(other);
+            }
+            if is_faulty {
                 let start = bytes.start + index * granule;
-                extend_first(&mut found, start..start + granule, fault);
+                extend_first(
+                    &mut found,
+                    start..start + granule,
+                    describe(cell, kind, races),
+                );
             }
-            let touch = &mut cell[kind as usize];
-            if touch.phase != phase {
-                *touch = Touch {
-                    phase,
-                    threads: [thread; 2],
-                };
-            } else if in_other_wave(touch.threads[0]) {
-                touch.threads[1] = thread;
-            }
+            let [latest, other] = cell[kind as usize];
+            cell[kind as usize] = [
+                me,
+                if latest ^ me < wave_size {
+                    other
+                } else {
+                    latest
+                },
+            ];
         }
         found
     }
 
     /// The stretches of `bytes` that were not read after their last write, each with a writer.
     pub fn unread(&self, bytes: Range<usize>) -> impl Iterator<Item = (Range<usize>, usize)> {
-        let is_unread = |cell: &Cell| {
-            cell[Write as usize].phase > cell[Read as usize].phase.max(cell[Atomic as usize].phase)
-        };
-        self.cells
-            .stretches(bytes, is_unread)
+        let stretches = self.cells.stretches(bytes, is_unread).into_iter();
+        stretches.map(|stretch| {
+            let writer = self.cells.at(stretch.start)[Write as usize][0] % THREADS;
+            (stretch, writer as usize)
+        })
+    }
+}
+
+#[cold]
+fn describe(cell: &Cell, kind: AccessKind, races: impl Fn(Stamp) -> bool) -> LdsFault {
+    let race = rivals(kind).iter().find_map(|&kind| {
+        let stamp = cell[kind as usize]
             .into_iter()
-            .map(|stretch| {
-                let writer = self.cells.at(stretch.start)[Write as usize].threads[0];
-                (stretch, writer.into())
-            })
+            .find(|&stamp| races(stamp))?;
+        let thread = (stamp % THREADS) as usize;
+        Some(LdsFault::Race { thread, kind })
+    });
+    race.unwrap_or(LdsFault::Unwritten)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_past_survives_more_barriers_than_a_stamp_can_count() {
+        let mut shadow = LdsShadow::new(48, 32);
+        assert!(shadow.access(0..32, 5, Write).is_none());
+        shadow.barrier();
+        assert!(shadow.access(0..16, 40, Read).is_none());
+        for _ in 0..Stamp::MAX / THREADS {
+            shadow.barrier();
+        }
+        assert!(shadow.unread(0..48).eq([(16..32, 5)]));
+        assert!(shadow.access(0..48, 70, Read) == Some((32..48, LdsFault::Unwritten)));
+        let race = LdsFault::Race {
+            thread: 70,
+            kind: Read,
+        };
+        assert!(shadow.access(0..32, 0, Write) == Some((0..32, race)));
     }
 }

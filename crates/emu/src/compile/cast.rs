@@ -40,6 +40,16 @@ fn to_odd_f32(value: f64) -> f32 {
     f32::from_bits((nearest.to_bits() - u32::from(rounded_away)) | 1)
 }
 
+/// Likewise for a 64-bit integer on its way to f64, given its magnitude.
+fn to_odd_integer(bits: u64, magnitude: u64) -> u64 {
+    let lost = if magnitude >> f64::MANTISSA_DIGITS == 0 {
+        0
+    } else {
+        0x7ff
+    };
+    (bits | ((bits & lost) + lost)) & !lost
+}
+
 impl Builder {
     /// From a scalar's storage to its class.
     pub fn widen(&mut self, scalar: Scalar, value: &[Reg]) -> Vec<Reg> {
@@ -76,6 +86,14 @@ impl Builder {
                 self.compute(unary(|a: u64| a != 0), &wide)
             }
             (Scalar::Float(_), class) if to.bytes() < 4 && class != Class::F32 => {
+                let wide = match class {
+                    Class::U64 => self.compute(unary(|a| to_odd_integer(a, a)), &wide),
+                    Class::I64 => self.compute(
+                        unary(|a: i64| to_odd_integer(a as u64, a.unsigned_abs())),
+                        &wide,
+                    ),
+                    _ => wide,
+                };
                 let wide = self.convert(class, Class::F64, &wide);
                 self.compute(unary(to_odd_f32), &wide)
             }

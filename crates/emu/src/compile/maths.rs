@@ -194,7 +194,7 @@ fn exact(name: &str, bits: u32, signed: bool) -> Option<LaneFn> {
         ),
         "mul_hi" => (|a, b, bits| a.wrapping_mul(b) >> bits, false),
         "reverse_bits" => (|a, _, bits| a.reverse_bits() >> (128 - bits), false),
-        "powi" => (|a, b, _| integer_power(a, b as i32), false),
+        "powi" => (|a, b, _| a.wrapping_pow(b as u32), false),
         _ => return None,
     };
     let least = if signed { -1i128 << (bits - 1) } else { 0 };
@@ -214,15 +214,6 @@ fn exact(name: &str, bits: u32, signed: bool) -> Option<LaneFn> {
             result
         }) as u64
     }))
-}
-
-fn integer_power(base: i128, exponent: i32) -> i128 {
-    let power = base.wrapping_pow(exponent.unsigned_abs());
-    if exponent >= 0 || base.abs() == 1 {
-        power
-    } else {
-        0
-    }
 }
 
 /// Quicker forms of the u32 operations that addressing and conversion lean on.
@@ -256,6 +247,12 @@ impl Builder {
             }
             ("not", &[a]) if scalar == Scalar::Bool => {
                 return Ok(self.compute(unary(|a: bool| !a), a));
+            }
+            // CubeCL compares 8-bit floats by their bits.
+            ("equal" | "not_equal", _)
+                if matches!(scalar, Scalar::Float(_)) && scalar.bytes() == 1 =>
+            {
+                return self.apply(name, Scalar::U32, args);
             }
             ("dp4a", _) => return Ok(self.compute(ternary(dot_of_bytes), &args.concat())),
             ("add" | "sub" | "or" | "xor" | "shl" | "shr", &[a, b]) | ("add", &[b, a])

@@ -94,6 +94,10 @@ impl Compiler<'_> {
 
     /// The pointer `index` steps of `bytes` further on. It saturates, and so stays out of bounds.
     fn advance(&mut self, pointer: &[Reg], index: &[Reg], bytes: usize) -> Vec<Reg> {
+        if bytes == 1 && self.code.value_of(&pointer[1..]) == Some(0) {
+            let high = index.get(1).copied().unwrap_or(pointer[2]);
+            return vec![pointer[0], index[0], high];
+        }
         let bytes = bytes as u64;
         let function = match index.len() {
             1 => binary(move |at: u64, i: u32| at.saturating_add(u64::from(i).wrapping_mul(bytes))),

@@ -37,9 +37,7 @@ impl Workgroup<'_> {
                 for flight in
                     flights.extract_if(.., |flight| is_active(flight) && flight.commits > pending)
                 {
-                    for (i, word) in flight.words.into_iter().enumerate() {
-                        lds.store(flight.place.offset + 4 * i, 4, word);
-                    }
+                    lds.store::<4, WORDS>(flight.place.offset, |i| flight.words[i]);
                     self.places.push(flight.place);
                 }
                 self.check_lds(4 * WORDS, AccessKind::Write);

@@ -1,5 +1,7 @@
 //! Which threads are active, at each depth of branching.
 
+use crate::lanes::vectorised;
+
 pub(super) struct Masks {
     /// A word for each thread: all ones if it is active. Entries past `depth` are spare.
     stack: Vec<Box<[u32]>>,
@@ -57,10 +59,15 @@ impl Masks {
 
 #[inline(always)]
 fn update(mask: &mut [u32], other: &[u32], new: impl Fn(u32, u32) -> u32) -> bool {
-    let mut any = 0;
-    for (word, &other) in mask.iter_mut().zip(other) {
-        *word = new(*word, other);
-        any |= *word;
-    }
-    any != 0
+    vectorised(
+        #[inline(always)]
+        move || {
+            let mut any = 0;
+            for (word, &other) in mask.iter_mut().zip(other) {
+                *word = new(*word, other);
+                any |= *word;
+            }
+            any != 0
+        },
+    )
 }

@@ -1,20 +1,49 @@
 //! Loads, stores and atomics: each is located, then checked, then carried out.
 
+use std::{array, mem::take};
+
 use super::{RawBytes, relative, workgroup::Workgroup};
 use crate::{
-    Access, AccessKind, Fault, LdsAccess, Memory,
+    Access, AccessKind, Fault, LdsAccess,
     check::{Claimer, LdsFault},
-    lanes::{Reg, get, set},
+    lanes::{Reg, Row, get, set},
     program::{MemoryAction, MemoryOperation, POINTER_ROWS},
 };
 
 /// Where one active thread's access falls. It is in bounds and aligned.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub(super) struct Place {
     pub thread: usize,
     region: usize,
     /// Counted from the start of the buffer, or of all the LDS.
     pub offset: usize,
+}
+
+/// Moves `N` registers of each thread, of `UNIT` bytes each, that lie `skip` bytes into its access.
+#[inline(never)]
+fn move_rows<const UNIT: usize, const N: usize>(
+    (memory, places): (RawBytes, &[Place]),
+    (rows, regs): (&mut [Row], &[Reg]),
+    skip: usize,
+    is_load: bool,
+) {
+    // Rows of one known length need one bounds check between them.
+    let threads = rows[regs[0]].len();
+    if is_load {
+        let mut taken: [Row; N] = array::from_fn(|i| take(&mut rows[regs[i]]));
+        let values = taken.each_mut().map(|row| &mut row[..threads]);
+        for &Place { thread, offset, .. } in places {
+            memory.load::<UNIT, N>(offset + skip, |i, value| values[i][thread] = value);
+        }
+        for (&reg, row) in regs.iter().zip(taken) {
+            rows[reg] = row;
+        }
+    } else {
+        let values: [&[u32]; N] = array::from_fn(|i| &rows[regs[i]][..threads]);
+        for &Place { thread, offset, .. } in places {
+            memory.store::<UNIT, N>(offset + skip, |i| values[i][thread]);
+        }
+    }
 }
 
 impl Workgroup<'_> {
@@ -26,7 +55,7 @@ impl Workgroup<'_> {
         outs: &[Reg],
     ) -> Result<(), Fault> {
         let (pointer, operands) = ins.split_at(POINTER_ROWS);
-        self.locate(action, pointer)?;
+        let is_one_region = self.locate(action, pointer)?;
         let (settings, kind) = (self.grid.settings, action.operation.kind());
         if action.is_lds {
             self.check_lds(action.bytes, kind);
@@ -36,114 +65,162 @@ impl Workgroup<'_> {
         } else if settings.checker && kind == AccessKind::Write {
             self.check_stores(action.bytes);
         }
-        // With the unit a constant, each loop has one kind of access.
-        match action.unit {
-            1 => self.transfer::<1>(action, operands, outs),
-            2 => self.transfer::<2>(action, operands, outs),
-            _ => self.transfer::<4>(action, operands, outs),
+        let places = take(&mut self.places);
+        if is_one_region {
+            self.transfer(action, &places, operands, outs);
+        } else {
+            for places in places.chunk_by(|a, b| a.region == b.region) {
+                self.transfer(action, places, operands, outs);
+            }
         }
+        self.places = places;
         Ok(())
     }
 
-    fn access(&self, thread: usize, kind: AccessKind) -> Access {
+    pub(super) fn access(&self, thread: usize, kind: AccessKind) -> Access {
         let thread = self.thread(thread);
         Access { thread, kind }
     }
 
-    fn locate(&mut self, action: MemoryAction, pointer: &[Reg]) -> Result<(), Fault> {
-        let (buffers, regions) = (self.grid.buffers, &self.grid.program.regions);
-        let [region, low, high] = [0, 1, 2].map(|row| &self.rows[pointer[row]][..]);
+    /// Fills `places`. Returns whether they all lie in one region, as they nearly always do.
+    #[inline(never)]
+    fn locate(&mut self, action: MemoryAction, pointer: &[Reg]) -> Result<bool, Fault> {
+        let mask = self.masks.words();
+        let threads = mask.len();
+        let row = |index: usize| &self.rows[pointer[index]][..threads];
+        let (regions, low, high) = (row(0), row(1), row(2));
+        let mut places = take(&mut self.places);
+        places.resize(threads, Place::default());
+        let (slots, mut count, mut stretches) = (&mut places[..], 0, 0);
         let (bytes, alignment) = (action.bytes as u64, action.alignment as u64);
-        self.places.clear();
-        for thread in self.masks.active() {
-            let region = region[thread] as usize;
+        let (mut region, mut origin, mut size) = (usize::MAX, 0, 0);
+        for thread in 0..threads {
+            if mask[thread] == 0 {
+                continue;
+            }
+            if regions[thread] as usize != region {
+                region = regions[thread] as usize;
+                (origin, size) = self.extent(region, action.is_lds)?;
+                stretches += 1;
+            }
             let offset = u64::from(low[thread]) | u64::from(high[thread]) << 32;
-            let (origin, size) = match (buffers.get(region), regions.get(region)) {
-                (Some(buffer), _) if !action.is_lds => (buffer.origin, buffer.bytes.len() as u64),
-                (None, Some(region)) if action.is_lds => {
-                    (region.lds.start, region.lds.len() as u64)
-                }
-                _ => return Err(Fault::unsupported("an access through an undefined pointer")),
-            };
-            let end = offset.saturating_add(bytes);
             let excess = offset.wrapping_add(origin as u64) & (alignment - 1);
-            if end > size || excess != 0 {
-                let (memory, bytes) = (regions[region].memory.clone(), offset..end);
-                let access = self.access(thread, action.operation.kind());
-                return Err(match end > size {
-                    true => Fault::OutOfBounds {
-                        memory,
-                        bytes,
-                        size,
-                        access,
-                    },
-                    false => Fault::Misaligned {
-                        memory,
-                        bytes,
-                        alignment,
-                        excess,
-                        access,
-                    },
-                });
+            if offset.checked_add(bytes).is_none_or(|end| end > size) || excess != 0 {
+                return Err(self.bad_address(action, (thread, region), offset, size, excess));
             }
             let offset = offset as usize + if action.is_lds { origin } else { 0 };
-            self.places.push(Place {
+            slots[count] = Place {
                 thread,
                 region,
                 offset,
-            });
-        }
-        Ok(())
-    }
-
-    fn transfer<const UNIT: usize>(
-        &mut self,
-        action: MemoryAction,
-        operands: &[Reg],
-        outs: &[Reg],
-    ) {
-        let (lds, buffers, rows) = (RawBytes::of(&self.lds), self.grid.buffers, &mut self.rows);
-        // Nearly always there is one stretch: every thread addresses the same region.
-        for places in self.places.chunk_by(|a, b| a.region == b.region) {
-            let memory = if action.is_lds {
-                lds
-            } else {
-                buffers[places[0].region].bytes
             };
-            match action.operation {
-                MemoryOperation::Load => {
-                    for (index, &reg) in outs.iter().enumerate() {
-                        let row = &mut rows[reg][..];
-                        for place in places {
-                            row[place.thread] = memory.load(place.offset + index * UNIT, UNIT);
-                        }
-                    }
-                }
-                MemoryOperation::Store => {
-                    for (index, &reg) in operands.iter().enumerate() {
-                        let row = &rows[reg][..];
-                        for place in places {
-                            memory.store(place.offset + index * UNIT, UNIT, row[place.thread]);
-                        }
-                    }
-                }
-                atomic => {
-                    for &Place { thread, offset, .. } in places {
-                        let first = get(rows, &operands[..outs.len()], thread);
-                        let last = get(rows, &operands[operands.len() - outs.len()..], thread);
-                        let old = memory.update(offset, action.bytes, |old| match atomic {
-                            MemoryOperation::Update(combine) => combine(old, first),
-                            _ if old == first => last,
-                            _ => old,
-                        });
-                        set(rows, outs, thread, old);
-                    }
-                }
-            }
+            count += 1;
+        }
+        places.truncate(count);
+        self.places = places;
+        Ok(stretches == 1)
+    }
+
+    /// Where a region starts in its allocation or in LDS, and its size.
+    #[cold]
+    fn extent(&self, region: usize, is_lds: bool) -> Result<(usize, u64), Fault> {
+        match (
+            self.grid.buffers.get(region),
+            self.grid.program.regions.get(region),
+        ) {
+            (Some(buffer), _) if !is_lds => Ok((buffer.origin, buffer.bytes.len() as u64)),
+            (None, Some(region)) if is_lds => Ok((region.lds.start, region.lds.len() as u64)),
+            _ => Err(Fault::unsupported("an access through an undefined pointer")),
         }
     }
 
+    #[cold]
+    fn bad_address(
+        &self,
+        action: MemoryAction,
+        (thread, region): (usize, usize),
+        offset: u64,
+        size: u64,
+        excess: u64,
+    ) -> Fault {
+        let memory = self.grid.program.regions[region].memory.clone();
+        let bytes = offset..offset.saturating_add(action.bytes as u64);
+        let access = self.access(thread, action.operation.kind());
+        if bytes.end > size {
+            return Fault::OutOfBounds {
+                memory,
+                bytes,
+                size,
+                access,
+            };
+        }
+        Fault::Misaligned {
+            memory,
+            bytes,
+            alignment: action.alignment as u64,
+            excess,
+            access,
+        }
+    }
+
+    /// Carries out the accesses at `places`, which lie in one region.
+    fn transfer(&mut self, action: MemoryAction, places: &[Place], operands: &[Reg], outs: &[Reg]) {
+        let memory = match action.is_lds {
+            true => RawBytes::of(&self.lds),
+            false => self.grid.buffers[places[0].region].bytes,
+        };
+        let rows = &mut self.rows[..];
+        let (regs, is_load) = match action.operation {
+            MemoryOperation::Load => (outs, true),
+            MemoryOperation::Store => (operands, false),
+            atomic => {
+                for &Place { thread, offset, .. } in places {
+                    let first = get(rows, &operands[..outs.len()], thread);
+                    let last = get(rows, &operands[operands.len() - outs.len()..], thread);
+                    let old = memory.update(offset, action.bytes, |old| match atomic {
+                        MemoryOperation::Update(combine) => combine(old, first),
+                        _ if old == first => last,
+                        _ => old,
+                    });
+                    set(rows, outs, thread, old);
+                }
+                return;
+            }
+        };
+        let together = if action.unit == 4 {
+            1 << (regs.len() | 4).trailing_zeros()
+        } else {
+            1
+        };
+        let mover = match (action.unit, together) {
+            (1, _) => move_rows::<1, 1>,
+            (2, _) => move_rows::<2, 1>,
+            (_, 1) => move_rows::<4, 1>,
+            (_, 2) => move_rows::<4, 2>,
+            _ => move_rows::<4, 4>,
+        };
+        for (part, regs) in regs.chunks(together).enumerate() {
+            mover(
+                (memory, places),
+                (rows, regs),
+                part * together * action.unit,
+                is_load,
+            );
+        }
+    }
+
+    #[inline(never)]
     pub(super) fn check_lds(&mut self, bytes: usize, kind: AccessKind) {
+        // With the kind a constant, each loop tests only its rivals.
+        match kind {
+            AccessKind::Read => self.check_lds_as(bytes, AccessKind::Read),
+            AccessKind::Write => self.check_lds_as(bytes, AccessKind::Write),
+            AccessKind::Atomic => self.check_lds_as(bytes, AccessKind::Atomic),
+        }
+    }
+
+    #[inline(always)]
+    fn check_lds_as(&mut self, bytes: usize, kind: AccessKind) {
         let Some(shadow) = &mut self.lds_shadow else {
             return;
         };
@@ -178,6 +255,7 @@ impl Workgroup<'_> {
         }
     }
 
+    #[inline(never)]
     fn check_stores(&mut self, bytes: usize) {
         let (grid, threads) = (self.grid, self.grid.program.threads() as u32);
         let who = |id: u32| grid.thread((id / threads).into(), (id % threads) as usize);
@@ -219,67 +297,5 @@ impl Workgroup<'_> {
                 addresses,
             });
         }
-    }
-
-    /// The `rows` registers of a local array that a thread's byte `offset` points at.
-    fn locate_local<'r>(
-        &self,
-        array: &'r [Reg],
-        (unit, rows): (usize, usize),
-        offset: &[Reg],
-        (thread, kind): (usize, AccessKind),
-    ) -> Result<&'r [Reg], Fault> {
-        let offset = get(&self.rows, offset, thread);
-        let regs = array
-            .get(offset as usize / unit..)
-            .and_then(|rest| rest.get(..rows));
-        regs.ok_or_else(|| Fault::OutOfBounds {
-            memory: Memory::Local,
-            bytes: offset..offset.saturating_add((rows * unit) as u64),
-            size: (array.len() * unit) as u64,
-            access: self.access(thread, kind),
-        })
-    }
-
-    pub(super) fn read_local(
-        &mut self,
-        unit: usize,
-        ins: &[Reg],
-        outs: &[Reg],
-    ) -> Result<(), Fault> {
-        let (offset, array) = ins.split_at(2);
-        for thread in self.masks.active() {
-            let from = self.locate_local(
-                array,
-                (unit, outs.len()),
-                offset,
-                (thread, AccessKind::Read),
-            )?;
-            for (&to, &from) in outs.iter().zip(from) {
-                self.rows[to][thread] = self.rows[from][thread];
-            }
-        }
-        Ok(())
-    }
-
-    pub(super) fn write_local(
-        &mut self,
-        unit: usize,
-        ins: &[Reg],
-        array: &[Reg],
-    ) -> Result<(), Fault> {
-        let (offset, value) = ins.split_at(2);
-        for thread in self.masks.active() {
-            let to = self.locate_local(
-                array,
-                (unit, value.len()),
-                offset,
-                (thread, AccessKind::Write),
-            )?;
-            for (&to, &from) in to.iter().zip(value) {
-                self.rows[to][thread] = self.rows[from][thread];
-            }
-        }
-        Ok(())
     }
 }

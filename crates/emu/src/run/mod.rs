@@ -1,6 +1,7 @@
 //! Runs a program over a grid, with workgroups in parallel.
 
 mod copies;
+mod local;
 mod masks;
 mod memory;
 mod raw;

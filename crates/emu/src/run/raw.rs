@@ -42,7 +42,7 @@ impl<'a> RawBytes<'a> {
         self.len
     }
 
-    /// `T` is always an atomic integer.
+    /// `T` is always an atomic integer, or an array of them.
     #[inline(always)]
     fn cell<T>(self, offset: usize) -> &'a T {
         let pointer = self.start.wrapping_add(offset).cast::<T>();
@@ -51,21 +51,38 @@ impl<'a> RawBytes<'a> {
         unsafe { &*pointer }
     }
 
+    /// Loads `N` consecutive values of `UNIT` bytes each.
     #[inline(always)]
-    pub fn load(self, offset: usize, bytes: usize) -> u32 {
-        match bytes {
-            1 => self.cell::<AtomicU8>(offset).load(Relaxed).into(),
-            2 => self.cell::<AtomicU16>(offset).load(Relaxed).into(),
-            _ => self.cell::<AtomicU32>(offset).load(Relaxed),
+    pub fn load<const UNIT: usize, const N: usize>(
+        self,
+        offset: usize,
+        mut take: impl FnMut(usize, u32),
+    ) {
+        for i in 0..N {
+            take(
+                i,
+                match UNIT {
+                    1 => self.cell::<[AtomicU8; N]>(offset)[i].load(Relaxed).into(),
+                    2 => self.cell::<[AtomicU16; N]>(offset)[i].load(Relaxed).into(),
+                    _ => self.cell::<[AtomicU32; N]>(offset)[i].load(Relaxed),
+                },
+            );
         }
     }
 
+    /// Stores `N` consecutive values of `UNIT` bytes each.
     #[inline(always)]
-    pub fn store(self, offset: usize, bytes: usize, value: u32) {
-        match bytes {
-            1 => self.cell::<AtomicU8>(offset).store(value as u8, Relaxed),
-            2 => self.cell::<AtomicU16>(offset).store(value as u16, Relaxed),
-            _ => self.cell::<AtomicU32>(offset).store(value, Relaxed),
+    pub fn store<const UNIT: usize, const N: usize>(
+        self,
+        offset: usize,
+        value: impl Fn(usize) -> u32,
+    ) {
+        for i in 0..N {
+            match UNIT {
+                1 => self.cell::<[AtomicU8; N]>(offset)[i].store(value(i) as u8, Relaxed),
+                2 => self.cell::<[AtomicU16; N]>(offset)[i].store(value(i) as u16, Relaxed),
+                _ => self.cell::<[AtomicU32; N]>(offset)[i].store(value(i), Relaxed),
+            }
         }
     }
 

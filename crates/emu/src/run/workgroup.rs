@@ -9,7 +9,7 @@ use super::{Grid, Outcome, copies::Copies, masks::Masks, memory::Place, relative
 use crate::{
     Fault, Thread,
     check::{LdsShadow, Owners},
-    lanes::{JUNK, Row},
+    lanes::{JUNK, Row, vectorised},
     program::{Action, Instruction, Preset},
 };
 
@@ -121,9 +121,14 @@ impl<'a> Workgroup<'a> {
                 Action::Assign => {
                     let mut variable = take(&mut self.rows[outs[0]]);
                     let values = self.rows[ins[0]].iter().zip(self.masks.words());
-                    for (old, (new, mask)) in variable.iter_mut().zip(values) {
-                        *old = new & mask | *old & !mask;
-                    }
+                    vectorised(
+                        #[inline(always)]
+                        || {
+                            for (old, (new, mask)) in variable.iter_mut().zip(values) {
+                                *old = new & mask | *old & !mask;
+                            }
+                        },
+                    );
                     self.rows[outs[0]] = variable;
                 }
                 Action::Metadata => {

@@ -117,13 +117,19 @@ impl EmulatorServer {
             Err(report) => return self.settle(&declared, Err(self.report(report))),
         };
         let io: Vec<_> = program.regions.iter().map(io).collect();
-        let inputs_are_sound = self.ensure_written(arguments.buffers_read(Some(&io)));
-        let result = match inputs_are_sound.and_then(|()| self.grid_size(&program.name, count)) {
+        let written: Vec<_> = arguments.buffers_written(Some(&io)).cloned().collect();
+        let inputs = || arguments.buffers_read(Some(&io));
+        if inputs().any(|input| self.pass_on_failure(&*kernel, input, &written)) {
+            return;
+        }
+        let result = match self
+            .ensure_written(inputs())
+            .and_then(|()| self.grid_size(&program.name, count))
+        {
             Ok(size) if size.contains(&0) => return,
             Ok(size) => self.run(&program, size, arguments),
             Err(error) => Err(error),
         };
-        let written: Vec<_> = arguments.buffers_written(Some(&io)).cloned().collect();
         self.settle(&written, result);
     }
 

@@ -16,8 +16,9 @@ use cubecl_server::{
     kernel::CubeKernel,
     logging::ServerLogger,
     memory_management::{
-        Claim, Cleanup, ErrorGraph, ManagedMemoryHandle, MemoryAllocationMode, MemoryConfiguration,
-        MemoryManagement, MemoryManagementOptions, PageUpdate, StreamMemoryReport,
+        Claim, Cleanup, ErrorGraph, FailureId, ManagedMemoryHandle, MemoryAllocationMode,
+        MemoryConfiguration, MemoryManagement, MemoryManagementOptions, PageUpdate, Skipped,
+        StreamMemoryReport,
     },
     server::{
         BufferBinding, CopyDescriptor, CubeCount, IoError, KernelArguments, LaunchError,
@@ -137,6 +138,36 @@ impl EmulatorServer {
             }))
     }
 
+    /// If `input` was left unwritten by work that failed, so are the `outputs` of `kernel`, which
+    /// must then not run. Returns whether that is so.
+    pub(super) fn pass_on_failure(
+        &mut self,
+        kernel: &dyn CubeKernel,
+        input: &BufferBinding,
+        outputs: &[BufferBinding],
+    ) -> bool {
+        let is_allocated = input.memory.descriptor().is_allocated();
+        let failure = is_allocated.then(|| self.memory.failure(&input.memory, input.range()));
+        let Some(failure) = failure.flatten() else {
+            return false;
+        };
+        let skipped = Skipped {
+            kernel: kernel.id(),
+            needed: input.memory.id(),
+            produced: outputs.iter().map(|buffer| buffer.memory.id()).collect(),
+        };
+        self.failures.skipped(failure, skipped);
+        self.taint(outputs, failure);
+        true
+    }
+
+    fn taint(&mut self, buffers: &[BufferBinding], failure: FailureId) {
+        for buffer in buffers {
+            self.memory
+                .taint(&buffer.memory, buffer.range(), failure, &mut self.failures);
+        }
+    }
+
     /// Marks the outputs of a piece of work as sound, or as carrying its error.
     pub(super) fn settle(&mut self, outputs: &[BufferBinding], result: Result<(), ServerError>) {
         let Err(error) = result else {
@@ -148,10 +179,7 @@ impl EmulatorServer {
         };
         self.timestamps.failure(&error);
         let failure = self.failures.insert(error);
-        for buffer in outputs {
-            self.memory
-                .taint(&buffer.memory, buffer.range(), failure, &mut self.failures);
-        }
+        self.taint(outputs, failure);
         self.failures.prune(failure);
     }
 
