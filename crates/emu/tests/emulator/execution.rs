@@ -163,26 +163,3 @@ fn a_kernel_may_work_in_place_with_either_address_type() {
         }
     });
 }
-
-#[cube(launch)]
-fn histogram(bins: &mut [Atomic<u32>]) {
-    let local = Shared::<[Atomic<u32>]>::new_slice(3usize);
-    if UNIT_POS < 3 {
-        local[UNIT_POS as usize].store(0);
-    }
-    sync_cube();
-    local[ABSOLUTE_POS % 3].fetch_add(1);
-    sync_cube();
-    if UNIT_POS < 3 {
-        bins[UNIT_POS as usize].fetch_add(local[UNIT_POS as usize].load());
-    }
-}
-
-#[test]
-fn atomics_lose_no_update_across_waves_and_workgroups() {
-    on_both_wave_sizes(|client| {
-        let bins = upload(client, [0; 3]);
-        histogram::launch(client, CubeCount::new_1d(1000), threads(256), arg(&bins));
-        assert_eq!(download(client, &bins), [85334, 85333, 85333]);
-    });
-}

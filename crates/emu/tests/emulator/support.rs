@@ -2,7 +2,7 @@
 
 use cubecl::{prelude::*, server::Handle};
 use wavetile::Arch;
-use wavetile_emu::{Emulator, Fault};
+use wavetile_emu::{Access, AccessKind, Emulator, Fault, Memory, Thread};
 
 pub const ONE: CubeCount = CubeCount::Static(1, 1, 1);
 
@@ -48,9 +48,48 @@ pub fn faults(
 ) -> Vec<Fault> {
     let client = emulator.client();
     launch(&client, arg(&client.empty(4 * words)));
-    emulator
-        .take_reports()
-        .into_iter()
-        .flat_map(|report| report.faults)
-        .collect()
+    taken(emulator)
+}
+
+pub fn taken(emulator: &Emulator) -> Vec<Fault> {
+    let reports = emulator.take_reports().into_iter();
+    reports.flat_map(|report| report.faults).collect()
+}
+
+/// The first LDS allocation.
+pub const LDS: Memory = Memory::Lds {
+    index: 0,
+    name: None,
+};
+
+pub fn buffer(index: usize) -> Memory {
+    Memory::Buffer { index, name: None }
+}
+
+/// A thread of the first workgroup.
+pub fn thread(wave: usize, lane: usize) -> Thread {
+    let workgroup = [0; 3];
+    Thread {
+        workgroup,
+        wave,
+        lane,
+    }
+}
+
+/// The thread of the first workgroup whose `UNIT_POS` is `position`.
+pub fn unit(emulator: &Emulator, position: usize) -> Thread {
+    thread(
+        position / emulator.wave_size(),
+        position % emulator.wave_size(),
+    )
+}
+
+pub fn read(thread: Thread) -> Access {
+    let kind = AccessKind::Read;
+    Access { thread, kind }
+}
+
+pub fn write(thread: Thread) -> Access {
+    let kind = AccessKind::Write;
+    Access { thread, kind }
 }
