@@ -6,6 +6,7 @@ mod device;
 mod gemm;
 mod instructions;
 pub mod quantization;
+mod random;
 pub mod reference;
 pub mod shuffle;
 mod windows;
@@ -18,6 +19,7 @@ pub fn cases() -> Vec<Case> {
     let mut cases = instruction_cases();
     cases.extend(conversion::portable_cases());
     cases.extend(windows::cases());
+    cases.extend(random::cases());
     cases.extend(gemm::other_cases());
     cases.extend(shuffle::cases());
     cases.extend(quantization::cases());
