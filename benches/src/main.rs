@@ -2,10 +2,12 @@
 //! is all that a GPU machine needs.
 
 mod convert;
+mod emulator;
 mod gemm;
 mod host;
 mod instructions;
 mod lds;
+mod planted;
 mod quantize;
 mod report;
 mod solver;
@@ -87,6 +89,10 @@ enum Command {
     Host,
     /// Counts the vector ALU instructions of kernels for AMD's targets. It needs no GPU.
     Instructions,
+    /// The emulator's speed and memory, with the checker off and on.
+    Emulator,
+    /// Launches one kernel of the checker's tests, for a GPU's own race detector to judge.
+    Planted { name: planted::Planted },
     /// Ranks a results file against its peers and its copies.
     Report {
         file: PathBuf,
@@ -124,6 +130,8 @@ fn main() -> Result<ExitCode> {
         Command::Solver => solver::run(),
         Command::Host => host::run(&bench()?),
         Command::Instructions => instructions::run(&options),
+        Command::Emulator => emulator::run(&options),
+        Command::Planted { name } => planted::run(options.device, name),
         Command::Report { file, svg } => report::run(&file, &options, svg.as_deref()),
     }?;
     Ok(ExitCode::SUCCESS)
