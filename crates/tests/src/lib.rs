@@ -22,3 +22,6 @@ mod targets {}
 
 #[doc = include_str!("../../../docs/quantisation.md")]
 mod quantisation {}
+
+#[doc = include_str!("../../../docs/testing.md")]
+mod testing {}
