@@ -161,7 +161,8 @@ fn through_cpp(launch: &Launch) -> Result<String> {
 fn through_llvm(launch: &Launch) -> Result<String> {
     let mut options = CudaCompilationOptions {
         arch: Some(SmArch::new(90, true)),
-        ptx_version: PtxVersion::for_driver(12_000),
+        // The first CUDA with an fp8 `mma.sync`.
+        ptx_version: PtxVersion::for_driver(12_040),
         ..Default::default()
     };
     options.cpp.supports_features.grid_constants = true;

@@ -5,7 +5,7 @@ use cubecl::{
         dialect::{
             general::ReinterpretCastOp,
             memory::{IndexOp, LoadOp, StoreOp},
-            vector::CompositeConstructOp,
+            vector::{CompositeInsertOp, VectorBroadcastOp},
         },
         types::{ArrayType, PointerType, VectorType},
     },
@@ -130,9 +130,13 @@ impl Memory {
         let of = access_type(scope, width);
         let value = match words {
             [word] => cast_value(scope, *word, of),
+            // CubeCL's LLVM back end cannot construct a vector in one step.
             _ => {
-                let vector = CompositeConstructOp::new(scope.ctx_mut(), of, words.to_vec());
-                scope.register_with_result(&vector)
+                let splat = VectorBroadcastOp::new(scope.ctx_mut(), of, words[0]);
+                (1..words.len()).fold(scope.register_with_result(&splat), |vector, i| {
+                    let insert = CompositeInsertOp::new(scope.ctx_mut(), vector, words[i], i);
+                    scope.register_with_result(&insert)
+                })
             }
         };
         let pointer = self.pointer(emitter, address, of);
