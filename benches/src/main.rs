@@ -2,6 +2,8 @@
 //! is all that a GPU machine needs.
 
 mod convert;
+#[cfg(feature = "cubek")]
+mod cubek;
 mod emulator;
 mod gemm;
 mod host;
@@ -85,6 +87,9 @@ enum Command {
     Lds(lds::Arguments),
     /// The time that the LDS layout solver takes on the host.
     Solver,
+    /// cubek's matmul, as a peer of the largest GEMM.
+    #[cfg(feature = "cubek")]
+    Cubek,
     /// The host's share: time per call, and the first call.
     Host,
     /// Counts the vector ALU instructions of kernels for AMD's targets. It needs no GPU.
@@ -128,6 +133,8 @@ fn main() -> Result<ExitCode> {
         } => gemm::sweep(&bench()?, seed, cases, tune),
         Command::Lds(arguments) => lds::run(&bench()?, &arguments),
         Command::Solver => solver::run(),
+        #[cfg(feature = "cubek")]
+        Command::Cubek => cubek::run(&bench()?),
         Command::Host => host::run(&bench()?),
         Command::Instructions => instructions::run(&options),
         Command::Emulator => emulator::run(&options),
