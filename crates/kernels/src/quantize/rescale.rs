@@ -52,6 +52,11 @@ fn rescale(
     let (origin, block) = (grid.origin(), comptime!(how.0));
     let values = scales.block_window(held, &origin, block).load();
     let tile = source.window(held, &origin).load().unmasked();
+    #[comptime]
+    if let ComptimeOption::Some(amax) = amax {
+        amax.block_window(held, &origin, Block::Tensor)
+            .store_max(&tile.amax(Block::Tensor));
+    }
     let result = match comptime!(how.1) {
         Rescaling::Divide(scheme) => tile.quantize_with(&Scales::new(&values, block), scheme),
         Rescaling::Multiply(scheme) => tile.quantize_by(&InverseScales::new(&values), scheme),
@@ -70,11 +75,6 @@ fn rescale(
             .destination
             .window(turned.along_columns, &origin)
             .store(&result);
-    }
-    #[comptime]
-    if let ComptimeOption::Some(amax) = amax {
-        amax.block_window(held, &origin, Block::Tensor)
-            .store_max(&tile.amax(Block::Tensor));
     }
 }
 

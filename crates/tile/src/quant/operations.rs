@@ -120,11 +120,12 @@ impl TileExpand {
             return self.quantize_by(scope, &scales.__expand_inverse_method(scope), scheme);
         }
         let factors = (scales.values).__expand_map_method(scope, arithmetic::taming_factor::expand);
-        let [elements, values] = [self, &scales.values]
-            .map(|tile| tile.__expand_zip_method(scope, &factors, arithmetic::product::expand));
-        let scales = Scales::__expand_new(scope, &values, scales.block);
+        let tamed =
+            |tile: &Self| tile.__expand_zip_method(scope, &factors, arithmetic::product::expand);
+        let scales = Scales::__expand_new(scope, &tamed(&scales.values), scales.block);
+        // A reciprocal branches, and elements that were widened before it would all stay live.
         let inverses = scales.__expand_inverse_method(scope);
-        elements
+        tamed(self)
             .divided(scope, &scales, &inverses, arithmetic::any_quotient::expand)
             .saturated(scope, scheme)
     }
