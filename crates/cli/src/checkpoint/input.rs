@@ -52,6 +52,10 @@ impl Checkpoint {
         ensure!(size > 8, "not a safetensors file: it has only {size} bytes");
         let mut start = [0; 9];
         file.read_exact(&mut start)?;
+        ensure!(
+            &start != b"version h",
+            "not a safetensors file, but Git LFS's pointer to one; run `git lfs pull`"
+        );
         let [length @ .., brace] = start;
         let length = u64::from_le_bytes(length);
         ensure!(

@@ -141,6 +141,7 @@ fn a_damaged_or_foreign_file_is_named_and_nothing_is_written() {
         (&sound[..20], "truncated"),
         (&[&sound[..], &[0]].concat(), "1 bytes follow"),
         (&misshapen, "damaged header"),
+        (b"version https://git-lfs.github.com/spec/v1", "Git LFS"),
         (b"", "not a safetensors file"),
         (b"PK\x03\x04 a PyTorch archive", "not a safetensors file"),
     ] {
