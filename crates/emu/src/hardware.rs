@@ -10,7 +10,7 @@ use wavetile::{
     target::Fp8Family,
 };
 
-use crate::lanes::{LaneFn, binary, ternary, unary};
+use crate::lanes::{LaneFn, binary, ternary, unary, vectorised};
 
 /// Takes one wave's operand registers and fills its result registers. Each is a slice with a word
 /// for each lane.
@@ -111,17 +111,37 @@ pub(crate) fn matrix_multiply(instruction: MatrixInstruction) -> WaveFn {
         let (b_registers, c_registers) = rest.split_at(b_words);
         let (left, right) = (a.gather(a_registers, m * k), b.gather(b_registers, k * n));
         let mut sums = c.gather(c_registers, m * n);
-        for (sums, row) in sums.chunks_mut(n).zip(left.chunks(k)) {
-            for (&factor, row) in row.iter().zip(right.chunks(n)) {
-                sums.iter_mut()
-                    .zip(row)
-                    .for_each(|(sum, &other)| *sum += factor * other);
+        multiply_add(&mut sums, &left, &right, k);
+        for (result, indices) in results.iter_mut().zip(c.indices.chunks(c.lanes)) {
+            for (word, &index) in result.iter_mut().zip(indices) {
+                *word = sums[index as usize].to_bits();
             }
         }
-        for place in &c.places {
-            results[place.register][place.lane] = sums[place.index].to_bits();
-        }
     })
+}
+
+/// Adds the product of two row-major matrices to `sums`, in the order of `k`. A row of `sums` is a
+/// multiple of 8 long.
+pub(crate) fn multiply_add(sums: &mut [f32], left: &[f32], right: &[f32], k: usize) {
+    let (sums, right) = (sums.as_chunks_mut::<8>().0, right.as_chunks::<8>().0);
+    let width = right.len() / k;
+    vectorised(
+        #[inline(always)]
+        move || {
+            for (sums, row) in sums.chunks_mut(width).zip(left.chunks(k)) {
+                for (column, sums) in sums.iter_mut().enumerate() {
+                    let mut held = *sums;
+                    for (step, &factor) in row.iter().enumerate() {
+                        let others = right[step * width + column];
+                        for i in 0..8 {
+                            held[i] += factor * others[i];
+                        }
+                    }
+                    *sums = held;
+                }
+            }
+        },
+    );
 }
 
 /// The exchange within `ldmatrix`. Its operands are the four words of the row that a lane read.
@@ -144,63 +164,58 @@ pub(crate) fn spread_matrices(transposed: bool) -> WaveFn {
 /// How one matrix lies in a wave's registers.
 struct Operand {
     format: Format,
-    /// In the order of the lanes, so that an element's first copy comes first.
-    places: Vec<Place>,
-    fp8_values: Vec<f32>,
-}
-
-struct Place {
-    lane: usize,
-    register: usize,
-    shift: usize,
-    /// The element's row-major index.
-    index: usize,
-    is_copy: bool,
+    lanes: usize,
+    /// For each of a lane's elements, its row-major index in every lane.
+    indices: Vec<u32>,
+    has_copies: bool,
+    fp8_values: [f32; 256],
 }
 
 impl Operand {
     fn new(layout: Distribution, format: Format) -> Self {
-        let (held, columns) = (layout.registers(), layout.shape()[1]);
-        let place = |i: usize| {
-            let (lane, byte) = (i / held, i % held * format.bytes());
-            let [row, column] = layout.position(0, lane, i % held);
-            let (index, is_copy) = (row * columns + column, !layout.stores(0, lane));
-            Place {
-                lane,
-                register: byte / 4,
-                shift: byte % 4 * 8,
-                index,
-                is_copy,
-            }
+        let (lanes, columns) = (layout.workgroup().wave_size, layout.shape()[1]);
+        let index = |i: usize| {
+            let [row, column] = layout.position(0, i % lanes, i / lanes);
+            (row * columns + column) as u32
         };
-        let codes = (0..=u8::MAX).filter(|_| format.bytes() == 1);
         Operand {
             format,
-            places: (0..layout.workgroup().wave_size * held)
-                .map(place)
-                .collect(),
-            fp8_values: codes.map(|code| Fp8::new(format).decode(code)).collect(),
+            lanes,
+            indices: (0..lanes * layout.registers()).map(index).collect(),
+            has_copies: (0..lanes).any(|lane| !layout.stores(0, lane)),
+            fp8_values: match format.bytes() {
+                1 => std::array::from_fn(|code| Fp8::new(format).decode(code as u8)),
+                _ => [f32::NAN; 256],
+            },
         }
     }
 
     fn gather(&self, registers: &[&[u32]], elements: usize) -> Vec<f32> {
         let mut matrix = vec![0.0; elements];
-        for place in &self.places {
-            let bits = registers[place.register][place.lane] >> place.shift;
-            let value = match self.format {
-                Format::F32 => f32::from_bits(bits),
-                Format::F16 => unpack_f16(bits)[0],
-                Format::Bf16 => f32::from_bits(bits << 16),
-                _ => self.fp8_values[bits as usize & 0xff],
-            };
-            let element = &mut matrix[place.index];
-            *element = if place.is_copy && *element != value {
-                f32::NAN
-            } else {
-                value
-            };
+        self.each_value(registers, |index, value| matrix[index] = value);
+        if self.has_copies {
+            self.each_value(registers, |index, value| {
+                if matrix[index] != value {
+                    matrix[index] = f32::NAN;
+                }
+            });
         }
         matrix
+    }
+
+    #[inline(always)]
+    fn each_value(&self, registers: &[&[u32]], mut visit: impl FnMut(usize, f32)) {
+        for (element, indices) in self.indices.chunks(self.lanes).enumerate() {
+            let byte = element * self.format.bytes();
+            let words = indices.iter().zip(registers[byte / 4]);
+            let codes = words.map(|(&index, word)| (index as usize, word >> (byte % 4 * 8)));
+            match self.format {
+                Format::F32 => codes.for_each(|(at, bits)| visit(at, f32::from_bits(bits))),
+                Format::F16 => codes.for_each(|(at, bits)| visit(at, widen_f16(bits as u16))),
+                Format::Bf16 => codes.for_each(|(at, bits)| visit(at, f32::from_bits(bits << 16))),
+                _ => codes.for_each(|(at, bits)| visit(at, self.fp8_values[bits as usize & 0xff])),
+            }
+        }
     }
 }
 
@@ -320,9 +335,22 @@ fn join(low: u16, high: u16) -> u32 {
     u32::from(low) | u32::from(high) << 16
 }
 
+/// Unlike `half`'s, this needs no call, so loops over it are vectorised.
+#[inline(always)]
+pub(crate) fn widen_f16(bits: u16) -> f32 {
+    let (sign, fields) = (u32::from(bits & 0x8000) << 16, u32::from(bits & 0x7fff));
+    let magnitude = match fields >> 10 {
+        0 => (fields as f32 / (1 << 24) as f32).to_bits(),
+        31 => fields << 13 | 0x7f80_0000 | u32::from(fields > 0x7c00) << 22,
+        _ => (fields << 13) + ((127 - 15) << 23),
+    };
+    f32::from_bits(sign | magnitude)
+}
+
+#[inline(always)]
 fn unpack_f16(pair: u32) -> [f32; 2] {
     let [low, high] = halves(pair);
-    [f16::from_bits(low).to_f32(), f16::from_bits(high).to_f32()]
+    [widen_f16(low), widen_f16(high)]
 }
 
 fn pack_f16([low, high]: [f32; 2]) -> u32 {
@@ -338,4 +366,17 @@ fn floats(registers: u64) -> [f32; 2] {
 
 fn registers([low, high]: [f32; 2]) -> u64 {
     u64::from(low.to_bits()) | u64::from(high.to_bits()) << 32
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_f16_widens_as_the_half_crate_has_it() {
+        for bits in 0..=u16::MAX {
+            let expected = f16::from_bits(bits).to_f32();
+            assert_eq!(widen_f16(bits).to_bits(), expected.to_bits(), "{bits:#x}");
+        }
+    }
 }

@@ -1,11 +1,10 @@
 //! Lowers `wgmma`: each wave loads both operands from LDS, and sums its own 16 rows.
 
-use half::{bf16, f16};
 use wavetile::{Format, isa::GroupInstruction};
 
 use super::{Compiler, Lowered, Node};
 use crate::{
-    hardware::WaveFn,
+    hardware::{WaveFn, multiply_add, widen_f16},
     lanes::binary,
     program::{Action, Preset, WaveAction},
 };
@@ -48,41 +47,55 @@ impl Compiler<'_> {
 
 /// Its operands are the wave's place in its group, the accumulators, and what it loaded.
 fn multiply(group: GroupInstruction) -> WaveFn {
-    Box::new(move |operands, results| {
-        let (sums, loaded) = operands[1..].split_at(group.accumulators());
-        let along_k = |side: usize, line: usize| -> [f32; SIDE] {
-            std::array::from_fn(|k| {
-                let (down, across) = if group.transposed[side] {
-                    (k, line % SIDE)
-                } else {
-                    (line % SIDE, k)
-                };
-                let byte = (side + line / SIDE) * GroupInstruction::BLOCK
-                    + down * GroupInstruction::LINE
-                    + 2 * across;
-                let bits = (loaded[byte / SWEEP * 4 + byte / 4 % 4][byte / 16 % LANES]
-                    >> (byte % 4 * 8)) as u16;
-                match group.format {
-                    Format::F16 => f16::from_bits(bits).to_f32(),
-                    _ => bf16::from_bits(bits).to_f32(),
-                }
-            })
+    // The register, lane and shift of element `k` of a row of A (side 0) or a column of B (side 1).
+    let place = |side: usize, line: usize, k: usize| {
+        let (down, across) = if group.transposed[side] {
+            (k, line % SIDE)
+        } else {
+            (line % SIDE, k)
         };
-        let top = 16 * operands[0][0] as usize;
-        let rows: Vec<_> = (top..top + 16).map(|row| along_k(0, row)).collect();
-        let columns: Vec<_> = (0..group.columns)
-            .map(|column| along_k(1, column))
-            .collect();
+        let byte = (side + line / SIDE) * GroupInstruction::BLOCK
+            + down * GroupInstruction::LINE
+            + 2 * across;
+        [
+            byte / SWEEP * 4 + byte / 4 % 4,
+            byte / 16 % LANES,
+            byte % 4 * 8,
+        ]
+        .map(|number| number as u16)
+    };
+    let columns = group.columns;
+    let a: Vec<_> = (0..SIDE * SIDE)
+        .map(|i| place(0, i / SIDE, i % SIDE))
+        .collect();
+    let b: Vec<_> = (0..SIDE * columns)
+        .map(|i| place(1, i % columns, i / columns))
+        .collect();
+    let accumulator = move |register: usize, lane: usize| {
+        (lane / 4 + register / 2 % 2 * 8) * columns + register / 4 * 8 + lane % 4 * 2 + register % 2
+    };
+    Box::new(move |operands, results| {
+        let (before, loaded) = operands[1..].split_at(group.accumulators());
+        let gather = |places: &[[u16; 3]]| -> Vec<f32> {
+            let codes = places.iter().map(|&[register, lane, shift]| {
+                loaded[usize::from(register)][usize::from(lane)] >> shift
+            });
+            match group.format {
+                Format::F16 => codes.map(|bits| widen_f16(bits as u16)).collect(),
+                _ => codes.map(|bits| f32::from_bits(bits << 16)).collect(),
+            }
+        };
+        let mut sums = vec![0.0; 16 * columns];
+        for (register, words) in before.iter().enumerate() {
+            for (lane, &word) in words.iter().enumerate() {
+                sums[accumulator(register, lane)] = f32::from_bits(word);
+            }
+        }
+        let rows = &a[16 * SIDE * operands[0][0] as usize..][..16 * SIDE];
+        multiply_add(&mut sums, &gather(rows), &gather(&b), SIDE);
         for (register, result) in results.iter_mut().enumerate() {
             for (lane, word) in result.iter_mut().enumerate() {
-                let row = &rows[lane / 4 + register / 2 % 2 * 8];
-                let column = &columns[register / 4 * 8 + lane % 4 * 2 + register % 2];
-                let before = f32::from_bits(sums[register][lane]);
-                *word = row
-                    .iter()
-                    .zip(column)
-                    .fold(before, |sum, (a, b)| sum + a * b)
-                    .to_bits();
+                *word = sums[accumulator(register, lane)].to_bits();
             }
         }
     })
