@@ -10,6 +10,9 @@ use crate::{
 
 pub(crate) const POINTER_ROWS: usize = 3;
 
+/// The most threads in a workgroup.
+pub(crate) const MAX_THREADS: usize = 1024;
+
 pub(crate) struct Program {
     pub name: String,
     pub workgroup_size: [u32; 3],
@@ -89,6 +92,8 @@ pub(crate) enum Action {
     },
     /// Takes a pointer, then any operands.
     Memory(MemoryAction),
+    /// Takes a lane, mask or distance, then the registers to move.
+    Shuffle(Shuffle),
     Wave(WaveAction),
     Copy(CopyAction),
     Barrier,
@@ -152,8 +157,6 @@ pub(crate) enum CopyAction {
 }
 
 pub(crate) enum WaveAction {
-    /// Takes a lane, mask or distance, then the registers to move.
-    Shuffle(Shuffle),
     Reduce(Combine),
     /// An exclusive scan has a value for the first lane.
     Scan {

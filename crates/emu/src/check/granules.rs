@@ -18,6 +18,14 @@ impl<T: Copy + Default> Granules<T> {
         }
     }
 
+    /// Forgets everything, the narrow accesses too.
+    pub fn reset(&mut self) {
+        self.cells
+            .truncate(self.cells.len() >> (COARSEST - self.shift));
+        self.cells.fill(T::default());
+        self.shift = COARSEST;
+    }
+
     pub fn all(&mut self) -> &mut [T] {
         &mut self.cells
     }
@@ -35,10 +43,12 @@ impl<T: Copy + Default> Granules<T> {
 
     #[cold]
     fn split(&mut self, shift: u32) {
-        let parts = self.shift - shift;
-        self.cells = (0..self.cells.len() << parts)
-            .map(|i| self.cells[i >> parts])
-            .collect();
+        let (parts, whole) = (1 << (self.shift - shift), self.cells.len());
+        self.cells.resize(whole * parts, T::default());
+        for index in (0..whole).rev() {
+            let cell = self.cells[index];
+            self.cells[index * parts..][..parts].fill(cell);
+        }
         self.shift = shift;
     }
 

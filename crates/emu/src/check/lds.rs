@@ -6,12 +6,15 @@
 use std::ops::Range;
 
 use super::granules::{Granules, extend_first};
-use crate::AccessKind::{self, Atomic, Read, Write};
+use crate::{
+    AccessKind::{self, Atomic, Read, Write},
+    program::MAX_THREADS,
+};
 
 /// An access: its phase, which is one more than the barriers before it, above its thread. 0 is
 /// none.
 type Stamp = u32;
-const THREADS: Stamp = 1024;
+const THREADS: Stamp = MAX_THREADS as Stamp;
 
 /// The latest access of one kind, and the latest by another wave or in another phase. If two waves
 /// made one in this phase, any wave differs from one of them.
@@ -64,7 +67,7 @@ impl LdsShadow {
     }
 
     pub fn begin_workgroup(&mut self) {
-        self.cells.all().fill(Cell::default());
+        self.cells.reset();
         self.now = THREADS;
     }
 
@@ -129,6 +132,13 @@ impl LdsShadow {
             ];
         }
         found
+    }
+
+    /// Notes that `bytes` hold nothing until they are next written.
+    pub fn unwrite(&mut self, bytes: Range<usize>) {
+        for cell in self.cells.cover(&bytes).0 {
+            (cell[Write as usize], cell[Atomic as usize]) = Default::default();
+        }
     }
 
     /// The stretches of `bytes` that were not read after their last write, each with a writer.

@@ -13,9 +13,7 @@ impl Compiler<'_> {
         let args = &node.args;
         let mut shuffle = |kind, selector: Reg| {
             let ins = [&[selector], &args[0][..]].concat();
-            Ok(self
-                .code
-                .emit(Action::Wave(WaveAction::Shuffle(kind)), ins, args[0].len()))
+            Ok(self.code.emit(Action::Shuffle(kind), ins, args[0].len()))
         };
         match node.name {
             "plane.shuffle" => shuffle(Shuffle::Index, args[1][0]),

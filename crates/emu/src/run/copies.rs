@@ -21,11 +21,19 @@ impl Workgroup<'_> {
         let flights = &mut self.copies.0;
         let is_active = |flight: &Flight| self.masks.words()[flight.place.thread] != 0;
         match action {
-            CopyAction::Start => flights.extend(self.places.iter().map(|&place| Flight {
-                place,
-                words: std::array::from_fn(|i| self.rows[ins[i]][place.thread]),
-                commits: 0,
-            })),
+            CopyAction::Start => {
+                for &place in &self.places {
+                    let words = std::array::from_fn(|i| self.rows[ins[i]][place.thread]);
+                    flights.push(Flight {
+                        place,
+                        words,
+                        commits: 0,
+                    });
+                    if let Some(shadow) = &mut self.lds_shadow {
+                        shadow.unwrite(place.offset..place.offset + 4 * WORDS);
+                    }
+                }
+            }
             CopyAction::Commit => {
                 for flight in flights {
                     flight.commits += usize::from(is_active(flight));

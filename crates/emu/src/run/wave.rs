@@ -7,7 +7,7 @@ use crate::{
     Fault,
     hardware::WaveFn,
     lanes::{JUNK, Reg, Row, get, set},
-    program::{Combine, Shuffle, WaveAction},
+    program::{Combine, MAX_THREADS, Shuffle, WaveAction},
 };
 
 const MAX_LANES: usize = 64;
@@ -40,6 +40,7 @@ fn inclusive_scan(combine: Combine, mut values: Values) -> Values {
 }
 
 impl Workgroup<'_> {
+    #[inline(never)]
     pub(super) fn across_lanes(&mut self, action: &WaveAction, ins: &[Reg], outs: &[Reg]) {
         let (threads, wave_size) = (self.grid.program.threads(), self.grid.settings.wave_size);
         for first in (0..threads).step_by(wave_size) {
@@ -55,7 +56,6 @@ impl Workgroup<'_> {
                 })
             };
             match *action {
-                WaveAction::Shuffle(kind) => self.shuffle(kind, wave, ins, outs),
                 WaveAction::Hardware(ref function) => {
                     self.hardware(function, wave, leader, ins, outs)
                 }
@@ -117,28 +117,48 @@ impl Workgroup<'_> {
         is_active
     }
 
-    fn shuffle(&mut self, kind: Shuffle, wave: Range<usize>, ins: &[Reg], outs: &[Reg]) {
-        let wave_size = self.grid.settings.wave_size;
-        let mut sources = [None; MAX_LANES];
-        for (lane, thread) in wave.clone().enumerate() {
-            if self.masks.words()[thread] == 0 {
-                continue;
+    #[inline(never)]
+    pub(super) fn shuffle(&mut self, kind: Shuffle, ins: &[Reg], outs: &[Reg]) {
+        let (threads, wave_size) = (self.grid.program.threads(), self.grid.settings.wave_size);
+        let source_lane = |thread: usize, selector: u32| {
+            let (lane, selector) = (thread & (wave_size - 1), selector as usize);
+            match kind {
+                Shuffle::Index => selector,
+                Shuffle::Xor => lane ^ selector,
+                Shuffle::Up => lane.wrapping_sub(selector),
+                Shuffle::Down => lane + selector,
             }
-            let selector = self.rows[ins[0]][thread] as usize;
-            // Scans shift past the edge of the wave and discard what they get, so that is no fault.
-            let source = match kind {
-                Shuffle::Index => Some(selector),
-                Shuffle::Xor => Some(lane ^ selector),
-                Shuffle::Up => lane.checked_sub(selector),
-                Shuffle::Down => Some(lane + selector).filter(|&source| source < wave_size),
-            };
-            sources[lane] = source.filter(|&source| self.can_read_lane(&wave, thread, source));
+        };
+        // Scans shift past the edge of the wave and discard what they get, so that is no fault.
+        let is_excused = |lane| lane >= wave_size && matches!(kind, Shuffle::Up | Shuffle::Down);
+
+        // Each thread's source, or no thread at all.
+        let mut sources = [u16::MAX; MAX_THREADS];
+        let (mask, mut is_faulty) = (self.masks.words(), false);
+        let readers = sources.iter_mut().zip(mask.iter().zip(&self.rows[ins[0]]));
+        for (thread, (source, (&active, &selector))) in readers.enumerate() {
+            let lane = source_lane(thread, selector);
+            let from = thread & !(wave_size - 1) | lane;
+            if lane < wave_size && mask.get(from).is_some_and(|&word| word != 0) {
+                *source = from as u16;
+            } else {
+                is_faulty |= active != 0 && !is_excused(lane);
+            }
+        }
+        if is_faulty {
+            for thread in Vec::from_iter(self.masks.active()) {
+                let lane = source_lane(thread, self.rows[ins[0]][thread]);
+                let first = thread - thread % wave_size;
+                if !is_excused(lane) {
+                    self.can_read_lane(&(first..threads.min(first + wave_size)), thread, lane);
+                }
+            }
         }
         for (&from, &to) in ins[1..].iter().zip(outs) {
             let mut row = take(&mut self.rows[to]);
-            let values = &self.rows[from][wave.clone()];
-            for (word, source) in row[wave.clone()].iter_mut().zip(sources) {
-                *word = source.map_or(JUNK, |source| values[source]);
+            let values = &self.rows[from][..];
+            for (word, &source) in row.iter_mut().zip(&sources) {
+                *word = *values.get(usize::from(source)).unwrap_or(&JUNK);
             }
             self.rows[to] = row;
         }

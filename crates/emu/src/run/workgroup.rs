@@ -140,6 +140,7 @@ impl<'a> Workgroup<'a> {
                 Action::ReadLocal { unit } => self.read_local(unit, ins, outs)?,
                 Action::WriteLocal { unit } => self.write_local(unit, ins, outs)?,
                 Action::Memory(action) => self.access_memory(here, action, ins, outs)?,
+                Action::Shuffle(kind) => self.shuffle(kind, ins, outs),
                 Action::Wave(ref action) => self.across_lanes(action, ins, outs),
                 Action::Copy(action) => self.copy(action, ins),
                 Action::Barrier => self.barrier(),

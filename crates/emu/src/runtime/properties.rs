@@ -8,7 +8,7 @@ use cubecl::ir::{
 use cubecl_common::profile::TimingMethod;
 use wavetile::{Arch, target::EMULATOR_FINGERPRINT};
 
-use crate::emulator::Settings;
+use crate::{emulator::Settings, program::MAX_THREADS};
 
 /// Allocations start at multiples of this, as on a GPU.
 pub(super) const ALIGNMENT: usize = 256;
@@ -27,7 +27,7 @@ pub(super) fn properties(settings: Settings) -> DeviceProperties {
         max_bindings: 1024,
         max_shared_memory_size: info.lds_per_workgroup,
         max_cube_count: (i32::MAX as u32, 65535, 65535),
-        max_units_per_cube: 1024,
+        max_units_per_cube: MAX_THREADS as u32,
         max_cube_dim: (1024, 1024, if is_amd { 1024 } else { 64 }),
         num_streaming_multiprocessors: None,
         num_tensor_cores: None,

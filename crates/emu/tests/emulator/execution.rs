@@ -1,6 +1,9 @@
 //! Kernels compute what the same Rust computes on the host.
 
-use cubecl::prelude::*;
+use cubecl::{
+    ir::dialect::{general::SelectOp, memory::LoadOp},
+    prelude::*,
+};
 use wavetile_emu::on_both_wave_sizes;
 
 use crate::support::{ONE, arg, download, output, threads, upload};
@@ -161,5 +164,37 @@ fn a_kernel_may_work_in_place_with_either_address_type() {
             );
             assert_eq!(download(client, &data), expected);
         }
+    });
+}
+
+/// CubeCL's front end cannot choose a pointer at run time, but its IR can.
+#[cube]
+#[allow(unused_variables, reason = "they are used as the kernel is expanded")]
+fn load_either(first: bool, a: &u32, b: &u32) -> u32 {
+    intrinsic!(|scope| {
+        let (first, a, b) = (
+            first.read_value(scope),
+            a.expand.value(scope),
+            b.expand.value(scope),
+        );
+        let pointer = scope.register_with_result(&SelectOp::new(scope.ctx_mut(), first, a, b));
+        scope
+            .register_with_result(&LoadOp::new(scope.ctx_mut(), pointer))
+            .into()
+    })
+}
+
+#[cube(launch)]
+fn interleave(even: &[u32], odd: &[u32], out: &mut [u32]) {
+    let at = UNIT_POS as usize / 2;
+    out[UNIT_POS as usize] = load_either(UNIT_POS % 2 == 0, &even[at], &odd[at]);
+}
+
+#[test]
+fn the_lanes_of_one_load_may_point_into_different_buffers() {
+    on_both_wave_sizes(|client| {
+        let [even, odd] = [0, 1].map(|first| arg(&upload(client, (first..100).step_by(2))));
+        let launch = |out| interleave::launch(client, ONE, threads(100), even, odd, out);
+        assert_eq!(output(client, 100, launch), Vec::from_iter(0..100));
     });
 }

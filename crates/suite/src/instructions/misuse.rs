@@ -67,7 +67,11 @@ fn a_copy_arrives_only_when_its_group_is_awaited() {
     assert_eq!(arrives(&[Commit, Await(0)], 0), Ok(true));
     assert_eq!(arrives(&[Commit, Commit, Await(1)], 0), Ok(true));
     for early in [&[Commit][..], &[Await(0)], &[Commit, Await(1)]] {
-        assert_eq!(arrives(early, 0), Ok(false), "{early:?}");
+        let fault = arrives(early, 0);
+        assert!(
+            matches!(fault, Err(Fault::UnwrittenLds { .. })),
+            "{early:?}: {fault:?}"
+        );
     }
 }
 
