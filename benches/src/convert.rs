@@ -151,7 +151,7 @@ pub fn time(bench: &Bench, job: &str, sides: &[Side; 2], tune: bool) -> Result<(
 /// The tilings that differ from `usual` by a factor of two in one or two ways.
 fn neighbours(usual: Tiling) -> Vec<Tiling> {
     type Change = fn(&mut Tiling, fn(usize) -> usize);
-    let changes: [Change; 8] = [
+    let changes: [Change; 11] = [
         |it, scale| it.tile[0] = scale(it.tile[0]),
         |it, scale| it.tile[1] = scale(it.tile[1]),
         |it, scale| it.threads = scale(it.threads),
@@ -160,14 +160,23 @@ fn neighbours(usual: Tiling) -> Vec<Tiling> {
         |it, scale| (it.tile[1], it.threads) = (scale(it.tile[1]), scale(it.threads)),
         |it, scale| it.block[0] = scale(it.block[0]),
         |it, scale| it.block[1] = scale(it.block[1]),
+        |it, scale| it.band = scale(scale(scale(scale(it.band)))),
+        |it, scale| it.band = scale(scale(it.band)),
+        |it, scale| {
+            it.tile = [
+                scale(it.tile[0]),
+                it.tile[0] * it.tile[1] / scale(it.tile[0]),
+            ]
+        },
     ];
     let mut tilings = vec![usual];
     for change in changes {
         for scale in [|n: usize| n.div_ceil(2), |n| n * 2] {
             let mut tiling = usual;
             change(&mut tiling, scale);
-            let has_blocks = usual.block != [1, 1];
-            if !tilings.contains(&tiling) && (has_blocks || tiling.block == usual.block) {
+            let has_effect =
+                usual.band > 1 || (tiling.block, tiling.band) == (usual.block, usual.band);
+            if has_effect && !tilings.contains(&tiling) {
                 tilings.push(tiling);
             }
         }

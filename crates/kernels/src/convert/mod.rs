@@ -54,6 +54,7 @@ pub fn convert_tiled(
         threads,
         vector,
         block,
+        band,
     } = tiling.unwrap_or_else(|| Tiling::choose(&arranged));
     let Arranged {
         source,
@@ -71,7 +72,10 @@ pub fn convert_tiled(
         destination = as_lines(&destination)?;
     }
     let (input, output) = (plan.elementwise_input(&source)?, plan.output(&destination)?);
-    let grid = plan.grid(source.descriptor().lengths())?;
+    let grid = match form {
+        Form::Crossed => plan.grid_in_bands(source.descriptor().lengths(), band)?,
+        _ => plan.grid(source.descriptor().lengths())?,
+    };
     let (count, size, addresses) = (grid.cube_count(), plan.cube_dim(), plan.address_type());
     match form {
         Form::Alike => {

@@ -15,11 +15,16 @@ pub struct Tiling {
     pub vector: usize,
     /// In a transposition, the rows and columns that each lane takes from LDS together.
     pub block: [usize; 2],
+    /// In a transposition, the tiles that workgroups run down before they move across.
+    pub band: usize,
 }
 
 const THREADS: usize = 256;
-/// A side of a transposition that is no longer than this gets a tile to match.
-const THIN: usize = 32;
+/// A transposition's tile covers this many bytes of a row of the source, and of the destination,
+/// where each end of a run may cost a sector that is only partly written.
+const RUNS: [usize; 2] = [128, 256];
+/// Only a side that is shorter than this gets a tile to match.
+const FITTED: usize = 512;
 
 impl Tiling {
     /// The one that [`convert`](crate::convert) takes for these views.
@@ -32,87 +37,93 @@ impl Tiling {
         let mut lengths = arranged.source.descriptor().lengths().rev();
         let [columns, rows] = [(); 2].map(|()| lengths.next().unwrap_or(1));
         let sizes = views.map(|view| view.format().bytes());
-        let is_small = arranged.source.descriptor().elements() < SMALL;
-        let (tile, vector, block) = match arranged.form {
-            Form::Alike => {
-                let is_contiguous = views.iter().all(|view| {
-                    let descriptor = view.descriptor();
-                    descriptor.stride(descriptor.rank() - 1) == Some(1)
-                });
-                alike([rows, columns], sizes, is_contiguous, is_small)
+        let is_contiguous = |view: &TensorView, axis: Axis| {
+            let (descriptor, back) = (view.descriptor(), if axis == Axis::Rows { 2 } else { 1 });
+            descriptor.stride(descriptor.rank() - back) == Some(1)
+        };
+        match arranged.form {
+            Form::Alike if views.iter().all(|view| is_contiguous(view, Axis::Columns)) => {
+                // Stores are whole and side by side. Loads are whole too, up to two at a time.
+                let vector = (WIDEST_ACCESS / sizes[1]).min(2 * WIDEST_ACCESS / sizes[0]);
+                let repeats = (sizes[1] / sizes[0]).max(1);
+                match rows == 1 || columns >= vector {
+                    true => Self::alike([rows, columns], vector, repeats),
+                    false => Self::alike([rows, columns], 1, 8),
+                }
             }
-            Form::Crossed if is_small => crossed([SMALL; 2], sizes),
-            Form::Crossed => crossed([rows, columns], sizes),
+            Form::Alike => Self::alike([rows, columns], 1, 8),
+            Form::Crossed => Self::crossed(
+                [rows, columns],
+                sizes,
+                arranged.source.descriptor().elements(),
+            ),
             Form::Packed(along) => {
-                let source = arranged.source.descriptor();
-                let is_contiguous = source
-                    .stride(source.rank() - 2 + usize::from(along == Axis::Columns))
-                    == Some(1);
                 let width = columns.next_power_of_two();
                 let vector = match along {
-                    _ if !is_contiguous => 1,
+                    _ if !is_contiguous(&arranged.source, along) => 1,
                     Axis::Rows => 4,
-                    Axis::Columns => width.min(4),
+                    Axis::Columns => width.min(8).min(WIDEST_ACCESS / sizes[0]),
                 };
-                (
-                    [THREADS * 32 / sizes[1].min(2) / width, width],
-                    vector,
-                    [1, 1],
-                )
+                Self::plain([THREADS * 32 / sizes[1].min(2) / width, width], vector)
             }
-        };
+        }
+    }
+
+    fn plain(tile: [usize; 2], vector: usize) -> Tiling {
         Tiling {
             tile,
             threads: THREADS,
             vector,
-            block,
+            block: [1, 1],
+            band: 1,
+        }
+    }
+
+    fn alike([rows, columns]: [usize; 2], vector: usize, repeats: usize) -> Tiling {
+        let vectors = columns.div_ceil(vector);
+        let lanes = match vectors {
+            _ if rows == 1 => THREADS * repeats,
+            ..=32 => vectors.next_power_of_two(),
+            _ if fills(vectors, THREADS) => THREADS,
+            _ => 32,
+        };
+        Self::plain([THREADS * repeats / lanes, lanes * vector], vector)
+    }
+
+    fn crossed(lengths: [usize; 2], sizes: [usize; 2], elements: usize) -> Tiling {
+        let [across, down] = sizes.map(|size| WIDEST_ACCESS / size);
+        let usual = [(RUNS[1] / sizes[1]).max(128), (RUNS[0] / sizes[0]).max(32)];
+        let [mut height, mut width] = [0, 1].map(|axis| match lengths[axis] {
+            length @ ..=32 if elements >= SMALL => length.next_power_of_two(),
+            length @ ..FITTED if elements >= 4 * SMALL => {
+                let mut halves = [1, 2].map(|part| usual[axis] / part).into_iter();
+                halves
+                    .find(|&tile| fills(length, tile))
+                    .unwrap_or((usual[axis] / 4).max(32))
+            }
+            _ => usual[axis],
+        });
+        // Each read of LDS is at least a word.
+        let word = 4 / sizes[0].min(sizes[1]);
+        let per_thread = (down * word).max(16);
+        while height * width < THREADS / 2 * per_thread {
+            *if lengths[0] / height >= lengths[1] / width {
+                &mut height
+            } else {
+                &mut width
+            } *= 2;
+        }
+        Tiling {
+            tile: [height, width],
+            threads: (height * width / per_thread).min(2 * THREADS),
+            vector: if width <= 4 { 1 } else { across.min(width) },
+            block: [down.min(height), word.min(width)],
+            band: 16,
         }
     }
 }
 
-/// The tile, the vector and the block.
-type Cut = ([usize; 2], usize, [usize; 2]);
-
-fn alike(
-    [rows, columns]: [usize; 2],
-    sizes: [usize; 2],
-    is_contiguous: bool,
-    is_small: bool,
-) -> Cut {
-    // The narrower side gets a whole access, unless that makes more than two of the other's.
-    let vector = WIDEST_ACCESS / sizes[0].min(sizes[1]).max(sizes[0].max(sizes[1]) / 2);
-    let (vector, repeats) = match is_contiguous && (rows == 1 || columns >= vector) {
-        true => (vector, if is_small { 1 } else { 2 }),
-        false => (1, 8),
-    };
-    let vectors = columns.div_ceil(vector);
-    let lanes = match vectors {
-        _ if rows == 1 => THREADS * repeats,
-        ..=32 => vectors.next_power_of_two(),
-        _ if vectors * 5 >= vectors.next_multiple_of(THREADS) * 4 => THREADS,
-        _ => 32,
-    };
-    ([THREADS * repeats / lanes, lanes * vector], vector, [1, 1])
-}
-
-fn crossed([rows, columns]: [usize; 2], sizes: [usize; 2]) -> Cut {
-    let [across, down] = sizes.map(|size| WIDEST_ACCESS / size);
-    // Each read of LDS is at least a word.
-    let word = 4 / sizes[0].min(sizes[1]);
-    let square = [down, across].map(|vector| (8 * vector).max(64));
-    let elements = square[0] * square[1];
-    if columns <= THIN && columns <= rows {
-        let width = columns.next_power_of_two();
-        let vector = if width <= 4 { 1 } else { across.min(width) };
-        ([elements / width, width], vector, [down, word.min(width)])
-    } else if rows <= THIN {
-        let height = rows.next_power_of_two();
-        (
-            [height, elements / height],
-            across,
-            [down.min(height), word],
-        )
-    } else {
-        (square, across, [down, word])
-    }
+/// Whether tiles of this length cover `length` with at most a fifth to spare.
+fn fills(length: usize, tile: usize) -> bool {
+    length * 5 >= length.next_multiple_of(tile) * 4
 }

@@ -18,7 +18,10 @@ kernel_type! {
     /// [`Plan::grid`] supplies.
     Grid => GridExpand {
         tile: [usize; 2],
-        /// The tiles along each axis but the first.
+        /// The tiles down a band.
+        band: Option<NativeExpand<usize>>,
+        /// The tiles along each axis but the first. In bands, the rows count bands, and a last
+        /// axis counts down one.
         counts: Vec<FastDivmodExpand<usize>>,
     }
 }
@@ -35,9 +38,14 @@ fn workgroup_number() -> usize {
 }
 
 #[cube]
+fn row_in_band(band: usize, height: usize, within: usize) -> usize {
+    band * height + within
+}
+
+#[cube]
 impl Grid {
-    /// Where the running workgroup's tile starts. A very large grid may have a few workgroups
-    /// to spare; their origins lie beyond the tensor, where windows do nothing.
+    /// Where the running workgroup's tile starts. A very large or banded grid may have a few
+    /// workgroups to spare; their origins lie beyond the tensor, where windows do nothing.
     pub fn origin(&self) -> Origin {
         intrinsic!(|scope| {
             let mut outer = workgroup_number::expand(scope);
@@ -48,6 +56,10 @@ impl Grid {
                 outer = quotient;
             }
             numbers.insert(0, outer);
+            if let Some(height) = self.band {
+                let (within, band) = (numbers.remove(numbers.len() - 1), numbers.len() - 2);
+                numbers[band] = row_in_band::expand(scope, numbers[band], height, within);
+            }
             let index = |number: &NativeExpand<usize>| {
                 Index::variable(number.read_value(scope), Facts::multiple_of(1))
             };
@@ -68,6 +80,7 @@ pub struct GridArg {
     stamp: Stamp,
     tile: [usize; 2],
     counts: Vec<usize>,
+    band: Option<usize>,
     launched: [u32; 2],
 }
 
@@ -77,10 +90,15 @@ pub struct GridKey {
     stamp: StampKey,
     tile: [usize; 2],
     divisors: Vec<DivisorKey>,
+    is_banded: bool,
 }
 
 impl GridArg {
-    pub(super) fn new(plan: &Plan, mut counts: Vec<usize>) -> Result<Self, Error> {
+    pub(super) fn new(
+        plan: &Plan,
+        mut counts: Vec<usize>,
+        band: Option<usize>,
+    ) -> Result<Self, Error> {
         while counts.len() < 2 {
             counts.insert(0, 1);
         }
@@ -88,6 +106,15 @@ impl GridArg {
             plan.stamp.reach(*count);
             *count = count.div_ceil(tile);
         }
+        let band = band.map(|most| {
+            let rows = counts.len() - 2;
+            // Bands of nearly equal height leave few workgroups to spare.
+            let bands = counts[rows].div_ceil(most.max(1));
+            let height = counts[rows].div_ceil(bands.max(1));
+            counts[rows] = bands;
+            counts.push(height);
+            height
+        });
         let workgroups = counts
             .iter()
             .fold(1_usize, |all, &count| all.saturating_mul(count));
@@ -104,6 +131,7 @@ impl GridArg {
             stamp: plan.stamp.clone(),
             tile: plan.tile,
             counts,
+            band,
             launched,
         })
     }
@@ -122,10 +150,15 @@ impl LaunchArg for Grid {
         let divisors = arg.counts[1..]
             .iter()
             .map(|&count| Divisor::register(count.max(1), launcher));
+        let divisors = divisors.collect();
+        if let Some(height) = arg.band {
+            <usize as LaunchArg>::register(height, launcher);
+        }
         GridKey {
             stamp: arg.stamp.key(),
             tile: arg.tile,
-            divisors: divisors.collect(),
+            divisors,
+            is_banded: arg.band.is_some(),
         }
     }
 
@@ -138,6 +171,9 @@ impl LaunchArg for Grid {
                 .iter()
                 .map(|key| Divisor::expand(key, builder))
                 .collect(),
+            band: key
+                .is_banded
+                .then(|| <usize as LaunchArg>::expand(&(), builder)),
         }
     }
 }

@@ -250,7 +250,17 @@ impl Plan {
 
     /// The argument for a [`Grid`] with one workgroup for each tile of a tensor of `lengths`.
     pub fn grid(&self, lengths: impl IntoIterator<Item = usize>) -> Result<GridArg, Error> {
-        GridArg::new(self, lengths.into_iter().collect())
+        GridArg::new(self, lengths.into_iter().collect(), None)
+    }
+
+    /// As [`Plan::grid`], but workgroups run down bands of up to `height` tiles before they move
+    /// across. Tiles that share sectors of a transposed output then meet in the cache.
+    pub fn grid_in_bands(
+        &self,
+        lengths: impl IntoIterator<Item = usize>,
+        height: usize,
+    ) -> Result<GridArg, Error> {
+        GridArg::new(self, lengths.into_iter().collect(), Some(height))
     }
 
     /// The launch's cube size.

@@ -11,10 +11,7 @@
 //! stored by    seam  lane 1  lane 2  seam
 //! ```
 
-use cubecl::{
-    ir::dialect::bitwise::{BitwiseAndOp, BitwiseOrOp},
-    prelude::*,
-};
+use cubecl::prelude::*;
 use pliron::value::Value;
 
 use super::{Run, Transfer};
@@ -99,14 +96,18 @@ impl Transfer {
         if self.inside(emitter, run, 0) == self.inside(emitter, run, self.run_bytes() - 1) {
             return vec![zero; words.len()];
         }
-        let element = u32::MAX >> (8 * (WORD - self.size));
+        let (position, along) = (self.placement.position(run.registers[0]), self.axis.index());
+        let edge = self.edges[along].expect("only an edge cuts a run");
+        let left = emitter.min(
+            emitter.saturating_sub(edge, position[along]),
+            run.registers.len().into(),
+        );
+        let bits = emitter.as_word(emitter.mul(left, (8 * self.size).into()));
+        let present = self.inside(emitter, run, 0);
         let masked = |(number, &word): (usize, &Value)| {
-            let mask = (0..WORD).step_by(self.size).fold(zero, |mask, place| {
-                let inside = self.inside(emitter, run, number * WORD + place);
-                let bits = emitter.select(inside, emitter.word(element << (8 * place)), zero);
-                emitter.binary(BitwiseOrOp::new, mask, bits)
-            });
-            emitter.binary(BitwiseAndOp::new, word, mask)
+            let kept =
+                keep_low_bits::expand(emitter.scope, word.into(), bits.into(), 32 * number as u32);
+            emitter.select(present, kept.value(emitter.scope), zero)
         };
         words.iter().enumerate().map(masked).collect()
     }
@@ -182,6 +183,14 @@ impl Transfer {
             });
         }
     }
+}
+
+/// The word that begins at bit `first` of a run, with all but the run's first `bits` cleared.
+#[cube]
+fn keep_low_bits(word: u32, bits: u32, #[comptime] first: u32) -> u32 {
+    // In two steps, since a shift by all 32 bits is undefined.
+    let half = (clamp(bits, first, comptime!(first + 32)) - first) >> 1;
+    word & !(0xffff_ffffu32 << half << half)
 }
 
 /// The memory round one run. Distances from the run's start are in bytes, and wrap if negative.
