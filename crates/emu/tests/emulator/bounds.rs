@@ -2,7 +2,7 @@
 
 use cubecl::prelude::*;
 use wavetile::Arch;
-use wavetile_emu::{Emulator, Fault, Memory};
+use wavetile_emu::{Access, Emulator, Fault, Memory};
 
 use crate::support::{
     LDS, ONE, arg, both_wave_sizes, buffer, faults, read, taken, threads, unit, write,
@@ -11,6 +11,17 @@ use crate::support::{
 fn checked_and_not() -> impl Iterator<Item = Emulator> {
     let unchecked = both_wave_sizes().map(Emulator::without_checker);
     both_wave_sizes().into_iter().chain(unchecked)
+}
+
+/// An access to the word just past `size` bytes.
+fn overrun(memory: Memory, size: u64, access: Access) -> Fault {
+    let bytes = size..size + 4;
+    Fault::OutOfBounds {
+        memory,
+        bytes,
+        size,
+        access,
+    }
 }
 
 #[cube(launch, address_type = "dynamic")]
@@ -25,16 +36,7 @@ fn a_store_past_its_buffer_names_the_bytes_and_the_thread() {
             store_from::launch(client, ONE, threads(128), AddressType::U32, out, 0);
         });
         let access = write(unit(&emulator, 100));
-        let (memory, bytes, size) = (buffer(0), 400..404, 400);
-        assert_eq!(
-            found,
-            [Fault::OutOfBounds {
-                memory,
-                bytes,
-                size,
-                access
-            }]
-        );
+        assert_eq!(found, [overrun(buffer(0), 400, access)]);
     }
 }
 
@@ -86,16 +88,7 @@ fn a_read_past_one_lds_allocation_does_not_reach_the_next() {
             read_past_lds::launch(client, ONE, threads(64), out)
         });
         let access = read(unit(&emulator, 63));
-        let (memory, bytes, size) = (LDS, 256..260, 256);
-        assert_eq!(
-            found,
-            [Fault::OutOfBounds {
-                memory,
-                bytes,
-                size,
-                access
-            }]
-        );
+        assert_eq!(found, [overrun(LDS, 256, access)]);
     }
 }
 
@@ -113,16 +106,7 @@ fn a_local_array_has_bounds_too() {
             index_local::launch(client, ONE, threads(64), out)
         });
         let access = write(unit(&emulator, 40));
-        let (memory, bytes, size) = (Memory::Local, 160..164, 160);
-        assert_eq!(
-            found,
-            [Fault::OutOfBounds {
-                memory,
-                bytes,
-                size,
-                access
-            }]
-        );
+        assert_eq!(found, [overrun(Memory::Local, 160, access)]);
     }
 }
 
@@ -173,14 +157,5 @@ fn the_report_names_the_buffer_that_was_overrun() {
         store_to_either::launch(client, ONE, threads(64), arg(&client.empty(128)), odd);
     });
     let access = write(unit(&emulator, 63));
-    let (memory, bytes, size) = (buffer(1), 124..128, 124);
-    assert_eq!(
-        found,
-        [Fault::OutOfBounds {
-            memory,
-            bytes,
-            size,
-            access
-        }]
-    );
+    assert_eq!(found, [overrun(buffer(1), 124, access)]);
 }

@@ -1,6 +1,10 @@
 //! The emulator as a device: its limits, its refusals, and what it records.
 
-use cubecl::{future::block_on, prelude::*};
+use cubecl::{
+    future::block_on,
+    prelude::{barrier::Barrier, *},
+};
+use cubecl_common::e2m1;
 use wavetile::{Arch, Target};
 use wavetile_emu::{AccessKind, Emulator, Fault};
 
@@ -164,6 +168,59 @@ fn a_kernel_that_cannot_be_built_fails_with_the_cause() {
             message: "no such tile".into()
         }]
     );
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+enum Lacking {
+    BarrierObject,
+    FourBitFloat,
+    NarrowAtomic,
+}
+
+#[cube(launch)]
+fn use_what_it_lacks(out: &mut [u32], #[comptime] lacking: Lacking) {
+    match lacking {
+        Lacking::BarrierObject => Barrier::local().arrive_and_wait(),
+        Lacking::FourBitFloat => out[0] = u32::cast_from(e2m1::cast_from(out[0])),
+        Lacking::NarrowAtomic => {
+            let halves = Shared::<[Atomic<half::f16>]>::new_slice(1usize);
+            halves[0].fetch_add(half::f16::cast_from(out[0]));
+        }
+    }
+}
+
+#[test]
+fn what_the_emulator_lacks_is_an_error_by_name() {
+    let emulator = Emulator::new(Arch::Sm90);
+    for (lacking, name) in [
+        (Lacking::BarrierObject, "barrier"),
+        (Lacking::FourBitFloat, "e2m1"),
+        (Lacking::NarrowAtomic, "atomic.f_add"),
+    ] {
+        let found = faults(&emulator, 1, |client, out| {
+            use_what_it_lacks::launch(client, ONE, threads(1), out, lacking)
+        });
+        assert!(
+            matches!(&found[..], [Fault::Unsupported { operation }] if operation.to_lowercase().contains(name)),
+            "{found:?}"
+        );
+    }
+}
+
+#[cube(launch)]
+fn rely_on_luck(out: &mut [u32], zero: u32) {
+    out[1] = 7 / zero;
+    out[2] = 7 << (32 + zero);
+    out[3] = plane_shuffle_up(zero, 1);
+}
+
+#[test]
+fn what_a_gpu_does_not_promise_is_junk() {
+    let client = Emulator::new(Arch::Gfx942).client();
+    let found = output(&client, 4, |out| {
+        rely_on_luck::launch(&client, ONE, threads(1), out, 0)
+    });
+    assert_eq!(found, [0xFFFD_FFFD; 4]);
 }
 
 #[test]
