@@ -10,6 +10,7 @@
 //!     out[UNIT_POS as usize] = plane_sum(1u32);
 //! }
 //!
+//! # fn main() {
 //! wavetile_emu::on_both_wave_sizes(|client| {
 //!     let out = client.empty(64 * 4);
 //!     // SAFETY: the buffer holds 64 words.
@@ -18,6 +19,7 @@
 //!     let wave_size = client.properties().hardware.plane_size_max;
 //!     assert_eq!(u32::from_bytes(&client.read_one(out).unwrap()), [wave_size; 64]);
 //! });
+//! # }
 //! ```
 //!
 //! The emulator proves a kernel's logic. It says nothing of a GPU's compiler or speed.
