@@ -33,19 +33,19 @@ pub(super) fn gemm(
     grid: &Grid,
     #[comptime] pipeline: Pipeline,
 ) {
+    let held = comptime!(pipeline.staging.product().accumulators());
     let origin = banded(operands, &grid.origin(), pipeline);
-    for step in 0..comptime!(pipeline.stages - 1) {
+    for step in 0..comptime!(pipeline.stages - usize::from(!pipeline.holds_all)) {
         fetch(operands, lds, &origin, step, pipeline);
     }
     if comptime!(pipeline.staging.is_asynchronous()) {
-        // With no operands in registers, there is room for the bias.
-        let pending = epilogue.start(
-            comptime!(pipeline.staging.product().accumulators()),
-            &origin,
-        );
-        pending.finish(&sum(operands, lds, &origin, pipeline), lds);
+        // With no operands in registers, there is room for the epilogue's scales.
+        let mut pending = epilogue.start(held, &origin);
+        let sums = sum(&pending.initial_sums(), operands, lds, &origin, pipeline);
+        pending.finish(&sums, lds);
     } else {
-        epilogue.store(&sum(operands, lds, &origin, pipeline), &origin, lds);
+        let sums = sum(&Tile::splat(held, 0.0), operands, lds, &origin, pipeline);
+        epilogue.store(&sums, &origin, lds);
     }
 }
 
@@ -121,13 +121,23 @@ fn fetch(
     commit_copies();
 }
 
-/// The main loop, once all stages but one are being fetched.
+/// The main loop, once its first steps are being fetched.
 #[cube]
-fn sum(operands: &Operands, lds: &Lds, origin: &Origin, #[comptime] pipeline: Pipeline) -> Tile {
+fn sum(
+    initial: &Tile,
+    operands: &Operands,
+    lds: &Lds,
+    origin: &Origin,
+    #[comptime] pipeline: Pipeline,
+) -> Tile {
     let held = comptime!(pipeline.staging.product().accumulators());
-    let mut sums = Tile::splat(held, 0.0);
-    if comptime!(pipeline.awaits_early()) {
-        await_copies(comptime!(pipeline.stages - 2));
+    let mut sums = initial.unmasked();
+    if comptime!(pipeline.holds_all || pipeline.awaits_early()) {
+        await_copies(comptime!(if pipeline.holds_all {
+            0
+        } else {
+            pipeline.stages - 2
+        }));
         stage(lds, 0, pipeline).sync();
     }
     for step in 0..steps(operands, pipeline) {
@@ -163,7 +173,9 @@ fn add_step(
     #[comptime] pipeline: Pipeline,
 ) -> Tile {
     let next = step + comptime!(pipeline.stages - 1);
-    if comptime!(pipeline.awaits_early()) {
+    if comptime!(pipeline.holds_all) {
+        stage(lds, step, pipeline).start_product(sums).finish()
+    } else if comptime!(pipeline.awaits_early()) {
         let product = stage(lds, step, pipeline).start_product(sums);
         if step + 1 < steps(operands, pipeline) {
             await_copies(comptime!(pipeline.stages - 3));

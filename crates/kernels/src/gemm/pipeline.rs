@@ -20,12 +20,14 @@ pub(super) struct Pipeline {
     class: Class,
     pub staging: Staging,
     pub stages: usize,
+    /// Whether the stages hold all of K, so that none is filled twice.
+    pub holds_all: bool,
 }
 
 /// Every launch hashes it, and the class is far shorter than what follows from it.
 impl Hash for Pipeline {
     fn hash<H: Hasher>(&self, state: &mut H) {
-        self.class.hash(state);
+        (self.class, self.holds_all).hash(state);
     }
 }
 
@@ -49,9 +51,14 @@ impl Pipeline {
             operands.map(|it| (it.format(), it.runs_along())),
             row_format,
         );
+        let k = operands[0].descriptor().lengths().next_back().unwrap_or(1);
+        let holds_all = k <= tiling.depth.saturating_mul(tiling.stages);
         let known = || KNOWN.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(&pipeline) = known().get(&class) {
-            return Ok(pipeline);
+            return Ok(Pipeline {
+                holds_all,
+                ..pipeline
+            });
         }
         let mut product = Product::new(plan, tiling.waves, operands.map(TensorView::format))?;
         if let Some(format) = row_format
@@ -64,6 +71,7 @@ impl Pipeline {
             class,
             staging,
             stages: tiling.stages,
+            holds_all,
         };
         known().insert(class, pipeline);
         Ok(pipeline)

@@ -20,15 +20,21 @@ pub struct GemmTiling {
 /// A tile, its waves, the bytes along K in a step, and the stages.
 type Row = ([usize; 2], [usize; 2], usize, usize);
 
-/// All but the last three take `wgmma`.
+/// Those with a step of 128 bytes take `wgmma`.
 const HOPPER: &[Row] = &[
     ([128, 256], [8, 1], 128, 4),
     ([128, 128], [8, 1], 128, 3),
-    ([64, 128], [4, 1], 128, 4),
+    ([64, 128], [4, 1], 128, 8),
     ([64, 64], [4, 1], 128, 6),
     ([64, 32], [4, 1], 256, 4),
     ([32, 32], [2, 2], 256, 6),
     ([16, 32], [1, 4], 256, 6),
+];
+/// Three or more workgroups fit a CU, and hide each other's loads and epilogues.
+const HOPPER_SHORT: &[Row] = &[
+    ([128, 128], [4, 1], 128, 2),
+    ([64, 128], [4, 1], 128, 2),
+    ([32, 32], [2, 2], 256, 2),
 ];
 const HOPPER_FP8: &[Row] = &[
     ([128, 128], [4, 2], 128, 3),
@@ -50,8 +56,8 @@ const WAVE32: &[Row] = &[
 
 /// Fetching a row or a column of a tile costs about as much as summing this many elements.
 const FETCH_COST: usize = 32;
-/// With a shorter K the epilogue is much of the time, and a second workgroup on the CU hides it.
-const LONG_K: usize = 256;
+/// Up to this K, much of the time is outside the main loop.
+const SHORT_K: usize = 512;
 
 impl GemmTiling {
     /// The one under which the busiest CU has the least to do.
@@ -62,9 +68,8 @@ impl GemmTiling {
             .max(instruction.formats[1].bytes());
         let rows = match instruction.arch {
             Some(Arch::Sm90) if size == 1 => HOPPER_FP8,
-            Some(Arch::Sm90) => {
-                &HOPPER[usize::from(problem.depth < LONG_K && !problem.block_scaled)..]
-            }
+            Some(Arch::Sm90) if problem.depth <= SHORT_K => HOPPER_SHORT,
+            Some(Arch::Sm90) => HOPPER,
             _ if target.wave_size > 32 => WAVE64,
             _ => WAVE32,
         };

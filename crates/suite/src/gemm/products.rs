@@ -100,19 +100,20 @@ fn gemm_is_exact_on_small_integers_in_every_format_and_order(client: &Client) ->
 /// On Hopper these take `wgmma`, with each operand along K and across it.
 fn gemm_is_exact_where_each_wave_has_whole_rows(client: &Client) -> Result<Outcome> {
     let most_lds = Target::of(client)?.lds_limit;
-    for (operands, tile, stages) in [
-        ([(Bf16, DENSE), (Bf16, Columns(8))], [64, 64], 3),
-        ([(F16, Columns(6)), (F16, Rows(0))], [128, 128], 2),
-        ([(Bf16, Rows(1)), (E4m3Fnuz, Columns(0))], [64, 256], 2),
+    for (operands, tile, waves, stages) in [
+        ([(Bf16, DENSE), (Bf16, Columns(8))], [128, 64], 4, 3),
+        ([(Bf16, DENSE), (Bf16, Rows(0))], [64, 64], 4, 2),
+        ([(F16, Columns(6)), (F16, Rows(0))], [128, 128], 8, 2),
+        ([(Bf16, Rows(1)), (E4m3Fnuz, Columns(0))], [64, 256], 4, 2),
     ] {
         if stages * (tile[0] + tile[1]) * 128 <= most_lds {
             let tiling = GemmTiling {
                 tile,
-                waves: [tile[0] / 16, 1],
+                waves: [waves, 1],
                 depth: 64,
                 stages,
             };
-            exact(client, &[], [130, tile[1] + 8, 136], operands, Some(tiling))?;
+            exact(client, &[], [130, tile[1] + 8, 200], operands, Some(tiling))?;
         }
     }
     Ok(Outcome::Passed)
@@ -182,7 +183,7 @@ fn gemm_with_bias_and_gelu_writes_fp8_in_1x128_blocks(client: &Client) -> Result
 
 /// On NVIDIA the lanes store straight from their accumulators, and the last strips lie outside.
 fn gemm_finishes_a_wide_tile_strip_by_strip(client: &Client) -> Result<Outcome> {
-    let [m, n, k] = [60, 400, 72];
+    let [m, n, k] = [130, 168, 72];
     let a = Tensor::drawn(client, F16, &[m, k], DENSE, integer)?;
     let b = Tensor::drawn(client, F16, &[k, n], Columns(0), integer)?;
     let [rows, columns] =
@@ -197,20 +198,10 @@ fn gemm_finishes_a_wide_tile_strip_by_strip(client: &Client) -> Result<Outcome> 
         .beta(2.0, &c.view)
         .bias(Axis::Columns, &columns.view);
     let tiling = GemmTiling {
-        tile: [64, 256],
+        tile: [128, 128],
         waves: [4, 1],
         depth: 64,
-        stages: 3,
-    };
-    let fits = 3 * (64 + 256) * 128 <= Target::of(client)?.lds_limit;
-    let tiling = if fits {
-        tiling
-    } else {
-        GemmTiling {
-            depth: 32,
-            stages: 2,
-            ..tiling
-        }
+        stages: 2,
     };
     Gemm::new(&a.view, &b.view)
         .tiled(tiling)

@@ -48,11 +48,7 @@ pub(super) fn activate(
         Activation::GeluTanh => {
             if coarse {
                 let half = 0.5 * z;
-                fma(
-                    half,
-                    approximate_tanh(z * fma(z * z, TANH_CUBIC, TANH_LINEAR)),
-                    half,
-                )
+                fma(half, gelu_tanh(z), half)
             } else {
                 let cubic = comptime!(-2.0 * LOG2_E * TANH_CUBIC);
                 let linear = comptime!(-2.0 * LOG2_E * TANH_LINEAR);
@@ -60,6 +56,17 @@ pub(super) fn activate(
             }
         }
     }
+}
+
+/// Twice the coarse GELU, which is one instruction less.
+#[cube]
+pub(super) fn twice_gelu(z: f32) -> f32 {
+    fma(z, gelu_tanh(z), z)
+}
+
+#[cube]
+fn gelu_tanh(z: f32) -> f32 {
+    approximate_tanh(z * fma(z * z, TANH_CUBIC, TANH_LINEAR))
 }
 
 /// 1 / (1 + 2^power).

@@ -26,6 +26,7 @@ use crate::{
 };
 
 type Float = NativeExpand<f32>;
+type Function<'a> = &'a dyn Fn(&Scope, Float) -> Float;
 
 kernel_type! {
     /// All that follows a GEMM's main loop. It is a kernel parameter, which
@@ -88,20 +89,19 @@ impl Epilogue {
     pub fn start(&mut self, #[comptime] held: Distribution, origin: &Origin) -> PendingEpilogue {
         intrinsic!(|scope| {
             let strip = self.terms.strip(held);
-            let starts = (0..held.shape()[1]).step_by(strip.shape()[1]);
             let [row, column] = origin.corner();
-            let load = |start| {
+            let load = |[down, across]: [usize; 2]| {
                 Strip::load(
                     scope,
                     &self.terms,
                     strip,
-                    origin.replaced([row, column.plus(start)]),
+                    origin.replaced([row.plus(down), column.plus(across)]),
                 )
             };
             PendingEpilogueExpand {
                 terms: self.terms.clone(),
                 held,
-                strips: starts.map(load).collect(),
+                strips: corners(held, strip).map(load).collect(),
             }
         })
     }
@@ -109,9 +109,32 @@ impl Epilogue {
 
 #[cube]
 impl PendingEpilogue {
+    /// Accumulators for the main loop to start from, instead of zeros. Where no scale comes
+    /// before the bias they hold it, and [`finish`](Self::finish) no longer adds it.
+    pub fn initial_sums(&mut self) -> Tile {
+        intrinsic!(|scope| {
+            let mut biases = Vec::new();
+            if self.terms.alpha.is_none() && self.terms.scales.iter().all(Option::is_none) {
+                biases = Strip::load(scope, &self.terms, self.held, self.strips[0].origin.clone())
+                    .biases;
+                self.strips
+                    .iter_mut()
+                    .for_each(|strip| strip.biases.clear());
+            }
+            // Adding to -0 changes no value. Without that addition, NVIDIA's compiler takes some 50
+            // more registers, and a workgroup fewer fits a CU.
+            let zero: f32 = if biases.is_empty() { 0.0 } else { -0.0 };
+            strip::plus(
+                scope,
+                Tile::__expand_splat(scope, self.held, zero.into()),
+                &biases,
+            )
+        })
+    }
+
     /// The rest of [`Epilogue::store`].
     pub fn finish(&self, accumulators: &Tile, lds: &Lds) {
-        intrinsic!(|scope| self.finish(scope, accumulators, lds, |_, d| d))
+        intrinsic!(|scope| self.finish(scope, accumulators, lds, None))
     }
 }
 
@@ -124,7 +147,8 @@ impl EpilogueExpand {
         origin: &OriginExpand,
         lds: &LdsExpand,
     ) {
-        self.__expand_store_with_method(scope, accumulators, origin, lds, |_, d| d);
+        self.__expand_start_method(scope, accumulators.distribution, origin)
+            .finish(scope, accumulators, lds, None);
     }
 
     pub fn __expand_store_with_method(
@@ -136,7 +160,7 @@ impl EpilogueExpand {
         function: impl Fn(&Scope, Float) -> Float,
     ) {
         self.__expand_start_method(scope, accumulators.distribution, origin)
-            .finish(scope, accumulators, lds, function);
+            .finish(scope, accumulators, lds, Some(&function));
     }
 }
 
@@ -146,7 +170,7 @@ impl PendingEpilogueExpand {
         scope: &Scope,
         accumulators: &TileExpand,
         lds: &LdsExpand,
-        function: impl Fn(&Scope, Float) -> Float,
+        function: Option<Function<'_>>,
     ) {
         if accumulators.distribution != self.held {
             return scope.push_error(format!(
@@ -155,17 +179,26 @@ impl PendingEpilogueExpand {
             ));
         }
         let (emitter, output) = (Emitter::new(scope), &self.terms.outputs[0].0);
-        let columns = Index::of(scope, output.__expand_length_method(scope, Axis::Columns));
-        for (number, strip) in self.strips.iter().enumerate() {
-            let sums = accumulators.part(scope, strip.held, number * strip.held.shape()[1]);
+        for (corner, strip) in corners(self.held, self.strips[0].held).zip(&self.strips) {
+            let sums = accumulators.part(scope, strip.held, corner);
+            let is_inside = |axis: Axis| {
+                let length = Index::of(scope, output.__expand_length_method(scope, axis));
+                emitter.less(strip.origin.corner()[axis.index()], length)
+            };
             // Without the branch, a compiler computes every strip before it stores the first.
-            let wanted = match number {
-                0 => Condition::Always,
-                _ => emitter.less(strip.origin.corner()[1], columns),
+            let wanted = match corner {
+                [0, 0] => Condition::Always,
+                _ => emitter.both(is_inside(Axis::Rows), is_inside(Axis::Columns)),
             };
             emitter.when(wanted, |&Emitter { scope, .. }| {
-                Site { scope, strip, lds }.finish(&self.terms, &sums, &function)
+                Site { scope, strip, lds }.finish(&self.terms, &sums, function)
             });
         }
     }
+}
+
+/// Where each `strip` starts in a tile that is `held` so.
+fn corners(held: Distribution, strip: Distribution) -> impl Iterator<Item = [usize; 2]> {
+    let [rows, columns] = [0, 1].map(|axis| (0..held.shape()[axis]).step_by(strip.shape()[axis]));
+    rows.flat_map(move |row| columns.clone().map(move |column| [row, column]))
 }

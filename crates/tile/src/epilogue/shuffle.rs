@@ -125,7 +125,7 @@ impl Shuffle {
             .map(|held| view.__expand_first_window_method(scope, held));
         let mut moved = Vec::new();
         sync_cube::expand(scope);
-        for part in bytes(&tile.part(scope, self.whole[0], 0))
+        for part in bytes(&tile.part(scope, self.whole[0], [0, 0]))
             .chunks(self.pass[0].registers() * format.bytes())
         {
             writer.__expand_store_method(
@@ -141,15 +141,20 @@ impl Shuffle {
 }
 
 impl TileExpand {
-    /// The elements from `column` on that `distribution` covers, in its register order. They stay
+    /// The elements from `corner` on that `distribution` covers, in its register order. They stay
     /// in their lanes.
-    pub(super) fn part(&self, scope: &Scope, distribution: Distribution, column: usize) -> Self {
+    pub(super) fn part(
+        &self,
+        scope: &Scope,
+        distribution: Distribution,
+        corner: [usize; 2],
+    ) -> Self {
         let (tile, size) = (self.read(scope), self.format.bytes());
         let place = |register| (self.distribution.position(0, 0, register), register);
         let registers: HashMap<_, _> = (0..self.distribution.registers()).map(place).collect();
         let element = |register| {
-            let [row, within] = distribution.position(0, 0, register);
-            let first = registers[&[row, column + within]] * size;
+            let [row, column] = distribution.position(0, 0, register);
+            let first = registers[&[corner[0] + row, corner[1] + column]] * size;
             (first..first + size).map(|number| words::byte(&tile.words, number))
         };
         let bytes: Vec<_> = (0..distribution.registers()).flat_map(element).collect();

@@ -1,53 +1,59 @@
-//! Computes and stores one strip of a tile's columns.
+//! Computes and stores one strip of a tile.
 
 use cubecl::prelude::*;
 use num_integer::lcm;
 
 use super::{
-    Float, activation,
+    Float, Function,
+    activation::{self, Activation},
     argument::Terms,
     shuffle::{Shuffle, is_wide},
     spec::Scaling,
 };
 use crate::{
-    Axis, Distribution, Format, LdsExpand, OriginExpand, Overflow, Tile, TileExpand, ViewExpand,
-    WIDEST_ACCESS, WindowExpand,
+    Axis, Distribution, Format, LdsExpand, Origin, OriginExpand, Overflow, Tile, TileExpand, View,
+    ViewExpand, WIDEST_ACCESS, WindowExpand,
     isa::{self, Operation},
-    quant::{Block, Scales},
+    quant::{Block, InverseScales, Scales, Scheme},
 };
 
-/// No strip is narrower, since each has its own addresses and masks.
-const LEAST_WIDTH: usize = 64;
+/// No strip is cut shorter or narrower, since each has its own addresses and masks.
+const LEAST_SIDE: usize = 64;
 
 impl Terms<ViewExpand, Float> {
     /// How a strip of accumulators that are `held` so is held. Where they need no LDS there are
     /// several, so that the stores of one drain while the next is computed.
     pub(super) fn strip(&self, held: Distribution) -> Distribution {
-        let multiple =
-            self.outputs
-                .iter()
-                .fold(LEAST_WIDTH, |multiple, (_, scales)| match scales {
-                    Some((Scaling::Computed(scheme) | Scaling::Supplied(scheme), _)) => lcm(
-                        multiple,
-                        scheme.block().lengths()[1].unwrap_or(held.shape()[1]),
-                    ),
-                    None => multiple,
-                });
         let is_direct = |strip, view: &ViewExpand| {
             view.is_contiguous(Axis::Columns) && is_wide(strip, view.format, Axis::Columns)
         };
-        let narrower = |wider: &Distribution| {
-            let (strip, repeat) = wider.without_repeat(Axis::Columns, multiple)?;
+        let cut = |larger: &Distribution, axis: Axis| {
+            let blocks = self
+                .outputs
+                .iter()
+                .filter_map(|output| match output.1.as_ref()?.0 {
+                    Scaling::Computed(scheme) => Some(scheme.block().lengths()[axis.index()]),
+                    Scaling::Supplied(scheme) => {
+                        Some(scheme.block().lengths()[axis.index()].or(Some(1)))
+                    }
+                });
+            let multiple = blocks.fold(LEAST_SIDE, |multiple, length| {
+                lcm(multiple, length.unwrap_or(held.shape()[axis.index()]))
+            });
+            let (strip, repeat) = larger.without_repeat(axis, multiple)?;
             let mut views = self
                 .outputs
                 .iter()
                 .map(|output| &output.0)
                 .chain(self.c.iter().map(|c| &c.1));
-            let fits = repeat.step == strip.shape()[1] && repeat.step.is_multiple_of(multiple);
+            let fits =
+                repeat.step == strip.shape()[axis.index()] && repeat.step.is_multiple_of(multiple);
             (fits && self.amax.is_none() && views.all(|view| is_direct(strip, view)))
                 .then_some(strip)
         };
-        std::iter::successors(Some(held), narrower)
+        let smaller =
+            |larger: &Distribution| Axis::BOTH.into_iter().find_map(|axis| cut(larger, axis));
+        std::iter::successors(Some(held), smaller)
             .last()
             .unwrap_or(held)
     }
@@ -59,7 +65,7 @@ pub(super) struct Strip {
     pub origin: OriginExpand,
     /// The values of its rows and columns, in the lanes that need them.
     factors: Vec<TileExpand>,
-    biases: Vec<TileExpand>,
+    pub biases: Vec<TileExpand>,
 }
 
 impl Strip {
@@ -95,6 +101,13 @@ impl Strip {
     }
 }
 
+pub(super) fn plus(scope: &Scope, tile: TileExpand, biases: &[TileExpand]) -> TileExpand {
+    let add = |scope: &Scope, z: Float, bias| z.__expand_add_method(scope, bias);
+    biases
+        .iter()
+        .fold(tile, |z, bias| z.__expand_zip_method(scope, bias, add))
+}
+
 /// A strip, with what it needs to be finished.
 pub(super) struct Site<'a> {
     pub scope: &'a Scope,
@@ -107,7 +120,7 @@ impl Site<'_> {
         &self,
         terms: &Terms<ViewExpand, Float>,
         accumulators: &TileExpand,
-        function: impl Fn(&Scope, Float) -> Float,
+        function: Option<Function<'_>>,
     ) {
         let scope = self.scope;
         let narrow = |(elements, _): &(ViewExpand, _)| {
@@ -115,14 +128,12 @@ impl Site<'_> {
         };
         let coarse =
             terms.outputs.iter().all(narrow) && isa::host_of(scope, Operation::Tanh).is_some();
-        let result = self
-            .sum(terms, accumulators)
-            .__expand_map_method(scope, |scope, z| {
-                function(
-                    scope,
-                    activation::activate::expand(scope, z, terms.activation, coarse),
-                )
-            });
+        let z = self.sum(terms, accumulators);
+        let result = z.__expand_map_method(scope, |scope, z| {
+            let d = activation::activate::expand(scope, z, terms.activation, coarse);
+            function.map_or(d, |function| function(scope, d))
+        });
+        let may_double = coarse && terms.activation == Activation::GeluTanh && function.is_none();
         if let Some(view) = &terms.amax {
             let amax = self
                 .masked(&result, &terms.outputs[0].0)
@@ -131,7 +142,44 @@ impl Site<'_> {
                 .__expand_store_max_method(scope, &amax);
         }
         for (elements, scales) in &terms.outputs {
-            self.write(&result, elements, scales.as_ref());
+            let tile = match scales {
+                None => self.widened(
+                    result.converted(scope, elements.format, Overflow::default()),
+                    elements,
+                ),
+                Some((Scaling::Supplied(scheme), scales)) => {
+                    let origin = &self.strip.origin;
+                    let scales = Scales::__expand_load(
+                        scope,
+                        scales,
+                        z.distribution,
+                        origin,
+                        scheme.block(),
+                    );
+                    self.widened(
+                        result.__expand_quantize_with_method(scope, &scales, *scheme),
+                        elements,
+                    )
+                }
+                Some((Scaling::Computed(scheme), scales)) => {
+                    let source = match may_double {
+                        true => z.__expand_map_method(scope, activation::twice_gelu::expand),
+                        false => result.clone(),
+                    };
+                    // After the shuffle a block lies in a few lanes, where its amax is cheap.
+                    let source = self.masked(&self.widened(source, elements), elements);
+                    quantize::expand(
+                        scope,
+                        &source,
+                        &mut scales.clone(),
+                        &self.strip.origin,
+                        *scheme,
+                        may_double,
+                    )
+                }
+            };
+            self.window(elements, tile.distribution)
+                .__expand_store_method(scope, &tile);
         }
     }
 
@@ -156,12 +204,7 @@ impl Site<'_> {
                 fma::expand(scope, *beta, c, z)
             });
         }
-        for bias in &self.strip.biases {
-            z = z.__expand_zip_method(scope, bias, |scope, z, bias| {
-                z.__expand_add_method(scope, bias)
-            });
-        }
-        z.__expand_unmasked_method(scope)
+        plus(scope, z, &self.strip.biases).__expand_unmasked_method(scope)
     }
 
     /// The tile of `view`, `held` as the accumulators are.
@@ -170,48 +213,17 @@ impl Site<'_> {
         match self.shuffle(view, held, view.format, true) {
             Some(shuffle) => shuffle
                 .run(self.scope, &load(shuffle.whole[0]), self.lds)
-                .part(self.scope, held, 0),
+                .part(self.scope, held, [0, 0]),
             None => load(held),
         }
     }
 
-    fn write(
-        &self,
-        result: &TileExpand,
-        view: &ViewExpand,
-        scales: Option<&(Scaling, ViewExpand)>,
-    ) {
-        let scope = self.scope;
-        let widened =
-            |tile: TileExpand| match self.shuffle(view, tile.distribution, tile.format, false) {
-                Some(shuffle) => shuffle.run(scope, &tile, self.lds),
-                None => tile,
-            };
-        let elements = match scales {
-            None => widened(result.converted(scope, view.format, Overflow::default())),
-            Some((Scaling::Supplied(scheme), scales)) => {
-                let scales = Scales::__expand_load(
-                    scope,
-                    scales,
-                    result.distribution,
-                    &self.strip.origin,
-                    scheme.block(),
-                );
-                widened(result.__expand_quantize_with_method(scope, &scales, *scheme))
-            }
-            // After the shuffle a block lies in a few lanes, where its amax is cheap.
-            Some((Scaling::Computed(scheme), scales)) => {
-                let quantized = self
-                    .masked(&widened(result.clone()), view)
-                    .__expand_quantize_method(scope, *scheme);
-                quantized
-                    .__expand_scales_method(scope)
-                    .__expand_store_method(scope, &mut scales.clone(), &self.strip.origin);
-                quantized.__expand_elements_method(scope)
-            }
-        };
-        self.window(view, elements.distribution)
-            .__expand_store_method(scope, &elements);
+    /// The same tile, held for wide stores to `view`.
+    fn widened(&self, tile: TileExpand, view: &ViewExpand) -> TileExpand {
+        match self.shuffle(view, tile.distribution, tile.format, false) {
+            Some(shuffle) => shuffle.run(self.scope, &tile, self.lds),
+            None => tile,
+        }
     }
 
     /// The trip in `format` that wide accesses to `view` need, if they need one.
@@ -249,5 +261,28 @@ impl Site<'_> {
     fn masked(&self, tile: &TileExpand, view: &ViewExpand) -> TileExpand {
         self.window(view, tile.distribution)
             .__expand_mask_method(self.scope, tile)
+    }
+}
+
+/// Stores the scales of `tile` and gives its elements. If it is `doubled`, they are those of half
+/// of it, which takes one product for each block instead of one for each element.
+#[cube]
+fn quantize(
+    tile: &Tile,
+    view: &mut View,
+    origin: &Origin,
+    #[comptime] scheme: Scheme,
+    #[comptime] doubled: bool,
+) -> Tile {
+    if doubled {
+        let amax = tile.amax(comptime!(scheme.block())).map(|amax| amax * 0.5);
+        let scales = Scales::from_amax(&amax, scheme);
+        scales.store(view, origin);
+        let inverses = scales.inverse().values().map(|inverse| inverse * 0.5);
+        tile.quantize_by(&InverseScales::new(&inverses), scheme)
+    } else {
+        let quantized = tile.quantize(scheme);
+        quantized.scales().store(view, origin);
+        quantized.elements()
     }
 }

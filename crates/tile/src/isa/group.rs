@@ -48,21 +48,21 @@ impl GroupInstruction {
     }
 
     /// Starts it on the operands at these pointers. Only [`Self::finish`] may take the result.
-    pub(crate) fn start(self, scope: &Scope, pointers: [Value; 2], sums: Vec<Value>) -> Vec<Value> {
+    pub(crate) fn start(self, scope: &Scope, pointers: [Value; 2], sums: &[Value]) -> Vec<Value> {
         emit(
             scope,
             Operation::StartGroupMatrix(self),
-            [&pointers[..], &sums].concat(),
+            &[&pointers[..], sums].concat(),
         )
     }
 
     /// Waits for it, and gives the sums.
-    pub(crate) fn finish(self, scope: &Scope, started: Vec<Value>) -> Vec<Value> {
+    pub(crate) fn finish(self, scope: &Scope, started: &[Value]) -> Vec<Value> {
         emit(scope, Operation::FinishGroupMatrix(self), started)
     }
 }
 
-fn emit(scope: &Scope, operation: Operation, operands: Vec<Value>) -> Vec<Value> {
+fn emit(scope: &Scope, operation: Operation, operands: &[Value]) -> Vec<Value> {
     op::emit(scope, operation, operands.iter().map(|&value| value.into())).unwrap_or_else(|| {
         scope.push_error("this device has no `wgmma`; make the staging from its own plan");
         operands[operands.len() - operation.results().0..].to_vec()

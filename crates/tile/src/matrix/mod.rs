@@ -15,7 +15,7 @@ use crate::{
 /// How a workgroup multiplies an M x K tile by a K x N tile, for
 /// [`Tile::multiply_accumulate`](crate::Tile::multiply_accumulate).
 ///
-/// Each wave owns one rectangle of the result, and repeats a matrix instruction over it. K is a
+/// Each wave repeats a matrix instruction over its share of the result. K is a
 /// thin [slice](Self::depth), which a main loop steps through.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Product {
@@ -125,17 +125,15 @@ impl Product {
             instruction.accumulator_layout(),
         );
         let [k_run, n_run] = [a, sums].map(|layout| layout.runs(Axis::Columns)[0].len());
-        let along_m = Digit::rows(repeats[0], m);
+        let along_m = Digit::rows(repeats[0], m * waves[0]);
         let along_n = |layout: Distribution| {
             layout
                 .repeated(Digit::columns(gathered, n_run))?
                 .repeated(Digit::columns(repeats[1] / gathered, n * gathered))
         };
-        let a = a
-            .repeated(Digit::columns(repeats[2], k_run))?
-            .repeated(along_m)?;
+        let a = a.repeated(Digit::columns(repeats[2], k_run))?;
         let b = along_n(b.repeated(Digit::rows(repeats[2], k_run))?)?;
-        let sums = along_n(sums)?.repeated(along_m)?;
+        let sums = along_n(sums)?;
         let [down, across] = [
             (Some(Axis::Rows), waves[0]),
             (Some(Axis::Columns), waves[1]),
@@ -145,9 +143,10 @@ impl Product {
             waves,
             repeats,
             gathered,
-            a: a.across_waves([(None, waves[1]), down])?,
+            a: a.across_waves([(None, waves[1]), down])?
+                .repeated(along_m)?,
             b: b.across_waves([across, (None, waves[0])])?,
-            accumulators: sums.across_waves([across, down])?,
+            accumulators: sums.across_waves([across, down])?.repeated(along_m)?,
         })
     }
 

@@ -99,7 +99,7 @@ impl StageExpand {
         } else {
             vec![0.0.into(); held.registers()]
         };
-        let sums = sums.iter().map(|sum| sum.value(scope)).collect();
+        let sums: Vec<_> = sums.iter().map(|sum| sum.value(scope)).collect();
         let Some(group) = self.staging.group else {
             return sums;
         };
@@ -108,13 +108,19 @@ impl StageExpand {
             emitter.thread(workgroup.threads()),
             GroupInstruction::WAVES * workgroup.wave_size,
         );
-        let offsets = [emitter.mul(block, GroupInstruction::BLOCK.into()), 0.into()];
-        let pointers = [0, 1].map(|side| {
-            self.views[side]
-                .memory
-                .chunk_before_swizzle(&emitter, offsets[side])
-        });
-        group.start(scope, pointers, sums)
+        let [a, b] = self.views.each_ref().map(|view| view.memory);
+        let (b, groups) = (
+            b.chunk_before_swizzle(&emitter, 0.into()),
+            workgroup.waves / GroupInstruction::WAVES,
+        );
+        let start = |(repeat, sums): (usize, &[Value])| {
+            let offset = emitter.mul(block.plus(repeat * groups), GroupInstruction::BLOCK.into());
+            group.start(scope, [a.chunk_before_swizzle(&emitter, offset), b], sums)
+        };
+        sums.chunks(group.accumulators())
+            .enumerate()
+            .flat_map(start)
+            .collect()
     }
 }
 
@@ -132,7 +138,10 @@ impl PendingProduct {
                 TileExpand::from_floats(scope, staging.product.accumulators(), sums)
             };
             match staging.group {
-                Some(group) => tile(group.finish(scope, self.sums.clone())),
+                Some(group) => {
+                    let repeats = self.sums.chunks(group.accumulators());
+                    tile(repeats.flat_map(|sums| group.finish(scope, sums)).collect())
+                }
                 None => by_slices::expand(scope, &tile(self.sums.clone()), a, b, *staging),
             }
         })

@@ -32,7 +32,7 @@ impl Staging {
     /// the K x N tensor `b`.
     ///
     /// On Hopper it takes `wgmma` if the instruction's format is f16 or bf16, `depth` is 64, and
-    /// each wave has 16 whole rows of a tile whose sides are 64, 128 or 256.
+    /// a multiple of four waves lie one above another, on a tile whose sides are 64, 128 or 256.
     pub fn new(
         target: &Target,
         product: Product,
@@ -117,7 +117,8 @@ impl Product {
         };
         let fits = Operation::StartGroupMatrix(group).exists_on(self.instruction.arch?)
             && (format.bytes(), depth) == (2, GroupInstruction::SIDE)
-            && (self.repeats[0], self.waves[1]) == (1, 1)
+            && self.waves[0].is_multiple_of(GroupInstruction::WAVES)
+            && self.waves[1] == 1
             && shape
                 .iter()
                 .all(|side| [1, 2, 4].map(|n| n * GroupInstruction::SIDE).contains(side))
