@@ -76,7 +76,7 @@ impl Output {
             .values_mut()
             .for_each(|offset| *offset += 8 + length);
 
-        let staged = Staged::create(&files.output, files.force)?;
+        let staged = Staged::create(&files.output, 8 + length + end as u64, files.force)?;
         staged
             .file()
             .write_all(&[&length.to_le_bytes(), &header[..]].concat())?;

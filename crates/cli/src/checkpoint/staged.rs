@@ -6,7 +6,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use tempfile::{Builder, TempPath};
 
 pub struct Staged {
@@ -19,12 +19,12 @@ pub struct Staged {
 
 impl Staged {
     /// Refuses an existing `path` unless it may be replaced.
-    pub fn create(path: &Path, force: bool) -> Result<Self> {
+    pub fn create(path: &Path, size: u64, force: bool) -> Result<Self> {
         let replace = path.symlink_metadata().is_ok();
         ensure!(!path.is_dir(), "it is a folder; name a file");
         ensure!(!replace || force, "it exists; --force replaces it");
         ensure!(!path.exists() || path.is_file(), "it is not a regular file");
-        let (file, temporary) = match unnamed::create(folder_of(path)) {
+        let (file, temporary) = match system::create_unnamed(folder_of(path)) {
             Ok(file) => (file, None),
             Err(_) => {
                 let file = partial().make_in(folder_of(path), |path| File::create_new(path))?;
@@ -32,6 +32,7 @@ impl Staged {
                 (file, Some(temporary))
             }
         };
+        system::reserve(&file, size).with_context(|| format!("it needs {size} bytes"))?;
         let path = path.to_owned();
         Ok(Staged {
             file,
@@ -53,9 +54,7 @@ impl Staged {
         let temporary = match self.temporary {
             Some(temporary) => temporary,
             None => partial()
-                .make_in(folder_of(&self.path), |path| {
-                    unnamed::link(&self.file, path)
-                })?
+                .make_in(folder_of(&self.path), |path| system::link(&self.file, path))?
                 .into_temp_path(),
         };
         let named = match self.replace {
@@ -78,14 +77,17 @@ fn partial() -> Builder<'static, 'static> {
 }
 
 #[cfg(target_os = "linux")]
-mod unnamed {
+mod system {
     use std::os::fd::AsRawFd;
 
-    use rustix::fs::{AtFlags, CWD, Mode, OFlags};
+    use rustix::{
+        fs::{AtFlags, CWD, FallocateFlags, Mode, OFlags},
+        io::Errno,
+    };
 
     use super::{File, Path, io};
 
-    pub fn create(folder: &Path) -> io::Result<File> {
+    pub fn create_unnamed(folder: &Path) -> io::Result<File> {
         let flags = OFlags::TMPFILE | OFlags::WRONLY | OFlags::CLOEXEC;
         let file = File::from(rustix::fs::open(folder, flags, Mode::from_raw_mode(0o666))?);
         // Find out now, and not after the work, whether it can be reached to be linked.
@@ -103,17 +105,29 @@ mod unnamed {
         )?)
     }
 
+    /// A full disk then shows before the work, and writes have no blocks to find.
+    pub fn reserve(file: &File, size: u64) -> io::Result<()> {
+        match rustix::fs::fallocate(file, FallocateFlags::empty(), 0, size) {
+            Err(Errno::OPNOTSUPP) => Ok(()),
+            result => Ok(result?),
+        }
+    }
+
     fn alias(file: &File) -> String {
         format!("/proc/self/fd/{}", file.as_raw_fd())
     }
 }
 
 #[cfg(not(target_os = "linux"))]
-mod unnamed {
+mod system {
     use super::{File, Path, io};
 
-    pub fn create(_: &Path) -> io::Result<File> {
+    pub fn create_unnamed(_: &Path) -> io::Result<File> {
         Err(io::ErrorKind::Unsupported.into())
+    }
+
+    pub fn reserve(file: &File, size: u64) -> io::Result<()> {
+        file.set_len(size)
     }
 
     pub fn link(_: &File, _: &Path) -> io::Result<()> {

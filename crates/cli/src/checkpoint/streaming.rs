@@ -10,14 +10,18 @@ use anyhow::{Result, anyhow};
 use cubecl::{bytes::Bytes, client::Client, server::Handle};
 use cubecl_environment::stream::StreamId;
 use indicatif::{ProgressBar, ProgressStyle};
+use wavetile::{Target, target::RuntimeKind};
 
 /// The most elements that one job should hold. With [`MOST_THREADS`], this bounds memory.
 pub const BLOCK_ELEMENTS: usize = 1 << 22;
-const MOST_THREADS: usize = 8;
+const MOST_THREADS: usize = 16;
+/// One reads, one waits and one writes. The emulator needs the cores, and more would only spin.
+const EMULATOR_THREADS: usize = 3;
 
 /// Does `work` on every job and returns the results in the jobs' order. The first error stops it.
 /// On a terminal, a progress bar advances by the `bytes` of each job.
 pub fn stream<Job: Sync, Done: Send>(
+    client: &Client,
     jobs: &[Job],
     bytes: impl Fn(&Job) -> usize + Sync,
     work: impl Fn(&Job) -> Result<Done> + Sync,
@@ -37,7 +41,11 @@ pub fn stream<Job: Sync, Done: Send>(
         iter::from_fn(claim).map(run).collect::<Result<Vec<_>>>()
     };
 
-    let threads = thread::available_parallelism().map_or(2, |n| n.get().clamp(2, MOST_THREADS));
+    let most = match Target::of(client)?.runtime {
+        RuntimeKind::Emulator => EMULATOR_THREADS,
+        _ => MOST_THREADS,
+    };
+    let threads = thread::available_parallelism().map_or(2, |cores| cores.get().clamp(2, most));
     let results: Vec<_> = thread::scope(|scope| {
         // Each stream has its own pool of pinned memory, so the workers share one.
         let shared = StreamId::current();

@@ -14,8 +14,9 @@ use crate::{
     note,
 };
 
-/// A block's rows become the runs that are written, and short writes are the slowest part.
-const TRANSPOSED_ROWS: usize = 4096;
+/// A block's rows become the runs that are written. Writes take turns and reads do not, so it is
+/// the reads that are short.
+const TRANSPOSED_ROWS: usize = 16384;
 
 /// Convert the float tensors of a safetensors file to another type
 #[derive(clap::Args)]
@@ -112,7 +113,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
         };
         output.write(name, place, &converted)
     };
-    stream(&jobs, |job| job.block.elements() * size(job), work)?;
+    stream(&client, &jobs, |job| job.block.elements() * size(job), work)?;
     output.commit()
 }
 

@@ -91,7 +91,7 @@ pub fn run(Arguments { files, to, device }: Arguments) -> Result<()> {
             .with_context(|| format!("dequantising {:?}", tensor.name))?;
         output.write(&tensor.name, block, &values)
     };
-    stream(&jobs, |job| job.block.elements(), work)?;
+    stream(&client, &jobs, |job| job.block.elements(), work)?;
     output.commit()
 }
 

@@ -112,7 +112,7 @@ fn without_saturation_overflow_gives_nan_and_the_default_device_is_named() {
 
 #[test]
 fn a_matrix_that_is_cut_along_both_axes_is_transposed_whole() {
-    let (rows, columns) = (4099, 1031);
+    let (rows, columns) = (16411, 263);
     let at = |row: usize, column: usize| ((row * 7919 + column * 104729) % 251) as u8;
     let source: Vec<_> = (0..rows * columns)
         .map(|i| at(i / columns, i % columns))

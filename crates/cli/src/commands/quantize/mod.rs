@@ -90,7 +90,7 @@ pub fn run(arguments: Arguments, out: &mut dyn Write) -> Result<()> {
     };
 
     let jobs = worker.jobs(&tasks)?;
-    let done = stream(&jobs, Job::bytes, |job| worker.run(job))?;
+    let done = stream(&worker.client, &jobs, Job::bytes, |job| worker.run(job))?;
     worker.output.commit()?;
 
     let mut losses = vec![Loss::default(); tasks.len()];

@@ -109,7 +109,7 @@ impl Worker {
                 spanning.push((task, start..list.len()));
             }
         }
-        let maxima = stream(&parts, Job::bytes, |job| self.amax(job))?;
+        let maxima = stream(&self.client, &parts, Job::bytes, |job| self.amax(job))?;
         for (task, range) in spanning {
             self.share_scales(task, &mut parts[range.clone()], &maxima[range])?;
         }
