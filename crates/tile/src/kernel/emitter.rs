@@ -39,6 +39,8 @@ pub(crate) struct Emitter<'a> {
     pub scope: &'a Scope,
     outer: Option<&'a Emitter<'a>>,
     emitted: RefCell<HashMap<Key, Value>>,
+    /// The runtime factor and the constant one of each such product, so that the next folds in.
+    products: RefCell<HashMap<Value, (Index, usize)>>,
 }
 
 impl<'a> Emitter<'a> {
@@ -47,6 +49,7 @@ impl<'a> Emitter<'a> {
             scope,
             outer: None,
             emitted: RefCell::default(),
+            products: RefCell::default(),
         }
     }
 
@@ -164,13 +167,23 @@ impl<'a> Emitter<'a> {
             (Some(a), Some(b)) => a.wrapping_mul(b).into(),
             (Some(_), None) => self.mul(b, a),
             (None, Some(1)) => a,
-            (None, Some(factor)) => {
-                let facts = a.varying().facts().mul(b.facts());
-                self.apply(IMulOp::new, a.varying(), b, facts)
-                    .plus(a.constant.wrapping_mul(factor))
-            }
+            (None, Some(factor)) => self
+                .scaled(a.varying(), factor)
+                .plus(a.constant.wrapping_mul(factor)),
             (None, None) => self.apply(IMulOp::new, a, b, a.facts().mul(b.facts())),
         }
+    }
+
+    fn scaled(&self, varying: Index, factor: usize) -> Index {
+        let facts = varying.facts().mul(Facts::exactly(factor));
+        let mut products = self.products.borrow_mut();
+        let earlier = varying.variable.and_then(|(value, _)| products.get(&value));
+        let (base, factor) = earlier.map_or((varying, factor), |&(base, earlier)| {
+            (base, earlier.wrapping_mul(factor))
+        });
+        let product = self.apply(IMulOp::new, base, factor.into(), facts);
+        products.extend(product.variable.map(|(value, _)| (value, (base, factor))));
+        product
     }
 
     pub fn and(&self, a: Index, mask: usize) -> Index {
@@ -387,6 +400,7 @@ impl<'a> Emitter<'a> {
             scope,
             outer: Some(self),
             emitted: RefCell::default(),
+            products: RefCell::default(),
         }
     }
 }

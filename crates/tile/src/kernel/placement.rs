@@ -49,15 +49,20 @@ impl Placement {
     }
 
     fn sum(&self, emitter: &Emitter<'_>, axis: Option<Axis>) -> Index {
-        self.digits
-            .iter()
-            .filter(|digit| digit.0.axis == axis)
-            .fold(0.into(), |sum, &digit| {
-                emitter.add(
-                    sum,
-                    emitter.mul(self.value(emitter, digit), digit.0.step.max(1).into()),
-                )
-            })
+        let mut digits = self.digits.clone();
+        // A wave digit that carries on from a lane digit is one field of the thread's number.
+        digits.dedup_by(|(next, _), (digit, _)| {
+            let continues = next.axis == digit.axis && next.step == digit.step * digit.size;
+            if continues {
+                digit.size *= next.size;
+            }
+            continues
+        });
+        digits.retain(|digit| digit.0.axis == axis);
+        digits.into_iter().fold(0.into(), |sum, digit| {
+            let step = digit.0.step.max(1).into();
+            emitter.add(sum, emitter.mul(self.value(emitter, digit), step))
+        })
     }
 
     /// Whether this thread is the first of those that hold its elements.
