@@ -3,6 +3,7 @@
 mod addressing;
 mod huge;
 mod load_and_convert;
+mod overlapping;
 mod refusals;
 pub(crate) mod strided;
 mod tiles;
@@ -14,6 +15,7 @@ pub(crate) fn cases() -> Vec<Case> {
         addressing::cases(),
         huge::cases(),
         load_and_convert::cases(),
+        overlapping::cases(),
         refusals::cases(),
         tiles::cases(),
     ]

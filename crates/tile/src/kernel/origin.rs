@@ -13,6 +13,8 @@ kernel_type! {
     Origin => OriginExpand {
         /// Two or more, ending with the row and the column.
         pub(crate) coordinates: Vec<Index>,
+        /// The rows and the columns to the next tile, where a grid's tiles overlap.
+        pub(crate) steps: [Option<usize>; 2],
     }
 }
 
@@ -56,7 +58,10 @@ impl Origin {
 
     /// With the row and the column swapped.
     pub fn transposed(&self) -> Origin {
-        intrinsic!(|_| self.replaced([self.corner()[1], self.corner()[0]]))
+        intrinsic!(|_| OriginExpand {
+            steps: [self.steps[1], self.steps[0]],
+            ..self.replaced([self.corner()[1], self.corner()[0]])
+        })
     }
 
     /// The same place in a tensor that has one element for each block of `rows` by `columns`.
@@ -72,6 +77,7 @@ impl OriginExpand {
     pub(crate) fn zero() -> Self {
         OriginExpand {
             coordinates: vec![0.into(); 2],
+            steps: [None; 2],
         }
     }
 
@@ -86,6 +92,7 @@ impl OriginExpand {
         let batch = &self.coordinates[..self.coordinates.len() - 2];
         OriginExpand {
             coordinates: [batch, &corner].concat(),
+            steps: [None; 2],
         }
     }
 
@@ -99,6 +106,9 @@ impl OriginExpand {
             .chain(std::iter::repeat(0.into()));
         let mut coordinates: Vec<_> = padded.take(rank).collect();
         coordinates.reverse();
-        OriginExpand { coordinates }
+        OriginExpand {
+            coordinates,
+            steps: self.steps,
+        }
     }
 }

@@ -164,7 +164,8 @@ impl WindowExpand {
     fn store(&self, scope: &Scope, tile: &TileExpand) {
         if let Some(tile) = self.storable(scope, tile) {
             let emitter = Emitter::new(scope);
-            self.transfer(&emitter).store(&emitter, &tile.words);
+            self.transfer(&emitter)
+                .store_owned(&emitter, &self.origin, &tile.words);
         }
     }
 

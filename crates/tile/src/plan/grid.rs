@@ -18,6 +18,7 @@ kernel_type! {
     /// [`Plan::grid`] supplies.
     Grid => GridExpand {
         tile: [usize; 2],
+        step: [usize; 2],
         /// The tiles down a band.
         band: Option<NativeExpand<usize>>,
         /// The tiles along each axis but the first. In bands, the rows count bands, and a last
@@ -63,13 +64,17 @@ impl Grid {
             let index = |number: &NativeExpand<usize>| {
                 Index::variable(number.read_value(scope), Facts::multiple_of(1))
             };
-            let tiles = OriginExpand {
-                coordinates: numbers.iter().map(index).collect(),
-            };
-            let emitter = Emitter::new(scope);
-            tiles.replaced(
-                [0, 1].map(|axis| emitter.mul(tiles.corner()[axis], self.tile[axis].into())),
-            )
+            let (emitter, rows) = (Emitter::new(scope), numbers.len() - 2);
+            let mut coordinates: Vec<_> = numbers.iter().map(index).collect();
+            for (tiles, step) in coordinates[rows..].iter_mut().zip(self.step) {
+                *tiles = emitter.mul(*tiles, step.into());
+            }
+            let overlapping =
+                |axis: usize| Some(self.step[axis]).filter(|&it| it < self.tile[axis]);
+            OriginExpand {
+                coordinates,
+                steps: [0, 1].map(overlapping),
+            }
         })
     }
 }
@@ -79,6 +84,7 @@ impl Grid {
 pub struct GridArg {
     stamp: Stamp,
     tile: [usize; 2],
+    step: [usize; 2],
     counts: Vec<usize>,
     band: Option<usize>,
     launched: [u32; 2],
@@ -89,6 +95,7 @@ pub struct GridArg {
 pub struct GridKey {
     stamp: StampKey,
     tile: [usize; 2],
+    step: [usize; 2],
     divisors: Vec<DivisorKey>,
     is_banded: bool,
 }
@@ -102,9 +109,9 @@ impl GridArg {
         while counts.len() < 2 {
             counts.insert(0, 1);
         }
-        for (count, tile) in counts.iter_mut().rev().zip(plan.tile.into_iter().rev()) {
+        for (count, step) in counts.iter_mut().rev().zip(plan.step.into_iter().rev()) {
             plan.stamp.reach(*count);
-            *count = count.div_ceil(tile);
+            *count = count.div_ceil(step);
         }
         let band = band.map(|most| {
             let rows = counts.len() - 2;
@@ -130,6 +137,7 @@ impl GridArg {
         Ok(GridArg {
             stamp: plan.stamp.clone(),
             tile: plan.tile,
+            step: plan.step,
             counts,
             band,
             launched,
@@ -157,6 +165,7 @@ impl LaunchArg for Grid {
         GridKey {
             stamp: arg.stamp.key(),
             tile: arg.tile,
+            step: arg.step,
             divisors,
             is_banded: arg.band.is_some(),
         }
@@ -166,6 +175,7 @@ impl LaunchArg for Grid {
         key.stamp.check(&builder.scope);
         GridExpand {
             tile: key.tile,
+            step: key.step,
             counts: key
                 .divisors
                 .iter()

@@ -33,6 +33,7 @@ type DivisorKey = <Divisor as LaunchArg>::CompilationArg;
 pub struct Plan {
     target: Target,
     tile: [usize; 2],
+    step: [usize; 2],
     stamp: Stamp,
     lds_bytes: usize,
     tensors: Vec<(TensorView, Role)>,
@@ -113,10 +114,28 @@ impl Plan {
         Ok(Plan {
             target,
             tile,
+            step: tile,
             stamp,
             lds_bytes: 0,
             tensors: Vec::new(),
         })
+    }
+
+    /// With each tile of the grid overlapping the next by so many rows and columns. A window at a
+    /// [`Grid::origin`] loads its whole tile, and still only one workgroup stores each element.
+    ///
+    /// It speeds up an output whose rows are off alignment. Overlap by 32 bytes along those rows,
+    /// and let one wave hold each: workgroups then part at whole sectors, and write none in part.
+    /// Ask for it before making any argument. No output can then be an input too.
+    pub fn overlapping(self, overlap: [usize; 2]) -> Result<Self, Error> {
+        let tile = self.tile;
+        let step = [0, 1].map(|axis| tile[axis].saturating_sub(overlap[axis]));
+        let reason = match (step.contains(&0), self.tensors.is_empty()) {
+            (false, true) => return Ok(Plan { step, ..self }),
+            (true, _) => format!("tiles of {tile:?} cannot overlap by {overlap:?}"),
+            (_, false) => "ask for an overlap before making any argument".into(),
+        };
+        Err(Error::Distribution { reason })
     }
 
     /// The device.
@@ -132,6 +151,11 @@ impl Plan {
     /// The rows and columns of a tile.
     pub fn tile(&self) -> [usize; 2] {
         self.tile
+    }
+
+    /// The rows and columns from one tile of the grid to the next.
+    pub fn step(&self) -> [usize; 2] {
+        self.step
     }
 
     /// [`Distribution::raked`] for this workgroup and tile.
@@ -162,7 +186,10 @@ impl Plan {
     /// As [`Plan::input`], but an output may be the very same view. The kernel must load each
     /// element in the workgroup that stores it, and before it does.
     pub fn elementwise_input(&mut self, tensor: &TensorView) -> Result<ViewArg, Error> {
-        self.bind(tensor, Role::ElementwiseInput, self.tile)
+        match self.step == self.tile {
+            true => self.bind(tensor, Role::ElementwiseInput, self.tile),
+            false => self.input(tensor),
+        }
     }
 
     /// The argument for a [`View`](crate::View) that the kernel stores to. It must overlap neither

@@ -72,7 +72,18 @@ fn block_window(
         Some(length) => emitter.div(origin.corner()[axis], length.max(1)),
         None => 0.into(),
     });
-    WindowExpand::new(scope, view, per_block, &origin.replaced(corner))
+    let step = |axis: usize| {
+        let (step, length) = (origin.steps[axis]?, block.lengths()[axis]?);
+        if !step.is_multiple_of(length) {
+            scope.push_error(format!("tiles that lie {step} apart cut blocks of {block}"));
+        }
+        step.checked_div(length)
+    };
+    let origin = OriginExpand {
+        steps: [0, 1].map(step),
+        ..origin.replaced(corner)
+    };
+    WindowExpand::new(scope, view, per_block, &origin)
 }
 
 #[cube]

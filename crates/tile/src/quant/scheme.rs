@@ -127,12 +127,12 @@ impl Plan {
         scales: &TensorView,
     ) -> Result<[ViewArg; 2], Error> {
         scheme.check(elements, scales)?;
-        let (tile, block) = (self.tile(), scheme.block);
+        let (tile, step, block) = (self.tile(), self.step(), scheme.block);
         let mut lengths = elements.descriptor().lengths().rev();
         let [columns, rows] = [(); 2].map(|()| lengths.next().unwrap_or(1));
         let whole = (0..2).all(|axis| match block.lengths()[axis] {
-            Some(length) => tile[axis].is_multiple_of(length),
-            None => tile[axis] >= [rows, columns][axis],
+            Some(length) => tile[axis].is_multiple_of(length) && step[axis].is_multiple_of(length),
+            None => step[axis] >= [rows, columns][axis],
         });
         if !whole || (block == Block::Tensor && lengths.any(|batch| batch > 1)) {
             return refuse(format!(

@@ -3,6 +3,7 @@
 mod aligned;
 mod atomic;
 mod hardware;
+mod overlapped;
 mod realigned;
 
 use pliron::value::Value;
@@ -15,7 +16,7 @@ use super::{
     view::ViewExpand,
     words::{self, Byte, WORD},
 };
-use crate::{Axis, Distribution};
+use crate::{Axis, Digit, Distribution};
 
 /// Registers of one lane that are neighbours in memory.
 struct Run {
@@ -38,6 +39,7 @@ pub(crate) struct Transfer {
     /// The widest access that the runs allow, and the widest that their offsets are aligned for.
     widest: usize,
     aligned: usize,
+    share: Option<overlapped::Share>,
 }
 
 impl Transfer {
@@ -75,6 +77,7 @@ impl Transfer {
             is_contiguous: view.is_contiguous(axis),
             runs,
             widest,
+            share: None,
         }
     }
 
@@ -100,12 +103,17 @@ impl Transfer {
             .map(|number| words::byte(tile, number))
             .collect();
         let stores = self.placement.stores(emitter);
-        match (self.memory.space, self.neighbours()) {
-            (Space::Global { .. }, Some(lanes)) if self.gains_by_realigning() => {
-                self.store_realigned(emitter, stores, lanes, &bytes);
-            }
-            _ => emitter.when(stores, |emitter| self.store_aligned(emitter, &bytes)),
+        match self.realigning_lanes() {
+            Some(lanes) => self.store_realigned(emitter, stores, lanes, &bytes),
+            None => emitter.when(stores, |emitter| self.store_aligned(emitter, &bytes)),
         }
+    }
+
+    /// The lanes that pass bytes to each other in a store, if it realigns.
+    fn realigning_lanes(&self) -> Option<(Digit, usize)> {
+        let is_global = matches!(self.memory.space, Space::Global { .. });
+        self.neighbours()
+            .filter(|_| is_global && self.gains_by_realigning())
     }
 
     /// Two half-width accesses cost less than realigning one.

@@ -143,7 +143,7 @@ impl Transfer {
         let behind = emitter.rem(place.plus(lanes - 1), lanes);
         let previous = emitter.add(first, emitter.mul(behind, distance.into()));
         let [first, previous] = [first, previous].map(|lane| emitter.as_word(lane));
-        let shuffle = |words: &[Value], lane: Value| -> Vec<Value> {
+        let shuffle = |emitter: &Emitter<'_>, words: &[Value], lane: Value| -> Vec<Value> {
             let scope = emitter.scope;
             let word =
                 |&word: &Value| plane_shuffle::expand::<u32>(scope, word.into(), lane.into());
@@ -154,10 +154,9 @@ impl Transfer {
         for (run, own) in self.runs.iter().zip(packed.chunks(length / WORD)) {
             // From the start of the run to the next chunk.
             let gap = emitter.and(emitter.sub(0.into(), run.offset), width - 1);
-            let mut joined = shuffle(&own[(length - width) / WORD..], previous);
+            let mut joined = shuffle(emitter, &own[(length - width) / WORD..], previous);
             joined.extend(own);
             let chunks = words::skip_bytes(emitter, &joined, gap, width, own.len());
-            let seam = shuffle(&chunks[..width / WORD], first);
 
             let position = self.placement.position(run.registers[0]);
             let across = self.axis.other().index();
@@ -165,21 +164,35 @@ impl Transfer {
                 stores,
                 before(emitter, position[across], self.edges[across]),
             );
-            emitter.when(wanted, |emitter| {
-                let row = Row {
-                    transfer: self,
-                    offset: run.offset,
-                    along: emitter.mul(position[self.axis.index()], self.size.into()),
-                    edge: self.edges[self.axis.index()]
-                        .map(|edge| emitter.mul(edge, self.size.into())),
+            let bytes = |elements| emitter.mul(elements, self.size.into());
+            let row = Row {
+                transfer: self,
+                offset: run.offset,
+                along: bytes(position[self.axis.index()]),
+                edge: self.edges[self.axis.index()].map(bytes),
+            };
+            for (number, chunk) in chunks.chunks(width / WORD).enumerate() {
+                let start = emitter.sub(gap.plus(number * width), width.into());
+                let is_body = match self.share {
+                    Some(share) => {
+                        let begins = emitter.sub(row.offset, row.along);
+                        share.has(emitter, begins, emitter.add(row.along, start))
+                    }
+                    None => emitter.less(0.into(), if number == 0 { place } else { 1.into() }),
                 };
-                for (number, chunk) in chunks.chunks(width / WORD).enumerate() {
-                    let is_body =
-                        emitter.less(0.into(), if number == 0 { place } else { 1.into() });
-                    let start = emitter.sub(gap.plus(number * width), width.into());
-                    emitter.when(is_body, |emitter| row.store_chunk(emitter, start, chunk));
-                }
-                row.store_seam(emitter, gap, (place, lanes), &seam);
+                emitter.when(emitter.both(wanted, is_body), |emitter| {
+                    row.store_chunk(emitter, start, chunk);
+                });
+            }
+            // Where tiles overlap, only the head of the whole row is left.
+            let has_seam = self.share.map_or(Condition::Always, |it| it.is_first);
+            emitter.when(has_seam, |emitter| {
+                let head = || row.edge.map_or(gap, |edge| emitter.min(edge, gap));
+                let edge = self.share.map(|_| head()).or(row.edge);
+                let seam = shuffle(emitter, &chunks[..width / WORD], first);
+                emitter.when(wanted, |emitter| {
+                    Row { edge, ..row }.store_seam(emitter, gap, (place, lanes), &seam);
+                });
             });
         }
     }

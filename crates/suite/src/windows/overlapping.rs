@@ -1,0 +1,83 @@
+//! Grids whose tiles overlap: every element is still stored, and by one workgroup.
+
+use anyhow::{Context, Result, ensure};
+use cubecl::prelude::*;
+use fastrand::Rng;
+use wavetile::{Distribution, Format, Grid, Plan, View};
+
+use super::strided::Strided;
+use crate::{Case, Outcome, case::case, reference};
+
+pub(super) fn cases() -> Vec<Case> {
+    vec![
+        case!(overlapping_tiles_store_each_element_once),
+        case!(overlapping_tiles_part_at_whole_sectors),
+    ]
+}
+
+#[cube(launch, address_type = "dynamic")]
+fn copy(input: &View, output: &mut View, grid: &Grid, #[comptime] held: Distribution) {
+    let origin = grid.origin();
+    let tile = input.window(held, &origin).load();
+    output.window(held, &origin).store(&tile);
+}
+
+/// The emulator's checker fails a launch in which two workgroups write one byte.
+fn overlapping_tiles_store_each_element_once(client: &Client) -> Result<Outcome> {
+    let mut rng = Rng::with_seed(5);
+    for (format, tile, overlap, vector) in [
+        (Format::E4m3, [8, 128], [0, 32], 16),
+        (Format::E4m3, [8, 256], [3, 64], 32),
+        (Format::E4m3, [4, 64], [0, 16], 8),
+        (Format::Bf16, [8, 128], [0, 16], 8),
+        (Format::F32, [8, 32], [1, 8], 4),
+        // These part where the tiles do: the overlap is no sector, or a row spans waves.
+        (Format::Bf16, [8, 128], [2, 5], 8),
+        (Format::E4m3, [2, 2048], [1, 32], 16),
+    ] {
+        let step = tile[1] - overlap[1];
+        for columns in [3, step, step + 1, 2 * step - 1, 2 * step + 9, 4 * tile[1]] {
+            let lengths = [rng.usize(17..40), columns];
+            let from = Strided::nested(format, &lengths, &[0, 1], 0);
+            let to = Strided::nested(format, &lengths, &[0, 1], rng.usize(..2));
+            let (to, elements) = (to.guarded(rng.usize(..3) * 4, 40), from.random(&mut rng));
+            let (source, (handle, view)) =
+                (from.upload(client, &elements)?.1, to.upload(client, &[])?);
+            let mut plan = Plan::new(client, tile, 2)?.overlapping(overlap)?;
+            let (input, output) = (plan.elementwise_input(&source)?, plan.output(&view)?);
+            let (grid, held) = (plan.grid(lengths)?, plan.raked(vector)?);
+            let (count, size, addresses) =
+                (grid.cube_count(), plan.cube_dim(), plan.address_type());
+            copy::launch(client, count, size, addresses, input, output, grid, held);
+            (to.expect(client, handle, &elements))
+                .with_context(|| format!("{tile:?} by {overlap:?}"))?;
+            ensure!(
+                plan.output(&source).is_err(),
+                "overlapping tiles ran in place"
+            );
+        }
+    }
+    ensure!(Plan::new(client, [8, 32], 1)?.overlapping([0, 32]).is_err());
+    Ok(Outcome::Passed)
+}
+
+#[cube(launch, address_type = "dynamic")]
+fn sign(output: &mut View, grid: &Grid, #[comptime] held: Distribution) {
+    let origin = grid.origin();
+    let tile = wavetile::Tile::splat(held, f32::cast_from(origin.column() / 48));
+    output.window(held, &origin).store(&tile);
+}
+
+fn overlapping_tiles_part_at_whole_sectors(client: &Client) -> Result<Outcome> {
+    let lengths @ [rows, columns] = [16, 203];
+    let (handle, view) = Strided::nested(Format::F16, &lengths, &[0, 1], 0).upload(client, &[])?;
+    let mut plan = Plan::new(client, [8, 64], 1)?.overlapping([0, 16])?;
+    let (output, grid, held) = (plan.output(&view)?, plan.grid(lengths)?, plan.raked(8)?);
+    let (count, size, addresses) = (grid.cube_count(), plan.cube_dim(), plan.address_type());
+    sign::launch(client, count, size, addresses, output, grid, held);
+    // A sector of 16 elements goes to the tile in which it begins.
+    let owner = |n: usize| ((n / 16 * 16).saturating_sub(n / columns * columns) / 48) as f32;
+    let expected: Vec<_> = (0..rows * columns).map(owner).collect();
+    ensure!(reference::decode(&client.read_one(handle)?, Format::F16) == expected);
+    Ok(Outcome::Passed)
+}

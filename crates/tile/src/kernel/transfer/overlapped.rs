@@ -1,0 +1,70 @@
+//! Stores of tiles that overlap their neighbours, in which each element has one owner.
+//!
+//! A tile owns its first `step` rows and columns. But along a row that is off alignment, the
+//! boundary moves on to the next multiple of the overlap in memory, so no sector has two writers:
+//!
+//! ```text
+//! tile 0     |. 0 0 0 0 0 0 0 0 0 0 . |
+//! tile 1                     |. . . 1 1 1 1 1 1 1 1 . |
+//! sectors  |       |       |       |       |       |       |
+//! ```
+
+use pliron::value::Value;
+
+use super::Transfer;
+use crate::kernel::{
+    emitter::{Condition, Emitter},
+    index::Index,
+    origin::OriginExpand,
+};
+
+/// The bytes of a row that a tile owns.
+#[derive(Clone, Copy)]
+pub(super) struct Share {
+    /// They begin at a multiple of `unit` in memory, and there are `step` of them.
+    unit: usize,
+    step: usize,
+    /// The first tile owns what comes before that too.
+    pub is_first: Condition,
+}
+
+impl Share {
+    /// Whether it has the chunk that lies `start` bytes into a tile's row, which is at `row`.
+    /// A chunk that begins before the row has a start that wraps.
+    pub fn has(self, emitter: &Emitter<'_>, row: Index, start: Index) -> Condition {
+        let skipped = emitter.and(emitter.sub(0.into(), row), self.unit - 1);
+        let first = emitter.select_index(self.is_first, 0.into(), skipped);
+        let count = emitter.sub(skipped.plus(self.step), first);
+        emitter.less(emitter.sub(start, first), count)
+    }
+}
+
+impl Transfer {
+    /// Stores what the tile at `origin` owns.
+    pub fn store_owned(mut self, emitter: &Emitter<'_>, origin: &OriginExpand, tile: &[Value]) {
+        self.share = self.share_of_row(emitter, origin);
+        let shape = self.placement.distribution.shape();
+        for (axis, step) in origin.steps.into_iter().enumerate() {
+            let is_shared = self.share.is_some() && axis == self.axis.index();
+            if let Some(step) = step.filter(|&step| step < shape[axis] && !is_shared) {
+                let edge = self.edges[axis].map(|edge| emitter.min(edge, step.into()));
+                self.edges[axis] = edge.or(Some(step.into()));
+            }
+        }
+        self.store(emitter, tile);
+    }
+
+    /// There is one if the store realigns, and one wave holds each row of the tile.
+    fn share_of_row(&self, emitter: &Emitter<'_>, origin: &OriginExpand) -> Option<Share> {
+        let axis = self.axis.index();
+        let step = origin.steps[axis]? * self.size;
+        let length = self.placement.distribution.shape()[axis] * self.size;
+        let (unit, lanes) = (length.checked_sub(step)?, self.realigning_lanes()?.0.size);
+        let suits = unit.is_power_of_two() && unit >= self.widest && step.is_multiple_of(unit);
+        (suits && lanes * self.run_bytes() == length).then(|| Share {
+            unit,
+            step,
+            is_first: emitter.less(origin.corner()[axis], 1.into()),
+        })
+    }
+}
