@@ -63,7 +63,9 @@ def copy(name: str, size: int) -> Job:
     """The ceiling for a job: a device copy that reads and writes `size` bytes in all."""
 
     def prepare() -> Launch:
-        sources = random(torch.float32, size // 8)
+        # The driver copies a third more slowly unless the length is a multiple of about 32 KiB.
+        words = size // 8
+        sources = random(torch.float32, words - words % 8192 if words > 1 << 20 else words)
         targets = [torch.empty_like(source) for source in sources]
         return lambda number: targets[number].copy_(sources[number])
 
