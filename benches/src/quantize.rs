@@ -27,8 +27,11 @@ enum Kind {
     Dequantize,
     /// In both orientations.
     Both,
-    /// Under a supplied scale, with a transposed copy and amax.
+    /// With a transposed copy and amax, by a supplied inverse scale, as the Triton peer multiplies.
     Cast,
+    /// The same, but by an exact division, which no peer makes.
+    #[serde(rename = "Cast")]
+    DividingCast,
 }
 
 #[derive(Clone, Copy)]
@@ -57,13 +60,15 @@ pub fn run(bench: &Bench, seed: Option<u64>, cases: usize) -> Result<()> {
 }
 
 fn usual() -> Vec<Job> {
-    use Kind::{Both, Cast, Dequantize, Quantize};
+    use Kind::{Both, Cast, Dequantize, DividingCast, Quantize};
     let mut jobs = Vec::new();
     for kind in [Quantize, Dequantize] {
         jobs.extend(Block::NAMED.map(|block| Job::new(kind, block, ALIGNED)));
     }
     jobs.extend([Block::ROW_128, Block::MX].map(|block| Job::new(Both, block, ALIGNED)));
-    jobs.extend([ALIGNED, ODD].map(|shape| Job::new(Cast, Block::Tensor, shape)));
+    for kind in [Cast, DividingCast] {
+        jobs.extend([ALIGNED, ODD].map(|shape| Job::new(kind, Block::Tensor, shape)));
+    }
     for shape in [ODD, [1, 7168], [16, 7168], [64, 7168]] {
         jobs.extend([Block::Row, Block::ROW_128].map(|block| Job::new(Quantize, block, shape)));
     }
@@ -122,6 +127,7 @@ impl Job {
             Kind::Dequantize => format!("dequantise {block}"),
             Kind::Both => format!("quantise {block}, both orientations"),
             Kind::Cast => "cast, transposed copy and amax".to_owned(),
+            Kind::DividingCast => "divide, transposed copy and amax".to_owned(),
         };
         match self.padding {
             0 => format!("{work} {rows}x{columns}"),
@@ -134,7 +140,7 @@ impl Job {
         let scales: usize = self.block.scale_lengths(&self.shape).iter().product();
         let scaled = elements + scales * scheme.scale_format().bytes();
         match (self.kind, self.block) {
-            (Kind::Both | Kind::Cast, _) => 2 * elements + 2 * scaled,
+            (Kind::Both | Kind::Cast | Kind::DividingCast, _) => 2 * elements + 2 * scaled,
             // A computed scale for the whole tensor takes two reads.
             (Kind::Quantize, Block::Tensor) => 4 * elements + scaled,
             _ => 2 * elements + scaled,
@@ -186,19 +192,17 @@ impl Job {
             Kind::Quantize => quantize(client, &set.wide, first, set.scheme),
             Kind::Dequantize => dequantize(client, first, &set.wide, self.block),
             Kind::Both => quantize_both(client, &set.wide, first, second, set.scheme),
-            Kind::Cast => {
+            Kind::Cast | Kind::DividingCast => {
+                let supplied = match self.kind {
+                    Kind::Cast => Supplied::InverseScales(first.scales),
+                    _ => Supplied::Scales(first.scales),
+                };
                 let outputs = Outputs {
                     elements: Some(first.elements),
                     transposed: Some(second.elements),
                     amax: Some(Amax::Reset(second.scales)),
                 };
-                quantize_with(
-                    client,
-                    &set.wide,
-                    Supplied::Scales(first.scales),
-                    outputs,
-                    set.scheme,
-                )
+                quantize_with(client, &set.wide, supplied, outputs, set.scheme)
             }
         }?)
     }

@@ -5,7 +5,7 @@ mod conversion;
 mod device;
 mod gemm;
 mod instructions;
-pub mod quantization;
+mod quantization;
 mod random;
 pub mod reference;
 pub mod shuffle;

@@ -3,6 +3,8 @@
 
 use wavetile::{Error, TensorView, quant::Block};
 
+use super::tiling::is_small;
+
 /// Views that still pair up as they did: element with element, and block with scale.
 pub(super) struct Operands {
     pub source: TensorView,
@@ -56,6 +58,13 @@ impl Operands {
 
     /// Merges neighbouring axes wherever every view allows it and no block would straddle the join.
     fn merge(&mut self) {
+        // Few rows of some length gain less on the device than merging costs the host.
+        if self.source.descriptor().rank() == 2
+            && is_small(&self.source)
+            && matrix(&self.source)[1] >= 512
+        {
+            return;
+        }
         for axis in (0..self.source.descriptor().rank() - 1).rev() {
             let descriptor = self.source.descriptor();
             let inner = descriptor.length(axis + 1);

@@ -80,7 +80,7 @@ pub(super) fn one(
         return in_two_reads(client, &operands, scheme);
     }
     if runs_down(elements) {
-        return match Tiling::turning_blocks(&target, source.format(), None, *block) {
+        return match Tiling::turning_blocks(&target, source.format(), None, (elements, *block)) {
             Some(tiling) => turning(client, tiling, None, &operands, scheme),
             None => in_two_reads(client, &operands, scheme),
         };
@@ -118,9 +118,11 @@ pub(super) fn both(
         Operands::unmerged(source, &[output.elements], output.scales, block)
     });
     let plain = !runs_down(output.elements) && !runs_down(transposed.elements);
-    let tiling = Tiling::turning_blocks(&target, source.format(), Some(block), block.transposed());
+    let turned = turned.transposed()?;
+    let down = (&turned.destinations[0], turned.block);
+    let tiling = Tiling::turning_blocks(&target, source.format(), Some(block), down);
     if let Some(tiling) = tiling.filter(|_| plain && source.descriptor().elements() > 0) {
-        return turning(client, tiling, Some(&direct), &turned.transposed()?, scheme);
+        return turning(client, tiling, Some(&direct), &turned, scheme);
     }
     let outputs = [output, transposed].map(|it| [it.elements, it.scales]);
     check_apart(target, source, outputs.as_flattened())?;

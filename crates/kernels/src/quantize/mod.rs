@@ -65,7 +65,7 @@ pub struct Outputs<'a> {
 /// Computes the scales of `source`, and quantises it.
 ///
 /// It is one kernel and one read where a workgroup can hold a block, which includes rows of up to
-/// 112 KiB. A larger block, such as the whole tensor, is read twice and needs f32 scales.
+/// 128 KiB. A larger block, such as the whole tensor, is read twice and needs f32 scales.
 pub fn quantize(
     client: &Client,
     source: &TensorView,

@@ -106,9 +106,9 @@ pub(super) fn run(
         return run(client, &only(second), None, rescaling);
     }
 
-    let tiling = match turned.is_empty() {
-        true => Tiling::streaming(source, source.format().bytes().max(format.bytes())),
-        false => Tiling::turning(source.format(), format.bytes()),
+    let tiling = match turned.first() {
+        None => Tiling::streaming(source, format.bytes()),
+        Some(destination) => Tiling::turning(source.format(), destination, *block),
     };
     let mut plan = tiling.plan(target)?;
     let (input, scales) = (plan.input(source)?, plan.input(scales)?);

@@ -16,8 +16,11 @@ const SMALL: usize = 1 << 20;
 const LARGEST_TILE: usize = 128 * 128;
 /// The fp8 elements in the widest access.
 const CODES: usize = WIDEST_ACCESS;
-/// The most accesses in which a lane loads its share of a row.
-const MOST_LOADS: usize = 7;
+/// The bytes that memory writes as one. Two workgroups that share them are slow.
+const SECTOR: usize = 32;
+/// The elements that a lane usually holds, and the most bytes of a row that it may.
+const HELD: usize = 32;
+const MOST_HELD_BYTES: usize = 128;
 
 /// How a kernel's work is cut up. The source's finest axis is the columns.
 #[derive(Clone, Copy, Debug)]
@@ -28,6 +31,8 @@ pub(super) struct Tiling {
     run: usize,
     /// The block that each lane takes from LDS, for an output that runs down the columns.
     turned: [usize; 2],
+    /// The rows that a tile shares with the one below.
+    overlap: usize,
 }
 
 impl Tiling {
@@ -37,25 +42,31 @@ impl Tiling {
             threads,
             run,
             turned: [CODES, 4],
+            overlap: 0,
         }
     }
 
-    /// For a kernel that needs no whole block. Its elements are `size` bytes where they are widest.
+    /// For a kernel that needs no whole block, and stores elements of `size` bytes.
     pub fn streaming(source: &TensorView, size: usize) -> Self {
-        Self::flat(source, WIDEST_ACCESS / size, 4)
+        Self::flat(source, run_between(source.format().bytes(), size))
     }
 
-    fn flat(source: &TensorView, run: usize, repeats: usize) -> Self {
+    fn flat(source: &TensorView, run: usize) -> Self {
         let [rows, columns] = matrix(source);
-        let small = source.descriptor().elements() < SMALL;
-        let area = THREADS * run * if small { 1 } else { repeats };
-        let width = match columns {
-            _ if rows == 1 => area,
-            ..=32 => 32,
-            _ if columns * 8 >= columns.next_multiple_of(512) * 7 => 512,
-            _ => 128,
+        let (threads, held) = match rows {
+            _ if is_small(source) => (THREADS, run),
+            1 => (2 * THREADS, HELD / 2),
+            _ => (THREADS, HELD),
         };
-        Self::new([area / width, width], THREADS, run)
+        let width = match columns {
+            _ if rows == 1 => threads * held,
+            ..=32 => 32,
+            _ => {
+                let fills = |&width: &usize| columns * 5 >= columns.next_multiple_of(width) * 4;
+                [512, 256].into_iter().find(fills).unwrap_or(128)
+            }
+        };
+        Self::new([threads * held / width, width], threads, run)
     }
 
     /// One whose tile holds whole blocks, if a workgroup can.
@@ -65,40 +76,70 @@ impl Tiling {
             Block::Row => return Self::rows(target, source),
             Block::Tensor | Block::Column => return None,
         };
-        // A long run spreads the cost of a scale over more elements.
-        let flat = Self::flat(source, CODES, 2);
+        // A long run spreads the cost of realigning, which one long row seldom needs.
+        let run = CODES / if matrix(source)[0] == 1 { 2 } else { 1 };
+        let flat = Self::flat(source, run);
         let area = flat.tile[0] * flat.tile[1];
         let width = flat.tile[1].min((area / rows).max(128)).max(columns);
         let tile = [rows.max(area / width), width];
-        (tile[0].saturating_mul(width) <= LARGEST_TILE).then_some(Tiling { tile, ..flat })
+        let area = tile[0].saturating_mul(width);
+        (area <= LARGEST_TILE).then(|| Self::new(tile, flat.threads.max(area / HELD), run))
     }
 
-    /// The widths are 4, 5, 6 or 7 times a power of two, so that few kernels waste few lanes.
+    /// The widths are 5 to 8 times a power of two, so that few kernels waste few lanes.
     fn rows(target: &Target, source: &TensorView) -> Option<Self> {
-        let run = WIDEST_ACCESS / source.format().bytes();
-        let runs = matrix(source)[1].div_ceil(run).max(4);
-        let lanes = runs.div_ceil(MOST_LOADS).next_power_of_two();
-        let (lanes, loads) = match lanes {
-            ..=16 => (
-                runs.next_power_of_two().min(32),
-                runs.next_power_of_two().div_ceil(32),
-            ),
-            _ => (lanes, runs.div_ceil(lanes)),
-        };
-        let threads = lanes.max(128);
-        let tile = [threads / lanes * (4 / loads).max(1), lanes * loads * run];
-        (threads <= target.max_threads).then(|| Self::new(tile, threads, run))
+        let (runs, wave) = (matrix(source)[1].div_ceil(CODES).max(1), target.wave_size);
+        let most = MOST_HELD_BYTES / source.format().bytes() / CODES;
+        if (9..=32 * most).contains(&runs) && !matrix(source)[1].is_multiple_of(CODES) {
+            // A wave pays once for the ragged ends of all its rows, so it takes several.
+            let lanes = runs.div_ceil(most).next_power_of_two();
+            let run = runs.div_ceil(lanes) * CODES;
+            return Some(Self::new(
+                [THREADS / 2 / lanes, lanes * run],
+                THREADS / 2,
+                run,
+            ));
+        }
+        let power = runs.checked_next_power_of_two()?;
+        let runs = runs.next_multiple_of((power / 8).max(power.min(32)));
+        let lanes = wave.min(1 << runs.trailing_zeros());
+        let usual = if is_small(source) { 1 } else { HELD / CODES };
+        let (mut waves, mut loads) = (runs / lanes, 1);
+        while waves % 2 == 0 && (loads < usual || (loads < most && waves * wave > 2 * THREADS)) {
+            (waves, loads) = (waves / 2, loads * 2);
+        }
+        let stacked = (THREADS / 2 / (waves * wave)).max(1);
+        let tile = [wave / lanes * stacked * usual.div_ceil(loads), runs * CODES];
+        let threads = stacked * waves * wave;
+        (threads <= target.max_threads).then(|| Self::new(tile, threads, CODES))
     }
 
-    /// For a kernel that writes elements of `size` bytes down the columns.
-    pub fn turning(source: Format, size: usize) -> Self {
-        let (down, across) = (
-            WIDEST_ACCESS / size,
-            WIDEST_ACCESS / source.bytes().max(size),
-        );
-        Tiling {
+    /// For a kernel that writes `destination` down its columns, under scales for each `block`.
+    pub fn turning(source: Format, destination: &TensorView, block: Block) -> Self {
+        let size = destination.format().bytes();
+        let (down, run) = (WIDEST_ACCESS / size, run_between(source.bytes(), size));
+        let tiling = Tiling {
             turned: [down, 4 / size],
-            ..Self::new([(8 * down).max(64), 128], THREADS, across)
+            ..Self::new([(8 * down).max(64), 128], THREADS, run)
+        };
+        tiling.for_columns_of(destination, block.lengths()[0].unwrap_or(1))
+    }
+
+    /// Where the columns are off alignment, tiles overlap so that each sector has one writer. They
+    /// cannot if that would cut blocks of `block_rows`.
+    fn for_columns_of(self, destination: &TensorView, block_rows: usize) -> Self {
+        let (descriptor, size) = (destination.descriptor(), destination.format().bytes());
+        let pitch = descriptor.stride(descriptor.rank() - 1).unwrap_or(0) * size;
+        let [height, width] = self.tile;
+        match SECTOR / size {
+            _ if pitch.is_multiple_of(WIDEST_ACCESS) || matrix(destination)[0] <= height => self,
+            overlap if block_rows <= overlap => Tiling { overlap, ..self },
+            _ if size > 1 => self,
+            // Shorter runs leave fewer single bytes at the ends.
+            _ => Tiling {
+                turned: [CODES / 2, 4],
+                ..Self::new(self.tile, height * width / HELD, CODES / 2)
+            },
         }
     }
 
@@ -108,7 +149,7 @@ impl Tiling {
         target: &Target,
         source: Format,
         direct: Option<Block>,
-        turned: Block,
+        (destination, turned): (&TensorView, Block),
     ) -> Option<Self> {
         let lds_bytes = |[height, width]: [usize; 2]| {
             let before = direct.map_or(Some(0), |block| scratch([height, width], block))?;
@@ -119,7 +160,9 @@ impl Tiling {
         let tile = [[128, 128], [128, 64], [64, 128], [64, 64]]
             .into_iter()
             .find(fits)?;
-        Some(Self::new(tile, tile[0] * tile[1] / 64, CODES))
+        let rows = |block: Block| block.lengths()[0].unwrap_or(usize::MAX);
+        let tallest = rows(turned).max(direct.map_or(1, rows));
+        Some(Self::new(tile, tile[0] * tile[1] / 64, CODES).for_columns_of(destination, tallest))
     }
 
     pub fn plan(&self, target: Target) -> Result<Plan, Error> {
@@ -127,7 +170,7 @@ impl Tiling {
             .threads
             .min(target.max_threads)
             .div_ceil(target.wave_size);
-        Plan::for_target(target, self.tile, waves)
+        Plan::for_target(target, self.tile, waves)?.overlapping([self.overlap, 0])
     }
 
     pub fn along_rows(&self, plan: &Plan) -> Result<Distribution, Error> {
@@ -156,4 +199,14 @@ fn scratch([height, width]: [usize; 2], block: Block) -> Option<usize> {
         }
         _ => None,
     }
+}
+
+/// The run for elements of two sizes. Stores are whole and side by side; loads are whole too, up to
+/// two at a time.
+fn run_between(loaded: usize, stored: usize) -> usize {
+    (WIDEST_ACCESS / stored).min(2 * WIDEST_ACCESS / loaded)
+}
+
+pub(super) fn is_small(source: &TensorView) -> bool {
+    source.descriptor().elements() < SMALL
 }

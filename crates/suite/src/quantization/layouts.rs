@@ -99,6 +99,12 @@ fn for_draws(
             pick(rng, &[1, 5, 64, 131]),
             pick(rng, &[1, 7, 96, 128, 203, 256]),
         );
+        // Each block meets at least one height at which turning tiles overlap.
+        let rows = if seed < BLOCKS.len() as u64 {
+            227
+        } else {
+            rows
+        };
         let lengths = [2, pick(rng, &[1, 2]), rows, columns];
         let rank = pick(rng, &[1, 2, 2, 2, 3, 4]).max(least_rank);
         let draw = draw(client, rng, block, &lengths[4 - rank..])?;
@@ -233,7 +239,7 @@ fn supplied_scales_give_a_copy_its_transpose_and_the_amax(client: &Client) -> Re
 }
 
 fn rows_of_every_class_of_length_are_quantised(client: &Client) -> Result<Outcome> {
-    for columns in [33, 520, 896, 1536, 4099, 7168, 28672, 57345] {
+    for columns in [33, 130, 777, 896, 1536, 2047, 4099, 7168, 28672, 65537] {
         let rng = &mut Rng::with_seed(columns as u64);
         let Draw {
             lengths,

@@ -5,7 +5,7 @@ mod embedded;
 mod layouts;
 mod oracle;
 mod pitfalls;
-pub mod reference;
+mod reference;
 mod tensors;
 
 use anyhow::Result;

@@ -64,27 +64,38 @@ impl Block {
     /// assert_eq!(Block::Tensor.scale_lengths(&[576, 2048]), [1]);
     /// ```
     pub fn scale_lengths(self, lengths: &[usize]) -> Vec<usize> {
-        if self == Block::Tensor {
-            return vec![1];
-        }
-        let mut lengths = lengths.to_vec();
-        for (length, block) in lengths.iter_mut().rev().zip(self.lengths().iter().rev()) {
-            *length = block.map_or(1, |block| length.div_ceil(block.max(1)));
-        }
-        lengths
+        self.counts(lengths.len(), lengths.iter().copied())
+            .collect()
+    }
+
+    /// How many blocks lie along each of `rank` axes. Every call checks this, so it allocates
+    /// nothing.
+    fn counts(
+        self,
+        rank: usize,
+        lengths: impl Iterator<Item = usize>,
+    ) -> impl Iterator<Item = usize> {
+        let count = move |(axis, length): (usize, usize)| match (axis + 2).checked_sub(rank) {
+            Some(side) => self.lengths()[side].map_or(1, |block| length.div_ceil(block.max(1))),
+            None => length,
+        };
+        let is_whole = self == Block::Tensor;
+        let counts = lengths.enumerate().filter(move |_| !is_whole).map(count);
+        counts.chain(is_whole.then_some(1))
     }
 
     /// Checks that `scales` has one element for each block of `elements`.
     pub fn check_scales(self, elements: &TensorView, scales: &TensorView) -> Result<(), Error> {
         self.check()?;
-        let expected = self.scale_lengths(&elements.descriptor().lengths().collect::<Vec<_>>());
-        if scales.descriptor().lengths().eq(expected.iter().copied()) {
+        let elements = elements.descriptor();
+        let expected = || self.counts(elements.rank(), elements.lengths());
+        if scales.descriptor().lengths().eq(expected()) {
             return Ok(());
         }
         Err(Error::Lengths {
             what: "tensor of scales",
             found: scales.descriptor().lengths().collect(),
-            expected,
+            expected: expected().collect(),
         })
     }
 
