@@ -4,12 +4,10 @@ use std::fmt::Write;
 
 use anyhow::Result;
 use serde::Serialize;
-use wavetile::{Descriptor, Format, Overflow, TensorView};
+use wavetile::{Descriptor, Format, Overflow, SECTOR, TensorView};
 use wavetile_kernels::{Tiling, convert_tiled};
 
 use crate::timing::{Bench, OURS, Record};
-
-const SECTOR: usize = 32;
 
 /// One side of a conversion.
 #[derive(Clone)]
@@ -132,7 +130,7 @@ pub fn time(bench: &Bench, job: &str, sides: &[Side; 2], tune: bool) -> Result<(
     })?;
     if tune {
         let mut lines = format!("{job}\n");
-        for tiling in neighbours(Tiling::usual(&sources[0], &destinations[0])?) {
+        for tiling in neighbours(Tiling::usual(&bench.client, &sources[0], &destinations[0])?) {
             // A tiling whose blocks do not fill its tile is refused, and left out.
             if let Ok(microseconds) = bench.measure(|set| launch(set, Some(tiling))) {
                 writeln!(
@@ -161,7 +159,7 @@ fn neighbours(usual: Tiling) -> Vec<Tiling> {
         |it, scale| it.block[0] = scale(it.block[0]),
         |it, scale| it.block[1] = scale(it.block[1]),
         |it, scale| it.band = scale(scale(scale(scale(it.band)))),
-        |it, scale| it.band = scale(scale(it.band)),
+        |it, scale| it.overlap = if scale(2) < 2 { 0 } else { 2 * it.overlap },
         |it, scale| {
             it.tile = [
                 scale(it.tile[0]),

@@ -26,6 +26,17 @@ pub fn run(bench: &Bench) -> Result<()> {
     let source = TensorView::dense(&input, Format::Bf16, &[rows, columns])?;
     let plain = TensorView::dense(&output, Format::E4m3, &[rows, columns])?;
     let turned = TensorView::dense(&output, Format::E4m3, &[columns, rows])?.transpose()?;
+    // Nothing is aligned here, which makes the longest of the convert kernels.
+    let odd = |handle, lengths: [usize; 2]| TensorView::dense(handle, Format::E4m3, &lengths);
+    let (ragged, crossed) = (
+        odd(&input, [333, 341])?,
+        odd(&output, [341, 333])?.transpose()?,
+    );
+    let first = bench.seconds(1, || {
+        Ok(convert(client, &ragged, &crossed, Overflow::Saturate)?)
+    })?;
+    bench.confirm(&output)?;
+    record(bench, "first call: transpose e4m3 333x341", OURS, first)?;
     for (name, destination) in [("bf16 to e4m3", plain), ("transpose bf16 to e4m3", turned)] {
         let call = || Ok(convert(client, &source, &destination, Overflow::Saturate)?);
         let first = bench.seconds(1, call)?;

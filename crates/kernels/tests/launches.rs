@@ -55,3 +55,36 @@ fn addresses_are_64_bits_wide_only_where_a_span_needs_it() {
         assert_eq!((descriptor.span(), plan.address_type()), (span, expected));
     }
 }
+
+#[test]
+fn every_shape_gets_a_tiling_that_its_device_can_launch() {
+    const MOST: usize = 6 << 20;
+    let mut rng = fastrand::Rng::with_seed(9);
+    for arch in Arch::ALL {
+        let emulator = Emulator::new(arch).recording();
+        let client = emulator.client();
+        let buffers = [(); 2].map(|()| client.empty(4 * MOST + 16));
+        for _ in 0..400 {
+            // Short axes of every magnitude, and one that makes the tensor large.
+            let limits: Vec<usize> = (0..rng.usize(1..=3)).map(|_| 4 << rng.u32(0..6)).collect();
+            let mut lengths: Vec<_> = limits.iter().map(|&most| rng.usize(2..=most)).collect();
+            lengths.push(MOST / lengths.iter().product::<usize>() / rng.usize(1..=3));
+            let [source, destination] = buffers.each_ref().map(|buffer| {
+                let mut order: Vec<_> = (0..lengths.len()).collect();
+                rng.shuffle(&mut order);
+                let stored: Vec<_> = order.iter().map(|&axis| lengths[axis]).collect();
+                let mut back: Vec<_> = (0..order.len()).collect();
+                back.sort_by_key(|&place| order[place]);
+                let buffer = buffer.clone().offset_start(rng.u64(0..2) * rng.u64(0..16));
+                let view = TensorView::dense(&buffer, rng.choice(Format::ALL).unwrap(), &stored);
+                view.unwrap().permute(&back).unwrap()
+            });
+            let launched = convert(&client, &source, &destination, Overflow::Saturate);
+            assert!(
+                launched.is_ok(),
+                "{source} to {destination} on {arch}: {launched:?}"
+            );
+        }
+        assert_eq!(emulator.take_launches().len(), 400);
+    }
+}

@@ -11,6 +11,7 @@ pub mod distribution;
 mod epilogue;
 mod error;
 pub mod format;
+mod hash;
 pub mod isa;
 mod kernel;
 pub mod lds;
@@ -45,3 +46,6 @@ pub use tensor::TensorView;
 
 /// The bytes in the widest load or store that a lane can make.
 pub const WIDEST_ACCESS: usize = 16;
+
+/// The bytes that a cache reads or writes as one. A write of only part of them is slow.
+pub const SECTOR: usize = 32;

@@ -8,7 +8,7 @@ use cubecl::{
     std::tensor::TensorHandle,
 };
 
-use crate::{Axis, Descriptor, Error, Format};
+use crate::{Axis, Descriptor, Error, Extent, Format};
 
 /// A buffer, the format of its elements and where they lie. It never reaches past its buffer.
 #[derive(Clone, Debug)]
@@ -126,6 +126,20 @@ impl TensorView {
             found,
             expected: lengths.to_vec(),
         })
+    }
+
+    /// Whether it starts on a multiple of `bytes`, and every stride of more than one element is one.
+    pub fn is_aligned(&self, bytes: usize) -> bool {
+        let strided = self.descriptor.in_bytes(self.format).map(Extent::get);
+        let steps = strided
+            .parts()
+            .iter()
+            .filter(|part| part.length > 1)
+            .map(|part| part.stride);
+        let mut places = steps
+            .filter(|&stride| stride != self.format.bytes())
+            .chain([self.base() + strided.start]);
+        places.all(|place| place.is_multiple_of(bytes))
     }
 
     /// The byte of its allocation at which offset 0 lies.

@@ -55,7 +55,8 @@ pub fn convert_tiled(
         vector,
         block,
         band,
-    } = tiling.unwrap_or_else(|| Tiling::choose(&arranged));
+        overlap,
+    } = tiling.unwrap_or_else(|| Tiling::choose(&target, &arranged));
     let Arranged {
         source,
         mut destination,
@@ -63,6 +64,9 @@ pub fn convert_tiled(
     } = arranged;
 
     let mut plan = Plan::for_target(target, tile, threads.div_ceil(target.wave_size))?;
+    if form == Form::Crossed {
+        plan = plan.overlapping([overlap, 0])?;
+    }
     let (workgroup, [height, width]) = (plan.workgroup(), tile);
     let down_columns = |[rows, columns]: [usize; 2]| {
         Distribution::blocked(workgroup, [width, height], [columns, rows]).map(|it| it.transposed())

@@ -1,6 +1,7 @@
 //! Chooses the tile for a conversion, from a few classes of shape.
 
-use wavetile::{Axis, Error, TensorView, WIDEST_ACCESS};
+use cubecl::client::Client;
+use wavetile::{Axis, Error, SECTOR, Target, TensorView, WIDEST_ACCESS};
 
 use super::arrange::{Arranged, Form, SMALL};
 
@@ -17,22 +18,30 @@ pub struct Tiling {
     pub block: [usize; 2],
     /// In a transposition, the tiles that workgroups run down before they move across.
     pub band: usize,
+    /// In a transposition, the rows that a tile shares with the one below.
+    pub overlap: usize,
 }
 
 const THREADS: usize = 256;
-/// A transposition's tile covers this many bytes of a row of the source, and of the destination,
-/// where each end of a run may cost a sector that is only partly written.
-const RUNS: [usize; 2] = [128, 256];
+/// Where it can, a transposition's tile covers this many bytes of each row, on both sides.
+const RUN: usize = 256;
 /// Only a side that is shorter than this gets a tile to match.
 const FITTED: usize = 512;
 
 impl Tiling {
     /// The one that [`convert`](crate::convert) takes for these views.
-    pub fn usual(source: &TensorView, destination: &TensorView) -> Result<Tiling, Error> {
-        Ok(Self::choose(&Arranged::new(source, destination)?))
+    pub fn usual(
+        client: &Client,
+        source: &TensorView,
+        destination: &TensorView,
+    ) -> Result<Tiling, Error> {
+        Ok(Self::choose(
+            &Target::of(client)?,
+            &Arranged::new(source, destination)?,
+        ))
     }
 
-    pub(super) fn choose(arranged: &Arranged) -> Tiling {
+    pub(super) fn choose(target: &Target, arranged: &Arranged) -> Tiling {
         let views = [&arranged.source, &arranged.destination];
         let mut lengths = arranged.source.descriptor().lengths().rev();
         let [columns, rows] = [(); 2].map(|()| lengths.next().unwrap_or(1));
@@ -45,23 +54,19 @@ impl Tiling {
             Form::Alike if views.iter().all(|view| is_contiguous(view, Axis::Columns)) => {
                 // Stores are whole and side by side. Loads are whole too, up to two at a time.
                 let vector = (WIDEST_ACCESS / sizes[1]).min(2 * WIDEST_ACCESS / sizes[0]);
-                let repeats = (sizes[1] / sizes[0]).max(1);
+                let repeats = if vector * sizes[0] < 8 { 2 } else { 1 };
                 match rows == 1 || columns >= vector {
                     true => Self::alike([rows, columns], vector, repeats),
                     false => Self::alike([rows, columns], 1, 8),
                 }
             }
             Form::Alike => Self::alike([rows, columns], 1, 8),
-            Form::Crossed => Self::crossed(
-                [rows, columns],
-                sizes,
-                arranged.source.descriptor().elements(),
-            ),
+            Form::Crossed => Self::crossed(target, views, [rows, columns]),
             Form::Packed(along) => {
                 let width = columns.next_power_of_two();
                 let vector = match along {
                     _ if !is_contiguous(&arranged.source, along) => 1,
-                    Axis::Rows => 4,
+                    Axis::Rows => (8 / sizes[0]).min(4),
                     Axis::Columns => width.min(8).min(WIDEST_ACCESS / sizes[0]),
                 };
                 Self::plain([THREADS * 32 / sizes[1].min(2) / width, width], vector)
@@ -76,6 +81,7 @@ impl Tiling {
             vector,
             block: [1, 1],
             band: 1,
+            overlap: 0,
         }
     }
 
@@ -90,35 +96,69 @@ impl Tiling {
         Self::plain([THREADS * repeats / lanes, lanes * vector], vector)
     }
 
-    fn crossed(lengths: [usize; 2], sizes: [usize; 2], elements: usize) -> Tiling {
-        let [across, down] = sizes.map(|size| WIDEST_ACCESS / size);
-        let usual = [(RUNS[1] / sizes[1]).max(128), (RUNS[0] / sizes[0]).max(32)];
-        let [mut height, mut width] = [0, 1].map(|axis| match lengths[axis] {
-            length @ ..=32 if elements >= SMALL => length.next_power_of_two(),
-            length @ ..FITTED if elements >= 4 * SMALL => {
-                let mut halves = [1, 2].map(|part| usual[axis] / part).into_iter();
-                halves
-                    .find(|&tile| fills(length, tile))
-                    .unwrap_or((usual[axis] / 4).max(32))
+    fn crossed(target: &Target, views: [&TensorView; 2], [rows, columns]: [usize; 2]) -> Tiling {
+        let sizes = views.map(|view| view.format().bytes());
+        let aligned = views.map(|view| view.is_aligned(WIDEST_ACCESS));
+        let [across, mut down] = sizes.map(|size| WIDEST_ACCESS / size);
+        let narrower = sizes[0].min(sizes[1]);
+        // Realigning takes registers, so there a narrower tile keeps as many waves running.
+        let run = if aligned == [true; 2] { RUN } else { RUN / 2 };
+        let (mut height, mut width) = ((RUN / sizes[1]).max(128), run / sizes[0]);
+
+        let elements = views[0].descriptor().elements();
+        let is_fitted = |length| {
+            (length <= 32 && elements >= SMALL) || (length < FITTED && elements >= 4 * SMALL)
+        };
+        if is_fitted(columns) {
+            width = width.min(columns.next_power_of_two());
+            while width > 32 && !fills(columns, width) {
+                width /= 2;
             }
-            _ => usual[axis],
-        });
+        }
+        if is_fitted(rows) {
+            height = height.min(rows.next_power_of_two());
+            if height >= 256 && rows * 5 < rows.next_multiple_of(height) * 3 {
+                height /= 2;
+            }
+            // Enough lanes down a row to write its ragged ends at once.
+            if !aligned[1] && height * sizes[1] < RUN {
+                down = 4;
+            }
+        }
         // Each read of LDS is at least a word.
-        let word = 4 / sizes[0].min(sizes[1]);
+        let word = 4 / narrower;
         let per_thread = (down * word).max(16);
-        while height * width < THREADS / 2 * per_thread {
-            *if lengths[0] / height >= lengths[1] / width {
+        while height * width < THREADS * per_thread {
+            *if rows / height >= columns / width {
                 &mut height
             } else {
                 &mut width
             } *= 2;
         }
+        // Three workgroups share a CU, so that some load while others store.
+        while height * width * narrower > target.lds_limit / 3 {
+            *if width * sizes[0] >= height * sizes[1] {
+                &mut width
+            } else {
+                &mut height
+            } /= 2;
+        }
+        let vector = match (aligned[0], sizes) {
+            _ if width <= 4 => 1,
+            (true, _) => across,
+            // Pairs of f32 need no realigning, and two vectors side by side share a load.
+            (false, [4, _]) => 2,
+            (false, [_, 1]) => 2 * across,
+            (false, _) => across,
+        };
+        let overlaps = !aligned[1] && !is_fitted(rows) && height * sizes[1] >= RUN;
         Tiling {
             tile: [height, width],
             threads: (height * width / per_thread).min(2 * THREADS),
-            vector: if width <= 4 { 1 } else { across.min(width) },
+            vector: vector.min(width),
             block: [down.min(height), word.min(width)],
-            band: 16,
+            band: 256,
+            overlap: if overlaps { SECTOR / sizes[1] } else { 0 },
         }
     }
 }

@@ -124,6 +124,7 @@ fn more_than_65535_tile_rows_reach_the_last(client: &Client) -> Result<Outcome> 
         vector: 1,
         block: [1, 1],
         band: 1,
+        overlap: 0,
     };
     transposes(client, [2, 70_001], Some(tiling))?;
     Ok(Outcome::Passed)

@@ -49,11 +49,17 @@ impl Workgroup {
 /// Which wave, lane and register holds each element of a tile of rows and columns.
 ///
 /// A register holds one element here; narrow elements share machine registers.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Distribution {
     registers: Digits,
     lanes: Digits,
     waves: Digits,
+}
+
+impl std::hash::Hash for Distribution {
+    fn hash<H: std::hash::Hasher>(&self, state: &mut H) {
+        crate::hash::in_one_piece((self.registers, self.lanes, self.waves), state);
+    }
 }
 
 impl Distribution {

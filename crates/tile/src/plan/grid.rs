@@ -91,13 +91,28 @@ pub struct GridArg {
 }
 
 /// All of a grid that is in its kernel's JIT key.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct GridKey {
     stamp: StampKey,
     tile: [usize; 2],
     step: [usize; 2],
     divisors: Vec<DivisorKey>,
     is_banded: bool,
+}
+
+impl std::hash::Hash for GridKey {
+    fn hash<H: std::hash::Hasher>(&self, state: &mut H) {
+        crate::hash::in_one_piece(
+            (
+                self.stamp,
+                self.tile,
+                self.step,
+                &self.divisors,
+                self.is_banded,
+            ),
+            state,
+        );
+    }
 }
 
 impl GridArg {

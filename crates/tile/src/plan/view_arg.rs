@@ -7,7 +7,7 @@ use super::{
     class::{Class, classify},
 };
 use crate::{
-    Extent, Format, Lds, LdsLayout, Swizzle, TensorView, View, WIDEST_ACCESS,
+    Extent, Format, Lds, LdsLayout, SECTOR, Swizzle, TensorView, View, WIDEST_ACCESS,
     descriptor::{Part, Strided},
     kernel::{
         index::{Facts, Index},
@@ -41,8 +41,14 @@ enum Place {
 }
 
 /// All of a view that is in its kernel's JIT key.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ViewKey(StampKey, Shape, Vec<DivisorKey>);
+
+impl std::hash::Hash for ViewKey {
+    fn hash<H: std::hash::Hasher>(&self, state: &mut H) {
+        crate::hash::in_one_piece((self.0, &self.1, &self.2), state);
+    }
+}
 
 impl ViewArg {
     pub(super) fn global(
@@ -60,7 +66,7 @@ impl ViewArg {
             (tensor.base() + descriptor.span() * format.bytes()).next_multiple_of(WIDEST_ACCESS);
         let end = end.min(range.end as usize);
         let first = (tensor.base() + strided.start.get()).min(end);
-        let base = first - first % WIDEST_ACCESS;
+        let base = first - first % SECTOR;
         strided.start = Extent::Runtime(first - base);
         let mut buffer = tensor.buffer.clone();
         buffer.offset_start = Some(base as u64);

@@ -40,36 +40,48 @@ impl Transfer {
             .map(|run| run.offset)
             .reduce(|a, b| emitter.max(a, b));
         let furthest = furthest.expect("a lane has a register").plus(length);
-        let zeros = vec![emitter.word(0); width / WORD];
-        let last_chunk = emitter.choose(
+        let zero = emitter.word(0);
+        let per_run = (length + width) / WORD;
+        let starts: Vec<_> = self.runs.iter().map(|run| floor(run.offset)).collect();
+        let load = |emitter: &Emitter<'_>, address| self.memory.load(emitter, address, width);
+        let fetch = |emitter: &Emitter<'_>, chunk: &dyn Fn(&Emitter<'_>, Index) -> Vec<Value>| {
+            let run = |(run, start): (&Run, &Index)| {
+                let chunks = |emitter: &Emitter<'_>| {
+                    (0..=length)
+                        .step_by(width)
+                        .flat_map(|first| chunk(emitter, start.plus(first)))
+                        .collect()
+                };
+                emitter.choose(self.inside(emitter, run, 0), per_run, chunks, |_| {
+                    vec![zero; per_run]
+                })
+            };
+            self.runs.iter().zip(&starts).flat_map(run).collect()
+        };
+        // Every load is issued before any is used.
+        let fetched = emitter.choose(
             emitter.less(furthest, end),
-            zeros.len(),
-            |_| zeros.clone(),
-            |emitter| self.load_last_chunk(emitter, end, buffer_bytes),
+            self.runs.len() * per_run,
+            |emitter| fetch(emitter, &load),
+            |emitter| {
+                let last = self.load_last_chunk(emitter, end, buffer_bytes);
+                fetch(emitter, &|emitter, address| {
+                    let is_whole = emitter.less(address, end);
+                    emitter.choose(
+                        is_whole,
+                        last.len(),
+                        |it| load(it, address),
+                        |_| last.clone(),
+                    )
+                })
+            },
         );
 
-        // Every load is issued before any is used.
-        let fetch = |run: &Run| -> Vec<Value> {
-            let chunk = |first| {
-                let address = floor(run.offset).plus(first);
-                let wanted = emitter.both(self.inside(emitter, run, 0), emitter.less(address, end));
-                let load = |emitter: &Emitter<'_>| self.memory.load(emitter, address, width);
-                emitter.choose(wanted, zeros.len(), load, |_| last_chunk.clone())
-            };
-            (0..=length).step_by(width).flat_map(chunk).collect()
-        };
-        let fetched: Vec<_> = self.runs.iter().map(fetch).collect();
-
         let mut bytes = Vec::new();
-        for (run, chunks) in self.runs.iter().zip(fetched) {
+        for (run, chunks) in self.runs.iter().zip(fetched.chunks(per_run)) {
             let skip = emitter.and(run.offset, width - 1);
-            let shifted = words::skip_bytes(emitter, &chunks, skip, width, length / WORD);
-            let masked = emitter.choose(
-                self.inside(emitter, run, length - 1),
-                shifted.len(),
-                |_| shifted.clone(),
-                |emitter| self.zero_outside(emitter, run, &shifted),
-            );
+            let shifted = words::skip_bytes(emitter, chunks, skip, width, length / WORD);
+            let masked = self.zero_beyond_edge(emitter, run, shifted);
             bytes.extend((0..length).map(|number| words::byte(&masked, number)));
         }
         bytes
@@ -91,25 +103,31 @@ impl Transfer {
         words::pack(emitter.scope, &bytes)
     }
 
-    fn zero_outside(&self, emitter: &Emitter<'_>, run: &Run, words: &[Value]) -> Vec<Value> {
-        let zero = emitter.word(0);
-        if self.inside(emitter, run, 0) == self.inside(emitter, run, self.run_bytes() - 1) {
-            return vec![zero; words.len()];
-        }
-        let (position, along) = (self.placement.position(run.registers[0]), self.axis.index());
-        let edge = self.edges[along].expect("only an edge cuts a run");
-        let left = emitter.min(
-            emitter.saturating_sub(edge, position[along]),
-            run.registers.len().into(),
-        );
-        let bits = emitter.as_word(emitter.mul(left, (8 * self.size).into()));
-        let present = self.inside(emitter, run, 0);
-        let masked = |(number, &word): (usize, &Value)| {
-            let kept =
-                keep_low_bits::expand(emitter.scope, word.into(), bits.into(), 32 * number as u32);
-            emitter.select(present, kept.value(emitter.scope), zero)
+    /// A run that lies wholly outside is zero already; this clears the end of one that is cut.
+    fn zero_beyond_edge(&self, emitter: &Emitter<'_>, run: &Run, words: Vec<Value>) -> Vec<Value> {
+        let (along, elements) = (self.axis.index(), run.registers.len());
+        let position = self.placement.position(run.registers[0])[along];
+        let [any, whole] =
+            [0, elements - 1].map(|it| before(emitter, position.plus(it), self.edges[along]));
+        let Some(edge) = self.edges[along].filter(|_| any != whole) else {
+            return words;
         };
-        words.iter().enumerate().map(masked).collect()
+        let cut = |emitter: &Emitter<'_>| {
+            let left = emitter.saturating_sub(edge, position);
+            let (scope, bits) = (
+                emitter.scope,
+                emitter.as_word(emitter.mul(left, (8 * self.size).into())),
+            );
+            let kept = |(&word, first): (&Value, u32)| {
+                keep_low_bits::expand(scope, word.into(), bits.into(), first).value(scope)
+            };
+            words
+                .iter()
+                .zip((0..).step_by(8 * WORD))
+                .map(kept)
+                .collect()
+        };
+        emitter.choose(whole, words.len(), |_| words.clone(), cut)
     }
 
     /// The lane digit that counts runs lying end to end, if enough do.
