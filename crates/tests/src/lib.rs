@@ -25,3 +25,6 @@ mod quantisation {}
 
 #[doc = include_str!("../../../docs/testing.md")]
 mod testing {}
+
+#[doc = include_str!("../../../README.md")]
+mod readme {}
