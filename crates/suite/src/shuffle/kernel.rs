@@ -56,8 +56,9 @@ fn next_window(
 ) -> Window {
     let stage = comptime!(pass % passes.stages);
     if comptime!(stage == 0) {
-        // Without the shift, a compiler would see that the low bits repeat.
-        *position = (*position >> 1) + zero;
+        // With a sum alone, a compiler would see that the low bits repeat. A multiply-add also
+        // stays off the units that swizzle.
+        *position = *position * zero + zero;
     }
     let start = (*position & passes.moved_start) + comptime!(stage * passes.stage_bytes);
     let origin = Origin::at(

@@ -81,7 +81,9 @@ impl Memory {
             .terms()
             .into_iter()
             .fold(varying, |moved, (mask, shift)| {
-                emitter.xor(moved, emitter.shift(emitter.and(varying, mask), shift))
+                // The AND comes after the shift, where it makes one instruction with the XOR.
+                let shifted = emitter.shift(varying, shift);
+                emitter.xor(moved, emitter.and(shifted, mask.rotate_left(shift as u32)))
             });
         emitter.add(start, emitter.xor(moved, swizzle.apply(constant).into()))
     }
