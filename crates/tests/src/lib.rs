@@ -11,6 +11,9 @@ mod formats {}
 #[doc = include_str!("../../../docs/gemm.md")]
 mod gemm {}
 
+#[doc = include_str!("../../../docs/lds.md")]
+mod lds {}
+
 #[doc = include_str!("../../../docs/tutorial.md")]
 mod tutorial {}
 
