@@ -1,5 +1,7 @@
 //! The bank model, against the LDS addresses that the emulator records as windows run.
 
+use std::collections::BTreeSet;
+
 use anyhow::Result;
 use cubecl::prelude::*;
 use proptest::{prelude::*, test_runner::RngSeed};
@@ -137,9 +139,26 @@ fn the_microbenchmarks_have_cks_names_and_its_gfx950_padding() -> Result<()> {
     Ok(())
 }
 
-/// In a plain layout these loads would be 8-way or worse.
+/// The ways that no layout can avoid. While 16-byte vectors stay whole, each word keeps its place
+/// in one, and so can reach only a quarter of the banks.
+fn least_ways(arch: Arch, direction: Direction, (width, addresses): &Instruction) -> usize {
+    let rule = Banks::of(arch).rule(direction, *width);
+    let ways = |group: Vec<usize>| {
+        let active = group.into_iter().filter_map(|lane| addresses[lane]);
+        let words: BTreeSet<_> = active.map(|address| address / 4).collect();
+        let in_place = |place| words.iter().filter(|&word| word % 4 == place).count();
+        let most = (0..4).map(in_place).max().unwrap();
+        most.div_ceil(rule.banks / 4)
+    };
+    rule.groups(addresses.len())
+        .into_iter()
+        .map(ways)
+        .max()
+        .unwrap()
+}
+
 #[test]
-fn the_transposing_kernel_gets_a_solved_layout() -> Result<()> {
+fn the_transposing_kernel_meets_no_conflict_that_a_layout_could_avoid() -> Result<()> {
     for arch in [Arch::Gfx942, Arch::Gfx950, Arch::Gfx1100, Arch::Sm90] {
         let emulator = Emulator::new(arch).tracing_lds();
         let client = emulator.client();
@@ -148,14 +167,17 @@ fn the_transposing_kernel_gets_a_solved_layout() -> Result<()> {
             let source = TensorView::dense(&matrix(), format, &[256, 256])?.transpose()?;
             let destination = TensorView::dense(&matrix(), format, &[256, 256])?;
             wavetile_kernels::convert(&client, &source, &destination, Overflow::Saturate)?;
-            let [stores, loads] = recorded(&emulator);
-            let found = [
-                conflicts(arch, Direction::Store, &stores),
-                conflicts(arch, Direction::Load, &loads),
-            ];
-            let ways = found.map(|[ways, _]| ways);
-            // Lanes that read the same word of 16 whole vectors cannot have 16 banks.
-            assert!(matches!(ways, [1, 1 | 2]), "{arch} {format}: {ways:?}");
+            for (found, direction) in recorded(&emulator)
+                .iter()
+                .zip([Direction::Store, Direction::Load])
+            {
+                let least = found
+                    .iter()
+                    .map(|one| least_ways(arch, direction, one))
+                    .max();
+                let [ways, _] = conflicts(arch, direction, found);
+                assert_eq!(Some(ways), least, "{arch} {format} {direction}");
+            }
         }
     }
     Ok(())
