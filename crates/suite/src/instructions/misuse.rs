@@ -21,6 +21,7 @@ enum Step {
 
 /// Starts a copy, takes `steps`, and reads what thread `ABSOLUTE_POS ^ partner` copied.
 #[cube(launch)]
+#[allow(clippy::needless_range_loop, reason = "`#[unroll]` needs a range")]
 fn copy(
     input: &[Chunk],
     output: &mut [u32],
@@ -41,7 +42,7 @@ fn copy(
 }
 
 /// Whether the copied words arrived, or the checker's first fault.
-fn arrives(steps: &[Step], partner: usize) -> Result<bool, Fault> {
+fn arrives(steps: &[Step], partner: usize) -> Result<bool, Box<Fault>> {
     let emulator = Emulator::new(Arch::Sm90);
     let (client, input) = (emulator.client(), random_words(4 * THREADS));
     let found = results::<u32>(&client, THREADS, |output| {
@@ -57,7 +58,7 @@ fn arrives(steps: &[Step], partner: usize) -> Result<bool, Fault> {
             partner,
         );
     });
-    let found = found.map_err(|_| emulator.take_reports()[0].faults[0].clone())?;
+    let found = found.map_err(|_| Box::new(emulator.take_reports()[0].faults[0].clone()))?;
     Ok((0..THREADS).all(|thread| found[thread] == input[4 * (thread ^ partner)]))
 }
 
@@ -67,9 +68,9 @@ fn a_copy_arrives_only_when_its_group_is_awaited() {
     assert_eq!(arrives(&[Commit, Await(0)], 0), Ok(true));
     assert_eq!(arrives(&[Commit, Commit, Await(1)], 0), Ok(true));
     for early in [&[Commit][..], &[Await(0)], &[Commit, Await(1)]] {
-        let fault = arrives(early, 0);
+        let fault = arrives(early, 0).unwrap_err();
         assert!(
-            matches!(fault, Err(Fault::UnwrittenLds { .. })),
+            matches!(*fault, Fault::UnwrittenLds { .. }),
             "{early:?}: {fault:?}"
         );
     }
@@ -79,8 +80,8 @@ fn a_copy_arrives_only_when_its_group_is_awaited() {
 fn another_wave_needs_a_barrier_after_the_wait() {
     use Step::{Await, Barrier, Commit};
     assert_eq!(arrives(&[Commit, Await(0), Barrier], 32), Ok(true));
-    let fault = arrives(&[Commit, Barrier, Await(0)], 32);
-    assert!(matches!(fault, Err(Fault::LdsRace { .. })), "{fault:?}");
+    let fault = arrives(&[Commit, Barrier, Await(0)], 32).unwrap_err();
+    assert!(matches!(*fault, Fault::LdsRace { .. }), "{fault:?}");
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -23,6 +23,7 @@ pub fn launch(client: &Client) -> Result<(), wavetile::Error> {
 }
 
 #[cube(launch)]
+#[allow(clippy::needless_range_loop, reason = "`#[unroll]` needs a range")]
 fn every_instruction(
     input: &[Chunk],
     output: &mut [Chunk],
