@@ -15,6 +15,7 @@ pub(super) fn cases() -> Vec<Case> {
         case!(reductions_skip_masked_elements_also_after_a_map),
         case!(reductions_keep_nan),
         case!(a_running_sum_skips_a_ragged_last_step_and_broadcasts),
+        case!(a_running_reduction_steps_to_the_edge_and_keeps_nan),
         case!(masked_elements_load_as_zero),
         case!(quick sixteen_waves_write_each_output_once),
     ]
@@ -125,15 +126,19 @@ fn check_reduction(
     for (at, &value) in values.iter().enumerate() {
         members[at / lengths[1] / block[0] * result[1] + at % lengths[1] / block[1]].push(value);
     }
-    let reduce = |values: &Vec<f32>| match reduction {
+    let expected: Vec<_> = members.iter().map(|it| reduced(it, reduction)).collect();
+    expect(&found, &expected)
+        .with_context(|| format!("{reduction:?} of {block:?} blocks, spread as {spread:?}"))
+}
+
+fn reduced(values: &[f32], reduction: Reduction) -> f32 {
+    match reduction {
         _ if values.iter().any(|value| value.is_nan()) => f32::NAN,
         Reduction::Sum => values.iter().sum(),
         Reduction::Max => values.iter().copied().fold(f32::MIN, f32::max),
         Reduction::Min => values.iter().copied().fold(f32::MAX, f32::min),
         Reduction::AbsMax => values.iter().map(|value| value.abs()).fold(0.0, f32::max),
-    };
-    expect(&found, &members.iter().map(reduce).collect::<Vec<_>>())
-        .with_context(|| format!("{reduction:?} of {block:?} blocks, spread as {spread:?}"))
+    }
 }
 
 const REDUCTIONS: [Reduction; 4] = [
@@ -253,6 +258,61 @@ fn a_running_sum_skips_a_ragged_last_step_and_broadcasts(client: &Client) -> Res
                 .flat_map(centred)
                 .collect::<Vec<_>>(),
         )?;
+    }
+    Ok(Outcome::Passed)
+}
+
+/// Reduces each row from column `start` on, and adds the number of steps that it took.
+#[cube(launch)]
+fn reduce_rest(
+    input: &View,
+    output: &mut View,
+    grid: &Grid,
+    start: usize,
+    #[comptime] held: Distribution,
+    #[comptime] reduction: Reduction,
+) {
+    let origin = grid.origin();
+    let mut window = input.window(held, &origin).moved(0, start);
+    let mut running = Tile::splat(held, 0.0);
+    let steps = window.steps(Axis::Columns);
+    for _ in 0..steps {
+        running.accumulate_by(&window.load(), reduction);
+        window.step(0, 1);
+    }
+    let result = running
+        .reduce(Axis::Columns, reduction)
+        .map(|x| x + steps as f32);
+    output.window(result.distribution(), &origin).store(&result);
+}
+
+fn a_running_reduction_steps_to_the_edge_and_keeps_nan(client: &Client) -> Result<Outcome> {
+    let lengths = [9, 301];
+    let mut values = integers(lengths);
+    // In the first step of one row and the last of another; a third has a negative peak.
+    (values[50], values[301 + 300], values[2 * 301 + 60]) = (f32::NAN, f32::NAN, -99.0);
+    for reduction in REDUCTIONS {
+        for (start, steps) in [(0, 4.0), (13, 3.0), (300, 1.0), (301, 0.0), (999, 0.0)] {
+            let found = run(
+                client,
+                ([8, 96], [1, 4], 2),
+                (&values, lengths),
+                [[9, 1]; 2],
+                |plan, [input, output], grid, held| {
+                    let (count, size) = (grid.cube_count(), plan.cube_dim());
+                    reduce_rest::launch(
+                        client, count, size, input, output, grid, start, held, reduction,
+                    );
+                },
+            )?;
+            // The kernel starts from zero.
+            let rest = |row: &[f32]| [&[0.0], &row[start.min(301)..]].concat();
+            let rows = values
+                .chunks(301)
+                .map(|row| reduced(&rest(row), reduction) + steps);
+            expect(&found, &rows.collect::<Vec<_>>())
+                .with_context(|| format!("{reduction:?} from column {start}"))?;
+        }
     }
     Ok(Outcome::Passed)
 }

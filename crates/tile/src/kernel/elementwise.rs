@@ -33,7 +33,8 @@ impl Tile {
     }
 
     /// Replaces each element by `function` of it and its partner in `other`, except where the
-    /// partner is beyond the edges of `other`. It is the running sum or maximum of a loop.
+    /// partner is beyond the edges of `other`. It is the running sum of a loop; for a maximum that
+    /// keeps NaN, see [`Tile::accumulate_by`].
     pub fn accumulate(&mut self, other: &Tile, function: impl Fn(f32, f32) -> f32) {
         unexpanded!()
     }

@@ -77,6 +77,17 @@ impl Tile {
     ) -> Tile {
         intrinsic!(|scope| self.reduce(scope, [rows, columns], reduction))
     }
+
+    /// [`accumulate`](Self::accumulate) with the arithmetic of `reduction`. It keeps NaN, which
+    /// `f32::max` and `f32::min` drop.
+    pub fn accumulate_by(&mut self, other: &Tile, #[comptime] reduction: Reduction) {
+        intrinsic!(|scope| {
+            self.__expand_accumulate_method(scope, other, |scope, kept, partner| {
+                let pair = [kept, partner].map(|value| u32::__expand_reinterpret(scope, value));
+                f32::__expand_reinterpret(scope, fold_values(scope, &pair, reduction))
+            })
+        })
+    }
 }
 
 type Word = NativeExpand<u32>;
@@ -180,10 +191,7 @@ impl TileExpand {
         let values = widen(&self.words, shares.len());
         let groups = grouped(shares.into_iter().zip(values)).into_iter();
         groups
-            .map(|(share, values)| match reduction {
-                Reduction::AbsMax => (share, max_magnitude(scope, &values)),
-                _ => (share, fold(scope, &values, reduction)),
-            })
+            .map(|(share, values)| (share, fold_values(scope, &values, reduction)))
             .collect()
     }
 }
@@ -198,6 +206,14 @@ fn grouped<K: PartialEq, V>(items: impl Iterator<Item = (K, V)>) -> Vec<(K, Vec<
         }
     }
     groups
+}
+
+/// As [`fold`], for values that may still have a sign.
+fn fold_values(scope: &Scope, words: &[Word], reduction: Reduction) -> Word {
+    match reduction {
+        Reduction::AbsMax => max_magnitude(scope, words),
+        _ => fold(scope, words, reduction),
+    }
 }
 
 /// Pairwise, which rounds less and waits less than a chain.

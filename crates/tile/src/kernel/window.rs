@@ -11,7 +11,7 @@ use super::{
     transfer::Transfer,
     view::ViewExpand,
 };
-use crate::{Distribution, Format, Overflow};
+use crate::{Axis, Distribution, Format, Overflow};
 
 kernel_type! {
     /// A tile-shaped part of a [`View`](crate::View), spread over the workgroup by a
@@ -79,6 +79,18 @@ impl Window {
                     emitter.value(emitter.add(cell.read(scope), distance)),
                 );
             }
+        })
+    }
+
+    /// How many tiles cover the view along `axis` from here on, this one and a ragged last one
+    /// included. It is the length of a loop that [steps](Self::step) to the edge.
+    pub fn steps(&self, #[comptime] axis: Axis) -> usize {
+        intrinsic!(|scope| {
+            let (emitter, tile) = (Emitter::new(scope), self.distribution.shape()[axis.index()]);
+            let length = Index::of(scope, self.view.__expand_length_method(scope, axis));
+            let start = self.origin.corner()[axis.index()].read(scope);
+            let left = emitter.saturating_sub(length, start);
+            emitter.expand(emitter.div(left.plus(tile - 1), tile))
         })
     }
 
