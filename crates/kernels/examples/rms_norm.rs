@@ -1,0 +1,96 @@
+//! RMSNorm of bf16 rows of any length, to e4m3 with a scale for each row.
+//!
+//! Run it with `cargo run -p wavetile-kernels --example rms_norm`.
+
+mod scaled;
+
+use cubecl::prelude::*;
+use wavetile::{
+    Axis, Distribution, Format, Grid, Plan, Reduction, Tile, View,
+    quant::{Block, Recipe, Scales, Scheme},
+};
+
+use scaled::{Output, Result, random};
+
+const EPSILON: f32 = 1e-5;
+
+/// Reads each row twice: for its scale, and then for its codes.
+#[cube(launch, address_type = "dynamic")]
+fn rms_norm(
+    input: &View,
+    weights: &View,
+    codes: &mut View,
+    scales: &mut View,
+    grid: &Grid,
+    epsilon: f32,
+    #[comptime] held: Distribution,
+    #[comptime] scheme: Scheme,
+) {
+    let origin = grid.origin();
+    let mut source = input.window(held, &origin);
+    let mut weight = weights.block_window(held, &origin, Block::Column);
+    let mut squares = Tile::splat(held, 0.0);
+    let mut peaks = Tile::splat(held, 0.0);
+    for _ in 0..source.steps(Axis::Columns) {
+        let tile = source.load();
+        squares.accumulate(&tile, |sum, x| sum + x * x);
+        peaks.accumulate_by(&tile.zip(&weight.load(), |x, w| x * w), Reduction::AbsMax);
+        source.step(0, 1);
+        weight.step(0, 1);
+    }
+
+    let length = input.length(Axis::Columns) as f32;
+    let sums = squares.reduce(Axis::Columns, Reduction::Sum);
+    let factors = sums.map(|sum| 1.0 / (sum / length + epsilon).sqrt());
+    // A row has one factor, so its greatest element before that is its greatest after.
+    let amax = peaks.amax(Block::Row).zip(&factors, |peak, f| peak * f);
+    let row_scales = Scales::from_amax(&amax, scheme);
+    row_scales.store(scales, &origin);
+
+    let mut source = input.window(held, &origin);
+    let mut weight = weights.block_window(held, &origin, Block::Column);
+    let mut target = codes.window(held, &origin);
+    for _ in 0..source.steps(Axis::Columns) {
+        let weighted = source.load().zip(&weight.load(), |x, w| x * w);
+        let normalised = weighted.zip(&factors, |y, f| y * f);
+        target.store(&normalised.quantize_with(&row_scales, scheme));
+        source.step(0, 1);
+        weight.step(0, 1);
+        target.step(0, 1);
+    }
+}
+
+fn run(client: &Client, [m, n]: [usize; 2]) -> Result<()> {
+    let scheme = Scheme::new(Format::E4m3, Block::Row, Recipe::DEFAULT)?;
+    let (input, x) = random(client, &[m, n], 1)?;
+    let (weights, w) = random(client, &[n], 2)?;
+    let output = Output::new(client, [m, n], scheme)?;
+
+    let mut plan = Plan::new(client, [2, 1024], 4)?;
+    let (input, weights) = (plan.input(&input)?, plan.input(&weights)?);
+    // `Plan::quantized_output` would refuse a row that is longer than the tile.
+    scheme.check(&output.codes, &output.scales)?;
+    let (codes, scales) = (plan.output(&output.codes)?, plan.output(&output.scales)?);
+    let (grid, held) = (plan.grid([m, 1])?, plan.raked(8)?); // one column of tiles
+    let (count, size, addresses) = (grid.cube_count(), plan.cube_dim(), plan.address_type());
+    rms_norm::launch(
+        client, count, size, addresses, input, weights, codes, scales, grid, EPSILON, held, scheme,
+    );
+
+    let mut expected = Vec::new();
+    for row in x.chunks(n) {
+        let mean = row.iter().map(|x| x * x).sum::<f64>() / n as f64;
+        let rms = (mean + f64::from(EPSILON)).sqrt();
+        expected.extend(row.iter().zip(&w).map(|(x, w)| x / rms * w));
+    }
+    output.check(client, &expected)
+}
+
+fn main() {
+    wavetile_emu::on_both_wave_sizes(|client| {
+        for lengths in [[4, 4096], [5, 2501], [3, 127], [1, 1]] {
+            run(client, lengths).unwrap();
+            println!("  {lengths:?} matches the host");
+        }
+    });
+}
