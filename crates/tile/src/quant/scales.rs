@@ -43,6 +43,8 @@ impl IntoMut for InverseScalesExpand {
 impl View {
     /// In a view with one element for each `block` of some tensor, the window that goes with that
     /// tensor's window of `distribution` at `origin`. The origin is a whole number of tiles.
+    ///
+    /// With [`Block::Column`] it reads a vector of weights or biases that all rows share.
     pub fn block_window(
         &self,
         #[comptime] distribution: Distribution,

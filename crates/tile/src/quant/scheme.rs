@@ -137,7 +137,8 @@ impl Plan {
         if !whole || (block == Block::Tensor && lengths.any(|batch| batch > 1)) {
             return refuse(format!(
                 "a tile of {tile:?} does not hold whole blocks (`{block}`) of {elements}; use a \
-                 tile that does, or find amax first and use `Tile::quantize_with`"
+                 tile that does, or bind both views with `Plan::output`, find amax first and use \
+                 `Tile::quantize_with`"
             ));
         }
         Ok([self.output(elements)?, self.output(scales)?])
