@@ -11,9 +11,9 @@ pub struct Thread {
     /// Its workgroup's position in the grid.
     pub workgroup: [u32; 3],
     /// Its wave within the workgroup.
-    pub wave: usize,
+    pub wave: u32,
     /// Its lane within the wave.
-    pub lane: usize,
+    pub lane: u32,
 }
 
 /// A piece of memory that a kernel can address. CubeCL gives names only to the kernels that are

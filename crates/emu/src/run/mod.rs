@@ -133,8 +133,8 @@ impl Grid<'_> {
     fn thread(&self, workgroup: u64, thread: usize) -> Thread {
         Thread {
             workgroup: self.position(workgroup),
-            wave: thread / self.settings.wave_size,
-            lane: thread % self.settings.wave_size,
+            wave: (thread / self.settings.wave_size) as u32,
+            lane: (thread % self.settings.wave_size) as u32,
         }
     }
 }

@@ -143,7 +143,7 @@ fn a_wide_access_to_a_buffer_that_starts_off_its_width_is_misaligned() {
 #[cube(launch)]
 fn store_to_either(even: &mut [u32], odd: &mut [u32]) {
     let at = UNIT_POS as usize / 2;
-    if UNIT_POS % 2 == 0 {
+    if UNIT_POS & 1 == 0 {
         even[at] = 0;
     } else {
         odd[at] = 1;

@@ -262,7 +262,7 @@ fn a_recorded_launch_is_kept_and_not_run() {
 #[cube(launch)]
 fn store_even_lanes(out: &mut [u32]) {
     let mut lds = Shared::<[u32]>::new_slice(48usize);
-    if UNIT_POS % 2 == 0 {
+    if UNIT_POS & 1 == 0 {
         lds[UNIT_POS as usize] = out[0];
     }
 }

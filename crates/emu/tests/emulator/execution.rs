@@ -187,7 +187,7 @@ fn load_either(first: bool, a: &u32, b: &u32) -> u32 {
 #[cube(launch)]
 fn interleave(even: &[u32], odd: &[u32], out: &mut [u32]) {
     let at = UNIT_POS as usize / 2;
-    out[UNIT_POS as usize] = load_either(UNIT_POS % 2 == 0, &even[at], &odd[at]);
+    out[UNIT_POS as usize] = load_either(UNIT_POS & 1 == 0, &even[at], &odd[at]);
 }
 
 #[test]

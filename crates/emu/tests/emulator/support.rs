@@ -68,7 +68,7 @@ pub fn buffer(index: usize) -> Memory {
 
 /// A thread of the first workgroup.
 pub fn thread(wave: usize, lane: usize) -> Thread {
-    let workgroup = [0; 3];
+    let (workgroup, wave, lane) = ([0; 3], wave as u32, lane as u32);
     Thread {
         workgroup,
         wave,

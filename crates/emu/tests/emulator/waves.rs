@@ -24,7 +24,7 @@ fn product(values: &[u32]) -> u32 {
 
 fn votes(wave: &[u32], first: usize) -> u32 {
     let lanes = wave.iter().skip(first).take(32).enumerate();
-    lanes.map(|(lane, x)| u32::from(x % 3 == 0) << lane).sum()
+    lanes.map(|(lane, x)| u32::from(x % 3 == 1) << lane).sum()
 }
 
 #[cube(launch)]
@@ -43,8 +43,8 @@ fn each_operation(input: &[u32], out: &mut [u32]) {
     results.push(plane_exclusive_prod(x));
     results.push(u32::cast_from(plane_any(x == 1)));
     results.push(u32::cast_from(plane_all(x != 1)));
-    results.push(plane_ballot(x % 3 == 0).extract(0usize));
-    results.push(plane_ballot(x % 3 == 0).extract(1usize));
+    results.push(plane_ballot(x % 3 == 1).extract(0usize));
+    results.push(plane_ballot(x % 3 == 1).extract(1usize));
     results.push(u32::cast_from(plane_elect()));
     results.push(plane_broadcast(x, 31u32));
     results.push(plane_shuffle(x, x % PLANE_DIM));
