@@ -13,6 +13,7 @@
 //!     data[UNIT_POS as usize] = lds[255 - UNIT_POS as usize];
 //! }
 //!
+//! # fn main() -> Result<(), wavetile_inspect::Error> {
 //! let launches = record(Arch::Gfx942, |client| {
 //!     // SAFETY: the buffer holds 256 words.
 //!     let data = unsafe { BufferArg::from_raw_parts(client.empty(1024), 256) };
@@ -21,7 +22,8 @@
 //! })?;
 //! let source = Source::new(&launches[0])?;
 //! assert_eq!((source.needs.wave_size, source.needs.dynamic_lds), (64, 1024));
-//! # Ok::<(), wavetile_inspect::Error>(())
+//! # Ok(())
+//! # }
 //! ```
 
 mod clang;

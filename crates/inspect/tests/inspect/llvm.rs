@@ -22,7 +22,7 @@ fn llvm_is_installed(test: &str) -> bool {
     };
     let reason = format!("{tool} is not installed; run scripts/setup-amd-compilers");
     assert!(std::env::var_os("WAVETILE_NO_SKIP").is_none(), "{reason}");
-    writeln!(std::io::stderr(), "skipped {test}: {reason}").unwrap();
+    let _ = writeln!(std::io::stderr(), "skipped {test}: {reason}");
     false
 }
 
