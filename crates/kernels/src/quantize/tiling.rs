@@ -62,7 +62,8 @@ impl Tiling {
             _ if rows == 1 => threads * held,
             ..=32 => 32,
             _ => {
-                let fills = |&width: &usize| columns * 5 >= columns.next_multiple_of(width) * 4;
+                let padded = |width| columns.next_multiple_of(width);
+                let fills = |&width: &usize| padded(width) * 5 <= padded(128) * 6;
                 [512, 256].into_iter().find(fills).unwrap_or(128)
             }
         };
@@ -88,30 +89,34 @@ impl Tiling {
 
     /// The widths are 5 to 8 times a power of two, so that few kernels waste few lanes.
     fn rows(target: &Target, source: &TensorView) -> Option<Self> {
-        let (runs, wave) = (matrix(source)[1].div_ceil(CODES).max(1), target.wave_size);
-        let most = MOST_HELD_BYTES / source.format().bytes() / CODES;
-        if (9..=32 * most).contains(&runs) && !matrix(source)[1].is_multiple_of(CODES) {
-            // A wave pays once for the ragged ends of all its rows, so it takes several.
-            let lanes = runs.div_ceil(most).next_power_of_two();
-            let run = runs.div_ceil(lanes) * CODES;
-            return Some(Self::new(
-                [THREADS / 2 / lanes, lanes * run],
-                THREADS / 2,
-                run,
-            ));
-        }
+        let (columns, wave) = (matrix(source)[1], target.wave_size);
+        let runs = columns.div_ceil(CODES).max(1);
         let power = runs.checked_next_power_of_two()?;
-        let runs = runs.next_multiple_of((power / 8).max(power.min(32)));
+        let runs = runs.next_multiple_of(if power > 32 {
+            (power / 8).max(32)
+        } else {
+            power.min(8)
+        });
         let lanes = wave.min(1 << runs.trailing_zeros());
         let usual = if is_small(source) { 1 } else { HELD / CODES };
-        let (mut waves, mut loads) = (runs / lanes, 1);
+        let most = MOST_HELD_BYTES / source.format().bytes() / CODES;
+        let (mut waves, mut loads) = if runs < 32 {
+            (1, runs / lanes)
+        } else {
+            (runs / lanes, 1)
+        };
         while waves % 2 == 0 && (loads < usual || (loads < most && waves * wave > 2 * THREADS)) {
             (waves, loads) = (waves / 2, loads * 2);
         }
         let stacked = (THREADS / 2 / (waves * wave)).max(1);
         let tile = [wave / lanes * stacked * usual.div_ceil(loads), runs * CODES];
+        // A wave pays once for the ragged ends of all its rows, so it takes more if they are short.
+        let run = match runs {
+            16 | 32 | 64 if !columns.is_multiple_of(CODES) => usual * CODES,
+            _ => CODES,
+        };
         let threads = stacked * waves * wave;
-        (threads <= target.max_threads).then(|| Self::new(tile, threads, CODES))
+        (threads <= target.max_threads).then(|| Self::new(tile, threads, run))
     }
 
     /// For a kernel that writes `destination` down its columns, under scales for each `block`.
@@ -128,18 +133,11 @@ impl Tiling {
     /// Where the columns are off alignment, tiles overlap so that each sector has one writer. They
     /// cannot if that would cut blocks of `block_rows`.
     fn for_columns_of(self, destination: &TensorView, block_rows: usize) -> Self {
-        let (descriptor, size) = (destination.descriptor(), destination.format().bytes());
-        let pitch = descriptor.stride(descriptor.rank() - 1).unwrap_or(0) * size;
-        let [height, width] = self.tile;
-        match SECTOR / size {
-            _ if pitch.is_multiple_of(WIDEST_ACCESS) || matrix(destination)[0] <= height => self,
-            overlap if block_rows <= overlap => Tiling { overlap, ..self },
-            _ if size > 1 => self,
-            // Shorter runs leave fewer single bytes at the ends.
-            _ => Tiling {
-                turned: [CODES / 2, 4],
-                ..Self::new(self.tile, height * width / HELD, CODES / 2)
-            },
+        match SECTOR / destination.format().bytes() {
+            overlap if block_rows <= overlap && splits_sectors(destination, self.tile[0]) => {
+                Tiling { overlap, ..self }
+            }
+            _ => self,
         }
     }
 
@@ -156,12 +154,17 @@ impl Tiling {
             let after = scratch([width, height], turned.transposed())?;
             Some(height * width * source.bytes() + before + after)
         };
-        let fits = |&tile: &_| lds_bytes(tile).is_some_and(|bytes| bytes <= target.lds_limit);
-        let tile = [[128, 128], [128, 64], [64, 128], [64, 64]]
-            .into_iter()
-            .find(fits)?;
+        let fits = |tile, limit| lds_bytes(tile).is_some_and(|bytes| bytes <= limit);
         let rows = |block: Block| block.lengths()[0].unwrap_or(usize::MAX);
         let tallest = rows(turned).max(direct.map_or(1, rows));
+        // Tiles that cannot overlap split fewer sectors if they are taller.
+        let tall = Some([256, 128]).filter(|&tile| {
+            tallest > SECTOR
+                && splits_sectors(destination, tile[0])
+                && fits(tile, target.lds_limit / 2)
+        });
+        let mut usual = [[128, 128], [128, 64], [64, 128], [64, 64]].into_iter();
+        let tile = tall.or_else(|| usual.find(|&tile| fits(tile, target.lds_limit)))?;
         Some(Self::new(tile, tile[0] * tile[1] / 64, CODES).for_columns_of(destination, tallest))
     }
 
@@ -199,6 +202,14 @@ fn scratch([height, width]: [usize; 2], block: Block) -> Option<usize> {
         }
         _ => None,
     }
+}
+
+/// Whether tiles of `height` rows meet off alignment in the columns of `destination`.
+fn splits_sectors(destination: &TensorView, height: usize) -> bool {
+    let descriptor = destination.descriptor();
+    let pitch =
+        descriptor.stride(descriptor.rank() - 1).unwrap_or(0) * destination.format().bytes();
+    !pitch.is_multiple_of(WIDEST_ACCESS) && matrix(destination)[0] > height
 }
 
 /// The run for elements of two sizes. Stores are whole and side by side; loads are whole too, up to

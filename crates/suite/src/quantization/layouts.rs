@@ -24,6 +24,7 @@ pub(super) fn cases() -> Vec<Case> {
         case!(any_layout_gives_the_amax_of_each_block),
         case!(both_orientations_get_their_own_scales_from_the_source),
         case!(supplied_scales_give_a_copy_its_transpose_and_the_amax),
+        case!(large_tensors_quantise_and_dequantise_as_the_reference_does),
         case!(rows_of_every_class_of_length_are_quantised),
     ]
 }
@@ -101,7 +102,7 @@ fn for_draws(
         );
         // Each block meets at least one height at which turning tiles overlap.
         let rows = if seed < BLOCKS.len() as u64 {
-            227
+            291
         } else {
             rows
         };
@@ -238,8 +239,36 @@ fn supplied_scales_give_a_copy_its_transpose_and_the_amax(client: &Client) -> Re
     )
 }
 
+/// Tensors of a million elements take other tiles.
+fn large_tensors_quantise_and_dequantise_as_the_reference_does(client: &Client) -> Result<Outcome> {
+    for (block, lengths) in [(Block::Row, [4200, 251]), (Block::ROW_128, [1024, 1024])] {
+        let (layout, scheme) = (
+            dense(Format::Bf16, &lengths),
+            Scheme::new(Format::E4m3, block, Recipe::DEFAULT)?,
+        );
+        let bytes = layout.random(&mut Rng::with_seed(2));
+        let (codes, scales) = reference::quantize(&decode(&bytes, Format::Bf16), &lengths, scheme);
+        let (wide, pair) = (
+            Tensor::new(client, layout, &bytes)?,
+            Pair::new(client, &lengths, scheme, dense)?,
+        );
+        quantize(client, &wide.view, pair.scaled(), scheme)?;
+        pair.scales.expect_values(&scales)?;
+        pair.elements.expect(&codes)?;
+        dequantize(client, pair.scaled(), &wide.view, block)?;
+        let scales = spread(&scales, &lengths, block);
+        wide.expect(&reference::dequantize(
+            &codes,
+            Format::E4m3,
+            &scales,
+            Format::Bf16,
+        ))?;
+    }
+    Ok(Outcome::Passed)
+}
+
 fn rows_of_every_class_of_length_are_quantised(client: &Client) -> Result<Outcome> {
-    for columns in [33, 130, 777, 896, 1536, 2047, 4099, 7168, 28672, 65537] {
+    for columns in [33, 130, 301, 777, 896, 1536, 2047, 4099, 7168, 28672, 65537] {
         let rng = &mut Rng::with_seed(columns as u64);
         let Draw {
             lengths,

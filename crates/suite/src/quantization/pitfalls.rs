@@ -211,7 +211,7 @@ fn supplied_scales_of_any_size_divide_exactly_beside_every_tie(client: &Client) 
         1e-30,
     ];
     let mut rng = Rng::with_seed(3);
-    let drawn = (0..504).map(|n| f32::from_bits(n / 2 << 23 | rng.u32(..1 << 23)));
+    let drawn = (0..504).map(|n| f32::from_bits(((n / 2) << 23) | rng.u32(..1 << 23)));
     let scales: Vec<_> = drawn.chain(SPECIAL).collect();
     let row = |&scale: &f32| {
         let ties = (16..32_u8).flat_map(|tie| [8.0, -1.0 / 16384.0].map(|by| f32::from(tie) * by));

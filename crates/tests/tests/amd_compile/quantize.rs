@@ -28,7 +28,7 @@ struct Tensors<'a> {
 
 type Call = fn(&Client, Tensors<'_>) -> Result<()>;
 
-pub fn kernels() -> [Kernel; 11] {
+pub fn kernels() -> [Kernel; 10] {
     let one: Call = |client, it| Ok(quantize(client, it.wide, it.first, it.scheme)?);
     let both: Call = |client, it| {
         Ok(quantize_both(
@@ -49,7 +49,7 @@ pub fn kernels() -> [Kernel; 11] {
             cast,
             (Bf16, E4m3Fnuz),
             Block::Tensor,
-            ALIGNED,
+            [1023, 4096],
         ),
         kernel(
             "dequantize",
@@ -58,7 +58,6 @@ pub fn kernels() -> [Kernel; 11] {
             Block::SQUARE_128,
             ALIGNED,
         ),
-        kernel("dequantize", back, (F16, E4m3), Block::MX, ALIGNED),
         kernel("reencode", reencode, (Bf16, E4m3), Block::MX, ALIGNED),
     ]
 }
