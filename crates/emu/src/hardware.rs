@@ -19,11 +19,21 @@ pub(crate) type WaveFn = Box<dyn Fn(&[&[u32]], &mut [&mut [u32]]) + Send + Sync>
 /// The functions of one lane's operands whose results, in order, are the instruction's. Two
 /// registers travel as one `u64`. An instruction that is not confined to a lane has none.
 #[allow(clippy::redundant_closure, reason = "they carry `#[inline(always)]`")]
+#[allow(
+    clippy::redundant_closure,
+    reason = "a function passed by name is not inlined"
+)]
 pub(crate) fn lane_functions(instruction: Instruction) -> Vec<LaneFn> {
     let amd = instruction.arch.is_amd();
     vec![match instruction.operation {
-        Operation::PermuteBytes if amd => ternary(v_perm),
-        Operation::PermuteBytes => ternary(prmt),
+        Operation::PermuteBytes if amd => ternary(
+            #[inline(always)]
+            |low, high, selector| v_perm(low, high, selector),
+        ),
+        Operation::PermuteBytes => ternary(
+            #[inline(always)]
+            |low, high, selector| prmt(low, high, selector),
+        ),
         Operation::ShiftBytes => binary(|both: u64, bytes: u32| (both >> (bytes % 4 * 8)) as u32),
         Operation::MaxHalves => binary(|a, b| {
             join(
