@@ -105,7 +105,9 @@ impl Transfer {
 
     fn store_pieces(&self, emitter: &Emitter<'_>, pieces: &[Piece<'_>], bytes: &[Byte]) {
         let width = pieces[0].width;
-        let units: Vec<_> = pieces.iter().zip(bytes.chunks(width)).collect();
+        let mut units: Vec<_> = pieces.iter().zip(bytes.chunks(width)).collect();
+        // One branch for each mask, since NVIDIA's compiler finds LDS afresh in every branch.
+        units.sort_by_cached_key(|unit| pieces.iter().position(|it| it.whole == unit.0.whole));
         for group in units.chunk_by(|a, b| a.0.whole == b.0.whole) {
             let whole = |emitter: &Emitter<'_>| {
                 // Packed together, so that the words of a transposition share their permutes.
