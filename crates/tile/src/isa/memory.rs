@@ -12,7 +12,7 @@ pub type Chunk = Vector<u32, Const<4>>;
 /// Starts to copy the first `bytes` of `from`, in global memory, to `to`, in LDS, and fills the
 /// rest of `to` with zeros. `bytes` is 0 to 16; with 0, `from` is not read.
 ///
-/// `to` is unspecified until [`commit_copies`] has put the copy in a group and [`await_copies`]
+/// `to` is unspecified until [`commit_copies()`] has put the copy in a group and [`await_copies()`]
 /// has waited for that group. Other lanes then need a barrier as well. It is `cp.async` on NVIDIA,
 /// and a load and a store elsewhere.
 #[cube]

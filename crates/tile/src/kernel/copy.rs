@@ -12,7 +12,7 @@ kernel_type! {
     /// A copy that [`Window::start_copy`] began.
     ///
     /// Its destination may be read after [`finish`](Self::finish), then
-    /// [`commit_copies`](crate::isa::commit_copies), [`await_copies`](crate::isa::await_copies)
+    /// [`commit_copies`](crate::isa::commit_copies()), [`await_copies`](crate::isa::await_copies())
     /// and a barrier.
     #[must_use = "where the copy goes through registers, only `finish` stores it"]
     PendingCopy => PendingCopyExpand {
