@@ -92,10 +92,11 @@ impl Distribution {
             ));
         }
         for axis in Axis::BOTH {
-            let along = || this.digits().filter(|digit| digit.axis == Some(axis));
+            let all = registers.iter().chain(lanes).chain(waves);
+            let along = all.filter(|digit| digit.axis == Some(axis) && digit.size > 1);
             let mut step = 1;
-            for _ in along() {
-                match along().find(|digit| digit.step == step) {
+            for _ in along.clone() {
+                match along.clone().find(|digit| digit.step == step) {
                     Some(digit) => step *= digit.size,
                     None => return refuse(format!("no digit moves along the {axis} by {step}")),
                 }

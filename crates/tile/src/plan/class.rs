@@ -33,12 +33,20 @@ pub(super) fn classify(
     tile: [usize; 2],
 ) -> Strided<Class> {
     let (size, rows) = (format.bytes(), strided.rank() - 2);
-    let is_contiguous =
-        |axis: &usize| matches!(strided.axis(*axis), [part] if part.stride.get() == size);
+    // Each of the last two axes, unless it is an uneven merge.
+    let even = [rows, rows + 1].map(|axis| match strided.axis(axis) {
+        [part] => Some(part),
+        _ => None,
+    });
     // An axis of one element is contiguous whatever its stride, so the longer axis wins.
-    let contiguous = [rows, rows + 1].into_iter().filter(is_contiguous);
-    let contiguous = contiguous.max_by_key(|&axis| strided.axis(axis)[0].length.get() > 1);
-    let is_unit = |part: &Part<Extent>| Some(usize::from(part.axis)) == contiguous;
+    let contiguous = even
+        .into_iter()
+        .flatten()
+        .filter(|part| part.stride.get() == size);
+    let contiguous = contiguous
+        .max_by_key(|part| part.length.get() > 1)
+        .map(|part| part.axis);
+    let is_unit = |part: &Part<Extent>| Some(part.axis) == contiguous;
 
     let stepped = strided
         .parts()
@@ -51,9 +59,8 @@ pub(super) fn classify(
         .unwrap_or(1);
 
     let tile = tile.map(|length| 1_usize << length.trailing_zeros());
-    let whole = (0..2).all(|axis| {
-        matches!(strided.axis(rows + axis), [part] if part.length.get().is_multiple_of(tile[axis]))
-    });
+    let whole = (0..2)
+        .all(|axis| even[axis].is_some_and(|part| part.length.get().is_multiple_of(tile[axis])));
     let parts = strided.parts().iter().map(|part| {
         let vector = WIDEST_ACCESS / size;
         let multiple = match usize::from(part.axis).checked_sub(rows) {
