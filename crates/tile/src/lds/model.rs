@@ -176,7 +176,7 @@ impl LdsAccess {
         let (window, most) = (self.distribution.shape(), 1 << super::Swizzle::BITS);
         let reason = if bytes > most {
             format!("takes {bytes} bytes, and the bank model stops at {most}; use a smaller tile")
-        } else if (0..2).any(|axis| shape[axis] == 0 || shape[axis] % window[axis] != 0) {
+        } else if (0..2).any(|axis| shape[axis] == 0 || !shape[axis].is_multiple_of(window[axis])) {
             format!("is not a whole number of windows of {window:?}")
         } else {
             return Ok(());
