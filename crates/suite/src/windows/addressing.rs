@@ -134,8 +134,8 @@ fn random_layouts_of_rank_1_to_6_agree_with_an_index_loop(client: &Client) -> Re
 
 /// Only tensors of a million elements get the kernels and tiles for short rows.
 fn large_tensors_with_short_rows_convert(client: &Client) -> Result<Outcome> {
-    let layouts: [(&[usize], &[usize], usize, [Format; 2]); 6] = [
-        (&[350_003, 3], &[1, 0], 0, [Bf16, E4m3]),
+    let layouts = [
+        (&[350_003, 3][..], &[1, 0][..], 0, [Bf16, E4m3]),
         (&[3, 350_003], &[1, 0], 0, [E4m3, F16]),
         (&[45_601, 23], &[0, 1], 2, [E4m3, E4m3]),
         (&[7, 11, 401, 35], &[2, 1, 0, 3], 0, [F16, Bf16]),
