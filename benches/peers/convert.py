@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import triton
 import triton.language as tl
-from harness import TYPES, Job, Launch, copy, random
+from harness import TYPES, Job, Launch, copies, random
 
 Side = dict[str, Any]
 Kernel = Callable[[torch.Tensor, torch.Tensor], object]
@@ -94,14 +94,16 @@ def jobs(specs: list[dict[str, Any]]) -> Iterator[Job]:
         name, size, (source, target) = line["job"], line["bytes"], line["spec"]["convert"]
         layout = torch.empty_strided(target["lengths"], target["strides"], device="meta")
         dense = layout.is_contiguous() and target["start"] == 0
+        # With nothing to change, `fresh` would return its input.
+        changes = (source["format"], source["strides"]) != (target["format"], target["strides"])
         kernels: list[tuple[str, Kernel]] = [
             ("eager", assign),
-            ("torch.compile", torch.compile(fresh if dense else assign, dynamic=False)),
+            ("torch.compile", torch.compile(fresh if dense and changes else assign, dynamic=False)),
         ]
         # The Triton kernel indexes in 32 bits.
         if len(source["lengths"]) == 2 and source["strides"][0] == 1 and size < 1 << 31:
             tiles = TILES[:3] if name.startswith("sweep") else TILES
             kernels += [("triton", partial(transpose, tile)) for tile in tiles]
-        yield copy(name, size)
+        yield from copies(name, size)
         for who, kernel in kernels:
             yield Job(name, who, size, partial(prepare, kernel, source, target))

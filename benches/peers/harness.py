@@ -16,6 +16,7 @@ import statistics
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from multiprocessing.synchronize import Barrier, Lock
 from pathlib import Path
 from typing import Any
@@ -59,17 +60,18 @@ def random(dtype: torch.dtype, *lengths: int) -> list[torch.Tensor]:
     return [torch.randn(*lengths, device="cuda").to(dtype) for _ in range(SETS)]
 
 
-def copy(name: str, size: int) -> Job:
-    """The ceiling for a job: a device copy that reads and writes `size` bytes in all."""
+def copies(name: str, size: int) -> Iterator[Job]:
+    """The ceiling for a job: the faster of two device copies that move `size` bytes in all."""
 
-    def prepare() -> Launch:
+    def prepare(kernel: Callable[[torch.Tensor, torch.Tensor], object]) -> Launch:
         # The driver copies a third more slowly unless the length is a multiple of about 32 KiB.
         words = size // 8
         sources = random(torch.float32, words - words % 8192 if words > 1 << 20 else words)
         targets = [torch.empty_like(source) for source in sources]
-        return lambda number: targets[number].copy_(sources[number])
+        return lambda number: kernel(targets[number], sources[number])
 
-    return Job(name, "copy", size, prepare)
+    yield Job(name, "copy", size, partial(prepare, torch.Tensor.copy_))
+    yield Job(name, "copy", size, partial(prepare, lambda to, source: torch.neg(source, out=to)))
 
 
 def seconds(repeats: int, call: Callable[[], object]) -> float:

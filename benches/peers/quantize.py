@@ -9,7 +9,7 @@ from typing import Any
 
 import quantize_triton as kernels
 import torch
-from harness import Job, Launch, copy, random
+from harness import Job, Launch, copies, random
 from quantize_triton import FP8, LARGEST, block_lengths
 
 Scaled = tuple[torch.Tensor, torch.Tensor]
@@ -97,7 +97,7 @@ def jobs(specs: list[dict[str, Any]]) -> Iterator[Job]:
         eager = PYTORCH[spec["kind"]]
         peers = [("eager", eager), ("torch.compile", torch.compile(eager, dynamic=False))]
         peers += [("triton", kernel) for kernel in kernels.candidates(spec)]
-        yield copy(name, size)
+        yield from copies(name, size)
         for who, kernel in peers:
             yield Job(name, who, size, partial(prepare, kernel, spec))
         if name == "quantise 1x128 16x7168":
