@@ -151,10 +151,16 @@ impl Tiling {
             (false, [_, 1]) => 2 * across,
             (false, _) => across,
         };
+        let most_threads = if aligned == [true; 2] {
+            4 * THREADS
+        } else {
+            2 * THREADS
+        }
+        .min(target.max_threads);
         let overlaps = !aligned[1] && !is_fitted(rows) && height * sizes[1] >= RUN;
         Tiling {
             tile: [height, width],
-            threads: (height * width / per_thread).min(2 * THREADS),
+            threads: (height * width / per_thread).min(most_threads),
             vector: vector.min(width),
             block: [down.min(height), word.min(width)],
             band: 256,

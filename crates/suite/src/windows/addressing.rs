@@ -1,16 +1,19 @@
 //! The convert kernel on layouts that have broken other libraries, and on random ones.
 
 use anyhow::{Result, ensure};
-use cubecl::{CubeElement, client::Client, std::tensor::TensorHandle};
+use cubecl::{CubeCount, CubeElement, client::Client, std::tensor::TensorHandle};
 use fastrand::Rng;
 use wavetile::{
     Descriptor,
     Format::{self, Bf16, E4m3, F16, F32},
-    Overflow, TensorView,
+    Overflow, Plan, TensorView,
 };
 use wavetile_kernels::convert;
 
-use super::strided::{Strided, check_convert};
+use super::{
+    refusals::copy_tile,
+    strided::{Strided, check_convert},
+};
 use crate::{Case, Outcome, case::case, reference};
 
 pub(super) fn cases() -> Vec<Case> {
@@ -19,6 +22,7 @@ pub(super) fn cases() -> Vec<Case> {
         case!(quick a_ragged_matrix_converts_plain_and_transposed),
         case!(views_may_start_at_any_byte_and_have_odd_pitches),
         case!(spaced_elements_off_their_own_alignment_keep_their_gaps),
+        case!(a_masked_row_whose_offset_wraps_reads_nothing_past_the_buffer),
         case!(empty_single_and_broadcast_axes_work),
         case!(random_layouts_of_rank_1_to_6_agree_with_an_index_loop),
         case!(large_tensors_with_short_rows_convert),
@@ -81,6 +85,33 @@ fn spaced_elements_off_their_own_alignment_keep_their_gaps(client: &Client) -> R
     let spaced = Strided::new(F32, &[152], &[2]).guarded(13, 16);
     check_convert(client, &dense, &spaced)?;
     check_convert(client, &spaced, &dense)?;
+    Ok(Outcome::Passed)
+}
+
+fn a_masked_row_whose_offset_wraps_reads_nothing_past_the_buffer(
+    client: &Client,
+) -> Result<Outcome> {
+    let layout = Strided::new(E4m3, &[1, 20], &[(1 << 32) - 20, 1]).guarded(1, 0);
+    let (target, elements) = (
+        Strided::new(E4m3, &[1, 20], &[20, 1]),
+        Vec::from_iter(1..=20),
+    );
+    let ((_, source), (handle, destination)) = (
+        layout.upload(client, &elements)?,
+        target.upload(client, &[])?,
+    );
+    let mut plan = Plan::new(client, [2, 1024], 1)?;
+    let (input, output) = (plan.input(&source)?, plan.output(&destination)?);
+    copy_tile::launch(
+        client,
+        CubeCount::new_single(),
+        plan.cube_dim(),
+        plan.address_type(),
+        input,
+        output,
+        plan.raked(16)?,
+    );
+    target.expect(client, handle, &elements)?;
     Ok(Outcome::Passed)
 }
 

@@ -19,7 +19,10 @@ pub(super) fn cases() -> Vec<Case> {
 fn copy(input: &View, output: &mut View, grid: &Grid, #[comptime] held: Distribution) {
     let origin = grid.origin();
     let tile = input.window(held, &origin).load();
-    output.window(held, &origin).store(&tile);
+    // A window that can move, and one made from it, own what the first did.
+    let mut window = output.window(held, &origin);
+    window.step(0, 0);
+    window.moved(0, 0).store(&tile);
 }
 
 /// The emulator's checker fails a launch in which two workgroups write one byte.

@@ -32,7 +32,7 @@ fn refused<T, E: ToString>(result: Result<T, E>, cause: &str) -> Result<()> {
 }
 
 #[cube(launch, address_type = "dynamic")]
-fn copy_tile(input: &View, output: &mut View, #[comptime] held: Distribution) {
+pub(super) fn copy_tile(input: &View, output: &mut View, #[comptime] held: Distribution) {
     output
         .first_window(held)
         .store(&input.first_window(held).load());

@@ -100,8 +100,14 @@ impl Window {
             let (emitter, corner) = (Emitter::new(scope), self.origin.corner());
             let by = [rows, columns].map(|number| Index::of(scope, number));
             let corner = [0, 1].map(|axis| emitter.add(corner[axis].read(scope), by[axis]));
+            // Along an axis that it moves on, it is not one of a grid's overlapping tiles.
+            let steps =
+                [0, 1].map(|axis| self.origin.steps[axis].filter(|_| by[axis].known() == Some(0)));
             WindowExpand {
-                origin: self.origin.replaced(corner),
+                origin: OriginExpand {
+                    steps,
+                    ..self.origin.replaced(corner)
+                },
                 ..self.clone()
             }
         })
@@ -208,7 +214,10 @@ impl IntoMut for WindowExpand {
             Index::mutable(scope, emitter.value(start), alignment)
         });
         WindowExpand {
-            origin: self.origin.replaced(corner),
+            origin: OriginExpand {
+                steps: self.origin.steps,
+                ..self.origin.replaced(corner)
+            },
             ..self
         }
     }

@@ -64,7 +64,7 @@ impl Transfer {
         (suits && lanes * self.run_bytes() == length).then(|| Share {
             unit,
             step,
-            is_first: emitter.less(origin.corner()[axis], 1.into()),
+            is_first: emitter.less(origin.corner()[axis].read(emitter.scope), 1.into()),
         })
     }
 }

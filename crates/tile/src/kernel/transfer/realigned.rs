@@ -39,7 +39,7 @@ impl Transfer {
             .iter()
             .map(|run| run.offset)
             .reduce(|a, b| emitter.max(a, b));
-        let furthest = furthest.expect("a lane has a register").plus(length);
+        let furthest = furthest.expect("a lane has a register");
         let zero = emitter.word(0);
         let per_run = (length + width) / WORD;
         let starts: Vec<_> = self.runs.iter().map(|run| floor(run.offset)).collect();
@@ -60,7 +60,8 @@ impl Transfer {
         };
         // Every load is issued before any is used.
         let fetched = emitter.choose(
-            emitter.less(furthest, end),
+            // The offset of a masked row may be anything, so adding to it could wrap.
+            emitter.less(furthest, emitter.saturating_sub(end, length.into())),
             self.runs.len() * per_run,
             |emitter| fetch(emitter, &load),
             |emitter| {
