@@ -43,8 +43,18 @@ pub fn run(arguments: impl IntoIterator<Item = impl Into<OsString> + Clone>) -> 
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             note(format_args!("error: {error:#}"));
-            ExitCode::FAILURE
+            ExitCode::from(if error.is::<BadUsage>() { 2 } else { 1 })
         }
+    }
+}
+
+/// Marks an error as one of options that each parse, but that the command cannot take.
+#[derive(Debug)]
+struct BadUsage;
+
+impl std::fmt::Display for BadUsage {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        formatter.write_str("bad usage")
     }
 }
 

@@ -30,6 +30,8 @@ pub struct Launch {
 pub struct KernelLds {
     /// The processor, such as `gfx942`.
     pub target: String,
+    /// The features that it was built for, such as `:xnack-`; empty if it runs with any.
+    pub features: String,
     /// The kernel's name.
     pub kernel: String,
     /// Lanes in a wave.
@@ -93,6 +95,7 @@ impl KernelLds {
         }
         KernelLds {
             target: kernel.target.clone(),
+            features: kernel.features.clone(),
             kernel: kernel.name.clone(),
             wave_size: kernel.wave_size,
             workgroup_size: usage.workgroup_size,

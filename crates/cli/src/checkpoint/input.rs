@@ -13,7 +13,10 @@ use safetensors::{Dtype, tensor::Metadata};
 use serde::Deserialize;
 use wavetile::Format;
 
-use super::{Block, dtype_of};
+use super::{
+    Block, dtype_of,
+    scales::{is_quantised, owner_names},
+};
 
 /// The format's own limit on a header.
 const HEADER_LIMIT: u64 = 100_000_000;
@@ -102,7 +105,8 @@ impl Checkpoint {
     }
 
     /// The tensors of the whole checkpoint: this file's, and those of the other shards that an
-    /// index file beside it names. A shard that is not there contributes none.
+    /// index file beside it names. A shard may be absent unless it would part a tensor of this file
+    /// from its scales.
     pub fn with_other_shards(&self) -> Result<BTreeMap<String, Tensor>> {
         #[derive(Deserialize)]
         struct Index {
@@ -110,11 +114,16 @@ impl Checkpoint {
         }
 
         let mut tensors = self.tensors.clone();
+        let mut listed = BTreeMap::new();
         let folder = super::staged::folder_of(&self.path);
         // A folder that cannot be listed has no index that could be found.
         for entry in folder.read_dir().into_iter().flatten() {
             let path = entry?.path();
-            if !path.to_string_lossy().ends_with(".safetensors.index.json") {
+            let name = path.file_name().unwrap_or_default().to_string_lossy();
+            if !(name.contains(".safetensors.")
+                && name.contains(".index.")
+                && name.ends_with("json"))
+            {
                 continue;
             }
             let index = File::open(&path).map(io::BufReader::new);
@@ -136,8 +145,41 @@ impl Checkpoint {
                     }
                 }
             }
+            listed.extend(index.weight_map);
         }
+        listed.retain(|name, _| !tensors.contains_key(name));
+        (self.check_none_is_needed(&listed, &tensors))
+            .with_context(|| self.path.display().to_string())?;
         Ok(tensors)
+    }
+
+    /// `absent` gives the shard of each tensor that an index lists and that was not `found`.
+    fn check_none_is_needed(
+        &self,
+        absent: &BTreeMap<String, String>,
+        found: &BTreeMap<String, Tensor>,
+    ) -> Result<()> {
+        let refuse = |here: &str, there: &str| {
+            bail!(
+                "{here:?} goes with {there:?}, which the index puts in {:?}, but that shard is \
+                 missing or lacks it; put the shard beside this file",
+                absent[there]
+            )
+        };
+        for scale in absent.keys() {
+            let quantised_here = |name: &String| self.tensors.get(name).is_some_and(is_quantised);
+            if let Some(owner) = owner_names(scale).into_iter().find(quantised_here) {
+                return refuse(&owner, scale);
+            }
+        }
+        for scale in self.tensors.keys() {
+            let known = |name: &String| found.contains_key(name) || absent.contains_key(name);
+            let owner = owner_names(scale).into_iter().find(known);
+            if let Some(owner) = owner.filter(|owner| absent.contains_key(owner)) {
+                return refuse(scale, &owner);
+            }
+        }
+        Ok(())
     }
 }
 

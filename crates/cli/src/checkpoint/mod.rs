@@ -5,6 +5,7 @@
 
 mod block;
 mod input;
+mod notes;
 mod output;
 mod scaled;
 mod scales;
@@ -15,10 +16,13 @@ use std::path::PathBuf;
 
 pub use block::Block;
 pub use input::{Checkpoint, Tensor};
+pub use notes::{note_tensors, note_unknown_floats};
 pub use output::{Entry, Output};
 use safetensors::Dtype;
-pub use scaled::{Scales, named_as_scales, scale_name};
-pub use scales::{as_scale, first_scale};
+pub use scaled::{Scales, named_as_scales, own_scales, scale_name};
+pub use scales::{
+    as_scale, first_scale, foreign_scale_names, is_activation_scale, is_input_scale, split_name,
+};
 pub use streaming::{BLOCK_ELEMENTS, stream, upload};
 use wavetile::Format;
 

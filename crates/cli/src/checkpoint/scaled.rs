@@ -6,7 +6,9 @@ use anyhow::{Result, bail};
 use safetensors::Dtype;
 use wavetile::{Format, quant};
 
-use super::{BLOCK_ELEMENTS, Block, Tensor, scales::TENSOR_SUFFIXES};
+use super::{
+    BLOCK_ELEMENTS, Block, Tensor, as_scale, foreign_scale_names, scales::TENSOR_SUFFIXES,
+};
 
 /// The scales of an fp8 tensor, and the elements that share each.
 #[derive(Clone, Copy)]
@@ -33,6 +35,17 @@ pub fn named_as_scales<'a>(name: &str, all: &'a BTreeMap<String, Tensor>) -> Vec
     TENSOR_SUFFIXES.into_iter().filter_map(named).collect()
 }
 
+/// The tensors of `all` that could be the scales of the fp8 tensor `name`, in any known layout.
+pub fn own_scales<'a>(name: &str, all: &'a BTreeMap<String, Tensor>) -> Vec<&'a Tensor> {
+    let usual = named_as_scales(name, all);
+    if !usual.is_empty() {
+        return usual;
+    }
+    (foreign_scale_names(name).filter_map(|name| all.get(&name)))
+        .filter(|scales| scales.fp8_format().is_none())
+        .collect()
+}
+
 impl Tensor {
     /// Its format, if that is one of the four fp8.
     pub fn fp8_format(&self) -> Option<Format> {
@@ -56,16 +69,28 @@ impl<'a> Scales<'a> {
     /// Finds them among `all` the tensors of a checkpoint, and reads the blocks off their shape.
     pub fn of(owner: &Tensor, all: &'a BTreeMap<String, Tensor>) -> Result<Self> {
         let (name, shape) = (&owner.name, &owner.shape);
-        let tensor = match named_as_scales(name, all)[..] {
+        let tensor = match own_scales(name, all)[..] {
             [tensor] => tensor,
             [] => bail!(
                 "the scales of {name:?} are missing: neither {name}_scale nor {name}_scale_inv is \
-                 in this file, or in a shard that an index file beside it names; fp8 with no \
-                 scales takes `wavetile convert`"
+                 in this file, or in a shard that an index file beside it names; {}",
+                match all.values().find_map(|tensor| as_scale(tensor, all)) {
+                    Some(scale) =>
+                        format!("a layout with that and {:?} is unsupported", scale.name),
+                    None => "fp8 with no scales takes `wavetile convert`".to_owned(),
+                }
             ),
-            _ => bail!("{name:?} has both {name}_scale and {name}_scale_inv; remove the stale one"),
+            [first, second, ..] => bail!(
+                "{name:?} has both {:?} and {:?}; remove the stale one",
+                first.name,
+                second.name
+            ),
         };
-        let format = tensor.scale_format()?;
+        // Programs that predate F8_E8M0 save MX's exponents as bytes.
+        let format = match tensor.dtype {
+            Dtype::U8 if fits(&tensor.shape, shape, quant::Block::MX) => Format::E8m0,
+            _ => tensor.scale_format()?,
+        };
         // Where two blocks give one shape, they also group the elements alike.
         match quant::Block::NAMED
             .into_iter()

@@ -9,16 +9,37 @@ use super::{Checkpoint, Tensor};
 
 /// The scales of `NAME` are `NAME` and one of these.
 pub(super) const TENSOR_SUFFIXES: [&str; 2] = ["_scale_inv", "_scale"];
-/// The scales of a layer stand beside its weight under one of these names.
-const LAYER_SCALES: [&str; 6] = [
-    "input_scale",
-    "weight_scale",
-    "scale",
-    "scales",
-    "scale_weight",
-    "scale_input",
+/// The last parts of a weight's name and of its scales', where a program names them otherwise.
+const OTHER_LAYOUTS: [[&str; 2]; 5] = [
+    ["weight", "scale"],
+    ["weight", "scale_weight"],
+    ["weight", "qscale_weight"],
+    ["_data", "_scale"],
+    ["_weight_qdata", "_weight_scale"],
 ];
-const LAYER_WEIGHTS: [&str; 3] = ["weight", "qweight", "weight_packed"];
+const LAYER_WEIGHTS: [&str; 6] = [
+    "weight",
+    "qweight",
+    "weight_packed",
+    "weight._data",
+    "_data",
+    "_weight_qdata",
+];
+/// What the name of the scale of a layer's input ends in.
+const INPUT_SCALES: [&str; 4] = [
+    "input_scale",
+    "activation_scale",
+    "scale_input",
+    "qscale_act",
+];
+/// The last parts of the names of other scales that belong to no weight.
+const OTHER_ACTIVATIONS: [&str; 5] = [
+    "input_scale_ub",
+    "output_scale",
+    "k_scale",
+    "v_scale",
+    "kv_scale",
+];
 /// Endings that mean a scale even when its tensor is nowhere to be seen. `logit_scale` is data.
 const CERTAIN_ENDINGS: [&str; 3] = ["_scale_inv", "weight_scale", "input_scale"];
 
@@ -28,38 +49,91 @@ pub struct Scale {
     pub of: Option<String>,
 }
 
-/// A scale that `file` holds, or that another shard holds for one of `file`'s tensors.
-pub fn first_scale(file: &Checkpoint) -> Result<Option<Scale>> {
-    let suspect = |tensor: &Tensor| is_quantised(tensor) || tensor.name.contains("scale");
-    if !file.tensors.values().any(suspect) {
-        return Ok(None);
-    }
-    let all = file.with_other_shards()?;
-    let here = |name: &String| file.tensors.contains_key(name);
-    let mut scales = all.values().filter_map(|tensor| as_scale(tensor, &all));
-    Ok(scales.find(|scale| here(&scale.name) || scale.of.as_ref().is_some_and(here)))
+/// A name's layer, with its dot, and its last part.
+pub fn split_name(name: &str) -> (&str, &str) {
+    name.split_at(name.rfind('.').map_or(0, |dot| dot + 1))
 }
 
-fn is_quantised(tensor: &Tensor) -> bool {
+/// Whether `name` is the scale of a layer's input, which goes with the type of its weight.
+pub fn is_input_scale(name: &str) -> bool {
+    INPUT_SCALES.iter().any(|end| name.ends_with(end))
+}
+
+/// Whether `name` scales activations, and so is no data even beside a float weight.
+pub fn is_activation_scale(name: &str) -> bool {
+    is_input_scale(name) || OTHER_ACTIVATIONS.contains(&split_name(name).1)
+}
+
+/// The names that other programs give the scales of `name`.
+pub fn foreign_scale_names(name: &str) -> impl Iterator<Item = String> {
+    let (layer, last) = split_name(name);
+    let layouts = OTHER_LAYOUTS.iter().filter(move |[of, _]| *of == last);
+    layouts.map(move |[_, scales]| format!("{layer}{scales}"))
+}
+
+/// A scale that `file` holds, or that another shard holds for one of `file`'s tensors.
+pub fn first_scale(file: &Checkpoint, all: &BTreeMap<String, Tensor>) -> Option<Scale> {
+    let here = |name: &String| file.tensors.contains_key(name);
+    let mut scales = all.values().filter_map(|tensor| as_scale(tensor, all));
+    scales.find(|scale| here(&scale.name) || scale.of.as_ref().is_some_and(here))
+}
+
+impl Checkpoint {
+    /// Its tensors, and those of the other shards only if they could bear on its own.
+    pub fn with_related_shards(&self) -> Result<BTreeMap<String, Tensor>> {
+        let suspect = |tensor: &Tensor| {
+            let name = &tensor.name;
+            is_quantised(tensor) || is_scale_like(name) || name.contains("weight.")
+        };
+        match self.tensors.values().any(suspect) {
+            true => self.with_other_shards(),
+            false => Ok(self.tensors.clone()),
+        }
+    }
+}
+
+pub(super) fn is_quantised(tensor: &Tensor) -> bool {
     use Dtype::{BF16, BOOL, F16, F32, F64, I64};
     !matches!(tensor.dtype, F64 | F32 | F16 | BF16 | I64 | BOOL)
+}
+
+fn is_scale_like(name: &str) -> bool {
+    let last = split_name(name).1;
+    last.contains("scale") || matches!(last, "SCB" | "biases")
+}
+
+/// The names of the tensors that `name` would be a scale of, the likeliest first.
+pub(super) fn owner_names(name: &str) -> Vec<String> {
+    let (layer, last) = split_name(name);
+    let mut owners = Vec::new();
+    if let Some((stem, _)) = last.rsplit_once("_scale") {
+        owners.push(format!("{layer}{stem}"));
+        // Fused experts: `w13_input_scale` goes with `w13` or `w13_weight`.
+        if let Some((weight, "input" | "activation")) = stem.rsplit_once('_') {
+            owners.extend(["", "_weight"].map(|end| format!("{layer}{weight}{end}")));
+        }
+    }
+    if is_scale_like(name) {
+        owners.extend(LAYER_WEIGHTS.map(|weight| format!("{layer}{weight}")));
+    }
+    // `WEIGHT.absmax`, and `WEIGHT.quant_state.nf4`.
+    let parents = name.rmatch_indices('.').take(2);
+    owners.extend(parents.map(|(dot, _)| name[..dot].to_owned()));
+    owners
 }
 
 /// `tensor` as a scale, if it is one among `all` the tensors of its checkpoint.
 pub fn as_scale(tensor: &Tensor, all: &BTreeMap<String, Tensor>) -> Option<Scale> {
     let name = &tensor.name;
-    let (layer, last) = name.split_at(name.rfind('.').map_or(0, |dot| dot + 1));
-    let mut owners: Vec<_> = (TENSOR_SUFFIXES.iter())
-        .filter_map(|suffix| all.get(name.strip_suffix(suffix)?))
+    let owners: Vec<_> = (owner_names(name).iter())
+        .filter_map(|owner| all.get(owner))
         .collect();
-    if LAYER_SCALES.contains(&last) {
-        owners.extend(
-            LAYER_WEIGHTS
-                .iter()
-                .filter_map(|w| all.get(&format!("{layer}{w}"))),
-        );
-    }
-    let owner = owners.iter().find(|owner| is_quantised(owner));
+    let owner = owners.iter().find(|owner| {
+        // No program gives fp8 scales to fp8, so such a neighbour is data that was cast with it.
+        let cast_alike = tensor.fp8_format().is_some() && owner.fp8_format().is_some();
+        let named_for_it = |end| name.strip_suffix(end) == Some(&owner.name);
+        is_quantised(owner) && (!cast_alike || TENSOR_SUFFIXES.into_iter().any(named_for_it))
+    });
     let orphan = owners.is_empty() && CERTAIN_ENDINGS.iter().any(|end| name.ends_with(end));
     (owner.is_some() || orphan || tensor.dtype == Dtype::F8_E8M0).then(|| Scale {
         name: name.clone(),

@@ -21,7 +21,13 @@ impl Staged {
     /// Refuses an existing `path` unless it may be replaced.
     pub fn create(path: &Path, size: u64, force: bool) -> Result<Self> {
         let replace = path.symlink_metadata().is_ok();
-        ensure!(!path.is_dir(), "it is a folder; name a file");
+        let spelling = path.to_string_lossy();
+        let names_a_file =
+            (path.file_name()).is_some_and(|name| spelling.ends_with(&*name.to_string_lossy()));
+        ensure!(
+            names_a_file && !path.is_dir(),
+            "it is a folder; name a file"
+        );
         ensure!(!replace || force, "it exists; --force replaces it");
         ensure!(!path.exists() || path.is_file(), "it is not a regular file");
         let (file, temporary) = match system::create_unnamed(folder_of(path)) {

@@ -6,7 +6,10 @@ use anyhow::{Context, Result};
 use wavetile::{Accumulator, Arch, Format};
 use wavetile_inspect::banks::Comparison;
 
-use crate::table::{Table, print_json};
+use crate::{
+    BadUsage,
+    table::{Table, print_json},
+};
 
 /// Compare the bank conflicts of plain, padded and solved LDS layouts for a GEMM's result
 #[derive(clap::Args)]
@@ -56,7 +59,9 @@ pub fn run(arguments: Arguments, out: &mut dyn Write) -> Result<()> {
         repeats,
         ..
     } = arguments;
-    let accumulator = Accumulator::find(target, &arguments.mma).context(target)?;
+    let accumulator = Accumulator::find(target, &arguments.mma)
+        .context(target)
+        .context(BadUsage)?;
     let comparison = Comparison::cshuffle(target, element, accumulator, waves, repeats)?;
     let ([rows, columns], [down, across]) = (comparison.plain.shape, waves);
     let title = format!(

@@ -6,12 +6,13 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use wavetile::{Arch, Format};
 use wavetile_inspect::compile::{Compiler, Launch, Source, placeholder, record};
 
 use super::convert::Conversion;
+use crate::BadUsage;
 
 /// Stands for any large, aligned, dense input.
 const LENGTHS: [usize; 2] = [4096, 4096];
@@ -80,6 +81,11 @@ pub fn run(arguments: Arguments, out: &mut dyn Write) -> Result<()> {
         conversion,
         product,
     } = arguments.kernel;
+    if product.target.is_amd() == matches!(product.emit, Emit::Cuda) {
+        let cause =
+            anyhow!("--emit cuda is for sm_90, and hip, object and asm are for AMD's targets");
+        return Err(cause.context(BadUsage));
+    }
     let launches = record(product.target, |client| {
         let source = placeholder(client, from, &LENGTHS)?;
         conversion
@@ -99,10 +105,6 @@ fn emit(launch: &Launch, product: &Product, out: &mut dyn Write) -> Result<()> {
         compiler,
         ..
     } = product;
-    ensure!(
-        target.is_amd() != matches!(emit, Emit::Cuda),
-        "--emit cuda is for sm_90, and hip, object and asm are for AMD's targets"
-    );
     if let Emit::Hip | Emit::Cuda = emit {
         let source = Source::new(launch)?;
         write(&product.output, source.text.as_bytes())?;

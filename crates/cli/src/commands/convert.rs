@@ -1,17 +1,17 @@
 //! `wavetile convert`: casts, and perhaps transposes, the float tensors of a checkpoint.
 
+use std::collections::BTreeMap;
+
 use anyhow::{Context, Result, bail, ensure};
 use cubecl::client::Client;
-use safetensors::Dtype;
 use wavetile::{Format, Overflow, TensorView};
 
 use crate::{
     checkpoint::{
-        BLOCK_ELEMENTS, Block, Checkpoint, Entry, Files, Output, Tensor, dtype_of, first_scale,
-        stream, upload,
+        BLOCK_ELEMENTS, Block, Checkpoint, Entry, Files, Output, Scales, Tensor, dtype_of,
+        first_scale, is_activation_scale, note_tensors, note_unknown_floats, stream, upload,
     },
     device::DeviceChoice,
-    note,
 };
 
 /// A block's rows become the runs that are written. Writes take turns and reads do not, so it is
@@ -87,11 +87,17 @@ pub fn run(arguments: Arguments) -> Result<()> {
         device,
     } = arguments;
     let input = Checkpoint::open(&files.input)?;
-    refuse_scales(&input).with_context(|| files.input.display().to_string())?;
+    let all = input.with_related_shards()?;
+    refuse_scales(&input, &all).with_context(|| files.input.display().to_string())?;
     let (mut entries, mut jobs) = (Vec::new(), Vec::new());
     for tensor in input.tensors.values() {
         entries.push(plan(&conversion, tensor, &mut jobs)?);
     }
+    note_unknown_floats(input.tensors.values());
+    note_tensors(
+        "note: the scales of activations are copied, not converted",
+        (input.tensors.values()).filter(|tensor| is_activation_scale(&tensor.name)),
+    );
     let output = Output::create(&files, &input, entries)?;
     let client = device.open()?;
 
@@ -121,8 +127,9 @@ pub fn run(arguments: Arguments) -> Result<()> {
 fn plan<'a>(conversion: &Conversion, tensor: &'a Tensor, jobs: &mut Vec<Job<'a>>) -> Result<Entry> {
     let mut entry = Entry::from(tensor);
     let (name, rank) = (&tensor.name, tensor.shape.len());
-    let transpose = conversion.transposes(rank);
-    let (blocks, from) = match tensor.format() {
+    let is_data = !is_activation_scale(name);
+    let transpose = is_data && conversion.transposes(rank);
+    let (blocks, from) = match tensor.format().filter(|_| is_data) {
         Some(from) if transpose => {
             entry.shape.swap(rank - 2, rank - 1);
             let blocks = Block::cut(&tensor.shape, BLOCK_ELEMENTS, TRANSPOSED_ROWS, [256, 256]);
@@ -137,16 +144,11 @@ fn plan<'a>(conversion: &Conversion, tensor: &'a Tensor, jobs: &mut Vec<Job<'a>>
     if from.is_some() {
         entry.dtype = dtype_of(conversion.to);
     }
-    let dtype = tensor.dtype;
-    if let Dtype::F64 | Dtype::C64 | Dtype::F4 | Dtype::F6_E2M3 | Dtype::F6_E3M2 = dtype {
-        ensure!(
-            !transpose,
-            "{name:?} is {dtype}, which wavetile cannot transpose; save it as F32"
-        );
-        note(format_args!(
-            "note: {name:?} stays {dtype}, which wavetile does not convert"
-        ));
-    }
+    ensure!(
+        !(transpose && tensor.is_unknown_float()),
+        "{name:?} is {}, which wavetile cannot transpose; save it as F32",
+        tensor.dtype
+    );
     jobs.extend(blocks.into_iter().map(|block| Job {
         tensor,
         block,
@@ -156,16 +158,27 @@ fn plan<'a>(conversion: &Conversion, tensor: &'a Tensor, jobs: &mut Vec<Job<'a>>
     Ok(entry)
 }
 
-fn refuse_scales(input: &Checkpoint) -> Result<()> {
-    let Some(scale) = first_scale(input)? else {
+fn refuse_scales(input: &Checkpoint, all: &BTreeMap<String, Tensor>) -> Result<()> {
+    let Some(scale) = first_scale(input, all) else {
         return Ok(());
     };
-    let owner = scale
-        .of
-        .map_or("a quantised tensor".to_owned(), |name| format!("{name:?}"));
+    let name = scale.name;
+    let Some(owner) = scale.of.map(|owner| &all[&owner]) else {
+        bail!(
+            "{name:?} holds scales, and a cast or a transpose would corrupt them; their tensor was \
+             not found, so put its shard and the index beside this file and run `wavetile \
+             dequantize`, or else the layout is unsupported"
+        );
+    };
+    let remedy = match owner.fp8_format().map(|_| Scales::of(owner, all)) {
+        Some(Ok(_)) => "run `wavetile dequantize` first, or `wavetile quantize` to re-encode OCP \
+                        fp8 as FNUZ"
+            .to_owned(),
+        Some(Err(cause)) => format!("nor can `dequantize` read this unsupported layout: {cause}"),
+        None => format!("scaled {} is an unsupported layout", owner.dtype),
+    };
     bail!(
-        "{:?} holds the scales of {owner}, and a cast or a transpose would corrupt them; run \
-         `wavetile dequantize` first, or `wavetile quantize` to re-encode OCP fp8 as FNUZ",
-        scale.name
+        "{name:?} holds the scales of {:?}, and a cast or a transpose would corrupt them; {remedy}",
+        owner.name
     )
 }

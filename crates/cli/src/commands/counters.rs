@@ -12,7 +12,7 @@ use wavetile_inspect::counters::{self, Options, Outcome, Report};
 
 use super::lds::{print_legend, warn, workgroups};
 use crate::{
-    note,
+    BadUsage, note,
     table::{Table, or, print_json, printable},
 };
 
@@ -43,11 +43,12 @@ enum Style {
 }
 
 pub fn run(arguments: Arguments, out: &mut dyn Write) -> Result<()> {
+    let input_file = counters::input_file(arguments.target).context(BadUsage)?;
     if let Some(caveat) = counters::caveat(arguments.target) {
         note(format_args!("note: {caveat}"));
     }
     let Some(path) = &arguments.file else {
-        return Ok(write!(out, "{}", counters::input_file(arguments.target)?)?);
+        return Ok(write!(out, "{input_file}")?);
     };
     let options = Options {
         dynamic_lds: arguments.dynamic.map(|bytes| bytes as usize),

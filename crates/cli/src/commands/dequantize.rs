@@ -1,16 +1,17 @@
 //! `wavetile dequantize`: multiplies the fp8 tensors of a checkpoint by their scales.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, bail};
 use cubecl::client::Client;
 use wavetile::{Format, TensorView};
 use wavetile_kernels::{Scaled, dequantize};
 
 use crate::{
+    BadUsage,
     checkpoint::{
-        BLOCK_ELEMENTS, Block, Checkpoint, Entry, Files, Output, Scales, Tensor, dtype_of,
-        named_as_scales, stream, upload,
+        BLOCK_ELEMENTS, Block, Checkpoint, Entry, Files, Output, Scales, Tensor, as_scale,
+        dtype_of, is_activation_scale, note_tensors, own_scales, split_name, stream, upload,
     },
     device::DeviceChoice,
     note,
@@ -28,6 +29,9 @@ pub struct Arguments {
     device: DeviceChoice,
 }
 
+/// ComfyUI marks a checkpoint as scaled fp8 with a tensor of this name, which holds no data.
+const MARKER: &str = "scaled_fp8";
+
 struct Job<'a> {
     tensor: &'a Tensor,
     block: Block,
@@ -36,22 +40,22 @@ struct Job<'a> {
 }
 
 pub fn run(Arguments { files, to, device }: Arguments) -> Result<()> {
-    ensure!(
-        to.fp8_family().is_none(),
-        "{to} is an fp8 type; dequantise to f32, f16 or bf16"
-    );
+    if to.fp8_family().is_some() {
+        let cause = anyhow!("{to} is an fp8 type; dequantise to f32, f16 or bf16");
+        return Err(cause.context(BadUsage));
+    }
     let input = Checkpoint::open(&files.input)?;
     let all = input.with_other_shards()?;
+    refuse_other_layouts(&input, &all).with_context(|| files.input.display().to_string())?;
     let owners = all.values().filter(|tensor| tensor.fp8_format().is_some());
-    let spent = owners.flat_map(|owner| named_as_scales(&owner.name, &all));
+    let spent = owners.flat_map(|owner| own_scales(&owner.name, &all));
     let spent: HashSet<_> = spent.map(|scales| &scales.name).collect();
+    let (markers, kept): (Vec<_>, Vec<_>) = (input.tensors.values())
+        .filter(|tensor| !spent.contains(&tensor.name))
+        .partition(|it| it.fp8_format().is_some() && split_name(&it.name).1 == MARKER);
 
     let (mut entries, mut jobs) = (Vec::new(), Vec::new());
-    for tensor in input
-        .tensors
-        .values()
-        .filter(|tensor| !spent.contains(&tensor.name))
-    {
+    for &tensor in &kept {
         let mut entry = Entry::from(tensor);
         let (blocks, scaled) = match tensor.fp8_format() {
             Some(from) => {
@@ -75,6 +79,12 @@ pub fn run(Arguments { files, to, device }: Arguments) -> Result<()> {
     if spent.is_empty() {
         note("note: there is no fp8 tensor, so all is copied unchanged");
     }
+    note_tensors("note: the mark of a scaled checkpoint is dropped", markers);
+    note_tensors(
+        "note: these scales are kept as they are, and suit only the fp8 type that they came with",
+        kept.into_iter()
+            .filter(|it| is_activation_scale(&it.name) || as_scale(it, &all).is_some()),
+    );
     let output = Output::create(&files, &input, entries)?;
     let client = device.open()?;
 
@@ -93,6 +103,25 @@ pub fn run(Arguments { files, to, device }: Arguments) -> Result<()> {
     };
     stream(&client, &jobs, |job| job.block.elements(), work)?;
     output.commit()
+}
+
+/// Integers with scales would otherwise be copied as if they had been dequantised.
+fn refuse_other_layouts(input: &Checkpoint, all: &BTreeMap<String, Tensor>) -> Result<()> {
+    for scale in all.values().filter_map(|tensor| as_scale(tensor, all)) {
+        let Some(owner) = scale.of.map(|owner| &all[&owner]) else {
+            continue;
+        };
+        let here = |name| input.tensors.contains_key(name);
+        if owner.fp8_format().is_none() && (here(&scale.name) || here(&owner.name)) {
+            bail!(
+                "{:?} is {} with the scales {:?}, an unsupported layout; only fp8 is dequantised",
+                owner.name,
+                owner.dtype,
+                scale.name
+            );
+        }
+    }
+    Ok(())
 }
 
 fn dequantized(

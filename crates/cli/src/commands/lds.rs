@@ -96,7 +96,7 @@ fn print_table(rows: &[KernelLds], out: &mut dyn Write) -> Result<()> {
         let fit = (row.workgroups_per_cu.zip(row.unit))
             .map(|(count, unit)| workgroups(count, unit, row.upper_bound, row.table_assumed));
         table.row(&[
-            &row.target,
+            &format!("{}{}", row.target, row.features),
             &row.wave_size,
             &format!("{}{assumed}", row.workgroup_size),
             &row.static_lds,
@@ -132,6 +132,7 @@ fn csv(rows: &[KernelLds]) -> Table {
         "target", "kernel", "wave_size", "workgroup_size", "workgroup_size_assumed", "static_lds",
         "dynamic_lds", "allocated_lds", "vgprs", "agprs", "sgprs", "scratch", "workgroups_per_cu",
         "unit", "waves_per_simd", "limited_by", "upper_bound", "table_assumed", "warnings",
+        "features",
     ]);
     for row in rows {
         table.row(&[
@@ -154,6 +155,7 @@ fn csv(rows: &[KernelLds]) -> Table {
             &row.upper_bound,
             &row.table_assumed,
             &row.warnings.join("; "),
+            &row.features,
         ]);
     }
     table

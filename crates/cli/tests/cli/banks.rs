@@ -72,7 +72,8 @@ fn the_picture_in_the_manual_is_the_one_that_the_command_draws() {
 fn impossible_requests_are_refused_with_the_cause() {
     let folder = Folder::new();
     for (arguments, status, cause) in [
-        ("gfx1100 --mma 32x32 --waves 2x2", 1, "16x16"),
+        ("gfx1100 --mma 32x32 --waves 2x2", 2, "16x16"),
+        ("gfx942 --mma 32x32x8 --waves 2x2", 2, "32x32"),
         ("gfx942 --mma 32x32 --waves 0x2", 2, "2x2"),
         ("gfx942 --mma 32x32 --waves 4", 2, "2x2"),
         ("gfx942 --mma 32x32 --waves 8x4", 1, "32 waves of 64"),

@@ -169,6 +169,12 @@ fn an_existing_file_needs_force_and_the_input_is_never_replaced() {
         &folder.run("convert in . --to f16 --force", 1).err,
         &["folder"],
     );
+    for new in ["new/", "new/."] {
+        assert_mentions(
+            &folder.run(&format!("convert in {new} --to f16"), 1).err,
+            &["name a file"],
+        );
+    }
     assert_mentions(
         &folder.run("convert in no/out --to f16", 1).err,
         &["no/out"],

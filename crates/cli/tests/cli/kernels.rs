@@ -73,7 +73,7 @@ fn source_needs_no_compiler_and_uses_the_targets_own_convert() {
     }
     folder.run(
         "compile convert --from f32 --to f16 --target sm_90 --emit hip -o k",
-        1,
+        2,
     );
 }
 

@@ -5,6 +5,7 @@ mod convert;
 #[path = "../../../inspect/tests/inspect/fixture.rs"]
 mod fixture;
 mod kernels;
+mod layouts;
 mod program;
 mod quantize;
 mod reports;

@@ -88,10 +88,13 @@ fn the_error_and_the_saturated_and_lost_elements_are_printed() {
         rows,
         [
             format!("quantised {error:.2}% 1 0"),
-            "quantised 0.00% 0 3".into()
+            "quantised - 0 3".into()
         ]
     );
-    assert_mentions(&printed.err, &["\"typo\" matches no tensor"]);
+    assert_mentions(
+        &printed.err,
+        &["\"typo\" matches no tensor", "warning: NaN or infinity"],
+    );
 }
 
 #[test]
@@ -194,7 +197,7 @@ fn what_would_corrupt_a_checkpoint_is_refused_and_nothing_is_written() {
         "dequantize in q --to bf16",
     );
     let misshapen: Tensor = ("w_scale_inv", F32, &[2, 1], &[0; 8]);
-    let cases: [(&[Tensor], &str, &str); 17] = [
+    let cases: [(&[Tensor], &str, &str); 15] = [
         (
             &[
                 ("l.weight", F8_E4M3, &[1, 1], &[0x38]),
@@ -242,16 +245,36 @@ fn what_would_corrupt_a_checkpoint_is_refused_and_nothing_is_written() {
             "quantize in q --to e4m3 --scale row",
             "is empty",
         ),
-        (
-            &[scale],
-            "quantize in q --to bf16 --scale row",
-            "not an fp8 type",
-        ),
-        (&[scale], "dequantize in q --to e4m3", "is an fp8 type"),
     ];
     for (tensors, line, phrase) in cases {
         let folder = with_input(tensors);
         assert_mentions(&folder.run(line, 1).err, &[phrase]);
         assert_eq!(folder.names(), ["in"], "{line}");
+    }
+}
+
+#[test]
+fn a_tensor_that_infinity_destroys_gets_a_warning_and_no_error_figure() {
+    let folder = with_input(&[("w", F32, &[1, 4], &floats(&[1., 2., 3., f32::INFINITY]))]);
+    for scale in ["tensor", "row --power-of-two", "mx", "mx --recipe mx-floor"] {
+        let printed = folder.run(
+            &format!("quantize in q --force --to e4m3 --scale {scale}"),
+            0,
+        );
+        assert!(!printed.out.contains('%'), "{scale}: {}", printed.out);
+        assert_mentions(&printed.err, &["warning: NaN or infinity", "\"w\""]);
+    }
+}
+
+#[test]
+fn an_option_that_the_command_cannot_take_is_bad_usage() {
+    let folder = with_input(&[]);
+    for (line, cause) in [
+        ("quantize in q --to bf16 --scale row", "not an fp8 type"),
+        ("quantize in q --to e4m3 --scale row --recipe foo", "foo"),
+        ("quantize in q --to e4m3 --scale row --bound 999", "999"),
+        ("dequantize in q --to e4m3", "is an fp8 type"),
+    ] {
+        assert_mentions(&folder.run(line, 2).err, &[cause]);
     }
 }

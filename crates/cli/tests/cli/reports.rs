@@ -58,6 +58,7 @@ fn a_missing_kernel_or_file_is_named_and_bad_usage_has_its_own_status() {
     assert_mentions(&folder.run("lds absent.co", 1).err, &["absent.co"]);
     folder.run("lds lib.so --workgroup 0", 2);
     folder.run("counters --target gfx9000", 2);
+    folder.run("counters --target sm_90", 2);
 }
 
 #[test]
@@ -73,4 +74,18 @@ fn counters_prints_only_the_input_file_and_fails_on_a_broken_check() {
     folder.write("cold.csv", format!("{csv}1,k,SQC_ICACHE_REQ,0\n"));
     let report = folder.run("counters --target gfx942 cold.csv", 1).out;
     assert_mentions(&report, &["FAILED", "0 on every dispatch"]);
+}
+
+#[test]
+fn builds_of_one_processor_are_told_apart_by_their_features() {
+    let (folder, ids) = (Folder::new(), ["gfx942:xnack+", "gfx942:xnack-"]);
+    folder.write(
+        "both",
+        bundle(&ids.map(|id| (id, code_object(id, &[("k", 0, 64)])))),
+    );
+    assert_mentions(&folder.run("lds both", 0).out, &ids);
+    for format in ["csv", "json"] {
+        let report = folder.run(&format!("lds both --format {format}"), 0).out;
+        assert_mentions(&report, &[":xnack+", ":xnack-"]);
+    }
 }

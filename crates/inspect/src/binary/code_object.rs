@@ -59,6 +59,8 @@ pub(super) fn kernels(bytes: &[u8], part: &str) -> Result<Vec<Kernel>, Error> {
             Some(id) => processor_of_id(id).to_owned(),
             None => processor_of_flags(file.elf_header().e_flags.get(file.endian())),
         };
+        let id = metadata.target.as_deref().unwrap_or_default();
+        let features = id.find(':').map_or("", |colon| &id[colon..]);
         for kernel in metadata.kernels {
             let Some(symbol) = descriptors.get(kernel.symbol.as_str()) else {
                 let (kernel, symbol) = (kernel.name, kernel.symbol);
@@ -68,7 +70,7 @@ pub(super) fn kernels(bytes: &[u8], part: &str) -> Result<Vec<Kernel>, Error> {
                 let reason = format!("the 64 bytes of `{}` are not in the file", kernel.symbol);
                 Error::damaged(part, reason)
             })?;
-            kernels.push(describe(&target, kernel, descriptor));
+            kernels.push(describe(&target, features, kernel, descriptor));
         }
     }
     Ok(kernels)
@@ -98,7 +100,12 @@ fn descriptor<'a>(file: &ElfFile64<'a>, symbol: &ElfSymbol64<'a, '_>) -> Option<
     bytes.try_into().ok()
 }
 
-fn describe(target: &str, metadata: KernelMetadata, descriptor: &[u8; 64]) -> Kernel {
+fn describe(
+    target: &str,
+    features: &str,
+    metadata: KernelMetadata,
+    descriptor: &[u8; 64],
+) -> Kernel {
     let word = |byte: usize| u32::from_le_bytes(descriptor.as_chunks().0[byte / 4]) as usize;
     let (resources, properties) = (word(48), word(56));
     let wave32 = properties >> 10 & 1 == 1;
@@ -110,6 +117,7 @@ fn describe(target: &str, metadata: KernelMetadata, descriptor: &[u8; 64]) -> Ke
     };
     Kernel {
         target: target.to_owned(),
+        features: features.to_owned(),
         name: metadata.name,
         wave_size: if wave32 { 32 } else { 64 },
         static_lds: word(0),

@@ -16,6 +16,8 @@ use crate::Error;
 pub struct Kernel {
     /// The processor, such as `gfx942`, without its features.
     pub target: String,
+    /// What follows the processor in its target id, such as `:sramecc+:xnack-`.
+    pub features: String,
     /// The name as the object spells it, which for C++ is mangled.
     pub name: String,
     /// Lanes in a wave.

@@ -26,7 +26,7 @@ pub(super) struct Table {
 }
 
 pub(super) fn read(arch: Arch, text: &str) -> Result<Table, Error> {
-    let (columns, mut rows) = header(text)?;
+    let (mut columns, mut rows) = header(text)?;
     let has_counters = columns.find("Counter_Name").is_some();
     let mut table = Table {
         dispatches: Vec::new(),
@@ -34,13 +34,19 @@ pub(super) fn read(arch: Arch, text: &str) -> Result<Table, Error> {
         other_counters: BTreeSet::new(),
     };
     let mut places = HashMap::new();
+    let mut sums = HashMap::new();
     let mut record = StringRecord::new();
     while (rows.read_record(&mut record)).map_err(|error| Error::Csv(error.to_string()))? {
-        // Files that were joined repeat their header.
-        if record.iter().all(str::is_empty) || Columns::new(&record).is_some() {
+        if record.iter().all(str::is_empty) {
             continue;
         }
-        let row = Row::new(&columns, &record)?;
+        // Files that were joined repeat their header, and each pass numbers its dispatches anew.
+        if let Some(repeated) = Columns::new(&record) {
+            columns = repeated.distinct()?;
+            places.clear();
+            continue;
+        }
+        let row = Row::new(&columns, &record, text)?;
         let id = row.count("Dispatch_Id")?;
         // Pasted text brings no-break spaces, which would split one kernel into two.
         let kernel = row.text("Kernel_Name")?.replace(char::is_whitespace, " ");
@@ -62,11 +68,19 @@ pub(super) fn read(arch: Arch, text: &str) -> Result<Table, Error> {
         let named = |c: &Counter| c.name(arch).is_some_and(|n| n.eq_ignore_ascii_case(base));
         if let Some(counter) = Counter::ALL.into_iter().find(named) {
             // Some releases write one row for each instance of a hardware block.
-            let total = table.dispatches[place].counts.entry(counter).or_default();
+            let total: &mut u64 = if base == name {
+                table.dispatches[place].counts.entry(counter).or_default()
+            } else {
+                sums.entry((place, counter)).or_default()
+            };
             *total = total.saturating_add(row.count("Counter_Value")?);
         } else {
             table.other_counters.insert(name.to_owned());
         }
+    }
+    // `X_sum` is the total of the rows of `X`, so it takes their place.
+    for ((place, counter), sum) in sums {
+        table.dispatches[place].counts.insert(counter, sum);
     }
     Ok(table)
 }
@@ -83,11 +97,7 @@ fn header(text: &str) -> Result<(Columns, csv::Reader<&[u8]>), Error> {
             .from_reader(text.as_bytes());
         let top = rows.records().take(ROWS_SEARCHED).flatten();
         if let Some(columns) = { top }.find_map(|record| Columns::new(&record)) {
-            let mut seen = BTreeSet::new();
-            return match (columns.0.iter()).find(|name| !name.is_empty() && !seen.insert(*name)) {
-                Some(name) => Err(Error::Csv(format!("two columns are named `{name}`"))),
-                None => Ok((Columns(columns.0.clone()), rows)),
-            };
+            return Ok((columns.distinct()?, rows));
         }
     }
     Err(Error::Csv(
@@ -106,6 +116,14 @@ impl Columns {
         is_header.then(|| Columns(record.iter().map(str::to_owned).collect()))
     }
 
+    fn distinct(self) -> Result<Self, Error> {
+        let mut seen = BTreeSet::new();
+        if let Some(name) = (self.0.iter()).find(|name| !name.is_empty() && !seen.insert(*name)) {
+            return Err(Error::Csv(format!("two columns are named `{name}`")));
+        }
+        Ok(self)
+    }
+
     fn find(&self, name: &str) -> Option<usize> {
         self.0.iter().position(|n| n.eq_ignore_ascii_case(name))
     }
@@ -114,12 +132,17 @@ impl Columns {
 struct Row<'a> {
     columns: &'a Columns,
     record: &'a StringRecord,
+    file: &'a str,
 }
 
 impl<'a> Row<'a> {
     /// Refuses a row whose cells may have slid under the wrong columns.
-    fn new(columns: &'a Columns, record: &'a StringRecord) -> Result<Self, Error> {
-        let row = Row { columns, record };
+    fn new(columns: &'a Columns, record: &'a StringRecord, file: &'a str) -> Result<Self, Error> {
+        let row = Row {
+            columns,
+            record,
+            file,
+        };
         let named = columns.0.iter().rposition(|name| !name.is_empty());
         let named = named.map_or(0, |last| last + 1);
         if record.len() < named || record.iter().skip(columns.0.len()).any(|c| !c.is_empty()) {
@@ -130,7 +153,15 @@ impl<'a> Row<'a> {
     }
 
     fn error(&self, reason: String) -> Error {
-        let line = self.record.position().map_or(0, csv::Position::line);
+        // The reader's position lies before any line ends that it skipped to reach the row.
+        let position = self.record.position().map_or(0, csv::Position::byte);
+        let (before, after) = self.file.as_bytes().split_at(position as usize);
+        let skipped = after.iter().take_while(|byte| b"\r\n".contains(byte));
+        let (mut line, mut previous) = (1, 0);
+        for &byte in before.iter().chain(skipped) {
+            line += u64::from(byte == b'\r' || (byte == b'\n' && previous != b'\r'));
+            previous = byte;
+        }
         Error::CsvLine { line, reason }
     }
 

@@ -170,3 +170,37 @@ fn a_trace_gives_an_upper_bound_until_dynamic_lds_is_supplied() {
         assert_eq!((launch.workgroups_per_cu, launch.upper_bound), expected);
     }
 }
+
+#[test]
+fn a_line_has_one_number_whatever_ends_the_lines() {
+    let text = csv(&[(1, CONFLICTS, "1")]) + "\n1,k,SQ_LDS_IDX_ACTIVE,-4\n";
+    for (mark, end) in [("", "\n"), ("", "\r\n"), ("", "\r"), ("\u{feff}", "\r\n")] {
+        let message = read(&format!("{mark}{}", text.replace('\n', end))).unwrap_err();
+        assert!(message.starts_with("line 4"), "{end:?}: {message}");
+    }
+}
+
+#[test]
+fn a_sum_takes_the_place_of_the_rows_that_it_totals() {
+    let mut rows = [
+        (1, CONFLICTS, "100"),
+        (1, CONFLICTS, "200"),
+        (1, ACTIVE, "400"),
+        (1, "SQ_LDS_BANK_CONFLICT_sum", "300"),
+    ];
+    for _ in 0..rows.len() {
+        let kernel = &read(&csv(&rows)).unwrap().kernels[0];
+        assert_eq!(kernel.conflicts_per_access, Some(3.0));
+        rows.rotate_left(1);
+    }
+}
+
+#[test]
+fn joined_passes_are_not_added_together_and_keep_their_own_columns() {
+    let joined = csv(&[(1, CONFLICTS, "300"), (1, ACTIVE, "400")])
+        + "Counter_Value,Dispatch_Id,Kernel_Name,Counter_Name\n\
+           300,1,\"k(int, int)\",SQ_LDS_BANK_CONFLICT\n100,1,\"k(int, int)\",SQ_INSTS_LDS\n";
+    let kernel = &read(&joined).unwrap().kernels[0];
+    assert_eq!(kernel.conflicts_per_access, Some(3.0));
+    assert_eq!(kernel.conflicts_per_instruction, Some(3.0));
+}

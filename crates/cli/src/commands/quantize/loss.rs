@@ -96,6 +96,11 @@ impl Loss {
             0.0
         }
     }
+
+    /// Whether NaN or infinity took elements with it, which no error can measure.
+    pub fn is_unmeasurable(&self) -> bool {
+        self.not_finite > 0 || !self.errors.is_finite()
+    }
 }
 
 /// Neighbours in a row that share a scale.

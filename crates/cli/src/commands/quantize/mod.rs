@@ -1,6 +1,7 @@
 //! `wavetile quantize`: gives the float tensors of a checkpoint scales, or re-encodes OCP as FNUZ.
 
 mod loss;
+mod notes;
 mod plan;
 mod work;
 
@@ -14,7 +15,8 @@ use wavetile::{
 };
 
 use crate::{
-    checkpoint::{Checkpoint, Files, Output, stream},
+    BadUsage,
+    checkpoint::{Checkpoint, Files, Output, note_tensors, stream},
     device::DeviceChoice,
     note,
     table::Table,
@@ -66,7 +68,7 @@ impl Arguments {
 }
 
 pub fn run(arguments: Arguments, out: &mut dyn Write) -> Result<()> {
-    let (scheme, files) = (arguments.scheme()?, &arguments.files);
+    let (scheme, files) = (arguments.scheme().context(BadUsage)?, &arguments.files);
     let input = Checkpoint::open(&files.input)?;
     let all = input.with_other_shards()?;
     let tasks = plan::tasks(&input, &all, scheme, &arguments.skip)
@@ -81,6 +83,7 @@ pub fn run(arguments: Arguments, out: &mut dyn Write) -> Result<()> {
             pattern.as_str()
         ));
     }
+    notes::print(&tasks, &all);
     let entries = tasks.iter().flat_map(|task| task.entries(scheme)).collect();
     let output = Output::create(files, &input, entries)?;
     let worker = Worker {
@@ -109,18 +112,21 @@ fn print(tasks: &[Task], losses: &[Loss], out: &mut dyn Write) -> Result<()> {
         "shape",
         "tensor",
     ]);
-    let mut changed = false;
+    let (mut changed, mut destroyed) = (false, Vec::new());
     for (Task { tensor, action }, loss) in tasks.iter().zip(losses) {
+        let error = if matches!(action, Action::Quantize(_)) && loss.is_unmeasurable() {
+            destroyed.push(*tensor);
+            "-".to_owned()
+        } else {
+            format!("{:.2}%", 100.0 * loss.error())
+        };
         let action = match action {
             Action::Quantize(_) => "quantised",
             Action::Reencode(_) => "re-encoded",
             Action::Double(_) => "doubled",
             Action::Copy => continue,
         };
-        let (error, shape) = (
-            format!("{:.2}%", 100.0 * loss.error()),
-            format!("{:?}", tensor.shape),
-        );
+        let shape = format!("{:?}", tensor.shape);
         table.row(&[
             &action,
             &error,
@@ -134,5 +140,11 @@ fn print(tasks: &[Task], losses: &[Loss], out: &mut dyn Write) -> Result<()> {
     if !changed {
         note("note: there was nothing to quantise, so all is copied unchanged");
     }
-    Ok(table.print(out)?)
+    table.print(out)?;
+    out.flush()?;
+    note_tensors(
+        "warning: NaN or infinity in the input destroyed every value that shares its scale",
+        destroyed,
+    );
+    Ok(())
 }

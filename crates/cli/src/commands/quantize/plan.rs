@@ -7,8 +7,8 @@ use glob::Pattern;
 use wavetile::{Format, quant::Scheme, target::Fp8Family};
 
 use crate::checkpoint::{
-    BLOCK_ELEMENTS, Checkpoint, Entry, Scales, Tensor, as_scale, dtype_of, named_as_scales,
-    scale_name,
+    BLOCK_ELEMENTS, Checkpoint, Entry, Scales, Tensor, as_scale, dtype_of, foreign_scale_names,
+    is_activation_scale, is_input_scale, named_as_scales, scale_name,
 };
 
 /// Each holds the tensor's format in the input.
@@ -101,9 +101,7 @@ impl Planner<'_> {
         match tensor.format() {
             Some(from) if self.reencodes(tensor)? => Ok(Action::Reencode(from)),
             Some(from)
-                if tensor.shape.len() >= 2
-                    && !self.skips(tensor)
-                    && !name.ends_with("input_scale") =>
+                if tensor.shape.len() >= 2 && !self.skips(tensor) && !is_activation_scale(name) =>
             {
                 self.check_room_for_scales(tensor)?;
                 Ok(Action::Quantize(from))
@@ -114,16 +112,19 @@ impl Planner<'_> {
 
     /// What becomes of scales whose `owner` is re-encoded.
     fn follow(&self, scales: &Tensor, owner: &Tensor) -> Result<Action> {
-        let (name, own) = (&scales.name, Scales::of(owner, self.all)?.tensor);
-        if *name == own.name || name.ends_with("input_scale") {
+        let (name, own) = (&scales.name, Scales::of(owner, self.all)?);
+        if *name == own.tensor.name {
+            return Ok(Action::Double(own.format));
+        }
+        if is_input_scale(name) {
             return Ok(Action::Double(scales.scale_format()?));
         }
         ensure!(
-            self.skips(scales),
+            self.skips(scales) || foreign_scale_names(&owner.name).all(|rival| rival != *name),
             "{name:?} is named like a scale of {:?}, which has {:?} already, so whether to double \
              it is unknown; --skip it to keep it as it is",
             owner.name,
-            own.name
+            own.tensor.name
         );
         Ok(Action::Copy)
     }
@@ -134,12 +135,13 @@ impl Planner<'_> {
             return Ok(false);
         };
         let (name, to, per) = (&tensor.name, self.scheme.format(), self.scheme.block());
+        // First, since `dequantize` is no remedy for a tensor whose scales cannot be read.
+        let scales = Scales::of(tensor, self.all)?;
         ensure!(
             from.fp8_family() == Some(Fp8Family::Ocp) && to == from.sibling(),
             "{name:?} is {from} already, and only e4m3 to e4m3fnuz and e5m2 to e5m2fnuz keep \
              every value; for {to}, run `wavetile dequantize` first"
         );
-        let scales = Scales::of(tensor, self.all)?;
         ensure!(
             scales.are_per(per, tensor),
             "the scales {:?} have the shape {:?}, not the {:?} of --scale {per}; keep them with \
