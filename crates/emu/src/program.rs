@@ -130,6 +130,8 @@ pub(crate) struct MemoryAction {
 #[derive(Clone, Copy)]
 pub(crate) enum MemoryOperation {
     Load,
+    /// Loads only as many of its bytes as the operand says, and gives zeros for the rest.
+    LoadPrefix,
     Store,
     /// Replaces the value with its combination with the operand, and gives the old one.
     Update(Combine),
@@ -139,7 +141,7 @@ pub(crate) enum MemoryOperation {
 impl MemoryOperation {
     pub fn kind(self) -> AccessKind {
         match self {
-            MemoryOperation::Load => AccessKind::Read,
+            MemoryOperation::Load | MemoryOperation::LoadPrefix => AccessKind::Read,
             MemoryOperation::Store => AccessKind::Write,
             _ => AccessKind::Atomic,
         }

@@ -45,16 +45,13 @@ impl Compiler<'_> {
         let bytes = node.args[2][0];
         let reads = self.code.compute(unary(|bytes: u32| bytes > 0), &[bytes]);
         let start = self.code.begin_if(reads[0]);
-        let words = self.load(&from)?;
+        let words = self.load_prefix(&from, bytes)?;
         self.code.end(start);
 
-        let mut kept = Vec::new();
-        for (first, &word) in (0..).step_by(4).zip(&words) {
-            let keep = binary(move |word: u32, bytes: u32| {
-                word & ((1u64 << (8 * bytes.saturating_sub(first).min(4))) - 1) as u32
-            });
-            kept.extend(self.code.compute(keep, &[word, bytes]));
-        }
+        let keep = || binary(|word: u32, bytes: u32| if bytes > 0 { word } else { 0 });
+        let kept = (words.iter())
+            .flat_map(|&word| self.code.compute(keep(), &[word, bytes]))
+            .collect();
         let junk = vec![self.code.word(crate::lanes::JUNK); words.len()];
         self.store(&to, &junk)?;
         Ok(self.code.emit(Action::Copy(CopyAction::Start), kept, 0))

@@ -208,6 +208,18 @@ impl Compiler<'_> {
         })
     }
 
+    /// The first `bytes` behind a pointer to words in global memory, and then zeros.
+    pub(super) fn load_prefix(&mut self, pointer: &Pointer, bytes: Reg) -> Lowered {
+        let layout = Layout::of(self.ctx, pointer.pointee)?;
+        self.access(
+            MemoryOperation::LoadPrefix,
+            pointer,
+            layout,
+            &[bytes],
+            layout.rows,
+        )
+    }
+
     pub(super) fn store(&mut self, pointer: &Pointer, value: &[Reg]) -> Lowered {
         let layout = Layout::of(self.ctx, pointer.pointee)?;
         if value.len() != layout.rows {

@@ -55,7 +55,8 @@ impl Workgroup<'_> {
         outs: &[Reg],
     ) -> Result<(), Fault> {
         let (pointer, operands) = ins.split_at(POINTER_ROWS);
-        let is_one_region = self.locate(action, pointer)?;
+        let prefix = matches!(action.operation, MemoryOperation::LoadPrefix).then(|| operands[0]);
+        let is_one_region = self.locate(action, pointer, prefix)?;
         let (settings, kind) = (self.grid.settings, action.operation.kind());
         if action.is_lds {
             self.check_lds(action.bytes, kind);
@@ -83,8 +84,14 @@ impl Workgroup<'_> {
     }
 
     /// Fills `places`. Returns whether they all lie in one region, as they nearly always do.
+    /// A `prefix` holds how many bytes of its access each thread touches.
     #[inline(never)]
-    fn locate(&mut self, action: MemoryAction, pointer: &[Reg]) -> Result<bool, Fault> {
+    fn locate(
+        &mut self,
+        action: MemoryAction,
+        pointer: &[Reg],
+        prefix: Option<Reg>,
+    ) -> Result<bool, Fault> {
         let mask = self.masks.words();
         let threads = mask.len();
         let row = |index: usize| &self.rows[pointer[index]][..threads];
@@ -92,7 +99,10 @@ impl Workgroup<'_> {
         let mut places = take(&mut self.places);
         places.resize(threads, Place::default());
         let (slots, mut count, mut stretches) = (&mut places[..], 0, 0);
-        let (bytes, alignment) = (action.bytes as u64, action.alignment as u64);
+        let (prefix, alignment) = (
+            prefix.map(|reg| &self.rows[reg][..threads]),
+            action.alignment as u64,
+        );
         let (mut region, mut origin, mut size) = (usize::MAX, 0, 0);
         for thread in 0..threads {
             if mask[thread] == 0 {
@@ -105,7 +115,13 @@ impl Workgroup<'_> {
             }
             let offset = u64::from(low[thread]) | u64::from(high[thread]) << 32;
             let excess = offset.wrapping_add(origin as u64) & (alignment - 1);
-            if offset.checked_add(bytes).is_none_or(|end| end > size) || excess != 0 {
+            let bytes = prefix.map_or(action.bytes, |row| action.bytes.min(row[thread] as usize));
+            if offset
+                .checked_add(bytes as u64)
+                .is_none_or(|end| end > size)
+                || excess != 0
+            {
+                let action = MemoryAction { bytes, ..action };
                 return Err(self.bad_address(action, (thread, region), offset, size, excess));
             }
             let offset = offset as usize + if action.is_lds { origin } else { 0 };
@@ -173,6 +189,24 @@ impl Workgroup<'_> {
         let (regs, is_load) = match action.operation {
             MemoryOperation::Load => (outs, true),
             MemoryOperation::Store => (operands, false),
+            MemoryOperation::LoadPrefix => {
+                for &Place { thread, offset, .. } in places {
+                    let bytes = rows[operands[0]][thread] as usize;
+                    for (first, &reg) in (0..).step_by(4).zip(outs) {
+                        let mut word = 0;
+                        match bytes.saturating_sub(first) {
+                            4.. => memory.load::<4, 1>(offset + first, |_, value| word = value),
+                            rest => (0..rest).for_each(|byte| {
+                                memory.load::<1, 1>(offset + first + byte, |_, value| {
+                                    word |= value << (8 * byte)
+                                });
+                            }),
+                        }
+                        rows[reg][thread] = word;
+                    }
+                }
+                return;
+            }
             atomic => {
                 for &Place { thread, offset, .. } in places {
                     let first = get(rows, &operands[..outs.len()], thread);

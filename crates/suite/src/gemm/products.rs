@@ -5,7 +5,7 @@ use cubecl::client::Client;
 use wavetile::{
     Activation, Axis, EpilogueSpec, Format,
     Format::{Bf16, E4m3, E4m3Fnuz, E5m2, E5m2Fnuz, F16, F32},
-    Output, Target,
+    Output, Overflow, Target, TensorView,
     quant::{Block, Recipe, Scheme},
 };
 use wavetile_kernels::{Gemm, GemmTiling};
@@ -25,6 +25,7 @@ pub(super) fn instruction_cases() -> Vec<Case> {
         case!(gemm_is_exact_on_small_integers_in_every_format_and_order),
         case!(gemm_is_exact_where_each_wave_has_whole_rows),
         case!(quick gemm_with_bias_and_gelu_writes_fp8_in_1x128_blocks),
+        case!(gemm_reads_nothing_past_buffers_of_exact_size),
         case!(gemm_finishes_a_wide_tile_strip_by_strip),
         case!(gemm_applies_the_block_scales_of_fp8_operands),
     ]
@@ -115,6 +116,30 @@ fn gemm_is_exact_where_each_wave_has_whole_rows(client: &Client) -> Result<Outco
             };
             exact(client, &[], [130, tile[1] + 8, 200], operands, Some(tiling))?;
         }
+    }
+    Ok(Outcome::Passed)
+}
+
+/// The last vector of each operand is cut short by the end of its buffer.
+fn gemm_reads_nothing_past_buffers_of_exact_size(client: &Client) -> Result<Outcome> {
+    let operand = |lengths: [usize; 2]| {
+        let values: Vec<_> = (0..lengths[0] * lengths[1])
+            .map(|i| (i % 7) as f32 - 3.0)
+            .collect();
+        let buffer =
+            client.create_from_slice(&crate::reference::encode(&values, Bf16, Overflow::Saturate));
+        let values: Vec<_> = values.into_iter().map(f64::from).collect();
+        anyhow::Ok((TensorView::dense(&buffer, Bf16, &lengths)?, values))
+    };
+    for [m, n, k] in [[1, 130, 70], [1, 1, 1]] {
+        let (a, b) = (operand([m, k])?, operand([k, n])?);
+        let d = Tensor::output(client, F32, &[m, n], DENSE)?;
+        Gemm::new(&a.0, &b.0).launch(client, &EpilogueSpec::new(Output::new(&d.view)))?;
+        let sums = product(&a.1, &b.1, 1, [m, n, k]);
+        d.expect(
+            client,
+            &sums.iter().map(|sum| sum.value).collect::<Vec<_>>(),
+        )?;
     }
     Ok(Outcome::Passed)
 }
