@@ -11,3 +11,6 @@ pub use quantize::{
 mod gemm;
 
 pub use gemm::{Gemm, GemmTiling};
+
+/// Under this many elements the launch takes longer than the work, so few kernels serve all shapes.
+const SMALL: usize = 1 << 20;

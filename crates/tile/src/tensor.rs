@@ -101,6 +101,13 @@ impl TensorView {
         self.with_descriptor(self.descriptor.transpose()?)
     }
 
+    /// The lengths of its last two axes. A vector is one row.
+    pub fn matrix_lengths(&self) -> [usize; 2] {
+        let mut lengths = self.descriptor.lengths().rev();
+        let [columns, rows] = [(); 2].map(|()| lengths.next().unwrap_or(1));
+        [rows, columns]
+    }
+
     /// Of its last two axes, the one along which its elements lie closest.
     pub fn runs_along(&self) -> Axis {
         let [rows, columns] = [2, 1].map(|back| {

@@ -3,14 +3,14 @@
 
 use wavetile::{Descriptor, Error, TensorView, WIDEST_ACCESS};
 
+use crate::SMALL;
+
 /// A transposition merges further axes into a side of its matrix until that is this long.
 const LONG_ENOUGH: usize = 512;
 /// Otherwise the rows take further axes until there are this many, so that few tiles are ragged.
 const ENOUGH_ROWS: usize = 4096;
 /// Rows of the destination that are no longer than this are worth packing.
 const SHORT: usize = 64;
-/// Under this many elements the launch takes longer than the work, so few kernels serve all shapes.
-pub(super) const SMALL: usize = 1 << 20;
 
 /// Two views of the same elements as before, which still pair up index by index.
 pub(super) struct Arranged {

@@ -3,7 +3,8 @@
 use cubecl::client::Client;
 use wavetile::{Axis, Error, SECTOR, Target, TensorView, WIDEST_ACCESS};
 
-use super::arrange::{Arranged, Form, SMALL};
+use super::arrange::{Arranged, Form};
+use crate::SMALL;
 
 /// How a conversion is cut up.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

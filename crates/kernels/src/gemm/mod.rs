@@ -34,7 +34,6 @@ struct Problem {
     depth: usize,
     formats: [Format; 2],
     block_scaled: bool,
-    tile_multiple: [usize; 2],
 }
 
 impl Gemm {
@@ -68,10 +67,11 @@ impl Gemm {
     /// Queues the product with its `epilogue`, which names the outputs, and does not wait for it.
     pub fn launch(&self, client: &Client, epilogue: &EpilogueSpec) -> Result<(), Error> {
         let (target, lengths) = (Target::of(client)?, epilogue.lengths()?);
-        let problem = self.problem(epilogue, &lengths)?;
-        let tiling = self
-            .tiling
-            .unwrap_or_else(|| GemmTiling::choose(&target, &problem));
+        let problem = self.problem(&lengths)?;
+        let tiling = match self.tiling {
+            Some(tiling) => tiling,
+            None => GemmTiling::choose(&target, &problem, epilogue)?,
+        };
         tiling.check(&problem)?;
         let GemmTiling {
             tile: [rows, columns],
@@ -103,7 +103,7 @@ impl Gemm {
     }
 
     /// Checks that the operands' lengths give a result of `lengths`.
-    fn problem(&self, epilogue: &EpilogueSpec, lengths: &[usize]) -> Result<Problem, Error> {
+    fn problem(&self, lengths: &[usize]) -> Result<Problem, Error> {
         let Some((batch, &[m, n])) = lengths.split_last_chunk() else {
             return Err(Error::Lengths {
                 what: "result",
@@ -111,7 +111,7 @@ impl Gemm {
                 expected: [&[1], lengths].concat(),
             });
         };
-        let k = self.a.descriptor().lengths().next_back().unwrap_or(1);
+        let [_, k] = self.a.matrix_lengths();
         self.a
             .check_shared_by("operand A", &[batch, &[m, k]].concat())?;
         self.b
@@ -125,7 +125,6 @@ impl Gemm {
             depth: k,
             formats: [self.a.format(), self.b.format()],
             block_scaled: self.block_scales.is_some(),
-            tile_multiple: epilogue.tile_multiple(),
         })
     }
 }

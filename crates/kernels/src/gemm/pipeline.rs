@@ -51,7 +51,7 @@ impl Pipeline {
             operands.map(|it| (it.format(), it.runs_along())),
             row_format,
         );
-        let k = operands[0].descriptor().lengths().next_back().unwrap_or(1);
+        let [_, k] = operands[0].matrix_lengths();
         let holds_all = k <= tiling.depth.saturating_mul(tiling.stages);
         let known = || KNOWN.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(&pipeline) = known().get(&class) {

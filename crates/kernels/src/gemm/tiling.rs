@@ -1,6 +1,6 @@
 //! Chooses a GEMM's tile and pipeline, from a short list for each kind of device.
 
-use wavetile::{Arch, Error, Product, Target};
+use wavetile::{Arch, EpilogueSpec, Error, Product, Target};
 
 use super::{Problem, SCALE_BLOCK};
 
@@ -41,13 +41,13 @@ const HOPPER_FP8: &[Row] = &[
     ([64, 128], [2, 2], 128, 4),
     ([32, 32], [2, 2], 128, 6),
 ];
-const WAVE64: &[Row] = &[
+const CDNA: &[Row] = &[
     ([128, 128], [2, 2], 64, 2),
     ([64, 128], [2, 2], 64, 2),
     ([64, 64], [2, 2], 128, 2),
     ([32, 32], [2, 2], 128, 2),
 ];
-const WAVE32: &[Row] = &[
+const GENERAL: &[Row] = &[
     ([128, 128], [2, 4], 64, 2),
     ([64, 128], [2, 4], 64, 2),
     ([64, 64], [2, 2], 64, 2),
@@ -60,33 +60,42 @@ const FETCH_COST: usize = 32;
 const SHORT_K: usize = 512;
 
 impl GemmTiling {
-    /// The one under which the busiest CU has the least to do.
-    pub(super) fn choose(target: &Target, problem: &Problem) -> Self {
+    /// Of those that can launch, the one under which the busiest CU has the least to do.
+    pub(super) fn choose(
+        target: &Target,
+        problem: &Problem,
+        epilogue: &EpilogueSpec,
+    ) -> Result<Self, Error> {
         let instruction = Product::instruction_for(target, problem.formats);
         let size = instruction.formats[0]
             .bytes()
             .max(instruction.formats[1].bytes());
-        let rows = match instruction.arch {
-            Some(Arch::Sm90) if size == 1 => HOPPER_FP8,
-            Some(Arch::Sm90) if problem.depth <= SHORT_K => HOPPER_SHORT,
-            Some(Arch::Sm90) => HOPPER,
-            _ if target.wave_size > 32 => WAVE64,
-            _ => WAVE32,
+        let rows = match (instruction.arch, target.instruction_set()) {
+            (Some(Arch::Sm90), _) if size == 1 => HOPPER_FP8,
+            (Some(Arch::Sm90), _) if problem.depth <= SHORT_K => HOPPER_SHORT,
+            (Some(Arch::Sm90), _) => HOPPER,
+            (_, Some(Arch::Gfx90a | Arch::Gfx942 | Arch::Gfx950)) => CDNA,
+            _ => GENERAL,
         };
+        let multiple = epilogue.tile_multiple();
         // The largest tile leaves no registers for a second set of sums, or for operands in f32.
         let crowded = problem.block_scaled || instruction.arch.is_none();
         let tiling = |&(tile, waves, bytes, stages): &Row| {
             let tile = [0, 1].map(|axis| {
                 let least = tile[axis].max(instruction.shape[axis] * waves[axis]);
-                num_integer::lcm(least, problem.tile_multiple[axis])
+                num_integer::lcm(least, multiple[axis])
             });
             let fitting = target.lds_limit / bytes / tile[0].saturating_add(tile[1]);
-            GemmTiling {
+            let tiling = GemmTiling {
                 tile,
                 waves,
                 depth: bytes / size,
-                stages: stages.min(fitting).max(2),
-            }
+                stages: stages.min(fitting),
+            };
+            let launches = waves[0] * waves[1] * target.wave_size <= target.max_threads
+                && tiling.fault(problem).is_none()
+                && epilogue.check_tile(tile).is_ok();
+            launches.then_some(tiling)
         };
         let cost = |tiling: &GemmTiling| {
             let ([batch, m, n], [rows, columns]) = (problem.result, tiling.tile);
@@ -100,24 +109,33 @@ impl GemmTiling {
                 .div_ceil(target.compute_units.unwrap_or(1).max(1))
                 .saturating_mul(each)
         };
-        let tilings = rows[usize::from(crowded)..].iter().map(tiling);
-        tilings
-            .min_by_key(cost)
-            .expect("each list has several rows")
+        let tilings = rows[usize::from(crowded)..].iter().filter_map(tiling);
+        tilings.min_by_key(cost).ok_or_else(|| Error::Distribution {
+            reason: "no tiling of the GEMM both fits this device and suits the blocks of the \
+                     output's scales; use smaller blocks whose sides are powers of two, such as \
+                     1x128, or store the result unscaled and call `quantize`"
+                .into(),
+        })
     }
 
     /// Checks what a plan, a product and a staging do not.
     pub(super) fn check(self, problem: &Problem) -> Result<(), Error> {
+        match self.fault(problem) {
+            None => Ok(()),
+            Some(fault) => Err(Error::Distribution {
+                reason: format!("{self:?} {fault}"),
+            }),
+        }
+    }
+
+    fn fault(self, problem: &Problem) -> Option<&'static str> {
         let divides = |length| SCALE_BLOCK.is_multiple_of(length);
-        let reason = if self.stages < 2 {
-            "needs at least 2 stages"
+        if self.stages < 2 {
+            Some("needs at least 2 stages")
         } else if problem.block_scaled && !(divides(self.depth) && divides(self.tile[1])) {
-            "must have a depth and a tile width that divide 128, for block scales"
+            Some("must have a depth and a tile width that divide 128, for block scales")
         } else {
-            return Ok(());
-        };
-        Err(Error::Distribution {
-            reason: format!("{self:?} {reason}"),
-        })
+            None
+        }
     }
 }

@@ -1,7 +1,7 @@
 //! Turns and merges the axes of a tensor, its outputs and its scales alike, so that the source runs
 //! along long rows.
 
-use wavetile::{Error, TensorView, quant::Block};
+use wavetile::{Axis, Error, TensorView, quant::Block};
 
 use super::tiling::is_small;
 
@@ -20,6 +20,11 @@ impl Operands {
         scales: &TensorView,
         block: Block,
     ) -> Result<Self, Error> {
+        // A row of one element stays a small block, whichever way the axes turn.
+        let block = match (block, source.matrix_lengths()) {
+            (Block::Row, [_, 1]) | (Block::Column, [1, _]) => Block::Of(1, 1),
+            _ => block,
+        };
         let mut this = Self::unmerged(source, destinations, scales, block);
         this.merge();
         if runs_down(&this.source) {
@@ -61,7 +66,7 @@ impl Operands {
         // Few rows of some length gain less on the device than merging costs the host.
         if self.source.descriptor().rank() == 2
             && is_small(&self.source)
-            && matrix(&self.source)[1] >= 512
+            && self.source.matrix_lengths()[1] >= 512
         {
             return;
         }
@@ -101,16 +106,8 @@ fn continues(view: &TensorView, axis: usize) -> bool {
     outer == 1 || inner == 1 || (end.is_some() && descriptor.stride(axis) == end)
 }
 
-/// The lengths of the last two axes.
-pub(super) fn matrix(view: &TensorView) -> [usize; 2] {
-    let mut lengths = view.descriptor().lengths().rev();
-    let [columns, rows] = [(); 2].map(|()| lengths.next().unwrap_or(1));
-    [rows, columns]
-}
-
-/// Whether neighbours in a column lie closer in memory than neighbours in a row.
+/// Whether it is best walked down its columns. A vector is walked along its length.
 pub(super) fn runs_down(view: &TensorView) -> bool {
-    let (descriptor, [rows, columns]) = (view.descriptor(), matrix(view));
-    let stride = |back: usize| descriptor.stride(descriptor.rank() - back);
-    rows > 1 && (columns == 1 || (stride(2) > Some(0) && stride(2) < stride(1)))
+    let [rows, columns] = view.matrix_lengths();
+    rows > 1 && (columns == 1 || view.runs_along() == Axis::Rows)
 }

@@ -1,7 +1,10 @@
 //! Quantises under scales that the call computes: in one read where a workgroup holds whole blocks.
 
 use cubecl::prelude::*;
-use wavetile::{Distribution, Error, Format, Grid, Target, TensorView, View, quant::Scheme};
+use wavetile::{
+    Distribution, Error, Format, Grid, Target, TensorView, View,
+    quant::{Block, Scheme},
+};
 
 use super::{
     Amax, Scaled,
@@ -61,6 +64,67 @@ fn quantize_turning(
     quantized.store(&mut turned.elements, &mut turned.scales, &origin);
 }
 
+/// How one tensor is quantised. It is chosen before anything is queued, since it may be refused.
+enum Way {
+    Direct(Tiling, Operands),
+    Turning(Tiling, Operands),
+    TwoReads(Operands),
+    Empty,
+}
+
+impl Way {
+    fn choose(
+        target: &Target,
+        source: &TensorView,
+        output: Scaled<'_>,
+        block: Block,
+    ) -> Result<Self, Error> {
+        let Scaled { elements, scales } = output;
+        if scales.descriptor().elements() == 0 {
+            return Ok(Way::Empty);
+        }
+        let arranged = Operands::new(source, &[elements], scales, block)?;
+        if source.descriptor().elements() > 0 {
+            let down = (&arranged.destinations[0], arranged.block);
+            if runs_down(down.0) {
+                if let Some(tiling) = Tiling::turning_blocks(target, source.format(), None, down) {
+                    return Ok(Way::Turning(tiling, arranged));
+                }
+            } else if let Some(tiling) = Tiling::holding(target, &arranged.source, arranged.block) {
+                return Ok(Way::Direct(tiling, arranged));
+            }
+            // Two reads would be faster than one across memory, but these scales cannot hold an amax.
+            if scales.format() != Format::F32
+                && let Some(tiling) = Tiling::holding(target, source, block)
+            {
+                return Ok(Way::Direct(
+                    tiling,
+                    Operands::unmerged(source, &[elements], scales, block),
+                ));
+            }
+        }
+        if scales.format() != Format::F32 {
+            return refuse(format!(
+                "a workgroup cannot hold a block (`{block}`) of {source}, so its amax is gathered in \
+                 its scale; use f32 scales"
+            ));
+        }
+        scales.check_atomic("tensor of scales")?;
+        Ok(Way::TwoReads(arranged))
+    }
+
+    fn run(&self, client: &Client, target: Target, scheme: Scheme) -> Result<(), Error> {
+        match self {
+            Way::Direct(tiling, it) => {
+                straight(client, target, *tiling, it, scheme.with_block(it.block)?)
+            }
+            Way::Turning(tiling, it) => turning(client, *tiling, None, it, scheme),
+            Way::TwoReads(it) => in_two_reads(client, it, scheme.with_block(it.block)?),
+            Way::Empty => Ok(()),
+        }
+    }
+}
+
 pub(super) fn one(
     client: &Client,
     source: &TensorView,
@@ -68,26 +132,21 @@ pub(super) fn one(
     scheme: Scheme,
 ) -> Result<(), Error> {
     let target = Target::of(client)?;
-    let operands = Operands::new(source, &[output.elements], output.scales, scheme.block())?;
-    let Operands {
-        source,
-        scales,
-        block,
-        ..
-    } = &operands;
-    let (elements, scheme) = (&operands.destinations[0], scheme.with_block(*block)?);
-    if source.descriptor().elements() == 0 {
-        return in_two_reads(client, &operands, scheme);
-    }
-    if runs_down(elements) {
-        return match Tiling::turning_blocks(&target, source.format(), None, (elements, *block)) {
-            Some(tiling) => turning(client, tiling, None, &operands, scheme),
-            None => in_two_reads(client, &operands, scheme),
-        };
-    }
-    let Some(tiling) = Tiling::holding(&target, source, *block) else {
-        return in_two_reads(client, &operands, scheme);
-    };
+    Way::choose(&target, source, output, scheme.block())?.run(client, target, scheme)
+}
+
+fn straight(
+    client: &Client,
+    target: Target,
+    tiling: Tiling,
+    operands: &Operands,
+    scheme: Scheme,
+) -> Result<(), Error> {
+    let (source, elements, scales) = (
+        &operands.source,
+        &operands.destinations[0],
+        &operands.scales,
+    );
     let mut plan = tiling.plan(target)?;
     let input = plan.input(source)?;
     let [elements, scales] = plan.quantized_output(scheme, elements, scales)?;
@@ -126,8 +185,12 @@ pub(super) fn both(
     }
     let outputs = [output, transposed].map(|it| [it.elements, it.scales]);
     check_apart(target, source, outputs.as_flattened())?;
-    one(client, source, output, scheme)?;
-    one(client, &swapped, transposed, scheme)
+    let ways = [
+        Way::choose(&target, source, output, block)?,
+        Way::choose(&target, &swapped, transposed, block)?,
+    ];
+    ways.iter()
+        .try_for_each(|way| way.run(client, target, scheme))
 }
 
 fn turning(
@@ -173,15 +236,6 @@ fn in_two_reads(client: &Client, operands: &Operands, scheme: Scheme) -> Result<
         block,
         ..
     } = operands;
-    if scales.descriptor().elements() == 0 {
-        return Ok(());
-    }
-    if scales.format() != Format::F32 {
-        return refuse(format!(
-            "a workgroup cannot hold a block (`{block}`) of {source}, so its amax is gathered in \
-             its scale; use f32 scales"
-        ));
-    }
     check_apart(
         Target::of(client)?,
         source,

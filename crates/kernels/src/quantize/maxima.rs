@@ -42,6 +42,7 @@ pub(super) fn check(source: &TensorView, amax: Amax<'_>, block: Block) -> Result
     if amax.view().format() != Format::F32 {
         return refuse(format!("amax is f32, not {}", amax.view().format()));
     }
+    amax.view().check_atomic("amax")?;
     check_block(block)?;
     block.check_scales(source, amax.view())
 }

@@ -1,23 +1,19 @@
 //! Chooses the tile for each kind of quantisation, from a few classes of shape.
 
 use wavetile::{
-    Distribution, Error, Format, LdsLayout, Plan, Target, TensorView, ViewArg, WIDEST_ACCESS,
+    Distribution, Error, Format, Plan, SECTOR, Target, TensorView, ViewArg, WIDEST_ACCESS,
     quant::Block,
 };
 
-use super::arrange::matrix;
+use crate::SMALL;
 
 const THREADS: usize = 256;
 /// In a workgroup of a kernel that turns its tile.
 const MOST_WAVES: usize = 16;
-/// Under this many elements, more workgroups matter more than more loads in each.
-const SMALL: usize = 1 << 20;
 /// The most elements of a block that one workgroup takes, unless the block is a row.
 const LARGEST_TILE: usize = 128 * 128;
 /// The fp8 elements in the widest access.
 const CODES: usize = WIDEST_ACCESS;
-/// The bytes that memory writes as one. Two workgroups that share them are slow.
-const SECTOR: usize = 32;
 /// The elements that a lane usually holds, and the most bytes of a row that it may.
 const HELD: usize = 32;
 const MOST_HELD_BYTES: usize = 128;
@@ -52,7 +48,7 @@ impl Tiling {
     }
 
     fn flat(source: &TensorView, run: usize) -> Self {
-        let [rows, columns] = matrix(source);
+        let [rows, columns] = source.matrix_lengths();
         let (threads, held) = match rows {
             _ if is_small(source) => (THREADS, run),
             1 => (2 * THREADS, HELD / 2),
@@ -78,7 +74,12 @@ impl Tiling {
             Block::Tensor | Block::Column => return None,
         };
         // A long run spreads the cost of realigning, which one long row seldom needs.
-        let run = CODES / if matrix(source)[0] == 1 { 2 } else { 1 };
+        let run = CODES
+            / if source.matrix_lengths()[0] == 1 {
+                2
+            } else {
+                1
+            };
         let flat = Self::flat(source, run);
         let area = flat.tile[0] * flat.tile[1];
         let width = flat.tile[1].min((area / rows).max(128)).max(columns);
@@ -89,7 +90,7 @@ impl Tiling {
 
     /// The widths are 5 to 8 times a power of two, so that few kernels waste few lanes.
     fn rows(target: &Target, source: &TensorView) -> Option<Self> {
-        let (columns, wave) = (matrix(source)[1], target.wave_size);
+        let (columns, wave) = (source.matrix_lengths()[1], target.wave_size);
         let runs = columns.div_ceil(CODES).max(1);
         let power = runs.checked_next_power_of_two()?;
         let runs = runs.next_multiple_of(if power > 32 {
@@ -188,7 +189,7 @@ impl Tiling {
     /// The LDS in which a tile of `format` turns.
     pub fn staging(&self, plan: &mut Plan, format: Format) -> Result<ViewArg, Error> {
         let (writer, reader) = (self.along_rows(plan)?, self.along_columns(plan)?);
-        plan.lds(&LdsLayout::solve(plan.target(), format, &writer, &reader)?)
+        plan.lds_tile(format, &writer, &reader)
     }
 }
 
@@ -209,7 +210,7 @@ fn splits_sectors(destination: &TensorView, height: usize) -> bool {
     let descriptor = destination.descriptor();
     let pitch =
         descriptor.stride(descriptor.rank() - 1).unwrap_or(0) * destination.format().bytes();
-    !pitch.is_multiple_of(WIDEST_ACCESS) && matrix(destination)[0] > height
+    !pitch.is_multiple_of(WIDEST_ACCESS) && destination.matrix_lengths()[0] > height
 }
 
 /// The run for elements of two sizes. Stores are whole and side by side; loads are whole too, up to

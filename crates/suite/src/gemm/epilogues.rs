@@ -224,7 +224,7 @@ fn epilogue_stores_all_seven_formats_in_passes_through_short_lds(
 }
 
 /// The codes and scales of `rows` in blocks of `length`, where `scale` takes a block's amax.
-fn quantized(
+pub(super) fn quantized(
     values: &[f64],
     columns: usize,
     length: usize,

@@ -1,5 +1,6 @@
 //! Cases for the GEMM and the epilogue.
 
+mod blocks;
 mod epilogues;
 mod fragments;
 mod products;
@@ -9,10 +10,20 @@ use crate::Case;
 
 /// Those that use the matrix instructions, and so differ on every architecture.
 pub(crate) fn instruction_cases() -> Vec<Case> {
-    [products::instruction_cases(), fragments::cases()].concat()
+    [
+        products::instruction_cases(),
+        fragments::cases(),
+        blocks::instruction_cases(),
+    ]
+    .concat()
 }
 
 /// The rest.
 pub(crate) fn other_cases() -> Vec<Case> {
-    [products::other_cases(), epilogues::cases()].concat()
+    [
+        products::other_cases(),
+        epilogues::cases(),
+        blocks::other_cases(),
+    ]
+    .concat()
 }

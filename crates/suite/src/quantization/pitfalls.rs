@@ -29,6 +29,7 @@ pub(super) fn cases() -> Vec<Case> {
         case!(quick ocp_codes_keep_their_values_as_fnuz_under_doubled_scales),
         case!(supplied_scales_of_any_size_divide_exactly_beside_every_tie),
         case!(dequantising_saturates_only_finite_products),
+        case!(rows_take_e8m0_scales_in_one_column_and_in_any_layout),
         case!(empty_tensors_are_quantised),
         case!(a_call_that_does_not_fit_is_refused_and_writes_nothing),
     ]
@@ -271,6 +272,27 @@ fn dequantising_saturates_only_finite_products(client: &Client) -> Result<Outcom
     Ok(Outcome::Passed)
 }
 
+fn rows_take_e8m0_scales_in_one_column_and_in_any_layout(client: &Client) -> Result<Outcome> {
+    let scheme = Scheme::new(E4m3, Block::Row, Recipe::MX)?;
+    let (rows, columns) = ([0, 1], [1, 0]);
+    for (lengths, from, to) in [
+        ([4, 1], rows, rows),
+        ([4, 64], columns, rows),
+        ([4, 64], rows, columns),
+    ] {
+        let values: Vec<_> = (0..lengths[0] * lengths[1])
+            .map(|n| 3.0 - n as f32)
+            .collect();
+        let source = Tensor::of(client, Strided::nested(Bf16, &lengths, &from, 0), &values)?;
+        let pair = Pair::new(client, &lengths, scheme, |format, lengths| {
+            Strided::nested(format, lengths, &to, 0)
+        })?;
+        quantize(client, &source.view, pair.scaled(), scheme)?;
+        pair.expect(&values, scheme)?;
+    }
+    Ok(Outcome::Passed)
+}
+
 fn empty_tensors_are_quantised(client: &Client) -> Result<Outcome> {
     for block in Block::NAMED {
         for lengths in [[0, 256], [3, 0]] {
@@ -350,6 +372,19 @@ fn a_call_that_does_not_fit_is_refused_and_writes_nothing(client: &Client) -> Re
     refused(
         call(broadcast.view, Block::ROW_128),
         "two elements in one place",
+    )?;
+    let shifted = client.create_from_slice(&[0; 16]).offset_start(2);
+    let unaligned = wavetile::TensorView::dense(&shifted, F32, &[1])?;
+    refused(
+        amax(client, &source.view, Amax::Reset(&unaligned), Block::Tensor),
+        "multiple of 4 bytes",
+    )?;
+    refused(call(unaligned, Block::Tensor), "multiple of 4 bytes")?;
+    let whole = Scheme::new(E4m3, Block::Tensor, Recipe::MX)?;
+    let pair = Pair::new(client, &[2, 256], whole, dense)?;
+    refused(
+        quantize(client, &source.view, pair.scaled(), whole),
+        &format!("(`tensor`) of {}", source.view),
     )?;
     let in_the_source = source
         .view

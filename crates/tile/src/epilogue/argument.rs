@@ -11,6 +11,8 @@ use crate::{
 /// An epilogue's views `V` and numbers `S`: launch arguments, then a JIT key, then kernel values.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Terms<V, S> {
+    /// The plan's tile, which a kernel may store in parts.
+    pub(super) tile: [usize; 2],
     pub(super) alpha: Option<S>,
     pub(super) scales: [Option<V>; 2],
     pub(super) c: Option<(S, V)>,
@@ -29,6 +31,7 @@ impl<V, S> Terms<V, S> {
         number: fn(S, &mut C) -> T,
     ) -> Terms<W, T> {
         Terms {
+            tile: self.tile,
             alpha: self.alpha.map(|alpha| number(alpha, context)),
             scales: self
                 .scales
@@ -75,7 +78,8 @@ impl LaunchArg for Epilogue {
 }
 
 impl Plan {
-    /// The argument for an [`Epilogue`] on this plan's tiles. It checks every tensor in `spec`.
+    /// The argument for an [`Epilogue`] on this plan's tiles. It checks every tensor in `spec`,
+    /// and refuses a plan whose tiles [overlap](Plan::overlapping).
     ///
     /// If `spec` has an amax that is not accumulated, this queues the kernel that zeroes it on
     /// `client`. So call it last, and once for each launch.
@@ -88,6 +92,13 @@ impl Plan {
                 found: lengths,
             });
         }
+        if self.step() != self.tile() {
+            return Err(Error::Distribution {
+                reason: "an epilogue's tiles cannot overlap; make its plan without `overlapping`"
+                    .into(),
+            });
+        }
+        spec.check_tile(self.tile())?;
         let mut vectors = |what, tensors: &[Option<TensorView>; 2]| {
             let [rows, columns] = Axis::BOTH.map(|axis| {
                 let tensor = tensors[axis.index()].as_ref();
@@ -122,6 +133,7 @@ impl Plan {
             zero::launch(client, CubeCount::new_single(), plan.cube_dim(), amax, held);
         }
         Ok(EpilogueArg(Terms {
+            tile: self.tile(),
             alpha: (spec.alpha != 1.0).then_some(spec.alpha),
             scales,
             c,
@@ -204,6 +216,7 @@ impl Plan {
                 reason: format!("amax is one f32, not {amax}"),
             });
         }
+        amax.check_atomic("amax")?;
         self.output(amax)
     }
 }

@@ -61,7 +61,8 @@ impl IntoMut for EpilogueExpand {
 #[allow(unused_variables, reason = "only the expanded forms run")]
 impl Epilogue {
     /// Finishes and stores the tile at `origin`, whose `accumulators` may have any distribution.
-    /// The whole workgroup must call it.
+    /// The whole workgroup must call it. The plan's tile may be stored in parts, if each holds
+    /// whole blocks of any computed scales.
     ///
     /// Lanes store 16 bytes at a time. Unless they hold that much of a row already, the tile
     /// passes through `lds`, in several passes if that is small. There are barriers round that, so
@@ -88,6 +89,7 @@ impl Epilogue {
     /// `held` so. Called before a short main loop, it hides their latency, at a cost in registers.
     pub fn start(&mut self, #[comptime] held: Distribution, origin: &Origin) -> PendingEpilogue {
         intrinsic!(|scope| {
+            self.terms.check_part(scope, held.shape());
             let strip = self.terms.strip(held);
             let [row, column] = origin.corner();
             let load = |[down, across]: [usize; 2]| {

@@ -6,12 +6,9 @@ use cubecl::prelude::*;
 use num_integer::gcd;
 
 use crate::{
-    Axis, Digit, Distribution, Error, Format, LdsExpand, LdsLayout, Target, TileExpand,
+    Axis, Digit, Distribution, Error, Format, LdsExpand, LdsLayout, SECTOR, Target, TileExpand,
     WIDEST_ACCESS, kernel::words,
 };
-
-/// The bytes that memory moves at once. A wave that fills whole ones wastes no traffic.
-const SECTOR: usize = 32;
 
 /// A way from one distribution to another in which each lane holds runs along an axis.
 ///

@@ -203,6 +203,38 @@ impl EpilogueSpec {
         multiple
     }
 
+    /// Checks that a `tile` of the result holds whole blocks of computed scales, which for a scale
+    /// per row means whole rows, and that it nests with the blocks of supplied ones.
+    pub fn check_tile(&self, tile: [usize; 2]) -> Result<(), Error> {
+        for output in &self.outputs {
+            let elements = &output.elements;
+            let own = if output.transposed {
+                [tile[1], tile[0]]
+            } else {
+                tile
+            };
+            let reason = match output.scales {
+                Some((Scaling::Computed(scheme), _))
+                    if !scheme.block().is_whole_in(own, elements) =>
+                {
+                    format!(
+                        "a tile of {tile:?} does not hold whole blocks (`{}`) of {elements}; use a tile \
+                     that does or smaller blocks, or store the result unscaled and quantise that",
+                        scheme.block()
+                    )
+                }
+                Some((Scaling::Supplied(scheme), _)) if !scheme.block().nests_with(own) => format!(
+                    "a tile of {tile:?} does not nest with the blocks (`{}`) of {elements}; use a \
+                     tile whose sides divide a block's, or are multiples of them",
+                    scheme.block()
+                ),
+                _ => continue,
+            };
+            return Err(Error::Quantization { reason });
+        }
+        Ok(())
+    }
+
     /// The narrowest format among the outputs whose rows are contiguous, for
     /// [`Product::for_direct_store`](crate::Product::for_direct_store).
     pub fn row_format(&self) -> Option<crate::Format> {

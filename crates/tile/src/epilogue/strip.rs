@@ -21,6 +21,23 @@ use crate::{
 const LEAST_SIDE: usize = 64;
 
 impl Terms<ViewExpand, Float> {
+    /// Fails the kernel if a part of the plan's tile, of `shape`, cuts a block of computed scales.
+    /// Each part would store a scale of its own in the one place.
+    pub(super) fn check_part(&self, scope: &Scope, shape: [usize; 2]) {
+        for (_, scales) in &self.outputs {
+            let Some((Scaling::Computed(scheme), _)) = scales else {
+                continue;
+            };
+            let (block, tile) = (scheme.block(), self.tile);
+            if (0..2).any(|axis| shape[axis] < block.lengths()[axis].unwrap_or(tile[axis])) {
+                scope.push_error(format!(
+                    "a part of {shape:?} of a tile of {tile:?} does not hold whole blocks \
+                     (`{block}`) of computed scales; give the epilogue parts that do"
+                ));
+            }
+        }
+    }
+
     /// How a strip of accumulators that are `held` so is held. Where they need no LDS there are
     /// several, so that the stores of one drain while the next is computed.
     pub(super) fn strip(&self, held: Distribution) -> Distribution {

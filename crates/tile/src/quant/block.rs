@@ -106,6 +106,22 @@ impl Block {
         }
     }
 
+    /// Whether tiles of `shape` hold whole blocks of `elements`.
+    pub(crate) fn is_whole_in(self, shape: [usize; 2], elements: &TensorView) -> bool {
+        let whole = (0..2).all(|axis| match self.lengths()[axis] {
+            Some(length) => shape[axis].is_multiple_of(length),
+            None => shape[axis] >= elements.matrix_lengths()[axis],
+        });
+        let mut batches = elements.descriptor().lengths().rev().skip(2);
+        whole && (self != Block::Tensor || batches.all(|batch| batch <= 1))
+    }
+
+    /// Whether along each axis a tile of `shape` holds whole blocks, or a block whole tiles.
+    pub(crate) fn nests_with(self, shape: [usize; 2]) -> bool {
+        let within = self.within(shape);
+        (0..2).all(|axis| shape[axis].is_multiple_of(within[axis]))
+    }
+
     /// The part of one block that a tile of `shape` holds.
     pub(super) fn within(self, shape: [usize; 2]) -> [usize; 2] {
         [0, 1].map(|axis| match self.lengths()[axis] {

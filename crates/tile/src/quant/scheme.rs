@@ -117,6 +117,19 @@ impl Scheme {
     }
 }
 
+impl TensorView {
+    /// Checks that an amax can be raised atomically in each of its elements, which are f32. `what`
+    /// names it in the error.
+    pub fn check_atomic(&self, what: &str) -> Result<(), Error> {
+        match self.is_aligned(size_of::<f32>()) {
+            true => Ok(()),
+            false => refuse(format!(
+                "the {what} ({self}) is raised atomically, so it must start at a multiple of 4 bytes"
+            )),
+        }
+    }
+}
+
 impl Plan {
     /// The arguments for the two views that [`Quantized::store`](super::Quantized::store) takes.
     /// It also checks their formats and lengths, and that a tile holds whole blocks.
@@ -128,13 +141,7 @@ impl Plan {
     ) -> Result<[ViewArg; 2], Error> {
         scheme.check(elements, scales)?;
         let (tile, step, block) = (self.tile(), self.step(), scheme.block);
-        let mut lengths = elements.descriptor().lengths().rev();
-        let [columns, rows] = [(); 2].map(|()| lengths.next().unwrap_or(1));
-        let whole = (0..2).all(|axis| match block.lengths()[axis] {
-            Some(length) => tile[axis].is_multiple_of(length) && step[axis].is_multiple_of(length),
-            None => step[axis] >= [rows, columns][axis],
-        });
-        if !whole || (block == Block::Tensor && lengths.any(|batch| batch > 1)) {
+        if !(block.is_whole_in(tile, elements) && block.is_whole_in(step, elements)) {
             return refuse(format!(
                 "a tile of {tile:?} does not hold whole blocks (`{block}`) of {elements}; use a \
                  tile that does, or bind both views with `Plan::output`, find amax first and use \

@@ -1,0 +1,149 @@
+//! Blocks of scales against tiles: those that fit, and those that must be refused.
+
+use anyhow::{Context, Result, ensure};
+use cubecl::{future::block_on, prelude::*};
+use wavetile::{
+    Distribution, Epilogue, EpilogueSpec,
+    Format::{Bf16, E4m3, F32},
+    Lds, Origin, Output, Plan, TensorView, View,
+    quant::{Block, Recipe, Scheme},
+};
+use wavetile_kernels::Gemm;
+
+use super::{
+    epilogues::quantized,
+    tensor::{DENSE, Tensor, integer, product},
+};
+use crate::{Case, Outcome, case::case};
+
+pub(super) fn instruction_cases() -> Vec<Case> {
+    vec![case!(gemm_chooses_a_tiling_that_holds_wide_blocks)]
+}
+
+pub(super) fn other_cases() -> Vec<Case> {
+    vec![
+        case!(epilogue_in_parts_takes_only_blocks_that_each_part_holds),
+        case!(gemm_and_epilogue_refuse_on_the_host_what_no_kernel_can_do),
+    ]
+}
+
+/// An fp8 result with its scales.
+struct Scaled {
+    elements: Tensor,
+    scales: Tensor,
+    scheme: Scheme,
+}
+
+impl Scaled {
+    fn new(client: &Client, lengths: [usize; 2], block: Block) -> Result<Self> {
+        Ok(Scaled {
+            elements: Tensor::output(client, E4m3, &lengths, DENSE)?,
+            scales: Tensor::output(client, F32, &block.scale_lengths(&lengths), DENSE)?,
+            scheme: Scheme::new(E4m3, block, Recipe::DEFAULT)?,
+        })
+    }
+
+    fn spec(&self, output: fn(&TensorView, &TensorView, Scheme) -> Output) -> EpilogueSpec {
+        EpilogueSpec::new(output(&self.elements.view, &self.scales.view, self.scheme))
+    }
+
+    /// Checks that it holds `values`, quantised in runs of `length` along each row.
+    fn expect(&self, client: &Client, values: &[f64], length: usize) -> Result<()> {
+        let [_, columns] = self.elements.view.matrix_lengths();
+        let [codes, scales] = quantized(values, columns, length, E4m3, |amax| amax / 448.0);
+        self.scales.expect(client, &scales)?;
+        self.elements.expect(client, &codes)
+    }
+}
+
+fn refused<T, E: std::fmt::Display>(result: Result<T, E>, phrase: &str) -> Result<()> {
+    let error = result
+        .err()
+        .with_context(|| format!("`{phrase}` was accepted"))?;
+    let message = format!("{error:#}");
+    ensure!(message.contains(phrase), "`{phrase}` is not in: {message}");
+    Ok(())
+}
+
+fn gemm_chooses_a_tiling_that_holds_wide_blocks(client: &Client) -> Result<Outcome> {
+    for (n, block) in [(64, Block::Row), (256, Block::Of(1, 256))] {
+        let a = Tensor::drawn(client, Bf16, &[16, 16], DENSE, integer)?;
+        let b = Tensor::drawn(client, Bf16, &[16, n], DENSE, integer)?;
+        let d = Scaled::new(client, [16, n], block)?;
+        Gemm::new(&a.view, &b.view).launch(client, &d.spec(Output::quantized))?;
+        let sums = product(&a.values, &b.values, 1, [16, n, 16]);
+        let sums: Vec<_> = sums.iter().map(|sum| sum.value).collect();
+        d.expect(client, &sums, n).context(block)?;
+    }
+    Ok(Outcome::Passed)
+}
+
+#[cube(launch)]
+fn in_halves(sums: &View, epilogue: &mut Epilogue, lds: &Lds, #[comptime] held: Distribution) {
+    #[unroll]
+    for half in 0..2usize {
+        let origin = Origin::at(0, half * 64);
+        epilogue.store(&sums.window(held, &origin).load(), &origin, lds);
+    }
+}
+
+fn epilogue_in_parts_takes_only_blocks_that_each_part_holds(client: &Client) -> Result<Outcome> {
+    let sums = Tensor::drawn(client, F32, &[16, 128], DENSE, integer)?;
+    let stored = |block| {
+        let d = Scaled::new(client, [16, 128], block)?;
+        let mut plan = Plan::new(client, [16, 128], 1)?;
+        let (input, lds) = (plan.input(&sums.view)?, plan.lds_block(8192)?);
+        let held = Distribution::raked(plan.workgroup(), [16, 64], 16)?;
+        let epilogue = plan.epilogue(client, &d.spec(Output::quantized))?;
+        in_halves::launch(
+            client,
+            CubeCount::new_single(),
+            plan.cube_dim(),
+            input,
+            epilogue,
+            lds,
+            held,
+        );
+        anyhow::Ok(d)
+    };
+    stored(Block::MX)?.expect(client, &sums.values, 32)?;
+    for block in [Block::Row, Block::Tensor, Block::ROW_128] {
+        let read = stored(block)?.elements.read(client);
+        // An emulator reports the failed launch once more.
+        let _ = block_on(client.sync());
+        refused(read, "a part of [16, 64] of a tile of [16, 128]").context(block)?;
+    }
+    Ok(Outcome::Passed)
+}
+
+fn gemm_and_epilogue_refuse_on_the_host_what_no_kernel_can_do(client: &Client) -> Result<Outcome> {
+    let plan = || Plan::new(client, [32, 64], 1);
+    let uneven = Scaled::new(client, [16, 96], Block::Of(1, 48))?;
+    let supplied = uneven.spec(Output::scaled);
+    refused(plan()?.epilogue(client, &supplied), "does not nest")?;
+    let plain = EpilogueSpec::new(Output::new(&uneven.elements.view));
+    refused(
+        plan()?.overlapping([8, 0])?.epilogue(client, &plain),
+        "cannot overlap",
+    )?;
+    let amax = TensorView::dense(
+        &client.create_from_slice(&[0; 16]).offset_start(2),
+        F32,
+        &[1],
+    )?;
+    refused(
+        plan()?.epilogue(client, &plain.amax(&amax)),
+        "multiple of 4 bytes",
+    )?;
+
+    let long_rows = Scaled::new(client, [16, 4096], Block::Row)?.spec(Output::quantized);
+    for (n, spec) in [(96, supplied), (4096, long_rows)] {
+        let a = Tensor::output(client, Bf16, &[16, 16], DENSE)?;
+        let b = Tensor::output(client, Bf16, &[16, n], DENSE)?;
+        refused(
+            Gemm::new(&a.view, &b.view).launch(client, &spec),
+            "call `quantize`",
+        )?;
+    }
+    Ok(Outcome::Passed)
+}
