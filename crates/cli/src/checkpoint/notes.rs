@@ -4,15 +4,15 @@ use std::collections::BTreeSet;
 
 use safetensors::Dtype;
 
-use super::{Tensor, split_name};
+use super::Tensor;
 use crate::note;
 
-/// Names the first tensor of each last part, up to a few. With no tensors it prints nothing.
+/// Names a few tensors, and of numbered layers only the first. With none it prints nothing.
 pub fn note_tensors<'a>(text: &str, tensors: impl IntoIterator<Item = &'a Tensor>) {
-    const NAMED: usize = 6;
+    const NAMED: usize = 12;
     let (mut seen, mut names, mut more) = (BTreeSet::new(), Vec::new(), 0);
     for Tensor { name, .. } in tensors {
-        if names.len() < NAMED && seen.insert(split_name(name).1) {
+        if names.len() < NAMED && seen.insert(name.replace(char::is_numeric, "")) {
             names.push(format!("{name:?}"));
         } else {
             more += 1;

@@ -199,3 +199,17 @@ fn reencoding_doubles_every_input_scale_and_notes_what_else_it_keeps_or_quantise
         );
     }
 }
+
+#[test]
+fn a_note_names_each_kind_of_tensor_once_and_counts_the_rest() {
+    let names = [
+        "embed.weight",
+        "h.0.gate.weight",
+        "h.1.gate.weight",
+        "lm_head.weight",
+    ];
+    let wide = names.map(|name| -> Tensor { (name, F32, &[1, 1], ONE) });
+    let folder = with_input(&[&wide[..], &[WEIGHT, ("l.weight_scale", F32, &[], ONE)]].concat());
+    let named = r#""embed.weight", "h.0.gate.weight", "lm_head.weight", and 1 more"#;
+    assert_mentions(&folder.run(REENCODE, 0).err, &[named]);
+}
