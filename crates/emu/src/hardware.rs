@@ -18,7 +18,6 @@ pub(crate) type WaveFn = Box<dyn Fn(&[&[u32]], &mut [&mut [u32]]) + Send + Sync>
 
 /// The functions of one lane's operands whose results, in order, are the instruction's. Two
 /// registers travel as one `u64`. An instruction that is not confined to a lane has none.
-#[allow(clippy::redundant_closure, reason = "they carry `#[inline(always)]`")]
 #[allow(
     clippy::redundant_closure,
     reason = "a function passed by name is not inlined"
