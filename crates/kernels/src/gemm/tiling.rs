@@ -92,7 +92,9 @@ impl GemmTiling {
                 depth: bytes / size,
                 stages: stages.min(fitting),
             };
-            let launches = waves[0] * waves[1] * target.wave_size <= target.max_threads
+            // The epilogue deals a tile out to lanes by halves, which would cut other blocks.
+            let launches = multiple.into_iter().all(usize::is_power_of_two)
+                && waves[0] * waves[1] * target.wave_size <= target.max_threads
                 && tiling.fault(problem).is_none()
                 && epilogue.check_tile(tile).is_ok();
             launches.then_some(tiling)

@@ -137,7 +137,11 @@ fn gemm_and_epilogue_refuse_on_the_host_what_no_kernel_can_do(client: &Client) -
     )?;
 
     let long_rows = Scaled::new(client, [16, 4096], Block::Row)?.spec(Output::quantized);
-    for (n, spec) in [(96, supplied), (4096, long_rows)] {
+    for (n, spec) in [
+        (96, supplied),
+        (96, uneven.spec(Output::quantized)),
+        (4096, long_rows),
+    ] {
         let a = Tensor::output(client, Bf16, &[16, 16], DENSE)?;
         let b = Tensor::output(client, Bf16, &[16, n], DENSE)?;
         refused(
