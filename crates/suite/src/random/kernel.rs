@@ -30,7 +30,8 @@ pub(super) fn run_steps(inputs: &[u32], output: &mut [u32], #[comptime] steps: V
 
 #[cube]
 fn in_lane(a: u32, b: u32, c: u32, #[comptime] operation: Lane) -> u32 {
-    let (x, y) = (a as i32, b as i32);
+    // After `a as i32`, CubeCL's LLVM back end takes `a` itself for signed, and widens it wrongly.
+    let (x, y) = (i32::reinterpret(a), i32::reinterpret(b));
     match operation {
         Lane::Add => a + b,
         Lane::Sub => a - b,
@@ -38,8 +39,8 @@ fn in_lane(a: u32, b: u32, c: u32, #[comptime] operation: Lane) -> u32 {
         Lane::MulHigh => u32::mul_hi(a, b),
         Lane::Div => a / max(b, 1),
         Lane::Rem => a % max(b, 1),
-        Lane::SignedDiv => (x / ((y & -2) | 2)) as u32,
-        Lane::SignedRem => (x % ((y & -2) | 2)) as u32,
+        Lane::SignedDiv => u32::reinterpret(x / ((y & -2) | 2)),
+        Lane::SignedRem => u32::reinterpret(x % ((y & -2) | 2)),
         Lane::SaturatingAdd => u32::saturating_add(a, b),
         Lane::SaturatingSub => u32::saturating_sub(a, b),
         Lane::And => a & b,
@@ -48,11 +49,11 @@ fn in_lane(a: u32, b: u32, c: u32, #[comptime] operation: Lane) -> u32 {
         Lane::Not => !a,
         Lane::ShiftLeft => a << (b & 31),
         Lane::ShiftRight => a >> (b & 31),
-        Lane::SignedShiftRight => (x >> (y & 31)) as u32,
+        Lane::SignedShiftRight => u32::reinterpret(x >> (y & 31)),
         Lane::Min => min(a, b),
         Lane::Max => max(a, b),
-        Lane::SignedMin => min(x, y) as u32,
-        Lane::SignedMax => max(x, y) as u32,
+        Lane::SignedMin => u32::reinterpret(min(x, y)),
+        Lane::SignedMax => u32::reinterpret(max(x, y)),
         Lane::SelectLess => select(a < b, c, a),
         Lane::SelectSignedLess => select(x < y, c, a),
         Lane::CountOnes => a.count_ones(),
@@ -62,11 +63,13 @@ fn in_lane(a: u32, b: u32, c: u32, #[comptime] operation: Lane) -> u32 {
         Lane::WideMul => ((a as u64 * b as u64 + c as u64) >> (c & 63) as u64) as u32,
         Lane::WideDiv => ((((a as u64) << 32) | b as u64) / (c | 1) as u64) as u32,
         Lane::ByteAdd => (a as u8 + b as u8) as u32,
-        Lane::ExtendByte => i32::cast_from(x as i8) as u32,
-        Lane::ExtendHalf => i32::cast_from(x as i16) as u32,
+        Lane::ExtendByte => u32::reinterpret(i32::cast_from(x as i8)),
+        Lane::ExtendHalf => u32::reinterpret(i32::cast_from(x as i16)),
         Lane::UnsignedToFloat => u32::reinterpret(a as f32),
         Lane::SignedToFloat => u32::reinterpret(x as f32),
-        Lane::FloatToSigned => i32::cast_from(f32::reinterpret(tame(a, Format::F32))) as u32,
+        Lane::FloatToSigned => {
+            u32::reinterpret(i32::cast_from(f32::reinterpret(tame(a, Format::F32))))
+        }
         Lane::DivergentLoop => divergent_loop(a, b, c),
     }
 }
@@ -92,7 +95,7 @@ fn across_wave(a: u32, b: u32, #[comptime] operation: Wave) -> u32 {
         Wave::Sum => plane_sum(a),
         Wave::Product => plane_prod(a | 1),
         Wave::Min => plane_min(a),
-        Wave::SignedMax => plane_max(a as i32) as u32,
+        Wave::SignedMax => u32::reinterpret(plane_max(i32::reinterpret(a))),
         Wave::InclusiveSum => plane_inclusive_sum(a),
         Wave::ExclusiveSum => plane_exclusive_sum(a),
         Wave::Any => select(plane_any(a % 61 == 5), a, b),
