@@ -20,9 +20,8 @@ use crate::{Arch, Format, Target};
 ///
 /// The two fp8 formats of a family may be mixed. The lane layouts follow these sources:
 ///
-/// - gfx90a, gfx942 and gfx1100: `InstCalcGfx9` and `InstCalcGfx11` in AMD's matrix instruction
-///   calculator (ROCm/amd_matrix_instruction_calculator, 376e319). That revision ends at CDNA 2,
-///   and gfx942's fp8 forms are its formula with a longer K.
+/// - gfx90a, gfx942, gfx1100 and gfx1201: AMD's matrix instruction calculator 1.3.1
+///   (ROCm/amd_matrix_instruction_calculator, e7603ec), which lacks gfx950 and gfx1250.
 /// - All six AMD targets: `getSingleSubgroupLayout` in `IREEGPUAttrs.cpp` (iree-org/iree, 009c008).
 /// - sm_90: `row_index` and `col_index` in CubeCL 0.11.4.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
