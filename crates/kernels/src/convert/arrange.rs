@@ -9,7 +9,7 @@ use crate::SMALL;
 const LONG_ENOUGH: usize = 512;
 /// Otherwise the rows take further axes until there are this many, so that few tiles are ragged.
 const ENOUGH_ROWS: usize = 4096;
-/// Rows of the destination that are no longer than this are worth packing.
+/// Rows of the destination up to this length are worth packing.
 const SHORT: usize = 64;
 
 /// Two views of the same elements as before, which still pair up index by index.

@@ -112,7 +112,7 @@ impl Epilogue {
 #[cube]
 impl PendingEpilogue {
     /// Accumulators for the main loop to start from, instead of zeros. Where no scale comes
-    /// before the bias they hold it, and [`finish`](Self::finish) no longer adds it.
+    /// before the bias they hold it, and [`finish`](Self::finish) does not add it again.
     pub fn initial_sums(&mut self) -> Tile {
         intrinsic!(|scope| {
             let mut biases = Vec::new();
