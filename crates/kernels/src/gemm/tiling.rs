@@ -85,7 +85,8 @@ impl GemmTiling {
                 let least = tile[axis].max(instruction.shape[axis] * waves[axis]);
                 num_integer::lcm(least, multiple[axis])
             });
-            let fitting = target.lds_limit / bytes / tile[0].saturating_add(tile[1]);
+            // An eighth is left for the epilogue's reductions across waves.
+            let fitting = target.lds_limit / 8 * 7 / bytes / tile[0].saturating_add(tile[1]);
             let tiling = GemmTiling {
                 tile,
                 waves,

@@ -15,6 +15,7 @@ pub(super) fn cases() -> Vec<Case> {
     vec![
         case!(quick a_launch_that_is_not_the_plans_fails_with_the_numbers),
         case!(bad_views_are_refused_before_anything_is_written),
+        case!(a_reduction_across_waves_counts_its_lds),
         case!(lds_is_counted_in_all_against_the_devices_limit),
     ]
 }
@@ -149,5 +150,24 @@ fn lds_is_counted_in_all_against_the_devices_limit(client: &Client) -> Result<Ou
             &format!("= {} bytes of LDS", limit + 1),
         )?;
     }
+    Ok(Outcome::Passed)
+}
+
+fn a_reduction_across_waves_counts_its_lds(client: &Client) -> Result<Outcome> {
+    let mut plan = Plan::new(client, [128, 128], 8)?;
+    let (held, limit) = (plan.raked(4)?, plan.target().lds_limit);
+    // A row lies in one wave, but each of the 8 waves has a part of all 128 columns.
+    plan.reserve_reduction(&held, [1, 128])?;
+    plan.reserve_reduction(&held, [128, 1])?;
+    ensure!(
+        plan.lds_bytes() == 8 * 128 * 4,
+        "it counted {} bytes",
+        plan.lds_bytes()
+    );
+    plan.lds_block(limit - plan.lds_bytes())?;
+    refused(
+        plan.reserve_reduction(&held, [128, 1]),
+        &format!("{limit} + 4096"),
+    )?;
     Ok(Outcome::Passed)
 }

@@ -78,6 +78,20 @@ impl Distribution {
             .expect("a whole axis cuts no digit")
     }
 
+    /// Whether the lanes that share one of its blocks lie in more than one wave.
+    pub(crate) fn crosses_waves(&self, block: [usize; 2]) -> bool {
+        self.waves
+            .iter()
+            .any(|digit| digit.cut(block).is_some_and(|(within, _)| within > 1))
+    }
+
+    /// The LDS in which waves trade these reduced values: an f32 for each that a wave holds.
+    pub(crate) fn trading_bytes(&self) -> usize {
+        let distinct = self.lanes.iter().filter(|digit| digit.axis.is_some());
+        let lanes: usize = distinct.map(|digit| digit.size).product();
+        self.waves.count() * lanes * self.registers() * size_of::<f32>()
+    }
+
     /// For each register, the register of `coarse` that holds the value of its block.
     pub(crate) fn block_registers(&self, block: [usize; 2], coarse: &Distribution) -> Vec<usize> {
         let registers: HashMap<_, _> = (0..coarse.registers())

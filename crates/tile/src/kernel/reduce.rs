@@ -266,7 +266,7 @@ fn across_waves(
             .collect();
     }
 
-    let scratch = Memory::allocate_lds(scope, values.len() * slots * WORD);
+    let scratch = Memory::allocate_lds(scope, placement.distribution.trading_bytes());
     let address = |emitter: &Emitter<'_>, slot: Index, register: usize| {
         emitter.mul(slot.plus(register * slots), WORD.into())
     };

@@ -256,6 +256,17 @@ impl Plan {
         Ok(LdsArg { bytes })
     }
 
+    /// Counts the LDS that one reduction of `held` in blocks of `block` rows and columns takes, so
+    /// that a kernel which is short of it is refused here. Blocks within a wave take none.
+    pub fn reserve_reduction(
+        &mut self,
+        held: &Distribution,
+        block: [usize; 2],
+    ) -> Result<(), Error> {
+        let bytes = held.per_block(block)?.trading_bytes();
+        self.reserve_lds(if held.crosses_waves(block) { bytes } else { 0 })
+    }
+
     fn reserve_lds(&mut self, bytes: usize) -> Result<(), Error> {
         let (taken, limit) = (self.lds_bytes, self.target.lds_limit);
         if bytes > limit.saturating_sub(taken) {
