@@ -10,10 +10,9 @@ use wavetile_kernels::{Tiling, convert_tiled};
 use crate::timing::{Bench, OURS, Record};
 
 /// One side of a conversion.
-#[derive(Clone)]
-pub struct Side {
-    pub format: Format,
-    pub descriptor: Descriptor,
+struct Side {
+    format: Format,
+    descriptor: Descriptor,
 }
 
 impl Side {
@@ -77,28 +76,33 @@ pub fn run(bench: &Bench, tune: bool) -> Result<()> {
                 ),
             };
             let written = Descriptor::dense(&read.lengths().collect::<Vec<_>>())?;
-            let sides = [
-                Side {
-                    format: from,
-                    descriptor: read,
-                },
-                Side {
-                    format: to,
-                    descriptor: written,
-                },
-            ];
-            time(bench, &format!("{job} {rows}x{columns}"), &sides, tune)?;
+            time(
+                bench,
+                &format!("{job} {rows}x{columns}"),
+                [from, to],
+                [read, written],
+                tune,
+            )?;
         }
     }
     Ok(())
 }
 
 /// Times a conversion as users get it, and with `tune` under nearby tilings.
-pub fn time(bench: &Bench, job: &str, sides: &[Side; 2], tune: bool) -> Result<()> {
+pub fn time(
+    bench: &Bench,
+    job: &str,
+    formats: [Format; 2],
+    descriptors: [Descriptor; 2],
+    tune: bool,
+) -> Result<()> {
     if !bench.options.wants(job) {
         return Ok(());
     }
-    let [from, to] = sides;
+    let [from, to] = &[0, 1].map(|side| Side {
+        format: formats[side],
+        descriptor: descriptors[side],
+    });
     let (inputs, outputs) = (
         bench.random(from.format, from.descriptor.span())?,
         bench.random(to.format, to.descriptor.span())?,

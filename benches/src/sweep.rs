@@ -4,10 +4,7 @@ use anyhow::Result;
 use fastrand::Rng;
 use wavetile::{Descriptor, Format};
 
-use crate::{
-    convert::{self, Side},
-    timing::Bench,
-};
+use crate::{convert, timing::Bench};
 
 type Family = fn(&mut Rng, usize) -> Result<[Descriptor; 2]>;
 
@@ -90,17 +87,7 @@ fn time(
     tune: bool,
 ) -> Result<()> {
     let job = format!("sweep {family}: {from} {read} to {to} {written}").replace('#', "");
-    let sides = [
-        Side {
-            format: from,
-            descriptor: read,
-        },
-        Side {
-            format: to,
-            descriptor: written,
-        },
-    ];
-    convert::time(bench, &job, &sides, tune)
+    convert::time(bench, &job, [from, to], [read, written], tune)
 }
 
 /// A row-major matrix, read plain or transposed into another. Each has padding after its rows.

@@ -1,6 +1,7 @@
 //! Ready kernels, written on the public API of [`wavetile`] alone.
 
 mod convert;
+mod lanes;
 mod quantize;
 
 pub use convert::{Tiling, convert, convert_tiled};

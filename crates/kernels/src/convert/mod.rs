@@ -9,6 +9,7 @@ use wavetile::{
     Axis, Distribution, Error, LdsLayout, Overflow, Plan, Target, TensorView, WIDEST_ACCESS,
 };
 
+use crate::lanes::down_columns;
 use arrange::{Arranged, Form};
 use kernels::{Staged, convert_direct, convert_packing, convert_transposing};
 pub use tiling::Tiling;
@@ -67,10 +68,6 @@ pub fn convert_tiled(
     if form == Form::Crossed {
         plan = plan.overlapping([overlap, 0])?;
     }
-    let (workgroup, [height, width]) = (plan.workgroup(), tile);
-    let down_columns = |[rows, columns]: [usize; 2]| {
-        Distribution::blocked(workgroup, [width, height], [columns, rows]).map(|it| it.transposed())
-    };
     let (from, to) = (source.format(), destination.format());
     if let Form::Packed(_) = form {
         destination = as_lines(&destination)?;
@@ -89,7 +86,7 @@ pub fn convert_tiled(
             );
         }
         Form::Crossed => {
-            let (read, written) = (plan.raked(vector)?, down_columns(block)?);
+            let (read, written) = (plan.raked(vector)?, down_columns(&plan, block)?);
             // LDS holds the narrower of the two formats.
             let format = if to.bytes() <= from.bytes() { to } else { from };
             let lds = plan.lds_tile(format, &read, &written)?;
@@ -98,7 +95,7 @@ pub fn convert_tiled(
             );
         }
         Form::Packed(along) => {
-            let columns = source.descriptor().lengths().next_back().unwrap_or(1);
+            let ([height, width], [_, columns]) = (tile, source.matrix_lengths());
             if width < columns {
                 let reason = format!("a tile of {tile:?} cannot pack rows of {columns}");
                 return Err(Error::Distribution { reason });
@@ -107,11 +104,11 @@ pub fn convert_tiled(
                 LdsLayout::plain(to, held.shape()).map(|layout| Staged { held, layout })
             };
             let rows = staged(match along {
-                Axis::Rows => down_columns([vector, 1])?,
+                Axis::Rows => down_columns(&plan, [vector, 1])?,
                 Axis::Columns => plan.raked(vector)?,
             })?;
             let line = staged(Distribution::raked(
-                workgroup,
+                plan.workgroup(),
                 [1, height * width],
                 WIDEST_ACCESS / to.bytes(),
             )?)?;

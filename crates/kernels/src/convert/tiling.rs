@@ -4,7 +4,7 @@ use cubecl::client::Client;
 use wavetile::{Axis, Error, SECTOR, Target, TensorView, WIDEST_ACCESS};
 
 use super::arrange::{Arranged, Form};
-use crate::SMALL;
+use crate::{SMALL, lanes::run_between};
 
 /// How a conversion is cut up.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -44,8 +44,7 @@ impl Tiling {
 
     pub(super) fn choose(target: &Target, arranged: &Arranged) -> Tiling {
         let views = [&arranged.source, &arranged.destination];
-        let mut lengths = arranged.source.descriptor().lengths().rev();
-        let [columns, rows] = [(); 2].map(|()| lengths.next().unwrap_or(1));
+        let [rows, columns] = arranged.source.matrix_lengths();
         let sizes = views.map(|view| view.format().bytes());
         let is_contiguous = |view: &TensorView, axis: Axis| {
             let (descriptor, back) = (view.descriptor(), if axis == Axis::Rows { 2 } else { 1 });
@@ -53,8 +52,7 @@ impl Tiling {
         };
         match arranged.form {
             Form::Alike if views.iter().all(|view| is_contiguous(view, Axis::Columns)) => {
-                // Stores are whole and side by side. Loads are whole too, up to two at a time.
-                let vector = (WIDEST_ACCESS / sizes[1]).min(2 * WIDEST_ACCESS / sizes[0]);
+                let vector = run_between(sizes[0], sizes[1]);
                 let repeats = if vector * sizes[0] < 8 { 2 } else { 1 };
                 match rows == 1 || columns >= vector {
                     true => Self::alike([rows, columns], vector, repeats),

@@ -5,7 +5,10 @@ use wavetile::{
     quant::Block,
 };
 
-use crate::SMALL;
+use crate::{
+    SMALL,
+    lanes::{down_columns, run_between},
+};
 
 const THREADS: usize = 256;
 /// In a workgroup of a kernel that turns its tile.
@@ -182,8 +185,7 @@ impl Tiling {
     }
 
     pub fn along_columns(&self, plan: &Plan) -> Result<Distribution, Error> {
-        let ([height, width], [rows, columns]) = (self.tile, self.turned);
-        Ok(Distribution::blocked(plan.workgroup(), [width, height], [columns, rows])?.transposed())
+        down_columns(plan, self.turned)
     }
 
     /// The LDS in which a tile of `format` turns.
@@ -211,12 +213,6 @@ fn splits_sectors(destination: &TensorView, height: usize) -> bool {
     let pitch =
         descriptor.stride(descriptor.rank() - 1).unwrap_or(0) * destination.format().bytes();
     !pitch.is_multiple_of(WIDEST_ACCESS) && destination.matrix_lengths()[0] > height
-}
-
-/// The run for elements of two sizes. Stores are whole and side by side; loads are whole too, up to
-/// two at a time.
-fn run_between(loaded: usize, stored: usize) -> usize {
-    (WIDEST_ACCESS / stored).min(2 * WIDEST_ACCESS / loaded)
 }
 
 pub(super) fn is_small(source: &TensorView) -> bool {
