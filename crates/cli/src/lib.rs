@@ -13,6 +13,8 @@ use std::{
 };
 
 use clap::Parser;
+use cubecl::server::ServerError;
+use table::printable;
 
 /// Tile windows and LDS primitives for wave32 and wave64.
 #[derive(Parser)]
@@ -26,9 +28,13 @@ struct Arguments {
 ///
 /// The status is 0 when done, 1 when a check failed or the input was refused, and 2 for bad usage.
 pub fn run(arguments: impl IntoIterator<Item = impl Into<OsString> + Clone>) -> ExitCode {
-    let command = match Arguments::try_parse_from(arguments) {
+    let arguments: Vec<OsString> = arguments.into_iter().map(Into::into).collect();
+    let command = match Arguments::try_parse_from(&arguments) {
         Ok(arguments) => arguments.command,
         Err(usage) => {
+            // The message quotes the arguments, which a shell may have taken from files' names.
+            let shown = arguments.iter().map(|it| printable(&it.to_string_lossy()));
+            let usage = Arguments::try_parse_from(shown).err().unwrap_or(usage);
             // With nowhere to print to, the status is all that is left to say.
             let _ = usage.print();
             return ExitCode::from(if usage.use_stderr() { 2 } else { 0 });
@@ -42,10 +48,30 @@ pub fn run(arguments: impl IntoIterator<Item = impl Into<OsString> + Clone>) -> 
     match result.and(flushed.map_err(Into::into)) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            note(format_args!("error: {error:#}"));
+            let _ = writeln!(io::stderr(), "error: {}", describe(&error));
             ExitCode::from(if error.is::<BadUsage>() { 2 } else { 1 })
         }
     }
+}
+
+/// An error and its causes. Any of them may quote a name from a file, so control characters are
+/// spelled out. Only the report of a compiler or a device keeps its line breaks.
+fn describe(error: &anyhow::Error) -> String {
+    use wavetile_inspect::Error::{Compiler, Kernel, NoCompiler};
+    let mut is_report = false;
+    let causes = error.chain().map(|cause| {
+        is_report |= cause.is::<ServerError>()
+            || matches!(
+                cause.downcast_ref(),
+                Some(Compiler { .. } | Kernel(_) | NoCompiler { .. })
+            );
+        let text = cause.to_string();
+        match is_report {
+            true => text.lines().map(printable).collect::<Vec<_>>().join("\n"),
+            false => printable(&text),
+        }
+    });
+    causes.collect::<Vec<_>>().join(": ")
 }
 
 /// Marks an error as one of options that each parse, but that the command cannot take.
@@ -58,9 +84,10 @@ impl std::fmt::Display for BadUsage {
     }
 }
 
-/// Prints a line on standard error. Unlike `eprintln!`, it survives a closed stream.
+/// Prints one line on standard error, with its control characters spelled out. Unlike
+/// `eprintln!`, it survives a closed stream.
 fn note(line: impl std::fmt::Display) {
-    let _ = writeln!(io::stderr(), "{line}");
+    let _ = writeln!(io::stderr(), "{}", printable(&line.to_string()));
 }
 
 /// Drops what is written once a reader such as `head` has left, so the status stays true.

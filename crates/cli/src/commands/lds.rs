@@ -7,7 +7,7 @@ use wavetile_inspect::lds::{self, KernelLds, Launch};
 
 use crate::{
     note,
-    table::{Table, or, print_json, printable},
+    table::{Table, or, print_json},
 };
 
 /// Report the LDS, registers and occupancy of the kernels in an AMD binary
@@ -57,7 +57,7 @@ pub fn run(arguments: Arguments, out: &mut dyn Write) -> Result<()> {
 
 pub(super) fn warn(kernel: &str, warnings: &[String]) {
     for warning in warnings {
-        note(format_args!("warning: {}: {warning}", printable(kernel)));
+        note(format_args!("warning: {kernel}: {warning}"));
     }
 }
 

@@ -6,6 +6,7 @@ mod convert;
 mod fixture;
 mod kernels;
 mod layouts;
+mod names;
 mod program;
 mod quantize;
 mod reports;

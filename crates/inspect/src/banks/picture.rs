@@ -123,7 +123,9 @@ impl Canvas {
             .replace('&', "&amp;")
             .replace('<', "&lt;")
             .replace('>', "&gt;");
-        let text = text.replace(char::is_control, " ");
+        // XML has no way to write these.
+        let forbidden = |it: char| it.is_control() || matches!(it, '\u{fffe}' | '\u{ffff}');
+        let text = text.replace(forbidden, " ");
         self.body += &format!("<text x='{x}' y='{y}' {style}>{text}</text>\n");
     }
 
