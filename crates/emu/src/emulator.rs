@@ -22,6 +22,7 @@ pub(crate) struct Settings {
     pub unwritten_outputs: bool,
     pub unread_lds: bool,
     pub recording: bool,
+    pub keeps_launches: bool,
     pub lds_trace: bool,
 }
 
@@ -35,6 +36,7 @@ impl Settings {
             unwritten_outputs: false,
             unread_lds: false,
             recording: false,
+            keeps_launches: false,
             lds_trace: false,
         }
     }
@@ -127,6 +129,13 @@ impl Emulator {
         self.change(|settings| settings.recording = true)
     }
 
+    /// Runs launches as usual, and also keeps for [`take_launches`](Self::take_launches) each one
+    /// whose kernel could be built.
+    #[must_use]
+    pub fn keeping_launches(self) -> Self {
+        self.change(|settings| settings.keeps_launches = true)
+    }
+
     /// Keeps the LDS accesses of each launch's first workgroup for
     /// [`take_lds_trace`](Self::take_lds_trace).
     #[must_use]
@@ -163,7 +172,8 @@ impl Emulator {
         take(&mut log.reports)
     }
 
-    /// The launches since the last call, when [`recording`](Self::recording).
+    /// The launches since the last call, when [`recording`](Self::recording) or
+    /// [`keeping_launches`](Self::keeping_launches).
     pub fn take_launches(&self) -> Vec<Launch> {
         take(&mut self.settled_log().launches)
     }

@@ -7,7 +7,7 @@ use cubecl_server::kernel::KernelDefinition;
 
 use crate::AccessKind;
 
-/// A launch that was recorded and not run.
+/// A launch that was recorded.
 #[derive(Clone)]
 #[non_exhaustive]
 pub struct Launch {

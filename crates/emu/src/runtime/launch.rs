@@ -116,6 +116,11 @@ impl EmulatorServer {
             Ok(program) => program,
             Err(report) => return self.settle(&declared, Err(self.report(report))),
         };
+        if self.settings.keeps_launches
+            && let Err(error) = self.record(kernel.clone(), count)
+        {
+            return self.settle(&declared, Err(error));
+        }
         let io: Vec<_> = program.regions.iter().map(io).collect();
         let written: Vec<_> = arguments.buffers_written(Some(&io)).cloned().collect();
         let inputs = || arguments.buffers_read(Some(&io));
