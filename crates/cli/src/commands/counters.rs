@@ -1,8 +1,9 @@
 //! `wavetile counters`: the input for `rocprofv3`, and what its output shows.
 
 use std::{
-    fs,
-    io::{ErrorKind, Write},
+    collections::BTreeSet,
+    fs::File,
+    io::{Read, Write},
     path::{Path, PathBuf},
 };
 
@@ -79,10 +80,26 @@ pub fn run(arguments: Arguments, out: &mut dyn Write) -> Result<()> {
 }
 
 fn read_text(path: &Path) -> Result<String> {
-    fs::read_to_string(path).map_err(|error| match error.kind() {
-        ErrorKind::InvalidData => anyhow!("not UTF-8 text; save it as \"CSV UTF-8\""),
-        _ => error.into(),
-    })
+    const SQLITE: &[u8] = b"SQLite format 3\0";
+    // A database may have gigabytes, so its first bytes are read alone.
+    let (mut file, mut bytes) = (File::open(path)?, Vec::new());
+    (&file).take(SQLITE.len() as u64).read_to_end(&mut bytes)?;
+    ensure!(
+        bytes != SQLITE,
+        "this is a rocpd (SQLite) database, not CSV; convert it with `rocpd convert -i {} \
+         --output-format csv`, or give rocprofv3 `--output-format csv`",
+        shell_word(&path.to_string_lossy())
+    );
+    file.read_to_end(&mut bytes)?;
+    String::from_utf8(bytes).map_err(|_| anyhow!("not UTF-8 text; save it as \"CSV UTF-8\""))
+}
+
+/// The text as one word of a command that the user may paste.
+fn shell_word(text: &str) -> String {
+    match (text.chars()).all(|it| it.is_alphanumeric() || "/._-".contains(it)) {
+        true => text.to_owned(),
+        false => format!("'{}'", text.replace('\'', r"'\''")),
+    }
 }
 
 fn print_conflicts(report: &Report, out: &mut dyn Write) -> Result<()> {
@@ -122,26 +139,38 @@ fn print_conflicts(report: &Report, out: &mut dyn Write) -> Result<()> {
 fn print_occupancy(report: &Report, out: &mut dyn Write) -> Result<()> {
     #[rustfmt::skip]
     let mut table = Table::new(&[
-        "workgroup", "static LDS", "dynamic LDS", "allocated", "VGPRs", "SGPRs", "workgroups",
-        "limited by", "kernel",
+        "wave", "workgroup", "static LDS", "dynamic LDS", "allocated", "VGPRs", "SGPRs",
+        "workgroups", "limited by", "kernel",
     ]);
-    let (mut upper_bound, mut assumed) = (false, false);
+    let mut doubts = BTreeSet::new();
     for kernel in &report.kernels {
         for row in &kernel.occupancy {
-            (upper_bound, assumed) = (row.upper_bound, row.table_assumed);
+            doubts.extend(row.doubts.iter().copied());
+            let assumed = if row.wave_size_assumed { "*" } else { "" };
             table.row(&[
+                &format!("{}{assumed}", row.wave_size),
                 &row.workgroup_size,
                 &row.static_lds,
                 &or(row.dynamic_lds, "unknown"),
                 &row.allocated_lds,
                 &row.vgprs,
                 &row.sgprs,
-                &workgroups(row.workgroups_per_cu, row.unit, upper_bound, assumed),
+                &workgroups(
+                    row.workgroups_per_cu,
+                    row.unit,
+                    row.upper_bound,
+                    row.table_assumed,
+                ),
                 &row.limited_by,
                 &kernel.kernel,
             ]);
         }
     }
     table.print(out)?;
-    print_legend(upper_bound, assumed, out)
+    let rows = || report.kernels.iter().flat_map(|kernel| &kernel.occupancy);
+    if rows().any(|row| row.wave_size_assumed) {
+        let remedy = "for a wave64 kernel, run `wavetile lds` on the binary";
+        writeln!(out, "* assumed: HIP's wave size on this target; {remedy}")?;
+    }
+    print_legend(doubts, rows().any(|row| row.table_assumed), out)
 }

@@ -3,7 +3,10 @@
 use std::{io::Write, path::PathBuf};
 
 use anyhow::{Context, Result};
-use wavetile_inspect::lds::{self, KernelLds, Launch};
+use wavetile_inspect::{
+    counters::Doubt,
+    lds::{self, KernelLds, Launch},
+};
 
 use crate::{
     note,
@@ -71,13 +74,17 @@ pub(super) fn workgroups(count: usize, unit: &str, upper_bound: bool, assumed: b
 }
 
 /// Explains the marks of [`workgroups`].
-pub(super) fn print_legend(upper_bound: bool, assumed: bool, out: &mut dyn Write) -> Result<()> {
-    if upper_bound {
-        let remedy = "give it with --dynamic BYTES";
-        writeln!(
-            out,
-            "<= an upper bound, as dynamic LDS is unknown; {remedy}"
-        )?;
+pub(super) fn print_legend(
+    doubts: impl IntoIterator<Item = Doubt>,
+    assumed: bool,
+    out: &mut dyn Write,
+) -> Result<()> {
+    for doubt in doubts {
+        let remedy = match doubt {
+            Doubt::DynamicLds => "give it with --dynamic BYTES",
+            _ => "run `wavetile lds` on the binary",
+        };
+        writeln!(out, "<= an upper bound, as {doubt}; {remedy}")?;
     }
     if assumed {
         writeln!(out, "? the target's registers and wave slots are assumed")?;
@@ -120,7 +127,7 @@ fn print_table(rows: &[KernelLds], out: &mut dyn Write) -> Result<()> {
         writeln!(out, "- the target is not in wavetile's table")?;
     }
     print_legend(
-        any(|row| row.upper_bound),
+        any(|row| row.upper_bound).then_some(Doubt::DynamicLds),
         any(|row| row.table_assumed),
         out,
     )

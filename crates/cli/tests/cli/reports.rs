@@ -71,6 +71,46 @@ fn counters_prints_only_the_input_file_and_fails_on_a_broken_check() {
 }
 
 #[test]
+fn counters_marks_each_doubtful_occupancy_in_every_form() {
+    let folder = Folder::new();
+    let trace = "Dispatch_Id,Kernel_Name,Workgroup_Size,LDS_Block_Size,VGPR_Count,\
+                 Accum_VGPR_Count,SGPR_Count\n1,halved,256,0,128,0,32\n2,whole,256,0,128,128,32\n";
+    folder.write("trace.csv", trace);
+    let report = |options: &str| {
+        folder
+            .run(&format!("counters trace.csv --dynamic 0 {options}"), 0)
+            .out
+    };
+    let table = report("--target gfx950");
+    assert_mentions(
+        &table,
+        &["<= 4 per CU", "  2 per CU", "upper bound", "half"],
+    );
+    assert!(!table.contains("--dynamic"), "{table}");
+    assert_mentions(&report("--target gfx1201"), &["32*", "* assumed"]);
+
+    let json: Value = serde_json::from_str(&report("--target gfx950 --format json")).unwrap();
+    let marks = [0, 1].map(|kernel| {
+        let launch = &json["kernels"][kernel]["occupancy"][0];
+        json!([launch["upper_bound"], launch["doubts"]])
+    });
+    assert_eq!(marks, [json!([true, ["halved_vgprs"]]), json!([false, []])]);
+}
+
+#[test]
+fn a_rocpd_database_is_named_with_the_command_that_converts_it() {
+    let folder = Folder::new();
+    for (name, word) in [("1_results.db", "1_results.db"), ("a;b", "'a;b'")] {
+        folder.write(name, b"SQLite format 3\0\x10\0\x01\x01\xff");
+        let refusal = folder
+            .run(&format!("counters --target gfx942 {name}"), 1)
+            .err;
+        let command = format!("`rocpd convert -i {word} --output-format csv`");
+        assert_mentions(&refusal, &["rocpd (SQLite) database", &command]);
+    }
+}
+
+#[test]
 fn builds_of_one_processor_are_told_apart_by_their_features() {
     let (folder, ids) = (Folder::new(), ["gfx942:xnack+", "gfx942:xnack-"]);
     folder.write(

@@ -16,6 +16,7 @@ mod checks;
 mod names;
 mod number;
 mod table;
+mod traced;
 
 use std::collections::HashMap;
 
@@ -23,18 +24,15 @@ pub use checks::{Check, Outcome};
 pub use names::{Counter, caveat, input_file};
 use serde::Serialize;
 use table::Dispatch;
+pub use traced::{Doubt, TracedOccupancy};
 use wavetile::Arch;
 
-use crate::{
-    Error,
-    lds::lds_warnings,
-    occupancy::{Limit, Usage, occupancy},
-};
+use crate::Error;
 
 /// What the file cannot say, and what to leave out.
 #[derive(Clone, Debug, Default)]
 pub struct Options {
-    /// The launch's dynamic LDS in bytes. `LDS_Block_Size` holds only the static part.
+    /// The launch's dynamic LDS in bytes. `rocprofv3` leaves it out of `LDS_Block_Size`.
     pub dynamic_lds: Option<usize>,
     /// Lists only the kernels of this name. The checks still cover the whole run.
     pub kernel: Option<String>,
@@ -72,36 +70,6 @@ pub struct KernelCounters {
     pub conflicts_per_instruction: Option<f64>,
     /// One entry for each distinct launch size.
     pub occupancy: Vec<TracedOccupancy>,
-}
-
-/// The modelled occupancy of a traced launch, at the target's usual wave size. Sizes are in bytes.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
-#[non_exhaustive]
-pub struct TracedOccupancy {
-    /// Threads in a workgroup.
-    pub workgroup_size: usize,
-    /// `LDS_Block_Size`.
-    pub static_lds: usize,
-    /// The LDS that the launch adds, or `None` if unknown.
-    pub dynamic_lds: Option<usize>,
-    /// The known LDS, rounded up to the target's granule.
-    pub allocated_lds: usize,
-    /// Vector registers, accumulator registers included.
-    pub vgprs: usize,
-    /// Scalar registers.
-    pub sgprs: usize,
-    /// Workgroups resident at once on one `unit`.
-    pub workgroups_per_cu: usize,
-    /// `CU`, or `WGP` on RDNA.
-    pub unit: &'static str,
-    /// What stops one more workgroup.
-    pub limited_by: Limit,
-    /// Whether unknown dynamic LDS could lower the occupancy.
-    pub upper_bound: bool,
-    /// Whether the occupancy rests on assumed entries of the architecture table.
-    pub table_assumed: bool,
-    /// What would go wrong at this launch.
-    pub warnings: Vec<String>,
 }
 
 /// Reads the text of a `counter_collection.csv` or a `kernel_trace.csv` that came from `arch`.
@@ -175,8 +143,8 @@ fn summarise(arch: Arch, runs: &[&Dispatch], dynamic_lds: Option<usize>) -> Kern
     let (conflicts, active) = conflicts_with(Counter::LdsActive);
     let (conflicts_too, instructions) = conflicts_with(Counter::LdsInstructions);
 
-    let mut launches: Vec<_> = runs.iter().filter_map(|run| run.usage).collect();
-    launches.sort_by_key(|usage| (usage.workgroup_size, usage.lds, usage.vgprs, usage.sgprs));
+    let mut launches: Vec<_> = runs.iter().filter_map(|run| run.launch).collect();
+    launches.sort();
     launches.dedup();
     KernelCounters {
         kernel: runs[0].kernel.clone(),
@@ -184,26 +152,7 @@ fn summarise(arch: Arch, runs: &[&Dispatch], dynamic_lds: Option<usize>) -> Kern
         conflicts_per_access: ratio(conflicts, active - conflicts),
         conflicts_per_instruction: ratio(conflicts_too, instructions),
         occupancy: (launches.into_iter())
-            .map(|usage| traced_occupancy(arch, usage, dynamic_lds))
+            .map(|launch| launch.occupancy(arch, dynamic_lds))
             .collect(),
-    }
-}
-
-fn traced_occupancy(arch: Arch, usage: Usage, dynamic_lds: Option<usize>) -> TracedOccupancy {
-    let lds = usage.lds.saturating_add(dynamic_lds.unwrap_or(0));
-    let fit = occupancy(arch, &Usage { lds, ..usage });
-    TracedOccupancy {
-        workgroup_size: usage.workgroup_size,
-        static_lds: usage.lds,
-        dynamic_lds,
-        allocated_lds: fit.allocated_lds,
-        vgprs: usage.vgprs,
-        sgprs: usage.sgprs,
-        workgroups_per_cu: fit.workgroups,
-        unit: fit.unit,
-        limited_by: fit.limit,
-        upper_bound: dynamic_lds.is_none(),
-        table_assumed: fit.assumed,
-        warnings: lds_warnings(arch, lds),
     }
 }

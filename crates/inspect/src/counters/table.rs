@@ -5,16 +5,16 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use csv::StringRecord;
 use wavetile::Arch;
 
-use super::{Counter, number};
-use crate::{Error, occupancy::Usage};
+use super::{Counter, number, traced::Traced};
+use crate::Error;
 
 /// One run of one kernel.
 pub(super) struct Dispatch {
     pub id: u64,
     pub kernel: String,
     pub counts: BTreeMap<Counter, u64>,
-    /// With static LDS only. `None` if the file lacks the columns.
-    pub usage: Option<Usage>,
+    /// `None` if the file lacks the columns.
+    pub launch: Option<Traced>,
 }
 
 pub(super) struct Table {
@@ -57,7 +57,7 @@ pub(super) fn read(arch: Arch, text: &str) -> Result<Table, Error> {
                 id,
                 kernel,
                 counts: BTreeMap::new(),
-                usage: row.usage(arch)?,
+                launch: row.launch()?,
             });
         }
         if !has_counters {
@@ -181,7 +181,7 @@ impl<'a> Row<'a> {
         Ok(count.transpose()?.map(|count| count as usize))
     }
 
-    fn usage(&self, arch: Arch) -> Result<Option<Usage>, Error> {
+    fn launch(&self) -> Result<Option<Traced>, Error> {
         let mut threads = self.optional("Workgroup_Size")?;
         if let (None, Some(x)) = (threads, self.optional("Workgroup_Size_X")?) {
             let (y, z) = (
@@ -198,11 +198,13 @@ impl<'a> Row<'a> {
         ) else {
             return Ok(None);
         };
-        Ok(Some(Usage {
+        Ok(Some(Traced {
+            threads,
             lds,
-            vgprs: vgprs.saturating_add(self.optional("Accum_VGPR_Count")?.unwrap_or(0)),
+            vgprs,
+            agprs: self.optional("Accum_VGPR_Count")?,
             sgprs,
-            ..Usage::new(arch.info().usual_wave_size, threads)
+            from_rocpd: self.columns.find("Guid").is_some(),
         }))
     }
 }

@@ -1,7 +1,7 @@
 //! Counter files give the ratios and verdicts worked by hand, however they were saved.
 
 use wavetile::Arch;
-use wavetile_inspect::counters::{Options, Outcome, Report, analyse, input_file};
+use wavetile_inspect::counters::{Doubt, Options, Outcome, Report, analyse, input_file};
 
 const CONFLICTS: &str = "SQ_LDS_BANK_CONFLICT";
 const ACTIVE: &str = "SQ_LDS_IDX_ACTIVE";
@@ -169,6 +169,71 @@ fn a_trace_gives_an_upper_bound_until_dynamic_lds_is_supplied() {
         };
         assert_eq!((launch.workgroups_per_cu, launch.upper_bound), expected);
     }
+}
+
+/// The workgroups of 256 threads, and the doubts. `columns` and `cells` come after the LDS.
+fn traced(
+    arch: Arch,
+    [lds, dynamic]: [usize; 2],
+    columns: &str,
+    cells: &str,
+) -> (usize, Vec<Doubt>) {
+    let trace = format!(
+        "Dispatch_Id,Kernel_Name,Workgroup_Size,LDS_Block_Size,{columns}\n1,k,256,{lds},{cells}\n"
+    );
+    let options = Options {
+        dynamic_lds: Some(dynamic),
+        kernel: None,
+    };
+    let launch = &analyse(arch, &trace, &options).unwrap().kernels[0].occupancy[0];
+    assert_eq!(launch.upper_bound, !launch.doubts.is_empty());
+    (launch.workgroups_per_cu, launch.doubts.clone())
+}
+
+const REGISTERS: &str = "VGPR_Count,Accum_VGPR_Count,SGPR_Count";
+
+#[test]
+fn registers_that_the_file_does_not_establish_give_an_upper_bound() {
+    use Arch::{Gfx90a, Gfx942, Gfx950, Gfx1201, Gfx1250};
+    use Doubt::{HalvedVgprs, MissingVgprs, RoundedCounts};
+    let without_agprs = "VGPR_Count,SGPR_Count";
+    for (arch, columns, cells, expected) in [
+        // One kernel of 128 + 128 registers, as a recent release and an older one report it.
+        (Gfx950, REGISTERS, "128,128,32", (2, vec![])),
+        (Gfx950, REGISTERS, "128,0,32", (4, vec![HalvedVgprs])),
+        (Gfx942, REGISTERS, "128,0,32", (4, vec![])),
+        (Gfx942, without_agprs, "128,32", (4, vec![MissingVgprs])),
+        (Gfx90a, without_agprs, "128,32", (4, vec![MissingVgprs])),
+        (Gfx942, REGISTERS, "0,0,32", (8, vec![MissingVgprs])),
+        (Gfx1201, without_agprs, "192,128", (4, vec![])),
+        (Gfx1250, REGISTERS, "128,0,128", (4, vec![HalvedVgprs])),
+        // 112 stands for 97 to 112 SGPRs, and more than 100 cost a wave.
+        (Gfx942, REGISTERS, "32,0,112", (8, vec![RoundedCounts])),
+        (Gfx942, REGISTERS, "128,0,112", (4, vec![])),
+    ] {
+        let found = traced(arch, [0, 0], columns, cells);
+        assert_eq!(found, expected, "{arch} {columns} {cells}");
+    }
+}
+
+#[test]
+fn lds_that_the_file_does_not_establish_gives_an_upper_bound() {
+    let fit = |arch, lds| traced(arch, lds, REGISTERS, "16,16,32");
+    // 32000 bytes, which are 25 granules and fit five times, appear as 32256.
+    assert_eq!(
+        fit(Arch::Gfx950, [32256, 0]),
+        (5, vec![Doubt::RoundedCounts])
+    );
+    assert_eq!(fit(Arch::Gfx942, [32256, 0]), (2, vec![]));
+    // A WGP's 128 KiB hold three of these, but each of its halves holds one.
+    assert_eq!(fit(Arch::Gfx1100, [40960, 0]), (3, vec![Doubt::CuMode]));
+}
+
+#[test]
+fn dynamic_lds_is_counted_once_in_a_file_from_rocpd() {
+    let (lds, from_rocpd) = ([16384, 16384], format!("{REGISTERS},Guid"));
+    assert_eq!(traced(Arch::Gfx942, lds, &from_rocpd, "16,0,32,a1").0, 4);
+    assert_eq!(traced(Arch::Gfx942, lds, REGISTERS, "16,0,32").0, 2);
 }
 
 #[test]
