@@ -8,14 +8,12 @@ crates/suite/src/quantization/oracle.rs builds the same inputs and hashes its re
 
 import hashlib
 from collections.abc import Iterator
-from typing import Any
 
 import ml_dtypes
 import numpy as np
 from conversion_digests import TYPES, convert
 from numpy.typing import NDArray
-
-Floats = NDArray[np.float32]
+from recipes import Floats, scaled, scales_of
 
 ROWS, RAGGED, ALIGNED = 261, 301, 256
 FP8 = ["e4m3", "e5m2", "e4m3fnuz", "e5m2fnuz"]
@@ -59,30 +57,6 @@ def amax(values: Floats, block: str) -> tuple[Floats, tuple[int, int]]:
     return blocks.max(axis=(1, 3)), (height, width)
 
 
-def exponent_above(values: Floats) -> NDArray[Any]:
-    """The least e for which 2**e is at least the value."""
-    fraction, exponent = np.frexp(values.astype(np.float64))
-    return np.where(values == 0, -1000, exponent - (fraction == 0.5))
-
-
-def scales_of(largest: Floats, block: str, recipe: str, option: str, bound: np.float32) -> Floats:
-    """The scale of each block."""
-    one = np.float32(1)
-    if block == "mx":
-        if recipe == "mx-floor":
-            exponent = np.floor(np.log2(largest.astype(np.float64))) - np.floor(np.log2(bound))
-        else:
-            exponent = exponent_above(largest * (one / bound))
-        powers = np.exp2(np.clip(exponent, -127, 127).astype(np.float64))
-        return np.where(np.isfinite(largest), powers, np.nan).astype(np.float32)
-    floored = np.maximum(largest, np.float32(1e-4 if recipe.startswith("deep") else 1e-10))
-    scales: Floats = floored * (one / bound) if recipe == "aiter" else np.divide(floored, bound)
-    if option == "power-of-two":
-        powers = np.exp2(exponent_above(scales).astype(np.float64)).astype(np.float32)
-        return np.where(np.isfinite(scales), powers, scales)
-    return scales
-
-
 def digest(source: str, columns: int, target: str, block: str, recipe: str, option: str) -> str:
     """Of the codes, the scales as f32, and what they dequantise to in the source's type."""
     values = inputs(source, columns)
@@ -90,9 +64,7 @@ def digest(source: str, columns: int, target: str, block: str, recipe: str, opti
     largest, (height, width) = amax(values, block)
     scales = scales_of(largest, block, recipe, option, bound)
     spread = scales.repeat(height, 0).repeat(width, 1)[: len(values), :columns]
-    multiplies = recipe in ("deepgemm", "aiter")
-    quotients = values * (np.float32(1) / spread) if multiplies else values / spread
-    codes = convert(np.clip(quotients, -bound, bound), TYPES[target], saturate=True)
+    codes = convert(scaled(values, spread, recipe, bound), TYPES[target], saturate=True)
 
     elements = np.frombuffer(codes, TYPES[target]).astype(np.float32).reshape(values.shape)
     limit = np.float32(ml_dtypes.finfo(TYPES[source]).max)

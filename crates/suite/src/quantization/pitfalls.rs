@@ -22,7 +22,7 @@ pub(super) fn cases() -> Vec<Case> {
     vec![
         case!(quick a_zero_block_gives_zeros_and_a_finite_scale),
         case!(quick the_largest_value_and_a_nan_are_found_in_every_place_of_a_block),
-        case!(quick each_recipe_rounds_9_75_under_an_amax_of_13_its_own_way),
+        case!(quick each_recipe_rounds_14_25_under_an_amax_of_21_its_own_way),
         case!(scales_are_stored_column_major_when_their_view_says_so),
         case!(amax_covers_only_the_view),
         case!(amax_accumulates_only_when_asked),
@@ -90,15 +90,15 @@ fn the_largest_value_and_a_nan_are_found_in_every_place_of_a_block(
     Ok(Outcome::Passed)
 }
 
-fn each_recipe_rounds_9_75_under_an_amax_of_13_its_own_way(client: &Client) -> Result<Outcome> {
+fn each_recipe_rounds_14_25_under_an_amax_of_21_its_own_way(client: &Client) -> Result<Outcome> {
     for (name, code) in [
         ("default", 0x7a),
         ("deepseek", 0x7a),
-        ("aiter", 0x7a),
-        ("deepgemm", 0x7b),
+        ("aiter", 0x79),
+        ("deepgemm", 0x79),
     ] {
         let scheme = Scheme::new(E4m3, Block::ROW_128, Recipe::named(name, Block::ROW_128)?)?;
-        let pair = quantized(client, &[13.0, 9.75], &[1, 2], scheme)?;
+        let pair = quantized(client, &[21.0, 14.25], &[1, 2], scheme)?;
         pair.elements.expect(&[0x7e, code]).context(name)?;
     }
     Ok(Outcome::Passed)

@@ -51,7 +51,7 @@ pub struct Recipe {
 }
 
 impl Recipe {
-    /// vLLM's per-group quantisation.
+    /// The arithmetic of vLLM's per-group CUDA kernel.
     pub const DEFAULT: Recipe = Recipe {
         floor: 1e-10,
         bound: None,
@@ -59,17 +59,20 @@ impl Recipe {
         rounding: ScaleRounding::None,
         element: Division::Exact,
     };
-    /// DeepSeek-V3's inference code.
+    /// The formula of DeepSeek-V3's inference code. That code divides approximately, as Triton
+    /// does, so its last bits differ.
     pub const DEEPSEEK: Recipe = Recipe {
         floor: 1e-4,
         ..Recipe::DEFAULT
     };
-    /// DeepGEMM's.
+    /// DeepGEMM's casts as they run on a GPU, where PyTorch multiplies by the reciprocal of a
+    /// scalar divisor.
     pub const DEEPGEMM: Recipe = Recipe {
+        scale: Division::ByReciprocal,
         element: Division::ByReciprocal,
         ..Recipe::DEEPSEEK
     };
-    /// aiter's, with an exact reciprocal where it has an approximate one.
+    /// The arithmetic of aiter's per-group HIP kernel.
     pub const AITER: Recipe = Recipe {
         scale: Division::ByReciprocal,
         element: Division::ByReciprocal,
@@ -133,8 +136,21 @@ impl Recipe {
     }
 
     fn key(&self) -> impl Eq + Hash {
-        let numbers = (self.floor.to_bits(), self.bound.map(f32::to_bits));
-        (numbers, self.scale, self.rounding, self.element)
+        // With no `..`, a new field does not compile until it is in the key.
+        let Recipe {
+            floor,
+            bound,
+            scale,
+            rounding,
+            element,
+        } = *self;
+        (
+            floor.to_bits(),
+            bound.map(f32::to_bits),
+            scale,
+            rounding,
+            element,
+        )
     }
 }
 
