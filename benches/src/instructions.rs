@@ -1,6 +1,6 @@
 //! Counts vector ALU instructions in AMD code. The kernels are compiled, and nothing is run.
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use cubecl::{e4m3, prelude::*};
 use half::bf16;
 use wavetile::{
@@ -107,6 +107,13 @@ impl Toolchain {
             compile(Twins::launch_window)?.1,
             compile(Twins::launch_hand)?.1,
         ];
+        for prefix in ["ds_", "global_"] {
+            let has_them = codes.iter().all(|code| code.count(prefix) > 0);
+            ensure!(
+                has_them,
+                "a kernel has no `{prefix}` access to count the addressing of"
+            );
+        }
         for accesses in [&["ds_"][..], &["ds_", "global_"]] {
             let [ours, by_hand] = codes.each_ref().map(|code| code.addressing(accesses));
             print!(" {ours:12} {by_hand:8}");
@@ -123,6 +130,10 @@ pub fn run(options: &Options) -> Result<()> {
         toolchains.extend(compilers.map(|compiler| Toolchain(arch, compiler)));
     }
     toolchains.retain(|Toolchain(arch, compiler)| options.wants(&format!("{arch} {compiler}")));
+    ensure!(
+        !toolchains.is_empty(),
+        "the filter matches no target and compiler"
+    );
     for (direction, encodes) in [("bf16 to fp8", true), ("fp8 to bf16", false)] {
         println!("{direction}: vector ALU instructions per element, addressing included");
         let formats = FP8.map(|format| format!(" {format:>8} ")).concat();

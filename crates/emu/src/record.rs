@@ -4,6 +4,7 @@ use std::{fmt, sync::Arc};
 
 use cubecl::{CompilationError, CubeDim, CubeKernel, define_kernel};
 use cubecl_server::kernel::KernelDefinition;
+use wavetile::Arch;
 
 use crate::AccessKind;
 
@@ -13,6 +14,10 @@ use crate::AccessKind;
 pub struct Launch {
     /// The kernel, with its compile-time arguments.
     pub kernel: Arc<dyn CubeKernel>,
+    /// The architecture that it was launched on.
+    pub arch: Arch,
+    /// The lanes in a wave there.
+    pub wave_size: usize,
     /// The threads of a workgroup along each axis.
     pub cube_dim: CubeDim,
     /// The workgroups along each axis.

@@ -42,9 +42,6 @@ pub enum Error {
     #[error("CubeCL could not compile the kernel: {0}")]
     Kernel(String),
 
-    #[error("the kernel was launched on a device that is not in wavetile's table of targets")]
-    UnknownTarget,
-
     #[error("needs {0}")]
     MissingTool(String),
 
@@ -56,6 +53,12 @@ pub enum Error {
 
     #[error("{program} failed: {log}")]
     Compiler { program: String, log: String },
+
+    #[error(
+        "the code holds `{0}`, which is no instruction of its target, or one that this \
+         llvm-objdump does not know"
+    )]
+    Undecodable(String),
 
     #[error("the kernel was planned for waves of {planned}, but on {arch} it gets {built}")]
     WaveSize {

@@ -1,5 +1,6 @@
 //! Compiles kernels for sm_90 on both of CubeCL's back ends, with no GPU, and assembles the PTX. A
-//! test is named `KERNEL::BACK_END`. Without NVRTC and `ptxas` it is skipped.
+//! test is named `KERNEL::BACK_END`. Without NVRTC and `ptxas` it is skipped, or fails if
+//! `WAVETILE_NO_SKIP` is set.
 
 #[path = "amd_compile/every_instruction.rs"]
 mod every_instruction;
@@ -9,7 +10,7 @@ use std::{
     process::{Command, ExitCode},
 };
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use cubecl::{
     Compiler,
     client::Client,
@@ -47,9 +48,11 @@ fn main() -> ExitCode {
         back_ends.map(|(name, back_end)| {
             Trial::ignorable_test(format!("{kernel}::{name}"), move || {
                 if !installed {
-                    return Ok(Completion::ignored_with(
-                        "it needs NVRTC, ptxas and CUDA_PATH",
-                    ));
+                    let reason = "it needs NVRTC, ptxas and CUDA_PATH";
+                    return match std::env::var_os("WAVETILE_NO_SKIP") {
+                        None => Ok(Completion::ignored_with(reason)),
+                        Some(_) => Err(reason.into()),
+                    };
                 }
                 check(back_end).map_err(|error| format!("{error:#}"))?;
                 Ok(Completion::Completed)
@@ -64,6 +67,7 @@ fn every_instruction(back_end: BackEnd) -> Result<()> {
     let matrices: Vec<_> = MatrixInstruction::all(Arch::Sm90)
         .map(|matrix| matrix.name())
         .collect();
+    ensure!(!matrices.is_empty(), "sm_90 has no matrix instruction");
     let others = "cvt.rn.satfinite.e4m3x2.f32 cvt.rn.satfinite.e5m2x2.f32 \
         cvt.rn.satfinite.e4m3x2.f16x2 cvt.rn.satfinite.e5m2x2.f16x2 cvt.rn.f16x2.e4m3x2 \
         cvt.rn.f16x2.f32 cvt.rn.bf16x2.f32 mul.rn.f16x2 prmt.b32.f4e max.u16x2 ex2.approx \
@@ -133,7 +137,10 @@ fn assembled(
     back_end: BackEnd,
     work: impl FnOnce(&Client) -> Result<(), wavetile::Error>,
 ) -> Result<String> {
-    let ptx = back_end(&record(Arch::Sm90, work)?[0])?;
+    let [launch] = &record(Arch::Sm90, work)?[..] else {
+        bail!("there must be exactly one launch");
+    };
+    let ptx = back_end(launch)?;
     let folder = tempfile::tempdir()?;
     fs::write(folder.path().join("kernel.ptx"), &ptx)?;
     let ran = Command::new("ptxas")

@@ -159,6 +159,8 @@ impl EmulatorServer {
         let cube_dim = CubeDim(kernel.id().cube_dim);
         self.log.lock().launches.push(Launch {
             kernel,
+            arch: self.settings.arch,
+            wave_size: self.settings.wave_size,
             cube_dim,
             cube_count,
         });

@@ -12,17 +12,22 @@ pub struct Disassembly {
 }
 
 impl Disassembly {
-    /// Disassembles a code object.
+    /// Disassembles a code object. It fails if there is no instruction, or a word that is none:
+    /// LLVM writes such words for some intrinsics that the target lacks.
     pub fn new(code_object: &[u8]) -> Result<Self, Error> {
         let mut file = tempfile::NamedTempFile::new()?;
         file.write_all(code_object)?;
         let mut objdump = Command::new(rocm::program("llvm-objdump")?);
         let text = rocm::run(objdump.arg("--disassemble").arg(file.path()))?;
-        let lines = (text.lines())
+        let lines: Vec<_> = (text.lines())
             .filter_map(|line| line.strip_prefix('\t')?.split_once("//"))
             .map(|(instruction, _)| instruction.trim().to_owned())
             .collect();
-        Ok(Disassembly { lines })
+        match lines.iter().find(|line| line.starts_with(['.', '<'])) {
+            Some(line) => Err(Error::Undecodable(line.clone())),
+            None if lines.is_empty() => Err(Error::NoKernels("llvm-objdump found no instruction")),
+            None => Ok(Disassembly { lines }),
+        }
     }
 
     /// The name of each instruction, such as `global_load_dwordx4`.

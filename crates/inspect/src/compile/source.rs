@@ -7,7 +7,7 @@ use cubecl_cpp::{
     shared::{CompilationOptions, CppCompiler, CppSupportedFeatures},
     target::{Cuda, Hip},
 };
-use wavetile::{Arch, Target};
+use wavetile::Arch;
 
 use super::{Launch, rocm};
 use crate::Error;
@@ -102,24 +102,11 @@ impl Source {
 /// Expands a kernel. Its LDS is known only once a back end has laid it out, and is 0 here.
 pub(super) fn define(launch: &Launch) -> Result<(KernelDefinition, Needs), Error> {
     let definition = launch.definition()?;
-    let properties = definition.body.state().device_properties.clone();
-    let target = properties
-        .as_deref()
-        .map(Target::from_properties)
-        .transpose()?;
-    let Some(Target {
-        arch: Some(arch),
-        wave_size,
-        ..
-    }) = target
-    else {
-        return Err(Error::UnknownTarget);
-    };
     let size = definition.settings.cube_dim;
     let needs = Needs {
         kernel: definition.settings.kernel_name.clone(),
-        arch,
-        wave_size,
+        arch: launch.arch,
+        wave_size: launch.wave_size,
         workgroup_size: [size.x, size.y, size.z]
             .iter()
             .map(|&n| n as usize)

@@ -5,6 +5,7 @@ use std::{fmt::Write as _, fs, io::Write as _, path::Path, process::Command};
 use wavetile::Arch;
 use wavetile_inspect::{
     binary::kernels_in_file,
+    compile::Disassembly,
     lds::{self, Launch},
 };
 
@@ -141,4 +142,27 @@ fn stripped_objects_are_read_from_the_bundlers_plain_and_compressed_output() {
         ];
         assert_eq!(found, expected, "{options}");
     }
+}
+
+#[test]
+fn code_that_is_empty_or_holds_an_undecodable_word_has_no_disassembly() {
+    if !llvm_is_installed("refusing bad code") {
+        return;
+    }
+    let folder = tempfile::tempdir().unwrap();
+    let disassemble = |assembly: &str| {
+        fs::write(folder.path().join("k.s"), assembly).unwrap();
+        let chip = "-triple=amdgcn-amd-amdhsa -mcpu=gfx942";
+        run(
+            folder.path(),
+            &format!("llvm-mc-22 {chip} -filetype=obj k.s -o k.o"),
+        );
+        let code = Disassembly::new(&fs::read(folder.path().join("k.o")).unwrap());
+        code.map_or_else(|error| error.to_string(), |code| code.to_string())
+    };
+    assert_eq!(disassemble("s_nop 0\ns_endpgm"), "s_nop 0\ns_endpgm\n");
+    assert!(
+        disassemble("s_nop 0\n.long 0xffffffff\ns_endpgm").contains("holds `.long 0xffffffff`")
+    );
+    assert!(disassemble("").contains("no instruction"));
 }

@@ -44,20 +44,13 @@ pub fn kernels() -> [Kernel; 3] {
     });
     [
         fused.expecting(|arch, code| {
-            ensure!(
-                code.global_stores()
-                    .iter()
-                    .all(|bytes| [4, 16].contains(bytes)),
-                "a store is narrow"
-            );
+            // The scales take 4 bytes, and the codes 16.
+            moves_only(code.global_stores(), &[4, 16])?;
             multiplies_by(arch, code, "bf16")
         }),
         transposed.expecting(|arch, code| {
-            let widths = [code.global_loads(), code.global_stores()].concat();
-            ensure!(
-                widths.iter().all(|&bytes| bytes == 16),
-                "it moves {widths:?} bytes"
-            );
+            moves_only(code.global_loads(), &[16])?;
+            moves_only(code.global_stores(), &[16])?;
             multiplies_by(arch, code, "f16")
         }),
         // The others have no OCP fp8, and widen it.
@@ -66,6 +59,17 @@ pub fn kernels() -> [Kernel; 3] {
             _ => multiplies_by(arch, code, "bf16"),
         }),
     ]
+}
+
+/// There is an access of each of the `expected` widths, and of no other.
+fn moves_only(mut widths: Vec<usize>, expected: &[usize]) -> Result<()> {
+    widths.sort_unstable();
+    widths.dedup();
+    ensure!(
+        widths == expected,
+        "it moves {widths:?} bytes, not {expected:?}"
+    );
+    Ok(())
 }
 
 fn multiplies_by(arch: Arch, code: &Disassembly, operands: &str) -> Result<()> {

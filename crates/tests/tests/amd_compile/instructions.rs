@@ -18,6 +18,10 @@ pub fn kernel() -> Kernel {
         }
         // gfx90a leaves out an underscore.
         let found: Vec<_> = code.mnemonics().map(|name| name.replace('_', "")).collect();
+        ensure!(
+            MatrixInstruction::all(arch).count() > 0,
+            "{arch} has no matrix instruction"
+        );
         for matrix in MatrixInstruction::all(arch) {
             let name = matrix.name().replace('_', "");
             ensure!(
