@@ -4,6 +4,7 @@ mod blocks;
 mod epilogues;
 mod fragments;
 mod products;
+mod signed_zero;
 mod tensor;
 
 use crate::Case;
@@ -24,6 +25,7 @@ pub(crate) fn other_cases() -> Vec<Case> {
         products::other_cases(),
         epilogues::cases(),
         blocks::other_cases(),
+        signed_zero::cases(),
     ]
     .concat()
 }

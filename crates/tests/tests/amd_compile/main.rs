@@ -4,11 +4,13 @@
 //! Each kernel goes through the LLVM back end (with the `hip` feature) and, as HIP source, through
 //! hipRTC or clang. What is not installed is skipped, or fails if `WAVETILE_NO_SKIP` is set.
 
+mod common;
 mod convert;
 mod every_instruction;
 mod gemm;
 mod instructions;
 mod quantize;
+mod rounding;
 mod shuffle;
 
 use std::{process::ExitCode, sync::Arc};
@@ -26,6 +28,7 @@ fn kernels() -> Vec<Kernel> {
     kernels.extend(gemm::kernels());
     kernels.extend(shuffle::kernels());
     kernels.extend(quantize::kernels());
+    kernels.extend(rounding::kernels());
     kernels
 }
 
@@ -33,7 +36,7 @@ type Launcher = dyn Fn(&Client) -> Result<()> + Send + Sync;
 type Expectation = dyn Fn(Arch, &Disassembly) -> Result<()> + Send + Sync;
 
 /// Launches whose every kernel must compile, at the target's wave size, with no scratch memory
-/// and with room on a CU.
+/// and with room on a CU. Each must write a result, and round to f16 in a step of its own.
 struct Kernel {
     name: String,
     launch: Box<Launcher>,
@@ -82,7 +85,11 @@ impl Kernel {
                 report.workgroups_per_cu > Some(0),
                 "it cannot launch: {report:#?}"
             );
-            (self.expect)(arch, &code).with_context(|| format!("{code}in {}", report.kernel))?;
+            let writes = code.global_stores().len() + code.count("global_atomic");
+            ensure!(writes > 0, "{code}{} writes nothing", report.kernel);
+            common::rounding_is_not_fused(&code)
+                .and_then(|()| (self.expect)(arch, &code))
+                .with_context(|| format!("{code}in {}", report.kernel))?;
         }
         Ok(())
     }
@@ -106,18 +113,6 @@ fn main() -> ExitCode {
 
 fn trial(kernel: Arc<Kernel>, arch: Arch, compiler: Compiler) -> Trial {
     Trial::ignorable_test(format!("{}::{arch}::{compiler}", kernel.name), move || {
-        let Err(error) = kernel.check(arch, compiler) else {
-            return Ok(Completion::Completed);
-        };
-        let lacks_tool = matches!(
-            error.downcast_ref(),
-            Some(wavetile_inspect::Error::MissingTool(_))
-        );
-        match lacks_tool && std::env::var_os("WAVETILE_NO_SKIP").is_none() {
-            true => Ok(Completion::ignored_with(format!(
-                "{error}; run scripts/setup-amd-compilers"
-            ))),
-            false => Err(format!("{error:#}").into()),
-        }
+        common::completion(kernel.check(arch, compiler))
     })
 }

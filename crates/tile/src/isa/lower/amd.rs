@@ -45,6 +45,9 @@ pub(super) enum Expression {
     /// A float conversion that rounds to nearest even.
     Convert(Box<Expression>, Type),
     Multiply(Box<[Expression; 2]>),
+    /// The same value, in vector registers, with its origin hidden from the compiler. It is an
+    /// empty assembly statement, so it is no instruction.
+    Opaque(Box<Expression>),
 }
 
 const WORD: Type = Type::fill(Scalar::Int(32), 1);
@@ -99,6 +102,7 @@ impl Expression {
                 count: 1,
             },
             Self::Multiply(factors) => factors[0].result(),
+            Self::Opaque(value) => value.result(),
         }
     }
 }
@@ -124,13 +128,15 @@ pub(super) fn expressions(operation: Operation) -> Vec<Expression> {
             Expression::Multiply([0, 1].map(|i| operands(i, F16_PAIR)).into())
         }
         Operation::Median => on_floats("fmed3", 3),
-        Operation::Pack(format) => {
-            let scalar = if format == Format::F16 {
-                Scalar::F16
-            } else {
-                Scalar::Bf16
-            };
-            Expression::Convert(operands(0, FLOAT_PAIR).into(), Type::fill(scalar, 1))
+        // LLVM folds a product and its rounding into `v_fma_mixlo_f16 a, b, 0`, whose sum with +0
+        // turns -0 into +0. `llvm.arithmetic.fence` would stop that too, but crashes LLVM 22 on
+        // a value that all lanes share.
+        Operation::Pack(Format::F16) => {
+            let floats = Expression::Opaque(operands(0, FLOAT_PAIR).into());
+            Expression::Convert(floats.into(), F16_PAIR)
+        }
+        Operation::Pack(_) => {
+            Expression::Convert(operands(0, FLOAT_PAIR).into(), Type::fill(Scalar::Bf16, 1))
         }
         Operation::UnpackF16 => Expression::Convert(operands(0, F16_PAIR).into(), FLOAT_PAIR),
         // Each convert fills half a register. Starting from an operand saves clearing one.

@@ -160,6 +160,10 @@ impl Printer<'_> {
                     self.type_name(*ty)
                 )
             }
+            Expression::Opaque(value) => {
+                let (ty, value) = (self.type_name(value.result()), self.print(value));
+                format!("({{ {ty} opaque = {value}; asm(\"\" : \"+v\"(opaque)); opaque; }})")
+            }
             Expression::Multiply(factors) => {
                 format!(
                     "({} * {})",

@@ -151,6 +151,10 @@ impl Builder<'_> {
                     _ => self.convert::<FPTruncOp>(value, result),
                 }
             }
+            Expression::Opaque(value) => {
+                let value = self.evaluate(value);
+                self.assembly(None, "", "=v,0", vec![value], result)
+            }
             Expression::Multiply(factors) => {
                 let [a, b] = factors.each_ref().map(|factor| self.evaluate(factor));
                 let exact = FastmathFlagsAttr::default();
@@ -191,31 +195,16 @@ impl Builder<'_> {
             };
         }
 
-        let pure = operation.is_pure();
-        let mut attributes = LlvmAttributesAttr::new();
-        attributes.set("nounwind", LlvmAttrValue::Unit);
-        attributes.set(
-            if pure { "willreturn" } else { "convergent" },
-            LlvmAttrValue::Unit,
-        );
         if operation.touches_memory() {
             constraints.push("~{memory}".into());
-        } else {
-            // `memory(none)`, without which no load could move past it.
-            attributes.set("memory", LlvmAttrValue::Int(0));
         }
-
         let result = match *types {
             [] => VoidType::get(self.ctx).into(),
             [only] => only,
             _ => StructType::get_unnamed(self.ctx, (types.to_vec(), StructLayout::Unpacked)).into(),
         };
         let (template, constraints) = (ptx::template(operation), constraints.join(","));
-        let value = self.insert(|ctx| {
-            let op = InlineAsmOp::new(ctx, result, inputs, &template, &constraints, !pure);
-            op.set_attr_llvm_inline_asm_attrs(ctx, attributes);
-            op
-        });
+        let value = self.assembly(Some(operation), &template, &constraints, inputs, result);
         if types.len() == 1 {
             return Ok(vec![value]);
         }
@@ -225,6 +214,33 @@ impl Builder<'_> {
                 Ok(self.insert(|_| op))
             })
             .collect()
+    }
+
+    /// Inline assembly with the effects of `operation`, or with no effect.
+    fn assembly(
+        &mut self,
+        operation: Option<Operation>,
+        template: &str,
+        constraints: &str,
+        inputs: Vec<Value>,
+        result: TypeHandle,
+    ) -> Value {
+        let pure = operation.is_none_or(Operation::is_pure);
+        let mut attributes = LlvmAttributesAttr::new();
+        attributes.set("nounwind", LlvmAttrValue::Unit);
+        attributes.set(
+            if pure { "willreturn" } else { "convergent" },
+            LlvmAttrValue::Unit,
+        );
+        if !operation.is_some_and(Operation::touches_memory) {
+            // `memory(none)`, without which no load could move past it.
+            attributes.set("memory", LlvmAttrValue::Int(0));
+        }
+        self.insert(|ctx| {
+            let op = InlineAsmOp::new(ctx, result, inputs, template, constraints, !pure);
+            op.set_attr_llvm_inline_asm_attrs(ctx, attributes);
+            op
+        })
     }
 
     fn address(&mut self, pointer: Value, space: u32, bits: u32) -> Value {
