@@ -96,6 +96,12 @@ pub enum Error {
     #[error("{workgroups} workgroups are more than the {limit} of one launch; use a larger tile")]
     GridTooLarge { workgroups: usize, limit: usize },
 
+    #[error("the kernel `{kernel}` cannot be launched: {reason}")]
+    Launch {
+        kernel: &'static str,
+        reason: String,
+    },
+
     #[error("cannot quantise so: {reason}")]
     Quantization { reason: String },
 

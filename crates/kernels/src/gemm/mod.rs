@@ -5,9 +5,9 @@ mod pipeline;
 mod tiling;
 
 use cubecl::prelude::*;
-use wavetile::{EpilogueSpec, Error, Format, Plan, Target, TensorView, quant::Block};
+use wavetile::{EpilogueSpec, Error, Format, Plan, Target, TensorView, launch, quant::Block};
 
-use kernel::{BlockScalesLaunch, OperandsLaunch};
+use kernel::{BlockScalesLaunch, OperandsLaunch, gemm};
 use pipeline::Pipeline;
 pub use tiling::GemmTiling;
 
@@ -79,7 +79,7 @@ impl Gemm {
             depth,
             stages,
         } = tiling;
-        let mut plan = Plan::for_target(target, tiling.tile, waves[0].saturating_mul(waves[1]))?;
+        let mut plan = Plan::new(client, tiling.tile, waves[0].saturating_mul(waves[1]))?;
         let pipeline = Pipeline::new(&plan, tiling, [&self.a, &self.b], epilogue.row_format())?;
 
         let a = plan.input_in_tiles(&self.a, [rows, depth])?;
@@ -92,14 +92,10 @@ impl Gemm {
         let lds = plan.lds_block(pipeline.staging.bytes().saturating_mul(stages))?;
         let grid = plan.grid(lengths.iter().copied())?;
         let epilogue = plan.epilogue(client, epilogue)?;
-        if !lengths.contains(&0) {
-            let (count, size, addresses) =
-                (grid.cube_count(), plan.cube_dim(), plan.address_type());
-            kernel::gemm::launch(
-                client, count, size, addresses, operands, lds, epilogue, grid, pipeline,
-            );
+        if lengths.contains(&0) {
+            return Ok(());
         }
-        Ok(())
+        launch!(plan, gemm(operands, lds, epilogue, grid, pipeline))
     }
 
     /// Checks that the operands' lengths give a result of `lengths`.

@@ -27,7 +27,13 @@ pub(super) struct Pipeline {
 /// Every launch hashes it, and the class is far shorter than what follows from it.
 impl Hash for Pipeline {
     fn hash<H: Hasher>(&self, state: &mut H) {
-        (self.class, self.holds_all).hash(state);
+        let Pipeline {
+            class,
+            holds_all,
+            staging: _,
+            stages: _,
+        } = self;
+        (class, holds_all).hash(state);
     }
 }
 

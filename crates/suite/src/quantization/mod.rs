@@ -3,6 +3,7 @@
 
 mod embedded;
 mod layouts;
+mod mistakes;
 mod oracle;
 mod pitfalls;
 mod reference;
@@ -29,6 +30,7 @@ pub(crate) fn cases() -> Vec<Case> {
         pitfalls::cases(),
         layouts::cases(),
         embedded::cases(),
+        mistakes::cases(),
     ]
     .concat()
 }

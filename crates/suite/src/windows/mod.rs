@@ -1,12 +1,16 @@
 //! Cases for views, windows, tiles and the convert kernel.
 
 mod addressing;
+pub(crate) mod harness;
 mod huge;
 mod load_and_convert;
+mod mistakes;
+mod overhang;
 mod overlapping;
 mod refusals;
 pub(crate) mod strided;
 mod tiles;
+mod values;
 
 use crate::Case;
 
@@ -15,9 +19,12 @@ pub(crate) fn cases() -> Vec<Case> {
         addressing::cases(),
         huge::cases(),
         load_and_convert::cases(),
+        mistakes::cases(),
+        overhang::cases(),
         overlapping::cases(),
         refusals::cases(),
         tiles::cases(),
+        values::cases(),
     ]
     .into_iter()
     .flatten()

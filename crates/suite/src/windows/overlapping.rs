@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, ensure};
 use cubecl::prelude::*;
 use fastrand::Rng;
-use wavetile::{Distribution, Format, Grid, Plan, View};
+use wavetile::{Axis, Distribution, Format, Grid, Origin, Plan, View, launch};
 
 use super::strided::Strided;
 use crate::{Case, Outcome, case::case, reference};
@@ -11,6 +11,7 @@ use crate::{Case, Outcome, case::case, reference};
 pub(super) fn cases() -> Vec<Case> {
     vec![
         case!(overlapping_tiles_store_each_element_once),
+        case!(windows_that_step_or_move_on_an_overlapping_grid_store_each_element_once),
         case!(overlapping_tiles_part_at_whole_sectors),
     ]
 }
@@ -82,5 +83,58 @@ fn overlapping_tiles_part_at_whole_sectors(client: &Client) -> Result<Outcome> {
     let owner = |n: usize| ((n / 16 * 16).saturating_sub(n / columns * columns) / 48) as f32;
     let expected: Vec<_> = (0..rows * columns).map(owner).collect();
     ensure!(reference::decode(&client.read_one(handle)?, Format::F16) == expected);
+    Ok(Outcome::Passed)
+}
+
+/// Each of `across` workgroups copies every `across`-th tile of its rows, starting `back` columns
+/// before its own tile.
+#[cube(launch, address_type = "dynamic")]
+fn copy_by_steps(
+    input: &View,
+    output: &mut View,
+    grid: &Grid,
+    across: usize,
+    #[comptime] back: usize,
+    #[comptime] held: Distribution,
+) {
+    let origin = grid.origin();
+    let origin = Origin::at(origin.row(), origin.column() - back);
+    let mut source = input.window(held, &origin);
+    let mut target = output.window(held, &origin);
+    for _ in 0..source.steps(Axis::Columns).div_ceil(across) {
+        target.store(&source.load());
+        source.step(0, across);
+        target.step(0, across);
+    }
+}
+
+fn windows_that_step_or_move_on_an_overlapping_grid_store_each_element_once(
+    client: &Client,
+) -> Result<Outcome> {
+    let mut rng = Rng::with_seed(8);
+    for (overlap, across, back) in [
+        ([0, 8], 1, 0),
+        ([0, 8], 2, 0),
+        ([3, 16], 3, 0),
+        ([3, 16], 2, 5),
+    ] {
+        for lengths in [[21, 256], [21, 301]] {
+            let layout = Strided::nested(Format::Bf16, &lengths, &[0, 1], 0).guarded(32, 32);
+            let elements = layout.random(&mut rng);
+            let (source, (handle, view)) = (
+                layout.upload(client, &elements)?.1,
+                layout.upload(client, &[])?,
+            );
+            let mut plan = Plan::new(client, [8, 64], 2)?.overlapping(overlap)?;
+            let (input, output) = (plan.input(&source)?, plan.output(&view)?);
+            let grid = plan.grid([lengths[0], across * plan.step()[1]])?;
+            launch!(
+                plan,
+                copy_by_steps(input, output, grid, across, back, plan.raked(8)?)
+            )?;
+            (layout.expect(client, handle, &elements))
+                .with_context(|| format!("by {overlap:?}, {across} across, {back} back"))?;
+        }
+    }
     Ok(Outcome::Passed)
 }

@@ -1,35 +1,25 @@
 //! Calls and launches that must fail with their numbers, and leave the output alone.
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, ensure};
 use cubecl::prelude::*;
 use wavetile::{
-    Descriptor, Distribution,
-    Format::{Bf16, E4m3},
-    Overflow, Plan, Target, TensorView, View, Workgroup,
+    Descriptor, Distribution, EpilogueSpec,
+    Format::{Bf16, E4m3, F32},
+    Output, Overflow, Plan, Target, TensorView, View, Workgroup,
 };
-use wavetile_kernels::convert;
+use wavetile_kernels::{Gemm, GemmTiling, convert};
 
+use super::harness::refused;
 use crate::{Case, Outcome, case::case};
 
 pub(super) fn cases() -> Vec<Case> {
     vec![
         case!(quick a_launch_that_is_not_the_plans_fails_with_the_numbers),
         case!(bad_views_are_refused_before_anything_is_written),
+        case!(a_gemm_with_no_lds_left_for_its_amax_is_refused),
         case!(a_reduction_across_waves_counts_its_lds),
         case!(lds_is_counted_in_all_against_the_devices_limit),
     ]
-}
-
-fn refused<T, E: ToString>(result: Result<T, E>, cause: &str) -> Result<()> {
-    let Err(error) = result else {
-        bail!("it succeeded, but should have said `{cause}`");
-    };
-    let message = error.to_string();
-    ensure!(
-        message.contains(cause),
-        "it should have said `{cause}`, but said: {message}"
-    );
-    Ok(())
 }
 
 #[cube(launch, address_type = "dynamic")]
@@ -169,5 +159,35 @@ fn a_reduction_across_waves_counts_its_lds(client: &Client) -> Result<Outcome> {
         plan.reserve_reduction(&held, [128, 1]),
         &format!("{limit} + 4096"),
     )?;
+    Ok(Outcome::Passed)
+}
+
+fn a_gemm_with_no_lds_left_for_its_amax_is_refused(client: &Client) -> Result<Outcome> {
+    // A stage holds 128 x 64 elements of each operand.
+    let (limit, stage) = (Target::of(client)?.lds_limit, 2 * 128 * 64 * Bf16.bytes());
+    if !limit.is_multiple_of(stage) {
+        return Ok(Outcome::Skipped(format!(
+            "stages cannot fill {limit} bytes of LDS"
+        )));
+    }
+    let [operand, result, amax] =
+        [0x3f, 7, 7].map(|byte| client.create_from_slice(&[byte; 1 << 15]));
+    let operand = TensorView::dense(&operand, Bf16, &[128, 128])?;
+    let spec = EpilogueSpec::new(Output::new(&TensorView::dense(&result, Bf16, &[128, 128])?));
+    let spec = spec.amax(&TensorView::dense(&amax, F32, &[1])?);
+    let tiling = GemmTiling {
+        tile: [128, 128],
+        waves: [2, 2],
+        depth: 64,
+        stages: limit / stage,
+    };
+    let gemm = Gemm::new(&operand, &operand.transpose()?).tiled(tiling);
+    refused(gemm.launch(client, &spec), &format!("{limit} + 16 = "))?;
+    for output in [result, amax] {
+        ensure!(
+            client.read_one(output)?[..] == [7; 1 << 15],
+            "a refused call wrote to its output"
+        );
+    }
     Ok(Outcome::Passed)
 }

@@ -7,6 +7,7 @@ use wavetile::{
     Axis, Distribution, Format::F32, Grid, Origin, Plan, Reduction, TensorView, Tile, View,
 };
 
+use super::harness::expect;
 use crate::{Case, Outcome, case::case};
 
 pub(super) fn cases() -> Vec<Case> {
@@ -51,26 +52,6 @@ fn integers([rows, columns]: [usize; 2]) -> Vec<f32> {
     (0..rows * columns)
         .map(|_| rng.i32(-50..=50) as f32)
         .collect()
-}
-
-fn expect(found: &[f32], expected: &[f32]) -> Result<()> {
-    let wrong = found
-        .iter()
-        .zip(expected)
-        .position(|(a, b)| a != b && !(a.is_nan() && b.is_nan()));
-    ensure!(
-        found.len() == expected.len(),
-        "{} values, not {}",
-        found.len(),
-        expected.len()
-    );
-    wrong.map_or(Ok(()), |at| {
-        Err(anyhow::anyhow!(
-            "value {at} is {}, not {}",
-            found[at],
-            expected[at]
-        ))
-    })
 }
 
 #[cube(launch)]

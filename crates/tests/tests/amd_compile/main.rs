@@ -8,6 +8,7 @@ mod common;
 mod convert;
 mod every_instruction;
 mod gemm;
+mod in_place;
 mod instructions;
 mod quantize;
 mod rounding;
@@ -24,6 +25,7 @@ use wavetile_inspect::compile::{Compiler, Disassembly, record};
 fn kernels() -> Vec<Kernel> {
     let mut kernels = Vec::new();
     kernels.extend(convert::kernels());
+    kernels.push(in_place::kernel());
     kernels.push(instructions::kernel());
     kernels.extend(gemm::kernels());
     kernels.extend(shuffle::kernels());

@@ -154,9 +154,21 @@ impl<T: Copy> Strided<T> {
     }
 }
 
+impl<T: Copy> Strided<T> {
+    /// All that tells it apart. The unused parts do not.
+    fn key(&self) -> (T, &[Part<T>]) {
+        let Strided {
+            start,
+            parts,
+            count,
+        } = self;
+        (*start, &parts[..usize::from(*count)])
+    }
+}
+
 impl<T: Copy + PartialEq> PartialEq for Strided<T> {
     fn eq(&self, other: &Self) -> bool {
-        self.start == other.start && self.parts() == other.parts()
+        self.key() == other.key()
     }
 }
 
@@ -164,6 +176,6 @@ impl<T: Copy + Eq> Eq for Strided<T> {}
 
 impl<T: Copy + std::hash::Hash> std::hash::Hash for Strided<T> {
     fn hash<H: std::hash::Hasher>(&self, state: &mut H) {
-        (self.start, self.parts()).hash(state);
+        self.key().hash(state);
     }
 }

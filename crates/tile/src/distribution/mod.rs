@@ -58,7 +58,12 @@ pub struct Distribution {
 
 impl std::hash::Hash for Distribution {
     fn hash<H: std::hash::Hasher>(&self, state: &mut H) {
-        crate::hash::in_one_piece((self.registers, self.lanes, self.waves), state);
+        let Distribution {
+            registers,
+            lanes,
+            waves,
+        } = self;
+        crate::hash::in_one_piece((registers, lanes, waves), state);
     }
 }
 

@@ -217,6 +217,10 @@ impl Plan {
             });
         }
         amax.check_atomic("amax")?;
+        // Each wave passes its own amax to the others through LDS.
+        if let waves @ 2.. = self.workgroup().waves {
+            self.reserve_lds(waves * size_of::<f32>())?;
+        }
         self.output(amax)
     }
 }

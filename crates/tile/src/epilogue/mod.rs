@@ -19,6 +19,7 @@ use strip::{Site, Strip};
 use crate::{
     Axis, Distribution, Lds, LdsExpand, Origin, OriginExpand, Tile, TileExpand, ViewExpand,
     kernel::{
+        build::refuse,
         emitter::{Condition, Emitter},
         index::Index,
         kernel_type,
@@ -175,10 +176,13 @@ impl PendingEpilogueExpand {
         function: Option<Function<'_>>,
     ) {
         if accumulators.distribution != self.held {
-            return scope.push_error(format!(
-                "an epilogue that was started for accumulators held as {} is finished with ones held as {}",
-                self.held, accumulators.distribution
-            ));
+            return refuse(
+                scope,
+                format!(
+                    "an epilogue that was started for accumulators held as {} is finished with ones held as {}",
+                    self.held, accumulators.distribution
+                ),
+            );
         }
         let (emitter, output) = (Emitter::new(scope), &self.terms.outputs[0].0);
         for (corner, strip) in corners(self.held, self.strips[0].held).zip(&self.strips) {

@@ -7,7 +7,8 @@ use num_integer::gcd;
 
 use crate::{
     Axis, Digit, Distribution, Error, Format, LdsExpand, LdsLayout, SECTOR, Target, TileExpand,
-    WIDEST_ACCESS, kernel::words,
+    WIDEST_ACCESS,
+    kernel::{tile::Contents, words},
 };
 
 /// A way from one distribution to another in which each lane holds runs along an axis.
@@ -112,6 +113,7 @@ impl Shuffle {
     pub fn run(&self, scope: &Scope, tile: &TileExpand, lds: &LdsExpand) -> TileExpand {
         let format = self.layout.format();
         let bytes = |tile: &TileExpand| {
+            let tile = tile.read(scope);
             (0..tile.distribution.registers() * format.bytes())
                 .map(|number| words::byte(&tile.words, number))
                 .collect::<Vec<_>>()
@@ -127,13 +129,13 @@ impl Shuffle {
         {
             writer.__expand_store_method(
                 scope,
-                &TileExpand::new(scope, self.pass[0], format, words::pack(scope, part)),
+                &Contents::new(scope, self.pass[0], format, words::pack(scope, part)).tile(scope),
             );
             sync_cube::expand(scope);
             moved.extend(bytes(&reader.__expand_load_method(scope)));
             sync_cube::expand(scope);
         }
-        TileExpand::new(scope, self.whole[1], format, words::pack(scope, &moved))
+        Contents::new(scope, self.whole[1], format, words::pack(scope, &moved)).tile(scope)
     }
 }
 
@@ -155,6 +157,6 @@ impl TileExpand {
             (first..first + size).map(|number| words::byte(&tile.words, number))
         };
         let bytes: Vec<_> = (0..distribution.registers()).flat_map(element).collect();
-        TileExpand::new(scope, distribution, self.format, words::pack(scope, &bytes))
+        Contents::new(scope, distribution, self.format, words::pack(scope, &bytes)).tile(scope)
     }
 }

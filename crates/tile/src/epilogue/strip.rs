@@ -11,9 +11,10 @@ use super::{
     spec::Scaling,
 };
 use crate::{
-    Axis, Distribution, Format, LdsExpand, Origin, OriginExpand, Overflow, Tile, TileExpand, View,
+    Axis, Distribution, Format, LdsExpand, Origin, OriginExpand, Tile, TileExpand, View,
     ViewExpand, WIDEST_ACCESS, WindowExpand,
     isa::{self, Operation},
+    kernel::build::refuse,
     quant::{Block, InverseScales, Scales, Scheme},
 };
 
@@ -30,10 +31,13 @@ impl Terms<ViewExpand, Float> {
             };
             let (block, tile) = (scheme.block(), self.tile);
             if (0..2).any(|axis| shape[axis] < block.lengths()[axis].unwrap_or(tile[axis])) {
-                scope.push_error(format!(
-                    "a part of {shape:?} of a tile of {tile:?} does not hold whole blocks \
+                refuse(
+                    scope,
+                    format!(
+                        "a part of {shape:?} of a tile of {tile:?} does not hold whole blocks \
                      (`{block}`) of computed scales; give the epilogue parts that do"
-                ));
+                    ),
+                );
             }
         }
     }
@@ -161,7 +165,7 @@ impl Site<'_> {
         for (elements, scales) in &terms.outputs {
             let tile = match scales {
                 None => self.widened(
-                    result.converted(scope, elements.format, Overflow::default()),
+                    result.__expand_convert_method(scope, elements.format),
                     elements,
                 ),
                 Some((Scaling::Supplied(scheme), scales)) => {
@@ -212,7 +216,7 @@ impl Site<'_> {
             (Some(alpha), None) => factors.push(Tile::__expand_splat(scope, held, alpha)),
             (None, _) => {}
         }
-        let mut z = accumulators.read(scope);
+        let mut z = accumulators.clone();
         for factor in &factors {
             z = z.__expand_zip_method(scope, factor, times);
         }
@@ -267,7 +271,7 @@ impl Site<'_> {
             self.lds.bytes,
             backwards,
         )
-        .inspect_err(|error| self.scope.push_error(error.to_string()))
+        .inspect_err(|error| refuse(self.scope, error))
         .ok()
     }
 

@@ -27,10 +27,13 @@ pub fn convert_words(
         let mut input: Vec<_> = words.iter_cloned().map(|w| Word::new(scope, w)).collect();
         let needed = (count * from.bytes()).div_ceil(4);
         if input.len() < needed {
-            scope.push_error(format!(
-                "{count} elements of {from} fill {needed} words, but `convert_words` got {}",
-                input.len()
-            ));
+            crate::kernel::build::refuse(
+                scope,
+                format!(
+                    "{count} elements of {from} fill {needed} words, but `convert_words` got {}",
+                    input.len()
+                ),
+            );
         }
         // Four elements fill as many words as one has bytes.
         input.truncate(needed);

@@ -16,9 +16,12 @@ use super::{
 pub fn permute_bytes(low: u32, high: u32, #[comptime] selector: [u8; 4]) -> u32 {
     intrinsic!(|scope| {
         if selector.iter().any(|&byte| byte > 7) {
-            scope.push_error(format!(
-                "`permute_bytes` got the selector {selector:?}; two words have bytes 0 to 7"
-            ));
+            crate::kernel::build::refuse(
+                scope,
+                format!(
+                    "`permute_bytes` got the selector {selector:?}; two words have bytes 0 to 7"
+                ),
+            );
             return low;
         }
         let picks = selector.map(|byte| Pick::Byte(byte.into()));

@@ -64,7 +64,10 @@ impl GroupInstruction {
 
 fn emit(scope: &Scope, operation: Operation, operands: &[Value]) -> Vec<Value> {
     op::emit(scope, operation, operands.iter().map(|&value| value.into())).unwrap_or_else(|| {
-        scope.push_error("this device has no `wgmma`; make the staging from its own plan");
+        crate::kernel::build::refuse(
+            scope,
+            "this device has no `wgmma`; make the staging from its own plan",
+        );
         operands[operands.len() - operation.results().0..].to_vec()
     })
 }

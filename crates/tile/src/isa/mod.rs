@@ -20,7 +20,7 @@ pub use bytes::{max_halves, permute_bytes, shift_bytes};
 use cubecl::prelude::*;
 pub use group::GroupInstruction;
 pub use instruction::{Instruction, Operation};
-pub use matrix::{MatrixInstruction, matrix_multiply};
+pub use matrix::{MatrixInstruction, MatrixProperties, matrix_multiply};
 pub(crate) use memory::emit_copy;
 pub use memory::{Chunk, await_copies, commit_copies, load_matrices, start_copy};
 pub use op::{HardwareOp, InstructionAttr};

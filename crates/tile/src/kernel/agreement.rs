@@ -5,6 +5,7 @@ use cubecl::{
     prelude::*,
 };
 
+use super::build::refuse;
 use crate::{Target, Workgroup};
 
 pub(crate) fn check_workgroup(scope: &Scope, planned: Workgroup) {
@@ -15,13 +16,16 @@ pub(crate) fn check_workgroup(scope: &Scope, planned: Workgroup) {
         .as_deref()
         .map(Target::from_properties)
     {
-        None => scope.push_error("a kernel with windows must be expanded for a device"),
-        Some(Err(error)) => scope.push_error(error.to_string()),
-        Some(Ok(target)) if target.wave_size != wave_size => scope.push_error(format!(
-            "planned for waves of {wave_size} lanes, but the device's have {}; make the plan from \
+        None => refuse(scope, "a kernel with windows must be expanded for a device"),
+        Some(Err(error)) => refuse(scope, error),
+        Some(Ok(target)) if target.wave_size != wave_size => refuse(
+            scope,
+            format!(
+                "planned for waves of {wave_size} lanes, but the device's have {}; make the plan from \
              the client that launches the kernel",
-            target.wave_size
-        )),
+                target.wave_size
+            ),
+        ),
         Some(Ok(_)) => {}
     }
     let launched = state
@@ -32,20 +36,26 @@ pub(crate) fn check_workgroup(scope: &Scope, planned: Workgroup) {
         size.x as usize * size.y as usize * size.z as usize
     });
     if launched != planned.threads() {
-        scope.push_error(format!(
-            "planned for {} threads ({waves} waves of {wave_size}), but launched with {launched}; \
+        refuse(
+            scope,
+            format!(
+                "planned for {} threads ({waves} waves of {wave_size}), but launched with {launched}; \
              pass `plan.cube_dim()`",
-            planned.threads()
-        ));
+                planned.threads()
+            ),
+        );
     }
 }
 
 pub(crate) fn check_address_type(scope: &Scope, planned: AddressType) {
     let [planned, launched] = [planned, scope.ctx().address_type()].map(|kind| 8 * kind.size());
     if planned != launched {
-        scope.push_error(format!(
-            "planned for {planned}-bit addresses, but launched with {launched}-bit ones; declare \
+        refuse(
+            scope,
+            format!(
+                "planned for {planned}-bit addresses, but launched with {launched}-bit ones; declare \
              `address_type = \"dynamic\"` and pass `plan.address_type()`"
-        ));
+            ),
+        );
     }
 }

@@ -49,7 +49,7 @@ impl Window {
                 held: (!started).then(|| {
                     (
                         self.__expand_load_method(scope),
-                        to.__expand_moved_method(scope, 0.into(), 0.into()),
+                        to.__expand_clone_method(scope),
                     )
                 }),
             }

@@ -3,12 +3,14 @@
 use cubecl::{prelude::*, unexpanded};
 
 use super::{
+    build::refuse,
+    edge::Edge,
     emitter::Emitter,
     placement::Placement,
-    tile::{Tile, TileExpand},
+    tile::{Contents, Tile, TileExpand},
     words,
 };
-use crate::Distribution;
+use crate::{Distribution, Format, Overflow};
 
 type Float = NativeExpand<f32>;
 type Coordinate = NativeExpand<usize>;
@@ -35,6 +37,9 @@ impl Tile {
     /// Replaces each element by `function` of it and its partner in `other`, except where the
     /// partner is beyond the edges of `other`. It is the running sum of a loop; for a maximum that
     /// keeps NaN, see [`Tile::accumulate_by`].
+    ///
+    /// The tile is f32 from then on, whatever its format was. Its edges grow to take in those of
+    /// `other`, and an element that was beyond them starts from zero.
     pub fn accumulate(&mut self, other: &Tile, function: impl Fn(f32, f32) -> f32) {
         unexpanded!()
     }
@@ -53,7 +58,7 @@ impl Tile {
                 .map(|index| emitter.expand(index));
             element(scope, row, column)
         });
-        TileExpand::from_floats(scope, distribution, values.collect())
+        Contents::from_floats(scope, distribution, values.collect()).tile(scope)
     }
 }
 
@@ -62,7 +67,7 @@ impl Tile {
     /// Repeats each value over its row, column or block of `distribution`. The tile must be held
     /// as [`Distribution::per_block`] of it, so no element changes lanes.
     pub fn broadcast(&self, #[comptime] distribution: Distribution) -> Tile {
-        intrinsic!(|scope| self.broadcast(scope, distribution))
+        intrinsic!(|scope| self.read(scope).broadcast(scope, distribution).tile(scope))
     }
 }
 
@@ -73,15 +78,10 @@ impl TileExpand {
         scope: &Scope,
         function: impl Fn(&Scope, Float) -> Float,
     ) -> Self {
-        let values = self
-            .floats(scope)
-            .into_iter()
-            .map(|value| function(scope, value));
-        let edges = self.read(scope).edges;
-        TileExpand {
-            edges,
-            ..Self::from_floats(scope, self.distribution, values.collect())
-        }
+        let this = self.read(scope);
+        let values = this.floats(scope).into_iter();
+        let values = values.map(|value| function(scope, value)).collect();
+        this.with_floats(scope, values).tile(scope)
     }
 
     pub fn __expand_zip_method(
@@ -91,17 +91,15 @@ impl TileExpand {
         function: impl Fn(&Scope, Float, Float) -> Float,
     ) -> Self {
         let (emitter, this) = (Emitter::new(scope), self.read(scope));
-        let other = other.widened(scope, self.distribution);
+        let other = other.read(scope).widened(scope, self.distribution);
         let pairs = this.floats(scope).into_iter().zip(other.floats(scope));
         let values = pairs.map(|(a, b)| function(scope, a, b)).collect();
-        let edges = [0, 1].map(|axis| match (this.edges[axis], other.edges[axis]) {
-            (Some(a), Some(b)) => Some(emitter.min(a, b)),
-            (a, b) => a.or(b),
-        });
-        TileExpand {
+        let edges = [0, 1].map(|it| Edge::intersection(&emitter, this.edges[it], other.edges[it]));
+        Contents {
             edges,
-            ..Self::from_floats(scope, self.distribution, values)
+            ..this.with_floats(scope, values)
         }
+        .tile(scope)
     }
 
     pub fn __expand_accumulate_method(
@@ -110,41 +108,65 @@ impl TileExpand {
         other: &Self,
         function: impl Fn(&Scope, Float, Float) -> Float,
     ) {
-        let emitter = Emitter::new(scope);
-        let placement = Placement::new(&emitter, self.distribution);
-        let other = other.widened(scope, self.distribution);
-        let pairs = self.floats(scope).into_iter().zip(other.floats(scope));
-        let values = pairs.enumerate().map(|(register, (kept, partner))| {
-            let inside = placement.inside(&emitter, &other.edges, register);
-            let combined = function(scope, kept, partner).read_value(scope);
-            emitter.select(inside, combined, kept.value(scope)).into()
-        });
-        let tile = Self::from_floats(scope, self.distribution, values.collect());
-        words::assign(
-            scope,
-            &self.words,
-            &tile.__expand_convert_method(scope, self.format).words,
-        );
+        self.accumulate(scope, other, 0.0, function);
     }
 }
 
 impl TileExpand {
+    /// As [`Tile::accumulate`]. An element that comes inside the tile's edges begins as `start`.
+    pub(super) fn accumulate(
+        &mut self,
+        scope: &Scope,
+        other: &Self,
+        start: f32,
+        function: impl Fn(&Scope, Float, Float) -> Float,
+    ) {
+        let Some(this) = self.read_to_update(scope) else {
+            return;
+        };
+        let emitter = Emitter::new(scope);
+        let placement = Placement::new(&emitter, self.distribution);
+        let other = other.read(scope).widened(scope, self.distribution);
+        let edges = [0, 1].map(|axis| {
+            let length = self.distribution.shape()[axis];
+            let added = other.edges[axis].unwrap_or(Edge::whole(length));
+            Some(this.edges[axis]?.hull(&emitter, added, length))
+        });
+        let start = Float::from(start).value(scope);
+        let pairs = this.floats(scope).into_iter().zip(other.floats(scope));
+        let values = pairs.enumerate().map(|(register, (kept, partner))| {
+            let [was_inside, is_inside, has_partner] = [this.edges, edges, other.edges]
+                .map(|it| placement.inside(&emitter, &it, register));
+            let kept = kept.value(scope);
+            let kept = emitter.select(was_inside, kept, emitter.select(is_inside, start, kept));
+            let combined = function(scope, kept.into(), partner).read_value(scope);
+            emitter.select(has_partner, combined, kept).into()
+        });
+        let updated = this.with_floats(scope, values.collect());
+        self.assign(scope, &Contents { edges, ..updated });
+    }
+}
+
+impl Contents {
     /// In f32, converted before it is repeated.
-    fn widened(&self, scope: &Scope, distribution: Distribution) -> Self {
-        self.__expand_convert_method(scope, crate::Format::F32)
+    pub(crate) fn widened(&self, scope: &Scope, distribution: Distribution) -> Self {
+        self.converted(scope, Format::F32, Overflow::default())
             .broadcast(scope, distribution)
     }
 
     fn broadcast(&self, scope: &Scope, distribution: Distribution) -> Self {
-        let (emitter, tile) = (Emitter::new(scope), self.read(scope));
+        let emitter = Emitter::new(scope);
         let block = [0, 1].map(|axis| distribution.shape()[axis] / self.distribution.shape()[axis]);
         if distribution.per_block(block) != Ok(self.distribution) {
-            scope.push_error(format!(
-                "a tile held as {} cannot be paired with one held as {distribution}; load it with \
+            refuse(
+                scope,
+                format!(
+                    "a tile held as {} cannot be paired with one held as {distribution}; load it with \
                  that distribution, or with its `reduced` or `per_block` form",
-                self.distribution
-            ));
-            return Tile::__expand_splat(scope, distribution, 0.0.into());
+                    self.distribution
+                ),
+            );
+            return Tile::__expand_splat(scope, distribution, 0.0.into()).read(scope);
         }
         let size = self.format.bytes();
         let sources = distribution.block_registers(block, &self.distribution);
@@ -152,13 +174,14 @@ impl TileExpand {
             .into_iter()
             .flat_map(|register| register * size..(register + 1) * size);
         let bytes: Vec<_> = numbers
-            .map(|number| words::byte(&tile.words, number))
+            .map(|number| words::byte(&self.words, number))
             .collect();
         let edges = [0, 1].map(|axis| {
-            let inside = emitter.min(tile.edges[axis]?, self.distribution.shape()[axis].into());
-            Some(emitter.mul(inside, block[axis].into()))
+            let length = self.distribution.shape()[axis].into();
+            let repeated = |bound| emitter.mul(emitter.min(bound, length), block[axis].into());
+            Some(self.edges[axis]?.map(repeated))
         });
-        TileExpand {
+        Contents {
             distribution,
             format: self.format,
             words: words::pack(scope, &bytes),

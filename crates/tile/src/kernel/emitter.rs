@@ -300,7 +300,15 @@ impl<'a> Emitter<'a> {
     }
 
     pub fn max(&self, a: Index, b: Index) -> Index {
-        self.apply(UMaxOp::new, a, b, Facts::multiple_of(1))
+        let (x, y) = (a.facts(), b.facts());
+        match (a.known(), b.known()) {
+            (Some(0), _) => b,
+            (_, Some(0)) => a,
+            _ => {
+                let facts = Facts::new(x.zeros().min(y.zeros()), x.max.max(y.max));
+                self.apply(UMaxOp::new, a, b, facts)
+            }
+        }
     }
 
     pub fn less(&self, a: Index, b: Index) -> Condition {

@@ -5,16 +5,14 @@
 
 use cubecl::{
     ir::{
-        ExpandValue,
+        ContextExt, ExpandValue,
         attributes::IndexAttr,
         dialect::{
             OperationPtrExt,
             bitwise::{BitwiseAndOp, ShiftLeftOp},
             general::CopyOp,
-            math::{IAddOp, IMulOp, URemOp},
-            memory::StoreOp,
+            math::{IAddOp, IMulOp, ISubOp, URemOp},
         },
-        read_value,
     },
     prelude::*,
 };
@@ -31,6 +29,9 @@ pub(crate) struct Facts {
 impl Facts {
     /// No address type is narrower, so a bound above this may have wrapped and says nothing.
     const TRUSTED: usize = u32::MAX as usize;
+
+    /// How many operations back from a value its facts are looked for.
+    pub const DEPTH: usize = 6;
 
     pub fn multiple_of(alignment: usize) -> Self {
         Facts::new(alignment.trailing_zeros(), usize::MAX)
@@ -93,16 +94,14 @@ impl Facts {
     }
 
     /// Reads them off the operations that made `value`, such as `k * 32` or `k % 2`.
-    fn of(scope: &Scope, value: Value, depth: usize) -> Self {
+    pub fn of(scope: &Scope, value: Value, depth: usize) -> Self {
         let (ctx, unknown) = (scope.ctx(), Facts::multiple_of(1));
         let Some(op) = value.defining_op().filter(|_| depth > 0) else {
             return unknown;
         };
         let operand = |number| Facts::of(scope, op.deref(ctx).get_operand(number), depth - 1);
-        if let Some(constant) = op.as_op::<ConstantOp>(ctx) {
-            let attribute = constant.get_value(ctx);
-            let number = (*attribute).as_any().downcast_ref::<IndexAttr>().copied();
-            number.map_or(unknown, |number| Facts::exactly(number.0))
+        if let Some(number) = constant(scope, value) {
+            Facts::exactly(number)
         } else if op.as_op::<CopyOp>(ctx).is_some() {
             operand(0)
         } else if op.as_op::<IAddOp>(ctx).is_some() {
@@ -122,6 +121,19 @@ impl Facts {
             unknown
         }
     }
+}
+
+fn constant(scope: &Scope, value: Value) -> Option<usize> {
+    let ctx = scope.ctx();
+    let op = value.defining_op()?.as_op::<ConstantOp>(ctx)?;
+    let attribute = op.get_value(ctx);
+    Some((*attribute).as_any().downcast_ref::<IndexAttr>()?.0)
+}
+
+/// A constant of the kernel's address width as one of the host's, so that -1 stays -1.
+fn sign_extended(scope: &Scope, number: usize) -> usize {
+    let unused = usize::BITS as usize - 8 * scope.ctx().address_type().size();
+    ((number << unused).cast_signed() >> unused).cast_unsigned()
 }
 
 /// A runtime number, if any, plus a constant.
@@ -148,13 +160,27 @@ impl Index {
         }
     }
 
-    /// A number from the user's kernel.
+    /// A number from the user's kernel. In `x + 1` or `x - 1`, the constant is kept apart.
     pub fn of(scope: &Scope, number: NativeExpand<usize>) -> Self {
-        if let ExpandValue::Constant { value, .. } = number.expand {
-            return value.as_usize().into();
+        match number.expand {
+            ExpandValue::Constant { value, .. } => sign_extended(scope, value.as_usize()).into(),
+            _ => Self::of_value(scope, number.read_value(scope)),
         }
-        let value = number.read_value(scope);
-        Index::variable(value, Facts::of(scope, value, 6))
+    }
+
+    fn of_value(scope: &Scope, value: Value) -> Self {
+        let ctx = scope.ctx();
+        let split = value.defining_op().and_then(|op| {
+            let subtracts = op.as_op::<ISubOp>(ctx).is_some();
+            (subtracts || op.as_op::<IAddOp>(ctx).is_some()).then_some(())?;
+            let [left, right] = [0, 1].map(|number| op.deref(ctx).get_operand(number));
+            let term = sign_extended(scope, constant(scope, right)?);
+            Some((left, if subtracts { term.wrapping_neg() } else { term }))
+        });
+        match split {
+            Some((rest, term)) => Self::of_value(scope, rest).plus(term),
+            None => Index::variable(value, Facts::of(scope, value, Facts::DEPTH)),
+        }
     }
 
     pub fn known(self) -> Option<usize> {
@@ -190,28 +216,5 @@ impl Index {
     /// Whether its two parts share no bit, so that bit operations apply to each alone.
     pub fn is_disjoint(self) -> bool {
         self.varying().facts().bits & self.constant == 0
-    }
-
-    /// A new mutable variable that holds `value`, and will only ever hold multiples of `alignment`.
-    pub fn mutable(scope: &Scope, value: Value, alignment: usize) -> Self {
-        let cell = scope.create_local_mut(usize::__expand_as_type(scope), None);
-        scope.register(&StoreOp::new(scope.ctx_mut(), cell, value));
-        Index::variable(cell, Facts::multiple_of(alignment))
-    }
-
-    /// Stores to one that [`Index::mutable`] made.
-    pub fn assign(self, scope: &Scope, value: Value) {
-        let (cell, _) = self
-            .variable
-            .expect("only a `let mut` binding can be assigned to");
-        scope.register(&StoreOp::new(scope.ctx_mut(), cell, value));
-    }
-
-    /// Its present value, if it is mutable.
-    pub fn read(self, scope: &Scope) -> Self {
-        let variable = self
-            .variable
-            .map(|(value, facts)| (read_value(scope, value), facts));
-        Index { variable, ..self }
     }
 }

@@ -3,6 +3,7 @@
 use cubecl::prelude::*;
 
 use super::{
+    build::{Build, refuse},
     emitter::Emitter,
     index::Index,
     memory::{Memory, Space},
@@ -71,7 +72,10 @@ impl Lds {
             let view = self.view(scope, &widest, 0.into());
             let shape = [0, 1].map(|axis| view.length(&emitter, axis).constant);
             if LdsLayout::plain(view.format, shape).ok() != Some(widest) {
-                scope.push_error(format!("only a plain layout can be packed, not {widest}"));
+                refuse(
+                    scope,
+                    format!("only a plain layout can be packed, not {widest}"),
+                );
             }
             let (size, columns) = (
                 view.format.bytes().into(),
@@ -100,23 +104,28 @@ impl Lds {
 impl LdsExpand {
     pub(crate) fn view(&self, scope: &Scope, layout: &LdsLayout, start: Index) -> ViewExpand {
         if !layout.descriptor().is_static() {
-            scope.push_error(format!(
-                "the LDS layout {layout} is not static; pass it with `Plan::lds`"
-            ));
+            refuse(
+                scope,
+                format!("the LDS layout {layout} is not static; pass it with `Plan::lds`"),
+            );
         }
         if start.facts().max.saturating_add(layout.bytes()) > self.bytes {
             let from = match start.facts().max {
                 usize::MAX => "a start with no bound".to_owned(),
                 most => format!("a start of up to {most}"),
             };
-            scope.push_error(format!(
-                "{} bytes of {layout} from {from} do not fit a block of {} bytes",
-                layout.bytes(),
-                self.bytes
-            ));
+            refuse(
+                scope,
+                format!(
+                    "{} bytes of {layout} from {from} do not fit a block of {} bytes",
+                    layout.bytes(),
+                    self.bytes
+                ),
+            );
         }
         let format = layout.format();
         let strided: Strided<Extent> = layout.descriptor().in_bytes(format);
+        Build::note_rank(scope, strided.rank());
         let space = Space::Lds {
             start,
             swizzle: *layout.swizzle(),
@@ -130,6 +139,7 @@ impl LdsExpand {
             strided: strided.map(|number| number.get().into()),
             divisors: Vec::new(),
             writable: true,
+            planned: None,
         }
     }
 }

@@ -16,8 +16,13 @@ use pliron::{
     value::Value,
 };
 
-use super::{emitter::Emitter, index::Index, words::WORD};
-use crate::{Swizzle, WIDEST_ACCESS};
+use super::{
+    build::{Build, refuse},
+    emitter::Emitter,
+    index::Index,
+    words::WORD,
+};
+use crate::{Swizzle, WIDEST_ACCESS, isa, plan::take_lds};
 
 #[derive(Clone, Copy)]
 pub(crate) enum Space {
@@ -43,7 +48,13 @@ impl Memory {
         Self::allocate_aligned_lds(scope, bytes, WIDEST_ACCESS)
     }
 
+    /// All of wavetile's LDS is allocated here, so the kernel's total is checked here.
     pub fn allocate_aligned_lds(scope: &Scope, bytes: usize, alignment: usize) -> Self {
+        let limit = isa::target(scope).map_or(usize::MAX, |target| target.lds_limit);
+        let taken = Build::with(scope, |build| take_lds(&mut build.lds_bytes, bytes, limit));
+        if let Err(error) = taken {
+            refuse(scope, error);
+        }
         let array = ArrayType::get(scope.ctx(), u8::__expand_as_type(scope), bytes.max(1));
         Memory {
             array: scope.create_shared(array, Some(alignment)),

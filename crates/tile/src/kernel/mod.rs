@@ -50,7 +50,10 @@ macro_rules! kernel_type {
 pub(crate) use kernel_type;
 
 pub(crate) mod agreement;
+pub(crate) mod build;
+pub(crate) mod coordinate;
 pub(crate) mod copy;
+pub(crate) mod edge;
 mod elementwise;
 pub(crate) mod emitter;
 pub(crate) mod index;
@@ -58,9 +61,12 @@ pub(crate) mod lds;
 pub(crate) mod memory;
 pub(crate) mod origin;
 pub(crate) mod placement;
+mod position;
 pub(crate) mod reduce;
 pub(crate) mod tile;
+mod tile_variable;
 mod transfer;
+mod variable;
 pub(crate) mod view;
 pub(crate) mod window;
 pub(crate) mod words;

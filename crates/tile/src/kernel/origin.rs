@@ -2,19 +2,24 @@
 
 use cubecl::prelude::*;
 
-use super::{emitter::Emitter, index::Index};
+use super::{
+    build::{Build, refuse},
+    emitter::Emitter,
+    index::Index,
+};
 
 kernel_type! {
     /// The index of a window's first element. [`Grid::origin`](crate::Grid::origin) gives the one
     /// that belongs to the running workgroup.
     ///
     /// It counts from the last axis: a view with more axes starts the others at 0, and a view with
-    /// fewer is shared by the whole batch.
+    /// fewer is shared by the whole batch. The row and the column may be negative, as in
+    /// `origin.row() - 1` on the first tile.
     Origin => OriginExpand {
         /// Two or more, ending with the row and the column.
-        pub(crate) coordinates: Vec<Index>,
-        /// The rows and the columns to the next tile, where a grid's tiles overlap.
-        pub(crate) steps: [Option<usize>; 2],
+        coordinates: Vec<Index>,
+        /// How many of the first coordinates `in_batch` added.
+        added: usize,
     }
 }
 
@@ -37,11 +42,13 @@ impl Origin {
         intrinsic!(|scope| self.replaced([row, column].map(|number| Index::of(scope, number))))
     }
 
-    /// In matrix `number` of a batch: with one more coordinate in front.
+    /// In matrix `number` of a batch: with one more coordinate in front. Some view of the kernel
+    /// must have that axis. A grid over a batch has its own batch coordinates already.
     pub fn in_batch(&self, number: usize) -> Origin {
         intrinsic!(|scope| {
             let mut origin = self.clone();
             origin.coordinates.insert(0, Index::of(scope, number));
+            origin.added += 1;
             origin
         })
     }
@@ -58,27 +65,44 @@ impl Origin {
 
     /// With the row and the column swapped.
     pub fn transposed(&self) -> Origin {
-        intrinsic!(|_| OriginExpand {
-            steps: [self.steps[1], self.steps[0]],
-            ..self.replaced([self.corner()[1], self.corner()[0]])
-        })
+        intrinsic!(|_| self.replaced([self.corner()[1], self.corner()[0]]))
     }
 
     /// The same place in a tensor that has one element for each block of `rows` by `columns`.
     pub fn per_block(&self, #[comptime] rows: usize, #[comptime] columns: usize) -> Origin {
         intrinsic!(|scope| {
-            let (emitter, [row, column]) = (Emitter::new(scope), self.corner());
-            self.replaced([emitter.div(row, rows), emitter.div(column, columns)])
+            if rows == 0 || columns == 0 {
+                refuse(
+                    scope,
+                    format!("`per_block` was given an empty block of {rows} x {columns}"),
+                );
+                return self.clone();
+            }
+            let emitter = Emitter::new(scope);
+            let divided = |axis: usize| {
+                let (start, block) = (self.corner()[axis], [rows, columns][axis]);
+                let number = emitter.floor_div(start, block, emitter.is_negative(start));
+                if let Some(spacing) = start.spacing(scope).filter(|_| start.constant == 0) {
+                    number.note_non_negative(scope, spacing.per_block(scope, block));
+                }
+                number
+            };
+            self.replaced([0, 1].map(divided))
         })
     }
 }
 
 impl OriginExpand {
-    pub(crate) fn zero() -> Self {
+    /// From two or more `coordinates`.
+    pub(crate) fn new(coordinates: Vec<Index>) -> Self {
         OriginExpand {
-            coordinates: vec![0.into(); 2],
-            steps: [None; 2],
+            coordinates,
+            added: 0,
         }
+    }
+
+    pub(crate) fn zero() -> Self {
+        Self::new(vec![0.into(); 2])
     }
 
     pub(crate) fn corner(&self) -> [Index; 2] {
@@ -92,23 +116,29 @@ impl OriginExpand {
         let batch = &self.coordinates[..self.coordinates.len() - 2];
         OriginExpand {
             coordinates: [batch, &corner].concat(),
-            steps: [None; 2],
+            ..*self
         }
     }
 
-    /// With exactly `rank` coordinates.
-    pub(crate) fn of_rank(&self, rank: usize) -> Self {
-        let padded = self
-            .coordinates
-            .iter()
-            .rev()
-            .copied()
-            .chain(std::iter::repeat(0.into()));
-        let mut coordinates: Vec<_> = padded.take(rank).collect();
-        coordinates.reverse();
-        OriginExpand {
-            coordinates,
-            steps: self.steps,
+    /// Its coordinates before the row, for a view of `rank` axes.
+    pub(super) fn batch(&self, scope: &Scope, rank: usize) -> Vec<Index> {
+        let own = self.coordinates.len();
+        let greatest = Build::with(scope, |build| build.greatest_rank);
+        if self.added > 0 && own > greatest {
+            refuse(
+                scope,
+                format!(
+                    "`in_batch` made an origin of {own} coordinates, but no view has more than \
+                     {greatest} axes, so the number would be ignored; to choose the matrix \
+                     yourself, start from `Origin::at(origin.row(), origin.column())`"
+                ),
+            );
         }
+        let missing = vec![0.into(); rank.saturating_sub(own)];
+        [
+            &missing,
+            &self.coordinates[own.saturating_sub(rank)..own - 2],
+        ]
+        .concat()
     }
 }

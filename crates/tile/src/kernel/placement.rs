@@ -1,14 +1,11 @@
 //! Where the running thread's registers lie in a tile, and which of them are inside the tensor.
 
 use super::{
+    edge::{Cover, Edges, covers},
     emitter::{Condition, Emitter},
     index::Index,
 };
 use crate::{Axis, Digit, Distribution};
-
-/// How many of a tile's rows, and of its columns, are inside the tensor; `None` if all are.
-/// A count may exceed the tile.
-pub(crate) type Edges = [Option<Index>; 2];
 
 /// The running thread's place in a distribution.
 pub(crate) struct Placement {
@@ -75,27 +72,22 @@ impl Placement {
         [0, 1].map(|axis| self.corner[axis].plus(within[axis]))
     }
 
+    /// Whether the element in `register` is inside the tensor.
     pub fn inside(&self, emitter: &Emitter<'_>, edges: &Edges, register: usize) -> Condition {
-        let position = self.position(register);
-        let [rows, columns] = [0, 1].map(|axis| before(emitter, position[axis], edges[axis]));
+        self.covers(emitter, edges, Cover::All, [register; 2])
+    }
+
+    /// Whether all or any of the elements from one register to another are inside the tensor.
+    pub fn covers(
+        &self,
+        emitter: &Emitter<'_>,
+        edges: &Edges,
+        cover: Cover,
+        registers: [usize; 2],
+    ) -> Condition {
+        let positions = registers.map(|register| self.position(register));
+        let [rows, columns] =
+            [0, 1].map(|axis| covers(emitter, edges[axis], cover, positions.map(|it| it[axis])));
         emitter.both(rows, columns)
     }
-}
-
-/// Whether `coordinate` is before `edge`. Coordinates that an edge of this alignment cannot
-/// separate get the very same condition, which is how whole vectors and tiles share one mask.
-pub(crate) fn before(emitter: &Emitter<'_>, coordinate: Index, edge: Option<Index>) -> Condition {
-    let Some(edge) = edge else {
-        return Condition::Always;
-    };
-    let mut varying = coordinate.varying();
-    let mut step = edge.alignment();
-    if coordinate.facts().max < step {
-        varying = 0.into();
-    } else if !coordinate.is_disjoint() {
-        step = step.min(varying.alignment());
-    } else if varying.facts().max < step {
-        varying = 0.into();
-    }
-    emitter.less(varying.plus(coordinate.constant / step * step), edge)
 }

@@ -4,11 +4,13 @@ use cubecl::prelude::*;
 use pliron::value::Value;
 
 use super::{
+    build::refuse,
+    edge::Edge,
     emitter::{Condition, Emitter},
     index::Index,
     memory::Memory,
     placement::Placement,
-    tile::{Tile, TileExpand},
+    tile::{Contents, Tile, TileExpand},
     words::{self, WORD},
 };
 use crate::{
@@ -65,7 +67,10 @@ impl Tile {
     /// Where the axis spans waves, this allocates a little LDS and has two barriers, so the whole
     /// workgroup must reach it.
     pub fn reduce(&self, #[comptime] axis: Axis, #[comptime] reduction: Reduction) -> Tile {
-        intrinsic!(|scope| self.reduce(scope, self.distribution.whole(axis), reduction))
+        intrinsic!(|scope| {
+            let block = self.distribution.whole(axis);
+            self.read(scope).reduce(scope, block, reduction).tile(scope)
+        })
     }
 
     /// As [`reduce`](Self::reduce), with one value for each block of `rows` by `columns`.
@@ -75,17 +80,25 @@ impl Tile {
         #[comptime] columns: usize,
         #[comptime] reduction: Reduction,
     ) -> Tile {
-        intrinsic!(|scope| self.reduce(scope, [rows, columns], reduction))
+        intrinsic!(|scope| {
+            let block = [rows, columns];
+            self.read(scope).reduce(scope, block, reduction).tile(scope)
+        })
     }
 
     /// [`accumulate`](Self::accumulate) with the arithmetic of `reduction`. It keeps NaN, which
     /// `f32::max` and `f32::min` drop.
     pub fn accumulate_by(&mut self, other: &Tile, #[comptime] reduction: Reduction) {
         intrinsic!(|scope| {
-            self.__expand_accumulate_method(scope, other, |scope, kept, partner| {
-                let pair = [kept, partner].map(|value| u32::__expand_reinterpret(scope, value));
-                f32::__expand_reinterpret(scope, fold_values(scope, &pair, reduction))
-            })
+            self.accumulate(
+                scope,
+                other,
+                reduction.identity(),
+                |scope, kept, partner| {
+                    let pair = [kept, partner].map(|value| u32::__expand_reinterpret(scope, value));
+                    f32::__expand_reinterpret(scope, fold_values(scope, &pair, reduction))
+                },
+            )
         })
     }
 }
@@ -98,14 +111,13 @@ type Share = (usize, Condition);
 /// Some threads whose values are combined: how many, and how far apart.
 type Group = (usize, usize);
 
-impl TileExpand {
+impl Contents {
     fn reduce(&self, scope: &Scope, block: [usize; 2], reduction: Reduction) -> Self {
-        let tile = self.read(scope);
         let distribution = match self.distribution.per_block(block) {
             Ok(distribution) => distribution,
             Err(error) => {
-                scope.push_error(error.to_string());
-                return tile;
+                refuse(scope, error);
+                return self.clone();
             }
         };
         let emitter = Emitter::new(scope);
@@ -113,11 +125,11 @@ impl TileExpand {
         let identity = emitter.word(reduction.identity().to_bits());
 
         let targets = self.distribution.block_registers(block, &distribution);
-        let inside = |register| placement.inside(&emitter, &tile.edges, register);
+        let inside = |register| placement.inside(&emitter, &self.edges, register);
         let shares = targets.iter().enumerate();
         let shares = shares.map(|(register, &target)| (target, inside(register)));
         let mut members = vec![Vec::new(); distribution.registers()];
-        for ((target, inside), value) in tile.fold_lane(scope, shares.collect(), reduction) {
+        for ((target, inside), value) in self.fold_lane(scope, shares.collect(), reduction) {
             members[target].push(emitter.select(inside, value.value(scope), identity).into());
         }
         let mut values: Vec<_> = members
@@ -151,10 +163,15 @@ impl TileExpand {
             );
         }
 
-        let edges = [0, 1]
-            .map(|axis| Some(emitter.div(tile.edges[axis]?.plus(block[axis] - 1), block[axis])));
+        let edges = [0, 1].map(|axis| {
+            let Edge { first, end } = self.edges[axis]?;
+            Some(Edge {
+                first: emitter.div(first, block[axis]),
+                end: emitter.div(end.plus(block[axis] - 1), block[axis]),
+            })
+        });
         let words = values.iter().map(|value| value.value(scope)).collect();
-        TileExpand {
+        Contents {
             distribution,
             format: Format::F32,
             words,

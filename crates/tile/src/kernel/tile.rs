@@ -5,9 +5,10 @@ use pliron::value::Value;
 
 use super::{
     agreement,
+    build::refuse,
+    edge::Edges,
     emitter::Emitter,
-    index::Index,
-    placement::Edges,
+    tile_variable::TileVariable,
     words::{self, WORD},
 };
 use crate::{Distribution, Format, Overflow, format::convert_words};
@@ -17,13 +18,23 @@ kernel_type! {
     ///
     /// A tile remembers the edges of the view that it came from. Elements beyond them load as
     /// zero, and reductions skip them whatever a map has made of them since.
+    ///
+    /// A tile is a value: a clone keeps its elements when the original changes.
     Tile => TileExpand {
         pub(crate) distribution: Distribution,
         pub(crate) format: Format,
-        /// The lane's elements in register order, packed little-endian. Mutable after `let mut`.
-        pub(crate) words: Vec<Value>,
-        pub(crate) edges: Edges,
+        pub(super) variable: TileVariable,
     }
+}
+
+/// What a tile holds at one point of a kernel.
+#[derive(Clone)]
+pub(crate) struct Contents {
+    pub distribution: Distribution,
+    pub format: Format,
+    /// The lane's elements in register order, packed little-endian.
+    pub words: Vec<Value>,
+    pub edges: Edges,
 }
 
 #[cube]
@@ -31,17 +42,16 @@ impl Tile {
     /// An f32 tile that holds `value` everywhere.
     pub fn splat(#[comptime] distribution: Distribution, value: f32) -> Tile {
         intrinsic!(|scope| {
-            TileExpand::from_floats(scope, distribution, vec![value; distribution.registers()])
+            let values = vec![value; distribution.registers()];
+            Contents::from_floats(scope, distribution, values).tile(scope)
         })
     }
 
     /// An f32 tile from the values that this lane holds, in register order.
     pub fn from_registers(#[comptime] distribution: Distribution, values: &Sequence<f32>) -> Tile {
-        intrinsic!(|scope| TileExpand::from_floats(
-            scope,
-            distribution,
-            values.iter_cloned().collect()
-        ))
+        intrinsic!(|scope| {
+            Contents::from_floats(scope, distribution, values.iter_cloned().collect()).tile(scope)
+        })
     }
 
     /// A tile from this lane's elements in register order, packed little-endian into words.
@@ -50,29 +60,23 @@ impl Tile {
         #[comptime] format: Format,
         words: &Sequence<u32>,
     ) -> Tile {
-        intrinsic!(|scope| TileExpand::new(
-            scope,
-            distribution,
-            format,
-            words::values(scope, words)
-        ))
+        intrinsic!(|scope| {
+            Contents::new(scope, distribution, format, words::values(scope, words)).tile(scope)
+        })
     }
 
     /// The values that this lane holds, in register order.
     pub fn registers(&self) -> Sequence<f32> {
         intrinsic!(|scope| {
-            let values: Vec<_> = self
-                .floats(scope)
-                .iter()
-                .map(|value| value.value(scope))
-                .collect();
+            let floats = self.read(scope).floats(scope);
+            let values: Vec<_> = floats.iter().map(|value| value.value(scope)).collect();
             words::sequence(scope, &values)
         })
     }
 
     /// This lane's elements in register order, packed little-endian into words.
     pub fn words(&self) -> Sequence<u32> {
-        intrinsic!(|scope| words::sequence(scope, &words::read(scope, &self.words)))
+        intrinsic!(|scope| words::sequence(scope, &self.read(scope).words))
     }
 
     /// Who holds which element.
@@ -87,38 +91,42 @@ impl Tile {
 
     /// Rounded once to `format`. Into fp8 it saturates.
     pub fn convert(&self, #[comptime] format: Format) -> Tile {
-        intrinsic!(|scope| self.converted(scope, format, Overflow::default()))
+        intrinsic!(|scope| self.__expand_convert_with_method(scope, format, Overflow::default()))
     }
 
     /// Rounded once to `format`, with a choice of what overflows into fp8 become.
     pub fn convert_with(&self, #[comptime] format: Format, #[comptime] overflow: Overflow) -> Tile {
-        intrinsic!(|scope| self.converted(scope, format, overflow))
+        intrinsic!(|scope| self
+            .read(scope)
+            .converted(scope, format, overflow)
+            .tile(scope))
     }
 
     /// The same registers with rows and columns swapped. It costs nothing.
     pub fn transposed(&self) -> Tile {
-        intrinsic!(|scope| {
-            let tile = self.read(scope);
-            let (distribution, [rows, columns]) = (tile.distribution.transposed(), tile.edges);
-            TileExpand {
-                distribution,
-                edges: [columns, rows],
-                ..tile
-            }
-        })
+        intrinsic!(|scope| self.read(scope).transposed().tile(scope))
     }
 
     /// The same elements, all of which now count in reductions.
     pub fn unmasked(&self) -> Tile {
-        intrinsic!(|scope| TileExpand {
+        intrinsic!(|scope| Contents {
             edges: [None; 2],
             ..self.read(scope)
-        })
+        }
+        .tile(scope))
     }
 }
 
 impl TileExpand {
-    pub(crate) fn new(
+    /// What `clone` does in a kernel: the new tile keeps its elements when this one changes.
+    #[doc(hidden)]
+    pub fn __expand_clone_method(&self, scope: &Scope) -> Self {
+        self.read(scope).tile(scope)
+    }
+}
+
+impl Contents {
+    pub fn new(
         scope: &Scope,
         distribution: Distribution,
         format: Format,
@@ -127,13 +135,16 @@ impl TileExpand {
         agreement::check_workgroup(scope, distribution.workgroup());
         let needed = (distribution.registers() * format.bytes()).div_ceil(WORD);
         if words.len() != needed {
-            scope.push_error(format!(
-                "a lane holds {needed} words of {format} in {distribution}, but was given {}",
-                words.len()
-            ));
+            refuse(
+                scope,
+                format!(
+                    "a lane holds {needed} words of {format} in {distribution}, but was given {}",
+                    words.len()
+                ),
+            );
             words.resize(needed, Emitter::new(scope).word(0));
         }
-        TileExpand {
+        Contents {
             distribution,
             format,
             words,
@@ -141,92 +152,49 @@ impl TileExpand {
         }
     }
 
-    pub(crate) fn from_floats(
+    pub fn from_floats(
         scope: &Scope,
         distribution: Distribution,
         values: Vec<NativeExpand<f32>>,
     ) -> Self {
         let word = |value| u32::__expand_reinterpret(scope, value).value(scope);
-        Self::new(
-            scope,
-            distribution,
-            Format::F32,
-            values.into_iter().map(word).collect(),
-        )
+        let words = values.into_iter().map(word).collect();
+        Self::new(scope, distribution, Format::F32, words)
     }
 
-    pub(crate) fn floats(&self, scope: &Scope) -> Vec<NativeExpand<f32>> {
-        let words = self
-            .converted(scope, Format::F32, Overflow::default())
-            .words;
-        words
-            .into_iter()
-            .map(|word| f32::__expand_reinterpret::<u32>(scope, word.into()))
-            .collect()
+    /// Other f32 `values`, with the same distribution and edges.
+    pub fn with_floats(&self, scope: &Scope, values: Vec<NativeExpand<f32>>) -> Self {
+        Contents {
+            edges: self.edges,
+            ..Self::from_floats(scope, self.distribution, values)
+        }
     }
 
-    /// Its present value, which a later assignment does not change.
-    pub(crate) fn read(&self, scope: &Scope) -> Self {
-        TileExpand {
-            words: words::read(scope, &self.words),
-            edges: self.edges.map(|edge| edge.map(|edge| edge.read(scope))),
+    pub fn floats(&self, scope: &Scope) -> Vec<NativeExpand<f32>> {
+        let floats = self.converted(scope, Format::F32, Overflow::default());
+        let float = |word: Value| f32::__expand_reinterpret::<u32>(scope, word.into());
+        floats.words.into_iter().map(float).collect()
+    }
+
+    pub fn converted(&self, scope: &Scope, format: Format, overflow: Overflow) -> Self {
+        if format == self.format {
+            return self.clone();
+        }
+        let words = words::sequence(scope, &self.words);
+        let count = self.distribution.registers();
+        let words = convert_words::expand(scope, &words, count, self.format, format, overflow);
+        Contents {
+            format,
+            words: words::values(scope, &words),
             ..*self
         }
     }
 
-    pub(crate) fn converted(&self, scope: &Scope, format: Format, overflow: Overflow) -> Self {
-        let tile = self.read(scope);
-        if format == self.format {
-            return tile;
-        }
-        let (words, count) = (
-            words::sequence(scope, &tile.words),
-            self.distribution.registers(),
-        );
-        let words = convert_words::expand(scope, &words, count, self.format, format, overflow);
-        TileExpand {
-            format,
-            words: words::values(scope, &words),
-            ..tile
-        }
-    }
-}
-
-impl IntoMut for TileExpand {
-    fn into_mut(self, scope: &Scope) -> Self {
-        let (emitter, tile) = (Emitter::new(scope), self.read(scope));
-        let cells = words::cells(scope, tile.words.len());
-        words::assign(scope, &cells, &tile.words);
-        let edges = tile
-            .edges
-            .map(|edge| Some(Index::mutable(scope, emitter.value(edge?), 1)));
-        TileExpand {
-            words: cells,
-            edges,
-            ..tile
-        }
-    }
-}
-
-impl Assign for TileExpand {
-    fn __expand_assign_method(&mut self, scope: &Scope, value: Self) {
-        if (value.distribution, value.format) != (self.distribution, self.format) {
-            return scope.push_error(format!(
-                "a tile of {} held as {} is assigned to one of {} held as {}",
-                value.format, value.distribution, self.format, self.distribution
-            ));
-        }
-        let (emitter, value) = (Emitter::new(scope), value.read(scope));
-        words::assign(scope, &self.words, &value.words);
-        for (axis, all) in self.distribution.shape().into_iter().enumerate() {
-            match (self.edges[axis], value.edges[axis]) {
-                (Some(cell), edge) => cell.assign(scope, emitter.value(edge.unwrap_or(all.into()))),
-                (None, None) => {}
-                (None, Some(_)) => scope.push_error(
-                    "a tile with edges is assigned to one without; use `accumulate` to skip what \
-                     is beyond them, or `unmasked` to count it",
-                ),
-            }
+    pub fn transposed(self) -> Self {
+        Contents {
+            distribution: self.distribution.transposed(),
+            edges: [self.edges[1], self.edges[0]],
+            ..self
         }
     }
 }

@@ -4,16 +4,18 @@ use cubecl::{prelude::*, std::FastDivmodExpand};
 use pliron::value::Value;
 
 use super::{
+    build::refuse,
+    edge::{Edge, Edges},
     emitter::{Condition, Emitter},
     index::{Facts, Index},
     memory::Memory,
     origin::{Origin, OriginExpand},
-    placement::Edges,
     window::{Window, WindowExpand},
 };
 use crate::{
     Axis, Distribution, Format,
     descriptor::{Arithmetic, Part, Strided},
+    quant::Planned,
 };
 
 kernel_type! {
@@ -30,6 +32,8 @@ kernel_type! {
         /// For each runtime length that an uneven merge divides by.
         pub(crate) divisors: Vec<(Value, FastDivmodExpand<usize>)>,
         pub(crate) writable: bool,
+        /// The quantisation that the plan checked it for, if any.
+        pub(crate) planned: Option<Planned>,
     }
 }
 
@@ -58,6 +62,7 @@ impl View {
             order[self.strided.rank() - 2..].reverse();
             ViewExpand {
                 strided: self.strided.permuted(&order),
+                planned: self.planned.map(Planned::transposed),
                 ..self.clone()
             }
         })
@@ -70,9 +75,14 @@ impl View {
             let (emitter, end) = (Emitter::new(scope), Index::of(scope, end));
             let cut = self.strided.rank() - 2 + axis.index();
             if self.strided.axis(cut).len() > 1 {
-                scope.push_error(format!(
-                    "the {axis} are an uneven merge, which cannot be cut"
-                ));
+                refuse(
+                    scope,
+                    format!(
+                        "`until` cannot cut the {axis} of this view, because they are an uneven merge; \
+                     keep the merged axes apart, or copy the tensor to a dense one"
+                    ),
+                );
+                return self.clone();
             }
             let parts =
                 self.strided
@@ -140,9 +150,7 @@ impl ViewExpand {
         let rows = origin.len() - 2;
         let mut edges = [0, 1].map(|axis| {
             let (start, length) = (origin[rows + axis], self.length(emitter, rows + axis));
-            let end = start.facts().max.saturating_add(shape[axis]);
-            let covered = length.known().is_some_and(|length| end <= length);
-            (!covered).then(|| emitter.saturating_sub(length, start))
+            Edge::of(emitter, start, length, shape[axis])
         });
         let present = (0..rows).fold(Condition::Always, |present, axis| {
             emitter.both(
@@ -151,8 +159,9 @@ impl ViewExpand {
             )
         });
         if present != Condition::Always {
-            let all = shape[0].next_power_of_two().into();
-            edges[0] = Some(emitter.select_index(present, edges[0].unwrap_or(all), 0.into()));
+            let rows = edges[0].unwrap_or(Edge::whole(shape[0]));
+            let end = emitter.select_index(present, rows.end, 0.into());
+            edges[0] = Some(Edge { end, ..rows });
         }
         edges
     }

@@ -4,10 +4,13 @@ use cubecl::prelude::*;
 
 use super::{
     agreement,
-    emitter::Emitter,
+    build::refuse,
+    emitter::{Condition, Emitter},
     index::Index,
+    memory::Space,
     origin::OriginExpand,
-    tile::{Tile, TileExpand},
+    position::Position,
+    tile::{Contents, Tile, TileExpand},
     transfer::Transfer,
     view::ViewExpand,
 };
@@ -17,13 +20,13 @@ kernel_type! {
     /// A tile-shaped part of a [`View`](crate::View), spread over the workgroup by a
     /// [`Distribution`].
     ///
-    /// A window may hang over the view's edges, or lie wholly outside: it touches no memory there.
-    /// It picks the widest safe access by itself. All lanes of a wave must reach a store together,
-    /// since they pass bytes to each other where rows are not aligned.
+    /// A window may hang over any of the view's four edges, or lie wholly outside: it touches no
+    /// memory there. It picks the widest safe access by itself. All lanes of a wave must reach a
+    /// store together, since they pass bytes to each other where rows are not aligned.
     Window => WindowExpand {
         pub(super) view: ViewExpand,
         pub(super) distribution: Distribution,
-        origin: OriginExpand,
+        position: Position,
     }
 }
 
@@ -32,28 +35,35 @@ impl Window {
     /// Its elements, in the view's format. Those outside the view are zero, and reductions skip
     /// them.
     pub fn load(&self) -> Tile {
-        intrinsic!(|scope| self.load(scope, self.distribution))
+        intrinsic!(|scope| self.load(scope, false).tile(scope))
     }
 
     /// Its elements, converted to `format`.
     pub fn load_as(&self, #[comptime] format: Format) -> Tile {
         intrinsic!(|scope| {
-            self.load(scope, self.distribution)
+            let loaded = self.load(scope, false);
+            loaded
                 .converted(scope, format, Overflow::default())
+                .tile(scope)
         })
     }
 
-    /// The tile whose element (row, column) lies at (column, row) from the window's origin.
+    /// The tile whose element (row, column) lies at (column, row) from the window's origin. So a
+    /// window of 64 x 32 reads 32 rows and 64 columns of the view.
     pub fn load_transposed(&self) -> Tile {
-        intrinsic!(|scope| {
-            self.load(scope, self.distribution.transposed())
-                .__expand_transposed_method(scope)
-        })
+        intrinsic!(|scope| self.load(scope, true).transposed().tile(scope))
     }
 
     /// Stores a tile of the window's distribution, converted to the view's format.
     pub fn store(&self, tile: &Tile) {
-        intrinsic!(|scope| self.store(scope, tile))
+        intrinsic!(|scope| {
+            if let Some(tile) = self.storable(scope, tile) {
+                let emitter = Emitter::new(scope);
+                let owned = self.position.ownership(&emitter);
+                self.transfer(&emitter)
+                    .store_owned(&emitter, owned, &tile.words);
+            }
+        })
     }
 
     /// Raises each element of an f32 view to the magnitude of the tile's, atomically, so that many
@@ -67,18 +77,12 @@ impl Window {
         })
     }
 
-    /// Moves down and across by whole tiles.
+    /// Moves down and across by whole tiles. Along an axis on which the tiles of its grid
+    /// [overlap](crate::Plan::overlapping), it moves from one of those tiles to another.
     pub fn step(&mut self, down: usize, across: usize) {
         intrinsic!(|scope| {
-            let (emitter, shape) = (Emitter::new(scope), self.distribution.shape());
-            for (axis, tiles) in [down, across].into_iter().enumerate() {
-                let cell = self.origin.corner()[axis];
-                let distance = emitter.mul(Index::of(scope, tiles), shape[axis].into());
-                cell.assign(
-                    scope,
-                    emitter.value(emitter.add(cell.read(scope), distance)),
-                );
-            }
+            let tiles = [down, across].map(|number| Index::of(scope, number));
+            self.position.step(scope, tiles);
         })
     }
 
@@ -86,30 +90,17 @@ impl Window {
     /// included. It is the length of a loop that [steps](Self::step) to the edge.
     pub fn steps(&self, #[comptime] axis: Axis) -> usize {
         intrinsic!(|scope| {
-            let (emitter, tile) = (Emitter::new(scope), self.distribution.shape()[axis.index()]);
+            let emitter = Emitter::new(scope);
             let length = Index::of(scope, self.view.__expand_length_method(scope, axis));
-            let start = self.origin.corner()[axis.index()].read(scope);
-            let left = emitter.saturating_sub(length, start);
-            emitter.expand(emitter.div(left.plus(tile - 1), tile))
+            emitter.expand(self.position.steps(&emitter, axis, length))
         })
     }
 
-    /// The window that lies `rows` and `columns` elements further on.
+    /// The window that lies `rows` and `columns` elements further on. Either may be negative.
     pub fn moved(&self, rows: usize, columns: usize) -> Window {
         intrinsic!(|scope| {
-            let (emitter, corner) = (Emitter::new(scope), self.origin.corner());
             let by = [rows, columns].map(|number| Index::of(scope, number));
-            let corner = [0, 1].map(|axis| emitter.add(corner[axis].read(scope), by[axis]));
-            // Along an axis that it moves on, it is not one of a grid's overlapping tiles.
-            let steps =
-                [0, 1].map(|axis| self.origin.steps[axis].filter(|_| by[axis].known() == Some(0)));
-            WindowExpand {
-                origin: OriginExpand {
-                    steps,
-                    ..self.origin.replaced(corner)
-                },
-                ..self.clone()
-            }
+            self.at(self.position.moved(scope, by))
         })
     }
 
@@ -118,11 +109,14 @@ impl Window {
     pub fn mask(&self, tile: &Tile) -> Tile {
         intrinsic!(|scope| {
             let (emitter, shape) = (Emitter::new(scope), tile.distribution.shape());
-            let edges = self.view.edges(&emitter, &self.index(scope), shape);
-            TileExpand {
+            let edges = self
+                .view
+                .edges(&emitter, &self.position.index(&emitter), shape);
+            Contents {
                 edges,
                 ..tile.read(scope)
             }
+            .tile(scope)
         })
     }
 }
@@ -134,35 +128,56 @@ impl WindowExpand {
         distribution: Distribution,
         origin: &OriginExpand,
     ) -> Self {
+        let tile = distribution.shape();
+        Self::in_blocks(scope, view, distribution, origin, tile, [Some(1); 2])
+    }
+
+    /// In a view with one element for each block of a tensor, the window that goes with that
+    /// tensor's `tile` at `origin`. A block's length is `None` if it spans the axis.
+    pub(crate) fn in_blocks(
+        scope: &Scope,
+        view: &ViewExpand,
+        distribution: Distribution,
+        origin: &OriginExpand,
+        tile: [usize; 2],
+        block: [Option<usize>; 2],
+    ) -> Self {
         agreement::check_workgroup(scope, distribution.workgroup());
-        let origin = origin.of_rank(view.strided.rank());
         WindowExpand {
             view: view.clone(),
             distribution,
-            origin,
+            position: Position::new(scope, origin, view.strided.rank(), tile, block),
         }
     }
 
-    fn index(&self, scope: &Scope) -> Vec<Index> {
-        self.origin
-            .coordinates
-            .iter()
-            .map(|coordinate| coordinate.read(scope))
-            .collect()
+    /// What `clone` does in a kernel: the new window stays where it is when this one steps.
+    #[doc(hidden)]
+    pub fn __expand_clone_method(&self, scope: &Scope) -> Self {
+        self.at(self.position.moved(scope, [0.into(); 2]))
+    }
+
+    fn at(&self, position: Position) -> Self {
+        WindowExpand {
+            view: self.view.clone(),
+            distribution: self.distribution,
+            position,
+        }
     }
 
     pub(super) fn transfer(&self, emitter: &Emitter<'_>) -> Transfer {
-        Transfer::new(
-            emitter,
-            &self.view,
-            &self.index(emitter.scope),
-            self.distribution,
-        )
+        self.position.check_orientation(emitter.scope, false);
+        let index = self.position.index(emitter);
+        Transfer::new(emitter, &self.view, &index, self.distribution)
     }
 
-    fn load(&self, scope: &Scope, distribution: Distribution) -> TileExpand {
+    fn load(&self, scope: &Scope, transposed: bool) -> Contents {
         let emitter = Emitter::new(scope);
-        let index = self.index(scope);
+        self.position.check_orientation(scope, transposed);
+        let distribution = match transposed {
+            true => self.transposed_distribution(&emitter),
+            false => self.distribution,
+        };
+        let index = self.position.index(&emitter);
         let (words, edges) =
             match Transfer::load_matrices(&emitter, &self.view, &index, distribution) {
                 Some(words) => (words, [None; 2]),
@@ -171,54 +186,76 @@ impl WindowExpand {
                     (transfer.load(&emitter), transfer.edges)
                 }
             };
-        TileExpand {
+        let loaded = Contents {
             distribution,
             format: self.view.format,
             words,
             edges,
-        }
+        };
+        self.nan_if_blocks_are_cut(&emitter, loaded)
     }
 
-    fn store(&self, scope: &Scope, tile: &TileExpand) {
-        if let Some(tile) = self.storable(scope, tile) {
-            let emitter = Emitter::new(scope);
-            self.transfer(&emitter)
-                .store_owned(&emitter, &self.origin, &tile.words);
+    /// A transposed load from a tile in LDS that has the window's own shape would miss half of it.
+    fn transposed_distribution(&self, emitter: &Emitter<'_>) -> Distribution {
+        let [rows, columns] = self.distribution.shape();
+        let first = self.view.strided.rank() - 2;
+        let lengths = [0, 1].map(|axis| self.view.length(emitter, first + axis).known());
+        let is_lds = matches!(self.view.memory.space, Space::Lds { .. });
+        if is_lds && rows != columns && lengths == [Some(rows), Some(columns)] {
+            refuse(
+                emitter.scope,
+                format!(
+                    "`load_transposed` through a window of {rows} x {columns} reads {columns} rows \
+                     and {rows} columns, but the tile in LDS is {rows} x {columns}; use a window \
+                     of {columns} x {rows}, which is the shape of the transpose"
+                ),
+            );
         }
+        self.distribution.transposed()
     }
 
     /// The tile in the view's format, unless it cannot be stored here.
-    fn storable(&self, scope: &Scope, tile: &TileExpand) -> Option<TileExpand> {
+    fn storable(&self, scope: &Scope, tile: &TileExpand) -> Option<Contents> {
         if !self.view.writable {
-            scope.push_error("a kernel stores to an input; bind it with `Plan::output`");
+            refuse(
+                scope,
+                "the kernel stores to an input; bind that tensor with `Plan::output`, and check \
+                 the order of the kernel's arguments",
+            );
             return None;
         }
         if tile.distribution != self.distribution {
-            scope.push_error(format!(
-                "a tile held as {} is stored through a window of {}; pass it through LDS first",
-                tile.distribution, self.distribution
-            ));
+            refuse(
+                scope,
+                format!(
+                    "a tile held as {} is stored through a window of {}; pass it through LDS first",
+                    tile.distribution, self.distribution
+                ),
+            );
             return None;
         }
-        Some(tile.converted(scope, self.view.format, Overflow::default()))
+        let tile = tile.read(scope);
+        let tile = tile.converted(scope, self.view.format, Overflow::default());
+        Some(self.nan_if_blocks_are_cut(&Emitter::new(scope), tile))
+    }
+
+    /// If only the device can tell that a tile does not line up with the blocks, it makes the
+    /// blocks' values NaN, since they would otherwise be paired with the wrong elements.
+    fn nan_if_blocks_are_cut(&self, emitter: &Emitter<'_>, mut tile: Contents) -> Contents {
+        let (scope, lines_up) = (emitter.scope, self.position.lines_up_with_blocks(emitter));
+        if lines_up != Condition::Always {
+            let nans = Tile::__expand_splat(scope, tile.distribution, f32::NAN.into()).read(scope);
+            let nans = nans.converted(scope, tile.format, Overflow::default());
+            for (word, nan) in tile.words.iter_mut().zip(nans.words) {
+                *word = emitter.select(lines_up, *word, nan);
+            }
+        }
+        tile
     }
 }
 
-/// Steps are whole tiles, so what is known of the alignment holds wherever the window goes.
 impl IntoMut for WindowExpand {
     fn into_mut(self, scope: &Scope) -> Self {
-        let (emitter, shape) = (Emitter::new(scope), self.distribution.shape());
-        let corner = [0, 1].map(|axis| {
-            let start = self.origin.corner()[axis].read(scope);
-            let alignment = start.alignment().min(1 << shape[axis].trailing_zeros());
-            Index::mutable(scope, emitter.value(start), alignment)
-        });
-        WindowExpand {
-            origin: OriginExpand {
-                steps: self.origin.steps,
-                ..self.origin.replaced(corner)
-            },
-            ..self
-        }
+        self.at(self.position.movable(scope))
     }
 }

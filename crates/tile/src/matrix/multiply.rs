@@ -3,11 +3,14 @@
 use cubecl::prelude::*;
 
 use super::Product;
-use crate::{Distribution, Format, Overflow, Tile, TileExpand, isa, kernel::words};
+use crate::{
+    Distribution, Overflow, Tile, TileExpand, isa,
+    kernel::{build::refuse, words},
+};
 
 #[cube]
 impl Tile {
-    /// Adds the matrix product of `a` and `b` to this f32 tile. The three are held as
+    /// Adds the matrix product of `a` and `b` to this tile, in f32. The three are held as
     /// [`Product::accumulators`], [`Product::a`] and [`Product::b`]. Whole waves must call it.
     pub fn multiply_accumulate(&mut self, a: &Tile, b: &Tile, #[comptime] product: Product) {
         intrinsic!(|scope| self.multiply_accumulate(scope, [a, b], &product))
@@ -15,7 +18,7 @@ impl Tile {
 }
 
 impl TileExpand {
-    fn multiply_accumulate(&self, scope: &Scope, operands: [&Self; 2], product: &Product) {
+    fn multiply_accumulate(&mut self, scope: &Scope, operands: [&Self; 2], product: &Product) {
         let Product {
             instruction,
             repeats: [rows, columns, depth],
@@ -24,7 +27,7 @@ impl TileExpand {
         let roles = [
             (operands[0], "a", product.a),
             (operands[1], "b", product.b),
-            (self, "accumulators", product.accumulators),
+            (&*self, "accumulators", product.accumulators),
         ];
         if !roles
             .into_iter()
@@ -32,17 +35,18 @@ impl TileExpand {
         {
             return;
         }
-        if self.format != Format::F32 {
-            return scope.push_error(format!("accumulators are f32, not {}", self.format));
-        }
+        let Some(before) = self.read_to_update(scope) else {
+            return;
+        };
         let [a, b] = [0, 1].map(|side| {
             operands[side]
+                .read(scope)
                 .converted(scope, instruction.formats[side], Overflow::default())
                 .words
         });
         let [a_words, b_words] = instruction.operand_words();
         let (a, b): (Vec<_>, Vec<_>) = (a.chunks(a_words).collect(), b.chunks(b_words).collect());
-        let mut sums = self.floats(scope);
+        let mut sums = before.floats(scope);
         for k in 0..depth {
             for row in 0..rows {
                 for step in 0..columns {
@@ -68,11 +72,7 @@ impl TileExpand {
                 }
             }
         }
-        words::assign(
-            scope,
-            &self.words,
-            &Self::from_floats(scope, self.distribution, sums).words,
-        );
+        self.assign(scope, &before.with_floats(scope, sums));
     }
 }
 
@@ -85,9 +85,12 @@ pub(super) fn check_held(
 ) -> bool {
     let held = tile.distribution;
     if held != needed {
-        scope.push_error(format!(
-            "a tile held as {held} is multiplied as one held as {needed}; make it with `Product::{role}`"
-        ));
+        refuse(
+            scope,
+            format!(
+                "a tile held as {held} is multiplied as one held as {needed}; make it with `Product::{role}`"
+            ),
+        );
     }
     held == needed
 }

@@ -7,7 +7,7 @@ use super::Staging;
 use crate::{
     Lds, LdsExpand, Origin, Tile, TileExpand, View, ViewExpand, Window,
     isa::GroupInstruction,
-    kernel::{emitter::Emitter, index::Index, kernel_type},
+    kernel::{emitter::Emitter, index::Index, kernel_type, tile::Contents},
 };
 
 kernel_type! {
@@ -95,7 +95,7 @@ impl StageExpand {
         let held = self.staging.product.accumulators();
         let is_right = super::multiply::check_held(scope, sums, "accumulators", held);
         let sums = if is_right {
-            sums.floats(scope)
+            sums.read(scope).floats(scope)
         } else {
             vec![0.0.into(); held.registers()]
         };
@@ -135,7 +135,7 @@ impl PendingProduct {
             } = &self.stage;
             let tile = |sums: Vec<Value>| {
                 let sums = sums.into_iter().map(Into::into).collect();
-                TileExpand::from_floats(scope, staging.product.accumulators(), sums)
+                Contents::from_floats(scope, staging.product.accumulators(), sums).tile(scope)
             };
             match staging.group {
                 Some(group) => {

@@ -1,11 +1,14 @@
 //! Grids: one workgroup for each tile of a tensor.
 
+use std::sync::{Arc, atomic::Ordering::Relaxed};
+
 use cubecl::{prelude::*, std::FastDivmodExpand};
 
-use super::{Divisor, DivisorKey, NARROW_LIMIT, Plan, Stamp, StampKey};
+use super::{Divisor, DivisorKey, Plan, Stamp, StampKey, stamp::NARROW_LIMIT};
 use crate::{
     Error, Origin,
     kernel::{
+        coordinate::Spacing,
         emitter::Emitter,
         index::{Facts, Index},
         kernel_type,
@@ -66,15 +69,12 @@ impl Grid {
             };
             let (emitter, rows) = (Emitter::new(scope), numbers.len() - 2);
             let mut coordinates: Vec<_> = numbers.iter().map(index).collect();
-            for (tiles, step) in coordinates[rows..].iter_mut().zip(self.step) {
-                *tiles = emitter.mul(*tiles, step.into());
+            for (axis, start) in coordinates[rows..].iter_mut().enumerate() {
+                let (tile, step) = (self.tile[axis], self.step[axis]);
+                *start = emitter.mul(*start, step.into());
+                start.note_non_negative(scope, Some(Spacing { tile, step }));
             }
-            let overlapping =
-                |axis: usize| Some(self.step[axis]).filter(|&it| it < self.tile[axis]);
-            OriginExpand {
-                coordinates,
-                steps: [0, 1].map(overlapping),
-            }
+            OriginExpand::new(coordinates)
         })
     }
 }
@@ -82,7 +82,7 @@ impl Grid {
 /// The launch argument for a [`Grid`].
 #[derive(Clone, Debug)]
 pub struct GridArg {
-    stamp: Stamp,
+    stamp: Arc<Stamp>,
     tile: [usize; 2],
     step: [usize; 2],
     counts: Vec<usize>,
@@ -102,16 +102,14 @@ pub struct GridKey {
 
 impl std::hash::Hash for GridKey {
     fn hash<H: std::hash::Hasher>(&self, state: &mut H) {
-        crate::hash::in_one_piece(
-            (
-                self.stamp,
-                self.tile,
-                self.step,
-                &self.divisors,
-                self.is_banded,
-            ),
-            state,
-        );
+        let GridKey {
+            stamp,
+            tile,
+            step,
+            divisors,
+            is_banded,
+        } = self;
+        crate::hash::in_one_piece((stamp, tile, step, divisors, is_banded), state);
     }
 }
 
@@ -124,12 +122,16 @@ impl GridArg {
         while counts.len() < 2 {
             counts.insert(0, 1);
         }
-        for (count, step) in counts.iter_mut().rev().zip(plan.step.into_iter().rev()) {
+        let (rows, mut step) = (counts.len() - 2, plan.step);
+        for (axis, count) in counts[rows..].iter_mut().enumerate() {
             plan.stamp.reach(*count);
-            *count = count.div_ceil(step);
+            *count = count.div_ceil(step[axis]);
+            // A single tile has no neighbour to overlap.
+            if *count <= 1 {
+                step[axis] = plan.tile[axis];
+            }
         }
         let band = band.map(|most| {
-            let rows = counts.len() - 2;
             // Bands of nearly equal height leave few workgroups to spare.
             let bands = counts[rows].div_ceil(most.max(1));
             let height = counts[rows].div_ceil(bands.max(1));
@@ -149,10 +151,13 @@ impl GridArg {
         }
         let y = workgroups.div_ceil(across).max(1);
         let launched = [workgroups.div_ceil(y).max(1) as u32, y as u32];
+        if *plan.stamp.launched.get_or_init(|| launched) != launched {
+            plan.stamp.grids_differ.store(true, Relaxed);
+        }
         Ok(GridArg {
             stamp: plan.stamp.clone(),
             tile: plan.tile,
-            step: plan.step,
+            step,
             counts,
             band,
             launched,

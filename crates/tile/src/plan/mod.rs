@@ -1,17 +1,18 @@
 //! Launch plans: one source for a kernel's distributions, arguments and launch size.
 
+mod binding;
 mod class;
 mod grid;
+mod launch;
+mod stamp;
 mod view_arg;
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicBool, Ordering},
-};
+use std::sync::Arc;
 
 use cubecl::prelude::*;
 
 pub use grid::{Grid, GridArg, GridExpand};
+use stamp::{Stamp, StampKey};
 pub use view_arg::{LdsArg, ViewArg};
 
 use crate::{
@@ -19,77 +20,43 @@ use crate::{
     descriptor::share_bytes,
 };
 
-/// Offsets and indices under this leave a 32-bit kernel room to overhang and to divide quickly.
-const NARROW_LIMIT: usize = 1 << 31;
-
 type Divisor = cubecl::std::FastDivmod<usize>;
 type DivisorKey = <Divisor as LaunchArg>::CompilationArg;
 
 /// Plans one launch, in which each workgroup works on tiles of one shape.
 ///
 /// The plan asks the device for its wave size, and gives out both the distributions and the launch
-/// size, so they cannot disagree. It checks each argument as it makes it.
+/// size, so they cannot disagree. It checks each argument as it makes it, and
+/// [`launch!`](crate::launch) starts the kernel.
 #[derive(Debug)]
 pub struct Plan {
+    client: Option<launch::Launcher>,
     target: Target,
     tile: [usize; 2],
     step: [usize; 2],
-    stamp: Stamp,
+    stamp: Arc<Stamp>,
     lds_bytes: usize,
     tensors: Vec<(TensorView, Role)>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Role {
     Input,
     ElementwiseInput,
     Output,
 }
 
-/// What every argument of a plan carries to the kernel, which checks its launch against it.
-#[derive(Clone, Debug)]
-struct Stamp {
-    workgroup: Workgroup,
-    /// Shared, since a later argument can widen the addresses of all.
-    wide: Arc<AtomicBool>,
-}
-
-impl Stamp {
-    fn address_type(&self) -> AddressType {
-        match self.wide.load(Ordering::Relaxed) {
-            true => AddressType::U64,
-            false => AddressType::U32,
-        }
-    }
-
-    fn reach(&self, index: usize) {
-        if index >= NARROW_LIMIT {
-            self.wide.store(true, Ordering::Relaxed);
-        }
-    }
-
-    fn key(&self) -> StampKey {
-        StampKey(self.workgroup, self.address_type())
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-struct StampKey(Workgroup, AddressType);
-
-impl StampKey {
-    fn check(self, scope: &Scope) {
-        crate::kernel::agreement::check_workgroup(scope, self.0);
-        crate::kernel::agreement::check_address_type(scope, self.1);
-    }
-}
-
 impl Plan {
     /// A plan for workgroups of `waves` waves, on tiles of `tile` rows and columns.
     pub fn new(client: &Client, tile: [usize; 2], waves: usize) -> Result<Self, Error> {
-        Self::for_target(Target::of(client)?, tile, waves)
+        Ok(Plan {
+            client: Some(launch::Launcher(client.clone())),
+            ..Self::for_target(Target::of(client)?, tile, waves)?
+        })
     }
 
-    /// As [`Plan::new`], for a caller that has asked the device already.
+    /// As [`Plan::new`], for a caller that has asked the device already. Such a plan has no
+    /// client, so its kernel is started with CubeCL's own `launch`.
     pub fn for_target(target: Target, tile: [usize; 2], waves: usize) -> Result<Self, Error> {
         let workgroup = Workgroup {
             wave_size: target.wave_size,
@@ -107,15 +74,12 @@ impl Plan {
                 reason: format!("a tile of {tile:?} is empty"),
             });
         }
-        let stamp = Stamp {
-            workgroup,
-            wide: Arc::default(),
-        };
         Ok(Plan {
+            client: None,
             target,
             tile,
             step: tile,
-            stamp,
+            stamp: Stamp::new(workgroup),
             lds_bytes: 0,
             tensors: Vec::new(),
         })
@@ -127,6 +91,9 @@ impl Plan {
     /// It speeds up an output whose rows are off alignment. Overlap by 32 bytes along those rows,
     /// and let one wave hold each: workgroups then part at whole sectors, and write none in part.
     /// Ask for it before making any argument. No output can then be an input too.
+    ///
+    /// Along an axis on which the grid has a single tile, nothing overlaps. So a window that
+    /// [steps](crate::Window::step) along that axis moves by its whole length.
     pub fn overlapping(self, overlap: [usize; 2]) -> Result<Self, Error> {
         let tile = self.tile;
         let step = [0, 1].map(|axis| tile[axis].saturating_sub(overlap[axis]));
@@ -225,22 +192,31 @@ impl Plan {
             }
         }
         self.tensors.push((tensor.clone(), role));
-        Ok(ViewArg::global(
-            &self.stamp,
-            tensor,
-            tile,
-            role == Role::Output,
-        ))
+        Ok(ViewArg::global(&self.stamp, tensor, tile, role))
     }
 
     /// The argument for a [`View`](crate::View) of a tile in LDS that `writer` stores and `reader`
     /// loads, in the layout that [`LdsLayout::solve`] finds best for this device.
+    ///
+    /// Both distributions are in the coordinates of the tile in LDS. For a reader that calls
+    /// [`load_transposed`](crate::Window::load_transposed), pass its distribution transposed.
     pub fn lds_tile(
         &mut self,
         format: Format,
         writer: &Distribution,
         reader: &Distribution,
     ) -> Result<ViewArg, Error> {
+        let [rows, columns] = writer.shape();
+        if rows != columns && reader.shape() == [columns, rows] {
+            return Err(Error::LdsLayout {
+                layout: format!("for a tile of {rows} x {columns}"),
+                reason: format!(
+                    "cannot be read as {columns} x {rows}; to transpose it, make a distribution \
+                     `turned` of {columns} x {rows}, pass `turned.transposed()` as the reader, and \
+                     call `load_transposed` on a window of `turned`"
+                ),
+            });
+        }
         self.lds(&LdsLayout::solve(&self.target, format, writer, reader)?)
     }
 
@@ -256,8 +232,9 @@ impl Plan {
         Ok(LdsArg { bytes })
     }
 
-    /// Counts the LDS that one reduction of `held` in blocks of `block` rows and columns takes, so
-    /// that a kernel which is short of it is refused here. Blocks within a wave take none.
+    /// Counts the LDS that one reduction of `held` in blocks of `block` rows and columns takes.
+    /// Blocks within a wave take none. [`launch!`](crate::launch) counts it anyway, so call this
+    /// only to learn sooner whether a tile fits.
     pub fn reserve_reduction(
         &mut self,
         held: &Distribution,
@@ -267,18 +244,8 @@ impl Plan {
         self.reserve_lds(if held.crosses_waves(block) { bytes } else { 0 })
     }
 
-    fn reserve_lds(&mut self, bytes: usize) -> Result<(), Error> {
-        let (taken, limit) = (self.lds_bytes, self.target.lds_limit);
-        if bytes > limit.saturating_sub(taken) {
-            return Err(Error::TooMuchLds {
-                taken,
-                more: bytes,
-                total: taken.saturating_add(bytes),
-                limit,
-            });
-        }
-        self.lds_bytes += bytes.next_multiple_of(WIDEST_ACCESS);
-        Ok(())
+    pub(crate) fn reserve_lds(&mut self, bytes: usize) -> Result<(), Error> {
+        take_lds(&mut self.lds_bytes, bytes, self.target.lds_limit)
     }
 
     /// The LDS that its arguments take, in bytes.
@@ -310,6 +277,20 @@ impl Plan {
     pub fn address_type(&self) -> AddressType {
         self.stamp.address_type()
     }
+}
+
+/// Adds `more` bytes to the LDS that a workgroup has `taken`, unless that would pass `limit`.
+pub(crate) fn take_lds(taken: &mut usize, more: usize, limit: usize) -> Result<(), Error> {
+    if more > limit.saturating_sub(*taken) {
+        return Err(Error::TooMuchLds {
+            taken: *taken,
+            more,
+            total: taken.saturating_add(more),
+            limit,
+        });
+    }
+    *taken += more.next_multiple_of(WIDEST_ACCESS);
+    Ok(())
 }
 
 fn overlap(a: &TensorView, b: &TensorView) -> bool {

@@ -1,27 +1,32 @@
 //! How views and LDS blocks travel from a plan into a kernel.
 
-use cubecl::{prelude::*, server::BufferBinding};
+use std::sync::{Arc, atomic::Ordering::Relaxed};
+
+use cubecl::prelude::*;
 
 use super::{
-    Divisor, DivisorKey, Stamp, StampKey,
+    Divisor, DivisorKey, Role, Stamp, StampKey,
+    binding::Binding,
     class::{Class, classify},
 };
 use crate::{
     Extent, Format, Lds, LdsLayout, SECTOR, Swizzle, TensorView, View, WIDEST_ACCESS,
     descriptor::{Part, Strided},
     kernel::{
+        build::Build,
         index::{Facts, Index},
         lds::LdsExpand,
         memory::{Memory, Space},
         view::ViewExpand,
     },
+    quant::Planned,
 };
 
 /// The launch argument for a [`View`], from a [`Plan`](crate::Plan).
 #[derive(Clone, Debug)]
 pub struct ViewArg {
-    stamp: Stamp,
-    buffer: Option<BufferBinding>,
+    stamp: Arc<Stamp>,
+    binding: Option<Binding>,
     values: Strided<usize>,
     shape: Shape,
 }
@@ -36,35 +41,52 @@ struct Shape {
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 enum Place {
-    Global { writable: bool },
-    Lds { bytes: usize, swizzle: Swizzle },
+    Global {
+        writable: bool,
+        planned: Option<Planned>,
+    },
+    Lds {
+        bytes: usize,
+        swizzle: Swizzle,
+    },
 }
 
 /// All of a view that is in its kernel's JIT key.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct ViewKey(StampKey, Shape, Vec<DivisorKey>);
+pub struct ViewKey {
+    stamp: StampKey,
+    shape: Shape,
+    divisors: Vec<DivisorKey>,
+    /// The earlier view of global memory whose buffer this one uses.
+    alias: Option<usize>,
+}
 
 impl std::hash::Hash for ViewKey {
     fn hash<H: std::hash::Hasher>(&self, state: &mut H) {
-        crate::hash::in_one_piece((self.0, &self.1, &self.2), state);
+        let ViewKey {
+            stamp,
+            shape,
+            divisors,
+            alias,
+        } = self;
+        crate::hash::in_one_piece((stamp, shape, divisors, alias), state);
     }
 }
 
 impl ViewArg {
     pub(super) fn global(
-        stamp: &Stamp,
+        stamp: &Arc<Stamp>,
         tensor: &TensorView,
         tile: [usize; 2],
-        writable: bool,
+        role: Role,
     ) -> Self {
         let (format, descriptor) = (tensor.format(), tensor.descriptor());
         let mut strided = descriptor.in_bytes(format);
         // Bind only the aligned bytes round the view, so that its span alone decides the address
         // width, and a start off alignment is the descriptor's to know.
         let range = tensor.buffer.range();
-        let end =
-            (tensor.base() + descriptor.span() * format.bytes()).next_multiple_of(WIDEST_ACCESS);
-        let end = end.min(range.end as usize);
+        let last = tensor.base() + descriptor.span() * format.bytes();
+        let end = last.next_multiple_of(WIDEST_ACCESS).min(range.end as usize);
         let first = (tensor.base() + strided.start.get()).min(end);
         let base = first - first % SECTOR;
         strided.start = Extent::Runtime(first - base);
@@ -73,21 +95,39 @@ impl ViewArg {
         buffer.offset_end = Some(buffer.size - end as u64);
         stamp.reach(descriptor.lengths().fold(end - base, usize::max));
 
+        let writable = role == Role::Output;
+        stamp.has_output.fetch_or(writable, Relaxed);
+
         let classes = classify(&strided, format, tile);
         let shape = Shape {
             format,
             classes,
-            place: Place::Global { writable },
+            place: Place::Global {
+                writable,
+                planned: None,
+            },
         };
         ViewArg {
             stamp: stamp.clone(),
-            buffer: Some(buffer),
+            binding: Some(Binding {
+                buffer,
+                bytes: base..last,
+                role,
+            }),
             values: strided.map(Extent::get),
             shape,
         }
     }
 
-    pub(super) fn lds(stamp: &Stamp, layout: &LdsLayout) -> Self {
+    /// The same argument, for a part of the quantisation that the plan has checked.
+    pub(crate) fn planned(mut self, quantization: Planned) -> Self {
+        if let Place::Global { planned, .. } = &mut self.shape.place {
+            *planned = Some(quantization);
+        }
+        self
+    }
+
+    pub(super) fn lds(stamp: &Arc<Stamp>, layout: &LdsLayout) -> Self {
         let strided = layout.descriptor().in_bytes(layout.format());
         let parts = strided.parts().iter().map(|part| Part {
             axis: part.axis,
@@ -104,7 +144,7 @@ impl ViewArg {
         };
         ViewArg {
             stamp: stamp.clone(),
-            buffer: None,
+            binding: None,
             values: strided.map(Extent::get),
             shape,
         }
@@ -133,14 +173,8 @@ impl LaunchArg for View {
     type CompilationArg = ViewKey;
 
     fn register(arg: ViewArg, launcher: &mut KernelLauncher) -> ViewKey {
-        if let Some(buffer) = arg.buffer {
-            let bytes = buffer.size_in_used() as usize;
-            // SAFETY: the length is the binding's own size, and the elements are bytes.
-            launcher.register_buffer(
-                unsafe { BufferArg::from_raw_parts_binding(buffer, bytes) },
-                1,
-            );
-        }
+        let has_output = arg.stamp.has_output.load(Relaxed);
+        let alias = arg.binding.and_then(|it| it.register(launcher, has_output));
         let classes = &arg.shape.classes;
         let is_runtime = |&(class, _): &(Class, usize)| matches!(class, Class::MultipleOf(_));
         for (_, value) in numbers(classes)
@@ -154,26 +188,39 @@ impl LaunchArg for View {
             .filter(is_runtime)
             .map(|(_, length)| Divisor::register(length.max(1), launcher))
             .collect();
-        ViewKey(arg.stamp.key(), arg.shape, divisors)
+        ViewKey {
+            stamp: arg.stamp.key(),
+            shape: arg.shape,
+            divisors,
+            alias,
+        }
     }
 
     fn expand(
-        ViewKey(stamp, shape, divisors): &ViewKey,
+        ViewKey {
+            stamp,
+            shape,
+            divisors,
+            alias,
+        }: &ViewKey,
         builder: &mut KernelBuilder,
     ) -> ViewExpand {
         stamp.check(&builder.scope);
-        let (memory, writable) = match shape.place {
-            Place::Global { writable } => {
+        let (memory, writable, planned) = match shape.place {
+            Place::Global { writable, planned } => {
                 let slice = <[u8]>::expand(&BufferCompilationArg { inplace: None }, builder);
                 let bytes = Index::of(&builder.scope, slice.__extract_length(&builder.scope));
                 let array = slice.__extract_list(&builder.scope);
-                (
-                    Memory {
-                        array,
-                        space: Space::Global { bytes },
-                    },
-                    writable,
-                )
+                let own = Memory {
+                    array,
+                    space: Space::Global { bytes },
+                };
+                let memory = Build::with(&builder.scope, |build| {
+                    let memory = alias.map_or(own, |earlier| build.buffers[earlier]);
+                    build.buffers.push(memory);
+                    memory
+                });
+                (memory, writable, planned)
             }
             Place::Lds { bytes, swizzle } => {
                 let space = Space::Lds {
@@ -186,6 +233,7 @@ impl LaunchArg for View {
                         ..Memory::allocate_lds(&builder.scope, bytes)
                     },
                     true,
+                    None,
                 )
             }
         };
@@ -193,7 +241,9 @@ impl LaunchArg for View {
             Class::Static(value) => value.into(),
             Class::MultipleOf(alignment) => {
                 let value = <usize as LaunchArg>::expand(&(), builder).read_value(&builder.scope);
-                Index::variable(value, Facts::multiple_of(alignment))
+                let number = Index::variable(value, Facts::multiple_of(alignment));
+                number.note_non_negative(&builder.scope, None);
+                number
             }
         });
         let divisors = inner_lengths(&strided)
@@ -201,12 +251,14 @@ impl LaunchArg for View {
             .zip(divisors)
             .map(|((length, _), key)| (length, Divisor::expand(key, builder)))
             .collect();
+        Build::note_rank(&builder.scope, strided.rank());
         ViewExpand {
             memory,
             format: shape.format,
             strided,
             divisors,
             writable,
+            planned,
         }
     }
 }

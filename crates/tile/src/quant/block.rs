@@ -125,7 +125,7 @@ impl Block {
     /// The part of one block that a tile of `shape` holds.
     pub(super) fn within(self, shape: [usize; 2]) -> [usize; 2] {
         [0, 1].map(|axis| match self.lengths()[axis] {
-            Some(length) if !length.is_multiple_of(shape[axis]) => length,
+            Some(length) if length == 0 || !length.is_multiple_of(shape[axis]) => length,
             _ => shape[axis],
         })
     }

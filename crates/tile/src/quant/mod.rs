@@ -29,12 +29,14 @@
 mod arithmetic;
 mod block;
 mod operations;
+mod planned;
 mod recipe;
 mod scales;
 mod scheme;
 
 pub use block::Block;
 pub use operations::{Quantized, QuantizedExpand};
+pub(crate) use planned::Planned;
 pub use recipe::{Division, Recipe, ScaleRounding};
 pub use scales::{InverseScales, InverseScalesExpand, Scales, ScalesExpand};
 pub use scheme::Scheme;

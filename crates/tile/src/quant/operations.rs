@@ -4,13 +4,15 @@ use cubecl::prelude::*;
 
 use super::{
     Block, Division, InverseScales, InverseScalesExpand, ScaleRounding, Scales, ScalesExpand,
-    Scheme, arithmetic,
+    Scheme, arithmetic, planned::Part,
 };
 use crate::{
     Format, Origin, Overflow, Reduction, Tile, TileExpand, View,
     kernel::{
+        build::refuse,
         emitter::{Condition, Emitter},
         kernel_type,
+        tile::Contents,
     },
 };
 
@@ -34,7 +36,7 @@ impl IntoMut for QuantizedExpand {
 impl Quantized {
     /// The fp8 elements.
     pub fn elements(&self) -> Tile {
-        intrinsic!(|_| self.elements.clone())
+        intrinsic!(|scope| self.elements.__expand_clone_method(scope))
     }
 
     /// The scale of each block.
@@ -43,11 +45,16 @@ impl Quantized {
     }
 
     /// Stores both, for the tile at `origin`.
-    /// [`Plan::quantized_output`](crate::Plan::quantized_output) supplies the views.
+    /// [`Plan::quantized_output`](crate::Plan::quantized_output) supplies the views, and must have
+    /// been given the same scheme.
     pub fn store(&self, elements: &mut View, scales: &mut View, origin: &Origin) {
-        let tile = self.elements();
-        elements.window(tile.distribution(), origin).store(&tile);
-        self.scales().store(scales, origin);
+        intrinsic!(|scope| {
+            self.scales.stored(Part::Codes).check(scope, elements);
+            elements
+                .__expand_window_method(scope, self.elements.distribution, origin)
+                .__expand_store_method(scope, &self.elements);
+            self.scales.__expand_store_method(scope, scales, origin);
+        })
     }
 }
 
@@ -99,12 +106,18 @@ impl TileExpand {
     fn quantize(&self, scope: &Scope, scheme: Scheme) -> QuantizedExpand {
         let (shape, block) = (self.distribution.shape(), scheme.block());
         if (0..2).any(|axis| block.lengths()[axis].is_some_and(|length| length > shape[axis])) {
-            scope.push_error(format!(
-                "a tile of {shape:?} does not hold a whole block of {block}; use one that does"
-            ));
+            refuse(
+                scope,
+                format!(
+                    "a tile of {shape:?} does not hold a whole block of {block}; use one that does"
+                ),
+            );
         }
         let amax = self.__expand_amax_method(scope, block);
-        let scales = Scales::__expand_from_amax(scope, &amax, scheme);
+        let scales = ScalesExpand {
+            quantized: Some(shape),
+            ..Scales::__expand_from_amax(scope, &amax, scheme)
+        };
         let inverses = scales.__expand_inverse_method(scope);
         let elements = if divides(scheme, &scales) {
             self.divided(scope, &scales, &inverses, arithmetic::quotient::expand)
@@ -147,6 +160,7 @@ impl TileExpand {
         let words = |inner: &Emitter<'_>, product: &dyn Fn(&Scope, Float, Float) -> Float| {
             let products = self.__expand_zip_method(inner.scope, &scales.values, product);
             products
+                .read(inner.scope)
                 .converted(inner.scope, format, Overflow::Saturate)
                 .words
         };
@@ -155,6 +169,7 @@ impl TileExpand {
         let words = emitter.choose(
             scales
                 .values
+                .read(scope)
                 .floats(scope)
                 .into_iter()
                 .fold(Condition::Always, small),
@@ -162,11 +177,12 @@ impl TileExpand {
             |inner| words(inner, &arithmetic::product::expand),
             |inner| words(inner, &saturate),
         );
-        TileExpand {
+        Contents {
             format,
             words,
             ..self.read(scope)
         }
+        .tile(scope)
     }
 
     fn halved_to_fnuz(&self, scope: &Scope) -> Self {
@@ -175,19 +191,23 @@ impl TileExpand {
             Format::E4m3 => 0x7f,
             Format::E5m2 => 0x7c,
             other => {
-                scope.push_error(format!("`halved_to_fnuz` takes e4m3 or e5m2, not {other}"));
-                return tile;
+                refuse(
+                    scope,
+                    format!("`halved_to_fnuz` takes e4m3 or e5m2, not {other}"),
+                );
+                return tile.tile(scope);
             }
         };
         let words = tile
             .words
             .iter()
             .map(|&word| arithmetic::fnuz_codes::expand(scope, word.into(), infinite).value(scope));
-        TileExpand {
+        Contents {
             format: self.format.sibling(),
             words: words.collect(),
             ..tile
         }
+        .tile(scope)
     }
 
     /// `quotient` of each element, its scale and that scale's reciprocal.
@@ -199,28 +219,24 @@ impl TileExpand {
         quotient: impl Fn(&Scope, Float, Float, Float) -> Float,
     ) -> Self {
         let [scales, inverses] = [&scales.values, &inverses.values].map(|values| {
-            let values = values.converted(scope, Format::F32, Overflow::default());
-            values
-                .__expand_broadcast_method(scope, self.distribution)
-                .floats(scope)
+            let values = values.read(scope).widened(scope, self.distribution);
+            values.floats(scope)
         });
-        let operands = self.floats(scope).into_iter().zip(scales).zip(inverses);
+        let tile = self.read(scope);
+        let operands = tile.floats(scope).into_iter().zip(scales).zip(inverses);
         let values = operands.map(|((x, scale), inverse)| quotient(scope, x, scale, inverse));
-        TileExpand {
-            edges: self.read(scope).edges,
-            ..Self::from_floats(scope, self.distribution, values.collect())
-        }
+        tile.with_floats(scope, values.collect()).tile(scope)
     }
 
     fn saturated(&self, scope: &Scope, scheme: Scheme) -> Self {
         let (format, bound) = (scheme.format(), scheme.bound());
         if bound == format.largest() {
-            return self.converted(scope, format, Overflow::Saturate);
+            return self.__expand_convert_with_method(scope, format, Overflow::Saturate);
         }
         self.__expand_map_method(scope, |scope, x| {
             arithmetic::clamped::expand(scope, x, bound)
         })
-        .converted(scope, format, Overflow::Saturate)
+        .__expand_convert_with_method(scope, format, Overflow::Saturate)
     }
 }
 

@@ -3,10 +3,13 @@
 
 use cubecl::prelude::*;
 
-use super::{Block, Scheme, arithmetic};
+use super::{
+    Block, Scheme, arithmetic,
+    planned::{Part, Stored},
+};
 use crate::{
-    Distribution, Origin, OriginExpand, Tile, TileExpand, View, ViewExpand, Window, WindowExpand,
-    kernel::{emitter::Emitter, kernel_type},
+    Distribution, Origin, Tile, TileExpand, View, ViewExpand, Window, WindowExpand,
+    kernel::{build::refuse, kernel_type},
 };
 
 kernel_type! {
@@ -16,6 +19,8 @@ kernel_type! {
         pub(super) block: Block,
         /// The scheme that computed them, if one did.
         pub(super) scheme: Option<Scheme>,
+        /// The shape of the tile that `Tile::quantize` computed them from, if it did.
+        pub(super) quantized: Option<[usize; 2]>,
     }
 }
 
@@ -42,7 +47,11 @@ impl IntoMut for InverseScalesExpand {
 #[cube]
 impl View {
     /// In a view with one element for each `block` of some tensor, the window that goes with that
-    /// tensor's window of `distribution` at `origin`. The origin is a whole number of tiles.
+    /// tensor's window of `distribution` at `origin`. When both windows step, they stay together.
+    ///
+    /// The tile must line up with the blocks. If it never does, the kernel is refused. If that
+    /// depends on a number that only the device knows, the window loads and stores NaN wherever it
+    /// does not.
     ///
     /// With [`Block::Column`] it reads a vector of weights or biases that all rows share.
     pub fn block_window(
@@ -52,40 +61,38 @@ impl View {
         #[comptime] block: Block,
     ) -> Window {
         intrinsic!(|scope| {
-            let per_block = distribution.per_block(block.within(distribution.shape()));
+            let (tile, lengths) = (distribution.shape(), block_lengths(scope, block));
+            let per_block = distribution.per_block(block.within(tile));
             let per_block = per_block.unwrap_or_else(|error| {
-                scope.push_error(error.to_string());
+                refuse(scope, error);
                 distribution
             });
-            block_window(scope, self, per_block, origin, block)
+            WindowExpand::in_blocks(scope, self, per_block, origin, tile, lengths)
         })
     }
 }
 
-fn block_window(
-    scope: &Scope,
-    view: &ViewExpand,
-    per_block: Distribution,
-    origin: &OriginExpand,
-    block: Block,
-) -> WindowExpand {
-    let emitter = Emitter::new(scope);
-    let corner = [0, 1].map(|axis| match block.lengths()[axis] {
-        Some(length) => emitter.div(origin.corner()[axis], length.max(1)),
-        None => 0.into(),
-    });
-    let step = |axis: usize| {
-        let (step, length) = (origin.steps[axis]?, block.lengths()[axis]?);
-        if !step.is_multiple_of(length) {
-            scope.push_error(format!("tiles that lie {step} apart cut blocks of {block}"));
+/// The rows and columns of `block`. An empty one fails the kernel.
+fn block_lengths(scope: &Scope, block: Block) -> [Option<usize>; 2] {
+    match block.check() {
+        Ok(()) => block.lengths(),
+        Err(error) => {
+            refuse(scope, error);
+            [None; 2]
         }
-        step.checked_div(length)
-    };
-    let origin = OriginExpand {
-        steps: [0, 1].map(step),
-        ..origin.replaced(corner)
-    };
-    WindowExpand::new(scope, view, per_block, &origin)
+    }
+}
+
+impl ScalesExpand {
+    /// Describes a store of these scales, or of the codes that go with them.
+    pub(super) fn stored(&self, part: Part) -> Stored {
+        Stored {
+            part,
+            block: self.block,
+            scheme: self.scheme,
+            quantized: self.quantized,
+        }
+    }
 }
 
 #[cube]
@@ -98,6 +105,7 @@ impl Scales {
                 values: amax.__expand_map_method(scope, scale),
                 block: scheme.block(),
                 scheme: Some(scheme),
+                quantized: None,
             }
         })
     }
@@ -105,9 +113,10 @@ impl Scales {
     /// Any `values`, one for each `block`.
     pub fn new(values: &Tile, #[comptime] block: Block) -> Scales {
         intrinsic!(|scope| ScalesExpand {
-            values: values.read(scope),
+            values: values.__expand_clone_method(scope),
             block,
             scheme: None,
+            quantized: None,
         })
     }
 
@@ -126,16 +135,25 @@ impl Scales {
     pub fn store(&self, view: &mut View, origin: &Origin) {
         intrinsic!(|scope| {
             if let Some(Err(error)) = self.scheme.map(|it| it.check_scale_format(view.format)) {
-                return scope.push_error(error.to_string());
+                return refuse(scope, error);
             }
-            block_window(scope, view, self.values.distribution, origin, self.block)
+            self.stored(Part::Scales).check(scope, view);
+            let (held, block) = (self.values.distribution, block_lengths(scope, self.block));
+            // A tile with one scale along an axis may be any part of that scale's block.
+            let tile = self
+                .quantized
+                .unwrap_or([0, 1].map(|axis| match held.shape()[axis] {
+                    1 => 1,
+                    scales => scales * block[axis].unwrap_or(1),
+                }));
+            WindowExpand::in_blocks(scope, view, held, origin, tile, block)
                 .__expand_store_method(scope, &self.values)
         })
     }
 
     /// One value for each block.
     pub fn values(&self) -> Tile {
-        intrinsic!(|_| self.values.clone())
+        intrinsic!(|scope| self.values.__expand_clone_method(scope))
     }
 
     /// `1 / s`, rounded once.
@@ -157,7 +175,7 @@ impl InverseScales {
     /// Any `values`, one for each block.
     pub fn new(values: &Tile) -> InverseScales {
         intrinsic!(|scope| InverseScalesExpand {
-            values: values.read(scope)
+            values: values.__expand_clone_method(scope)
         })
     }
 
@@ -173,6 +191,6 @@ impl InverseScales {
 
     /// One value for each block.
     pub fn values(&self) -> Tile {
-        intrinsic!(|_| self.values.clone())
+        intrinsic!(|scope| self.values.__expand_clone_method(scope))
     }
 }

@@ -1,7 +1,7 @@
 //! Schemes: a format, a block and a recipe that suit each other.
 
 use super::{Block, Recipe, ScaleRounding, refuse};
-use crate::{Error, Format, Plan, TensorView, ViewArg};
+use crate::{Error, Format, TensorView};
 
 /// Between them these keep every finite scale from 2^-83 to 2^126, where its reciprocal is normal
 /// and the remainder of a quotient is exact.
@@ -127,27 +127,5 @@ impl TensorView {
                 "the {what} ({self}) is raised atomically, so it must start at a multiple of 4 bytes"
             )),
         }
-    }
-}
-
-impl Plan {
-    /// The arguments for the two views that [`Quantized::store`](super::Quantized::store) takes.
-    /// It also checks their formats and lengths, and that a tile holds whole blocks.
-    pub fn quantized_output(
-        &mut self,
-        scheme: Scheme,
-        elements: &TensorView,
-        scales: &TensorView,
-    ) -> Result<[ViewArg; 2], Error> {
-        scheme.check(elements, scales)?;
-        let (tile, step, block) = (self.tile(), self.step(), scheme.block);
-        if !(block.is_whole_in(tile, elements) && block.is_whole_in(step, elements)) {
-            return refuse(format!(
-                "a tile of {tile:?} does not hold whole blocks (`{block}`) of {elements}; use a \
-                 tile that does, or bind both views with `Plan::output`, find amax first and use \
-                 `Tile::quantize_with`"
-            ));
-        }
-        Ok([self.output(elements)?, self.output(scales)?])
     }
 }

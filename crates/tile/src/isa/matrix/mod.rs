@@ -6,7 +6,7 @@ mod layout;
 mod table;
 
 use cubecl::prelude::*;
-pub use table::MatrixInstruction;
+pub use table::{MatrixInstruction, MatrixProperties};
 
 use super::{Operation, op, target};
 use crate::{Format, Overflow, format::convert_words};
@@ -26,7 +26,10 @@ pub fn matrix_multiply(
 ) -> Sequence<f32> {
     intrinsic!(|scope| {
         let refuse = |reason: String| {
-            scope.push_error(format!("`matrix_multiply` by {instruction}: {reason}"));
+            crate::kernel::build::refuse(
+                scope,
+                format!("`matrix_multiply` by {instruction}: {reason}"),
+            );
             accumulators.clone()
         };
         if !target(scope).is_some_and(|target| instruction.runs_on(&target)) {

@@ -1,6 +1,6 @@
 //! The matrix instructions of each architecture.
 
-use std::fmt;
+use std::{fmt, ops::Deref};
 
 use super::layout::{PORTABLE_BLOCK, PORTABLE_DEPTH, portable_lanes};
 use crate::{Arch, Format, Target};
@@ -24,9 +24,29 @@ use crate::{Arch, Format, Target};
 ///   (ROCm/amd_matrix_instruction_calculator, e7603ec), which lacks gfx950 and gfx1250.
 /// - All six AMD targets: `getSingleSubgroupLayout` in `IREEGPUAttrs.cpp` (iree-org/iree, 009c008).
 /// - sm_90: `row_index` and `col_index` in CubeCL 0.11.4.
+///
+/// Its [fields](MatrixProperties) can be read but not changed, so every instruction is a real one:
+///
+/// ```compile_fail,E0594
+/// # use wavetile::{Arch, isa::MatrixInstruction};
+/// let mut instruction = MatrixInstruction::all(Arch::Gfx942).next().unwrap();
+/// instruction.shape = [8, 8, 8];
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct MatrixInstruction(MatrixProperties);
+
+impl Deref for MatrixInstruction {
+    type Target = MatrixProperties;
+
+    fn deref(&self) -> &MatrixProperties {
+        &self.0
+    }
+}
+
+/// The fields of a [`MatrixInstruction`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
-pub struct MatrixInstruction {
+pub struct MatrixProperties {
     /// The architecture that has it, or `None` for [plain multiply-adds](Self::portable).
     pub arch: Option<Arch>,
     /// The lanes that take part.
@@ -71,11 +91,13 @@ impl MatrixInstruction {
         } else {
             &[]
         };
-        shapes.iter().map(move |&shape| MatrixInstruction {
-            arch: Some(arch),
-            wave_size: info.usual_wave_size,
-            shape,
-            formats,
+        shapes.iter().map(move |&shape| {
+            MatrixInstruction(MatrixProperties {
+                arch: Some(arch),
+                wave_size: info.usual_wave_size,
+                shape,
+                formats,
+            })
         })
     }
 
@@ -88,12 +110,12 @@ impl MatrixInstruction {
     /// Plain multiply-adds behind the same interface, for any device and any formats.
     pub fn portable(target: &Target, formats: [Format; 2]) -> Self {
         let [rows, columns] = portable_lanes(target.wave_size).map(|lanes| lanes * PORTABLE_BLOCK);
-        MatrixInstruction {
+        MatrixInstruction(MatrixProperties {
             arch: None,
             wave_size: target.wave_size,
             shape: [rows, columns, PORTABLE_DEPTH],
             formats,
-        }
+        })
     }
 
     /// Whether `target` can run it.

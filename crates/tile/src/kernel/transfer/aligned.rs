@@ -2,6 +2,7 @@
 
 use super::{Run, Transfer};
 use crate::kernel::{
+    edge::Cover,
     emitter::{Condition, Emitter},
     index::Index,
     words::{self, Byte, WORD},
@@ -56,8 +57,8 @@ impl Transfer {
             first,
             width,
             address: self.memory.address(emitter, run.offset.plus(first)),
-            whole: self.inside(emitter, run, first + width - 1),
-            any: self.inside(emitter, run, first),
+            whole: self.covers(emitter, Cover::All, run, first..first + width),
+            any: self.covers(emitter, Cover::Any, run, first..first + width),
         };
         bytes.step_by(width).map(piece).collect()
     }

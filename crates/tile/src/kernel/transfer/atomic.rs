@@ -7,20 +7,22 @@ use cubecl::{
 use pliron::value::Value;
 
 use super::Transfer;
-use crate::kernel::{emitter::Emitter, words::WORD};
+use crate::kernel::{build::refuse, edge::Cover, emitter::Emitter, words::WORD};
 
 impl Transfer {
     /// Magnitudes order as their bits do, so the integer maximum serves, and keeps NaN.
     pub fn store_max(&self, emitter: &Emitter<'_>, tile: &[Value]) {
         if self.narrowest() < WORD {
-            return emitter
-                .scope
-                .push_error("`store_max` needs a view of f32 that is aligned to 4 bytes");
+            return refuse(
+                emitter.scope,
+                "`store_max` needs a view of f32 that is aligned to 4 bytes",
+            );
         }
         let stores = self.placement.stores(emitter);
         for run in &self.runs {
             for (first, &register) in (0..).step_by(WORD).zip(&run.registers) {
-                let wanted = emitter.both(stores, self.inside(emitter, run, first));
+                let inside = self.covers(emitter, Cover::All, run, first..first + WORD);
+                let wanted = emitter.both(stores, inside);
                 emitter.when(wanted, |emitter| {
                     let scope = emitter.scope;
                     let address = self.memory.address(emitter, run.offset.plus(first));

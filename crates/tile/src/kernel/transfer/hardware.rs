@@ -7,7 +7,7 @@ use super::Transfer;
 use crate::{
     Axis, Distribution, WIDEST_ACCESS,
     isa::{self, Chunk, Operation},
-    kernel::{emitter::Emitter, index::Index, memory::Space, view::ViewExpand, words},
+    kernel::{edge::Cover, emitter::Emitter, index::Index, memory::Space, view::ViewExpand, words},
 };
 
 impl Transfer {
@@ -88,13 +88,15 @@ impl Transfer {
 
     /// How much of the chunk at byte `first` of `run` is inside the view.
     fn bytes_inside(&self, emitter: &Emitter<'_>, run: &super::Run, first: usize) -> Index {
-        let any = self.inside(emitter, run, first);
+        // The chunk is aligned, so the view never starts inside it.
+        let [any, all] = [Cover::Any, Cover::All]
+            .map(|cover| self.covers(emitter, cover, run, first..first + WIDEST_ACCESS));
         let mut elements = Index::from(WIDEST_ACCESS / self.size);
         if let Some(edge) = self.edges[self.axis.index()]
-            && any != self.inside(emitter, run, first + WIDEST_ACCESS - 1)
+            && any != all
         {
             let start = self.placement.position(run.registers[first / self.size]);
-            elements = emitter.min(emitter.sub(edge, start[self.axis.index()]), elements);
+            elements = emitter.min(emitter.sub(edge.end, start[self.axis.index()]), elements);
         }
         emitter.select_index(any, emitter.mul(elements, self.size.into()), 0.into())
     }

@@ -6,13 +6,18 @@ mod hardware;
 mod overlapped;
 mod realigned;
 
+use std::ops::Range;
+
 use pliron::value::Value;
 
+pub(super) use overlapped::Ownership;
+
 use super::{
+    edge::{Cover, Edges},
     emitter::{Condition, Emitter},
     index::Index,
     memory::{Memory, Space},
-    placement::{Edges, Placement},
+    placement::Placement,
     view::ViewExpand,
     words::{self, Byte, WORD},
 };
@@ -136,9 +141,16 @@ impl Transfer {
         self.size.min(self.aligned)
     }
 
-    /// Whether byte `number` of `run` is inside the view.
-    fn inside(&self, emitter: &Emitter<'_>, run: &Run, number: usize) -> Condition {
+    /// Whether all or any of the `bytes` of `run` are inside the view.
+    fn covers(
+        &self,
+        emitter: &Emitter<'_>,
+        cover: Cover,
+        run: &Run,
+        bytes: Range<usize>,
+    ) -> Condition {
+        let registers = [bytes.start, bytes.end - 1].map(|byte| run.registers[byte / self.size]);
         self.placement
-            .inside(emitter, &self.edges, run.registers[number / self.size])
+            .covers(emitter, &self.edges, cover, registers)
     }
 }

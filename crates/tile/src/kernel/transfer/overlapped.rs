@@ -13,9 +13,9 @@ use pliron::value::Value;
 
 use super::Transfer;
 use crate::kernel::{
+    edge::Edge,
     emitter::{Condition, Emitter},
     index::Index,
-    origin::OriginExpand,
 };
 
 /// The bytes of a row that a tile owns.
@@ -39,32 +39,44 @@ impl Share {
     }
 }
 
+/// What a tile of an overlapping grid owns along one axis.
+#[derive(Clone, Copy)]
+pub(crate) struct Ownership {
+    /// The elements from this tile to the next.
+    pub step: usize,
+    /// The tile's coordinate, if the grid's first tile lies at 0.
+    pub start: Option<Index>,
+}
+
 impl Transfer {
-    /// Stores what the tile at `origin` owns.
-    pub fn store_owned(mut self, emitter: &Emitter<'_>, origin: &OriginExpand, tile: &[Value]) {
-        self.share = self.share_of_row(emitter, origin);
+    /// Stores what the tile owns.
+    pub fn store_owned(
+        mut self,
+        emitter: &Emitter<'_>,
+        owned: [Option<Ownership>; 2],
+        tile: &[Value],
+    ) {
+        self.share = owned[self.axis.index()].and_then(|it| self.share_of_row(emitter, it));
         let shape = self.placement.distribution.shape();
-        for (axis, step) in origin.steps.into_iter().enumerate() {
+        for (axis, owned) in owned.into_iter().enumerate() {
             let is_shared = self.share.is_some() && axis == self.axis.index();
-            if let Some(step) = step.filter(|&step| step < shape[axis] && !is_shared) {
-                let edge = self.edges[axis].map(|edge| emitter.min(edge, step.into()));
-                self.edges[axis] = edge.or(Some(step.into()));
-            }
+            let owned = owned.filter(|it| it.step < shape[axis] && !is_shared);
+            let owned = owned.map(|it| Edge::until(it.step.into()));
+            self.edges[axis] = Edge::intersection(emitter, self.edges[axis], owned);
         }
         self.store(emitter, tile);
     }
 
     /// There is one if the store realigns, and one wave holds each row of the tile.
-    fn share_of_row(&self, emitter: &Emitter<'_>, origin: &OriginExpand) -> Option<Share> {
-        let axis = self.axis.index();
-        let step = origin.steps[axis]? * self.size;
-        let length = self.placement.distribution.shape()[axis] * self.size;
+    fn share_of_row(&self, emitter: &Emitter<'_>, owned: Ownership) -> Option<Share> {
+        let (start, step) = (owned.start?, owned.step * self.size);
+        let length = self.placement.distribution.shape()[self.axis.index()] * self.size;
         let (unit, lanes) = (length.checked_sub(step)?, self.realigning_lanes()?.0.size);
         let suits = unit.is_power_of_two() && unit >= self.widest && step.is_multiple_of(unit);
         (suits && lanes * self.run_bytes() == length).then(|| Share {
             unit,
             step,
-            is_first: emitter.less(origin.corner()[axis].read(emitter.scope), 1.into()),
+            is_first: emitter.less(start, 1.into()),
         })
     }
 }

@@ -11,16 +11,16 @@
 //! stored by    seam  lane 1  lane 2  seam
 //! ```
 
-use cubecl::prelude::*;
+use cubecl::{ir::dialect::bitwise::BitwiseXorOp, prelude::*};
 use pliron::value::Value;
 
 use super::{Run, Transfer};
 use crate::{
     Digit,
     kernel::{
+        edge::{Cover, Edge, covers},
         emitter::{Condition, Emitter},
         index::Index,
-        placement::before,
         words::{self, Byte, WORD},
     },
 };
@@ -52,9 +52,8 @@ impl Transfer {
                         .flat_map(|first| chunk(emitter, start.plus(first)))
                         .collect()
                 };
-                emitter.choose(self.inside(emitter, run, 0), per_run, chunks, |_| {
-                    vec![zero; per_run]
-                })
+                let is_wanted = self.covers(emitter, Cover::Any, run, 0..length);
+                emitter.choose(is_wanted, per_run, chunks, |_| vec![zero; per_run])
             };
             self.runs.iter().zip(&starts).flat_map(run).collect()
         };
@@ -82,7 +81,7 @@ impl Transfer {
         for (run, chunks) in self.runs.iter().zip(fetched.chunks(per_run)) {
             let skip = emitter.and(run.offset, width - 1);
             let shifted = words::skip_bytes(emitter, chunks, skip, width, length / WORD);
-            let masked = self.zero_beyond_edge(emitter, run, shifted);
+            let masked = self.zero_outside(emitter, run, shifted);
             bytes.extend((0..length).map(|number| words::byte(&masked, number)));
         }
         bytes
@@ -104,29 +103,35 @@ impl Transfer {
         words::pack(emitter.scope, &bytes)
     }
 
-    /// A run that lies wholly outside is zero already; this clears the end of one that is cut.
-    fn zero_beyond_edge(&self, emitter: &Emitter<'_>, run: &Run, words: Vec<Value>) -> Vec<Value> {
+    /// A run that lies wholly outside is zero already; this clears the ends of one that is cut.
+    fn zero_outside(&self, emitter: &Emitter<'_>, run: &Run, words: Vec<Value>) -> Vec<Value> {
         let (along, elements) = (self.axis.index(), run.registers.len());
         let position = self.placement.position(run.registers[0])[along];
+        let ends = [position, position.plus(elements - 1)];
         let [any, whole] =
-            [0, elements - 1].map(|it| before(emitter, position.plus(it), self.edges[along]));
+            [Cover::Any, Cover::All].map(|cover| covers(emitter, self.edges[along], cover, ends));
         let Some(edge) = self.edges[along].filter(|_| any != whole) else {
             return words;
         };
         let cut = |emitter: &Emitter<'_>| {
-            let left = emitter.saturating_sub(edge, position);
-            let (scope, bits) = (
-                emitter.scope,
-                emitter.as_word(emitter.mul(left, (8 * self.size).into())),
-            );
-            let kept = |(&word, first): (&Value, u32)| {
-                keep_low_bits::expand(scope, word.into(), bits.into(), first).value(scope)
+            let scope = emitter.scope;
+            // The words with only the elements before `bound`.
+            let before = |words: &[Value], bound| -> Vec<Value> {
+                let left = emitter.saturating_sub(bound, position);
+                let bits = emitter.as_word(emitter.mul(left, (8 * self.size).into()));
+                let kept = |(&word, first): (&Value, u32)| {
+                    keep_low_bits::expand(scope, word.into(), bits.into(), first).value(scope)
+                };
+                let firsts = (0..).step_by(8 * WORD);
+                words.iter().zip(firsts).map(kept).collect()
             };
-            words
-                .iter()
-                .zip((0..).step_by(8 * WORD))
-                .map(kept)
-                .collect()
+            let kept = before(&words, edge.end);
+            if !edge.has_start() {
+                return kept;
+            }
+            let without = |(&word, head)| emitter.binary(BitwiseXorOp::new, word, head);
+            let heads = before(&kept, edge.first);
+            kept.iter().zip(heads).map(without).collect()
         };
         emitter.choose(whole, words.len(), |_| words.clone(), cut)
     }
@@ -179,16 +184,17 @@ impl Transfer {
 
             let position = self.placement.position(run.registers[0]);
             let across = self.axis.other().index();
+            let line = [position[across]; 2];
             let wanted = emitter.both(
                 stores,
-                before(emitter, position[across], self.edges[across]),
+                covers(emitter, self.edges[across], Cover::All, line),
             );
             let bytes = |elements| emitter.mul(elements, self.size.into());
             let row = Row {
                 transfer: self,
                 offset: run.offset,
                 along: bytes(position[self.axis.index()]),
-                edge: self.edges[self.axis.index()].map(bytes),
+                edge: self.edges[self.axis.index()].map(|edge| edge.map(bytes)),
             };
             for (number, chunk) in chunks.chunks(width / WORD).enumerate() {
                 let start = emitter.sub(gap.plus(number * width), width.into());
@@ -206,8 +212,8 @@ impl Transfer {
             // Where tiles overlap, only the head of the whole row is left.
             let has_seam = self.share.map_or(Condition::Always, |it| it.is_first);
             emitter.when(has_seam, |emitter| {
-                let head = || row.edge.map_or(gap, |edge| emitter.min(edge, gap));
-                let edge = self.share.map(|_| head()).or(row.edge);
+                let head = self.share.map(|_| Edge::until(gap));
+                let edge = Edge::intersection(emitter, row.edge, head);
                 let seam = shuffle(emitter, &chunks[..width / WORD], first);
                 emitter.when(wanted, |emitter| {
                     Row { edge, ..row }.store_seam(emitter, gap, (place, lanes), &seam);
@@ -229,15 +235,28 @@ fn keep_low_bits(word: u32, bits: u32, #[comptime] first: u32) -> u32 {
 struct Row<'a> {
     transfer: &'a Transfer,
     offset: Index,
-    /// Where the run starts in the tile's row, and where the view ends there.
+    /// Where the run starts in the tile's row, and which bytes of that row are inside the view.
     along: Index,
-    edge: Option<Index>,
+    edge: Option<Edge>,
 }
 
 impl Row<'_> {
     fn inside(&self, emitter: &Emitter<'_>, distance: Index) -> Condition {
-        let inside = |edge| emitter.less(emitter.add(self.along, distance), edge);
-        self.edge.map_or(Condition::Always, inside)
+        self.covers(emitter, Cover::All, [distance; 2])
+    }
+
+    /// Whether all or any of the bytes from one distance to another are inside the view.
+    fn covers(&self, emitter: &Emitter<'_>, cover: Cover, [low, high]: [Index; 2]) -> Condition {
+        let Some(edge) = self.edge else {
+            return Condition::Always;
+        };
+        let [for_end, for_first] = cover.ends(low, high);
+        let place = |distance| emitter.add(self.along, distance);
+        let from_first = match edge.has_start() {
+            true => emitter.less(edge.first, place(for_first).plus(1)),
+            false => Condition::Always,
+        };
+        emitter.both(emitter.less(place(for_end), edge.end), from_first)
     }
 
     fn store(&self, emitter: &Emitter<'_>, distance: Index, width: usize, words: &[Value]) {
@@ -248,8 +267,14 @@ impl Row<'_> {
 
     fn store_chunk(&self, emitter: &Emitter<'_>, start: Index, chunk: &[Value]) {
         let (width, unit) = (self.transfer.widest, self.transfer.narrowest());
+        // A chunk that only the far edge can cut never keeps its last element.
+        let kept = match self.edge.is_some_and(Edge::has_start) {
+            true => width,
+            false => width - unit,
+        };
+        let ends = [start, start.plus(width - 1)];
         let elements = |emitter: &Emitter<'_>| {
-            for first in (0..width - unit).step_by(unit) {
+            for first in (0..kept).step_by(unit) {
                 emitter.when(self.inside(emitter, start.plus(first)), |emitter| {
                     let bytes: Vec<_> = (first..first + unit)
                         .map(|n| words::byte(chunk, n))
@@ -264,9 +289,9 @@ impl Row<'_> {
             }
         };
         emitter.branch(
-            self.inside(emitter, start.plus(width - 1)),
+            self.covers(emitter, Cover::All, ends),
             |emitter| self.store(emitter, start, width, chunk),
-            |emitter| emitter.when(self.inside(emitter, start), elements),
+            |emitter| emitter.when(self.covers(emitter, Cover::Any, ends), elements),
         );
     }
 

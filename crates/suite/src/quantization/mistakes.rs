@@ -1,0 +1,197 @@
+//! Kernels that could pair codes with the wrong scales. Each is right, or an error, or gives NaN.
+
+use anyhow::{Context, Result};
+use cubecl::prelude::*;
+use wavetile::{
+    Axis, Distribution,
+    Format::{E4m3, E5m2, F32},
+    Grid, Plan, View, launch,
+    quant::{Block, Recipe, Scheme},
+};
+
+use crate::{
+    Case, Outcome,
+    case::case,
+    windows::harness::{Setup, expect, launch_refused, matrix, result, run},
+};
+
+pub(super) fn cases() -> Vec<Case> {
+    vec![
+        case!(quick a_kernel_must_quantise_as_its_output_was_planned),
+        case!(a_window_of_scales_steps_together_with_its_tile),
+        case!(scales_of_a_tile_that_cuts_its_blocks_are_refused_or_nan),
+    ]
+}
+
+/// Quantises each row in parts of `held`, which start `shift` columns off the grid.
+#[cube(launch, address_type = "dynamic")]
+fn quantize_in_parts(
+    input: &View,
+    codes: &mut View,
+    scales: &mut View,
+    grid: &Grid,
+    #[comptime] held: Distribution,
+    #[comptime] scheme: Scheme,
+    #[comptime] shift: usize,
+) {
+    let (origin, width) = (grid.origin(), comptime!(held.shape()[1]));
+    for part in 0..comptime!(256 / width) {
+        let origin = origin.with(origin.row(), part * width + shift);
+        let quantized = input.window(held, &origin).load().quantize(scheme);
+        quantized.store(codes, scales, &origin);
+    }
+}
+
+/// How the two views reach the kernel.
+#[derive(Clone, Copy, PartialEq)]
+enum Bound {
+    AsPlanned,
+    Swapped,
+    Unchecked,
+}
+
+fn a_kernel_must_quantise_as_its_output_was_planned(client: &Client) -> Result<Outcome> {
+    use Bound::{AsPlanned, Swapped, Unchecked};
+    let scheme = |format, block, recipe| Scheme::new(format, block, recipe);
+    let (row, blocks) = (
+        scheme(E4m3, Block::Row, Recipe::DEFAULT)?,
+        scheme(E4m3, Block::ROW_128, Recipe::DEFAULT)?,
+    );
+    let same = "the same scheme";
+    for (planned, used, width, shift, bound, cause) in [
+        (blocks, blocks, 128, 0, AsPlanned, None),
+        (row, blocks, 256, 0, AsPlanned, Some(same)),
+        (blocks, row, 256, 0, AsPlanned, Some(same)),
+        (
+            row,
+            scheme(E5m2, Block::Row, Recipe::DEFAULT)?,
+            256,
+            0,
+            AsPlanned,
+            Some(same),
+        ),
+        (
+            row,
+            scheme(E4m3, Block::Row, Recipe::AITER)?,
+            256,
+            0,
+            AsPlanned,
+            Some(same),
+        ),
+        (
+            row,
+            row,
+            128,
+            0,
+            AsPlanned,
+            Some("does not hold whole blocks"),
+        ),
+        (
+            row,
+            row,
+            128,
+            0,
+            Unchecked,
+            Some("with `Plan::quantized_output`"),
+        ),
+        (row, row, 256, 0, Swapped, Some("order of the arguments")),
+        (
+            blocks,
+            blocks,
+            128,
+            8,
+            AsPlanned,
+            Some("start it at a multiple of 128"),
+        ),
+    ] {
+        let lengths = [4, 256];
+        let (_, source) = matrix(client, F32, &lengths, &[896.0; 1024])?;
+        let (_, codes) = matrix(client, E4m3, &lengths, &[0.0; 1024])?;
+        let scale_lengths = planned.block().scale_lengths(&lengths);
+        let (target, scales) = matrix(client, F32, &scale_lengths, &[0.0; 8])?;
+        let mut plan = Plan::new(client, lengths, 2)?;
+        let mut views = match bound {
+            Unchecked => [plan.output(&codes)?, plan.output(&scales)?],
+            _ => plan.quantized_output(planned, &codes, &scales)?,
+        };
+        if bound == Swapped {
+            views.reverse();
+        }
+        let ([codes, scales], input, grid) = (views, plan.input(&source)?, plan.grid(lengths)?);
+        let held = Distribution::raked(plan.workgroup(), [4, width], 4)?;
+        let launched = launch!(
+            plan,
+            quantize_in_parts(input, codes, scales, grid, held, used, shift)
+        );
+        match cause {
+            Some(cause) => launch_refused(client, launched, target, cause)?,
+            None => expect(&result(client, (launched, target))?, &[2.0; 8])?,
+        }
+    }
+    Ok(Outcome::Passed)
+}
+
+/// Writes the scale of each element, stepping along the rows from column `start`.
+#[cube(launch, address_type = "dynamic")]
+fn spread_scales(
+    scales: &View,
+    output: &mut View,
+    grid: &Grid,
+    start: usize,
+    #[comptime] block: Block,
+    #[comptime] held: Distribution,
+) {
+    let origin = grid.origin();
+    if origin.column() == 0 {
+        let origin = origin.with(origin.row(), start);
+        let mut source = scales.block_window(held, &origin, block);
+        let mut target = output.window(held, &origin);
+        for _ in 0..target.steps(Axis::Columns) {
+            target.store(&source.load().broadcast(held));
+            source.step(0, 1);
+            target.step(0, 1);
+        }
+    }
+}
+
+/// Runs [`spread_scales`] on 4 x 200 elements, whose scales count from 1.
+fn spread(client: &Client, block: Block, width: usize, start: i32) -> Result<Vec<f32>> {
+    let lengths = block.scale_lengths(&[4, 200]);
+    let values: Vec<_> = (1..=lengths.iter().product())
+        .map(|n: usize| n as f32)
+        .collect();
+    let (_, scales) = matrix(client, F32, &lengths, &values)?;
+    let setup = Setup::new(client, [4, width], &scales, &[4, 200])?;
+    result(
+        client,
+        run!(setup, spread_scales(start.cast_unsigned() as usize, block)),
+    )
+}
+
+fn a_window_of_scales_steps_together_with_its_tile(client: &Client) -> Result<Outcome> {
+    for (block, length, width, start) in [
+        (Block::MX, 32, 64, 0),
+        (Block::MX, 32, 64, -32),
+        (Block::Of(1, 96), 96, 48, -48),
+        (Block::ROW_128, 128, 32, 0),
+        (Block::Row, 200, 64, 0),
+    ] {
+        let across = 200_usize.div_ceil(length);
+        let scale = |n: usize| (n / 200 * across + n % 200 / length + 1) as f32;
+        let expected: Vec<_> = (0..800).map(scale).collect();
+        expect(&spread(client, block, width, start)?, &expected)
+            .with_context(|| format!("{block} from column {start}"))?;
+    }
+    Ok(Outcome::Passed)
+}
+
+fn scales_of_a_tile_that_cuts_its_blocks_are_refused_or_nan(client: &Client) -> Result<Outcome> {
+    for (block, width) in [
+        (Block::MX, 64),
+        (Block::Of(1, 48), 48),
+        (Block::ROW_128, 32),
+    ] {
+        expect(&spread(client, block, width, -8)?, &[f32::NAN; 800]).context(block)?;
+    }
+    Ok(Outcome::Passed)
+}

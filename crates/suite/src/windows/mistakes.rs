@@ -1,0 +1,277 @@
+//! Mistakes that a newcomer makes in a kernel or in its launch. Each works or is an error.
+
+use anyhow::Result;
+use cubecl::prelude::*;
+use wavetile::{
+    Axis, Descriptor, Distribution, Format::F32, Grid, Lds, LdsLayout, Origin, Plan, Reduction,
+    View, launch, quant::Block,
+};
+
+use super::harness::{Setup, expect, launch_refused, matrix, refused, result, run};
+use crate::{Case, Outcome, case::case};
+
+pub(super) fn cases() -> Vec<Case> {
+    vec![
+        case!(quick a_tile_that_is_not_square_is_transposed_or_refused),
+        case!(a_square_matrix_is_transposed_in_place),
+        case!(a_refused_launch_fails_the_read_however_its_output_is_declared),
+        case!(a_batch_number_is_used_or_refused),
+        case!(empty_blocks_and_cuts_of_uneven_merges_are_refused),
+        case!(a_launch_counts_the_lds_of_its_reductions),
+        case!(a_launch_needs_a_plan_with_a_client_and_one_grid),
+    ]
+}
+
+fn counting(count: usize) -> Vec<f32> {
+    (0..count).map(|n| n as f32).collect()
+}
+
+fn transposed(values: &[f32], [rows, columns]: [usize; 2]) -> Vec<f32> {
+    let element = |n: usize| values[n % rows * columns + n / rows];
+    (0..values.len()).map(element).collect()
+}
+
+/// The transpose of the README, with a distribution of its own for the transposed side.
+#[cube(launch, address_type = "dynamic")]
+fn transpose(
+    input: &View,
+    output: &mut View,
+    grid: &Grid,
+    lds: &mut View,
+    #[comptime] turned: Distribution,
+    #[comptime] held: Distribution,
+) {
+    let origin = grid.origin();
+    lds.first_window(held)
+        .store(&input.window(held, &origin).load());
+    sync_cube();
+    let tile = lds.first_window(turned).load_transposed();
+    output.window(turned, &origin.transposed()).store(&tile);
+}
+
+fn a_tile_that_is_not_square_is_transposed_or_refused(client: &Client) -> Result<Outcome> {
+    let (lengths, values) = ([70, 90], counting(70 * 90));
+    let (_, source) = matrix(client, F32, &lengths, &values)?;
+    for (lds_shape, turned_shape, cause) in [
+        ([32, 64], [64, 32], None),
+        ([32, 64], [32, 64], Some("use a window of 64 x 32")),
+        ([64, 64], [32, 64], Some("whose grid has tiles of 64 x 32")),
+    ] {
+        let (target, view) = matrix(client, F32, &[90, 70], &values)?;
+        let mut plan = Plan::new(client, [32, 64], 4)?;
+        let (input, output) = (plan.input(&source)?, plan.output(&view)?);
+        let (grid, held) = (plan.grid(lengths)?, plan.blocked([4, 4])?);
+        refused(
+            plan.lds_tile(F32, &held, &held.transposed()),
+            "cannot be read as 64 x 32",
+        )?;
+        let turned = Distribution::blocked(plan.workgroup(), turned_shape, [4, 4])?;
+        let lds = match cause {
+            None => plan.lds_tile(F32, &held, &turned.transposed())?,
+            Some(_) => plan.lds(&LdsLayout::plain(F32, lds_shape)?)?,
+        };
+        let launched = launch!(plan, transpose(input, output, grid, lds, turned, held));
+        match cause {
+            None => expect(
+                &result(client, (launched, target))?,
+                &transposed(&values, lengths),
+            )?,
+            Some(cause) => launch_refused(client, launched, target, cause)?,
+        }
+    }
+    Ok(Outcome::Passed)
+}
+
+/// Every load comes before the barrier, and every store after it.
+#[cube(launch, address_type = "dynamic")]
+fn transpose_in_registers(output: &mut View, input: &View, #[comptime] held: Distribution) {
+    let tile = input.first_window(held).load_transposed();
+    sync_cube();
+    output.first_window(held).store(&tile);
+}
+
+fn a_square_matrix_is_transposed_in_place(client: &Client) -> Result<Outcome> {
+    let values = counting(64 * 64);
+    let (target, view) = matrix(client, F32, &[64, 64], &values)?;
+    let mut plan = Plan::new(client, [64, 64], 4)?;
+    let (input, output) = (plan.elementwise_input(&view)?, plan.output(&view)?);
+    plan.grid([64, 64])?;
+    let launched = launch!(plan, transpose_in_registers(output, input, plan.raked(4)?));
+    expect(
+        &result(client, (launched, target))?,
+        &transposed(&values, [64, 64]),
+    )?;
+    Ok(Outcome::Passed)
+}
+
+#[cube(launch, address_type = "dynamic")]
+fn copy_by_shared_references(input: &View, output: &View, #[comptime] held: Distribution) {
+    output
+        .first_window(held)
+        .store(&input.first_window(held).load());
+}
+
+fn a_refused_launch_fails_the_read_however_its_output_is_declared(
+    client: &Client,
+) -> Result<Outcome> {
+    let stores_to_input = "stores to an input";
+    for (binds_output, swaps, waves, cause) in [
+        (true, false, 2, "but launched with"),
+        (true, true, 1, stores_to_input),
+        (false, false, 1, stores_to_input),
+    ] {
+        let [(_, source), (target, view)] =
+            [(); 2].map(|()| matrix(client, F32, &[8, 32], &counting(256)).expect("it fits"));
+        let mut plan = Plan::new(client, [8, 32], 1)?;
+        let mut views = match binds_output {
+            true => [plan.input(&source)?, plan.output(&view)?],
+            false => [plan.input(&source)?, plan.input(&view)?],
+        };
+        if swaps {
+            views.reverse();
+        }
+        let ([input, output], size) = (views, CubeDim::new_1d(waves * plan.cube_dim().x));
+        let (count, addresses, held) =
+            (CubeCount::new_single(), plan.address_type(), plan.raked(4)?);
+        copy_by_shared_references::launch(client, count, size, addresses, input, output, held);
+        refused(client.read_one(target), cause)?;
+    }
+    Ok(Outcome::Passed)
+}
+
+#[cube(launch, address_type = "dynamic")]
+fn copy_from_batch(input: &View, output: &mut View, grid: &Grid, #[comptime] held: Distribution) {
+    let origin = grid.origin().in_batch(1);
+    output
+        .window(held, &origin)
+        .store(&input.window(held, &origin).load());
+}
+
+fn a_batch_number_is_used_or_refused(client: &Client) -> Result<Outcome> {
+    let values = counting(2 * 256);
+    let (_, batch) = matrix(client, F32, &[2, 8, 32], &values)?;
+    let setup = Setup::new(client, [8, 32], &batch, &[8, 32])?;
+    expect(
+        &result(client, run!(setup, copy_from_batch()))?,
+        &values[256..],
+    )?;
+
+    let (_, single) = matrix(client, F32, &[8, 32], &values[..256])?;
+    for (source, lengths) in [(&batch, &[2, 8, 32][..]), (&single, &[8, 32])] {
+        let setup = Setup::new(client, [8, 32], source, lengths)?;
+        let (launched, target) = run!(setup, copy_from_batch());
+        launch_refused(client, launched, target, "so the number would be ignored")?;
+    }
+    Ok(Outcome::Passed)
+}
+
+#[cube(launch, address_type = "dynamic")]
+fn misuse(
+    input: &View,
+    output: &mut View,
+    grid: &Grid,
+    #[comptime] mistake: usize,
+    #[comptime] held: Distribution,
+) {
+    let (origin, empty) = (grid.origin(), comptime!(Block::Of(0, 4)));
+    let tile = if comptime!(mistake == 0) {
+        input
+            .until(Axis::Columns, origin.column() + 5)
+            .window(held, &origin)
+            .load()
+    } else if comptime!(mistake == 1) {
+        input.window(held, &origin.per_block(0usize, 4usize)).load()
+    } else if comptime!(mistake == 2) {
+        input.block_window(held, &origin, empty).load()
+    } else if comptime!(mistake == 3) {
+        input.window(held, &origin).load().amax(empty)
+    } else {
+        input
+            .window(held, &origin)
+            .load()
+            .reduce_blocks(4usize, 0usize, Reduction::Sum)
+    };
+    output.window(held, &Origin::at(0, 0)).store(&tile);
+}
+
+fn empty_blocks_and_cuts_of_uneven_merges_are_refused(client: &Client) -> Result<Outcome> {
+    let (_, dense) = matrix(client, F32, &[8, 64], &counting(512))?;
+    let merged = dense.with_descriptor(Descriptor::new(&[8, 4, 8], &[64, 16, 1])?.merge(1)?)?;
+    let causes = [
+        "uneven merge",
+        "empty block of 0 x 4",
+        "0x4 is empty",
+        "[0, 4]",
+        "[4, 0]",
+    ];
+    for (mistake, cause) in causes.into_iter().enumerate() {
+        let setup = Setup::new(client, [8, 32], &merged, &[8, 32])?;
+        let (launched, target) = run!(setup, misuse(mistake));
+        launch_refused(client, launched, target, cause)?;
+    }
+    Ok(Outcome::Passed)
+}
+
+#[cube(launch, address_type = "dynamic")]
+fn column_sums(
+    input: &View,
+    output: &mut View,
+    grid: &Grid,
+    _lds: &Lds,
+    #[comptime] held: Distribution,
+) {
+    let origin = grid.origin();
+    let sums = input
+        .window(held, &origin)
+        .load()
+        .reduce(Axis::Rows, Reduction::Sum);
+    output.window(sums.distribution(), &origin).store(&sums);
+}
+
+fn a_launch_counts_the_lds_of_its_reductions(client: &Client) -> Result<Outcome> {
+    let (_, ones) = matrix(client, F32, &[16, 32], &[1.0; 512])?;
+    // Each of the two waves passes on its sums of the 32 columns.
+    let needed = 2 * 32 * size_of::<f32>();
+    // The second refusal is of a kernel that has been seen before.
+    for left in [needed, needed - 16, needed - 16] {
+        let mut setup = Setup::new(client, [16, 32], &ones, &[1, 32])?;
+        let limit = setup.plan.target().lds_limit;
+        let lds = setup.plan.lds_block(limit - left)?;
+        let (launched, target) = run!(setup, column_sums(lds));
+        match left == needed {
+            true => expect(&result(client, (launched, target))?, &[16.0; 32])?,
+            false => launch_refused(
+                client,
+                launched,
+                target,
+                &format!("= {} bytes of LDS", limit + 16),
+            )?,
+        }
+    }
+    Ok(Outcome::Passed)
+}
+
+fn a_launch_needs_a_plan_with_a_client_and_one_grid(client: &Client) -> Result<Outcome> {
+    let (target, view) = matrix(client, F32, &[8, 32], &counting(256))?;
+    let with_client = || Plan::new(client, [8, 32], 1);
+    for (mut plan, grids, cause) in [
+        (
+            Plan::for_target(*with_client()?.target(), [8, 32], 1)?,
+            &[8][..],
+            "no client",
+        ),
+        (with_client()?, &[], "no grid"),
+        (with_client()?, &[8, 9], "grids of different sizes"),
+    ] {
+        for &rows in grids {
+            plan.grid([rows, 32])?;
+        }
+        let (input, output) = (plan.elementwise_input(&view)?, plan.output(&view)?);
+        refused(
+            launch!(plan, transpose_in_registers(output, input, plan.raked(4)?)),
+            cause,
+        )?;
+    }
+    expect(&result(client, (Ok(()), target))?, &counting(256))?;
+    Ok(Outcome::Passed)
+}

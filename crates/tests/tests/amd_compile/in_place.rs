@@ -1,0 +1,49 @@
+//! A kernel that works in place keeps its loads before the barrier that guards its stores.
+
+use anyhow::{Result, ensure};
+use cubecl::prelude::*;
+use wavetile::{Distribution, Format, Plan, TensorView, View, launch};
+use wavetile_inspect::compile::Disassembly;
+
+use crate::Kernel;
+
+pub fn kernel() -> Kernel {
+    Kernel::new("in_place_transpose", run).expecting(|_, code| loads_come_first(code))
+}
+
+/// Nothing uses the tile before the barrier, so a compiler would gladly load it afterwards.
+#[cube(launch, address_type = "dynamic")]
+fn transpose(input: &View, output: &mut View, #[comptime] held: Distribution) {
+    let tile = input.first_window(held).load_transposed();
+    sync_cube();
+    output.first_window(held).store(&tile);
+}
+
+fn run(client: &Client) -> Result<()> {
+    let descriptor = wavetile::Descriptor::dense_static(&[64, 64])?;
+    let matrix = TensorView::new(&client.empty(4 * 64 * 64), Format::F32, descriptor)?;
+    let mut plan = Plan::new(client, [64, 64], 4)?;
+    let (input, output) = (plan.elementwise_input(&matrix)?, plan.output(&matrix)?);
+    plan.grid([64, 64])?;
+    Ok(launch!(plan, transpose(input, output, plan.raked(4)?))?)
+}
+
+fn loads_come_first(code: &Disassembly) -> Result<()> {
+    let text = code.to_string();
+    let kind = |line: &str| {
+        let kinds = [
+            ("global_load", 'L'),
+            ("s_barrier", 'B'),
+            ("global_store", 'S'),
+        ];
+        let found = kinds.into_iter().find(|it| line.starts_with(it.0));
+        found.map(|it| it.1)
+    };
+    let mut order: Vec<_> = text.lines().filter_map(kind).collect();
+    order.dedup();
+    ensure!(
+        order == ['L', 'B', 'S'],
+        "loads, barriers and stores come in the order {order:?}"
+    );
+    Ok(())
+}

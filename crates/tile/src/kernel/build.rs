@@ -1,0 +1,104 @@
+//! What is known of the kernel that is being built, and how a mistake in it is reported.
+
+use std::{
+    collections::HashMap,
+    fmt::{self, Display},
+    hash::{Hash, Hasher},
+    sync::{Arc, Mutex, PoisonError},
+};
+
+use cubecl::prelude::*;
+use pliron::value::Value;
+
+use super::{coordinate::Spacing, memory::Memory};
+
+/// The state of one kernel's expansion. CubeCL's context owns it.
+#[derive(Default)]
+pub(crate) struct Build {
+    /// The first mistake that was found in the kernel.
+    mistake: Option<String>,
+    /// Where the plan that launched the kernel looks for that mistake.
+    mailbox: Option<Mailbox>,
+    /// The LDS that has been allocated so far, in bytes.
+    pub lds_bytes: usize,
+    /// The buffer of each view of global memory, in the order of the kernel's parameters.
+    pub buffers: Vec<Memory>,
+    /// The most axes that any view has.
+    pub greatest_rank: usize,
+    /// Numbers that are never negative. Those that come from a grid have its spacing.
+    pub coordinates: HashMap<Value, Option<Spacing>>,
+}
+
+impl Build {
+    /// Calls `visit` on the state of the kernel that `scope` belongs to.
+    pub fn with<T>(scope: &Scope, visit: impl FnOnce(&mut Build) -> T) -> T {
+        let data = &mut scope.ctx_mut().aux_data;
+        let known = data.iter().find(|(_, item)| item.is::<Build>());
+        let known = known.map(|(key, _)| key);
+        let key = known.unwrap_or_else(|| data.insert(Box::<Build>::default()));
+        visit(data[key].downcast_mut().expect("this key holds the state"))
+    }
+
+    /// Notes that the kernel has a view of `rank` axes.
+    pub fn note_rank(scope: &Scope, rank: usize) {
+        Self::with(scope, |it| it.greatest_rank = it.greatest_rank.max(rank));
+    }
+
+    /// Sends the kernel's mistake to `mailbox` too, whether it has been found yet or not.
+    pub fn report_to(&mut self, mailbox: &Mailbox) {
+        self.mailbox.get_or_insert_with(|| mailbox.clone());
+        self.deliver();
+    }
+
+    fn deliver(&self) {
+        if let (Some(mailbox), Some(mistake)) = (&self.mailbox, &self.mistake) {
+            mailbox.replace(Some(mistake.clone()));
+        }
+    }
+}
+
+/// Fails the kernel that is being built, for `reason`. Only the first reason is kept, because
+/// later ones usually repeat it or follow from it.
+pub(crate) fn refuse(scope: &Scope, reason: impl Display) {
+    if Build::with(scope, |build| build.mistake.is_some()) {
+        return;
+    }
+    let reason = reason.to_string();
+    scope.push_error(&reason);
+    Build::with(scope, |build| {
+        build.mistake = Some(reason);
+        build.deliver();
+    });
+}
+
+/// Carries a kernel's mistake from CubeCL's device thread, which builds kernels, to the caller.
+///
+/// It travels inside the JIT key but is no part of it: all mailboxes are equal.
+#[derive(Clone, Default)]
+pub(crate) struct Mailbox(Arc<Mutex<Option<String>>>);
+
+impl Mailbox {
+    /// Puts in `mistake`, and returns what was there.
+    pub fn replace(&self, mistake: Option<String>) -> Option<String> {
+        let mut held = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        std::mem::replace(&mut held, mistake)
+    }
+}
+
+impl PartialEq for Mailbox {
+    fn eq(&self, _: &Self) -> bool {
+        true
+    }
+}
+
+impl Eq for Mailbox {}
+
+impl Hash for Mailbox {
+    fn hash<H: Hasher>(&self, _: &mut H) {}
+}
+
+impl fmt::Debug for Mailbox {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Mailbox")
+    }
+}

@@ -1,0 +1,70 @@
+//! Binds the buffer of a view to a launch.
+
+use std::{cell::RefCell, ops::Range};
+
+use cubecl::{prelude::*, server::BufferBinding};
+
+use super::Role;
+
+/// A launcher has no room for an argument's own notes, so they are kept per thread. This ending on
+/// the launcher's private copy of the kernel's name tells that the notes are about that launcher.
+const NOTED: &str = "_wavetile";
+
+/// The allocation, the bytes and the role of a view.
+type Note = (usize, Range<usize>, Role);
+
+thread_local! {
+    /// The views of global memory in the launch that this thread is putting together.
+    static BOUND: RefCell<Vec<Note>> = const { RefCell::new(Vec::new()) };
+}
+
+/// The buffer of a view of global memory.
+#[derive(Clone, Debug)]
+pub(super) struct Binding {
+    pub buffer: BufferBinding,
+    /// From the start of `buffer` to the end of the view, counted within the allocation.
+    pub bytes: Range<usize>,
+    pub role: Role,
+}
+
+impl Binding {
+    /// Adds the buffer to `launcher`, and returns the number of an earlier view that the kernel may
+    /// update in place with this one.
+    ///
+    /// The kernel must reach both views through the earlier buffer. CubeCL promises its compilers
+    /// that two buffers never overlap, and LLVM would then move a load below a barrier on AMD.
+    pub fn register(self, launcher: &mut KernelLauncher, plan_has_output: bool) -> Option<usize> {
+        let Binding {
+            buffer,
+            bytes,
+            role,
+        } = self;
+        let id = buffer.memory.id().value;
+        let alias = BOUND.with_borrow_mut(|bound| {
+            if !launcher.settings.kernel_name.ends_with(NOTED) {
+                launcher.settings.kernel_name.push_str(NOTED);
+                bound.clear();
+            }
+            let is_in_place = |(other, range, other_role): &Note| {
+                let roles = [role, *other_role];
+                (*other, range) == (id, &bytes)
+                    && (roles.contains(&Role::Output) || !roles.contains(&Role::Input))
+            };
+            let alias = bound.iter().position(is_in_place);
+            bound.push((id, bytes, role));
+            alias
+        });
+
+        // If the launch fails, CubeCL fails later reads of the buffers that are declared as
+        // written. A kernel can store through `&View`, so the signature does not tell which those
+        // are. With no output in the plan, any input may have been meant as one.
+        if role == Role::Output || !plan_has_output {
+            launcher.declare_io(BufferIOAttr::ReadWrite);
+        }
+        let length = buffer.size_in_used() as usize;
+        // SAFETY: the length is the binding's own size, and the elements are bytes.
+        let argument = unsafe { BufferArg::from_raw_parts_binding(buffer, length) };
+        launcher.register_buffer(argument, 1);
+        alias
+    }
+}

@@ -1,0 +1,138 @@
+//! Quantised outputs: what the plan checks on the host, and what the kernel must then agree with.
+
+use cubecl::prelude::*;
+
+use super::{Block, Scheme};
+use crate::{
+    Error, Plan, TensorView, ViewArg, ViewExpand,
+    kernel::{build::refuse, memory::Space},
+};
+
+/// The quantisation that a view was bound for. It is part of the view's JIT key.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Planned {
+    scheme: Scheme,
+    /// The plan's tile, which holds whole blocks.
+    tile: [usize; 2],
+    part: Part,
+}
+
+/// One of the two tensors that a quantisation writes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Part {
+    Codes,
+    Scales,
+}
+
+impl Part {
+    fn name(self) -> &'static str {
+        match self {
+            Part::Codes => "codes",
+            Part::Scales => "scales",
+        }
+    }
+}
+
+impl Plan {
+    /// The arguments for the two views that [`Quantized::store`](super::Quantized::store) takes.
+    /// It checks their formats and lengths, and that a tile holds whole blocks. The kernel must
+    /// quantise with the same `scheme`.
+    pub fn quantized_output(
+        &mut self,
+        scheme: Scheme,
+        elements: &TensorView,
+        scales: &TensorView,
+    ) -> Result<[ViewArg; 2], Error> {
+        scheme.check(elements, scales)?;
+        let (tile, step, block) = (self.tile(), self.step(), scheme.block());
+        if !(block.is_whole_in(tile, elements) && block.is_whole_in(step, elements)) {
+            return super::refuse(format!(
+                "a tile of {tile:?} does not hold whole blocks (`{block}`) of {elements}; use a \
+                 tile that does, or bind both views with `Plan::output`, find amax first and use \
+                 `Tile::quantize_with`"
+            ));
+        }
+        let planned = |part| Planned { scheme, tile, part };
+        Ok([
+            self.output(elements)?.planned(planned(Part::Codes)),
+            self.output(scales)?.planned(planned(Part::Scales)),
+        ])
+    }
+}
+
+impl Planned {
+    pub fn transposed(self) -> Self {
+        Planned {
+            scheme: self.scheme.transposed(),
+            tile: [self.tile[1], self.tile[0]],
+            ..self
+        }
+    }
+}
+
+/// What a kernel is about to store in a view.
+pub(super) struct Stored {
+    pub part: Part,
+    pub block: Block,
+    /// The scheme that computed the scales, if one did.
+    pub scheme: Option<Scheme>,
+    /// The shape of the tile, if the scales come from the amax of that tile alone.
+    pub quantized: Option<[usize; 2]>,
+}
+
+impl Stored {
+    /// Fails the kernel unless this is what `view` was bound for.
+    pub fn check(&self, scope: &Scope, view: &ViewExpand) {
+        if let Some(reason) = self.fault(view) {
+            refuse(scope, reason);
+        }
+    }
+
+    fn fault(&self, view: &ViewExpand) -> Option<String> {
+        let (what, block) = (self.part.name(), self.block);
+        let Some(Planned { scheme, tile, part }) = view.planned else {
+            // Only the host knows the lengths of a tensor, and so whether the blocks fit them.
+            let is_global = matches!(view.memory.space, Space::Global { .. });
+            return (is_global && self.quantized.is_some()).then(|| {
+                format!(
+                    "the {what} from `Tile::quantize` are stored in a view that was not checked for \
+                     their blocks (`{block}`); bind the codes and the scales with \
+                     `Plan::quantized_output`"
+                )
+            });
+        };
+        let cuts_blocks = |shape: &[usize; 2]| {
+            (0..2).any(|axis| block.lengths()[axis].is_none() && shape[axis] < tile[axis])
+        };
+        if part != self.part {
+            Some(format!(
+                "the {what} are stored in the view that was bound for the {}; check the order of \
+                 the arguments",
+                part.name()
+            ))
+        } else if block != scheme.block() {
+            Some(format!(
+                "the output was planned for the blocks `{}`, but the kernel uses `{block}`; give \
+                 the plan and the kernel the same scheme",
+                scheme.block()
+            ))
+        } else if let Some(used) = self.scheme.filter(|&used| used != scheme) {
+            Some(format!(
+                "the output was planned for {} with {:?}, but the kernel uses {} with {:?}; give \
+                 the plan and the kernel the same scheme",
+                scheme.format(),
+                scheme.recipe(),
+                used.format(),
+                used.recipe()
+            ))
+        } else {
+            self.quantized.filter(cuts_blocks).map(|shape| {
+                format!(
+                    "a part of {shape:?} of a tile of {tile:?} does not hold whole blocks \
+                     (`{block}`), so each part would get a scale of its own; quantise the whole \
+                     tile at once, or find the amax first and use `Tile::quantize_with`"
+                )
+            })
+        }
+    }
+}
