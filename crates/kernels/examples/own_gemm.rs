@@ -5,7 +5,9 @@
 mod layer;
 
 use cubecl::prelude::*;
-use wavetile::{Arch, Axis, Epilogue, Format, Grid, Lds, Plan, Product, Staging, Tile, View};
+use wavetile::{
+    Arch, Axis, Epilogue, Format, Grid, Lds, Plan, Product, Staging, Tile, View, launch,
+};
 use wavetile_emu::Emulator;
 
 use layer::Layer;
@@ -53,10 +55,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
             plan.grid(spec.lengths()?)?,
         );
         let epilogue = plan.epilogue(&client, &spec)?;
-        let (count, size, addresses) = (grid.cube_count(), plan.cube_dim(), plan.address_type());
-        gemm::launch(
-            &client, count, size, addresses, a, b, lds, epilogue, grid, staging,
-        );
+        launch!(plan, gemm(a, b, lds, epilogue, grid, staging))?;
 
         layer.check(&client, arch)?;
     }

@@ -6,7 +6,7 @@ mod scaled;
 
 use cubecl::prelude::*;
 use wavetile::{
-    Axis, Distribution, Format, Grid, Plan, Reduction, Tile, View,
+    Axis, Distribution, Format, Grid, Plan, Reduction, Tile, View, launch,
     quant::{Block, Recipe, Scales, Scheme},
 };
 
@@ -72,10 +72,10 @@ fn run(client: &Client, [m, n]: [usize; 2]) -> Result<()> {
     scheme.check(&output.codes, &output.scales)?;
     let (codes, scales) = (plan.output(&output.codes)?, plan.output(&output.scales)?);
     let (grid, held) = (plan.grid([m, 1])?, plan.raked(8)?); // one column of tiles
-    let (count, size, addresses) = (grid.cube_count(), plan.cube_dim(), plan.address_type());
-    rms_norm::launch(
-        client, count, size, addresses, input, weights, codes, scales, grid, EPSILON, held, scheme,
-    );
+    launch!(
+        plan,
+        rms_norm(input, weights, codes, scales, grid, EPSILON, held, scheme)
+    )?;
 
     let mut expected = Vec::new();
     for row in x.chunks(n) {

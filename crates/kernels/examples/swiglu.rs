@@ -6,7 +6,7 @@ mod scaled;
 
 use cubecl::prelude::*;
 use wavetile::{
-    Distribution, Format, Grid, Plan, View,
+    Distribution, Format, Grid, Plan, View, launch,
     quant::{Block, Recipe, Scheme},
 };
 
@@ -40,10 +40,7 @@ fn run(client: &Client, [m, n]: [usize; 2]) -> Result<()> {
     let up = plan.input(&both.slice(1, n..2 * n)?)?;
     let [codes, scales] = plan.quantized_output(scheme, &output.codes, &output.scales)?;
     let (grid, held) = (plan.grid([m, n])?, plan.raked(16)?);
-    let (count, size, addresses) = (grid.cube_count(), plan.cube_dim(), plan.address_type());
-    swiglu::launch(
-        client, count, size, addresses, gate, up, codes, scales, grid, held, scheme,
-    );
+    launch!(plan, swiglu(gate, up, codes, scales, grid, held, scheme))?;
 
     let pairs = values
         .chunks(2 * n)

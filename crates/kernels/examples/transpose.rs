@@ -4,7 +4,7 @@
 
 use cubecl::prelude::*;
 use half::bf16;
-use wavetile::{Arch, Distribution, Format, Grid, Plan, TensorView, View};
+use wavetile::{Arch, Distribution, Format, Grid, Plan, TensorView, View, launch};
 use wavetile_emu::Emulator;
 
 #[cube(launch, address_type = "dynamic")]
@@ -37,10 +37,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         let output = plan.output(&TensorView::dense(&target, Format::E4m3, &[3, 2])?)?;
         let (grid, rows) = (plan.grid([2, 3])?, plan.blocked([4, 8])?);
         let lds = plan.lds_tile(Format::Bf16, &rows, &rows.transposed())?;
-        let (count, size, addresses) = (grid.cube_count(), plan.cube_dim(), plan.address_type());
-        transpose::launch(
-            &client, count, size, addresses, input, lds, output, grid, rows,
-        );
+        launch!(plan, transpose(input, lds, output, grid, rows))?;
 
         let bytes = client.read_one(target)?;
         println!(
