@@ -35,7 +35,8 @@ impl Product {
     /// stored in `formats`.
     ///
     /// Where the device has no matrix instruction for the formats, fp8 is widened to one that it
-    /// has. Failing that, the product is plain multiply-adds.
+    /// has. Failing that, or if the instruction would flush some of the widened values to zero, the
+    /// product is plain multiply-adds.
     pub fn new(plan: &Plan, waves: [usize; 2], formats: [Format; 2]) -> Result<Self, Error> {
         let planned = plan.workgroup().waves;
         if waves[0].checked_mul(waves[1]) != Some(planned) {
@@ -54,15 +55,16 @@ impl Product {
 
     /// The instruction that [`Product::new`] takes for these formats of A and B.
     pub fn instruction_for(target: &Target, formats: [Format; 2]) -> MatrixInstruction {
-        // Both hold every fp8 value, but gfx90a flushes the smallest as f16 subnormals.
+        // Both hold every fp8 value, but only in bf16 are all of them normal.
         let wide = if formats.contains(&Format::F16) {
             Format::F16
         } else {
             Format::Bf16
         };
-        let widened = formats.map(|format| if format.bytes() == 1 { wide } else { format });
+        let widened = formats.map(|format| format.fp8_family().map_or(format, |_| wide));
         MatrixInstruction::for_target(target, formats)
             .or_else(|| MatrixInstruction::for_target(target, widened))
+            .filter(|instruction| instruction.check_widening(formats).is_ok())
             .unwrap_or_else(|| MatrixInstruction::portable(target, formats))
     }
 

@@ -38,6 +38,9 @@ impl TileExpand {
         let Some(before) = self.read_to_update(scope) else {
             return;
         };
+        if let Err(error) = instruction.check_widening(operands.map(|tile| tile.format)) {
+            return scope.push_error(error.to_string());
+        }
         let [a, b] = [0, 1].map(|side| {
             operands[side]
                 .read(scope)

@@ -47,6 +47,9 @@ impl Staging {
                 ),
             });
         }
+        product
+            .instruction
+            .check_widening([a.format(), b.format()])?;
         let transposed = [a.runs_along() != K[0], b.runs_along() != K[1]];
         let group = product.group_instruction(transposed, depth);
         let [a, b] = [(0, a), (1, b)].map(|(side, tensor)| {

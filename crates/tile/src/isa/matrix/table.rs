@@ -3,7 +3,7 @@
 use std::{fmt, ops::Deref};
 
 use super::layout::{PORTABLE_BLOCK, PORTABLE_DEPTH, portable_lanes};
-use crate::{Arch, Format, Target};
+use crate::{Arch, Error, Format, Target};
 
 /// An instruction by which a wave adds the product of an M x K and a K x N matrix to an M x N
 /// matrix of f32.
@@ -18,7 +18,8 @@ use crate::{Arch, Format, Target};
 /// | gfx1250 | WMMA 16x16x32 | WMMA 16x16x64 |
 /// | sm_90 | `mma.sync` 16x8x16 | `mma.sync` 16x8x32 |
 ///
-/// The two fp8 formats of a family may be mixed. The lane layouts follow these sources:
+/// The two fp8 formats of a family may be mixed. gfx90a takes subnormal inputs for zero, and
+/// gfx1100 is inexact even on small integers. The lane layouts follow these sources:
 ///
 /// - gfx90a, gfx942, gfx1100 and gfx1201: AMD's matrix instruction calculator 1.3.1
 ///   (ROCm/amd_matrix_instruction_calculator, e7603ec), which lacks gfx950 and gfx1250.
@@ -83,7 +84,7 @@ impl MatrixInstruction {
     fn with_formats(arch: Arch, formats: [Format; 2]) -> impl Iterator<Item = Self> {
         let info = arch.info();
         let exists = match formats.map(Format::fp8_family) {
-            [None, None] => formats[0] == formats[1],
+            [None, None] => formats[0] == formats[1] && formats[0].bytes() == 2,
             families => families == [info.native_fp8; 2],
         };
         let shapes = if exists {
@@ -124,6 +125,24 @@ impl MatrixInstruction {
             && self
                 .arch
                 .is_none_or(|arch| target.instruction_set() == Some(arch))
+    }
+
+    /// Checks that it flushes no fp8 value of A or B, which are stored in `formats`, once that is
+    /// widened to its own format.
+    pub(crate) fn check_widening(&self, formats: [Format; 2]) -> Result<(), Error> {
+        for (from, to) in formats.into_iter().zip(self.formats) {
+            let has_subnormals =
+                from.fp8_family().is_some() && from.bias() + from.mantissa_bits() > to.bias();
+            if self.arch == Some(Arch::Gfx90a) && has_subnormals {
+                return Err(Error::Distribution {
+                    reason: format!(
+                        "the smallest {from} values are subnormal as {to}, and gfx90a's {self} \
+                         takes those for zero; let `Product::new` choose the instruction"
+                    ),
+                });
+            }
+        }
+        Ok(())
     }
 
     /// The words of A and of B that each lane passes.
