@@ -15,22 +15,42 @@ const COLUMNS: usize = 4096;
 const SAMPLES: usize = 3;
 const INPUT_BYTES: usize = ROWS * COLUMNS * Format::Bf16.bytes();
 
-/// Each job's name, lengths and output format, and whether it transposes.
-const JOBS: [(&str, [usize; 2], Format, bool); 4] = [
-    ("bf16 to e4m3", [ROWS, COLUMNS], Format::E4m3, false),
+/// Where a job's output goes.
+#[derive(Clone, Copy)]
+enum Order {
+    Plain,
+    Transposed,
+    /// Over its input, so that the checker must follow loads too.
+    InPlace,
+}
+
+/// Each job's name, lengths, output format and order.
+const JOBS: [(&str, [usize; 2], Format, Order); 5] = [
+    ("bf16 to e4m3", [ROWS, COLUMNS], Format::E4m3, Order::Plain),
     (
         "transpose bf16 to e4m3",
         [ROWS, COLUMNS],
         Format::E4m3,
-        true,
+        Order::Transposed,
     ),
     (
         "transpose bf16 to e4m3, odd",
         [ROWS - 1, COLUMNS - 3],
         Format::E4m3,
-        true,
+        Order::Transposed,
     ),
-    ("transpose bf16", [ROWS, COLUMNS], Format::Bf16, true),
+    (
+        "transpose bf16",
+        [ROWS, COLUMNS],
+        Format::Bf16,
+        Order::Transposed,
+    ),
+    (
+        "bf16 to f16 in place",
+        [ROWS, COLUMNS],
+        Format::F16,
+        Order::InPlace,
+    ),
 ];
 
 /// The CPU seconds of all this process's threads, and its peak memory in bytes.
@@ -60,7 +80,7 @@ pub fn run(options: &Options) -> Result<()> {
         "million elements", "checker", "a second", "a CPU second", "slowdown"
     );
     for device in Device::BOTH_WAVE_SIZES {
-        for (name, lengths @ [rows, columns], format, transposes) in JOBS {
+        for (name, lengths @ [rows, columns], format, order) in JOBS {
             let job = format!("{device} {name}");
             if !options.wants(&job) {
                 continue;
@@ -76,9 +96,12 @@ pub fn run(options: &Options) -> Result<()> {
                     client.empty(rows * columns * format.bytes()),
                 );
                 let source = TensorView::dense(&input, Format::Bf16, &lengths)?;
-                let destination = match transposes {
-                    true => TensorView::dense(&output, format, &[columns, rows])?.transpose()?,
-                    false => TensorView::dense(&output, format, &lengths)?,
+                let destination = match order {
+                    Order::Transposed => {
+                        TensorView::dense(&output, format, &[columns, rows])?.transpose()?
+                    }
+                    Order::Plain => TensorView::dense(&output, format, &lengths)?,
+                    Order::InPlace => source.with_format(format)?,
                 };
                 let sample = |_| {
                     let (start, (cpu, _)) = (Instant::now(), usage()?);

@@ -8,7 +8,7 @@ use std::{
 use cubecl::{client::Client, server::ServerError};
 use wavetile::Arch;
 
-use crate::{Launch, LdsAccess, Report, runtime};
+use crate::{Launch, LdsAccess, Report, SyncPoint, runtime};
 
 /// How many operations the waves of one workgroup may execute together before it is stopped.
 pub const DEFAULT_STEP_LIMIT: u64 = 1 << 28;
@@ -24,6 +24,8 @@ pub(crate) struct Settings {
     pub recording: bool,
     pub keeps_launches: bool,
     pub lds_trace: bool,
+    pub sync_probe: bool,
+    pub rocwmma: bool,
 }
 
 impl Settings {
@@ -38,6 +40,8 @@ impl Settings {
             recording: false,
             keeps_launches: false,
             lds_trace: false,
+            sync_probe: false,
+            rocwmma: false,
         }
     }
 }
@@ -48,6 +52,7 @@ pub(crate) struct Log {
     pub reports: Vec<Report>,
     pub launches: Vec<Launch>,
     pub lds_trace: Vec<LdsAccess>,
+    pub sync_points: Vec<SyncPoint>,
     pub compiled_kernels: usize,
     /// The first failed launch that nobody has been told of.
     pub untold: Option<ServerError>,
@@ -99,6 +104,13 @@ impl Emulator {
         self.change(|settings| settings.wave_size = lanes)
     }
 
+    /// Gives an AMD chip the `cmma` shapes of CubeCL's C++ back end, which needs rocWMMA's headers.
+    /// Otherwise it has those of the default LLVM back end, and so none on CDNA.
+    #[must_use]
+    pub fn with_rocwmma(self) -> Self {
+        self.change(|settings| settings.rocwmma = true)
+    }
+
     /// Replaces [`DEFAULT_STEP_LIMIT`].
     #[must_use]
     pub fn with_step_limit(self, steps: u64) -> Self {
@@ -143,6 +155,13 @@ impl Emulator {
         self.change(|settings| settings.lds_trace = true)
     }
 
+    /// Also runs each launch once without each of its barriers and waits, and keeps what the checker
+    /// finds for [`take_sync_points`](Self::take_sync_points). These runs change no buffer.
+    #[must_use]
+    pub fn probing_barriers(self) -> Self {
+        self.change(|settings| (settings.checker, settings.sync_probe) = (true, true))
+    }
+
     /// The architecture that it stands for.
     pub fn arch(&self) -> Arch {
         self.settings.arch
@@ -181,6 +200,12 @@ impl Emulator {
     /// The LDS accesses since the last call, in order, when [`tracing_lds`](Self::tracing_lds).
     pub fn take_lds_trace(&self) -> Vec<LdsAccess> {
         take(&mut self.settled_log().lds_trace)
+    }
+
+    /// The barriers and waits of each launch since the last call, when
+    /// [`probing_barriers`](Self::probing_barriers).
+    pub fn take_sync_points(&self) -> Vec<SyncPoint> {
+        take(&mut self.settled_log().sync_points)
     }
 
     /// The log, after every queued launch has run.

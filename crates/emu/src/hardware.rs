@@ -5,12 +5,12 @@
 
 use half::{bf16, f16};
 use wavetile::{
-    Distribution, Format,
-    isa::{Instruction, MatrixInstruction, Operation},
+    Format,
+    isa::{Instruction, Operation},
     target::Fp8Family,
 };
 
-use crate::lanes::{LaneFn, binary, ternary, unary, vectorised};
+use crate::lanes::{LaneFn, binary, ternary, unary};
 
 /// Takes one wave's operand registers and fills its result registers. Each is a slice with a word
 /// for each lane.
@@ -98,134 +98,15 @@ pub(crate) fn lane_functions(instruction: Instruction) -> Vec<LaneFn> {
         | Operation::StartGroupMatrix(_)
         | Operation::FinishGroupMatrix(_)
         | Operation::FenceLds
+        | Operation::Overfetch
+        | Operation::UseBytes
         | Operation::AwaitCopies { .. } => return Vec::new(),
     }]
 }
 
-/// A matrix multiply-accumulate. Lanes that should hold copies of an element, and differ, make it
-/// NaN.
-pub(crate) fn matrix_multiply(instruction: MatrixInstruction) -> WaveFn {
-    let [m, n, k] = instruction.shape;
-    let [a_words, b_words] = instruction.operand_words();
-    let a = Operand::new(instruction.a_layout(), instruction.formats[0]);
-    let b = Operand::new(instruction.b_layout(), instruction.formats[1]);
-    let c = Operand::new(instruction.accumulator_layout(), Format::F32);
-    Box::new(move |operands, results| {
-        let (a_registers, rest) = operands.split_at(a_words);
-        let (b_registers, c_registers) = rest.split_at(b_words);
-        let (left, right) = (a.gather(a_registers, m * k), b.gather(b_registers, k * n));
-        let mut sums = c.gather(c_registers, m * n);
-        multiply_add(&mut sums, &left, &right, k);
-        for (result, indices) in results.iter_mut().zip(c.indices.chunks(c.lanes)) {
-            for (word, &index) in result.iter_mut().zip(indices) {
-                *word = sums[index as usize].to_bits();
-            }
-        }
-    })
-}
-
-/// Adds the product of two row-major matrices to `sums`, in the order of `k`. A row of `sums` is a
-/// multiple of 8 long.
-pub(crate) fn multiply_add(sums: &mut [f32], left: &[f32], right: &[f32], k: usize) {
-    let (sums, right) = (sums.as_chunks_mut::<8>().0, right.as_chunks::<8>().0);
-    let width = right.len() / k;
-    vectorised(
-        #[inline(always)]
-        move || {
-            for (sums, row) in sums.chunks_mut(width).zip(left.chunks(k)) {
-                for (column, sums) in sums.iter_mut().enumerate() {
-                    let mut held = *sums;
-                    for (step, &factor) in row.iter().enumerate() {
-                        let others = right[step * width + column];
-                        for i in 0..8 {
-                            held[i] += factor * others[i];
-                        }
-                    }
-                    *sums = held;
-                }
-            }
-        },
-    );
-}
-
-/// The exchange within `ldmatrix`. Its operands are the four words of the row that a lane read.
-pub(crate) fn spread_matrices(transposed: bool) -> WaveFn {
-    Box::new(move |rows, results| {
-        for (matrix, result) in results.iter_mut().enumerate() {
-            let at =
-                |row: usize, column: usize| halves(rows[column / 2][8 * matrix + row])[column % 2];
-            for (lane, word) in result.iter_mut().enumerate() {
-                let (line, first) = (lane / 4, lane % 4 * 2);
-                *word = match transposed {
-                    false => join(at(line, first), at(line, first + 1)),
-                    true => join(at(first, line), at(first + 1, line)),
-                };
-            }
-        }
-    })
-}
-
-/// How one matrix lies in a wave's registers.
-struct Operand {
-    format: Format,
-    lanes: usize,
-    /// For each of a lane's elements, its row-major index in every lane.
-    indices: Vec<u32>,
-    has_copies: bool,
-    fp8_values: [f32; 256],
-}
-
-impl Operand {
-    fn new(layout: Distribution, format: Format) -> Self {
-        let (lanes, columns) = (layout.workgroup().wave_size, layout.shape()[1]);
-        let index = |i: usize| {
-            let [row, column] = layout.position(0, i % lanes, i / lanes);
-            (row * columns + column) as u32
-        };
-        Operand {
-            format,
-            lanes,
-            indices: (0..lanes * layout.registers()).map(index).collect(),
-            has_copies: (0..lanes).any(|lane| !layout.stores(0, lane)),
-            fp8_values: match format.bytes() {
-                1 => std::array::from_fn(|code| Fp8::new(format).decode(code as u8)),
-                _ => [f32::NAN; 256],
-            },
-        }
-    }
-
-    fn gather(&self, registers: &[&[u32]], elements: usize) -> Vec<f32> {
-        let mut matrix = vec![0.0; elements];
-        self.each_value(registers, |index, value| matrix[index] = value);
-        if self.has_copies {
-            self.each_value(registers, |index, value| {
-                if matrix[index] != value {
-                    matrix[index] = f32::NAN;
-                }
-            });
-        }
-        matrix
-    }
-
-    #[inline(always)]
-    fn each_value(&self, registers: &[&[u32]], mut visit: impl FnMut(usize, f32)) {
-        for (element, indices) in self.indices.chunks(self.lanes).enumerate() {
-            let byte = element * self.format.bytes();
-            let words = indices.iter().zip(registers[byte / 4]);
-            let codes = words.map(|(&index, word)| (index as usize, word >> (byte % 4 * 8)));
-            match self.format {
-                Format::F32 => codes.for_each(|(at, bits)| visit(at, f32::from_bits(bits))),
-                Format::F16 => codes.for_each(|(at, bits)| visit(at, widen_f16(bits as u16))),
-                Format::Bf16 => codes.for_each(|(at, bits)| visit(at, f32::from_bits(bits << 16))),
-                _ => codes.for_each(|(at, bits)| visit(at, self.fp8_values[bits as usize & 0xff])),
-            }
-        }
-    }
-}
-
 /// An fp8 format, as a convert instruction treats it.
 #[derive(Clone, Copy)]
-struct Fp8 {
+pub(crate) struct Fp8 {
     mantissa_bits: u32,
     /// The f32 exponent field of the smallest normal value.
     least: u32,
@@ -235,7 +116,7 @@ struct Fp8 {
 }
 
 impl Fp8 {
-    fn new(format: Format) -> Self {
+    pub fn new(format: Format) -> Self {
         let (mantissa_bits, bias) = (format.mantissa_bits(), format.bias());
         Fp8 {
             mantissa_bits,
@@ -277,7 +158,7 @@ impl Fp8 {
     }
 
     #[inline(always)]
-    fn decode(self, code: u8) -> f32 {
+    pub fn decode(self, code: u8) -> f32 {
         let fields = u32::from(code & 0x7f);
         let magnitude = match fields >> self.mantissa_bits {
             _ if self.fnuz && code == 0x80 => f32::NAN,
@@ -323,7 +204,7 @@ fn prmt(low: u32, high: u32, selector: u32) -> u32 {
     word
 }
 
-fn flush(value: f32) -> f32 {
+pub(crate) fn flush(value: f32) -> f32 {
     if value.is_subnormal() {
         0f32.copysign(value)
     } else {
@@ -331,11 +212,11 @@ fn flush(value: f32) -> f32 {
     }
 }
 
-fn halves(word: u32) -> [u16; 2] {
+pub(crate) fn halves(word: u32) -> [u16; 2] {
     [word as u16, (word >> 16) as u16]
 }
 
-fn join(low: u16, high: u16) -> u32 {
+pub(crate) fn join(low: u16, high: u16) -> u32 {
     u32::from(low) | u32::from(high) << 16
 }
 

@@ -29,6 +29,7 @@ mod compile;
 mod emulator;
 mod hardware;
 mod lanes;
+mod matrix;
 mod program;
 mod record;
 mod report;
@@ -36,6 +37,6 @@ mod run;
 mod runtime;
 
 pub use emulator::{DEFAULT_STEP_LIMIT, Emulator, on_both_wave_sizes};
-pub use record::{Launch, LdsAccess};
+pub use record::{Launch, LdsAccess, SyncKind, SyncPoint};
 pub use report::{Access, AccessKind, Fault, Memory, Report, Thread};
 pub use runtime::{EmulatorDevice, EmulatorRuntime, EmulatorServer};

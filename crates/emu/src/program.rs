@@ -3,7 +3,7 @@
 //! A pointer is three registers: the number of a region of memory, and a 64-bit byte offset.
 
 use crate::{
-    AccessKind, Memory,
+    AccessKind, Memory, SyncKind,
     hardware::WaveFn,
     lanes::{LaneFn, Reg},
 };
@@ -28,6 +28,10 @@ pub(crate) struct Program {
 impl Program {
     pub fn threads(&self) -> usize {
         self.workgroup_size.iter().product::<u32>() as usize
+    }
+
+    pub fn has(&self, wanted: impl Fn(&Action) -> bool) -> bool {
+        self.instructions.iter().any(|it| wanted(&it.action))
     }
 }
 
@@ -97,6 +101,12 @@ pub(crate) enum Action {
     Wave(WaveAction),
     Copy(CopyAction),
     Barrier,
+    /// Tells the checker that the barrier before it orders memory across the whole device.
+    DeviceFence,
+    /// Tells the checker what `wgmma` is doing.
+    Product(ProductAction),
+    /// Takes a global pointer and a count, and tells the checker that those bytes were read.
+    UseBytes,
     Unreachable,
     /// Narrows the active threads to those with a true condition. Each `skip` is where to go when
     /// none is left.
@@ -117,10 +127,25 @@ pub(crate) enum Action {
     End,
 }
 
+impl Action {
+    /// What kind of barrier or wait it is, if it is one.
+    pub fn sync_kind(&self) -> Option<SyncKind> {
+        match self {
+            Action::Barrier => Some(SyncKind::Barrier),
+            Action::Copy(CopyAction::Await { .. }) => Some(SyncKind::CopyWait),
+            Action::Product(ProductAction::Finish) => Some(SyncKind::ProductWait),
+            Action::Product(ProductAction::Fence) => Some(SyncKind::Fence),
+            _ => None,
+        }
+    }
+}
+
 #[derive(Clone, Copy)]
 pub(crate) struct MemoryAction {
     pub operation: MemoryOperation,
     pub is_lds: bool,
+    /// Whether an [`Action::UseBytes`] stands for it in the search for races.
+    pub overfetches: bool,
     /// The bytes that each register holds.
     pub unit: usize,
     pub bytes: usize,
@@ -156,6 +181,17 @@ pub(crate) enum CopyAction {
     Await {
         pending: usize,
     },
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum ProductAction {
+    /// Takes a pointer to an operand in LDS, which each wave reads until it finishes.
+    Start {
+        bytes: usize,
+    },
+    Finish,
+    /// Lets later products see what the threads have written to LDS.
+    Fence,
 }
 
 pub(crate) enum WaveAction {

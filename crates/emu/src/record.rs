@@ -1,4 +1,4 @@
-//! What the emulator keeps on request: launches, and LDS accesses.
+//! What the emulator keeps on request: launches, LDS accesses, and what each barrier prevents.
 
 use std::{fmt, sync::Arc};
 
@@ -6,7 +6,7 @@ use cubecl::{CompilationError, CubeDim, CubeKernel, define_kernel};
 use cubecl_server::kernel::KernelDefinition;
 use wavetile::Arch;
 
-use crate::AccessKind;
+use crate::{AccessKind, Fault};
 
 /// A launch that was recorded.
 #[derive(Clone)]
@@ -55,4 +55,32 @@ pub struct LdsAccess {
     pub width: usize,
     /// Each lane's byte address in the workgroup's LDS, or `None` if it was inactive or absent.
     pub addresses: Vec<Option<usize>>,
+}
+
+/// A kind of barrier or wait.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum SyncKind {
+    /// A barrier of the whole workgroup.
+    Barrier,
+    /// A wait for asynchronous copies.
+    CopyWait,
+    /// A wait for `wgmma`.
+    ProductWait,
+    /// The fence between writes to LDS and `wgmma`.
+    Fence,
+}
+
+/// One barrier or wait of a kernel, and what became of a launch without it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct SyncPoint {
+    /// The kernel's name.
+    pub kernel: String,
+    /// Its place among the kernel's barriers and waits, counted from 0 in the order of the code.
+    pub number: usize,
+    /// What it is.
+    pub kind: SyncKind,
+    /// The checker's first fault without it, or `None` if this launch did not need it.
+    pub fault: Option<Fault>,
 }

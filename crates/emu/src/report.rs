@@ -2,6 +2,8 @@
 
 use std::{fmt, mem::discriminant, ops::Range};
 
+use wavetile::Arch;
+
 /// A report shows this many faults of each kind, and counts the rest.
 const SHOWN_OF_EACH_KIND: usize = 3;
 
@@ -63,6 +65,9 @@ pub enum Fault {
     #[error("the emulator does not support {operation}")]
     Unsupported { operation: String },
 
+    #[error("CubeCL cannot compile this kernel for {arch}: {reason}")]
+    NotOnChip { arch: Arch, reason: String },
+
     #[error("the emulator's waves have 32 or 64 lanes, not {lanes}")]
     WaveSize { lanes: usize },
 
@@ -123,6 +128,47 @@ pub enum Fault {
         bytes: Range<u64>,
         first: Access,
         second: Access,
+    },
+
+    #[error("race on bytes {bytes:?} of {memory}: nothing orders {first} and {second}")]
+    GlobalRace {
+        memory: Memory,
+        bytes: Range<u64>,
+        first: Access,
+        second: Access,
+    },
+
+    #[error(
+        "race on bytes {bytes:?} of {memory}: {writer} wrote them, and {reader} started a product \
+         on them with no fence between; use the stage's `sync` in place of `sync_cube`"
+    )]
+    UnfencedProduct {
+        memory: Memory,
+        bytes: Range<u64>,
+        writer: Thread,
+        reader: Thread,
+    },
+
+    #[error(
+        "race on bytes {bytes:?} of {memory}: {writer} wrote them while a product that {reader} \
+         started was reading them; put its `finish` and then a barrier before the write"
+    )]
+    WriteDuringProduct {
+        memory: Memory,
+        bytes: Range<u64>,
+        writer: Thread,
+        reader: Thread,
+    },
+
+    #[error(
+        "race on bytes {bytes:?} of {memory}: {writer} wrote them while a copy that {copier} \
+         started was still to arrive; put `await_copies` before the write"
+    )]
+    WriteDuringCopy {
+        memory: Memory,
+        bytes: Range<u64>,
+        writer: Thread,
+        copier: Thread,
     },
 
     #[error("{thread} read bytes {bytes:?} of {memory}, which nothing had written")]

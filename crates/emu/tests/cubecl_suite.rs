@@ -4,17 +4,53 @@
 //! clusters, `printf`, and transfers between devices. So is `different_rank`, whose kernel reads
 //! past its buffers, which is an error here.
 
+use cubecl::{
+    client::Client,
+    ir::TargetProperties,
+    zspace::{Shape, Strides},
+};
+use cubecl_common::device::DeviceId;
 use cubecl_core::{__private::Runtime, CubeDim, runtime_tests::cmma};
-use wavetile_emu::EmulatorRuntime;
+use wavetile::Arch;
+use wavetile_emu::{Emulator, EmulatorDevice, EmulatorRuntime, EmulatorServer};
 
-/// A module of CubeCL's tests, on one wave size and one type of each kind.
+type Wave32 = EmulatorRuntime<32>;
+type Wave64 = EmulatorRuntime<64>;
+
+/// CubeCL's tests of `sync_plane` and of f64 atomics do nothing on a chip that does not advertise
+/// them, as AMD's do not.
+#[derive(Clone, Debug)]
+struct Hopper;
+
+impl Runtime for Hopper {
+    type Server = EmulatorServer;
+    type Device = EmulatorDevice;
+
+    fn client(_: &EmulatorDevice) -> Client {
+        Emulator::new(Arch::Sm90).without_checker().client()
+    }
+
+    fn can_read_tensor(shape: &Shape, strides: &Strides) -> bool {
+        Wave32::can_read_tensor(shape, strides)
+    }
+
+    fn target_properties() -> TargetProperties {
+        TargetProperties::default()
+    }
+
+    fn enumerate_devices(kind: u16) -> Vec<DeviceId> {
+        Wave32::enumerate_devices(kind)
+    }
+}
+
+/// A module of CubeCL's tests, on one runtime and one type of each kind.
 macro_rules! suite {
-    ($name:ident, $lanes:literal, [$float:ty, $int:ty, $uint:ty]: $($generate:ident)*) => {
+    ($name:ident, $runtime:ident, [$float:ty, $int:ty, $uint:ty]: $($generate:ident)*) => {
         #[allow(unused, reason = "not every part of the suite needs every name")]
         mod $name {
             use cubecl_core::{__private::Runtime, prelude::*};
 
-            type TestRuntime = wavetile_emu::EmulatorRuntime<$lanes>;
+            type TestRuntime = crate::$runtime;
             type FloatType = $float;
             type IntType = $int;
             type UintType = $uint;
@@ -24,7 +60,7 @@ macro_rules! suite {
     };
 }
 
-suite! { wave64, 64, [f32, i32, u32]:
+suite! { wave64, Wave64, [f32, i32, u32]:
     testgen_plane testgen_sync_plane testgen_topology testgen_properties testgen_branch
     testgen_atomic_float testgen_atomic_int testgen_atomic_uint
 
@@ -40,17 +76,17 @@ suite! { wave64, 64, [f32, i32, u32]:
 }
 
 // Only these can tell one wave size from another.
-suite! { wave32, 32, [f32, i32, u32]:
+suite! { wave32, Hopper, [f32, i32, u32]:
     testgen_plane testgen_sync_plane testgen_topology testgen_properties testgen_branch
     testgen_atomic_float testgen_atomic_int testgen_atomic_uint
 }
 
 // Types that are not one register wide take other paths.
-suite! { narrow, 32, [half::f16, i8, u8]:
+suite! { narrow, Wave32, [half::f16, i8, u8]:
     testgen_binary testgen_saturating_int testgen_saturating_uint
 }
 
-suite! { wide, 64, [f64, i64, u64]:
+suite! { wide, Hopper, [f64, i64, u64]:
     testgen_atomic_float testgen_atomic_int testgen_saturating_int testgen_unary_int
 }
 
@@ -75,6 +111,24 @@ fn matrix_tests<R: Runtime>() {
 
 #[test]
 fn matrix_fragments_work_on_both_wave_sizes() {
-    matrix_tests::<EmulatorRuntime<32>>();
-    matrix_tests::<EmulatorRuntime<64>>();
+    matrix_tests::<Wave32>();
+    matrix_tests::<Wave64>();
+}
+
+/// CubeCL's own test of `MmaDefinition`, which uses the vector sizes and positions of each chip.
+#[test]
+fn an_mma_definition_works_on_each_chip_that_has_one() {
+    for (arch, n) in [(Arch::Gfx1100, 16), (Arch::Gfx1201, 16), (Arch::Sm90, 8)] {
+        let client = Emulator::new(arch).without_checker().client();
+        assert!(
+            client
+                .features()
+                .matmul
+                .mma
+                .iter()
+                .any(|it| it.n as usize == n)
+        );
+        let (size, shape) = (CubeDim::new_1d(32), (16, n, 16));
+        cmma::test_cmma_manual::<Wave32, half::f16, half::f16, f32>(client, size, shape);
+    }
 }

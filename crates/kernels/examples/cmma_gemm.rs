@@ -62,7 +62,8 @@ fn operand(values: &[f16], #[comptime] ident: MatrixIdent, layout: MatrixLayout)
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     for arch in [Arch::Gfx942, Arch::Gfx1201, Arch::Sm90] {
-        let client = Emulator::new(arch).client();
+        // CDNA has `cmma` only on CubeCL's C++ back end, through rocWMMA.
+        let client = Emulator::new(arch).with_rocwmma().client();
         let layer = Layer::new(&client);
         let (_, _, spec) = layer.views()?;
         // SAFETY: the layer made the buffers with these lengths.

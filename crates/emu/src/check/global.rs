@@ -1,100 +1,177 @@
-//! Which thread of a launch stored to each byte of an allocation.
+//! Which threads touched each byte of an allocation that a launch both reads and writes.
+//!
+//! The lanes of a wave run in step, and a barrier orders the waves of a workgroup. Two workgroups
+//! are ordered only by a handover: the first passes `sync_storage` and then makes an atomic access,
+//! and the second makes an atomic access and then passes `sync_storage`.
 
 use std::{
-    num::NonZeroU32,
     ops::Range,
-    sync::{Mutex, MutexGuard, PoisonError},
+    sync::atomic::{AtomicU32, Ordering::SeqCst},
 };
 
-use super::granules::{Granules, extend_first, join};
+use super::{
+    granules::{Granules, extend_first},
+    pages::{Cursor, PAGE, Pages, by_page},
+};
+use crate::AccessKind::{self, Atomic, Read, Write};
 
-/// Workgroups run in parallel, and lock this many bytes at a time.
-const PAGE: usize = 4096;
-
-/// A thread's index in the launch, plus one.
-type Owner = Option<NonZeroU32>;
-type Page = Option<Granules<Owner>>;
-
-pub(crate) struct Owners {
-    pages: Vec<Mutex<Page>>,
+/// An access. The default is none.
+#[derive(Clone, Copy, Default)]
+struct Stamp {
+    /// The thread's index in the launch.
+    thread: u32,
+    /// One more than the barriers that its workgroup had passed.
+    phase: u32,
 }
 
-/// The pages that `bytes` touches, each with its share counted from its own start.
-fn by_page(bytes: Range<usize>) -> impl Iterator<Item = (usize, Range<usize>)> {
-    (bytes.start / PAGE..bytes.end.div_ceil(PAGE)).map(move |page| {
-        let first = page * PAGE;
-        (
-            page,
-            bytes.start.saturating_sub(first)..(bytes.end - first).min(PAGE),
-        )
-    })
-}
+/// The latest access of one kind, and the earlier one that is most likely to race: one by another
+/// workgroup if there is any, or else one by another wave.
+type Touch = [Stamp; 2];
 
-impl Owners {
+/// A page's touches of each [`AccessKind`] that it has had.
+type Touches = [Option<Granules<Touch>>; 3];
+
+pub(crate) struct History(Pages<Touches>);
+
+impl History {
     pub fn new(bytes: usize) -> Self {
-        let pages = (0..bytes.div_ceil(PAGE))
-            .map(|_| Mutex::new(None))
-            .collect();
-        Owners { pages }
+        History(Pages::new(bytes))
+    }
+}
+
+/// The kinds of access that `kind` races with. Two stores are a fault whatever their order, which
+/// [`Owners`](super::Owners) finds.
+fn rivals(kind: AccessKind) -> [AccessKind; 2] {
+    match kind {
+        Read => [Write, Atomic],
+        Write => [Read, Atomic],
+        Atomic => [Write, Read],
+    }
+}
+
+/// How far a workgroup has come, and so which accesses lie before its own.
+#[derive(Clone, Copy)]
+pub(crate) struct Clock<'a> {
+    workgroup: u32,
+    threads: u32,
+    wave_size: u32,
+    phase: u32,
+    /// The phase that its latest `sync_storage` began, or 0.
+    fenced: u32,
+    made_atomic: bool,
+    has_acquired: bool,
+    /// For each workgroup, the phase before which it has handed over its accesses. It is empty if
+    /// the kernel has no `sync_storage`.
+    released: &'a [AtomicU32],
+}
+
+impl<'a> Clock<'a> {
+    pub fn new(threads: u32, wave_size: u32, released: &'a [AtomicU32]) -> Self {
+        Clock {
+            workgroup: 0,
+            threads,
+            wave_size,
+            phase: 1,
+            fenced: 0,
+            made_atomic: false,
+            has_acquired: false,
+            released,
+        }
     }
 
-    fn lock(&self, page: usize) -> MutexGuard<'_, Page> {
-        self.pages[page]
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
+    pub fn begin_workgroup(&mut self, workgroup: u32) {
+        let fresh = Clock::new(self.threads, self.wave_size, self.released);
+        *self = Clock { workgroup, ..fresh };
     }
 
-    /// The stretches of `bytes` that no thread stored to.
-    pub fn unclaimed(&self, bytes: Range<usize>) -> Vec<Range<usize>> {
-        let mut stretches = Vec::new();
-        for (page, share) in by_page(bytes) {
-            let gaps = match &*self.lock(page) {
-                Some(owners) => owners.stretches(share, Option::is_none),
-                None => vec![share],
-            };
-            for gap in gaps {
-                join(
-                    &mut stretches,
-                    page * PAGE + gap.start..page * PAGE + gap.end,
-                );
+    pub fn barrier(&mut self) {
+        self.phase = self.phase.checked_add(1).unwrap_or(1);
+    }
+
+    /// Notes that the latest barrier was a `sync_storage`.
+    pub fn device_fence(&mut self) {
+        self.fenced = self.phase;
+        self.has_acquired = self.made_atomic;
+    }
+
+    /// Call it before the atomic access, which another workgroup may see at once.
+    pub fn atomic(&mut self) {
+        self.made_atomic = true;
+        if let Some(released) = self.released.get(self.workgroup as usize) {
+            released.store(self.fenced, SeqCst);
+        }
+    }
+
+    /// The place of a stamp's thread in this workgroup, if it is one of this workgroup's.
+    #[inline(always)]
+    fn own(&self, stamp: Stamp) -> Option<u32> {
+        let thread = stamp.thread.wrapping_sub(self.workgroup * self.threads);
+        (thread < self.threads).then_some(thread)
+    }
+
+    /// Whether nothing puts `earlier` before what `thread` of this workgroup does now.
+    #[inline(always)]
+    fn races(&self, earlier: Stamp, thread: u32) -> bool {
+        match self.own(earlier) {
+            _ if earlier.phase == 0 => false,
+            Some(other) => earlier.phase == self.phase && other ^ thread >= self.wave_size,
+            None if !self.has_acquired => true,
+            None => {
+                let workgroup = (earlier.thread / self.threads) as usize;
+                earlier.phase >= self.released[workgroup].load(SeqCst)
             }
         }
-        stretches
+    }
+
+    /// `touch` after an access by `thread` of this workgroup.
+    #[inline(always)]
+    fn touched(&self, [latest, other]: Touch, thread: u32) -> Touch {
+        let is_foreign = |stamp: Stamp| stamp.phase != 0 && self.own(stamp).is_none();
+        let keeps_latest = is_foreign(latest) || !is_foreign(other) && self.races(latest, thread);
+        let now = Stamp {
+            thread: self.workgroup * self.threads + thread,
+            phase: self.phase,
+        };
+        [now, if keeps_latest { latest } else { other }]
     }
 }
 
-/// Keeps the last page locked, because neighbouring lanes mostly store to the same one.
-#[derive(Default)]
-pub(crate) struct Claimer<'a> {
-    held: Option<(&'a Mutex<Page>, MutexGuard<'a, Page>)>,
-}
+/// An earlier access: its thread's index in the launch, and its kind.
+type Rival = (u32, AccessKind);
 
-impl<'a> Claimer<'a> {
-    /// Gives `bytes` to `thread`. Returns the first of them that were another's, and whose.
-    #[inline]
-    pub fn claim(
+#[derive(Default)]
+pub(crate) struct Recorder<'a>(Cursor<'a, Touches>);
+
+impl<'a> Recorder<'a> {
+    /// Notes an access by `thread` of the clock's workgroup. Returns the first of its bytes that
+    /// race, and with what.
+    #[inline(always)]
+    pub fn access(
         &mut self,
-        owners: &'a Owners,
+        history: &'a History,
+        clock: &Clock<'_>,
         bytes: Range<usize>,
-        thread: u32,
-    ) -> Option<(Range<usize>, u32)> {
-        let (me, mut clash) = (NonZeroU32::MIN.saturating_add(thread), None);
+        (thread, kind): (u32, AccessKind),
+    ) -> Option<(Range<usize>, Rival)> {
+        let mut found = None;
         for (page, share) in by_page(bytes) {
-            let wanted = &owners.pages[page];
-            // Unlocking first means that no thread waits while it holds a page.
-            self.held.take_if(|(held, _)| !std::ptr::eq(*held, wanted));
-            let (_, guard) = self.held.get_or_insert_with(|| (wanted, owners.lock(page)));
-            let (cells, granule) = guard
-                .get_or_insert_with(|| Granules::new(PAGE))
-                .cover(&share);
-            for (index, cell) in cells.iter_mut().enumerate() {
-                let owner = *cell.get_or_insert(me);
-                if owner != me {
-                    let start = page * PAGE + share.start + index * granule;
-                    extend_first(&mut clash, start..start + granule, owner.get() - 1);
+            let touches = self.0.page(&history.0, page, Touches::default);
+            for rival in rivals(kind) {
+                let Some(granules) = &touches[rival as usize] else {
+                    continue;
+                };
+                for (bytes, touch) in granules.within(share.clone()) {
+                    if let Some(stamp) = touch.iter().find(|&&stamp| clock.races(stamp, thread)) {
+                        let bytes = page * PAGE + bytes.start..page * PAGE + bytes.end;
+                        extend_first(&mut found, bytes, (stamp.thread, rival));
+                    }
                 }
             }
+            let own = touches[kind as usize].get_or_insert_with(|| Granules::new(PAGE));
+            for touch in own.cover(&share).0 {
+                *touch = clock.touched(*touch, thread);
+            }
         }
-        clash
+        found
     }
 }

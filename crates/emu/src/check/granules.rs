@@ -52,14 +52,24 @@ impl<T: Copy + Default> Granules<T> {
         self.shift = shift;
     }
 
+    /// Each cell that has some of `bytes`, with those that it has.
+    #[inline(always)]
+    pub fn within(&self, bytes: Range<usize>) -> impl Iterator<Item = (Range<usize>, &T)> {
+        let past = (bytes.end + (1 << self.shift) - 1) >> self.shift;
+        (bytes.start >> self.shift..past).map(move |index| {
+            let (start, end) = (index << self.shift, (index + 1) << self.shift);
+            (
+                start.max(bytes.start)..end.min(bytes.end),
+                &self.cells[index],
+            )
+        })
+    }
+
     /// The stretches of `bytes` whose cells are `wanted`.
     pub fn stretches(&self, bytes: Range<usize>, wanted: impl Fn(&T) -> bool) -> Vec<Range<usize>> {
         let mut stretches = Vec::new();
-        for index in bytes.start >> self.shift..bytes.end.div_ceil(1 << self.shift) {
-            if wanted(&self.cells[index]) {
-                let (start, end) = (index << self.shift, (index + 1) << self.shift);
-                join(&mut stretches, start.max(bytes.start)..end.min(bytes.end));
-            }
+        for (bytes, _) in self.within(bytes).filter(|(_, cell)| wanted(cell)) {
+            join(&mut stretches, bytes);
         }
         stretches
     }

@@ -1,18 +1,19 @@
-//! Lowers CubeCL's own matrix operations: `cmma`, and the registers of an `MmaDefinition`.
+//! Lowers CubeCL's own `cmma` operations.
 //!
-//! Their layout is no chip's, since a kernel may not assume one: neighbouring pairs of elements
-//! are dealt out to the first 32 lanes.
+//! Their layout is no chip's, since a kernel cannot see it: the first 32 lanes take pairs of
+//! elements in turn.
 
 use cubecl::ir::{
     FloatKind,
-    dialect::matrix::{ColIndexOp, LoadOp, MmaManualOp, RowIndexOp, StoreOp},
-    prelude::{Context, OperationPtrExt, TypeHandle, Typed},
+    dialect::matrix::{LoadOp, StoreOp},
+    prelude::{Context, TypeHandle},
     types::{
         ArrayType, MatrixShape,
         matrix::{MatrixIdent, MatrixLayout, MatrixType},
     },
 };
 use half::{bf16, f16};
+use wavetile::{Arch, Format};
 
 use super::{
     Compiler, Lowered, Node,
@@ -21,7 +22,8 @@ use super::{
 };
 use crate::{
     Fault,
-    lanes::{Reg, binary, ternary, unary},
+    lanes::{Reg, ternary, unary},
+    matrix::Arithmetic,
     program::{Action, Preset, WaveAction},
 };
 
@@ -45,8 +47,25 @@ fn element_type(ctx: &Context, handle: TypeHandle) -> Result<Scalar, Fault> {
     Scalar::of(ctx, of_matrix.or(of_array).unwrap_or(handle))
 }
 
+/// The format of a matrix or an array of registers, if the emulator multiplies such operands.
+pub(super) fn operand_format(ctx: &Context, handle: TypeHandle) -> Result<Option<Format>, Fault> {
+    Ok(match element_type(ctx, handle)? {
+        Scalar::Float(FloatKind::F16) => Some(Format::F16),
+        Scalar::Float(FloatKind::BF16) => Some(Format::Bf16),
+        _ => None,
+    })
+}
+
 impl Compiler<'_> {
     pub(super) fn cmma(&mut self, node: &Node) -> Lowered {
+        if self.settings.arch == Arch::Gfx1250 {
+            return Err(Fault::NotOnChip {
+                arch: self.settings.arch,
+                reason: "CubeCL gives it the matrix instructions of RDNA 4, on which LLVM aborts; \
+                         use wavetile's `Product`"
+                    .into(),
+            });
+        }
         let ctx = self.ctx;
         let fragment = |this: &Self, operand| {
             let pointer = this.pointer(node, operand)?;
@@ -100,28 +119,8 @@ impl Compiler<'_> {
                 });
                 self.multiply_fragments(node, fragment(self, 0)?.1.shape, [a?, b?, c?])
             }
-            "matrix.mma_manual" => {
-                let operands = [0, 1, 2]
-                    .map(|i| (node.args[i].clone(), node.op.operand(ctx, i).get_type(ctx)));
-                self.multiply_fragments(node, node.typed::<MmaManualOp>()?.shape(ctx).0, operands)
-            }
-            "matrix.row_index" | "matrix.col_index" => {
-                let is_row = node.name == "matrix.row_index";
-                let matrix = match is_row {
-                    true => node.typed::<RowIndexOp>()?.matrix_ty(ctx).0,
-                    false => node.typed::<ColIndexOp>()?.matrix_ty(ctx).0,
-                };
-                let columns = columns(&matrix.deref(ctx));
-                let coordinate = binary(move |lane: u32, register: u32| {
-                    let index = element(lane as usize, register as usize);
-                    (if is_row {
-                        index / columns
-                    } else {
-                        index % columns
-                    }) as u32
-                });
-                Ok(self.code.compute(coordinate, &node.args.concat()))
-            }
+            "matrix.mma_manual" => self.mma(node),
+            "matrix.row_index" | "matrix.col_index" => self.mma_position(node),
             _ => Err(node.unsupported()),
         }
     }
@@ -172,6 +171,8 @@ impl Compiler<'_> {
         operands: [(Vec<Reg>, TypeHandle); 3],
     ) -> Lowered {
         let MatrixShape { m, n, k } = shape;
+        let format = operand_format(self.ctx, operands[0].1)?.ok_or_else(|| node.unsupported())?;
+        let arithmetic = Arithmetic::of(self.settings.arch, format);
         let mut ins = Vec::new();
         for ((regs, ty), (elements, is_sum)) in
             operands
@@ -198,13 +199,12 @@ impl Compiler<'_> {
             let at = |index: usize| {
                 f32::from_bits(operands[index / 2 / LANES * 2 + index % 2][index / 2 % LANES])
             };
+            let mut elements: Vec<f32> = (0..(m + n) * k + m * n).map(at).collect();
+            let (factors, sums) = elements.split_at_mut((m + n) * k);
+            arithmetic.multiply_add(sums, &factors[..m * k], &factors[m * k..], k);
             for (register, result) in results.iter_mut().enumerate() {
                 for (lane, word) in result.iter_mut().enumerate() {
-                    let index = element(lane, register);
-                    let term = |i| at(index / n * k + i) * at(m * k + i * n + index % n);
-                    *word = (0..k)
-                        .fold(at((m + n) * k + index), |sum, i| sum + term(i))
-                        .to_bits();
+                    *word = sums[element(lane, register)].to_bits();
                 }
             }
         };

@@ -4,9 +4,10 @@ use wavetile::{Format, isa::GroupInstruction};
 
 use super::{Compiler, Lowered, Node};
 use crate::{
-    hardware::{WaveFn, multiply_add, widen_f16},
+    hardware::{WaveFn, widen_f16},
     lanes::binary,
-    program::{Action, Preset, WaveAction},
+    matrix::Arithmetic,
+    program::{Action, Preset, ProductAction, WaveAction},
 };
 
 const LANES: usize = 32;
@@ -24,7 +25,8 @@ impl Compiler<'_> {
         });
         let mut ins = [vec![wave], node.args[2..].concat()].concat();
         for (operand, blocks) in [1, group.columns / SIDE].into_iter().enumerate() {
-            for first in (0..blocks * GroupInstruction::BLOCK).step_by(SWEEP) {
+            let bytes = blocks * GroupInstruction::BLOCK;
+            for first in (0..bytes).step_by(SWEEP) {
                 let swizzled = binary(move |start: u64, lane: u32| {
                     let address = start + first as u64 + 16 * u64::from(lane);
                     address ^ (address >> 3 & 0x70)
@@ -36,6 +38,8 @@ impl Compiler<'_> {
                 pointer.regs[1..].copy_from_slice(&offset);
                 ins.extend(self.load(&pointer)?);
             }
+            let start = Action::Product(ProductAction::Start { bytes });
+            self.tell_checker(start, node.args[operand].clone());
         }
         Ok(self.code.emit(
             Action::Wave(WaveAction::Hardware(multiply(group))),
@@ -92,7 +96,7 @@ fn multiply(group: GroupInstruction) -> WaveFn {
             }
         }
         let rows = &a[16 * SIDE * operands[0][0] as usize..][..16 * SIDE];
-        multiply_add(&mut sums, &gather(rows), &gather(&b), SIDE);
+        Arithmetic::Plain.multiply_add(&mut sums, &gather(rows), &gather(&b), SIDE);
         for (register, result) in results.iter_mut().enumerate() {
             for (lane, word) in result.iter_mut().enumerate() {
                 *word = sums[accumulator(register, lane)].to_bits();

@@ -4,9 +4,10 @@ use wavetile::isa::{HardwareOp, Operation};
 
 use super::{Compiler, Lowered, Node};
 use crate::{
-    hardware::{lane_functions, matrix_multiply, spread_matrices},
+    hardware::lane_functions,
     lanes::{binary, unary},
-    program::{Action, CopyAction, WaveAction},
+    matrix::{matrix_multiply, spread_matrices},
+    program::{Action, CopyAction, ProductAction, WaveAction},
 };
 
 impl Compiler<'_> {
@@ -16,7 +17,7 @@ impl Compiler<'_> {
         let wave = |function| Action::Wave(WaveAction::Hardware(function));
         Ok(match instruction.operation {
             Operation::Matrix(matrix) => {
-                let action = wave(matrix_multiply(matrix));
+                let action = wave(matrix_multiply(instruction.arch, matrix));
                 self.code.emit(action, ins, matrix.accumulators())
             }
             Operation::LoadMatrices { count, transposed } => {
@@ -25,7 +26,23 @@ impl Compiler<'_> {
                     .emit(wave(spread_matrices(transposed)), row, count)
             }
             Operation::StartGroupMatrix(group) => self.group_matrix(node, group)?,
-            Operation::FinishGroupMatrix(_) | Operation::FenceLds => ins,
+            Operation::FinishGroupMatrix(_) => {
+                self.tell_checker(Action::Product(ProductAction::Finish), vec![]);
+                ins
+            }
+            Operation::FenceLds => {
+                self.tell_checker(Action::Product(ProductAction::Fence), vec![]);
+                Vec::new()
+            }
+            Operation::Overfetch => {
+                self.overfetches = true;
+                Vec::new()
+            }
+            Operation::UseBytes => {
+                self.overfetches = false;
+                self.tell_checker(Action::UseBytes, ins);
+                Vec::new()
+            }
             Operation::StartCopy { .. } => self.start_copy(node)?,
             Operation::CommitCopies => self.code.emit(Action::Copy(CopyAction::Commit), ins, 0),
             Operation::AwaitCopies { pending } => {

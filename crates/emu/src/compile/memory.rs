@@ -265,6 +265,7 @@ impl Compiler<'_> {
         let action = MemoryAction {
             operation,
             is_lds: pointer.space == AddressSpace::Shared,
+            overfetches: self.overfetches,
             unit: layout.unit,
             bytes: layout.bytes(),
             alignment: 1 << (aligned.bytes() | WIDEST_ACCESS).trailing_zeros(),

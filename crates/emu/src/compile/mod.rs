@@ -10,6 +10,7 @@ mod group;
 mod hardware;
 mod maths;
 mod memory;
+mod mma;
 mod types;
 mod values;
 mod wave;
@@ -38,7 +39,7 @@ use crate::{
     Fault, Memory,
     emulator::Settings,
     lanes::Reg,
-    program::{Action, Program, Region},
+    program::{Action, ProductAction, Program, Region},
 };
 
 /// A kernel with this `comment!` may store to the same global bytes from several threads.
@@ -66,6 +67,7 @@ pub(crate) fn compile(definition: &KernelDefinition, settings: Settings) -> Resu
         locals: Vec::new(),
         lds_bytes: 0,
         allows_overlapping_stores: false,
+        overfetches: false,
     };
     let entry = definition.body.state().entry_func.get_entry_block(ctx);
     for (index, argument) in entry.arguments(ctx).into_iter().enumerate() {
@@ -103,6 +105,8 @@ struct Compiler<'a> {
     locals: Vec<Local>,
     lds_bytes: usize,
     allows_overlapping_stores: bool,
+    /// Whether the global loads at this point fetch more than the kernel uses.
+    overfetches: bool,
 }
 
 /// An operation, with the registers of its operands.
@@ -196,6 +200,13 @@ impl Compiler<'_> {
         }
     }
 
+    /// Adds an instruction that computes nothing, if the checker is there to read it.
+    fn tell_checker(&mut self, action: Action, ins: Vec<Reg>) {
+        if self.settings.checker {
+            self.code.push(action, ins, vec![]);
+        }
+    }
+
     fn statement(&mut self, node: &Node) -> Result<(), Fault> {
         let ctx = self.ctx;
         match node.name {
@@ -224,6 +235,12 @@ impl Compiler<'_> {
                 if matches!(scope, SyncScope::Cube | SyncScope::Device) {
                     self.code.push(Action::Barrier, vec![], vec![]);
                 }
+                if scope == SyncScope::Device {
+                    self.tell_checker(Action::DeviceFence, vec![]);
+                }
+            }
+            "sync.sync_async_proxy" => {
+                self.tell_checker(Action::Product(ProductAction::Fence), vec![])
             }
             "cube.comment" => {
                 let op = node.typed::<CommentOp>()?;

@@ -32,6 +32,9 @@ impl Workgroup<'_> {
                     if let Some(shadow) = &mut self.lds_shadow {
                         shadow.unwrite(place.offset..place.offset + 4 * WORDS);
                     }
+                    if let Some(shadow) = &mut self.async_shadow {
+                        shadow.set_copier(place.offset, Some(place.thread));
+                    }
                 }
             }
             CopyAction::Commit => {
@@ -47,6 +50,9 @@ impl Workgroup<'_> {
                 {
                     lds.store::<4, WORDS>(flight.place.offset, |i| flight.words[i]);
                     self.places.push(flight.place);
+                    if let Some(shadow) = &mut self.async_shadow {
+                        shadow.set_copier(flight.place.offset, None);
+                    }
                 }
                 self.check_lds(4 * WORDS, AccessKind::Write);
             }

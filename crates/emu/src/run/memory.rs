@@ -2,10 +2,9 @@
 
 use std::{array, mem::take};
 
-use super::{RawBytes, relative, workgroup::Workgroup};
+use super::{RawBytes, workgroup::Workgroup};
 use crate::{
     Access, AccessKind, Fault, LdsAccess,
-    check::{Claimer, LdsFault},
     lanes::{Reg, Row, get, set},
     program::{MemoryAction, MemoryOperation, POINTER_ROWS},
 };
@@ -14,7 +13,7 @@ use crate::{
 #[derive(Clone, Copy, Default)]
 pub(super) struct Place {
     pub thread: usize,
-    region: usize,
+    pub region: usize,
     /// Counted from the start of the buffer, or of all the LDS.
     pub offset: usize,
 }
@@ -63,8 +62,8 @@ impl Workgroup<'_> {
             if settings.lds_trace && self.index == 0 {
                 self.trace(instruction, action.bytes, kind);
             }
-        } else if settings.checker && kind == AccessKind::Write {
-            self.check_stores(action.bytes);
+        } else if settings.checker && !action.overfetches {
+            self.check_global(action.bytes, prefix, kind);
         }
         let places = take(&mut self.places);
         if is_one_region {
@@ -240,75 +239,6 @@ impl Workgroup<'_> {
                 part * together * action.unit,
                 is_load,
             );
-        }
-    }
-
-    #[inline(never)]
-    pub(super) fn check_lds(&mut self, bytes: usize, kind: AccessKind) {
-        // With the kind a constant, each loop tests only its rivals.
-        match kind {
-            AccessKind::Read => self.check_lds_as(bytes, AccessKind::Read),
-            AccessKind::Write => self.check_lds_as(bytes, AccessKind::Write),
-            AccessKind::Atomic => self.check_lds_as(bytes, AccessKind::Atomic),
-        }
-    }
-
-    #[inline(always)]
-    fn check_lds_as(&mut self, bytes: usize, kind: AccessKind) {
-        let Some(shadow) = &mut self.lds_shadow else {
-            return;
-        };
-        let who = |thread| self.grid.thread(self.index, thread);
-        for place in &self.places {
-            let touched = place.offset..place.offset + bytes;
-            let Some((bytes, fault)) = shadow.access(touched, place.thread, kind) else {
-                continue;
-            };
-            let region = &self.grid.program.regions[place.region];
-            let (memory, bytes) = (region.memory.clone(), relative(bytes, region.lds.start));
-            let thread = who(place.thread);
-            self.outcome.findings.push(match fault {
-                LdsFault::Unwritten => Fault::UnwrittenLds {
-                    memory,
-                    bytes,
-                    thread,
-                },
-                LdsFault::Race {
-                    thread: rival,
-                    kind: rival_kind,
-                } => Fault::LdsRace {
-                    memory,
-                    bytes,
-                    first: Access {
-                        thread: who(rival),
-                        kind: rival_kind,
-                    },
-                    second: Access { thread, kind },
-                },
-            });
-        }
-    }
-
-    #[inline(never)]
-    fn check_stores(&mut self, bytes: usize) {
-        let (grid, threads) = (self.grid, self.grid.program.threads() as u32);
-        let who = |id: u32| grid.thread((id / threads).into(), (id % threads) as usize);
-        let mut claimer = Claimer::default();
-        for place in &self.places {
-            let buffer = &grid.buffers[place.region];
-            let me = self.index as u32 * threads + place.thread as u32;
-            let start = buffer.origin + place.offset;
-            let clash = claimer.claim(&self.owners[buffer.first_alias], start..start + bytes, me);
-            if let Some((bytes, owner)) = clash
-                && !grid.program.allows_overlapping_stores
-            {
-                self.outcome.findings.push(Fault::OverlappingStores {
-                    memory: grid.program.regions[place.region].memory.clone(),
-                    bytes: relative(bytes, buffer.origin),
-                    first: who(owner.min(me)),
-                    second: who(owner.max(me)),
-                });
-            }
         }
     }
 

@@ -1,21 +1,26 @@
 //! Runs a program over a grid, with workgroups in parallel.
 
+mod checks;
 mod copies;
 mod local;
 mod masks;
 mod memory;
+mod probe;
 mod raw;
 mod wave;
 mod workgroup;
 
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed};
 
 use rayon::prelude::*;
 
 pub(crate) use self::raw::RawBytes;
 use self::workgroup::Workgroup;
 use crate::{
-    AccessKind, Fault, LdsAccess, Thread, check::Owners, emulator::Settings, program::Program,
+    AccessKind, Fault, LdsAccess, Thread,
+    check::{History, Owners},
+    emulator::Settings,
+    program::{Action, Program},
     report::Findings,
 };
 
@@ -32,6 +37,7 @@ pub(crate) struct Buffer<'a> {
 }
 
 /// One launch.
+#[derive(Clone, Copy)]
 pub(crate) struct Grid<'a> {
     pub program: &'a Program,
     pub settings: Settings,
@@ -39,6 +45,18 @@ pub(crate) struct Grid<'a> {
     pub buffers: &'a [Buffer<'a>],
     /// The scalars and the metadata.
     pub arguments: &'a [u8],
+    /// The instruction number of a barrier or wait to leave out.
+    pub skipped: Option<usize>,
+}
+
+/// What the checker knows of a launch's buffers. Those that share an allocation use the entries of
+/// the first one.
+struct GlobalShadow {
+    owners: Vec<Owners>,
+    /// Only an allocation with more than one kind of access has one.
+    histories: Vec<Option<History>>,
+    /// What each workgroup has handed over to the others.
+    released: Vec<AtomicU32>,
 }
 
 #[derive(Default)]
@@ -61,13 +79,13 @@ impl Grid<'_> {
                 lds_trace: Vec::new(),
             };
         }
-        let owners = self.shadow_buffers();
+        let shadow = self.shadow_buffers(workgroups);
         let workers = workgroups.min(rayon::current_num_threads() as u64);
         // Taking neighbours together keeps workers off each other's cache lines.
         let batch = (workgroups / (8 * workers.max(1))).clamp(1, 64);
         let (next, stopped) = (AtomicU64::new(0), AtomicBool::new(false));
         let work = |_| {
-            let mut workgroup = Workgroup::new(self, &owners);
+            let mut workgroup = Workgroup::new(self, &shadow);
             let mut first_faulty = u64::MAX;
             while !stopped.load(Relaxed)
                 && let first = next.fetch_add(batch, Relaxed)
@@ -95,18 +113,33 @@ impl Grid<'_> {
             outcome.lds_trace.extend(share.lds_trace);
         }
         if self.settings.checker && self.settings.unwritten_outputs && !stopped.into_inner() {
-            self.report_unwritten(&owners, &mut outcome.findings);
+            self.report_unwritten(&shadow.owners, &mut outcome.findings);
         }
         outcome
     }
 
-    /// An entry for each buffer. Those that share an allocation use the first one's.
-    fn shadow_buffers(&self) -> Vec<Owners> {
+    fn shadow_buffers(&self, workgroups: u64) -> GlobalShadow {
         let shadow = |(index, buffer): (usize, &Buffer)| {
             let is_used = self.settings.checker && buffer.first_alias == index;
-            Owners::new(if is_used { buffer.allocation_size } else { 0 })
+            let has = |kind: &&AccessKind| {
+                let mut arguments = self.buffers.iter().zip(&self.program.regions);
+                arguments.any(|(alias, region)| alias.first_alias == index && region.has(**kind))
+            };
+            let kinds = [AccessKind::Read, AccessKind::Write, AccessKind::Atomic];
+            let can_race = is_used && kinds.iter().filter(has).count() > 1;
+            (
+                Owners::new(if is_used { buffer.allocation_size } else { 0 }),
+                can_race.then(|| History::new(buffer.allocation_size)),
+            )
         };
-        self.buffers.iter().enumerate().map(shadow).collect()
+        let (owners, histories) = self.buffers.iter().enumerate().map(shadow).unzip();
+        let hands_over = self.program.has(|it| matches!(it, Action::DeviceFence));
+        let released = 0..if hands_over { workgroups } else { 0 };
+        GlobalShadow {
+            owners,
+            histories,
+            released: released.map(|_| AtomicU32::new(0)).collect(),
+        }
     }
 
     fn report_unwritten(&self, owners: &[Owners], findings: &mut Findings) {
@@ -136,6 +169,12 @@ impl Grid<'_> {
             wave: (thread / self.settings.wave_size) as u32,
             lane: (thread % self.settings.wave_size) as u32,
         }
+    }
+
+    /// The thread with this index in the whole launch.
+    fn launch_thread(&self, index: u32) -> Thread {
+        let threads = self.program.threads() as u32;
+        self.thread((index / threads).into(), (index % threads) as usize)
     }
 }
 

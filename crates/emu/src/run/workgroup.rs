@@ -5,23 +5,26 @@ use std::{
     sync::atomic::{AtomicU64, Ordering, fence},
 };
 
-use super::{Grid, Outcome, copies::Copies, masks::Masks, memory::Place, relative};
+use super::{GlobalShadow, Grid, Outcome, copies::Copies, masks::Masks, memory::Place, relative};
 use crate::{
     Fault, Thread,
-    check::{LdsShadow, Owners},
+    check::{AsyncShadow, Clock, LdsShadow},
     lanes::{JUNK, Row, vectorised},
     program::{Action, Instruction, Preset},
 };
 
 pub(super) struct Workgroup<'a> {
     pub grid: &'a Grid<'a>,
-    pub owners: &'a [Owners],
+    pub global: &'a GlobalShadow,
+    pub clock: Clock<'a>,
     /// Its place in the grid, with x changing fastest.
     pub index: u64,
     pub rows: Vec<Row>,
     pub masks: Masks,
     pub lds: Vec<AtomicU64>,
     pub lds_shadow: Option<LdsShadow>,
+    /// Only for a kernel with asynchronous copies or products.
+    pub async_shadow: Option<AsyncShadow>,
     /// The targets of the present memory instruction.
     pub places: Vec<Place>,
     pub copies: Copies,
@@ -40,7 +43,7 @@ fn argument(arguments: &[u8], offset: usize, bytes: usize) -> u32 {
 }
 
 impl<'a> Workgroup<'a> {
-    pub fn new(grid: &'a Grid<'a>, owners: &'a [Owners]) -> Self {
+    pub fn new(grid: &'a Grid<'a>, global: &'a GlobalShadow) -> Self {
         let (program, settings) = (grid.program, grid.settings);
         let threads = program.threads();
         let mut rows = vec![Row::from(vec![JUNK; threads]); program.registers];
@@ -60,10 +63,12 @@ impl<'a> Workgroup<'a> {
                 Preset::Workgroup { .. } => {}
             }
         }
+        let is_asynchronous = |it: &Action| matches!(it, Action::Copy(_) | Action::Product(_));
         let shadow = || LdsShadow::new(program.lds_bytes, settings.wave_size);
         Workgroup {
             grid,
-            owners,
+            global,
+            clock: Clock::new(threads as u32, settings.wave_size as u32, &global.released),
             index: 0,
             rows,
             masks: Masks::new(threads),
@@ -71,6 +76,8 @@ impl<'a> Workgroup<'a> {
                 .map(|_| AtomicU64::new(0))
                 .collect(),
             lds_shadow: settings.checker.then(shadow),
+            async_shadow: (settings.checker && program.has(is_asynchronous))
+                .then(|| AsyncShadow::new(program.lds_bytes, threads)),
             places: Vec::with_capacity(threads),
             copies: Copies::default(),
             outcome: Outcome::default(),
@@ -97,6 +104,10 @@ impl<'a> Workgroup<'a> {
         self.lds_shadow
             .iter_mut()
             .for_each(LdsShadow::begin_workgroup);
+        if let Some(shadow) = &mut self.async_shadow {
+            *shadow = AsyncShadow::new(self.grid.program.lds_bytes, self.grid.program.threads());
+        }
+        self.clock.begin_workgroup(index as u32);
         if let Err(fault) = self.execute() {
             self.outcome.findings.push(fault);
             return false;
@@ -142,8 +153,13 @@ impl<'a> Workgroup<'a> {
                 Action::Memory(action) => self.access_memory(here, action, ins, outs)?,
                 Action::Shuffle(kind) => self.shuffle(kind, ins, outs),
                 Action::Wave(ref action) => self.across_lanes(action, ins, outs),
+                Action::Barrier | Action::Copy(_) | Action::Product(_)
+                    if self.grid.skipped == Some(here) => {}
                 Action::Copy(action) => self.copy(action, ins),
                 Action::Barrier => self.barrier(),
+                Action::DeviceFence => self.clock.device_fence(),
+                Action::Product(action) => self.check_product(action, ins),
+                Action::UseBytes => self.check_used_bytes(ins),
                 Action::Unreachable => {
                     let thread = self.thread(self.masks.active().next().unwrap_or(0));
                     return Err(Fault::Unreachable { thread });
@@ -182,6 +198,8 @@ impl<'a> Workgroup<'a> {
             return;
         };
         shadow.barrier();
+        self.clock.barrier();
+        self.async_shadow.iter_mut().for_each(AsyncShadow::barrier);
         if let Some(missing) = self.masks.words().iter().position(|&word| word == 0)
             && let Some(arrived) = self.masks.active().next()
         {

@@ -87,7 +87,7 @@ fn launch_error(report: &Report) -> LaunchError {
             }
             .into()
         }
-        Fault::Unsupported { .. } => {
+        Fault::Unsupported { .. } | Fault::NotOnChip { .. } => {
             CompilationError::UnsupportedInstruction { reason, backtrace }.into()
         }
         Fault::Invalid { .. } => CompilationError::Validation { reason, backtrace }.into(),
@@ -246,7 +246,7 @@ impl EmulatorServer {
         let bindings: Vec<&BufferBinding> = arguments.buffers().collect();
         let mut buffers = Vec::new();
         for (index, binding) in bindings.iter().enumerate() {
-            let (start, len) = self.resource(binding)?.get_write_ptr_and_length();
+            let (start, len) = self.resource(binding)?.raw_parts();
             let is_alias = |other: &&BufferBinding| other.memory.id() == binding.memory.id();
             buffers.push(Buffer {
                 // SAFETY: `arguments` keeps the zero-initialised allocation alive, and the server
@@ -267,8 +267,16 @@ impl EmulatorServer {
             size,
             buffers: &buffers,
             arguments: bytemuck::cast_slice(&arguments.info.data),
+            skipped: None,
         };
-        let findings = guarded(|| grid.run()).map_or_else(Findings::from, |outcome| {
+        let run = || {
+            if self.settings.sync_probe {
+                let points = grid.probe();
+                self.log.lock().sync_points.extend(points);
+            }
+            grid.run()
+        };
+        let findings = guarded(run).map_or_else(Findings::from, |outcome| {
             self.log.lock().lds_trace.extend(outcome.lds_trace);
             outcome.findings
         });

@@ -3,6 +3,7 @@
 mod launch;
 mod properties;
 mod server;
+mod storage;
 
 use std::sync::{
     Arc, Mutex, PoisonError, Weak,
@@ -24,6 +25,7 @@ use cubecl_server::{
 };
 use wavetile::Arch;
 
+pub(crate) use self::properties::matrix_features;
 pub use self::server::EmulatorServer;
 use crate::emulator::{Settings, SharedLog};
 
@@ -97,7 +99,7 @@ impl Device for EmulatorDevice {
 }
 
 /// The emulator for code that is generic over a CubeCL [`Runtime`]: gfx942 with `WAVE_SIZE`
-/// lanes, and the checker off. Each thread, and so each test, has a device of its own.
+/// lanes and [rocWMMA](crate::Emulator::with_rocwmma), and the checker off. Each thread, and so each test, has a device of its own.
 #[derive(Clone, Copy, Debug)]
 pub struct EmulatorRuntime<const WAVE_SIZE: usize>;
 
@@ -111,6 +113,7 @@ impl<const WAVE_SIZE: usize> Runtime for EmulatorRuntime<WAVE_SIZE> {
         let settings = Settings {
             wave_size: WAVE_SIZE,
             checker: false,
+            rocwmma: true,
             ..Settings::new(Arch::Gfx942)
         };
         let new = || start(settings, SharedLog::default());
@@ -122,7 +125,7 @@ impl<const WAVE_SIZE: usize> Runtime for EmulatorRuntime<WAVE_SIZE> {
     }
 
     fn target_properties() -> TargetProperties {
-        TargetProperties::default()
+        properties::target_properties(Arch::Gfx942)
     }
 
     fn enumerate_devices(_: u16) -> Vec<DeviceId> {

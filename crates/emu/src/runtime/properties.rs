@@ -1,24 +1,67 @@
-//! What an emulated device answers when asked.
+//! What an emulated device answers when asked: what CubeCL 0.11 answers on the real chip, with its
+//! default LLVM back end. That includes features which the emulator cannot run, so that a kernel
+//! chooses the same path on both.
 
 use cubecl::ir::{
-    AddressType, DeviceIdentity, DeviceProperties, ElemType, FloatKind, HardwareProperties,
-    IntKind, MemoryDeviceProperties, Type, UIntKind, VectorSize,
-    features::{AtomicUsage, Features, MmaConfig, Plane, TypeUsage},
+    ContiguousElements, DeviceIdentity, DeviceProperties, ElemType, FloatKind, HardwareProperties,
+    MemoryDeviceProperties, MmaProperties, TargetProperties, Type, VectorSize,
+    amd::{AmdWmma, GfxArch},
+    features::{AtomicUsage, Features, MatmulFeatures, MmaConfig, Plane, TypeUsage},
+    types::matrix::MatrixLayout,
 };
 use cubecl_common::profile::TimingMethod;
+use cubecl_cpp::{
+    cuda::{
+        self,
+        arch::CudaArchitecture,
+        mma::{CudaCmmaCompiler, manual::contiguous_elements_cuda},
+    },
+    hip::{
+        self,
+        mma::{
+            HipCmmaCompiler,
+            manual::{contiguous_elements_rdna3, contiguous_elements_rdna4},
+        },
+    },
+    register_supported_types,
+};
 use wavetile::{Arch, target::EMULATOR_FINGERPRINT};
 
 use crate::{emulator::Settings, program::MAX_THREADS};
 
-/// Allocations start at multiples of this, as on a GPU.
-pub(super) const ALIGNMENT: usize = 256;
+/// No buffer is larger, whatever the chip allows, since it has to fit the host.
+const MAX_BUFFER_BYTES: u64 = 16 << 30;
 
-/// The largest buffer. Each one is filled with junk, so it really takes the host's memory.
-pub(super) const MAX_BUFFER_BYTES: u64 = 16 << 30;
+const HALVES: [ElemType; 2] = [
+    ElemType::Float(FloatKind::F16),
+    ElemType::Float(FloatKind::BF16),
+];
+
+/// The multiprocessors and the GiB of memory of the card that stands for `arch`. On RDNA the driver
+/// counts WGPs, each of which is two CUs.
+fn card(arch: Arch) -> (u32, u64) {
+    match arch {
+        // One die of an MI250X.
+        Arch::Gfx90a => (110, 64),
+        // MI300X.
+        Arch::Gfx942 => (304, 192),
+        // MI355X.
+        Arch::Gfx950 => (256, 288),
+        // Radeon PRO W7900.
+        Arch::Gfx1100 => (48, 48),
+        // Radeon AI PRO R9700.
+        Arch::Gfx1201 => (32, 32),
+        // MI455X, as AMD's own emulator (rocjitsu) counts it.
+        Arch::Gfx1250 => (256, 432),
+        // H100 SXM.
+        Arch::Sm90 => (132, 80),
+    }
+}
 
 pub(super) fn properties(settings: Settings) -> DeviceProperties {
     let (info, is_amd) = (settings.arch.info(), settings.arch.is_amd());
     let wave_size = u32::try_from(settings.wave_size).unwrap_or(u32::MAX);
+    let ((multiprocessors, gibibytes), matmul) = (card(settings.arch), matrix_features(settings));
     let hardware = HardwareProperties {
         load_width: 128,
         vector_register_count: None,
@@ -29,19 +72,20 @@ pub(super) fn properties(settings: Settings) -> DeviceProperties {
         max_cube_count: (i32::MAX as u32, 65535, 65535),
         max_units_per_cube: MAX_THREADS as u32,
         max_cube_dim: (1024, 1024, if is_amd { 1024 } else { 64 }),
-        num_streaming_multiprocessors: None,
-        num_tensor_cores: None,
-        min_tensor_cores_dim: None,
+        num_streaming_multiprocessors: Some(multiprocessors),
+        num_tensor_cores: (!is_amd).then_some(4),
+        min_tensor_cores_dim: (!matmul.cmma.is_empty()).then_some(if is_amd { 16 } else { 8 }),
         num_cpu_cores: None,
         last_level_cache_size: None,
         max_vector_size: VectorSize::MAX,
         cube_mma_reserved_shared_memory: 0,
     };
     let features = Features {
-        plane: Plane::Ops | Plane::Sync | Plane::NonUniformControlFlow,
+        plane: Plane::Ops | Plane::NonUniformControlFlow,
         memory_reinterpret: true,
         alignment: true,
         device_memory_scope: true,
+        matmul,
         ..Features::default()
     };
     let identity = DeviceIdentity {
@@ -49,56 +93,81 @@ pub(super) fn properties(settings: Settings) -> DeviceProperties {
         fingerprint: format!("{EMULATOR_FINGERPRINT}{}", info.name),
         physical: None,
     };
-    let memory = MemoryDeviceProperties::new(MAX_BUFFER_BYTES, ALIGNMENT as u64);
+    let (bytes, alignment) = (gibibytes << 30, if is_amd { 256 } else { 512 });
+    let memory = MemoryDeviceProperties::new(MAX_BUFFER_BYTES.min(bytes / 4), alignment)
+        .with_max_memory(bytes);
     let mut properties =
         DeviceProperties::new(features, memory, hardware, TimingMethod::System, identity);
-    register_types(&mut properties);
-    register_matrices(&mut properties, settings);
+    register_supported_types(&mut properties);
+    if !is_amd {
+        register_hopper(&mut properties);
+    }
     properties
 }
 
-/// CubeCL has no matrices on gfx1250, and takes an emulator's `MmaDefinition` for a wave32 one.
-fn register_matrices(properties: &mut DeviceProperties, settings: Settings) {
-    if settings.arch == Arch::Gfx1250 {
-        return;
-    }
-    for a_type in [FloatKind::F16, FloatKind::BF16].map(ElemType::Float) {
-        let cd_type = ElemType::Float(FloatKind::F32);
-        let config = MmaConfig {
-            a_type,
-            b_type: a_type,
-            cd_type,
-            m: 16,
-            n: 16,
-            k: 16,
-        };
-        let matmul = &mut properties.features.matmul;
-        matmul
-            .cmma
-            .extend((settings.wave_size >= 32).then_some(config));
-        matmul
-            .mma
-            .extend((settings.wave_size == 32).then_some(config));
-    }
+fn register_hopper(properties: &mut DeviceProperties) {
+    let atomic = |kind| Type::atomic(ElemType::Float(kind));
+    let add_or_replace = AtomicUsage::Add | AtomicUsage::LoadStore | AtomicUsage::Exchange;
+    properties.register_atomic_type_usage(atomic(FloatKind::F64), add_or_replace);
+    properties.register_atomic_type_usage(atomic(FloatKind::F16), AtomicUsage::Add);
+    properties.register_type_usage(ElemType::Float(FloatKind::TF32), TypeUsage::Conversion);
+    properties.features.plane.insert(Plane::Sync);
 }
 
-fn register_types(properties: &mut DeviceProperties) {
-    use FloatKind::{BF16, E4M3, E5M2, F16, F32, F64, Flex32, UE8M0};
-    properties.register_address_type(AddressType::U32);
-    properties.register_address_type(AddressType::U64);
-    let unsigned = [UIntKind::U8, UIntKind::U16, UIntKind::U32, UIntKind::U64].map(ElemType::UInt);
-    let signed = [IntKind::I8, IntKind::I16, IntKind::I32, IntKind::I64].map(ElemType::Int);
-    let floats = [F16, BF16, F32, F64].map(ElemType::Float);
-    for ty in [unsigned, signed, floats].concat() {
-        properties.register_type_usage(ty, TypeUsage::all());
-        if ty.size() >= 4 {
-            properties.register_atomic_type_usage(Type::atomic(ty), AtomicUsage::all());
-        }
+/// The tables of CubeCL's C++ back end, less what its LLVM back end does not lower.
+pub(crate) fn matrix_features(settings: Settings) -> MatmulFeatures {
+    let mut features = MatmulFeatures::default();
+    if settings.arch.is_amd() {
+        let chip = GfxArch::parse(settings.arch.info().name);
+        let is_lowered = |it: &MmaConfig| {
+            chip.wmma().is_some()
+                && HALVES.contains(&it.a_type)
+                && it.b_type == it.a_type
+                && [it.a_type, ElemType::Float(FloatKind::F32)].contains(&it.cd_type)
+        };
+        let cmma = HipCmmaCompiler::RocWmma.supported_cmma_combinations(&chip.family());
+        features.cmma.extend(cmma);
+        features
+            .cmma
+            .retain(|it| settings.rocwmma || is_lowered(it));
+        features
+            .mma
+            .extend(hip::supported_mma_combinations(&chip.family()));
+    } else {
+        let chip = CudaArchitecture {
+            version: 90,
+            tensor_cores: true,
+        };
+        features
+            .cmma
+            .extend(CudaCmmaCompiler::Cpp.supported_cmma_combinations(&chip));
+        features.cmma.retain(|it| it.a_type.is_float());
+        features.mma.extend(cuda::supported_mma_combinations(&chip));
+        features
+            .mma
+            .retain(|it| !it.a_type.is_float() || it.a_type.size_bits() >= 16);
+        (features.ldmatrix, features.stmatrix) = (HALVES.into(), HALVES.into());
     }
-    for ty in [ElemType::Index, ElemType::Bool, ElemType::Float(Flex32)] {
-        properties.register_type_usage(ty, TypeUsage::all());
-    }
-    for ty in [E4M3, E5M2, UE8M0].map(ElemType::Float) {
-        properties.register_type_usage(ty, TypeUsage::Conversion | TypeUsage::Buffer);
+    // CubeCL counts the registers of an `MmaDefinition` for 32 lanes.
+    features.mma.retain(|_| settings.wave_size == 32);
+    features
+}
+
+/// How many registers an `MmaDefinition` has, and how they form vectors.
+pub(super) fn target_properties(arch: Arch) -> TargetProperties {
+    let is_rdna4 = GfxArch::parse(arch.info().name).wmma() == Some(AmdWmma::Rdna4);
+    let (copies, register_layout_acc, contiguous): (_, _, fn(&_, _, _) -> _) = match arch {
+        Arch::Sm90 => (1, MatrixLayout::RowMajor, contiguous_elements_cuda),
+        _ if is_rdna4 => (1, MatrixLayout::ColMajor, contiguous_elements_rdna4),
+        _ => (2, MatrixLayout::ColMajor, contiguous_elements_rdna3),
+    };
+    TargetProperties {
+        mma: MmaProperties {
+            register_layout_acc,
+            register_duplication_a: copies,
+            register_duplication_b: copies,
+            contiguous_elements: ContiguousElements::new(contiguous),
+            ..MmaProperties::default()
+        },
     }
 }

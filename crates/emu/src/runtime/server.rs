@@ -2,7 +2,6 @@
 
 use std::{collections::HashMap, fmt, future::ready, ops::Range, sync::Arc};
 
-use cubecl::ir::TargetProperties;
 use cubecl_common::{
     bytes::Bytes,
     device::{DeviceId, DeviceService, ServerUtilitiesHandle, ServiceId},
@@ -25,17 +24,23 @@ use cubecl_server::{
         ProfileError, ProfilingToken, Server, ServerCommunication, ServerError, ServerStorage,
         ServerUtilities,
     },
-    storage::{BytesResource, BytesStorage, ManagedResource},
+    storage::ManagedResource,
     timestamp_profiler::TimestampProfiler,
 };
 use wavetile::Arch;
 
-use super::properties::{ALIGNMENT, MAX_BUFFER_BYTES, properties};
+use super::{
+    properties::{properties, target_properties},
+    storage::{HostBytes, HostStorage},
+};
 use crate::{
     emulator::{Settings, SharedLog},
     lanes::JUNK,
     program::Program,
 };
+
+/// A larger buffer is not filled with junk, so that only the parts in use take the host's memory.
+const MOST_JUNK: u64 = 2 << 30;
 
 /// The CubeCL server behind an emulator's clients.
 pub struct EmulatorServer {
@@ -43,7 +48,7 @@ pub struct EmulatorServer {
     pub(super) log: SharedLog,
     pub(super) programs: HashMap<KernelId, Arc<Program>>,
     pub(super) utilities: Arc<ServerUtilities>,
-    memory: MemoryManagement<BytesStorage>,
+    memory: MemoryManagement<HostStorage>,
     failures: ErrorGraph,
     timestamps: TimestampProfiler,
 }
@@ -87,19 +92,20 @@ impl EmulatorServer {
         let (properties, logger) = (properties(settings), Arc::new(ServerLogger::default()));
         // With no pools, a dropped buffer goes back to the host at the next allocation.
         let memory = MemoryManagement::from_configuration(
-            BytesStorage::default(),
+            HostStorage::default(),
             &properties.memory,
             MemoryConfiguration::default(),
             logger.clone(),
             MemoryManagementOptions::new("emulator").mode(MemoryAllocationMode::Dedicated),
         );
+        let layouts = PitchedMemoryLayoutPolicy::new(properties.memory.alignment as usize);
         let (utilities, _) = ServerUtilities::init(
             ServiceId::of::<Self>(id),
             "wavetile-emu",
             properties,
-            TargetProperties::default(),
+            target_properties(settings.arch),
             logger,
-            PitchedMemoryLayoutPolicy::new(ALIGNMENT),
+            layouts,
         );
         EmulatorServer {
             settings,
@@ -112,7 +118,7 @@ impl EmulatorServer {
         }
     }
 
-    pub(super) fn resource(&mut self, buffer: &BufferBinding) -> Result<BytesResource, IoError> {
+    pub(super) fn resource(&mut self, buffer: &BufferBinding) -> Result<HostBytes, IoError> {
         self.memory.get_resource(
             buffer.memory.clone(),
             buffer.offset_start,
@@ -200,7 +206,7 @@ impl EmulatorServer {
     }
 
     fn allocate(&mut self, handle: ManagedMemoryHandle, size: u64) -> Result<(), IoError> {
-        if size > MAX_BUFFER_BYTES {
+        if size > self.utilities.properties.memory.max_page_size {
             let backtrace = BackTrace::capture();
             return Err(IoError::BufferTooBig { size, backtrace });
         }
@@ -210,12 +216,9 @@ impl EmulatorServer {
         self.memory
             .bind(reserved, handle.clone(), 0, &mut self.failures)?;
         // Nothing runs while recording, so huge buffers need never be touched.
-        if !self.settings.recording {
-            let bytes = self
-                .memory
-                .get_resource(handle.binding(), None, None)?
-                .write();
-            let (words, tail) = bytes.as_chunks_mut();
+        if !self.settings.recording && size <= MOST_JUNK {
+            let mut bytes = self.memory.get_resource(handle.binding(), None, None)?;
+            let (words, tail) = bytes.write().as_chunks_mut();
             words.fill(JUNK.to_le_bytes());
             tail.fill(JUNK as u8);
         }
@@ -223,7 +226,8 @@ impl EmulatorServer {
     }
 
     fn read_tensor(&mut self, tensor: &CopyDescriptor) -> Result<Bytes, ServerError> {
-        let stored = self.resource(&tensor.handle)?.read();
+        let resource = self.resource(&tensor.handle)?;
+        let stored = resource.read();
         let rows: Vec<_> = rows(tensor, stored.len())?
             .map(|row| &stored[row])
             .collect();
@@ -234,7 +238,8 @@ impl EmulatorServer {
     }
 
     fn write_tensor(&mut self, tensor: &CopyDescriptor, data: &[u8]) -> Result<(), ServerError> {
-        let stored = self.resource(&tensor.handle)?.write();
+        let mut resource = self.resource(&tensor.handle)?;
+        let stored = resource.write();
         let mut rest = data;
         for row in rows(tensor, stored.len())? {
             let (now, later) = rest.split_at(row.len().min(rest.len()));
@@ -363,13 +368,13 @@ impl Server for EmulatorServer {
 }
 
 impl ServerStorage for EmulatorServer {
-    type Storage = BytesStorage;
+    type Storage = HostStorage;
 
     fn get_resource(
         &mut self,
         buffer: BufferBinding,
         _: StreamId,
-    ) -> Result<ManagedResource<BytesResource>, ServerError> {
+    ) -> Result<ManagedResource<HostBytes>, ServerError> {
         self.ensure_written([&buffer])?;
         let resource = self.resource(&buffer)?;
         Ok(ManagedResource::new(buffer.memory, resource))
@@ -385,13 +390,6 @@ impl DeviceService for EmulatorServer {
 
     fn utilities(&self) -> ServerUtilitiesHandle {
         self.utilities.clone()
-    }
-}
-
-impl Drop for EmulatorServer {
-    fn drop(&mut self) {
-        // CubeCL's storage frees nothing by itself.
-        self.memory.cleanup(Cleanup::Explicit, &mut self.failures);
     }
 }
 

@@ -3,8 +3,11 @@
 mod atomics;
 mod bounds;
 mod checker;
+mod chips;
 mod device;
 mod execution;
+mod global_races;
+mod matrices;
 mod planted;
 mod races;
 mod support;

@@ -77,6 +77,11 @@ pub enum Operation {
     FinishGroupMatrix(GroupInstruction),
     /// Puts the lane's writes to LDS before any later [`Operation::StartGroupMatrix`].
     FenceLds,
+    /// A note for the emulator's checker, which is no instruction. The global loads from here to the
+    /// next [`Operation::UseBytes`] fetch more bytes than the kernel uses.
+    Overfetch,
+    /// `(global address, bytes)`: a note for the checker of which overfetched bytes are used.
+    UseBytes,
 }
 
 /// The type of a result.
@@ -100,7 +105,9 @@ impl Operation {
             | Self::UnpackF16
             | Self::Pack(Format::F16)
             | Self::Exp2
-            | Self::Reciprocal => true,
+            | Self::Reciprocal
+            | Self::Overfetch
+            | Self::UseBytes => true,
             Self::Matrix(instruction) => instruction.arch == Some(arch),
             Self::Median => arch.is_amd(),
             Self::Pack(format) => {
@@ -145,6 +152,8 @@ impl Operation {
             Self::StartCopy { .. }
             | Self::CommitCopies
             | Self::AwaitCopies { .. }
+            | Self::Overfetch
+            | Self::UseBytes
             | Self::FenceLds => (0, Register::Word),
         }
     }

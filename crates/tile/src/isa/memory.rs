@@ -3,8 +3,10 @@
 #![allow(missing_docs, reason = "`#[cube]` adds a module with no docs")]
 
 use cubecl::{ir::ExpandValue, prelude::*};
+use pliron::value::Value;
 
-use super::{Operation, has, op, permute_bytes};
+use super::{Operation, has, op, permute_bytes, target};
+use crate::target::RuntimeKind;
 
 /// Sixteen aligned bytes in memory.
 pub type Chunk = Vector<u32, Const<4>>;
@@ -139,4 +141,25 @@ fn emit_load(row: &Chunk, words: &mut Sequence<u32>, #[comptime] operation: Oper
             words.__expand_push_method(scope, word.into());
         }
     })
+}
+
+/// Emits global `loads` that fetch more bytes than the kernel uses. `used` gives a pointer and a
+/// count for each stretch that it does use, of which there is at least one.
+///
+/// Another thread may store to the surplus bytes, and the emulator's checker must not take that for
+/// a race. A GPU's kernel gets only the loads.
+pub(crate) fn overfetch<T>(
+    scope: &Scope,
+    loads: impl FnOnce() -> T,
+    used: impl FnOnce() -> Vec<[Value; 2]>,
+) -> T {
+    if target(scope).is_none_or(|target| target.runtime != RuntimeKind::Emulator) {
+        return loads();
+    }
+    op::emit(scope, Operation::Overfetch, []);
+    let loaded = loads();
+    for stretch in used() {
+        op::emit(scope, Operation::UseBytes, stretch.map(Into::into));
+    }
+    loaded
 }

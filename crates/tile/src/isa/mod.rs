@@ -21,8 +21,8 @@ use cubecl::prelude::*;
 pub use group::GroupInstruction;
 pub use instruction::{Instruction, Operation};
 pub use matrix::{MatrixInstruction, MatrixProperties, matrix_multiply};
-pub(crate) use memory::emit_copy;
 pub use memory::{Chunk, await_copies, commit_copies, load_matrices, start_copy};
+pub(crate) use memory::{emit_copy, overfetch};
 pub use op::{HardwareOp, InstructionAttr};
 pub(crate) use word::{Operand, Word, each_byte, each_half};
 

@@ -168,6 +168,7 @@ pub(super) fn expressions(operation: Operation) -> Vec<Expression> {
         | Operation::FinishGroupMatrix(_)
         | Operation::FenceLds
         | Operation::AwaitCopies { .. } => unreachable!("only NVIDIA has {operation:?}"),
+        Operation::Overfetch | Operation::UseBytes => return Vec::new(),
     }]
 }
 

@@ -91,6 +91,7 @@ pub(super) fn template(operation: Operation) -> String {
             format!("wgmma.wait_group.sync.aligned 0; {}", moves(sums, sums))
         }
         Operation::FenceLds => "fence.proxy.async.shared::cta;".into(),
+        Operation::Overfetch | Operation::UseBytes => String::new(),
         Operation::Median | Operation::DecodeFp8(_) => unreachable!("only AMD has {operation:?}"),
     }
 }

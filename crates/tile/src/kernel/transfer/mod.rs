@@ -89,9 +89,11 @@ impl Transfer {
     /// The tile's words. Elements outside the view are zero.
     pub fn load(&self, emitter: &Emitter<'_>) -> Vec<Value> {
         let loaded = match self.memory.space {
-            Space::Global { bytes } if self.gains_by_realigning() => {
-                self.load_realigned(emitter, bytes)
-            }
+            Space::Global { bytes } if self.gains_by_realigning() => crate::isa::overfetch(
+                emitter.scope,
+                || self.load_realigned(emitter, bytes),
+                || self.used_bytes(emitter),
+            ),
             _ => self.load_aligned(emitter),
         };
         let mut bytes: Vec<_> = self.tile_bytes().zip(loaded).collect();

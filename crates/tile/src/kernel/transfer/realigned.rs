@@ -87,6 +87,29 @@ impl Transfer {
         bytes
     }
 
+    /// For each run, a pointer to the bytes of it that are inside the view, and their number.
+    pub(super) fn used_bytes(&self, emitter: &Emitter<'_>) -> Vec<[Value; 2]> {
+        let (along, byte) = (self.axis.index(), u8::__expand_as_type(emitter.scope));
+        let used = |run: &Run| {
+            let position = self.placement.position(run.registers[0])[along];
+            let elements = Index::from(run.registers.len());
+            let within = |bound| emitter.min(emitter.saturating_sub(bound, position), elements);
+            let [first, end] = self.edges[along]
+                .map_or([0.into(), elements], |edge| {
+                    [edge.first, edge.end].map(within)
+                })
+                .map(|element| emitter.mul(element, self.size.into()));
+            let any = self.covers(emitter, Cover::Any, run, 0..self.run_bytes());
+            let count = emitter.select_index(any, emitter.saturating_sub(end, first), 0.into());
+            let start = emitter.add(run.offset, first);
+            [
+                self.memory.pointer(emitter, start, byte),
+                emitter.as_word(count),
+            ]
+        };
+        self.runs.iter().map(used).collect()
+    }
+
     /// The buffer may end within a chunk; this reads only what is there.
     fn load_last_chunk(&self, emitter: &Emitter<'_>, start: Index, end: Index) -> Vec<Value> {
         let unit = self.narrowest();

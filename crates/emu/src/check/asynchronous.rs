@@ -1,0 +1,121 @@
+//! What a workgroup's asynchronous copies and products are doing to its LDS.
+//!
+//! `wgmma` reads LDS from its start to its finish. It sees a write only if a fence follows that
+//! write, in the writing thread or after a barrier. A copy may arrive at any time until it is awaited.
+
+use std::ops::Range;
+
+use super::granules::{Granules, extend_first};
+
+/// The bytes in a copy.
+const CHUNK: usize = 16;
+
+/// An operand of a product that a wave has started and not finished.
+pub(crate) struct Reading {
+    /// The wave's first active thread.
+    pub thread: usize,
+    pub bytes: Range<usize>,
+}
+
+/// What a write collides with, and the thread that started it.
+pub(crate) enum Unfinished {
+    Product(usize),
+    Copy(usize),
+}
+
+/// A write. The default is none.
+#[derive(Clone, Copy, Default)]
+struct Written {
+    time: u32,
+    thread: u32,
+}
+
+pub(crate) struct AsyncShadow {
+    /// It advances at each barrier and each fence.
+    time: u32,
+    last_barrier: u32,
+    /// A fence has followed all of a thread's writes before this time.
+    fenced: Vec<u32>,
+    writes: Granules<Written>,
+    readings: Vec<Reading>,
+    /// For each chunk, the thread whose copy is on its way there.
+    copiers: Vec<Option<u16>>,
+}
+
+impl AsyncShadow {
+    pub fn new(bytes: usize, threads: usize) -> Self {
+        AsyncShadow {
+            time: 1,
+            last_barrier: 1,
+            fenced: vec![1; threads],
+            writes: Granules::new(bytes),
+            readings: Vec::new(),
+            copiers: vec![None; bytes.div_ceil(CHUNK)],
+        }
+    }
+
+    fn tick(&mut self) -> u32 {
+        self.time = self.time.saturating_add(1);
+        self.time
+    }
+
+    pub fn barrier(&mut self) {
+        self.last_barrier = self.tick();
+    }
+
+    pub fn fence(&mut self, threads: impl Iterator<Item = usize>) {
+        let (now, barrier) = (self.tick(), self.last_barrier);
+        self.fenced
+            .iter_mut()
+            .for_each(|time| *time = barrier.max(*time));
+        threads.for_each(|thread| self.fenced[thread] = now);
+    }
+
+    /// Notes a write, and returns the first of its bytes that something unfinished is using.
+    #[inline]
+    pub fn write(
+        &mut self,
+        bytes: Range<usize>,
+        thread: usize,
+    ) -> Option<(Range<usize>, Unfinished)> {
+        let (time, thread) = (self.time, thread as u32);
+        self.writes.cover(&bytes).0.fill(Written { time, thread });
+        let shared = |other: &Range<usize>| bytes.start.max(other.start)..bytes.end.min(other.end);
+        let product = self.readings.iter().find_map(|reading| {
+            let bytes = shared(&reading.bytes);
+            (!bytes.is_empty()).then_some((bytes, Unfinished::Product(reading.thread)))
+        });
+        product.or_else(|| {
+            (bytes.start / CHUNK..bytes.end.div_ceil(CHUNK)).find_map(|chunk| {
+                let copy = Unfinished::Copy(self.copiers[chunk]?.into());
+                Some((shared(&(chunk * CHUNK..(chunk + 1) * CHUNK)), copy))
+            })
+        })
+    }
+
+    /// Notes which thread's copy is on its way to `offset`, or that it has arrived.
+    pub fn set_copier(&mut self, offset: usize, thread: Option<usize>) {
+        self.copiers[offset / CHUNK] = thread.map(|thread| thread as u16);
+    }
+
+    /// Returns the first of the operand's bytes whose write no fence has followed, and their writer.
+    pub fn start_product(&mut self, reading: Reading) -> Option<(Range<usize>, usize)> {
+        let mut found = None;
+        for (bytes, written) in self.writes.within(reading.bytes.clone()) {
+            if written.time >= self.fenced[written.thread as usize] {
+                extend_first(&mut found, bytes, written.thread as usize);
+            }
+        }
+        self.readings.push(reading);
+        found
+    }
+
+    /// Ends the readings of the threads for which `finishes` holds, and returns them.
+    pub fn finish_products(
+        &mut self,
+        finishes: impl Fn(usize) -> bool,
+    ) -> impl Iterator<Item = Reading> {
+        self.readings
+            .extract_if(.., move |reading| finishes(reading.thread))
+    }
+}

@@ -1,0 +1,59 @@
+//! Shadow memory that all workgroups share, made and locked a page at a time.
+
+use std::{
+    ops::Range,
+    sync::{Mutex, MutexGuard, PoisonError},
+};
+
+/// The bytes of an allocation that one page stands for.
+pub(super) const PAGE: usize = 4096;
+
+/// The pages that `bytes` touches, each with its share counted from its own start.
+pub(super) fn by_page(bytes: Range<usize>) -> impl Iterator<Item = (usize, Range<usize>)> {
+    (bytes.start / PAGE..bytes.end.div_ceil(PAGE)).map(move |page| {
+        let first = page * PAGE;
+        (
+            page,
+            bytes.start.saturating_sub(first)..(bytes.end - first).min(PAGE),
+        )
+    })
+}
+
+/// Empty until it is touched.
+type Page<T> = Option<Box<T>>;
+
+pub(super) struct Pages<T>(Vec<Mutex<Page<T>>>);
+
+impl<T> Pages<T> {
+    pub fn new(bytes: usize) -> Self {
+        Pages(
+            (0..bytes.div_ceil(PAGE))
+                .map(|_| Mutex::default())
+                .collect(),
+        )
+    }
+
+    pub fn lock(&self, page: usize) -> MutexGuard<'_, Page<T>> {
+        self.0[page].lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// Keeps the last page locked, because neighbouring lanes mostly touch the same one.
+pub(super) struct Cursor<'a, T>(Option<(&'a Mutex<Page<T>>, MutexGuard<'a, Page<T>>)>);
+
+impl<T> Default for Cursor<'_, T> {
+    fn default() -> Self {
+        Cursor(None)
+    }
+}
+
+impl<'a, T> Cursor<'a, T> {
+    #[inline(always)]
+    pub fn page(&mut self, pages: &'a Pages<T>, page: usize, new: impl FnOnce() -> T) -> &mut T {
+        let wanted = &pages.0[page];
+        // Unlocking first means that no thread waits while it holds a page.
+        self.0.take_if(|(held, _)| !std::ptr::eq(*held, wanted));
+        let (_, guard) = self.0.get_or_insert_with(|| (wanted, pages.lock(page)));
+        guard.get_or_insert_with(|| Box::new(new()))
+    }
+}

@@ -1,0 +1,206 @@
+//! Puts a workgroup's accesses to the shadow memories, and turns what they find into faults.
+
+use super::{memory::Place, relative, workgroup::Workgroup};
+use crate::{
+    Access, AccessKind, Fault,
+    check::{Claimer, LdsFault, Reading, Recorder, Unfinished},
+    lanes::{Reg, get},
+    program::{POINTER_ROWS, ProductAction},
+};
+
+impl Workgroup<'_> {
+    #[inline(never)]
+    pub(super) fn check_lds(&mut self, bytes: usize, kind: AccessKind) {
+        // With the kind a constant, each loop tests only its rivals.
+        match kind {
+            AccessKind::Read => self.check_lds_as(bytes, AccessKind::Read),
+            AccessKind::Write => self.check_lds_as(bytes, AccessKind::Write),
+            AccessKind::Atomic => self.check_lds_as(bytes, AccessKind::Atomic),
+        }
+        if kind != AccessKind::Read {
+            self.check_unfinished(bytes);
+        }
+    }
+
+    #[inline(always)]
+    fn check_lds_as(&mut self, bytes: usize, kind: AccessKind) {
+        let Some(shadow) = &mut self.lds_shadow else {
+            return;
+        };
+        let who = |thread| self.grid.thread(self.index, thread);
+        for place in &self.places {
+            let touched = place.offset..place.offset + bytes;
+            let Some((bytes, fault)) = shadow.access(touched, place.thread, kind) else {
+                continue;
+            };
+            let region = &self.grid.program.regions[place.region];
+            let (memory, bytes) = (region.memory.clone(), relative(bytes, region.lds.start));
+            let thread = who(place.thread);
+            self.outcome.findings.push(match fault {
+                LdsFault::Unwritten => Fault::UnwrittenLds {
+                    memory,
+                    bytes,
+                    thread,
+                },
+                LdsFault::Race {
+                    thread: rival,
+                    kind: rival_kind,
+                } => Fault::LdsRace {
+                    memory,
+                    bytes,
+                    first: Access {
+                        thread: who(rival),
+                        kind: rival_kind,
+                    },
+                    second: Access { thread, kind },
+                },
+            });
+        }
+    }
+
+    #[inline(never)]
+    fn check_stores(&mut self, bytes: usize) {
+        let (grid, threads) = (self.grid, self.grid.program.threads() as u32);
+        let mut claimer = Claimer::default();
+        for place in &self.places {
+            let buffer = &grid.buffers[place.region];
+            let me = self.index as u32 * threads + place.thread as u32;
+            let start = buffer.origin + place.offset;
+            let clash = claimer.claim(
+                &self.global.owners[buffer.first_alias],
+                start..start + bytes,
+                me,
+            );
+            if let Some((bytes, owner)) = clash
+                && !grid.program.allows_overlapping_stores
+            {
+                self.outcome.findings.push(Fault::OverlappingStores {
+                    memory: grid.program.regions[place.region].memory.clone(),
+                    bytes: relative(bytes, buffer.origin),
+                    first: grid.launch_thread(owner.min(me)),
+                    second: grid.launch_thread(owner.max(me)),
+                });
+            }
+        }
+    }
+
+    /// Checks writes to LDS against the copies and products that are under way.
+    fn check_unfinished(&mut self, bytes: usize) {
+        let Some(shadow) = &mut self.async_shadow else {
+            return;
+        };
+        let who = |thread| self.grid.thread(self.index, thread);
+        for place in &self.places {
+            let written = place.offset..place.offset + bytes;
+            let Some((bytes, unfinished)) = shadow.write(written, place.thread) else {
+                continue;
+            };
+            let region = &self.grid.program.regions[place.region];
+            let (memory, bytes) = (region.memory.clone(), relative(bytes, region.lds.start));
+            let writer = who(place.thread);
+            self.outcome.findings.push(match unfinished {
+                Unfinished::Product(reader) => Fault::WriteDuringProduct {
+                    memory,
+                    bytes,
+                    writer,
+                    reader: who(reader),
+                },
+                Unfinished::Copy(copier) => Fault::WriteDuringCopy {
+                    memory,
+                    bytes,
+                    writer,
+                    copier: who(copier),
+                },
+            });
+        }
+    }
+
+    pub(super) fn check_product(&mut self, action: ProductAction, pointer: &[Reg]) {
+        let (Some(shadow), Some(lds)) = (&mut self.async_shadow, &mut self.lds_shadow) else {
+            return;
+        };
+        let (mask, wave_size) = (self.masks.words(), self.grid.settings.wave_size);
+        match action {
+            ProductAction::Fence => shadow.fence(self.masks.active()),
+            ProductAction::Start { bytes } => {
+                let active = Vec::from_iter(self.masks.active());
+                for wave in active.chunk_by(|a, b| a / wave_size == b / wave_size) {
+                    // The product's own loads have shown that the operand is in bounds.
+                    let thread = wave[0];
+                    let region = &self.grid.program.regions[self.rows[pointer[0]][thread] as usize];
+                    let start = region.lds.start + self.rows[pointer[1]][thread] as usize;
+                    let bytes = start..start + bytes;
+                    if let Some((bytes, writer)) = shadow.start_product(Reading { thread, bytes }) {
+                        self.outcome.findings.push(Fault::UnfencedProduct {
+                            memory: region.memory.clone(),
+                            bytes: relative(bytes, region.lds.start),
+                            writer: self.grid.thread(self.index, writer),
+                            reader: self.grid.thread(self.index, thread),
+                        });
+                    }
+                }
+            }
+            ProductAction::Finish => {
+                // The reads lasted until now, so another wave's write still needs a barrier. Any
+                // write before now has been reported.
+                for reading in shadow.finish_products(|thread| mask[thread] != 0) {
+                    lds.access(reading.bytes, reading.thread, AccessKind::Read);
+                }
+            }
+        }
+    }
+
+    /// A `prefix` holds how many bytes of its access each thread touches.
+    pub(super) fn check_global(&mut self, bytes: usize, prefix: Option<Reg>, kind: AccessKind) {
+        match kind {
+            AccessKind::Write => self.check_stores(bytes),
+            AccessKind::Atomic => self.clock.atomic(),
+            AccessKind::Read => {}
+        }
+        let history = |place: &Place| {
+            let allocation = self.grid.buffers[place.region].first_alias;
+            self.global.histories[allocation].as_ref()
+        };
+        if self.global.histories.iter().all(Option::is_none) {
+            return;
+        }
+        let mut recorder = Recorder::default();
+        for place in &self.places {
+            let Some(history) = history(place) else {
+                continue;
+            };
+            let (thread, origin) = (place.thread, self.grid.buffers[place.region].origin);
+            let bytes = prefix.map_or(bytes, |reg| bytes.min(self.rows[reg][thread] as usize));
+            let touched = origin + place.offset..origin + place.offset + bytes;
+            let race = recorder.access(history, &self.clock, touched, (thread as u32, kind));
+            if let Some((bytes, (rival, rival_kind))) = race {
+                let second = self.access(thread, kind);
+                self.outcome.findings.push(Fault::GlobalRace {
+                    memory: self.grid.program.regions[place.region].memory.clone(),
+                    bytes: relative(bytes, origin),
+                    first: Access {
+                        thread: self.grid.launch_thread(rival),
+                        kind: rival_kind,
+                    },
+                    second,
+                });
+            }
+        }
+    }
+
+    /// Checks, as a load, the bytes that the kernel uses of some wider loads.
+    pub(super) fn check_used_bytes(&mut self, ins: &[Reg]) {
+        if self.global.histories.iter().all(Option::is_none) {
+            return;
+        }
+        let count = ins[POINTER_ROWS];
+        let users = self.masks.active().filter(|&it| self.rows[count][it] != 0);
+        self.places.clear();
+        self.places.extend(users.map(|thread| Place {
+            thread,
+            region: self.rows[ins[0]][thread] as usize,
+            offset: get(&self.rows, &ins[1..POINTER_ROWS], thread) as usize,
+        }));
+        self.check_global(usize::MAX, Some(count), AccessKind::Read);
+    }
+}
