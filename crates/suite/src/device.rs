@@ -107,6 +107,18 @@ impl Device {
     }
 }
 
+/// How far a sum of small integers may be from exact after the device's matrix instructions.
+///
+/// RDNA 3's WMMA is off by a few units in the last place at each step of K. An operand in the wrong
+/// place changes such a sum by 1 or more, which is far beyond this.
+pub(crate) fn integer_tolerance(client: &Client) -> f64 {
+    // CubeCL's `cmma` also runs on the chips of that family which have no `Arch`.
+    match client.properties().identity.fingerprint.contains("_gfx11") {
+        true => 1.0 / 64.0,
+        false => 0.0,
+    }
+}
+
 impl fmt::Display for Device {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(&match self {

@@ -1,5 +1,6 @@
 //! The wavetile device suite: cases that run unchanged on every device.
 
+mod barriers;
 mod case;
 mod conversion;
 mod device;
@@ -20,7 +21,8 @@ pub fn cases() -> Vec<Case> {
     cases.extend(conversion::portable_cases());
     cases.extend(windows::cases());
     cases.extend(random::cases());
-    cases.extend(gemm::other_cases());
+    cases.extend(barriers::cases());
+    cases.extend(gemm_cases());
     cases.extend(shuffle::cases());
     cases.extend(quantization::cases());
     cases
@@ -33,6 +35,12 @@ pub fn instruction_cases() -> Vec<Case> {
         conversion::cases(),
         instructions::cases(),
         gemm::instruction_cases(),
+        windows::instruction_cases(),
     ]
     .concat()
+}
+
+/// The cases of the GEMM and the epilogue that [`instruction_cases`] leaves out.
+pub fn gemm_cases() -> Vec<Case> {
+    gemm::other_cases()
 }

@@ -12,9 +12,9 @@ use wavetile_kernels::Gemm;
 
 use super::{
     epilogues::quantized,
-    tensor::{DENSE, Tensor, integer, product},
+    tensor::{DENSE, Tensor, expect_quantized, integer, product},
 };
-use crate::{Case, Outcome, case::case};
+use crate::{Case, Outcome, case::case, device::integer_tolerance};
 
 pub(super) fn instruction_cases() -> Vec<Case> {
     vec![case!(gemm_chooses_a_tiling_that_holds_wide_blocks)]
@@ -72,8 +72,12 @@ fn gemm_chooses_a_tiling_that_holds_wide_blocks(client: &Client) -> Result<Outco
         let d = Scaled::new(client, [16, n], block)?;
         Gemm::new(&a.view, &b.view).launch(client, &d.spec(Output::quantized))?;
         let sums = product(&a.values, &b.values, 1, [16, n, 16]);
-        let sums: Vec<_> = sums.iter().map(|sum| sum.value).collect();
-        d.expect(client, &sums, n).context(block)?;
+        if integer_tolerance(client) == 0.0 {
+            let sums: Vec<_> = sums.iter().map(|sum| sum.value).collect();
+            d.expect(client, &sums, n).context(block)?;
+        } else {
+            expect_quantized(client, &d.elements, &d.scales, n, &sums).context(block)?;
+        }
     }
     // Two stages of this tile would fill 64 KiB, and leave nothing for its amax.
     if client.properties().hardware.max_shared_memory_size <= 65536 {

@@ -3,20 +3,28 @@
 use anyhow::Result;
 use cubecl::{
     cmma::{self, Matrix, MatrixIdent, MatrixLayout, MmaDefinition},
+    future::block_on,
     ir::features::MmaConfig,
     prelude::*,
 };
 use half::f16;
 use wavetile::{
-    Axis, Distribution, Epilogue, EpilogueSpec, Format, Fragments, Lds, Origin, Output, Plan,
+    Arch, Axis, Distribution, Epilogue, EpilogueSpec, Format, Fragments, Lds, Origin, Output, Plan,
+    Target,
 };
 
-use super::tensor::{DENSE, Order, Tensor, integer, product};
+use super::{
+    lent_lds::{Copies, OwnUse, use_lds},
+    tensor::{DENSE, Order, Tensor, integer, product},
+};
 use crate::{Case, Outcome, case::case};
 
 /// The result is this square, with a wave for each 16 rows, and K is 16.
 const SIDE: usize = 32;
 const STEP: usize = 16;
+
+/// What hipRTC says without rocWMMA. CubeCL advertises its shapes whether it is installed or not.
+const NO_ROCWMMA: &str = "'rocwmma/rocwmma.hpp' file not found";
 
 pub(super) fn cases() -> Vec<Case> {
     vec![
@@ -114,14 +122,17 @@ fn by_mma(
 fn multiply(
     a: &[f16],
     b: &[f16],
+    own: &mut OwnUse,
     lds: &Lds,
     epilogue: &mut Epilogue,
     #[comptime] held: Distribution,
     #[comptime] width: usize,
     #[comptime] manual: bool,
 ) {
+    use_lds(own, lds, 0usize);
     let mut fragments = Fragments::new(lds, held);
-    let row = (UNIT_POS / PLANE_DIM) as usize * STEP;
+    // From the bottom up, so that one wave's sums go to another.
+    let row = SIDE - STEP - (UNIT_POS / PLANE_DIM) as usize * STEP;
     for step in 0..SIDE / width {
         if manual {
             by_mma(a, b, &mut fragments, row, step * width, width);
@@ -130,6 +141,7 @@ fn multiply(
         }
     }
     epilogue.store(&fragments.tile(), &Origin::at(0, 0), lds);
+    use_lds(own, lds, 1usize);
 }
 
 fn epilogue_takes_cmma_matrices(client: &Client) -> Result<Outcome> {
@@ -145,6 +157,10 @@ fn epilogue_takes_the_registers_of_an_mma_definition(client: &Client) -> Result<
     check(client, client.properties().features.matmul.mma.iter(), true)
 }
 
+fn skipped(reason: &str) -> Result<Outcome> {
+    Ok(Outcome::Skipped(reason.into()))
+}
+
 fn check<'a>(
     client: &Client,
     mut configs: impl Iterator<Item = &'a MmaConfig>,
@@ -154,10 +170,11 @@ fn check<'a>(
     let Some(config) = configs.find(|it| {
         [it.a_type, it.b_type, it.cd_type].map(Some) == wanted && [it.m, it.k] == [STEP as u32; 2]
     }) else {
-        return Ok(Outcome::Skipped(
-            "CubeCL has no such f16 instruction on this device".into(),
-        ));
+        return skipped("CubeCL has no such f16 instruction on this device");
     };
+    if Target::of(client)?.arch == Some(Arch::Gfx1250) {
+        return skipped("CubeCL gives gfx1250 the instructions of RDNA 4, on which LLVM aborts");
+    }
     let a = Tensor::drawn(client, Format::F16, &[SIDE, STEP], DENSE, integer)?.values;
     let b = Tensor::drawn(client, Format::F16, &[STEP, SIDE], DENSE, integer)?.values;
     let [left, right] = [&a, &b].map(|values| {
@@ -178,6 +195,8 @@ fn check<'a>(
         plan.lds_block(Fragments::bytes(plan.tile()))?,
         plan.raked(8)?,
     );
+    let copies = Copies::new(client)?;
+    let own = copies.argument(&mut plan)?;
     let epilogue = plan.epilogue(
         client,
         &EpilogueSpec::new(Output::new(&d.view)).bias(Axis::Columns, &bias.view),
@@ -188,6 +207,7 @@ fn check<'a>(
         plan.cube_dim(),
         left,
         right,
+        own,
         lds,
         epilogue,
         held,
@@ -197,9 +217,13 @@ fn check<'a>(
     let sums = product(&a, &b, 1, [SIDE, SIDE, STEP])
         .into_iter()
         .zip(bias.values.iter().cycle());
-    d.expect(
-        client,
-        &sums.map(|(sum, bias)| sum.value + bias).collect::<Vec<_>>(),
-    )?;
-    Ok(Outcome::Passed)
+    let expected = Vec::from_iter(sums.map(|(sum, bias)| sum.value + bias));
+    match d.expect_integers(client, &expected) {
+        Err(error) if format!("{error:#}").contains(NO_ROCWMMA) => {
+            // The device may report the failed launch once more.
+            let _ = block_on(client.sync());
+            skipped("CubeCL's C++ back end needs rocWMMA's headers, which are not installed")
+        }
+        result => result.and(copies.check(client)).map(|()| Outcome::Passed),
+    }
 }

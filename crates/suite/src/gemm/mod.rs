@@ -3,9 +3,12 @@
 mod blocks;
 mod epilogues;
 mod fragments;
+mod lent_lds;
+mod pipelines;
 mod products;
 mod signed_zero;
-mod tensor;
+mod subnormals;
+pub(crate) mod tensor;
 
 use crate::Case;
 
@@ -14,6 +17,7 @@ pub(crate) fn instruction_cases() -> Vec<Case> {
     [
         products::instruction_cases(),
         fragments::cases(),
+        subnormals::cases(),
         blocks::instruction_cases(),
     ]
     .concat()
@@ -23,7 +27,9 @@ pub(crate) fn instruction_cases() -> Vec<Case> {
 pub(crate) fn other_cases() -> Vec<Case> {
     [
         products::other_cases(),
+        pipelines::cases(),
         epilogues::cases(),
+        lent_lds::cases(),
         blocks::other_cases(),
         signed_zero::cases(),
     ]

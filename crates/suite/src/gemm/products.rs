@@ -2,6 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 use cubecl::client::Client;
+use fastrand::Rng;
 use wavetile::{
     Activation, Axis, EpilogueSpec, Format,
     Format::{Bf16, E4m3, E4m3Fnuz, E5m2, E5m2Fnuz, F16, F32},
@@ -37,6 +38,7 @@ pub(super) fn other_cases() -> Vec<Case> {
         case!(gemm_without_a_matrix_instruction_takes_batches_that_share_b),
         case!(gemm_writes_every_tile_of_whole_and_partial_bands),
         case!(gemm_is_exact_under_random_shapes_layouts_and_tilings),
+        case!(gemm_is_exact_under_random_tilings_whose_waves_have_whole_rows),
         case!(gemm_names_the_operand_whose_lengths_do_not_fit),
         case!(gemm_computes_the_first_gate_of_smollm2),
     ]
@@ -50,7 +52,7 @@ const SMALL: GemmTiling = GemmTiling {
 };
 
 /// Multiplies small integers, whose sums f32 holds exactly.
-fn exact(
+pub(super) fn exact(
     client: &Client,
     batch: &[usize],
     [m, n, k]: [usize; 3],
@@ -72,7 +74,7 @@ fn exact(
         .fold(Gemm::new(&a.view, &b.view), Gemm::tiled);
     gemm.launch(client, &EpilogueSpec::new(Output::new(&d.view)))?;
     let sums = product(&a.values, &b.values, batch.iter().product(), [m, n, k]);
-    d.expect(
+    d.expect_integers(
         client,
         &sums.iter().map(|sum| sum.value).collect::<Vec<_>>(),
     )
@@ -136,7 +138,7 @@ fn gemm_reads_nothing_past_buffers_of_exact_size(client: &Client) -> Result<Outc
         let d = Tensor::output(client, F32, &[m, n], DENSE)?;
         Gemm::new(&a.0, &b.0).launch(client, &EpilogueSpec::new(Output::new(&d.view)))?;
         let sums = product(&a.1, &b.1, 1, [m, n, k]);
-        d.expect(
+        d.expect_integers(
             client,
             &sums.iter().map(|sum| sum.value).collect::<Vec<_>>(),
         )?;
@@ -144,38 +146,47 @@ fn gemm_reads_nothing_past_buffers_of_exact_size(client: &Client) -> Result<Outc
     Ok(Outcome::Passed)
 }
 
-fn gemm_is_exact_under_random_shapes_layouts_and_tilings(client: &Client) -> Result<Outcome> {
-    let mut rng = fastrand::Rng::with_seed(7);
-    for _ in 0..8 {
-        let shape = [(); 3].map(|()| rng.usize(1..100));
-        let format = rng
-            .choice([F16, Bf16, E4m3, E5m2Fnuz])
-            .context("there are formats")?;
-        let operands = [(); 2].map(|()| {
-            (
-                format,
-                if rng.bool() {
-                    Rows(rng.usize(0..4))
-                } else {
-                    Columns(rng.usize(0..4))
-                },
-            )
-        });
-        let waves = [rng.usize(1..=2), rng.usize(1..=2)];
-        let (tile, stages) = (
-            waves.map(|waves| 16 * waves * rng.usize(1..=4 - waves)),
-            rng.usize(2..=3),
-        );
-        let tiling = GemmTiling {
-            tile,
-            waves,
-            stages,
-            ..SMALL
-        };
+/// Draws `count` shapes and layouts, each with a tiling from `tiling`.
+fn exact_at_random(
+    client: &Client,
+    count: u64,
+    tiling: fn(&mut Rng) -> GemmTiling,
+) -> Result<Outcome> {
+    let mut rng = Rng::with_seed(count);
+    for _ in 0..count {
+        let shape = [100, 100, 300].map(|end| rng.usize(1..end));
+        let format = [F16, Bf16, E4m3, E5m2Fnuz][rng.usize(..4)];
+        let order = |rng: &mut Rng| [Rows as fn(_) -> _, Columns][rng.usize(..2)](rng.usize(0..4));
+        let operands = [(); 2].map(|()| (format, order(&mut rng)));
+        let tiling = tiling(&mut rng);
         exact(client, &[rng.usize(1..=2)], shape, operands, Some(tiling))
             .with_context(|| format!("{tiling:?}"))?;
     }
     Ok(Outcome::Passed)
+}
+
+fn gemm_is_exact_under_random_shapes_layouts_and_tilings(client: &Client) -> Result<Outcome> {
+    exact_at_random(client, 8, |rng| {
+        let waves = [rng.usize(1..=2), rng.usize(1..=2)];
+        GemmTiling {
+            tile: waves.map(|waves| 16 * waves * rng.usize(1..=4 - waves)),
+            waves,
+            stages: rng.usize(2..=3),
+            ..SMALL
+        }
+    })
+}
+
+/// On Hopper those of 16-bit or widened operands take `wgmma`.
+fn gemm_is_exact_under_random_tilings_whose_waves_have_whole_rows(
+    client: &Client,
+) -> Result<Outcome> {
+    exact_at_random(client, 3, |rng| GemmTiling {
+        tile: [64, 64],
+        waves: [4, 1],
+        depth: 64,
+        stages: rng.usize(2..=3),
+    })
 }
 
 fn gemm_with_bias_and_gelu_writes_fp8_in_1x128_blocks(client: &Client) -> Result<Outcome> {
@@ -202,7 +213,7 @@ fn gemm_with_bias_and_gelu_writes_fp8_in_1x128_blocks(client: &Client) -> Result
     let expected: Vec<_> = sums
         .map(|(sum, &bias)| sum.plus(bias).activated(Activation::GeluTanh, true))
         .collect();
-    expect_quantized(client, &d, &scales, &expected)?;
+    expect_quantized(client, &d, &scales, 128, &expected)?;
     Ok(Outcome::Passed)
 }
 
@@ -236,7 +247,7 @@ fn gemm_finishes_a_wide_tile_strip_by_strip(client: &Client) -> Result<Outcome> 
         .enumerate();
     let expected = sums
         .map(|(i, sum)| sum.value * rows.values[i / n] + 2.0 * c.values[i] + columns.values[i % n]);
-    c.expect(client, &expected.collect::<Vec<_>>())?;
+    c.expect_integers(client, &expected.collect::<Vec<_>>())?;
     Ok(Outcome::Passed)
 }
 

@@ -5,18 +5,18 @@ use cubecl::{client::Client, server::Handle};
 use fastrand::Rng;
 use wavetile::{Activation, Format, Overflow, TensorView};
 
-use crate::{reference, windows::strided::Strided};
+use crate::{device::integer_tolerance, reference, windows::strided::Strided};
 
 /// How the last two axes lie in memory, with the elements of padding after each run.
 #[derive(Clone, Copy, Debug)]
-pub(super) enum Order {
+pub(crate) enum Order {
     Rows(usize),
     Columns(usize),
 }
 
-pub(super) const DENSE: Order = Order::Rows(0);
+pub(crate) const DENSE: Order = Order::Rows(0);
 
-pub(super) struct Tensor {
+pub(crate) struct Tensor {
     pub view: TensorView,
     /// As uploaded, in row-major order of the indices.
     pub values: Vec<f64>,
@@ -89,11 +89,18 @@ impl Tensor {
 
     /// Checks that it holds `expected`, exactly.
     pub fn expect(&self, client: &Client, expected: &[f64]) -> Result<()> {
-        let exact: Vec<_> = expected
-            .iter()
-            .map(|&value| Bounded { value, error: 0.0 })
-            .collect();
-        ensure_within(&self.read(client)?, &exact, |_| 0.0)
+        self.expect_within(client, expected, 0.0)
+    }
+
+    /// Checks that it holds these results of matrix instructions on small integers, which are exact
+    /// on most devices.
+    pub fn expect_integers(&self, client: &Client, expected: &[f64]) -> Result<()> {
+        self.expect_within(client, expected, integer_tolerance(client))
+    }
+
+    fn expect_within(&self, client: &Client, expected: &[f64], error: f64) -> Result<()> {
+        let expected = Vec::from_iter(expected.iter().map(|&value| Bounded { value, error }));
+        ensure_within(&self.read(client)?, &expected, |_| 0.0)
     }
 
     /// Checks that it holds `expected`, within their errors and one rounding to its format.
@@ -118,21 +125,21 @@ fn decode(elements: &[u8], format: Format) -> Vec<f64> {
 }
 
 /// From -4 to 4, which all seven formats hold.
-pub(super) fn integer(rng: &mut Rng) -> f32 {
+pub(crate) fn integer(rng: &mut Rng) -> f32 {
     rng.i8(-4..=4).into()
 }
 
-pub(super) fn signed(rng: &mut Rng) -> f32 {
+pub(crate) fn signed(rng: &mut Rng) -> f32 {
     rng.f32() * 2.0 - 1.0
 }
 
-pub(super) fn positive(rng: &mut Rng) -> f32 {
+pub(crate) fn positive(rng: &mut Rng) -> f32 {
     rng.f32() + 0.5
 }
 
 /// An f64 result, and how far the device's f32 may be from it.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Bounded {
+pub(crate) struct Bounded {
     pub value: f64,
     pub error: f64,
 }
@@ -192,12 +199,12 @@ impl Bounded {
 }
 
 /// The most that rounding a value of `magnitude` to `format` moves it.
-pub(super) fn half_step(format: Format, magnitude: f64) -> f64 {
+pub(crate) fn half_step(format: Format, magnitude: f64) -> f64 {
     let least_normal = 2_f64.powi(1 - format.bias() as i32);
     magnitude.max(least_normal) / f64::from(2 << format.mantissa_bits())
 }
 
-pub(super) fn ensure_within(
+pub(crate) fn ensure_within(
     found: &[f64],
     expected: &[Bounded],
     more: impl Fn(usize) -> f64,
@@ -219,7 +226,7 @@ pub(super) fn ensure_within(
 }
 
 /// The product of row-major batches of M x K and K x N matrices. The shorter batch repeats.
-pub(super) fn product(a: &[f64], b: &[f64], batch: usize, [m, n, k]: [usize; 3]) -> Vec<Bounded> {
+pub(crate) fn product(a: &[f64], b: &[f64], batch: usize, [m, n, k]: [usize; 3]) -> Vec<Bounded> {
     let element = |index: usize| {
         let (matrix, row, column) = (index / (m * n), index / n % m, index % n);
         Bounded::sum((0..k).map(|i| {
@@ -229,11 +236,13 @@ pub(super) fn product(a: &[f64], b: &[f64], batch: usize, [m, n, k]: [usize; 3])
     (0..batch * m * n).map(element).collect()
 }
 
-/// Checks fp8 `elements` and the default recipe's `scales` of their 1x128 blocks.
-pub(super) fn expect_quantized(
+/// Checks fp8 `elements` and the default recipe's `scales` of their blocks, each of which is `length`
+/// of a row.
+pub(crate) fn expect_quantized(
     client: &Client,
     elements: &Tensor,
     scales: &Tensor,
+    length: usize,
     expected: &[Bounded],
 ) -> Result<()> {
     let (format, columns) = (elements.layout.format, elements.layout.lengths[1]);
@@ -248,13 +257,14 @@ pub(super) fn expect_quantized(
     };
     let blocks: Vec<_> = expected
         .chunks(columns)
-        .flat_map(|row| row.chunks(128))
+        .flat_map(|row| row.chunks(length))
         .map(scale)
         .collect();
     scales.expect_near(client, &blocks)?;
     let scales = scales.read(client)?;
-    let scale =
-        |index: usize| scales[index / columns * columns.div_ceil(128) + index % columns / 128];
+    let scale = |index: usize| {
+        scales[index / columns * columns.div_ceil(length) + index % columns / length]
+    };
     let found: Vec<_> = elements
         .read(client)?
         .iter()

@@ -1,6 +1,6 @@
 //! Matrix instructions, fed through their tabled layouts. On a GPU this proves the table.
 
-use anyhow::ensure;
+use anyhow::{Context, ensure};
 use cubecl::prelude::*;
 use wavetile::{
     Distribution, Format, Overflow, Target,
@@ -8,17 +8,19 @@ use wavetile::{
 };
 
 use super::harness::{results, single, upload};
-use crate::{Case, Outcome, case::case, reference};
+use crate::{Case, Outcome, case::case, device::integer_tolerance, reference};
 
 pub(super) fn cases() -> Vec<Case> {
     vec![
         case!(quick every_matrix_instruction_multiplies_small_integers_exactly),
+        case!(a_wrong_layout_gives_sums_beyond_the_tolerance),
         case!(the_portable_matrix_multiply_takes_any_formats),
     ]
 }
 
-fn every_matrix_instruction_multiplies_small_integers_exactly(
+fn for_each_instruction(
     client: &Client,
+    test: impl Fn(MatrixInstruction) -> anyhow::Result<()>,
 ) -> anyhow::Result<Outcome> {
     let target = Target::of(client)?;
     let all = target.arch.into_iter().flat_map(MatrixInstruction::all);
@@ -30,10 +32,29 @@ fn every_matrix_instruction_multiplies_small_integers_exactly(
             "wavetile knows no matrix instruction of this device".into(),
         ));
     }
-    usable
-        .into_iter()
-        .try_for_each(|instruction| check(client, instruction))?;
+    usable.into_iter().try_for_each(test)?;
     Ok(Outcome::Passed)
+}
+
+fn every_matrix_instruction_multiplies_small_integers_exactly(
+    client: &Client,
+) -> anyhow::Result<Outcome> {
+    for_each_instruction(client, |instruction| check(client, instruction, None))
+}
+
+/// The smallest mistake that a layout can have: two elements of one matrix change places.
+fn a_wrong_layout_gives_sums_beyond_the_tolerance(client: &Client) -> anyhow::Result<Outcome> {
+    for_each_instruction(client, |instruction| {
+        for matrix in [Matrix::A, Matrix::B, Matrix::Sums] {
+            let error = check(client, instruction, Some(matrix))
+                .err()
+                .with_context(|| {
+                    format!("{instruction} passed with a wrong layout of {matrix:?}")
+                })?;
+            ensure!(error.to_string().contains("in register"), error);
+        }
+        Ok(())
+    })
 }
 
 fn the_portable_matrix_multiply_takes_any_formats(client: &Client) -> anyhow::Result<Outcome> {
@@ -43,7 +64,7 @@ fn the_portable_matrix_multiply_takes_any_formats(client: &Client) -> anyhow::Re
         [Format::F32, Format::E4m3Fnuz],
         [Format::E5m2, Format::F16],
     ] {
-        check(client, MatrixInstruction::portable(&target, formats))?;
+        check(client, MatrixInstruction::portable(&target, formats), None)?;
     }
     Ok(Outcome::Passed)
 }
@@ -76,15 +97,34 @@ fn multiply(
     }
 }
 
-/// The elements of `matrix`, lane by lane.
-fn distribute(layout: Distribution, matrix: impl Fn(usize, usize) -> f32) -> Vec<f32> {
-    let registers = layout.registers();
-    let positions = (0..layout.workgroup().wave_size * registers)
-        .map(|i| layout.position(0, i / registers, i % registers));
-    positions.map(|[row, column]| matrix(row, column)).collect()
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Matrix {
+    A,
+    B,
+    Sums,
 }
 
-fn check(client: &Client, instruction: MatrixInstruction) -> anyhow::Result<()> {
+/// The elements of a row-major `matrix`, lane by lane. If `is_wrong`, its first element changes
+/// places with the first that differs from it.
+fn distribute(layout: Distribution, matrix: &[f32], is_wrong: bool) -> Vec<f32> {
+    let mut matrix = matrix.to_vec();
+    if is_wrong && let Some(other) = matrix.iter().position(|&value| value != matrix[0]) {
+        matrix.swap(0, other);
+    }
+    let (registers, columns) = (layout.registers(), layout.shape()[1]);
+    let positions = (0..layout.workgroup().wave_size * registers)
+        .map(|i| layout.position(0, i / registers, i % registers));
+    positions
+        .map(|[row, column]| matrix[row * columns + column])
+        .collect()
+}
+
+/// With a `wrong` matrix, that one's layout has a planted mistake.
+fn check(
+    client: &Client,
+    instruction: MatrixInstruction,
+    wrong: Option<Matrix>,
+) -> anyhow::Result<()> {
     let [m, n, k] = instruction.shape;
     let mut random = fastrand::Rng::with_seed(3);
     // Integers up to 8 are exact in all seven formats.
@@ -94,8 +134,8 @@ fn check(client: &Client, instruction: MatrixInstruction) -> anyhow::Result<()> 
             .collect::<Vec<_>>()
     };
     let (a, b, c) = (matrix(m * k), matrix(k * n), matrix(m * n));
-    let operand = |layout, matrix: &[f32], columns: usize, format| {
-        let values = distribute(layout, |row, column| matrix[row * columns + column]);
+    let operand = |which, layout, matrix: &[f32], format| {
+        let values = distribute(layout, matrix, wrong == Some(which));
         upload(
             client,
             &reference::encode(&values, format, Overflow::Saturate),
@@ -106,26 +146,44 @@ fn check(client: &Client, instruction: MatrixInstruction) -> anyhow::Result<()> 
             client,
             single(),
             CubeDim::new_1d(instruction.wave_size as u32),
-            operand(instruction.a_layout(), &a, k, instruction.formats[0]),
-            operand(instruction.b_layout(), &b, n, instruction.formats[1]),
-            operand(instruction.accumulator_layout(), &c, n, Format::F32),
+            operand(
+                Matrix::A,
+                instruction.a_layout(),
+                &a,
+                instruction.formats[0],
+            ),
+            operand(
+                Matrix::B,
+                instruction.b_layout(),
+                &b,
+                instruction.formats[1],
+            ),
+            operand(
+                Matrix::Sums,
+                instruction.accumulator_layout(),
+                &c,
+                Format::F32,
+            ),
             output,
             instruction,
         );
     })?;
-    let expected = distribute(instruction.accumulator_layout(), |row, column| {
-        c[row * n + column]
+    let sum = |at: usize| {
+        c[at]
             + (0..k)
-                .map(|i| a[row * k + i] * b[i * n + column])
+                .map(|i| a[at / n * k + i] * b[i * n + at % n])
                 .sum::<f32>()
-    });
+    };
+    let sums = Vec::from_iter((0..m * n).map(sum));
+    let expected = distribute(instruction.accumulator_layout(), &sums, false);
+    let tolerance = instruction.arch.map_or(0.0, |_| integer_tolerance(client));
     for (i, (found, expected)) in found.into_iter().zip(expected).enumerate() {
         let (lane, register) = (
             i / instruction.accumulators(),
             i % instruction.accumulators(),
         );
         ensure!(
-            found == expected,
+            f64::from(found - expected).abs() <= tolerance,
             "{instruction}: lane {lane} has {found} in register {register}, not {expected}"
         );
     }

@@ -8,6 +8,7 @@ mod oracle;
 mod pitfalls;
 mod reference;
 mod tensors;
+mod transposed;
 
 use anyhow::Result;
 use cubecl::client::Client;
@@ -31,6 +32,7 @@ pub(crate) fn cases() -> Vec<Case> {
         layouts::cases(),
         embedded::cases(),
         mistakes::cases(),
+        transposed::cases(),
     ]
     .concat()
 }

@@ -6,7 +6,7 @@ mod kernel;
 use anyhow::{Result, bail};
 use cubecl::prelude::*;
 use fastrand::Rng;
-use wavetile::{Arch, Format, Target};
+use wavetile::{Arch, Format, Target, target::RuntimeKind};
 use wavetile_emu::Emulator;
 
 use crate::{
@@ -84,9 +84,13 @@ fn taming(format: Format) -> [u32; 2] {
 }
 
 /// Every lane and wave operation once, and some conversions, in a random order.
-fn random_steps(random: &mut Rng) -> Vec<Step> {
+fn random_steps(random: &mut Rng, target: &Target) -> Vec<Step> {
     let mut operations: Vec<_> = Lane::ALL.iter().copied().map(Operation::Lane).collect();
     operations.extend(Wave::ALL.iter().copied().map(Operation::Wave));
+    // CubeCL's C++ for `plane_elect` calls `__activemask`, which hipRTC 6.3 does not declare.
+    if target.runtime == RuntimeKind::Hip || target.arch.is_some_and(Arch::is_amd) {
+        operations.retain(|&operation| operation != Operation::Wave(Wave::Elect));
+    }
     let mut format = || Format::ALL[random.usize(..Format::ALL.len())];
     operations.extend((0..CONVERSIONS_IN_A_KERNEL).map(|_| Operation::Convert(format(), format())));
     random.shuffle(&mut operations);
@@ -133,11 +137,12 @@ fn on_device(client: &Client, inputs: &[u32], steps: &[Step]) -> Result<Vec<u32>
 
 /// The emulator takes the device's wave size, so that the comparison holds on wave64 too.
 fn random_kernels_give_the_bits_of_emu_sm_90_and_of_the_host(client: &Client) -> Result<Outcome> {
-    let wave_size = Target::of(client)?.wave_size;
+    let target = Target::of(client)?;
+    let wave_size = target.wave_size;
     let emulator = Emulator::new(Arch::Sm90).with_wave_size(wave_size).client();
     for seed in 0..KERNELS {
         let mut random = Rng::with_seed(seed);
-        let steps = random_steps(&mut random);
+        let steps = random_steps(&mut random, &target);
         let inputs: Vec<u32> = (0..INPUTS * THREADS)
             .map(|_| random_word(&mut random))
             .collect();

@@ -16,11 +16,10 @@ pub(super) fn cases() -> Vec<Case> {
     ]
 }
 
-fn needs_a_gpu(client: &Client) -> Result<Option<Outcome>> {
-    let emulated = Target::of(client)?.runtime == RuntimeKind::Emulator;
-    // CubeCL gives one buffer a quarter of the memory, which on a 16 GiB card is too little.
-    let lacks_room = emulated || client.properties().memory.max_page_size < 4_300_800_000;
-    Ok(lacks_room.then(|| Outcome::Skipped("it needs a GPU with buffers of 4.3 GB".into())))
+/// CubeCL gives one buffer a quarter of the memory, which on a 16 GiB card is too little.
+pub(super) fn lacks_room(client: &Client) -> Option<Outcome> {
+    (client.properties().memory.max_page_size < 4_300_800_000)
+        .then(|| Outcome::Skipped("it needs a device with buffers of 4.3 GB".into()))
 }
 
 /// Bytes that tell their position, with a period that is prime.
@@ -28,7 +27,12 @@ fn pattern(bytes: usize) -> Vec<u8> {
     (0..bytes).map(|number| (number % 251) as u8).collect()
 }
 
-fn part(client: &Client, handle: &Handle, start: usize, bytes: usize) -> Result<Vec<u8>> {
+pub(super) fn part(
+    client: &Client,
+    handle: &Handle,
+    start: usize,
+    bytes: usize,
+) -> Result<Vec<u8>> {
     let after = handle.size_in_used() - (start + bytes) as u64;
     Ok(client
         .read_one(handle.clone().offset_start(start as u64).offset_end(after))?
@@ -36,7 +40,7 @@ fn part(client: &Client, handle: &Handle, start: usize, bytes: usize) -> Result<
 }
 
 fn rows_2_gib_apart_do_not_alias(client: &Client) -> Result<Outcome> {
-    if let Some(skipped) = needs_a_gpu(client)? {
+    if let Some(skipped) = lacks_room(client) {
         return Ok(skipped);
     }
     let (rows, spread) = (pattern(3 * 100), Descriptor::new(&[3, 100], &[1 << 31, 1])?);
@@ -64,8 +68,13 @@ fn rows_2_gib_apart_do_not_alias(client: &Client) -> Result<Outcome> {
 }
 
 fn a_span_of_4300800000_elements_reaches_its_last_row(client: &Client) -> Result<Outcome> {
-    if let Some(skipped) = needs_a_gpu(client)? {
+    if let Some(skipped) = lacks_room(client) {
         return Ok(skipped);
+    }
+    if Target::of(client)?.runtime == RuntimeKind::Emulator {
+        return Ok(Outcome::Skipped(
+            "it fills 8.6 GB, which is a job for a GPU".into(),
+        ));
     }
     let (rows, columns) = (8_400_000, 512);
     // Element (r, c) is byte r + c of the pattern.

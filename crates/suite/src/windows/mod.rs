@@ -1,6 +1,7 @@
 //! Cases for views, windows, tiles and the convert kernel.
 
 mod addressing;
+mod far_rows;
 pub(crate) mod harness;
 mod huge;
 mod load_and_convert;
@@ -14,9 +15,12 @@ mod values;
 
 use crate::Case;
 
+pub(crate) use far_rows::instruction_cases;
+
 pub(crate) fn cases() -> Vec<Case> {
     [
         addressing::cases(),
+        far_rows::cases(),
         huge::cases(),
         load_and_convert::cases(),
         mistakes::cases(),

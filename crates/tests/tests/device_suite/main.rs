@@ -1,25 +1,40 @@
 //! Runs the suite on both wave sizes, on every emulated architecture's own instructions, and on
-//! each GPU that the build can drive. A test is named `DEVICE::CASE`.
+//! each GPU that the build can drive. A test is named `DEVICE::CASE`. It also has the tests that
+//! need both an emulator's settings and the library's kernels.
+
+mod barriers;
+mod chips;
+mod races;
 
 use cubecl::{client::Client, future::block_on};
 use libtest_mimic::{Arguments, Completion, Failed, Trial};
 use wavetile::Arch;
-use wavetile_suite::{Case, Device, Outcome, cases, instruction_cases};
+use wavetile_suite::{Case, Device, Outcome, cases, gemm_cases, instruction_cases};
+
+/// Trials that are named after their functions, each of which returns an `anyhow::Result<()>`.
+macro_rules! trials {
+    ($($test:ident),* $(,)?) => {
+        vec![$(libtest_mimic::Trial::test(concat!("emu::", stringify!($test)), || {
+            Ok($test().map_err(|error| format!("{error:#}"))?)
+        })),*]
+    };
+}
+use trials;
 
 fn main() -> std::process::ExitCode {
     let emulators = Arch::ALL.map(Device::Emulator);
     let mut trials = Vec::new();
     for device in emulators.into_iter().chain(Device::gpus()) {
-        let in_full = Device::BOTH_WAVE_SIZES.contains(&device) || !emulators.contains(&device);
-        for case in if in_full {
-            cases()
-        } else {
-            instruction_cases()
-        } {
+        for case in cases_for(device) {
             let name = format!("{device}::{}", case.name);
-            trials.push(Trial::ignorable_test(name, move || run(device, case)));
+            trials.push(Trial::ignorable_test(name, move || {
+                run(&device.open()?, case)
+            }));
         }
     }
+    trials.extend(barriers::trials());
+    trials.extend(chips::trials());
+    trials.extend(races::trials());
     let mut arguments = Arguments::from_args();
     if !Device::gpus().is_empty() {
         // Cases on one GPU would share its memory and each other's errors.
@@ -28,9 +43,20 @@ fn main() -> std::process::ExitCode {
     libtest_mimic::run(&arguments, trials).exit_code()
 }
 
-fn run(device: Device, case: Case) -> Result<Completion, Failed> {
-    let client: Client = device.open()?;
-    let outcome = (case.run)(&client).map_err(|error| format!("{error:#}"))?;
+fn cases_for(device: Device) -> Vec<Case> {
+    match device {
+        _ if Device::BOTH_WAVE_SIZES.contains(&device) => cases(),
+        // The GEMM takes other paths on these, or rounds in another way.
+        Device::Emulator(Arch::Sm90 | Arch::Gfx950 | Arch::Gfx1100) => {
+            [instruction_cases(), gemm_cases()].concat()
+        }
+        Device::Emulator(_) => instruction_cases(),
+        _ => cases(),
+    }
+}
+
+fn run(client: &Client, case: Case) -> Result<Completion, Failed> {
+    let outcome = (case.run)(client).map_err(|error| format!("{error:#}"))?;
     // A launch whose output the case never read may have failed too.
     block_on(client.sync())?;
     Ok(match outcome {

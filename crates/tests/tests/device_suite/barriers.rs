@@ -1,0 +1,77 @@
+//! Leaves out each of the library's barriers and waits in turn, and demands that a case notices.
+
+use std::collections::BTreeMap;
+
+use libtest_mimic::{Completion, Failed, Trial};
+use wavetile::Arch::{self, Gfx942, Gfx1201, Sm90};
+use wavetile_emu::{
+    Emulator,
+    SyncKind::{self, Barrier, CopyWait},
+};
+
+const BOTH: &[Arch] = &[Gfx1201, Gfx942];
+const ALL: &[Arch] = &[Gfx1201, Gfx942, Sm90];
+
+/// The devices, a case, the start of the names of the kernels under test, and those of their
+/// barriers and waits that the case cannot need.
+type Row = (
+    &'static [Arch],
+    &'static str,
+    &'static str,
+    &'static [SyncKind],
+);
+
+/// A GEMM ends with the epilogue's last barrier, which is there for a kernel that goes on. Its last
+/// wait is for copies past the end of K, which only the pipeline of two stages starts.
+#[rustfmt::skip]
+const ROWS: &[Row] = &[
+    (BOTH, "a_reduction_across_waves_repeats_in_a_loop", "sum_each_tile", &[]),
+    (ALL, "epilogue_borrows_lds_that_is_in_use_before_and_after", "between_uses", &[]),
+    (ALL, "epilogue_takes_cmma_matrices", "multiply", &[]),
+    (BOTH, "gemm_refills_two_stages", "gemm", &[Barrier]),
+    (BOTH, "gemm_holds_all_of_k_in_its_stages", "gemm", &[Barrier]),
+    (&[Sm90], "gemm_refills_two_stages", "gemm", &[Barrier]),
+    (&[Sm90], "gemm_refills_three_stages", "gemm", &[CopyWait, Barrier]),
+    (&[Sm90], "gemm_holds_all_of_k_in_its_stages", "gemm", &[CopyWait, Barrier]),
+    (BOTH, "a_ragged_matrix_converts_plain_and_transposed", "convert_transposing", &[]),
+    (BOTH, "large_tensors_with_short_rows_convert", "convert_packing", &[]),
+    (BOTH, "computed_scales_reach_a_column_major_output", "quantize_turning", &[]),
+    (BOTH, "a_supplied_scale_reaches_a_column_major_output", "rescale", &[]),
+];
+
+pub fn trials() -> Vec<Trial> {
+    let trials = ROWS.iter().flat_map(|row @ (archs, case, ..)| {
+        archs.iter().map(move |&arch| {
+            Trial::test(format!("emu:{arch}::barriers_of::{case}"), move || {
+                probe(arch, row)
+            })
+        })
+    });
+    trials.collect()
+}
+
+fn probe(arch: Arch, &(_, name, kernel, spare): &Row) -> Result<(), Failed> {
+    let mut cases = wavetile_suite::cases().into_iter();
+    let case = cases
+        .find(|case| case.name == name)
+        .ok_or("there is no such case")?;
+    let emulator = Emulator::new(arch).with_rocwmma().probing_barriers();
+    if !matches!(crate::run(&emulator.client(), case)?, Completion::Completed) {
+        return Err("the case was skipped".into());
+    }
+    let mut points = emulator.take_sync_points();
+    points.retain(|point| point.kernel.starts_with(kernel));
+    // Of a kernel's launches, one that needs a barrier is enough.
+    points.sort_by_key(|point| point.fault.is_some());
+    let points = BTreeMap::from_iter(points.into_iter().map(|point| (point.number, point)));
+    let describe = |point: &wavetile_emu::SyncPoint| match &point.fault {
+        Some(fault) => format!("{} {:?}: {fault}\n", point.number, point.kind),
+        None => format!("{} {:?}: nothing notices\n", point.number, point.kind),
+    };
+    let unnoticed = points.values().filter(|point| point.fault.is_none());
+    if points.len() > spare.len() && unnoticed.map(|point| &point.kind).eq(spare) {
+        return Ok(());
+    }
+    let table = String::from_iter(points.values().map(describe));
+    Err(format!("all but {spare:?} should be noticed in `{kernel}`:\n{table}").into())
+}

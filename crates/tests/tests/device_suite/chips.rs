@@ -1,0 +1,98 @@
+//! What the library does with the answers and the quirks of particular emulated chips.
+
+use anyhow::{Context, Result, ensure};
+use cubecl::prelude::*;
+use libtest_mimic::Trial;
+use wavetile::{
+    Arch::{Gfx90a, Gfx942},
+    EpilogueSpec,
+    Format::{Bf16, E4m3, E4m3Fnuz, E5m2, E5m2Fnuz, E8m0, F16, F32},
+    Output, Plan, Product, Staging, Target, TensorView, Tile, View,
+};
+use wavetile_emu::Emulator;
+use wavetile_kernels::Gemm;
+
+pub fn trials() -> Vec<Trial> {
+    crate::trials![
+        a_small_gemm_is_spread_over_the_cus_of_an_mi300x,
+        gfx90a_keeps_its_mfma_for_all_but_e5m2_times_f16,
+        gfx90a_refuses_an_instruction_that_would_flush_an_operand,
+    ]
+}
+
+/// 256 tiles of 32 x 32 give most of its 304 CUs one each. A single CU would be best with 16 large
+/// tiles.
+fn a_small_gemm_is_spread_over_the_cus_of_an_mi300x() -> Result<()> {
+    let emulator = Emulator::new(Gfx942).recording();
+    let client = emulator.client();
+    let [a, b, d] = [(); 3].map(|()| TensorView::dense(&client.empty(2 << 18), Bf16, &[512; 2]));
+    Gemm::new(&a?, &b?).launch(&client, &EpilogueSpec::new(Output::new(&d?)))?;
+    let workgroups: u32 = emulator.take_launches()[0].cube_count.iter().product();
+    ensure!(workgroups == 256, "{workgroups} workgroups");
+    Ok(())
+}
+
+fn gfx90a_keeps_its_mfma_for_all_but_e5m2_times_f16() -> Result<()> {
+    let target = |arch| Target::of(&Emulator::new(arch).client());
+    let (gfx90a, gfx942) = (target(Gfx90a)?, target(Gfx942)?);
+    let has_mfma = |target, formats| Product::instruction_for(target, formats).arch.is_some();
+    for (format, fits_f16) in [
+        (E4m3, true),
+        (E4m3Fnuz, true),
+        (E5m2, false),
+        (E5m2Fnuz, false),
+    ] {
+        ensure!(has_mfma(&gfx90a, [format, F16]) == fits_f16, format);
+        ensure!(has_mfma(&gfx90a, [F16, format]) == fits_f16, format);
+        ensure!(
+            has_mfma(&gfx90a, [format, Bf16]) && has_mfma(&gfx90a, [format; 2]),
+            format
+        );
+        ensure!(has_mfma(&gfx942, [format, F16]), format);
+    }
+    // Scales are one byte each too, but neither fp8 nor f16 holds them.
+    ensure!(!has_mfma(&gfx942, [E8m0; 2]) && !has_mfma(&gfx942, [E8m0, F16]));
+    Ok(())
+}
+
+#[cube(launch)]
+fn square(operand: &View, output: &mut View, #[comptime] product: Product) {
+    let mut sums = Tile::splat(comptime!(product.accumulators()), 0.0);
+    let a = operand.first_window(comptime!(product.a())).load();
+    let b = operand.first_window(comptime!(product.b())).load();
+    sums.multiply_accumulate(&a, &b, product);
+    output
+        .first_window(comptime!(product.accumulators()))
+        .store(&sums);
+}
+
+fn gfx90a_refuses_an_instruction_that_would_flush_an_operand() -> Result<()> {
+    let client = Emulator::new(Gfx90a).client();
+    let operand = TensorView::dense(&client.empty(32 * 32), E5m2, &[32; 2])?;
+    let mut plan = Plan::new(&client, [16; 2], 1)?;
+    let product = Product::new(&plan, [1, 1], [F16; 2])?;
+    let staged = Staging::new(plan.target(), product, [&operand; 2], 32).err();
+
+    let sums = client.empty(4 * 16 * 16);
+    let input = plan.input(&operand)?;
+    let output = plan.output(&TensorView::dense(&sums, F32, &[16; 2])?)?;
+    square::launch(
+        &client,
+        CubeCount::new_single(),
+        plan.cube_dim(),
+        input,
+        output,
+        product,
+    );
+    for error in [
+        staged.context("the staging was accepted")?.to_string(),
+        client
+            .read_one(sums)
+            .err()
+            .context("the kernel ran")?
+            .to_string(),
+    ] {
+        ensure!(error.contains("e5m2 values are subnormal as f16"), error);
+    }
+    Ok(())
+}

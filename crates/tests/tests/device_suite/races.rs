@@ -1,0 +1,198 @@
+//! Races in kernels that a user could write with the library, each beside the right kernel.
+
+use anyhow::{Result, ensure};
+use cubecl::prelude::*;
+use libtest_mimic::Trial;
+use wavetile::{
+    Arch, Distribution, Format, Lds, Origin, Plan, Product, Stage, Staging, TensorView, Tile, View,
+};
+use wavetile_emu::{AccessKind, Emulator, Fault};
+
+const SIDE: usize = 64;
+const STEPS: usize = 2;
+
+pub fn trials() -> Vec<Trial> {
+    crate::trials![
+        a_main_loop_with_all_its_waits_is_clean,
+        sync_cube_in_place_of_the_stages_sync_is_a_race,
+        a_stage_refilled_before_finish_is_a_race,
+        a_stage_refilled_between_finish_and_the_barrier_is_a_race,
+        a_window_that_reads_another_workgroups_output_races_at_any_alignment,
+    ]
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+enum Form {
+    Right,
+    /// Also right: CubeCL's own fence, after the barrier.
+    OwnFence,
+    NoFence,
+    RefillBeforeFinish,
+    BarrierBeforeFinish,
+}
+
+#[cube]
+fn fill(stage: &Stage, operand: &View, #[comptime] staging: Staging) {
+    stage
+        .a()
+        .store(&operand.first_window(comptime!(staging.a())).load());
+    stage
+        .b()
+        .store(&operand.first_window(comptime!(staging.b())).load());
+}
+
+#[cube(launch)]
+fn main_loop(
+    operand: &View,
+    lds: &Lds,
+    output: &mut View,
+    #[comptime] staging: Staging,
+    #[comptime] form: Form,
+) {
+    let (stage, held) = (
+        lds.stage(staging, 0),
+        comptime!(staging.product().accumulators()),
+    );
+    let mut sums = Tile::splat(held, 0.0);
+    fill(&stage, operand, staging);
+    for _ in 0..STEPS {
+        if comptime!(form == Form::OwnFence) {
+            sync_cube();
+            sync_async_proxy_shared();
+        } else if comptime!(form == Form::NoFence) {
+            sync_cube();
+        } else {
+            stage.sync();
+        }
+        let product = stage.start_product(&sums);
+        if comptime!(form == Form::RefillBeforeFinish) {
+            sync_cube();
+            fill(&stage, operand, staging);
+            sums = product.finish();
+        } else if comptime!(form == Form::BarrierBeforeFinish) {
+            sync_cube();
+            sums = product.finish();
+            fill(&stage, operand, staging);
+        } else {
+            sums = product.finish();
+            sync_cube();
+            fill(&stage, operand, staging);
+        }
+    }
+    output.window(held, &Origin::at(0, 0)).store(&sums);
+}
+
+/// The faults of the loop on matrices of ones. With none, it checks the sums.
+fn faults(form: Form) -> Result<Vec<Fault>> {
+    let emulator = Emulator::new(Arch::Sm90);
+    let client = emulator.client();
+    let ones = client.create_from_slice(&[0x80, 0x3f].repeat(SIDE * SIDE));
+    let (ones, sums) = (
+        TensorView::dense(&ones, Format::Bf16, &[SIDE; 2])?,
+        client.empty(4 * SIDE * SIDE),
+    );
+    let mut plan = Plan::new(&client, [SIDE; 2], 4)?;
+    let product = Product::new(&plan, [4, 1], [Format::Bf16; 2])?;
+    let staging = Staging::new(plan.target(), product, [&ones; 2], SIDE)?;
+    ensure!(staging.is_asynchronous());
+    let (operand, lds) = (plan.input(&ones)?, plan.lds_block(staging.bytes())?);
+    let output = plan.output(&TensorView::dense(&sums, Format::F32, &[SIDE; 2])?)?;
+    let (count, size) = (CubeCount::new_single(), plan.cube_dim());
+    main_loop::launch(&client, count, size, operand, lds, output, staging, form);
+    if let Some(report) = emulator.take_reports().pop() {
+        return Ok(report.faults);
+    }
+    ensure!(f32::from_bytes(&client.read_one(sums)?) == [(STEPS * SIDE) as f32; SIDE * SIDE]);
+    Ok(Vec::new())
+}
+
+fn a_main_loop_with_all_its_waits_is_clean() -> Result<()> {
+    for form in [Form::Right, Form::OwnFence] {
+        let faults = faults(form)?;
+        ensure!(faults.is_empty(), "{form:?}: {faults:?}");
+    }
+    Ok(())
+}
+
+/// Checks that there are faults, and that each is `expected` and names two threads.
+fn only(form: Form, expected: fn(&Fault) -> bool) -> Result<()> {
+    let faults = faults(form)?;
+    let is_right = |fault| expected(fault) && fault.to_string().matches(" lane ").count() == 2;
+    ensure!(
+        !faults.is_empty() && faults.iter().all(is_right),
+        "{faults:#?}"
+    );
+    Ok(())
+}
+
+fn sync_cube_in_place_of_the_stages_sync_is_a_race() -> Result<()> {
+    only(Form::NoFence, |fault| {
+        matches!(fault, Fault::UnfencedProduct { .. })
+    })
+}
+
+fn a_stage_refilled_before_finish_is_a_race() -> Result<()> {
+    only(Form::RefillBeforeFinish, |fault| {
+        matches!(fault, Fault::WriteDuringProduct { .. })
+    })
+}
+
+/// A wave's `finish` says nothing of the other waves' products.
+fn a_stage_refilled_between_finish_and_the_barrier_is_a_race() -> Result<()> {
+    only(Form::BarrierBeforeFinish, |fault| {
+        matches!(fault, Fault::LdsRace { first, second, .. }
+            if first.kind == AccessKind::Read && first.thread.wave != second.thread.wave)
+    })
+}
+
+const WIDTH: usize = 256;
+
+/// Workgroup `w` copies tile `w + shift` of a row to tile `w`.
+#[cube(launch)]
+fn shift_tiles(row: &mut View, shift: usize, #[comptime] held: Distribution) {
+    let tile = row
+        .window(held, &Origin::at(0, (CUBE_POS + shift) * WIDTH))
+        .load();
+    row.window(held, &Origin::at(0, CUBE_POS * WIDTH))
+        .store(&tile);
+}
+
+/// Off alignment, a load fetches some bytes of the next tile and discards them, which is no race.
+fn a_window_that_reads_another_workgroups_output_races_at_any_alignment() -> Result<()> {
+    let faults = |arch: Arch, start: u64, shift: usize| {
+        let emulator = Emulator::new(arch);
+        let client = emulator.client();
+        let buffer = client.empty(4 * 2 * WIDTH + 32).offset_start(start);
+        let row = TensorView::dense(&buffer, Format::F32, &[1, 2 * WIDTH])?;
+        let mut plan = Plan::new(&client, [1, WIDTH], 1)?;
+        let (row, held) = (plan.output(&row)?, plan.raked(4)?);
+        shift_tiles::launch(
+            &client,
+            CubeCount::new_1d(2),
+            plan.cube_dim(),
+            row,
+            shift,
+            held,
+        );
+        anyhow::Ok(
+            emulator
+                .take_reports()
+                .pop()
+                .map_or(Vec::new(), |report| report.faults),
+        )
+    };
+    for (arch, start) in [
+        (Arch::Gfx942, 0),
+        (Arch::Gfx942, 4),
+        (Arch::Gfx1201, 0),
+        (Arch::Gfx1201, 4),
+    ] {
+        let [clean, racing] = [faults(arch, start, 0)?, faults(arch, start, 1)?];
+        ensure!(clean.is_empty(), "{arch}, {start}: {clean:?}");
+        ensure!(
+            matches!(racing[..], [Fault::GlobalRace { .. }, ..]),
+            "{arch}, {start}: {racing:?}"
+        );
+    }
+    Ok(())
+}
