@@ -4,9 +4,6 @@ use wavetile::{Arch, Format};
 
 use crate::{hardware::flush, lanes::vectorised};
 
-/// The exponent of f16's smallest normal value.
-const LEAST_F16_EXPONENT: i32 = half::f16::MIN_EXP - 1;
-
 #[derive(Clone, Copy)]
 pub(crate) enum Arithmetic {
     /// Each product and each sum is rounded to f32.
@@ -34,26 +31,14 @@ impl Arithmetic {
         match self {
             Arithmetic::Plain => add_in_order(sums, left, right, k),
             Arithmetic::Flushing(format) => {
-                let least_normal = power_of_two(1 - format.bias() as i32) as f32;
+                let least_normal = least_normal(format);
                 let normal = |&x: &f32| if x.abs() < least_normal { 0.0 * x } else { x };
                 let [left, right] = [left, right].map(|it| Vec::from_iter(it.iter().map(normal)));
                 sums.iter_mut().for_each(|sum| *sum = flush(*sum));
                 add_in_order(sums, &left, &right, k);
                 sums.iter_mut().for_each(|sum| *sum = flush(*sum));
             }
-            Arithmetic::Pairs(format) => {
-                let factor = |&value: &f32| Factor::new(value, format);
-                let [left, right] = [left, right].map(|it| Vec::from_iter(it.iter().map(factor)));
-                let width = right.len() / k;
-                for (sums, row) in sums.chunks_mut(width).zip(left.chunks(k)) {
-                    for (pair, rows) in row.chunks(2).zip(right.chunks(2 * width)) {
-                        for (column, sum) in sums.iter_mut().enumerate() {
-                            let term = |i: usize| pair[i].times(rows[i * width + column]);
-                            *sum = add_pair(*sum, [term(0), term(1)]);
-                        }
-                    }
-                }
-            }
+            Arithmetic::Pairs(format) => add_in_pairs(sums, left, right, k, format),
         }
     }
 }
@@ -80,67 +65,78 @@ fn add_in_order(sums: &mut [f32], left: &[f32], right: &[f32], k: usize) {
     );
 }
 
-/// An exact value, with the exponent that gfx1100 aligns it by.
-#[derive(Clone, Copy)]
-struct Factor {
-    value: f64,
-    exponent: i32,
+fn least_normal(format: Format) -> f32 {
+    f32::from_bits((128 - format.bias()) << 23)
 }
 
-impl Factor {
-    /// Far below any other exponent, so that a zero has no say in the alignment.
-    const ZERO_EXPONENT: i32 = -450;
+/// The greatest power of two that is not above the magnitude of `value`, or 0 for 0.
+#[inline(always)]
+fn leading_bit(value: f64) -> f64 {
+    f64::from_bits(value.to_bits() & f64::INFINITY.to_bits())
+}
 
-    /// Only f16 keeps its subnormals, and they are aligned as its smallest normal value is.
-    fn new(value: f32, format: Format) -> Self {
-        let value = flush(value);
-        let own = (value.to_bits() >> 23 & 0xff) as i32 - 127;
-        let exponent = match format {
-            _ if value == 0.0 => Self::ZERO_EXPONENT,
-            Format::F16 => own.max(LEAST_F16_EXPONENT),
-            _ => own,
-        };
-        Factor {
-            value: value.into(),
-            exponent,
+fn add_in_pairs(sums: &mut [f32], left: &[f32], right: &[f32], k: usize, format: Format) {
+    // Only f16's subnormals survive `flush`, and they are aligned as its least normal value is.
+    let least = f64::from(least_normal(format));
+    let scale = |&value: &f64| {
+        if value == 0.0 {
+            0.0
+        } else {
+            leading_bit(value).max(least)
         }
-    }
-
-    fn times(self, other: Factor) -> Factor {
-        Factor {
-            value: self.value * other.value,
-            exponent: self.exponent + other.exponent,
-        }
-    }
+    };
+    let [left, right] =
+        [left, right].map(|it| Vec::from_iter(it.iter().map(|&x| f64::from(flush(x)))));
+    let [left_scales, right_scales] =
+        [&left, &right].map(|it| Vec::from_iter(it.iter().map(scale)));
+    let width = right.len() / k;
+    vectorised(
+        #[inline(always)]
+        move || {
+            for (row, sums) in sums.chunks_mut(width).enumerate() {
+                for step in (0..k).step_by(2) {
+                    let (at, columns) = (row * k + step, sums.len());
+                    let (a, a_scales) = (
+                        [left[at], left[at + 1]],
+                        [left_scales[at], left_scales[at + 1]],
+                    );
+                    let (b0, b1) = (
+                        &right[step * width..][..columns],
+                        &right[(step + 1) * width..][..columns],
+                    );
+                    let b0_scales = &right_scales[step * width..][..columns];
+                    let b1_scales = &right_scales[(step + 1) * width..][..columns];
+                    for i in 0..columns {
+                        let scale = (a_scales[0] * b0_scales[i]).max(a_scales[1] * b1_scales[i]);
+                        sums[i] = add_pair(sums[i], [a[0] * b0[i], a[1] * b1[i]], scale);
+                    }
+                }
+            }
+        },
+    );
 }
 
-fn power_of_two(exponent: i32) -> f64 {
-    f64::from_bits(((exponent + 1023) as u64) << 52)
-}
-
-/// Adds two exact products to a sum, as gfx1100 does.
+/// Adds two exact products to a sum, as gfx1100 does. A product's scale is that of its factors'
+/// leading bits, and `scale` is the greater of the two.
 ///
 /// The three terms are cut to a common unit and added as integers. A product whose sign is not the
 /// sum's is negated by inverting its bits, which takes away one unit too many. That is why small
 /// integers come out inexact. The rule was inferred from captures of the hardware, in issue 12056
 /// of ROCm/rocm-systems.
 #[inline(always)]
-fn add_pair(sum: f32, products: [Factor; 2]) -> f32 {
-    let sum = Factor::new(sum, Format::F32);
-    let exact = products[0].value + products[1].value + sum.value;
-    if !exact.is_finite() {
-        return exact as f32;
-    }
-    let unit = (products[0].exponent.max(products[1].exponent) - 24).max(sum.exponent - 26);
-    let in_units = |term: Factor| {
-        let units = (term.value.abs() * power_of_two(-unit)) as i32;
-        let opposes = term.value.is_sign_negative() != sum.value.is_sign_negative();
-        if opposes { !units } else { units }
+fn add_pair(sum: f32, [first, second]: [f64; 2], scale: f64) -> f32 {
+    let sum = f64::from(flush(sum));
+    let unit = (scale / f64::from(1 << 24)).max(leading_bit(sum) / f64::from(1 << 26));
+    // With three zeros there is no unit, and any will do.
+    let unit = unit.max(1e-200).copysign(sum);
+    let per_unit = unit.recip();
+    let in_units = |term: f64| {
+        let units = term * per_unit;
+        units.trunc() - if units.is_sign_negative() { 1.0 } else { 0.0 }
     };
-    let total = in_units(sum) + in_units(products[0]) + in_units(products[1]);
-    let rounded = f64::from(total as f32) * power_of_two(unit).copysign(sum.value);
-    match rounded.abs() < f32::MIN_POSITIVE.into() {
-        true => 0.0,
-        false => rounded as f32,
-    }
+    let total = in_units(sum) + in_units(first) + in_units(second);
+    let (rounded, exact) = (f64::from(total as f32) * unit, first + second + sum);
+    let is_tiny = rounded.abs() < f32::MIN_POSITIVE.into();
+    let finite = if is_tiny { 0.0 } else { rounded };
+    (if exact.is_finite() { finite } else { exact }) as f32
 }

@@ -147,6 +147,55 @@ fn gfx1100_is_as_inexact_on_small_integers_as_the_hardware() {
     }
 }
 
+/// From the same captures, of the two-term instruction that WMMA repeats. The other steps of K add
+/// zeros here, which changes none of these.
+#[test]
+fn gfx1100_treats_subnormals_zeros_and_overflow_as_the_hardware_does() {
+    let client = Emulator::new(Gfx1100).client();
+    for (format, a, b, sum, expected) in [
+        (F16, [0xbc00, 0x3c00], [0x0000, 0x3c00], 0, 0x3f7f_ffff),
+        (F16, [0x0001, 0x0000], [0x0001, 0x3c00], 0, 0x2780_0000),
+        (F16, [0x0001, 0x0000], [0x8001, 0x3c00], 0, 0xa788_0000),
+        (F16, [0x4d6c, 0xcd6c], [0x78af, 0x78af], 0, 0xbd00_0000),
+        (
+            F16,
+            [0xf3f3, 0x058e],
+            [0x1c4a, 0x2b24],
+            0xb8ee_d486,
+            0xc288_6106,
+        ),
+        (
+            F16,
+            [0xfc00, 0x8000],
+            [0x3c00, 0x0401],
+            0x0080_0000,
+            0xff80_0000,
+        ),
+        (Bf16, [0x0001, 0x0000], [0x4980, 0x3f80], 0, 0),
+        (Bf16, [0x0080, 0x0080], [0x3f00, 0x3f00], 0, 0x0080_0000),
+        (Bf16, [0x7f7f, 0xff7f], [0x7f7f, 0x7f7f], 0, 0xff80_0000),
+        (
+            Bf16,
+            [0x629b, 0xc395],
+            [0x3359, 0xd963],
+            0xdc60_025c,
+            0x5d50_4185u32,
+        ),
+    ] {
+        let value = |code: u16| match format {
+            F16 => f16::from_bits(code).to_f32(),
+            _ => bf16::from_bits(code).to_f32(),
+        };
+        let mut matrices = [[0.0; SIDE * SIDE]; 3];
+        for k in 0..2 {
+            (matrices[0][k], matrices[1][k * SIDE]) = (value(a[k]), value(b[k]));
+        }
+        matrices[2][0] = f32::from_bits(sum);
+        let found = multiply(&client, instruction(Gfx1100, format), &matrices)[0];
+        assert_eq!(found.to_bits(), expected, "{format} {a:x?} {b:x?}");
+    }
+}
+
 /// The bound of docs/gemm.md, in which an f16 subnormal counts as 2^-14.
 #[test]
 fn gfx1100_keeps_the_manuals_bound_on_operands_of_every_magnitude() {

@@ -18,6 +18,7 @@ pub fn trials() -> Vec<Trial> {
         a_stage_refilled_before_finish_is_a_race,
         a_stage_refilled_between_finish_and_the_barrier_is_a_race,
         a_window_that_reads_another_workgroups_output_races_at_any_alignment,
+        a_window_that_hangs_over_an_output_does_not_race_with_it,
     ]
 }
 
@@ -193,6 +194,37 @@ fn a_window_that_reads_another_workgroups_output_races_at_any_alignment() -> Res
             matches!(racing[..], [Fault::GlobalRace { .. }, ..]),
             "{arch}, {start}: {racing:?}"
         );
+    }
+    Ok(())
+}
+
+#[cube(launch)]
+fn shift_right(input: &View, output: &mut View, #[comptime] held: Distribution) {
+    let column = CUBE_POS * WIDTH;
+    let tile = input.window(held, &Origin::at(0, column - 1)).load();
+    output.window(held, &Origin::at(0, column)).store(&tile);
+}
+
+/// The input begins in the 16 bytes where the output ends, which the second workgroup stores to.
+fn a_window_that_hangs_over_an_output_does_not_race_with_it() -> Result<()> {
+    const LENGTH: usize = 2 * WIDTH - 1;
+    for arch in [Arch::Gfx1201, Arch::Gfx942] {
+        let client = Emulator::new(arch).client();
+        let buffer = client.create_from_slice(f32::as_bytes(&[1.0; 2 * LENGTH]));
+        let both = TensorView::dense(&buffer, Format::F32, &[1, 2 * LENGTH])?;
+        let mut plan = Plan::new(&client, [1, WIDTH], 1)?;
+        let input = plan.input(&both.slice(1, LENGTH..2 * LENGTH)?)?;
+        let (output, held) = (plan.output(&both.slice(1, 0..LENGTH)?)?, plan.raked(4)?);
+        shift_right::launch(
+            &client,
+            CubeCount::new_1d(2),
+            plan.cube_dim(),
+            input,
+            output,
+            held,
+        );
+        let found = client.read_one(buffer)?;
+        ensure!(f32::from_bytes(&found)[..3] == [0.0, 1.0, 1.0]);
     }
     Ok(())
 }
