@@ -39,7 +39,9 @@ impl<T> Pages<T> {
 }
 
 /// Keeps the last page locked, because neighbouring lanes mostly touch the same one.
-pub(super) struct Cursor<'a, T>(Option<(&'a Mutex<Page<T>>, MutexGuard<'a, Page<T>>)>);
+pub(super) struct Cursor<'a, T>(Option<Locked<'a, T>>);
+
+type Locked<'a, T> = (&'a Mutex<Page<T>>, MutexGuard<'a, Page<T>>);
 
 impl<T> Default for Cursor<'_, T> {
     fn default() -> Self {

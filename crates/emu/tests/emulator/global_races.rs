@@ -154,8 +154,8 @@ fn last_one_sums(
     }
     if is_last {
         let mut sum = 0u32;
-        for part in 0..parts.len() {
-            sum += parts[part];
+        for part in 0..CUBE_COUNT_X {
+            sum += parts[part as usize];
         }
         total[0] = sum;
     }
