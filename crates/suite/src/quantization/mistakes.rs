@@ -6,7 +6,7 @@ use wavetile::{
     Axis, Distribution,
     Format::{E4m3, E5m2, F32},
     Grid, Plan, View, launch,
-    quant::{Block, Recipe, Scheme},
+    quant::{Block, Recipe, Scales, Scheme},
 };
 
 use crate::{
@@ -18,6 +18,7 @@ use crate::{
 pub(super) fn cases() -> Vec<Case> {
     vec![
         case!(quick a_kernel_must_quantise_as_its_output_was_planned),
+        case!(the_steps_of_a_quantisation_must_agree_with_each_other),
         case!(a_window_of_scales_steps_together_with_its_tile),
         case!(scales_of_a_tile_that_cuts_its_blocks_are_refused_or_nan),
     ]
@@ -84,7 +85,7 @@ fn a_kernel_must_quantise_as_its_output_was_planned(client: &Client) -> Result<O
             128,
             0,
             AsPlanned,
-            Some("does not hold whole blocks"),
+            Some("only the whole tile is sure"),
         ),
         (
             row,
@@ -126,6 +127,90 @@ fn a_kernel_must_quantise_as_its_output_was_planned(client: &Client) -> Result<O
         match cause {
             Some(cause) => launch_refused(client, launched, target, cause)?,
             None => expect(&result(client, (launched, target))?, &[2.0; 8])?,
+        }
+    }
+    Ok(Outcome::Passed)
+}
+
+/// The steps of `Tile::quantize`, one by one, each with its own block or scheme.
+#[cube(launch, address_type = "dynamic")]
+fn quantize_by_steps(
+    input: &View,
+    codes: &mut View,
+    scales: &mut View,
+    grid: &Grid,
+    #[comptime] held: Distribution,
+    #[comptime] steps: (Block, Scheme, Scheme),
+) {
+    let origin = grid.origin();
+    let tile = input.window(held, &origin).load();
+    let computed = Scales::from_amax(&tile.amax(comptime!(steps.0)), comptime!(steps.1));
+    codes
+        .window(held, &origin)
+        .store(&tile.quantize_with(&computed, comptime!(steps.2)));
+    computed.store(scales, &origin);
+}
+
+fn the_steps_of_a_quantisation_must_agree_with_each_other(client: &Client) -> Result<Outcome> {
+    let row = Scheme::new(E4m3, Block::Row, Recipe::DEFAULT)?;
+    let (blocks, other) = (
+        row.with_block(Block::ROW_128)?,
+        Scheme::new(E5m2, Block::Row, Recipe::DEFAULT)?,
+    );
+    for (planned, width, steps, cause) in [
+        (row, 256, (Block::Row, row, row), None),
+        (
+            row,
+            256,
+            (Block::Row, other, row),
+            Some("computed for e5m2 quantise to e4m3"),
+        ),
+        (
+            row,
+            256,
+            (Block::Row, other, other),
+            Some("are stored in a view of e4m3"),
+        ),
+        (
+            row,
+            256,
+            (Block::MX, row, row),
+            Some("from an amax of the blocks `mx`"),
+        ),
+        (
+            row,
+            128,
+            (Block::Row, row, row),
+            Some("only the whole tile is sure"),
+        ),
+        (
+            blocks,
+            64,
+            (Block::ROW_128, blocks, blocks),
+            Some("does not hold a whole block"),
+        ),
+    ] {
+        let lengths = [4, 256];
+        let (_, source) = matrix(client, F32, &lengths, &[896.0; 1024])?;
+        let (_, codes) = matrix(client, E4m3, &lengths, &[0.0; 1024])?;
+        let scale_lengths = planned.block().scale_lengths(&lengths);
+        let (target, scales) = matrix(
+            client,
+            F32,
+            &scale_lengths,
+            &[0.0; 8][..4 * scale_lengths[1]],
+        )?;
+        let mut plan = Plan::new(client, lengths, 2)?;
+        let [codes, scales] = plan.quantized_output(planned, &codes, &scales)?;
+        let (input, grid) = (plan.input(&source)?, plan.grid(lengths)?);
+        let held = Distribution::raked(plan.workgroup(), [4, width], 4)?;
+        let launched = launch!(
+            plan,
+            quantize_by_steps(input, codes, scales, grid, held, steps)
+        );
+        match cause {
+            Some(cause) => launch_refused(client, launched, target, cause)?,
+            None => expect(&result(client, (launched, target))?, &[2.0; 4])?,
         }
     }
     Ok(Outcome::Passed)

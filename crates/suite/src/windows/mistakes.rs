@@ -18,6 +18,7 @@ pub(super) fn cases() -> Vec<Case> {
         case!(a_batch_number_is_used_or_refused),
         case!(empty_blocks_and_cuts_of_uneven_merges_are_refused),
         case!(a_launch_counts_the_lds_of_its_reductions),
+        case!(a_refused_launch_leaves_its_inputs_for_the_next_try),
         case!(a_launch_needs_a_plan_with_a_client_and_one_grid),
     ]
 }
@@ -254,6 +255,13 @@ fn a_launch_counts_the_lds_of_its_reductions(client: &Client) -> Result<Outcome>
 fn a_launch_needs_a_plan_with_a_client_and_one_grid(client: &Client) -> Result<Outcome> {
     let (target, view) = matrix(client, F32, &[8, 32], &counting(256))?;
     let with_client = || Plan::new(client, [8, 32], 1);
+    let (mut edited, mut no_grid) = (*with_client()?.target(), *with_client()?.target());
+    (edited.wave_size, no_grid.max_grid) = (0, [0; 3]);
+    refused(Plan::for_target(edited, [8, 32], 1), "waves of 0")?;
+    refused(
+        Plan::for_target(no_grid, [8, 32], 1)?.grid([8, 32]),
+        "more than the 0",
+    )?;
     for (mut plan, grids, cause) in [
         (
             Plan::for_target(*with_client()?.target(), [8, 32], 1)?,
@@ -273,5 +281,55 @@ fn a_launch_needs_a_plan_with_a_client_and_one_grid(client: &Client) -> Result<O
         )?;
     }
     expect(&result(client, (Ok(()), target))?, &counting(256))?;
+    Ok(Outcome::Passed)
+}
+
+/// A panic that prints nothing, so that it does not show in the report of a healthy device.
+fn panic_quietly_if(panics: bool) {
+    if panics {
+        std::panic::resume_unwind(Box::new("the kernel's own assertion"));
+    }
+}
+
+#[cube(launch, address_type = "dynamic")]
+fn copy_or_panic(
+    input: &View,
+    output: &mut View,
+    #[comptime] panics: bool,
+    #[comptime] held: Distribution,
+) {
+    comptime!(panic_quietly_if(panics));
+    output
+        .first_window(held)
+        .store(&input.first_window(held).load());
+}
+
+fn a_refused_launch_leaves_its_inputs_for_the_next_try(client: &Client) -> Result<Outcome> {
+    let values = counting(256);
+    let (_, source) = matrix(client, F32, &[8, 32], &values)?;
+    let [it, other] =
+        [(); 2].map(|()| Setup::new(client, [8, 32], &source, &[8, 32]).expect("it fits"));
+    let (input, output, held) = (|| it.input.clone(), || it.output.clone(), it.held);
+
+    let swapped = launch!(it.plan, copy_or_panic(output(), input(), false, held));
+    launch_refused(client, swapped, it.target.clone(), "stores to an input")?;
+    let foreign = launch!(it.plan, copy_or_panic(other.input, output(), false, held));
+    launch_refused(
+        client,
+        foreign,
+        it.target.clone(),
+        "another plan made one of its arguments",
+    )?;
+    refused(
+        launch!(it.plan, copy_or_panic(input(), output(), true, held)),
+        "it panicked",
+    )?;
+    refused(
+        client.read_one(it.target.clone()),
+        "the kernel's own assertion",
+    )?;
+
+    let corrected = launch!(it.plan, copy_or_panic(input(), output(), false, held));
+    expect(&result(client, (corrected, it.target))?, &values)?;
     Ok(Outcome::Passed)
 }

@@ -4,9 +4,9 @@ use anyhow::{Context, Result};
 use cubecl::prelude::*;
 use fastrand::Rng;
 use wavetile::{
-    Axis, Distribution,
+    Axis, Distribution, Epilogue, EpilogueSpec,
     Format::{self, Bf16, E4m3, F32},
-    Grid, Lds, LdsLayout, Overflow, Plan, Reduction, Tile, View, launch,
+    Grid, Lds, LdsLayout, Output, Overflow, Plan, Reduction, Tile, View, launch,
 };
 
 use super::{
@@ -20,6 +20,8 @@ pub(super) fn cases() -> Vec<Case> {
         case!(quick a_window_before_the_first_row_or_column_loads_zeros_and_then_data),
         case!(windows_load_and_store_across_every_edge_in_any_layout),
         case!(reductions_skip_what_lies_before_the_view),
+        case!(an_epilogue_stores_every_strip_of_a_tile_that_starts_before_the_view),
+        case!(a_view_that_ends_before_it_starts_is_empty),
         case!(a_window_steps_in_from_before_the_view),
     ]
 }
@@ -274,6 +276,66 @@ fn a_window_steps_in_from_before_the_view(client: &Client) -> Result<Outcome> {
         let expected: Vec<_> = values.chunks(64).map(least).collect();
         let found = result(client, run!(setup, least_of_row(back)))?;
         expect(&found, &expected).with_context(|| format!("from column -{back}"))?;
+    }
+    Ok(Outcome::Passed)
+}
+
+#[cube(launch, address_type = "dynamic")]
+fn store_shifted(
+    input: &View,
+    lds: &Lds,
+    epilogue: &mut Epilogue,
+    grid: &Grid,
+    #[comptime] held: Distribution,
+) {
+    let origin = grid.origin();
+    let origin = origin.with(origin.row() - 70, origin.column() - 1);
+    epilogue.store(&input.window(held, &origin).load(), &origin, lds);
+}
+
+fn an_epilogue_stores_every_strip_of_a_tile_that_starts_before_the_view(
+    client: &Client,
+) -> Result<Outcome> {
+    let lengths = [130, 64];
+    let values = numbered(lengths);
+    let (_, source) = matrix(client, F32, &lengths, &values)?;
+    let (target, view) = matrix(client, F32, &lengths, &vec![0.0; values.len()])?;
+    let mut plan = Plan::new(client, [128, 64], 4)?;
+    let (input, lds) = (plan.input(&source)?, plan.lds_block(16384)?);
+    let epilogue = plan.epilogue(client, &EpilogueSpec::new(Output::new(&view)))?;
+    let (grid, held) = (plan.grid([200, 65])?, plan.raked(4)?);
+    let launched = launch!(plan, store_shifted(input, lds, epilogue, grid, held));
+    expect(&result(client, (launched, target))?, &values)?;
+    Ok(Outcome::Passed)
+}
+
+#[cube(launch, address_type = "dynamic")]
+fn copy_until(
+    input: &View,
+    output: &mut View,
+    grid: &Grid,
+    end: usize,
+    #[comptime] held: Distribution,
+) {
+    let tile = input
+        .until(Axis::Columns, end - 5)
+        .window(held, &grid.origin())
+        .load();
+    output.window(held, &grid.origin()).store(&tile);
+}
+
+fn a_view_that_ends_before_it_starts_is_empty(client: &Client) -> Result<Outcome> {
+    let lengths = [8, 32];
+    let values = numbered(lengths);
+    let (_, source) = matrix(client, F32, &lengths, &values)?;
+    for end in [3, 5, 12] {
+        let kept = |index: [isize; 2]| at(&values, lengths, index).filter(|_| index[1] < end - 5);
+        let expected = tabulate(lengths, |index| kept(index).unwrap_or(0.0));
+        let setup = Setup::new(client, lengths, &source, &lengths)?;
+        expect(
+            &result(client, run!(setup, copy_until(end.cast_unsigned())))?,
+            &expected,
+        )?;
     }
     Ok(Outcome::Passed)
 }

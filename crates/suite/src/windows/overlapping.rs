@@ -5,13 +5,14 @@ use cubecl::prelude::*;
 use fastrand::Rng;
 use wavetile::{Axis, Distribution, Format, Grid, Origin, Plan, View, launch};
 
-use super::strided::Strided;
+use super::{harness::launch_refused, strided::Strided};
 use crate::{Case, Outcome, case::case, reference};
 
 pub(super) fn cases() -> Vec<Case> {
     vec![
         case!(overlapping_tiles_store_each_element_once),
         case!(windows_that_step_or_move_on_an_overlapping_grid_store_each_element_once),
+        case!(windows_that_would_step_apart_on_an_overlapping_grid_are_refused),
         case!(overlapping_tiles_part_at_whole_sectors),
     ]
 }
@@ -94,11 +95,17 @@ fn copy_by_steps(
     output: &mut View,
     grid: &Grid,
     across: usize,
-    #[comptime] back: usize,
+    back: usize,
+    #[comptime] is_shifted: bool,
     #[comptime] held: Distribution,
 ) {
     let origin = grid.origin();
-    let origin = Origin::at(origin.row(), origin.column() - back);
+    let column = if comptime!(is_shifted) {
+        origin.column() - back
+    } else {
+        origin.column()
+    };
+    let origin = Origin::at(origin.row(), column);
     let mut source = input.window(held, &origin);
     let mut target = output.window(held, &origin);
     for _ in 0..source.steps(Axis::Columns).div_ceil(across) {
@@ -130,11 +137,42 @@ fn windows_that_step_or_move_on_an_overlapping_grid_store_each_element_once(
             let grid = plan.grid([lengths[0], across * plan.step()[1]])?;
             launch!(
                 plan,
-                copy_by_steps(input, output, grid, across, back, plan.raked(8)?)
+                copy_by_steps(input, output, grid, across, back, back > 0, plan.raked(8)?)
             )?;
             (layout.expect(client, handle, &elements))
                 .with_context(|| format!("by {overlap:?}, {across} across, {back} back"))?;
         }
     }
+    Ok(Outcome::Passed)
+}
+
+#[cube(launch, address_type = "dynamic")]
+fn step_apart(input: &View, output: &mut View, grid: &Grid, #[comptime] held: Distribution) {
+    let origin = grid.origin();
+    let mut source = input.window(held, &origin.with(origin.row(), 0));
+    let mut target = output.window(held, &origin);
+    source.step(0, 1);
+    target.step(0, 1);
+    target.store(&source.load());
+}
+
+fn windows_that_would_step_apart_on_an_overlapping_grid_are_refused(
+    client: &Client,
+) -> Result<Outcome> {
+    let layout = Strided::nested(Format::Bf16, &[8, 256], &[0, 1], 0);
+    let (source, (handle, view)) = (layout.upload(client, &[])?.1, layout.upload(client, &[])?);
+    let mut plan = Plan::new(client, [8, 64], 2)?.overlapping([0, 8])?;
+    let (input, output, grid) = (
+        plan.input(&source)?,
+        plan.output(&view)?,
+        plan.grid([8, 256])?,
+    );
+    let launched = launch!(plan, step_apart(input, output, grid, plan.raked(8)?));
+    launch_refused(
+        client,
+        launched,
+        handle,
+        "steps by 56 columns and another by 64",
+    )?;
     Ok(Outcome::Passed)
 }

@@ -17,6 +17,7 @@ pub(super) fn cases() -> Vec<Case> {
         case!(tiles_and_windows_change_inside_sequences_and_temporaries),
         case!(quick running_sums_of_narrow_tiles_are_kept_in_f32),
         case!(a_running_reduction_takes_in_the_edges_of_what_it_is_given),
+        case!(accumulating_a_broadcast_or_computed_tile_counts_no_padding),
         case!(a_change_that_cannot_be_built_is_refused),
     ]
 }
@@ -348,6 +349,31 @@ fn a_running_reduction_takes_in_the_edges_of_what_it_is_given(client: &Client) -
     Ok(Outcome::Passed)
 }
 
+/// Sums the ragged last tile of each row, after adding its row's sum and then 1 to each element.
+#[cube(launch, address_type = "dynamic")]
+fn update_in_place(input: &View, output: &mut View, grid: &Grid, #[comptime] held: Distribution) {
+    let mut tile = input
+        .window(held, &grid.origin().with(0, (TURNS - 1) * TILE[1]))
+        .load();
+    let sums = tile.reduce(Axis::Columns, Reduction::Sum);
+    tile.accumulate(&sums, |x, sum| x + sum);
+    tile.accumulate_by(&Tile::splat(held, 1.0), Reduction::Sum);
+    let sums = tile.reduce(Axis::Columns, Reduction::Sum);
+    output.first_window(held).store(&sums.broadcast(held));
+}
+
+fn accumulating_a_broadcast_or_computed_tile_counts_no_padding(client: &Client) -> Result<Outcome> {
+    let inside = (COLUMNS % TILE[1]) as f32;
+    check!(client, F32, update_in_place, |at| {
+        let first = at - at % TILE[1];
+        let sum: f32 = (first..first + TILE[1])
+            .map(|it| element(TURNS - 1, it))
+            .sum();
+        sum + inside * (sum + 1.0)
+    });
+    Ok(Outcome::Passed)
+}
+
 /// Each mistake would give a wrong result if it were built.
 #[cube(launch, address_type = "dynamic")]
 fn mistaken(
@@ -386,7 +412,7 @@ fn a_change_that_cannot_be_built_is_refused(client: &Client) -> Result<Outcome> 
     let causes = [
         "make it f32 from the start",
         "clone each tile by itself",
-        "never declared with `let mut`",
+        "did not come from a `let mut` binding",
         "clone each window by itself",
     ];
     for (mistake, cause) in causes.into_iter().enumerate() {

@@ -189,7 +189,10 @@ impl PendingEpilogueExpand {
             let sums = accumulators.part(scope, strip.held, corner);
             let is_inside = |axis: Axis| {
                 let length = Index::of(scope, output.__expand_length_method(scope, axis));
-                emitter.less(strip.origin.corner()[axis.index()], length)
+                let start = strip.origin.corner()[axis.index()];
+                let hangs_over =
+                    emitter.starts_before_zero(start, strip.held.shape()[axis.index()]);
+                emitter.less(emitter.select_index(hangs_over, 0.into(), start), length)
             };
             // Without the branch, a compiler computes every strip before it stores the first.
             let wanted = match corner {

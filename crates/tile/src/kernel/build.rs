@@ -4,21 +4,22 @@ use std::{
     collections::HashMap,
     fmt::{self, Display},
     hash::{Hash, Hasher},
-    sync::{Arc, Mutex, PoisonError},
+    sync::{Arc, OnceLock},
 };
 
 use cubecl::prelude::*;
 use pliron::value::Value;
 
 use super::{coordinate::Spacing, memory::Memory};
+use crate::Axis;
 
 /// The state of one kernel's expansion. CubeCL's context owns it.
 #[derive(Default)]
 pub(crate) struct Build {
     /// The first mistake that was found in the kernel.
     mistake: Option<String>,
-    /// Where the plan that launched the kernel looks for that mistake.
-    mailbox: Option<Mailbox>,
+    /// Where the caller of `launch!` looks for that mistake.
+    mailbox: Mailbox,
     /// The LDS that has been allocated so far, in bytes.
     pub lds_bytes: usize,
     /// The buffer of each view of global memory, in the order of the kernel's parameters.
@@ -27,6 +28,8 @@ pub(crate) struct Build {
     pub greatest_rank: usize,
     /// Numbers that are never negative. Those that come from a grid have its spacing.
     pub coordinates: HashMap<Value, Option<Spacing>>,
+    /// The elements in one step of a window, for each axis and length of window.
+    pub strides: HashMap<(Axis, usize), usize>,
 }
 
 impl Build {
@@ -46,13 +49,23 @@ impl Build {
 
     /// Sends the kernel's mistake to `mailbox` too, whether it has been found yet or not.
     pub fn report_to(&mut self, mailbox: &Mailbox) {
-        self.mailbox.get_or_insert_with(|| mailbox.clone());
+        self.mailbox = mailbox.clone();
         self.deliver();
     }
 
     fn deliver(&self) {
-        if let (Some(mailbox), Some(mistake)) = (&self.mailbox, &self.mistake) {
-            mailbox.replace(Some(mistake.clone()));
+        if let (Some(mailbox), Some(mistake)) = (&self.mailbox.0, &self.mistake) {
+            mailbox.get_or_init(|| mistake.clone());
+        }
+    }
+}
+
+impl Drop for Build {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            let reason = "it panicked as it was built; reading an output gives the panic's message";
+            self.mistake.get_or_insert_with(|| reason.to_owned());
+            self.deliver();
         }
     }
 }
@@ -73,15 +86,22 @@ pub(crate) fn refuse(scope: &Scope, reason: impl Display) {
 
 /// Carries a kernel's mistake from CubeCL's device thread, which builds kernels, to the caller.
 ///
-/// It travels inside the JIT key but is no part of it: all mailboxes are equal.
+/// It travels inside the JIT key but is no part of it: all mailboxes are equal. The default one
+/// belongs to a caller who does not wait for mistakes.
 #[derive(Clone, Default)]
-pub(crate) struct Mailbox(Arc<Mutex<Option<String>>>);
+pub(crate) struct Mailbox(Option<Arc<OnceLock<String>>>);
 
 impl Mailbox {
-    /// Puts in `mistake`, and returns what was there.
-    pub fn replace(&self, mistake: Option<String>) -> Option<String> {
-        let mut held = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        std::mem::replace(&mut held, mistake)
+    pub fn open() -> Self {
+        Mailbox(Some(Arc::default()))
+    }
+
+    pub fn is_open(&self) -> bool {
+        self.0.is_some()
+    }
+
+    pub fn mistake(&self) -> Option<&str> {
+        Some(self.0.as_ref()?.get()?)
     }
 }
 

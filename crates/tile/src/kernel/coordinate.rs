@@ -9,7 +9,7 @@ use cubecl::{
         dialect::{
             OperationPtrExt,
             bitwise::ShiftRightOp,
-            math::{IAddOp, IMulOp, UDivOp},
+            math::{IAddOp, IMulOp, ISubOp, UDivOp},
         },
     },
     prelude::*,
@@ -62,10 +62,17 @@ impl Index {
         }
     }
 
-    /// The spacing of the grid whose coordinate it is, give or take a constant.
+    /// The spacing of the grid whose coordinate it is, give or take an offset.
     pub fn spacing(self, scope: &Scope) -> Option<Spacing> {
-        let (value, _) = self.variable?;
-        Build::with(scope, |build| *build.coordinates.get(&value)?)
+        spacing_in(scope, self.variable?.0, Facts::DEPTH)
+    }
+
+    /// Whether it is a grid's coordinate, with no offset.
+    pub fn is_on_grid(self, scope: &Scope) -> bool {
+        let own = self
+            .variable
+            .and_then(|(value, _)| spacing_in(scope, value, 0));
+        own.is_some() && self.constant == 0
     }
 
     /// Whether nothing proves that it is zero or more.
@@ -76,6 +83,21 @@ impl Index {
         };
         self.constant >= least || !self.variable.is_none_or(is_proved)
     }
+}
+
+/// The spacing of the grid coordinate that `value` is, or that it adds offsets to.
+fn spacing_in(scope: &Scope, value: Value, depth: usize) -> Option<Spacing> {
+    if let Some(noted) = Build::with(scope, |build| build.coordinates.get(&value).copied()) {
+        return noted;
+    }
+    let (op, ctx) = (value.defining_op().filter(|_| depth > 0)?, scope.ctx());
+    let terms = match (op.as_op::<IAddOp>(ctx), op.as_op::<ISubOp>(ctx)) {
+        (Some(_), _) => 2,
+        (_, Some(_)) => 1,
+        _ => 0,
+    };
+    let operand = |number| op.deref(scope.ctx()).get_operand(number);
+    (0..terms).find_map(|number| spacing_in(scope, operand(number), depth - 1))
 }
 
 fn least_negative(scope: &Scope) -> usize {
@@ -131,7 +153,10 @@ impl Emitter<'_> {
     /// Whether `divisor` divides `coordinate`.
     pub fn is_multiple(&self, coordinate: Index, divisor: usize) -> Condition {
         let varying = coordinate.varying();
-        let step = coordinate.spacing(self.scope).map_or(1, |it| it.step);
+        let spacing = varying
+            .spacing(self.scope)
+            .filter(|_| varying.is_on_grid(self.scope));
+        let step = spacing.map_or(1, |it| it.step);
         if varying.known().is_some()
             || varying.alignment().is_multiple_of(divisor)
             || step.is_multiple_of(divisor)

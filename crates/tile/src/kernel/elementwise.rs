@@ -38,8 +38,9 @@ impl Tile {
     /// partner is beyond the edges of `other`. It is the running sum of a loop; for a maximum that
     /// keeps NaN, see [`Tile::accumulate_by`].
     ///
-    /// The tile is f32 from then on, whatever its format was. Its edges grow to take in those of
-    /// `other`, and an element that was beyond them starts from zero.
+    /// The tile is f32 from then on, whatever its format was. If `other` is not broadcast and
+    /// its edges reach further, the tile's edges grow to match, and the elements that this adds
+    /// start from zero.
     pub fn accumulate(&mut self, other: &Tile, function: impl Fn(f32, f32) -> f32) {
         unexpanded!()
     }
@@ -81,7 +82,9 @@ impl TileExpand {
         let this = self.read(scope);
         let values = this.floats(scope).into_iter();
         let values = values.map(|value| function(scope, value)).collect();
-        this.with_floats(scope, values).tile(scope)
+        this.with_floats(scope, values)
+            .tile(scope)
+            .known_as(self.history)
     }
 
     pub fn __expand_zip_method(
@@ -126,11 +129,13 @@ impl TileExpand {
         };
         let emitter = Emitter::new(scope);
         let placement = Placement::new(&emitter, self.distribution);
+        let lengths = other.distribution.shape();
         let other = other.read(scope).widened(scope, self.distribution);
         let edges = [0, 1].map(|axis| {
-            let length = self.distribution.shape()[axis];
-            let added = other.edges[axis].unwrap_or(Edge::whole(length));
-            Some(this.edges[axis]?.hull(&emitter, added, length))
+            let (own, length) = (this.edges[axis]?, self.distribution.shape()[axis]);
+            // A partner that is broadcast, or that has no edge, says nothing about the tensor.
+            let added = other.edges[axis].filter(|_| lengths[axis] == length);
+            Some(added.map_or(own, |added| own.hull(&emitter, added, length)))
         });
         let start = Float::from(start).value(scope);
         let pairs = this.floats(scope).into_iter().zip(other.floats(scope));
@@ -158,11 +163,16 @@ impl Contents {
         let emitter = Emitter::new(scope);
         let block = [0, 1].map(|axis| distribution.shape()[axis] / self.distribution.shape()[axis]);
         if distribution.per_block(block) != Ok(self.distribution) {
+            let remedy = match block.contains(&0) {
+                true => "only the second tile is broadcast, so put the larger tile first",
+                false => {
+                    "load it with that distribution, or with its `reduced` or `per_block` form"
+                }
+            };
             refuse(
                 scope,
                 format!(
-                    "a tile held as {} cannot be paired with one held as {distribution}; load it with \
-                 that distribution, or with its `reduced` or `per_block` form",
+                    "a tile held as {} cannot be paired with one held as {distribution}; {remedy}",
                     self.distribution
                 ),
             );

@@ -82,7 +82,7 @@ impl Origin {
             let divided = |axis: usize| {
                 let (start, block) = (self.corner()[axis], [rows, columns][axis]);
                 let number = emitter.floor_div(start, block, emitter.is_negative(start));
-                if let Some(spacing) = start.spacing(scope).filter(|_| start.constant == 0) {
+                if let Some(spacing) = start.spacing(scope).filter(|_| start.is_on_grid(scope)) {
                     number.note_non_negative(scope, spacing.per_block(scope, block));
                 }
                 number

@@ -3,7 +3,7 @@
 use cubecl::prelude::*;
 
 use super::{
-    build::refuse,
+    build::{Build, refuse},
     coordinate::Spacing,
     emitter::{Condition, Emitter},
     index::Index,
@@ -63,7 +63,7 @@ impl Position {
                 tile: tile[axis],
                 block: block[axis],
                 spacing: corner[axis].spacing(scope),
-                is_shifted: corner[axis].constant != 0,
+                is_shifted: !corner[axis].is_on_grid(scope),
             }),
         }
     }
@@ -184,6 +184,7 @@ impl Position {
     }
 
     pub fn step(&mut self, scope: &Scope, tiles: [Index; 2]) {
+        self.check_strides(scope, tiles);
         let is_at_home = self.corner.is_at_home(scope);
         if !is_at_home {
             let alignments = self.corner.alignments().unwrap_or_else(|| {
@@ -196,8 +197,9 @@ impl Position {
                 Err(Conflict::AlreadyRead) => {
                     return refuse(
                         scope,
-                        "a loop uses a window and then steps it, but the window was never declared \
-                         with `let mut`; declare it so before you put it in a sequence or pass it on",
+                        "a loop uses a window and then steps it, but the window did not come from \
+                         a `let mut` binding; bind it with `let mut`, and then move it into the \
+                         sequence or the call",
                     );
                 }
             }
@@ -212,6 +214,31 @@ impl Position {
                 self.corner = Variable::new(scope, corner.into(), Some(self.alignments(corner)))
             }
             false => self.corner.write(scope, corner.into()),
+        }
+    }
+
+    /// On an overlapping grid, a window whose origin does not come from the grid takes longer steps
+    /// than one whose origin does. Fails the kernel if it has both kinds, as they would drift apart.
+    fn check_strides(&self, scope: &Scope, tiles: [Index; 2]) {
+        for axis in Axis::BOTH {
+            let travel = self.axes[axis.index()];
+            if tiles[axis.index()].known() == Some(0) {
+                continue;
+            }
+            let (key, stride) = ((axis, travel.tile), travel.stride());
+            let other = Build::with(scope, |build| *build.strides.entry(key).or_insert(stride));
+            if other != stride {
+                refuse(
+                    scope,
+                    format!(
+                        "the grid's tiles overlap, so one window steps by {} {axis} and another by \
+                         {}; take the origins of both from `grid.origin()` along that axis, or give \
+                         the grid a single tile there",
+                        other.min(stride),
+                        other.max(stride)
+                    ),
+                );
+            }
         }
     }
 

@@ -11,7 +11,7 @@ use super::{
     tile_variable::TileVariable,
     words::{self, WORD},
 };
-use crate::{Distribution, Format, Overflow, format::convert_words};
+use crate::{Distribution, Format, Overflow, format::convert_words, quant::Block};
 
 kernel_type! {
     /// Rows and columns of elements in the registers of a workgroup.
@@ -24,7 +24,24 @@ kernel_type! {
         pub(crate) distribution: Distribution,
         pub(crate) format: Format,
         pub(super) variable: TileVariable,
+        pub(crate) history: History,
     }
+}
+
+/// Where a tile's values come from, as far as the checks on quantisation need to know.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum History {
+    Unknown,
+    /// Each value stands for one element of one window.
+    Loaded,
+    /// Quantised codes, which mean something only in their own format.
+    Codes,
+    /// The amax of each `block` of a tile of `shape`, which was `Loaded` or not.
+    Amax {
+        block: Block,
+        shape: [usize; 2],
+        of_loaded: bool,
+    },
 }
 
 /// What a tile holds at one point of a kernel.
@@ -113,15 +130,20 @@ impl Tile {
             edges: [None; 2],
             ..self.read(scope)
         }
-        .tile(scope))
+        .tile(scope)
+        .known_as(self.history))
     }
 }
 
 impl TileExpand {
+    pub(crate) fn known_as(self, history: History) -> Self {
+        TileExpand { history, ..self }
+    }
+
     /// What `clone` does in a kernel: the new tile keeps its elements when this one changes.
     #[doc(hidden)]
     pub fn __expand_clone_method(&self, scope: &Scope) -> Self {
-        self.read(scope).tile(scope)
+        self.read(scope).tile(scope).known_as(self.history)
     }
 }
 

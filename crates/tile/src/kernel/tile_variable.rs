@@ -6,7 +6,7 @@ use super::{
     build::refuse,
     edge::Edge,
     index::{Facts, Index},
-    tile::{Contents, TileExpand},
+    tile::{Contents, History, TileExpand},
     variable::{Conflict, Variable},
 };
 use crate::{Distribution, Format, Overflow};
@@ -105,6 +105,7 @@ impl Contents {
         TileExpand {
             distribution: self.distribution,
             format: self.format,
+            history: History::Unknown,
             variable: TileVariable {
                 numbers: Variable::new(scope, form.numbers(scope, self), Some(alignments)),
                 has_edges: form.has_edges,
@@ -147,6 +148,7 @@ impl TileExpand {
             *self = contents.define(scope, contents.form().unaligned());
             return;
         }
+        self.history = History::Unknown;
         if contents.distribution != self.distribution {
             return refuse(
                 scope,
@@ -177,8 +179,9 @@ impl TileExpand {
             Err(Conflict::Shared) => refuse(scope, Conflict::shared("tile")),
             Err(Conflict::AlreadyRead) => refuse(
                 scope,
-                "a loop uses a tile and then gives it other edges, but the tile was never declared \
-                 with `let mut`; declare it so before you put it in a sequence or pass it on",
+                "a loop uses a tile and then gives it other edges, but the tile did not come \
+                 from a `let mut` binding; bind it with `let mut`, and then move it into the \
+                 sequence or the call",
             ),
         }
     }
@@ -206,9 +209,10 @@ impl TileExpand {
                  make it f32 from the start, with `load_as(Format::F32)` or `convert(Format::F32)`",
                 old.format
             ),
-            Err(Conflict::AlreadyRead) => "a loop or a branch uses a tile that has no edges and \
-                then assigns it one with edges; use `accumulate` to skip what is beyond them, or \
-                `unmasked` to count it"
+            Err(Conflict::AlreadyRead) => "a loop or a branch uses a tile in which every \
+                element counts, and then assigns it one that may hang over the edge of a tensor; \
+                update it with `accumulate` or `accumulate_by`, which skip the elements outside \
+                the tensor, or call `unmasked` on the new value to count them"
                 .to_owned(),
         };
         refuse(scope, reason);

@@ -69,10 +69,11 @@ impl View {
     }
 
     /// The part of it that lies before `end` along `axis`, for a length that only the kernel
-    /// knows. Windows mask the rest, as they do beyond any edge.
+    /// knows. Windows mask the rest, as they do beyond any edge. A negative `end` leaves nothing.
     pub fn until(&self, #[comptime] axis: Axis, end: usize) -> View {
         intrinsic!(|scope| {
             let (emitter, end) = (Emitter::new(scope), Index::of(scope, end));
+            let end = emitter.select_index(emitter.is_negative(end), 0.into(), end);
             let cut = self.strided.rank() - 2 + axis.index();
             if self.strided.axis(cut).len() > 1 {
                 refuse(

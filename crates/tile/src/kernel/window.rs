@@ -10,7 +10,7 @@ use super::{
     memory::Space,
     origin::OriginExpand,
     position::Position,
-    tile::{Contents, Tile, TileExpand},
+    tile::{Contents, History, Tile, TileExpand},
     transfer::Transfer,
     view::ViewExpand,
 };
@@ -35,7 +35,10 @@ impl Window {
     /// Its elements, in the view's format. Those outside the view are zero, and reductions skip
     /// them.
     pub fn load(&self) -> Tile {
-        intrinsic!(|scope| self.load(scope, false).tile(scope))
+        intrinsic!(|scope| self
+            .load(scope, false)
+            .tile(scope)
+            .known_as(History::Loaded))
     }
 
     /// Its elements, converted to `format`.
@@ -45,13 +48,18 @@ impl Window {
             loaded
                 .converted(scope, format, Overflow::default())
                 .tile(scope)
+                .known_as(History::Loaded)
         })
     }
 
     /// The tile whose element (row, column) lies at (column, row) from the window's origin. So a
     /// window of 64 x 32 reads 32 rows and 64 columns of the view.
     pub fn load_transposed(&self) -> Tile {
-        intrinsic!(|scope| self.load(scope, true).transposed().tile(scope))
+        intrinsic!(|scope| self
+            .load(scope, true)
+            .transposed()
+            .tile(scope)
+            .known_as(History::Loaded))
     }
 
     /// Stores a tile of the window's distribution, converted to the view's format.
@@ -117,6 +125,7 @@ impl Window {
                 ..tile.read(scope)
             }
             .tile(scope)
+            .known_as(tile.history)
         })
     }
 }
@@ -233,6 +242,17 @@ impl WindowExpand {
                 ),
             );
             return None;
+        }
+        let (own, format) = (tile.format, self.view.format);
+        let are_fp8 = [own, format].iter().all(|it| it.fp8_family().is_some());
+        if tile.history == History::Codes && are_fp8 && own != format {
+            refuse(
+                scope,
+                format!(
+                    "codes that were quantised to {own} are stored in a view of {format}, where \
+                     they would not match their scales; give the scheme the view's format"
+                ),
+            );
         }
         let tile = tile.read(scope);
         let tile = tile.converted(scope, self.view.format, Overflow::default());

@@ -28,10 +28,22 @@ pub struct Banks {
     pub(super) arch: Option<Arch>,
 }
 
-/// How the banks serve one kind of instruction.
+/// How the banks serve one kind of instruction. Its [fields](BankProperties) are read-only.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct BankRule(BankProperties);
+
+impl std::ops::Deref for BankRule {
+    type Target = BankProperties;
+
+    fn deref(&self) -> &BankProperties {
+        &self.0
+    }
+}
+
+/// The fields of a [`BankRule`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub struct BankRule {
+pub struct BankProperties {
     /// The banks that this instruction sees. Word `n` lies in bank `n % banks`.
     pub banks: usize,
     /// Two lanes are served together if their numbers differ by an XOR of some of these.
@@ -108,11 +120,11 @@ impl Banks {
             5..=8 => 1,
             _ => 2,
         }];
-        BankRule {
+        BankRule(BankProperties {
             banks,
             span,
             assumed: assumed || width < Self::WORD,
-        }
+        })
     }
 }
 

@@ -7,7 +7,7 @@ mod model;
 mod solver;
 mod swizzle;
 
-pub use banks::{BankRule, Banks, Direction, InstructionCost};
+pub use banks::{BankProperties, BankRule, Banks, Direction, InstructionCost};
 pub use layout::LdsLayout;
 pub use model::{Conflicts, LdsAccess, LdsInstructions};
 pub use swizzle::Swizzle;

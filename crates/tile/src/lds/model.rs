@@ -34,7 +34,7 @@ pub struct Conflicts {
     pub width: usize,
     /// Each instruction of each wave.
     pub instructions: Vec<InstructionCost>,
-    /// Whether it rests on an [assumed](super::BankRule::assumed) rule, or on the assumption that a
+    /// Whether it rests on an [assumed](super::BankProperties::assumed) rule, or on the assumption that a
     /// misaligned access costs just the words that it touches.
     pub assumed: bool,
 }

@@ -33,7 +33,12 @@ impl Binding {
     ///
     /// The kernel must reach both views through the earlier buffer. CubeCL promises its compilers
     /// that two buffers never overlap, and LLVM would then move a load below a barrier on AMD.
-    pub fn register(self, launcher: &mut KernelLauncher, plan_has_output: bool) -> Option<usize> {
+    pub fn register(
+        self,
+        launcher: &mut KernelLauncher,
+        is_reported: bool,
+        plan_has_output: bool,
+    ) -> Option<usize> {
         let Binding {
             buffer,
             bytes,
@@ -57,14 +62,22 @@ impl Binding {
 
         // If the launch fails, CubeCL fails later reads of the buffers that are declared as
         // written. A kernel can store through `&View`, so the signature does not tell which those
-        // are. With no output in the plan, any input may have been meant as one.
-        if role == Role::Output || !plan_has_output {
+        // are. Where the launch reports mistakes itself, an input can always be spared. Elsewhere,
+        // if the plan has no output, the caller may have meant any input as one.
+        let is_spared = is_reported && role != Role::Output;
+        if is_spared {
+            launcher.declare_io(BufferIOAttr::ReadOnly);
+        } else if role == Role::Output || !plan_has_output {
             launcher.declare_io(BufferIOAttr::ReadWrite);
         }
         let length = buffer.size_in_used() as usize;
         // SAFETY: the length is the binding's own size, and the elements are bytes.
         let argument = unsafe { BufferArg::from_raw_parts_binding(buffer, length) };
         launcher.register_buffer(argument, 1);
+        if is_spared {
+            // The declaration also holds for any later buffers of the same parameter.
+            launcher.declare_io(BufferIOAttr::ReadWrite);
+        }
         alias
     }
 }

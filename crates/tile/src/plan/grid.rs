@@ -145,8 +145,10 @@ impl GridArg {
         // HIP counts the threads along an axis in 32 bits.
         let [across, down, _] = plan.target.max_grid;
         let across = across.min(u32::MAX as usize / plan.workgroup().threads());
-        let limit = (across * down).min(NARROW_LIMIT - down.min(1 << 16));
-        if workgroups > limit {
+        let limit = across
+            .saturating_mul(down)
+            .min(NARROW_LIMIT - down.min(1 << 16));
+        if workgroups.max(1) > limit {
             return Err(Error::GridTooLarge { workgroups, limit });
         }
         let y = workgroups.div_ceil(across).max(1);

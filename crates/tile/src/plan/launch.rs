@@ -10,14 +10,15 @@ use cubecl::{launched::LaunchedKernels, prelude::*};
 use cubecl_common::{device::ServiceId, hash::StableHash};
 
 use super::Plan;
-use crate::Error;
+use crate::{Error, kernel::build::Mailbox};
 
 /// Launches a kernel with the workgroup count, workgroup size and address type of its [`Plan`].
 ///
 /// The kernel is declared with `#[cube(launch, address_type = "dynamic")]`, and the plan has made
 /// one [grid](Plan::grid). The result is an [`Error`] if the kernel breaks a rule of wavetile, for
-/// example by storing to an input or by taking more LDS than the device has. Such a kernel does
-/// not run, and reading one of its outputs fails until something else writes it.
+/// example by storing to an input or by taking more LDS through wavetile than the device has. Such
+/// a kernel does not run, and reading one of its outputs fails until something else writes it.
+/// CubeCL's own errors, such as those of the GPU's compiler, arrive when an output is read.
 ///
 /// The first launch of each kernel waits until the kernel is compiled. No launch waits for a GPU.
 ///
@@ -95,10 +96,11 @@ impl Plan {
 
         // CubeCL builds kernels on a thread of its own. Its list of launched kernels tells whether
         // this one is new, and so whether that thread is worth waiting for.
-        self.stamp.mailbox.replace(None);
-        let launched = LaunchedKernels::new();
+        let (launched, mailbox) = (LaunchedKernels::new(), Mailbox::open());
         let count = CubeCount::Static(across, down, 1);
-        launch(client, count, self.cube_dim(), self.address_type());
+        self.stamp.launching(&mailbox, || {
+            launch(client, count, self.cube_dim(), self.address_type())
+        });
         let (launched, device) = (launched.finish(), client.service_id());
         let built = BUILT.read().unwrap_or_else(PoisonError::into_inner);
         if launched.iter().all(|&it| built.contains(&(device, it))) {
@@ -109,8 +111,8 @@ impl Plan {
         client
             .check([])
             .map_err(|error| refusal(&error.to_string()))?;
-        if let Some(mistake) = self.stamp.mailbox.replace(None) {
-            return Err(refusal(&mistake));
+        if let Some(mistake) = mailbox.mistake() {
+            return Err(refusal(mistake));
         }
         // The list has the launches of other threads too, of which this call knows nothing.
         if launched.len() == 1 {

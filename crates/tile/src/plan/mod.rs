@@ -62,7 +62,10 @@ impl Plan {
             wave_size: target.wave_size,
             waves,
         };
-        if waves == 0 || workgroup.threads() > target.max_threads {
+        if waves == 0
+            || !target.wave_size.is_power_of_two()
+            || workgroup.threads() > target.max_threads
+        {
             return Err(Error::Workgroup {
                 waves,
                 wave_size: target.wave_size,

@@ -173,8 +173,10 @@ impl LaunchArg for View {
     type CompilationArg = ViewKey;
 
     fn register(arg: ViewArg, launcher: &mut KernelLauncher) -> ViewKey {
-        let has_output = arg.stamp.has_output.load(Relaxed);
-        let alias = arg.binding.and_then(|it| it.register(launcher, has_output));
+        let (stamp, has_output) = (arg.stamp.key(), arg.stamp.has_output.load(Relaxed));
+        let alias = arg
+            .binding
+            .and_then(|it| it.register(launcher, stamp.is_reported(), has_output));
         let classes = &arg.shape.classes;
         let is_runtime = |&(class, _): &(Class, usize)| matches!(class, Class::MultipleOf(_));
         for (_, value) in numbers(classes)
@@ -189,7 +191,7 @@ impl LaunchArg for View {
             .map(|(_, length)| Divisor::register(length.max(1), launcher))
             .collect();
         ViewKey {
-            stamp: arg.stamp.key(),
+            stamp,
             shape: arg.shape,
             divisors,
             alias,

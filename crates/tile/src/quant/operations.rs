@@ -12,7 +12,7 @@ use crate::{
         build::refuse,
         emitter::{Condition, Emitter},
         kernel_type,
-        tile::Contents,
+        tile::{Contents, History},
     },
 };
 
@@ -63,13 +63,16 @@ impl Tile {
     /// The greatest magnitude in each `block`, or in as much of it as the tile holds. It keeps NaN.
     /// As with [`Tile::reduce`], the whole workgroup must reach it if a block spans waves.
     pub fn amax(&self, #[comptime] block: Block) -> Tile {
-        let shape = self.distribution();
-        let within = comptime!(block.within(shape.shape()));
-        self.reduce_blocks(
-            comptime!(within[0]),
-            comptime!(within[1]),
-            Reduction::AbsMax,
-        )
+        intrinsic!(|scope| {
+            let (shape, of_loaded) = (self.distribution.shape(), self.history == History::Loaded);
+            let [rows, columns] = block.within(shape);
+            self.__expand_reduce_blocks_method(scope, rows, columns, Reduction::AbsMax)
+                .known_as(History::Amax {
+                    block,
+                    shape,
+                    of_loaded,
+                })
+        })
     }
 
     /// Finds the amax and the scale of each block, and rounds the scaled elements to fp8. The tile
@@ -115,7 +118,8 @@ impl TileExpand {
         }
         let amax = self.__expand_amax_method(scope, block);
         let scales = ScalesExpand {
-            quantized: Some(shape),
+            measured: Some(shape),
+            needs_plan: true,
             ..Scales::__expand_from_amax(scope, &amax, scheme)
         };
         let inverses = scales.__expand_inverse_method(scope);
@@ -129,6 +133,17 @@ impl TileExpand {
     }
 
     fn quantize_with(&self, scope: &Scope, scales: &ScalesExpand, scheme: Scheme) -> Self {
+        if let Some(own) = scales.scheme.filter(|it| it.format() != scheme.format()) {
+            refuse(
+                scope,
+                format!(
+                    "scales that were computed for {} quantise to {}; use one scheme for both, or \
+                     pass their values to `Scales::new` if you mean this",
+                    own.format(),
+                    scheme.format()
+                ),
+            );
+        }
         if !divides(scheme, scales) {
             return self.quantize_by(scope, &scales.__expand_inverse_method(scope), scheme);
         }
@@ -230,13 +245,11 @@ impl TileExpand {
 
     fn saturated(&self, scope: &Scope, scheme: Scheme) -> Self {
         let (format, bound) = (scheme.format(), scheme.bound());
-        if bound == format.largest() {
-            return self.__expand_convert_with_method(scope, format, Overflow::Saturate);
-        }
-        self.__expand_map_method(scope, |scope, x| {
-            arithmetic::clamped::expand(scope, x, bound)
-        })
-        .__expand_convert_with_method(scope, format, Overflow::Saturate)
+        let clamp = |scope: &Scope, x| arithmetic::clamped::expand(scope, x, bound);
+        let clamped = (bound != format.largest()).then(|| self.__expand_map_method(scope, clamp));
+        (clamped.as_ref().unwrap_or(self))
+            .__expand_convert_with_method(scope, format, Overflow::Saturate)
+            .known_as(History::Codes)
     }
 }
 

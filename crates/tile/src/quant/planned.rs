@@ -77,7 +77,9 @@ pub(super) struct Stored {
     /// The scheme that computed the scales, if one did.
     pub scheme: Option<Scheme>,
     /// The shape of the tile, if the scales come from the amax of that tile alone.
-    pub quantized: Option<[usize; 2]>,
+    pub measured: Option<[usize; 2]>,
+    /// Whether only a view from [`Plan::quantized_output`] will do.
+    pub needs_plan: bool,
 }
 
 impl Stored {
@@ -93,7 +95,7 @@ impl Stored {
         let Some(Planned { scheme, tile, part }) = view.planned else {
             // Only the host knows the lengths of a tensor, and so whether the blocks fit them.
             let is_global = matches!(view.memory.space, Space::Global { .. });
-            return (is_global && self.quantized.is_some()).then(|| {
+            return (is_global && self.needs_plan).then(|| {
                 format!(
                     "the {what} from `Tile::quantize` are stored in a view that was not checked for \
                      their blocks (`{block}`); bind the codes and the scales with \
@@ -117,20 +119,20 @@ impl Stored {
                 scheme.block()
             ))
         } else if let Some(used) = self.scheme.filter(|&used| used != scheme) {
+            let [planned, used] = match used.format() == scheme.format() {
+                true => [scheme, used].map(|it| format!("{:?}", it.recipe())),
+                false => [scheme, used].map(|it| it.format().to_string()),
+            };
             Some(format!(
-                "the output was planned for {} with {:?}, but the kernel uses {} with {:?}; give \
-                 the plan and the kernel the same scheme",
-                scheme.format(),
-                scheme.recipe(),
-                used.format(),
-                used.recipe()
+                "the output was planned for {planned}, but the kernel uses {used}; give the plan \
+                 and the kernel the same scheme"
             ))
         } else {
-            self.quantized.filter(cuts_blocks).map(|shape| {
+            self.measured.filter(cuts_blocks).map(|shape| {
                 format!(
-                    "a part of {shape:?} of a tile of {tile:?} does not hold whole blocks \
-                     (`{block}`), so each part would get a scale of its own; quantise the whole \
-                     tile at once, or find the amax first and use `Tile::quantize_with`"
+                    "the scales come from a part of {shape:?} of the plan's tile of {tile:?}, but only \
+                     the whole tile is sure to hold whole blocks (`{block}`); quantise the whole \
+                     tile at once, or gather the amax of its parts with `accumulate_by`"
                 )
             })
         }

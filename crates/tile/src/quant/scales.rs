@@ -9,7 +9,7 @@ use super::{
 };
 use crate::{
     Distribution, Origin, Tile, TileExpand, View, ViewExpand, Window, WindowExpand,
-    kernel::{build::refuse, kernel_type},
+    kernel::{build::refuse, kernel_type, tile::History},
 };
 
 kernel_type! {
@@ -19,8 +19,10 @@ kernel_type! {
         pub(super) block: Block,
         /// The scheme that computed them, if one did.
         pub(super) scheme: Option<Scheme>,
-        /// The shape of the tile that `Tile::quantize` computed them from, if it did.
-        pub(super) quantized: Option<[usize; 2]>,
+        /// The shape of the tile that they come from, if they come from one tile alone.
+        pub(super) measured: Option<[usize; 2]>,
+        /// Whether `Tile::quantize` computed them, which relies on the plan's checks.
+        pub(super) needs_plan: bool,
     }
 }
 
@@ -83,6 +85,38 @@ fn block_lengths(scope: &Scope, block: Block) -> [Option<usize>; 2] {
     }
 }
 
+/// The shape of the one tile that an amax comes from, if that is known. Fails the kernel if it is
+/// the amax of other elements than `block`.
+fn measured(scope: &Scope, amax: History, block: Block) -> Option<[usize; 2]> {
+    let History::Amax {
+        block: own,
+        shape,
+        of_loaded,
+    } = amax
+    else {
+        return None;
+    };
+    let is_cut = |axis: usize| block.lengths()[axis].is_some_and(|length| length > shape[axis]);
+    if own.within(shape) != block.within(shape) {
+        refuse(
+            scope,
+            format!(
+                "scales for the blocks `{block}` are computed from an amax of the blocks `{own}`; \
+                 pass the scheme's own block to `Tile::amax`"
+            ),
+        );
+    } else if of_loaded && (0..2).any(is_cut) {
+        refuse(
+            scope,
+            format!(
+                "a tile of {shape:?} does not hold a whole block of {block}; use one that does, or \
+                 gather the amax of all its parts with `accumulate_by`"
+            ),
+        );
+    }
+    of_loaded.then_some(shape)
+}
+
 impl ScalesExpand {
     /// Describes a store of these scales, or of the codes that go with them.
     pub(super) fn stored(&self, part: Part) -> Stored {
@@ -90,7 +124,8 @@ impl ScalesExpand {
             part,
             block: self.block,
             scheme: self.scheme,
-            quantized: self.quantized,
+            measured: self.measured,
+            needs_plan: self.needs_plan,
         }
     }
 }
@@ -105,7 +140,8 @@ impl Scales {
                 values: amax.__expand_map_method(scope, scale),
                 block: scheme.block(),
                 scheme: Some(scheme),
-                quantized: None,
+                measured: measured(scope, amax.history, scheme.block()),
+                needs_plan: false,
             }
         })
     }
@@ -116,7 +152,8 @@ impl Scales {
             values: values.__expand_clone_method(scope),
             block,
             scheme: None,
-            quantized: None,
+            measured: None,
+            needs_plan: false,
         })
     }
 
@@ -141,7 +178,7 @@ impl Scales {
             let (held, block) = (self.values.distribution, block_lengths(scope, self.block));
             // A tile with one scale along an axis may be any part of that scale's block.
             let tile = self
-                .quantized
+                .measured
                 .unwrap_or([0, 1].map(|axis| match held.shape()[axis] {
                     1 => 1,
                     scales => scales * block[axis].unwrap_or(1),

@@ -10,7 +10,7 @@ pub(super) const PORTABLE_DEPTH: usize = 8;
 
 /// The lanes of the portable form along M and along N.
 pub(super) fn portable_lanes(wave_size: usize) -> [usize; 2] {
-    let columns = wave_size.min(8);
+    let columns = wave_size.clamp(1, 8);
     [wave_size / columns, columns]
 }
 
