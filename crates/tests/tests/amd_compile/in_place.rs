@@ -11,12 +11,15 @@ pub fn kernel() -> Kernel {
     Kernel::new("in_place_transpose", run).expecting(|_, code| loads_come_first(code))
 }
 
-/// Nothing uses the tile before the barrier, so a compiler would gladly load it afterwards.
+/// Only a branch after the barrier uses the tile. LLVM moves the loads into that branch if it is
+/// told that the two views cannot overlap.
 #[cube(launch, address_type = "dynamic")]
-fn transpose(input: &View, output: &mut View, #[comptime] held: Distribution) {
+fn transpose(input: &View, output: &mut View, stores: u32, #[comptime] held: Distribution) {
     let tile = input.first_window(held).load_transposed();
     sync_cube();
-    output.first_window(held).store(&tile);
+    if UNIT_POS < stores {
+        output.first_window(held).store(&tile);
+    }
 }
 
 fn run(client: &Client) -> Result<()> {
@@ -25,7 +28,10 @@ fn run(client: &Client) -> Result<()> {
     let mut plan = Plan::new(client, [64, 64], 4)?;
     let (input, output) = (plan.elementwise_input(&matrix)?, plan.output(&matrix)?);
     plan.grid([64, 64])?;
-    Ok(launch!(plan, transpose(input, output, plan.raked(4)?))?)
+    Ok(launch!(
+        plan,
+        transpose(input, output, 256, plan.raked(4)?)
+    )?)
 }
 
 fn loads_come_first(code: &Disassembly) -> Result<()> {
