@@ -1,0 +1,173 @@
+//! Compiles the kernels that the device suite launches, for AMD, so that no case fails on a GPU for
+//! want of a kernel that compiles. A test is named `TARGET::CASE`. It needs the `hip` feature.
+//!
+//! A case runs on an emulator of the target, which keeps its launches. Compiling all of them for
+//! every target takes too long for CI, so [`share`] spreads them out, unless `WAVETILE_EXHAUSTIVE`
+//! is set.
+
+#[path = "amd_compile/common.rs"]
+mod common;
+
+use std::{
+    collections::HashSet,
+    process::ExitCode,
+    sync::{LazyLock, Mutex},
+};
+
+use anyhow::{Context, Result, bail};
+use cubecl::{client::Client, prelude::KernelId};
+use libtest_mimic::{Arguments, Completion, Failed, Trial};
+use wavetile::{
+    Activation, Arch, Descriptor, EpilogueSpec,
+    Format::{Bf16, E4m3},
+    Output, Overflow, TensorView,
+};
+use wavetile_emu::Emulator;
+use wavetile_inspect::compile::{Compiler, Launch, placeholder, record};
+use wavetile_kernels::{Gemm, convert};
+use wavetile_suite::{Case, Outcome, cases, instruction_cases};
+
+/// The targets that hipRTC 6.3 knows.
+const HIPRTC: [Arch; 4] = [Arch::Gfx90a, Arch::Gfx942, Arch::Gfx1100, Arch::Gfx1201];
+
+/// Many cases launch the same kernels.
+static COMPILED: LazyLock<Mutex<HashSet<(Arch, Compiler, KernelId)>>> =
+    LazyLock::new(Mutex::default);
+
+/// How many of a case's kernels are compiled.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Share {
+    All,
+    /// The first kernel of each `#[cube]` function.
+    Sample,
+}
+
+/// What `compiler` compiles of `case` for `arch`, if anything.
+fn share(case: Case, arch: Arch, compiler: Compiler) -> Option<Share> {
+    let differs_by_target = instruction_cases().iter().any(|it| it.name == case.name);
+    // The name picks the target, so that a new case does not move the others.
+    let turn = case.name.bytes().map(usize::from).sum::<usize>() % HIPRTC.len();
+    match (compiler, arch) {
+        _ if std::env::var_os("WAVETILE_EXHAUSTIVE").is_some() => Some(Share::All),
+        (Compiler::Llvm, Arch::Gfx942 | Arch::Gfx1201) => Some(Share::All),
+        (Compiler::Llvm, _) if differs_by_target => Some(Share::All),
+        (Compiler::Llvm, _) => Some(Share::Sample),
+        _ if arch == HIPRTC[turn] => Some(Share::All),
+        _ => differs_by_target.then_some(Share::Sample),
+    }
+}
+
+/// The compilers that have a share of `case` on `arch`.
+fn shares(case: Case, arch: Arch) -> Vec<(Compiler, Share)> {
+    // Where hipRTC is missing, the trial must say so, and not pass through clang.
+    let compilers = Compiler::of_each_back_end(arch).map(|compiler| match compiler {
+        Compiler::Clang if HIPRTC.contains(&arch) => Compiler::HipRtc,
+        compiler => compiler,
+    });
+    compilers
+        .filter_map(|compiler| Some((compiler, share(case, arch, compiler)?)))
+        .collect()
+}
+
+fn main() -> ExitCode {
+    let mut trials = Vec::new();
+    if let Err(reason) = Compiler::Llvm.check(Arch::Gfx942) {
+        let skip = move || Ok(Completion::ignored_with(reason.to_string()));
+        trials.push(Trial::ignorable_test("every_case", skip));
+    } else {
+        for case in cases() {
+            for arch in Arch::ALL.into_iter().filter(|arch| arch.is_amd()) {
+                if shares(case, arch).is_empty() {
+                    continue;
+                }
+                let name = format!("{arch}::{}", case.name);
+                trials.push(Trial::ignorable_test(name, move || run(case, arch)));
+            }
+        }
+    }
+    let status = libtest_mimic::run(&Arguments::from_args(), trials).exit_code();
+    let compiled = COMPILED.lock().expect("no trial panics with the lock");
+    for compiler in Compiler::ALL {
+        let count = compiled.iter().filter(|it| it.1 == compiler).count();
+        eprintln!("{count} kernels went through {compiler}");
+    }
+    status
+}
+
+fn run(case: Case, arch: Arch) -> Result<Completion, Failed> {
+    let emulator = Emulator::new(arch).without_checker().keeping_launches();
+    let outcome = (case.run)(&emulator.client());
+    let outcome = outcome.map_err(|error| format!("it failed on the emulator: {error:#}"))?;
+    let launches = match (outcome, stand_in(case)) {
+        (Outcome::Passed, _) => emulator.take_launches(),
+        (Outcome::Skipped(_), Some(work)) => record(arch, work)?,
+        (Outcome::Skipped(reason), None) if reason.contains("GPU") => {
+            return Err("only a GPU runs it, so `stand_in` must have its launches".into());
+        }
+        (Outcome::Skipped(reason), None) => return Ok(Completion::ignored_with(reason)),
+    };
+    match compile(case, arch, &launches) {
+        // On a GPU, too, a case is skipped if it lacks them.
+        Err(error) if format!("{error:#}").contains("'rocwmma/rocwmma.hpp' file not found") => Ok(
+            Completion::ignored_with("it compiles through LLVM; its C++ needs rocWMMA's headers"),
+        ),
+        result => common::completion(result),
+    }
+}
+
+/// The launches of a case that needs huge buffers or a model's file, on tensors with no contents.
+fn stand_in(case: Case) -> Option<fn(&Client) -> Result<()>> {
+    Some(match case.name {
+        "a_span_of_4300800000_elements_reaches_its_last_row" => |client| {
+            let (rows, columns) = (8_400_000, 512);
+            let overlapping = Descriptor::new(&[rows, columns], &[1, 1])?;
+            let source = TensorView::new(&client.empty(rows + columns), E4m3, overlapping)?;
+            let plain = placeholder(client, E4m3, &[rows, columns])?;
+            let transposed = placeholder(client, E4m3, &[columns, rows])?;
+            convert(client, &source, &plain, Overflow::Saturate)?;
+            Ok(convert(
+                client,
+                &plain.transpose()?,
+                &transposed,
+                Overflow::Saturate,
+            )?)
+        },
+        "gemm_computes_the_first_gate_of_smollm2" => |client| {
+            let [a, b, d] =
+                [[77, 576], [1536, 576], [77, 1536]].map(|it| placeholder(client, Bf16, &it));
+            let epilogue = EpilogueSpec::new(Output::new(&d?)).activation(Activation::Silu);
+            Ok(Gemm::new(&a?, &b?.transpose()?).launch(client, &epilogue)?)
+        },
+        _ => return None,
+    })
+}
+
+fn compile(case: Case, arch: Arch, launches: &[Launch]) -> Result<()> {
+    for (compiler, share) in shares(case, arch) {
+        let mut functions = HashSet::new();
+        for launch in launches {
+            let name = launch.kernel.name();
+            let wanted = functions.insert(name) || share == Share::All;
+            let key = (arch, compiler, launch.kernel.id());
+            if wanted
+                && COMPILED
+                    .lock()
+                    .expect("no trial panics with the lock")
+                    .insert(key)
+            {
+                compile_one(compiler, launch)
+                    .with_context(|| format!("{name} through {compiler}"))?;
+            }
+        }
+    }
+    Ok(())
+}
+
+fn compile_one(compiler: Compiler, launch: &Launch) -> Result<()> {
+    let object = compiler.compile(launch)?;
+    let report = object.lds();
+    if report.workgroups_per_cu == Some(0) {
+        bail!("it cannot launch: {report:#?}");
+    }
+    common::rounding_is_not_fused(&object.disassemble()?)
+}
