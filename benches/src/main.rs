@@ -9,6 +9,7 @@ mod gemm;
 mod host;
 mod instructions;
 mod lds;
+mod matrices;
 mod planted;
 mod quantize;
 mod report;
@@ -96,6 +97,8 @@ enum Command {
     Instructions,
     /// The emulator's speed and memory, with the checker off and on.
     Emulator,
+    /// The emulator's time to quantise many small matrices, beside one large one.
+    Matrices,
     /// Launches one kernel of the checker's tests, for a GPU's own race detector to judge.
     Planted { name: planted::Planted },
     /// Ranks a results file against its peers and its copies.
@@ -138,6 +141,7 @@ fn main() -> Result<ExitCode> {
         Command::Host => host::run(&bench()?),
         Command::Instructions => instructions::run(&options),
         Command::Emulator => emulator::run(&options),
+        Command::Matrices => matrices::run(&options),
         Command::Planted { name } => planted::run(options.device, name),
         Command::Report { file, svg } => report::run(&file, &options, svg.as_deref()),
     }?;

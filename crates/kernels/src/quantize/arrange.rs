@@ -3,9 +3,10 @@
 
 use wavetile::{Axis, Error, TensorView, quant::Block};
 
-use super::tiling::is_small;
+use super::tiling::{has_small_matrices, is_narrow, is_small};
 
 /// Views that still pair up as they did: element with element, and block with scale.
+#[derive(Clone)]
 pub(super) struct Operands {
     pub source: TensorView,
     pub destinations: Vec<TensorView>,
@@ -20,18 +21,63 @@ impl Operands {
         scales: &TensorView,
         block: Block,
     ) -> Result<Self, Error> {
-        // A row of one element stays a small block, whichever way the axes turn.
-        let block = match (block, source.matrix_lengths()) {
-            (Block::Row, [_, 1]) | (Block::Column, [1, _]) => Block::Of(1, 1),
-            _ => block,
-        };
         let mut this = Self::unmerged(source, destinations, scales, block);
+        if has_small_matrices(source) || is_narrow(source) {
+            this = this.with_fitted_block()?;
+        }
+        // A row of one element stays a small block, whichever way the axes turn.
+        if let (Block::Row, [_, 1]) | (Block::Column, [1, _]) =
+            (this.block, this.source.matrix_lengths())
+        {
+            this.block = Block::Of(1, 1);
+        }
         this.merge();
-        if runs_down(&this.source) {
+        // Small matrices can be stacked only as rows, whichever way they lie in memory.
+        let stacks = this.block == Block::Row && has_small_matrices(&this.source);
+        if runs_down(&this.source) && !stacks {
             this = this.transposed()?;
             this.merge();
         }
+        if has_small_matrices(&this.source) {
+            this.merge_where(|_, _| true);
+        }
         Ok(this)
+    }
+
+    /// The same groups of elements under the smallest block that describes them, and as rows if
+    /// they can be.
+    pub fn with_fitted_block(mut self) -> Result<Self, Error> {
+        let (lengths, rank) = (
+            self.source.matrix_lengths(),
+            self.source.descriptor().rank(),
+        );
+        let sides = self.block.lengths();
+        let [rows, columns] = [0, 1].map(|axis| sides[axis].filter(|&side| side < lengths[axis]));
+        match (rows, columns) {
+            _ if self.block == Block::Tensor => {}
+            (None, None) if rank == 1 || self.merge_axis(rank - 2) => self.block = Block::Row,
+            (Some(1), None) => self.block = Block::Row,
+            (None, Some(1)) if rank > 1 => {
+                self.block = Block::Column;
+                return self.transposed();
+            }
+            _ => {
+                let whole = lengths.map(usize::next_power_of_two);
+                self.block = Block::Of(rows.unwrap_or(whole[0]), columns.unwrap_or(whole[1]));
+            }
+        }
+        Ok(self)
+    }
+
+    /// A tensor that has one scale, as one row.
+    pub fn into_one_row(mut self) -> Self {
+        if self.block == Block::Tensor {
+            self.merge_where(|_, _| true);
+            if self.source.descriptor().rank() == 1 {
+                self.block = Block::Row;
+            }
+        }
+        self
     }
 
     pub fn unmerged(
@@ -61,7 +107,7 @@ impl Operands {
         })
     }
 
-    /// Merges neighbouring axes wherever every view allows it and no block would straddle the join.
+    /// Merges the axes that continue in memory, wherever no block would straddle the join.
     fn merge(&mut self) {
         // Few rows of some length gain less on the device than merging costs the host.
         if self.source.descriptor().rank() == 2
@@ -70,6 +116,12 @@ impl Operands {
         {
             return;
         }
+        self.merge_where(continues);
+    }
+
+    /// Merges each axis with the next if every view passes `test`. Where an axis does not continue
+    /// in memory, each access then costs a division.
+    fn merge_where(&mut self, test: fn(&TensorView, usize) -> bool) {
         for axis in (0..self.source.descriptor().rank() - 1).rev() {
             let descriptor = self.source.descriptor();
             let inner = descriptor.length(axis + 1);
@@ -79,22 +131,27 @@ impl Operands {
                 (0, [Some(1), Some(columns)]) => inner.is_multiple_of(columns),
                 _ => false,
             };
-            let scales = (self.block != Block::Tensor).then_some(&mut self.scales);
-            let views = [&mut self.source].into_iter().chain(&mut self.destinations);
-            let mut views: Vec<_> = views.chain(scales).collect();
-            if keeps_blocks && views.iter().all(|view| continues(view, axis)) {
-                let merged = views.iter().map(|view| {
-                    let descriptor = view.descriptor().merge(axis);
-                    descriptor.and_then(|descriptor| view.with_descriptor(descriptor))
-                });
-                if let Ok(merged) = merged.collect::<Result<Vec<_>, _>>() {
-                    views
-                        .iter_mut()
-                        .zip(merged)
-                        .for_each(|(view, new)| **view = new);
-                }
+            if keeps_blocks && self.views().all(|view| test(view, axis)) {
+                self.merge_axis(axis);
             }
         }
+    }
+
+    /// Merges `axis` with the next in every view, or else in none.
+    fn merge_axis(&mut self, axis: usize) -> bool {
+        let merge = |view: &mut TensorView| view.with_descriptor(view.descriptor().merge(axis)?);
+        let Ok(merged) = self.views().map(merge).collect::<Result<Vec<_>, _>>() else {
+            return false;
+        };
+        self.views().zip(merged).for_each(|(view, new)| *view = new);
+        true
+    }
+
+    /// Those that have the source's axes.
+    fn views(&mut self) -> impl Iterator<Item = &mut TensorView> {
+        let scales = (self.block != Block::Tensor).then_some(&mut self.scales);
+        let elements = [&mut self.source].into_iter().chain(&mut self.destinations);
+        elements.chain(scales)
     }
 }
 
@@ -110,4 +167,10 @@ fn continues(view: &TensorView, axis: usize) -> bool {
 pub(super) fn runs_down(view: &TensorView) -> bool {
     let [rows, columns] = view.matrix_lengths();
     rows > 1 && (columns == 1 || view.runs_along() == Axis::Rows)
+}
+
+/// Whether a tile should turn in LDS on its way to `destination`. Small matrices would fill too
+/// little of such a tile.
+pub(super) fn needs_turning(destination: &TensorView) -> bool {
+    runs_down(destination) && !has_small_matrices(destination) && !is_narrow(destination)
 }

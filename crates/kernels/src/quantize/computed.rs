@@ -8,10 +8,10 @@ use wavetile::{
 
 use super::{
     Amax, Scaled,
-    arrange::{Operands, runs_down},
+    arrange::{Operands, needs_turning, runs_down},
     check_apart, maxima, refuse,
     rescale::{self, Rescaling},
-    tiling::Tiling,
+    tiling::{Tiling, has_small_matrices},
 };
 
 #[cube(launch, address_type = "dynamic")]
@@ -86,7 +86,7 @@ impl Way {
         let arranged = Operands::new(source, &[elements], scales, block)?;
         if source.descriptor().elements() > 0 {
             let down = (&arranged.destinations[0], arranged.block);
-            if runs_down(down.0) {
+            if needs_turning(down.0) {
                 if let Some(tiling) = Tiling::turning_blocks(target, source.format(), None, down) {
                     return Ok(Way::Turning(tiling, arranged));
                 }
@@ -94,13 +94,15 @@ impl Way {
                 return Ok(Way::Direct(tiling, arranged));
             }
             // Two reads would be faster than one across memory, but these scales cannot hold an amax.
-            if scales.format() != Format::F32
-                && let Some(tiling) = Tiling::holding(target, source, block)
-            {
-                return Ok(Way::Direct(
-                    tiling,
-                    Operands::unmerged(source, &[elements], scales, block),
-                ));
+            if scales.format() != Format::F32 {
+                let unmerged = || Operands::unmerged(source, &[elements], scales, block);
+                let fitted = unmerged().with_fitted_block()?.into_one_row();
+                let turned = fitted.clone().transposed().ok();
+                for it in [unmerged(), fitted].into_iter().chain(turned) {
+                    if let Some(tiling) = Tiling::holding(target, &it.source, it.block) {
+                        return Ok(Way::Direct(tiling, it));
+                    }
+                }
             }
         }
         if scales.format() != Format::F32 {
@@ -176,7 +178,9 @@ pub(super) fn both(
     let [direct, turned] = sides.map(|(source, output)| {
         Operands::unmerged(source, &[output.elements], output.scales, block)
     });
-    let plain = !runs_down(output.elements) && !runs_down(transposed.elements);
+    let plain = !runs_down(output.elements)
+        && !runs_down(transposed.elements)
+        && !has_small_matrices(source);
     let turned = turned.transposed()?;
     let down = (&turned.destinations[0], turned.block);
     let tiling = Tiling::turning_blocks(&target, source.format(), Some(block), down);

@@ -2,7 +2,7 @@
 
 use cubecl::prelude::*;
 use wavetile::{
-    Distribution, Error, Format, Grid, Plan, Target, TensorView, Tile, View,
+    Distribution, Error, Format, Grid, Target, TensorView, Tile, View,
     quant::{Block, Scales, Scheme},
 };
 
@@ -59,8 +59,9 @@ pub(super) fn run(
         block,
         ..
     } = Operands::new(source, &[], amax.view(), block)?;
-    let tiling = Tiling::streaming(&source, source.format().bytes());
-    let mut plan = tiling.plan(Target::of(client)?)?;
+    let target = Target::of(client)?;
+    let tiling = Tiling::streaming(&target, &source, source.format().bytes());
+    let mut plan = tiling.plan(target)?;
     let (input, output) = (plan.input(&source)?, plan.output(&scales)?);
     let (grid, held) = (
         plan.grid(source.descriptor().lengths())?,
@@ -92,7 +93,12 @@ fn replace(client: &Client, amax: &TensorView, scheme: Option<Scheme>) -> Result
     if amax.descriptor().elements() == 0 {
         return Ok(());
     }
-    let mut plan = Plan::new(client, [16, 16], 1)?;
+    let (target, amax) = (
+        Target::of(client)?,
+        &Operands::new(amax, &[], amax, Block::Tensor)?.source,
+    );
+    let tiling = Tiling::streaming(&target, amax, amax.format().bytes());
+    let mut plan = tiling.plan(target)?;
     let (view, grid) = (plan.output(amax)?, plan.grid(amax.descriptor().lengths())?);
     let (count, size, addresses) = (grid.cube_count(), plan.cube_dim(), plan.address_type());
     replace_amax::launch(
@@ -102,7 +108,7 @@ fn replace(client: &Client, amax: &TensorView, scheme: Option<Scheme>) -> Result
         addresses,
         view,
         grid,
-        plan.raked(1)?,
+        tiling.along_rows(&plan)?,
         scheme,
     );
     Ok(())

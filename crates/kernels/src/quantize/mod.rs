@@ -66,8 +66,8 @@ pub struct Outputs<'a> {
 ///
 /// It is one kernel and one read where a workgroup can hold a block: up to 128 by 128, or a row of
 /// up to 128 KiB that runs along memory in both tensors. Any other block, such as the whole tensor,
-/// is read twice and needs f32 scales, aligned to 4 bytes. With e8m0 scales a row of that size is
-/// read once in any layout, more slowly where it runs across memory.
+/// is read twice and needs f32 scales, aligned to 4 bytes. With e8m0 scales, a row, a column or a
+/// whole tensor of that size is read once in any layout, more slowly where it runs across memory.
 pub fn quantize(
     client: &Client,
     source: &TensorView,

@@ -65,7 +65,7 @@ fn launch(
         destinations,
         ..
     } = Operands::new(source, &[output], source, Block::Tensor)?;
-    let tiling = Tiling::streaming(&source, output.format().bytes());
+    let tiling = Tiling::streaming(&target, &source, output.format().bytes());
     let mut plan = tiling.plan(target)?;
     let (input, output) = (
         plan.elementwise_input(&source)?,

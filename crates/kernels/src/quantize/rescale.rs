@@ -8,7 +8,7 @@ use wavetile::{
 
 use super::{
     Amax,
-    arrange::{Operands, runs_down},
+    arrange::{Operands, needs_turning},
     check_apart, maxima,
     tiling::Tiling,
 };
@@ -91,8 +91,10 @@ pub(super) fn run(
         ..
     } = operands;
     let (target, format) = (Target::of(client)?, rescaling.format());
-    let (turned, direct): (Vec<_>, Vec<_>) =
-        operands.destinations.iter().partition(|it| runs_down(it));
+    let (turned, direct): (Vec<_>, Vec<_>) = operands
+        .destinations
+        .iter()
+        .partition(|it| needs_turning(it));
     if let ([first, second], _) | (_, [first, second]) = (&direct[..], &turned[..]) {
         // The kernel has one output of each kind.
         let outputs: Vec<_> = [*first, *second]
@@ -107,7 +109,7 @@ pub(super) fn run(
     }
 
     let tiling = match turned.first() {
-        None => Tiling::streaming(source, format.bytes()),
+        None => Tiling::streaming(&target, source, format.bytes()),
         Some(destination) => Tiling::turning(source.format(), destination, *block),
     };
     let mut plan = tiling.plan(target)?;

@@ -14,7 +14,10 @@ const THREADS: usize = 256;
 /// In a workgroup of a kernel that turns its tile.
 const MOST_WAVES: usize = 16;
 /// The most elements of a block that one workgroup takes, unless the block is a row.
-const LARGEST_TILE: usize = 128 * 128;
+const LARGEST_TILE: usize = SIDE * SIDE;
+const SIDE: usize = 128;
+/// With fewer matrices than this, a tile that fits them is not worth another kernel.
+const MANY: usize = 64;
 /// The fp8 elements in the widest access.
 const CODES: usize = WIDEST_ACCESS;
 /// The elements that a lane usually holds, and the most bytes of a row that it may.
@@ -46,8 +49,24 @@ impl Tiling {
     }
 
     /// For a kernel that needs no whole block, and stores elements of `size` bytes.
-    pub fn streaming(source: &TensorView, size: usize) -> Self {
-        Self::flat(source, run_between(source.format().bytes(), size))
+    pub fn streaming(target: &Target, source: &TensorView, size: usize) -> Self {
+        let run = run_between(source.format().bytes(), size);
+        Self::flat(source, run).fitted(target, source, [1, 1])
+    }
+
+    /// Shrinks a tile that is much larger than the matrices, though not below `least`. Its sides
+    /// are powers of two.
+    fn fitted(self, target: &Target, source: &TensorView, least: [usize; 2]) -> Self {
+        if !has_small_matrices(source) && !is_narrow(source) {
+            return self;
+        }
+        let [rows, columns] = source.matrix_lengths().map(usize::next_power_of_two);
+        let (area, wave) = (self.tile[0] * self.tile[1], target.wave_size);
+        let width = self.tile[1].min(columns).max(least[1]);
+        let height = (area / width).min(rows).max(least[0]).max(wave / width);
+        let threads = (height * width / HELD).clamp(wave, self.threads.max(wave));
+        let run = self.run.min(width).min(height * width / threads);
+        Self::new([height, width], threads, run)
     }
 
     fn flat(source: &TensorView, run: usize) -> Self {
@@ -73,6 +92,7 @@ impl Tiling {
     pub fn holding(target: &Target, source: &TensorView, block: Block) -> Option<Self> {
         let (rows, columns) = match block {
             Block::Of(rows, columns) => (rows, columns),
+            Block::Row if is_narrow(source) => (1, source.matrix_lengths()[1].next_power_of_two()),
             Block::Row => return Self::rows(target, source),
             Block::Tensor | Block::Column => return None,
         };
@@ -88,7 +108,8 @@ impl Tiling {
         let width = flat.tile[1].min((area / rows).max(128)).max(columns);
         let tile = [rows.max(area / width), width];
         let area = tile[0].saturating_mul(width);
-        (area <= LARGEST_TILE).then(|| Self::new(tile, flat.threads.max(area / HELD), run))
+        let tiling = Self::new(tile, flat.threads.max(area / HELD), run);
+        (area <= LARGEST_TILE).then(|| tiling.fitted(target, source, [rows, columns]))
     }
 
     /// The widths are 5 to 8 times a power of two, so that few kernels waste few lanes.
@@ -213,6 +234,20 @@ fn splits_sectors(destination: &TensorView, height: usize) -> bool {
     let pitch =
         descriptor.stride(descriptor.rank() - 1).unwrap_or(0) * destination.format().bytes();
     !pitch.is_multiple_of(WIDEST_ACCESS) && destination.matrix_lengths()[0] > height
+}
+
+/// Whether it is a stack of many matrices, each of which fills at most a quarter of its tiles.
+pub(super) fn has_small_matrices(view: &TensorView) -> bool {
+    let lengths = view.matrix_lengths();
+    let [area, padded] = [lengths, lengths.map(|it| it.next_multiple_of(SIDE))]
+        .map(|[rows, columns]| rows.saturating_mul(columns));
+    area > 0 && area <= padded / 4 && view.descriptor().elements() / area >= MANY
+}
+
+/// Whether it has a great many rows, each shorter than the widest access.
+pub(super) fn is_narrow(view: &TensorView) -> bool {
+    let [rows, columns] = view.matrix_lengths();
+    (1..CODES).contains(&columns) && rows >= MANY * SIDE
 }
 
 pub(super) fn is_small(source: &TensorView) -> bool {

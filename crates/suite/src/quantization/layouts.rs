@@ -26,6 +26,8 @@ pub(super) fn cases() -> Vec<Case> {
         case!(supplied_scales_give_a_copy_its_transpose_and_the_amax),
         case!(large_tensors_quantise_and_dequantise_as_the_reference_does),
         case!(rows_of_every_class_of_length_are_quantised),
+        case!(e8m0_scales_suit_a_block_and_its_transpose_alike),
+        case!(many_small_matrices_give_what_the_reference_does),
     ]
 }
 
@@ -280,6 +282,97 @@ fn rows_of_every_class_of_length_are_quantised(client: &Client) -> Result<Outcom
         quantize(client, &source.view, pair.scaled(), scheme)?;
         pair.expect(&values, scheme)
             .with_context(|| source.view.to_string())?;
+    }
+    Ok(Outcome::Passed)
+}
+
+/// No amax can be gathered in an E8M0 scale, so one workgroup must hold each of these blocks.
+fn e8m0_scales_suit_a_block_and_its_transpose_alike(client: &Client) -> Result<Outcome> {
+    let cases: [(Block, &[usize]); 6] = [
+        (Block::Column, &[16, 64]),
+        (Block::Column, &[2, 300, 7]),
+        (Block::Tensor, &[16, 64]),
+        (Block::Of(256, 1), &[300, 40]),
+        (Block::Of(256, 256), &[16, 64]),
+        (Block::Of(32, 1024), &[70, 33]),
+    ];
+    for (seed, (block, lengths)) in (0..).zip(cases) {
+        let scheme = Scheme::new(Format::E4m3, block, Recipe::MX)?;
+        let bytes = dense(Format::Bf16, lengths).random(&mut Rng::with_seed(seed));
+        let source = Tensor::new(client, dense(Format::Bf16, lengths), &bytes)?;
+        let (values, pair) = (
+            decode(&bytes, Format::Bf16),
+            Pair::new(client, lengths, scheme, dense)?,
+        );
+        let (swapped, turned) = transposed(lengths, &values);
+        let other = Pair::new(client, &swapped, scheme.transposed(), dense)?;
+        let check = || {
+            quantize(client, &source.view, pair.scaled(), scheme)?;
+            pair.expect(&values, scheme)?;
+            quantize(
+                client,
+                &source.view.transpose()?,
+                other.scaled(),
+                scheme.transposed(),
+            )?;
+            other.expect(&turned, scheme.transposed())?;
+            let other = Pair::new(client, &swapped, scheme, dense)?;
+            quantize_both(client, &source.view, pair.scaled(), other.scaled(), scheme)?;
+            other.expect(&turned, scheme)
+        };
+        check().with_context(|| format!("{lengths:?} in blocks of {block}"))?;
+    }
+    Ok(Outcome::Passed)
+}
+
+/// Such stacks are folded into rows, or get a tile of their own size.
+fn many_small_matrices_give_what_the_reference_does(client: &Client) -> Result<Outcome> {
+    let shapes: [&[usize]; 7] = [
+        &[96, 87, 3, 3],
+        &[70, 5, 7],
+        &[9, 11, 1, 1],
+        &[8200, 5],
+        &[64, 3, 131],
+        &[65, 131, 2],
+        &[8, 9, 1, 20],
+    ];
+    let cases = BLOCKS
+        .into_iter()
+        .flat_map(|block| shapes.map(|it| (block, it)));
+    for (seed, (block, lengths)) in (0..).zip(cases) {
+        let rng = &mut Rng::with_seed(seed);
+        let Draw {
+            source,
+            values,
+            scheme,
+            ..
+        } = draw(client, rng, block, lengths)?;
+        let mut check = || {
+            let pair = Pair::new(client, lengths, scheme, |format, it| {
+                any_layout(rng, format, it)
+            })?;
+            quantize(client, &source.view, pair.scaled(), scheme)?;
+            pair.expect(&values, scheme)?;
+
+            let layout = any_layout(rng, Format::F32, &block.scale_lengths(lengths));
+            let largest = Tensor::new(client, layout, &[])?;
+            amax(client, &source.view, Amax::Reset(&largest.view), block)?;
+            largest.expect_values(&reference::amax(&values, lengths, block))?;
+
+            let restored = Tensor::new(client, any_layout(rng, Format::F32, lengths), &[])?;
+            dequantize(client, pair.scaled(), &restored.view, block)?;
+            let (codes, scales) = (
+                pair.elements.read()?,
+                spread(&pair.scales.values()?, lengths, block),
+            );
+            restored.expect(&reference::dequantize(
+                &codes,
+                scheme.format(),
+                &scales,
+                Format::F32,
+            ))
+        };
+        check().with_context(|| format!("{} as {scheme:?}", source.view))?;
     }
     Ok(Outcome::Passed)
 }
