@@ -11,10 +11,13 @@ import argparse
 import json
 import os
 import shlex
+import shutil
 import subprocess
 import sys
 import time
+from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 JOBS = {
     "convert": ["convert", "--to", "e4m3"],
@@ -26,8 +29,17 @@ JOBS = {
 SCRIPT = [sys.executable, str(Path(__file__).with_name("checkpoint_torch.py"))]
 
 
-def run(command: list[str | Path], output: Path) -> tuple[float, int]:
-    """The seconds and the peak resident bytes of a command that writes `output`."""
+class Usage(NamedTuple):
+    seconds: float
+    cpu_seconds: float
+    # The most resident bytes.
+    peak: int
+
+
+def run(command: Sequence[str | Path], output: Path) -> Usage:
+    """Times a command that writes the file or folder `output`."""
+    if output.is_dir():
+        shutil.rmtree(output)
     output.unlink(missing_ok=True)
     start = time.perf_counter()
     process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
@@ -35,7 +47,7 @@ def run(command: list[str | Path], output: Path) -> tuple[float, int]:
     seconds = time.perf_counter() - start
     if status:
         raise SystemExit(f"failed: {shlex.join(map(str, command))}")
-    return seconds, usage.ru_maxrss * 1024
+    return Usage(seconds, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024)
 
 
 def tensors(path: Path) -> dict[str, tuple[str, list[int], int, int]]:
@@ -81,7 +93,7 @@ def measure(job: str, source: Path, arguments: argparse.Namespace) -> None:
         del contenders["torch GPU"]
     times = {}
     for who, (command, output) in contenders.items():
-        times[who], peak = min(run(command, output) for _ in range(arguments.repeats))
+        times[who], _, peak = min(run(command, output) for _ in range(arguments.repeats))
         print(f"{job:20} {who:12} {times[who]:6.2f} s {peak / 1e6:7.0f} MB at most", flush=True)
         if arguments.results:
             record = {"job": f"checkpoint: {job}", "who": who, "peak_memory": peak}

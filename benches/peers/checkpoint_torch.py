@@ -1,10 +1,16 @@
-"""The PyTorch scripts that checkpoint.py times, and the checkpoint that they work on.
+"""The PyTorch scripts that checkpoint.py and checkpoint_folder.py time, and their inputs.
 
 python checkpoint_torch.py make LAYERS OUT
 python checkpoint_torch.py JOB IN OUT cuda|cpu
+python checkpoint_torch.py "make folder" LAYERS OUT
+python checkpoint_torch.py torch|llm-compressor FOLDER OUT cuda|cpu WORKERS
 """
 
+import json
+import shutil
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import torch
 from safetensors import safe_open
@@ -24,17 +30,31 @@ LAYER = {
 }
 
 
-def make(layers: int, path: str) -> None:
+def make(layers: range, path: str | Path) -> list[str]:
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    torch.manual_seed(0)
+    torch.manual_seed(layers.start)
     weights = {
         f"model.layers.{layer}.{name}.weight": (
             torch.randn(shape, device=device).mul_(0.02).bfloat16().cpu()
         )
-        for layer in range(layers)
+        for layer in layers
         for name, shape in LAYER.items()
     }
-    save_file(weights, path)
+    save_file(weights, path, {"format": "pt"})
+    return list(weights)
+
+
+def make_folder(layers: int, folder: Path) -> None:
+    """One shard for each layer. It has no embeddings, which everybody would only copy."""
+    folder.mkdir(parents=True)
+    weight_map: dict[str, str] = {}
+    for layer in range(layers):
+        shard = f"model-{layer + 1:05}-of-{layers:05}.safetensors"
+        weight_map |= dict.fromkeys(make(range(layer, layer + 1), folder / shard), shard)
+    index = {"metadata": {}, "weight_map": weight_map}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    config = {"model_type": "llama", "num_hidden_layers": layers, "dtype": "bfloat16"}
+    (folder / "config.json").write_text(json.dumps(config))
 
 
 def cast(x: torch.Tensor) -> torch.Tensor:
@@ -43,7 +63,9 @@ def cast(x: torch.Tensor) -> torch.Tensor:
 
 
 def scales(blocks: torch.Tensor, axes: list[int]) -> torch.Tensor:
-    return blocks.abs().amax(axes, keepdim=True).float().clamp_(min=1e-10) / LARGEST
+    amax = blocks.abs().amax(axes, keepdim=True).float().clamp_(min=1e-10)
+    # On a GPU, PyTorch would multiply by the reciprocal of a plain number.
+    return amax / amax.new_tensor(LARGEST)
 
 
 def results(job: str, name: str, x: torch.Tensor) -> dict[str, torch.Tensor]:
@@ -62,7 +84,7 @@ def results(job: str, name: str, x: torch.Tensor) -> dict[str, torch.Tensor]:
     return {name: cast(blocks / scale).view(x.shape), f"{name}_scale_inv": scale[:, 0, :, 0]}
 
 
-def work(job: str, source: str, path: str, device: str) -> None:
+def work(job: str, source: str | Path, path: str | Path, device: str) -> None:
     done: dict[str, torch.Tensor] = {}
     with safe_open(source, "pt", device=device) as file:
         for name in file.keys():
@@ -71,8 +93,30 @@ def work(job: str, source: str, path: str, device: str) -> None:
     save_file(done, path)
 
 
+def work_on_folder(peer: str, source: Path, output: Path, device: str, workers: int) -> None:
+    """The script leaves out the index and the `quantization_config`, which only helps it."""
+    if peer == "llm-compressor":
+        from llmcompressor import model_free_ptq
+
+        model_free_ptq(source, output, "FP8_DYNAMIC", max_workers=workers, device=device)
+        return
+    output.mkdir()
+    shutil.copy(source / "config.json", output)
+
+    def quantize(shard: Path) -> None:
+        work("quantize per row", shard, output / shard.name, device)
+
+    with ThreadPoolExecutor(workers) as pool:
+        list(pool.map(quantize, sorted(source.glob("*.safetensors"))))
+
+
 if __name__ == "__main__":
-    if sys.argv[1] == "make":
-        make(int(sys.argv[2]), sys.argv[3])
+    job, first, second, *rest = sys.argv[1:]
+    if job == "make":
+        make(range(int(first)), second)
+    elif job == "make folder":
+        make_folder(int(first), Path(second))
+    elif job in ("torch", "llm-compressor"):
+        work_on_folder(job, Path(first), Path(second), rest[0], int(rest[1]))
     else:
-        work(*sys.argv[1:])
+        work(job, first, second, rest[0])

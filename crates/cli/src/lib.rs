@@ -1,4 +1,4 @@
-//! The `wavetile` command line: arguments, files and printing.
+//! The `wavetile` command line: arguments and printing.
 
 mod checkpoint;
 mod commands;

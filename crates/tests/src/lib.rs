@@ -2,6 +2,9 @@
 
 #![cfg(doctest)]
 
+#[doc = include_str!("../../../docs/checkpoints.md")]
+mod checkpoints {}
+
 #[doc = include_str!("../../../docs/descriptors.md")]
 mod descriptors {}
 

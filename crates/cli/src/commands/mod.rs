@@ -27,7 +27,7 @@ impl Command {
     pub fn run(self, out: &mut dyn Write) -> anyhow::Result<()> {
         match self {
             Command::Check(arguments) => check::run(arguments, out),
-            Command::Convert(arguments) => convert::run(arguments),
+            Command::Convert(arguments) => convert::run(arguments, out),
             Command::Quantize(arguments) => quantize::run(arguments, out),
             Command::Dequantize(arguments) => dequantize::run(arguments),
             Command::Compile(arguments) => compile::run(arguments, out),

@@ -73,7 +73,9 @@ fn floats_of_every_rank_are_converted_and_the_rest_passes_unchanged_on_both_wave
     ]);
     for device in ["emu:gfx942", "emu:gfx1201"] {
         folder.run(
-            &format!("convert in out --to E4M3 --transpose --force --device {device}"),
+            &format!(
+                "convert in out --to E4M3 --allow-overflow --transpose --force --device {device}"
+            ),
             0,
         );
         let e4m3 = Dtype::F8_E4M3;
@@ -242,4 +244,37 @@ fn a_float_type_that_wavetile_lacks_is_never_passed_over_in_silence() {
         &["wide", "stays F64"],
     );
     assert_holds(&folder.read("out"), &tensors);
+}
+
+#[test]
+fn a_finite_value_that_overflows_is_refused_with_its_tensor_and_the_count() {
+    // 464 is a tie that rounds down to 448, and 65519 still rounds to f16's largest value.
+    let values = floats(&[464., 2889., -65519., 1e5, f32::INFINITY, 1.]);
+    let folder = with_input(&[("running_var", Dtype::F32, &[2, 3], &values)]);
+    for (options, count) in [
+        ("e4m3", "3 finite values"),
+        ("f16 --transpose", "1 finite value"),
+    ] {
+        let line = format!("convert in out --to {options}");
+        let refusal = folder.run(&line, 1).err;
+        assert_mentions(&refusal, &["\"running_var\"", count, "--allow-overflow"]);
+        assert_eq!(folder.names(), ["in"]);
+    }
+    for option in ["--allow-overflow", "--no-saturate"] {
+        folder.run(&format!("convert in out --to f16 --force {option}"), 0);
+    }
+}
+
+#[test]
+fn the_error_and_the_values_that_became_zero_are_printed() {
+    // 17 becomes 16, and 1e-4 becomes 0. The norm of 17 and 144 is 145.
+    let values = floats(&[17., 144., 1e-4, 0., -1e-4, f32::NAN]);
+    let folder = with_input(&[("x", Dtype::F32, &[2, 3], &values)]);
+    for option in ["", "--transpose"] {
+        let out = folder
+            .run(&format!("convert in out --to e4m3 --force {option}"), 0)
+            .out;
+        let words: Vec<_> = out.lines().nth(1).unwrap().split_whitespace().collect();
+        assert_eq!(words[..5], ["converted", "0.69%", "0", "1", "2"], "{out}");
+    }
 }

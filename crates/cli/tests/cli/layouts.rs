@@ -167,7 +167,7 @@ fn reencoding_doubles_every_input_scale_and_notes_what_else_it_keeps_or_quantise
             half("attention.kv_scale"),
             ("wide", F64, &[1, 1], &[7; 8]),
         ];
-        let head: Tensor = ("lm_head.weight", F32, &[1, 1], ONE);
+        let head: Tensor = ("last.weight", F32, &[1, 1], ONE);
         let folder = with_input(
             &[
                 &kept[..],
@@ -180,14 +180,14 @@ fn reencoding_doubles_every_input_scale_and_notes_what_else_it_keeps_or_quantise
             &notes,
             &[
                 "not doubled: \"attention.kv_scale\", \"l.k_scale\"\n",
-                "--skip keeps them: \"lm_head.weight\"\n",
+                "--skip keeps them: \"last.weight\"\n",
                 "\"wide\" stays F64",
             ],
         );
         let notes = folder
-            .run(&format!("{REENCODE} --force --skip lm_head.*"), 0)
+            .run(&format!("{REENCODE} --force --skip last.*"), 0)
             .err;
-        assert!(!notes.contains("lm_head"), "{notes}");
+        assert!(!notes.contains("quantised too"), "{notes}");
         let changed: [Tensor; 3] = [
             ("l.weight", F8_E4M3FNUZ, &[1, 1], &[0x38]),
             ("l.weight_scale", F32, &[], ONE),
@@ -211,5 +211,6 @@ fn a_note_names_each_kind_of_tensor_once_and_counts_the_rest() {
     let wide = names.map(|name| -> Tensor { (name, F32, &[1, 1], ONE) });
     let folder = with_input(&[&wide[..], &[WEIGHT, ("l.weight_scale", F32, &[], ONE)]].concat());
     let named = r#""embed.weight", "h.0.gate.weight", "lm_head.weight", and 1 more"#;
-    assert_mentions(&folder.run(REENCODE, 0).err, &[named]);
+    let notes = folder.run(&format!("{REENCODE} --only *"), 0).err;
+    assert_mentions(&notes, &[named]);
 }

@@ -4,9 +4,11 @@ mod banks;
 mod convert;
 #[path = "../../../inspect/tests/inspect/fixture.rs"]
 mod fixture;
+mod folders;
 mod kernels;
 mod layouts;
 mod names;
 mod program;
+mod published;
 mod quantize;
 mod reports;

@@ -1,6 +1,6 @@
 //! Starts the program in a scratch folder, and holds it to its exit statuses.
 
-use std::{fs, process::Command};
+use std::{fs, path::PathBuf, process::Command};
 
 pub struct Folder(tempfile::TempDir);
 
@@ -14,12 +14,17 @@ impl Folder {
         Folder(tempfile::tempdir().unwrap())
     }
 
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
     pub fn write(&self, name: &str, bytes: impl AsRef<[u8]>) {
-        fs::write(self.0.path().join(name), bytes).unwrap();
+        fs::create_dir_all(self.path(name).parent().unwrap()).unwrap();
+        fs::write(self.path(name), bytes).unwrap();
     }
 
     pub fn read(&self, name: &str) -> Vec<u8> {
-        fs::read(self.0.path().join(name)).unwrap()
+        fs::read(self.path(name)).unwrap()
     }
 
     pub fn names(&self) -> Vec<String> {

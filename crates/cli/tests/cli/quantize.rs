@@ -278,3 +278,66 @@ fn an_option_that_the_command_cannot_take_is_bad_usage() {
         assert_mentions(&folder.run(line, 2).err, &[cause]);
     }
 }
+
+#[test]
+fn a_file_keeps_its_sensitive_tensors_unless_only_names_them() {
+    let left: [(&str, &[usize]); 12] = [
+        ("model.embed_tokens.weight", &[2, 2]),
+        ("wte.weight", &[2, 2]),
+        ("shared.weight", &[2, 2]),
+        ("pos_embed", &[1, 2, 40]),
+        ("lm_head.weight", &[2, 2]),
+        ("classifier.1.weight", &[2, 2]),
+        ("h.0.mlp.gate.weight", &[2, 2]),
+        ("h.0.router.layer.weight", &[2, 2]),
+        ("h.0.q_norm.weight", &[2, 2]),
+        ("h.0.experts.down_proj_bias", &[2, 2]),
+        ("down.0.weight", &[2, 2, 3, 3]),
+        ("h.0.conv1d.weight", &[2, 1, 40]),
+    ];
+    let taken: [(&str, &[usize]); 6] = [
+        ("anything", &[2, 2]),
+        ("h.0.attn.c_attn.weight", &[2, 2]),
+        ("h.0.experts.gate_up_proj", &[2, 2, 4]),
+        ("h.0.mlp.gate_proj.weight", &[2, 2]),
+        ("h.0.norm1.linear.weight", &[2, 2]),
+        ("h.0.shared_expert.up_proj.weight", &[2, 2]),
+    ];
+    let zeros = [0; 320];
+    let tensors = left.iter().chain(&taken).map(|&(name, shape)| -> Tensor {
+        (
+            name,
+            F32,
+            shape,
+            &zeros[..4 * shape.iter().product::<usize>()],
+        )
+    });
+    let folder = with_input(&tensors.collect::<Vec<_>>());
+    let run = |options: &str| {
+        let printed = folder.run(
+            &format!("quantize in q --force --to e4m3 --scale row {options}"),
+            0,
+        );
+        let name = |line: &str| line.rsplit(' ').next().unwrap().to_owned();
+        (
+            printed.out.lines().skip(1).map(name).collect::<Vec<_>>(),
+            printed.err,
+        )
+    };
+    let (names, notes) = run("");
+    assert_eq!(names, taken.map(|it| it.0));
+    assert_mentions(&notes, &left.map(|it| it.0));
+    assert_eq!(
+        run("--only wte* --only down* --skip down*").0,
+        ["wte.weight"]
+    );
+    assert_eq!(run("--only *").0.len(), left.len() + taken.len());
+}
+
+#[test]
+fn reencoding_takes_an_fp8_tensor_whatever_its_name() {
+    let codes: Tensor = ("lm_head.weight", F8_E4M3, &[1, 1], &[0x38]);
+    let folder = with_input(&[codes, ("lm_head.weight_scale", F32, &[1], &floats(&[1.]))]);
+    let printed = folder.run("quantize in q --to e4m3fnuz --scale tensor", 0);
+    assert_mentions(&printed.out, &["re-encoded", "doubled"]);
+}

@@ -1,82 +1,63 @@
 //! A file that takes its name only when it is complete.
 
-use std::{
-    fs::File,
-    io,
-    path::{Path, PathBuf},
-};
+use std::{fs::File, io, path::Path};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use tempfile::{Builder, TempPath};
 
 pub struct Staged {
     file: File,
     /// `None` while the file has no name at all, so that not even a kill leaves it behind.
     temporary: Option<TempPath>,
-    path: PathBuf,
-    replace: bool,
 }
 
 impl Staged {
-    /// Refuses an existing `path` unless it may be replaced.
-    pub fn create(path: &Path, size: u64, force: bool) -> Result<Self> {
-        let replace = path.symlink_metadata().is_ok();
-        let spelling = path.to_string_lossy();
-        let names_a_file =
-            (path.file_name()).is_some_and(|name| spelling.ends_with(&*name.to_string_lossy()));
-        ensure!(
-            names_a_file && !path.is_dir(),
-            "it is a folder; name a file"
-        );
-        ensure!(!replace || force, "it exists; --force replaces it");
-        ensure!(!path.exists() || path.is_file(), "it is not a regular file");
-        let (file, temporary) = match system::create_unnamed(folder_of(path)) {
+    /// A file of `size` bytes on the file system of `folder`.
+    pub fn create(folder: &Path, size: u64) -> Result<Self> {
+        let (file, temporary) = match system::create_unnamed(folder) {
             Ok(file) => (file, None),
             Err(_) => {
-                let file = partial().make_in(folder_of(path), |path| File::create_new(path))?;
+                let file = partial().make_in(folder, |path| File::create_new(path))?;
                 let (file, temporary) = file.into_parts();
                 (file, Some(temporary))
             }
         };
         system::reserve(&file, size).with_context(|| format!("it needs {size} bytes"))?;
-        let path = path.to_owned();
-        Ok(Staged {
-            file,
-            temporary,
-            path,
-            replace,
-        })
+        Ok(Staged { file, temporary })
     }
 
     pub fn file(&self) -> &File {
         &self.file
     }
 
-    pub fn commit(self) -> Result<()> {
-        if self.replace {
+    /// Gives it the name `path`. To `replace` a symbolic link leaves the link's target as it was.
+    pub fn commit(self, path: &Path, replace: bool) -> Result<()> {
+        if replace {
             // The old file must not go before the new one is on disk.
             self.file.sync_all()?;
         }
         let temporary = match self.temporary {
             Some(temporary) => temporary,
             None => partial()
-                .make_in(folder_of(&self.path), |path| system::link(&self.file, path))?
+                .make_in(folder_of(path), |path| system::link(&self.file, path))?
                 .into_temp_path(),
         };
-        let named = match self.replace {
-            true => temporary.persist(&self.path),
-            false => temporary.persist_noclobber(&self.path),
+        let named = match replace {
+            true => temporary.persist(path),
+            false => temporary.persist_noclobber(path),
         };
         Ok(named.map_err(io::Error::from)?)
     }
 }
 
-pub(super) fn folder_of(path: &Path) -> &Path {
+/// The folder that holds `path`.
+pub fn folder_of(path: &Path) -> &Path {
     let parent = path.parent().filter(|parent| *parent != Path::new(""));
     parent.unwrap_or(Path::new("."))
 }
 
-fn partial() -> Builder<'static, 'static> {
+/// Names a file or a folder that is not complete yet.
+pub fn partial() -> Builder<'static, 'static> {
     let mut builder = Builder::new();
     builder.prefix("wavetile-").suffix(".partial");
     builder

@@ -2,6 +2,8 @@
 
 use std::{array, ops::Range};
 
+use wavetile::quant;
+
 /// A box within a row-major stack of matrices. Its axes are matrix, row and column.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Block {
@@ -52,6 +54,33 @@ impl Block {
     /// Cuts `length` consecutive items into runs of at most `budget`.
     pub fn cut_flat(length: usize, budget: usize) -> Vec<Block> {
         Block::cut(&[length], budget, 1, [1, 1])
+    }
+
+    /// Cuts a shape so that each block holds whole groups of `per`, or lies within one.
+    pub fn cut_per(shape: &[usize], budget: usize, per: quant::Block) -> Vec<Block> {
+        let align = per.lengths().map(|length| length.unwrap_or(1));
+        Block::cut(shape, budget, align[0], align)
+    }
+
+    /// All of `length` consecutive items, which are at least one.
+    pub fn whole(length: usize) -> Block {
+        Block {
+            stack: [1, 1, length],
+            ranges: [0..1, 0..1, 0..length],
+        }
+    }
+
+    /// The block of scales that goes with this block of elements.
+    pub fn of_scales(&self, per: quant::Block) -> Block {
+        let [rows, columns] = per.lengths();
+        let matrices = (per != quant::Block::Tensor).then_some(1);
+        let mut block = self.clone();
+        for (axis, group) in [matrices, rows, columns].into_iter().enumerate() {
+            let (group, range) = (group.unwrap_or(self.stack[axis]), &self.ranges[axis]);
+            block.stack[axis] = self.stack[axis].div_ceil(group);
+            block.ranges[axis] = range.start / group..range.end.div_ceil(group);
+        }
+        block
     }
 
     pub fn lengths(&self) -> [usize; 3] {

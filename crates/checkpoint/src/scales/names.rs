@@ -1,14 +1,12 @@
 //! Tells the scales of quantised tensors from data, by the names that checkpoints give them.
 
-use std::collections::BTreeMap;
-
-use anyhow::Result;
 use safetensors::Dtype;
+use wavetile::quant;
 
-use super::{Checkpoint, Tensor};
+use crate::file::{Tensor, Tensors};
 
 /// The scales of `NAME` are `NAME` and one of these.
-pub(super) const TENSOR_SUFFIXES: [&str; 2] = ["_scale_inv", "_scale"];
+const TENSOR_SUFFIXES: [&str; 2] = ["_scale_inv", "_scale"];
 /// The last parts of a weight's name and of its scales', where a program names them otherwise.
 const OTHER_LAYOUTS: [[&str; 2]; 5] = [
     ["weight", "scale"],
@@ -71,39 +69,45 @@ pub fn foreign_scale_names(name: &str) -> impl Iterator<Item = String> {
     layouts.map(move |[_, scales]| format!("{layer}{scales}"))
 }
 
-/// A scale that `file` holds, or that another shard holds for one of `file`'s tensors.
-pub fn first_scale(file: &Checkpoint, all: &BTreeMap<String, Tensor>) -> Option<Scale> {
-    let here = |name: &String| file.tensors.contains_key(name);
-    let mut scales = all.values().filter_map(|tensor| as_scale(tensor, all));
-    scales.find(|scale| here(&scale.name) || scale.of.as_ref().is_some_and(here))
-}
-
-impl Checkpoint {
-    /// Its tensors, and those of the other shards only if they could bear on its own.
-    pub fn with_related_shards(&self) -> Result<BTreeMap<String, Tensor>> {
-        let suspect = |tensor: &Tensor| {
-            let name = &tensor.name;
-            is_quantised(tensor) || is_scale_like(name) || name.contains("weight.")
-        };
-        match self.tensors.values().any(suspect) {
-            true => self.with_other_shards(),
-            false => Ok(self.tensors.clone()),
-        }
+/// The name that the scales of `name` are written under in a single file.
+pub fn scale_name(name: &str, per: quant::Block) -> String {
+    let [inverse, plain] = TENSOR_SUFFIXES;
+    match per {
+        quant::Block::SQUARE_128 => format!("{name}{inverse}"),
+        _ => format!("{name}{plain}"),
     }
 }
 
-pub(super) fn is_quantised(tensor: &Tensor) -> bool {
+/// The tensors of `all` that have a name for the scales of `name`.
+pub fn named_as_scales<'a>(name: &str, all: &'a Tensors) -> Vec<&'a Tensor> {
+    let named = |suffix| all.get(&format!("{name}{suffix}"));
+    TENSOR_SUFFIXES.into_iter().filter_map(named).collect()
+}
+
+/// The tensors of `all` that could be the scales of the fp8 tensor `name`, in any known layout.
+pub fn own_scales<'a>(name: &str, all: &'a Tensors) -> Vec<&'a Tensor> {
+    let usual = named_as_scales(name, all);
+    if !usual.is_empty() {
+        return usual;
+    }
+    (foreign_scale_names(name).filter_map(|name| all.get(&name)))
+        .filter(|scales| scales.fp8_format().is_none())
+        .collect()
+}
+
+/// Whether its type is one that quantised weights have.
+pub fn is_quantised(tensor: &Tensor) -> bool {
     use Dtype::{BF16, BOOL, F16, F32, F64, I64};
     !matches!(tensor.dtype, F64 | F32 | F16 | BF16 | I64 | BOOL)
 }
 
-fn is_scale_like(name: &str) -> bool {
+pub fn is_scale_like(name: &str) -> bool {
     let last = split_name(name).1;
     last.contains("scale") || matches!(last, "SCB" | "biases")
 }
 
 /// The names of the tensors that `name` would be a scale of, the likeliest first.
-pub(super) fn owner_names(name: &str) -> Vec<String> {
+pub fn owner_names(name: &str) -> Vec<String> {
     let (layer, last) = split_name(name);
     let mut owners = Vec::new();
     if let Some((stem, _)) = last.rsplit_once("_scale") {
@@ -123,7 +127,7 @@ pub(super) fn owner_names(name: &str) -> Vec<String> {
 }
 
 /// `tensor` as a scale, if it is one among `all` the tensors of its checkpoint.
-pub fn as_scale(tensor: &Tensor, all: &BTreeMap<String, Tensor>) -> Option<Scale> {
+pub fn as_scale(tensor: &Tensor, all: &Tensors) -> Option<Scale> {
     let name = &tensor.name;
     let owners: Vec<_> = (owner_names(name).iter())
         .filter_map(|owner| all.get(owner))

@@ -3,17 +3,19 @@
 use std::{
     cmp::Reverse,
     collections::HashMap,
+    fs::Permissions,
     io::{Seek, SeekFrom, Write},
-    path::PathBuf,
+    path::Path,
     sync::{Mutex, PoisonError},
 };
 
 use anyhow::{Context, Result, ensure};
 use safetensors::{Dtype, tensor::TensorInfo};
 
-use super::{Block, Checkpoint, Files, Tensor, staged::Staged};
+use super::{Block, Metadata, Tensor, input::HEADER_LIMIT, staged::Staged};
 
 /// A tensor that the output will hold.
+#[derive(Clone, Debug)]
 pub struct Entry {
     pub name: String,
     pub dtype: Dtype,
@@ -30,36 +32,33 @@ impl From<&Tensor> for Entry {
     }
 }
 
+impl Entry {
+    pub fn bytes(&self) -> usize {
+        (self.shape.iter().copied()).fold(self.dtype.bitsize(), usize::saturating_mul) / 8
+    }
+}
+
 /// A file being written. Unless it is committed, nothing is left of it.
 pub struct Output {
-    path: PathBuf,
     offsets: HashMap<String, u64>,
     /// The file, and how many bytes of its tensors are still to come.
     state: Mutex<(Staged, usize)>,
 }
 
 impl Output {
-    /// Starts a file with these tensors and the metadata of `input`.
-    pub fn create(files: &Files, input: &Checkpoint, entries: Vec<Entry>) -> Result<Self> {
-        Self::start(files, input, entries).with_context(|| files.output.display().to_string())
-    }
-
-    fn start(files: &Files, input: &Checkpoint, mut entries: Vec<Entry>) -> Result<Self> {
-        let same = files.output.canonicalize().ok() == Some(files.input.canonicalize()?);
-        ensure!(!same, "it is the input too; write to another file");
-
+    /// Starts a file with these tensors on the file system of `folder`.
+    pub fn create(folder: &Path, metadata: &Metadata, mut entries: Vec<Entry>) -> Result<Self> {
         // Widest first leaves every tensor aligned, as readers that map the file expect.
         entries.sort_by_key(|entry| Reverse(entry.dtype.bitsize()));
         let mut header = serde_json::Map::new();
-        if let Some(metadata) = &input.metadata {
+        if let Some(metadata) = metadata {
             header.insert("__metadata__".to_owned(), serde_json::to_value(metadata)?);
         }
-        let (mut offsets, mut end) = (HashMap::new(), 0);
-        for Entry { name, dtype, shape } in entries {
+        let (mut offsets, mut end) = (HashMap::new(), 0_usize);
+        for entry in entries {
             let start = end;
-            if !shape.contains(&0) {
-                end += shape.iter().product::<usize>() * dtype.bitsize() / 8;
-            }
+            end = end.saturating_add(entry.bytes());
+            let Entry { name, dtype, shape } = entry;
             let info = TensorInfo {
                 dtype,
                 shape,
@@ -72,19 +71,30 @@ impl Output {
         let mut header = serde_json::to_vec(&header)?;
         header.resize(header.len().next_multiple_of(8), b' ');
         let length = header.len() as u64;
+        ensure!(
+            length <= HEADER_LIMIT,
+            "its header would take {length} bytes, and safetensors allows {HEADER_LIMIT}; split \
+             the input into shards"
+        );
+        serde_json::from_slice::<safetensors::tensor::Metadata>(&header)
+            .context("safetensors could not read its header")?;
         offsets
             .values_mut()
             .for_each(|offset| *offset += 8 + length);
 
-        let staged = Staged::create(&files.output, 8 + length + end as u64, files.force)?;
+        let staged = Staged::create(folder, 8 + length + end as u64)?;
         staged
             .file()
             .write_all(&[&length.to_le_bytes(), &header[..]].concat())?;
         Ok(Output {
-            path: files.output.clone(),
             offsets,
             state: Mutex::new((staged, end)),
         })
+    }
+
+    pub fn set_permissions(&self, permissions: Permissions) -> Result<()> {
+        let state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
+        Ok(state.0.file().set_permissions(permissions)?)
     }
 
     /// Writes one block of the tensor `name` from its elements in row-major order.
@@ -97,22 +107,20 @@ impl Output {
         for (run, start) in bytes.chunks_exact(length * size).zip(starts) {
             file.seek(SeekFrom::Start(self.offsets[name] + (start * size) as u64))
                 .and_then(|_| file.write_all(run))
-                .with_context(|| format!("writing {}", self.path.display()))?;
+                .context("writing the output")?;
         }
         state.1 = state.1.wrapping_sub(bytes.len());
         Ok(())
     }
 
     /// Gives the finished file its name.
-    pub fn commit(self) -> Result<()> {
+    pub fn commit(self, path: &Path, replace: bool) -> Result<()> {
         let (staged, missing) = (self.state.into_inner()).unwrap_or_else(PoisonError::into_inner);
         ensure!(
             missing == 0,
             "{} bytes were never written",
             missing as isize
         );
-        staged
-            .commit()
-            .with_context(|| self.path.display().to_string())
+        staged.commit(path, replace)
     }
 }

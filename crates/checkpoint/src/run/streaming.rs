@@ -1,4 +1,4 @@
-//! Runs a command's jobs on a few threads, so that reading, device work and writing overlap.
+//! Runs jobs on a few threads, so that reading, device work and writing overlap.
 
 use std::{
     iter,
@@ -9,43 +9,36 @@ use std::{
 use anyhow::{Result, anyhow};
 use cubecl::{bytes::Bytes, client::Client, server::Handle};
 use cubecl_environment::stream::StreamId;
-use indicatif::{ProgressBar, ProgressStyle};
 use wavetile::{Target, target::RuntimeKind};
 
 /// The most elements that one job should hold. With [`MOST_THREADS`], this bounds memory.
 pub const BLOCK_ELEMENTS: usize = 1 << 22;
 const MOST_THREADS: usize = 16;
-/// One reads, one waits and one writes. The emulator needs the cores, and more would only spin.
-const EMULATOR_THREADS: usize = 3;
 
 /// Does `work` on every job and returns the results in the jobs' order. The first error stops it.
-/// On a terminal, a progress bar advances by the `bytes` of each job.
 pub fn stream<Job: Sync, Done: Send>(
     client: &Client,
     jobs: &[Job],
-    bytes: impl Fn(&Job) -> usize + Sync,
     work: impl Fn(&Job) -> Result<Done> + Sync,
 ) -> Result<Vec<Done>> {
-    let template = "{wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta}";
-    let bar = ProgressBar::new(jobs.iter().map(|job| bytes(job) as u64).sum())
-        .with_style(ProgressStyle::with_template(template)?);
     let next = AtomicUsize::new(0);
     let worker = || {
         let claim = || Some(next.fetch_add(1, Ordering::Relaxed)).filter(|&i| i < jobs.len());
         let run = |index: usize| {
             let done =
                 work(&jobs[index]).inspect_err(|_| next.store(jobs.len(), Ordering::Relaxed));
-            bar.inc(bytes(&jobs[index]) as u64);
             Ok((index, done?))
         };
         iter::from_fn(claim).map(run).collect::<Result<Vec<_>>>()
     };
 
-    let most = match Target::of(client)?.runtime {
-        RuntimeKind::Emulator => EMULATOR_THREADS,
-        _ => MOST_THREADS,
+    let cores = thread::available_parallelism().map_or(1, usize::from);
+    let threads = match Target::of(client)?.runtime {
+        // The emulator needs most of the cores, and threads that wait for it would only spin.
+        RuntimeKind::Emulator => 2 + cores / 4,
+        _ => cores,
     };
-    let threads = thread::available_parallelism().map_or(2, |cores| cores.get().clamp(2, most));
+    let threads = threads.clamp(2, MOST_THREADS);
     let results: Vec<_> = thread::scope(|scope| {
         // Each stream has its own pool of pinned memory, so the workers share one.
         let shared = StreamId::current();
@@ -53,7 +46,6 @@ pub fn stream<Job: Sync, Done: Send>(
         let workers: Vec<_> = (0..threads).map(spawn).collect();
         workers.into_iter().map(|worker| worker.join()).collect()
     });
-    bar.finish_and_clear();
     let mut all = Vec::with_capacity(jobs.len());
     for result in results {
         all.extend(result.map_err(|_| anyhow!("stopped by the internal fault above"))??);

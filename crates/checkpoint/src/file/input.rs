@@ -1,0 +1,191 @@
+//! Reads the header of a safetensors file, and then any block of any tensor.
+
+use std::{
+    collections::BTreeMap,
+    fs::File,
+    io::{self, Read},
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::SystemTime,
+};
+
+use anyhow::{Context, Result, ensure};
+use safetensors::{Dtype, tensor::Metadata as Header};
+use wavetile::Format;
+
+use super::{Block, dtype_of};
+
+/// The format's own limit on a header.
+pub(super) const HEADER_LIMIT: u64 = 100_000_000;
+
+/// Tensors by their names.
+pub type Tensors = BTreeMap<String, Tensor>;
+/// The text in a file's header, if it has any.
+pub type Metadata = Option<BTreeMap<String, String>>;
+
+/// The header of one file.
+#[derive(Clone, Debug)]
+pub struct Shard {
+    pub path: PathBuf,
+    pub metadata: Metadata,
+    pub tensors: Tensors,
+}
+
+/// One tensor, which stays in its file until a block is asked for.
+#[derive(Clone, Debug)]
+pub struct Tensor {
+    pub name: String,
+    pub dtype: Dtype,
+    pub shape: Vec<usize>,
+    pub bytes: usize,
+    source: Arc<Source>,
+    offset: u64,
+}
+
+/// The file stays open, so its tensors are still read if another file takes its name.
+#[derive(Debug)]
+struct Source {
+    path: PathBuf,
+    file: File,
+    /// Its size and the time of its last change, when it was opened.
+    version: (u64, Option<SystemTime>),
+}
+
+fn version(file: &File) -> io::Result<(u64, Option<SystemTime>)> {
+    let facts = file.metadata()?;
+    Ok((facts.len(), facts.modified().ok()))
+}
+
+impl Shard {
+    /// Checks that the header is sound and accounts for every byte of the file.
+    pub fn open(path: &Path) -> Result<Self> {
+        Self::read_header(path).with_context(|| path.display().to_string())
+    }
+
+    fn read_header(path: &Path) -> Result<Self> {
+        ensure!(
+            path.metadata()?.is_file(),
+            "not a regular file; name one .safetensors file"
+        );
+        let mut file = File::open(path)?;
+        let version @ (size, _) = version(&file)?;
+        ensure!(size > 8, "not a safetensors file: it has only {size} bytes");
+        let mut start = [0; 9];
+        file.read_exact(&mut start)?;
+        ensure!(
+            &start != b"version h",
+            "not a safetensors file, but Git LFS's pointer to one; run `git lfs pull`"
+        );
+        let [length @ .., brace] = start;
+        let length = u64::from_le_bytes(length);
+        ensure!(
+            (brace == b'{' || brace.is_ascii_whitespace()) && (2..=HEADER_LIMIT).contains(&length),
+            "not a safetensors file: it does not start with a JSON header of at most \
+             {HEADER_LIMIT} bytes"
+        );
+        let data = 8 + length;
+        ensure!(
+            data <= size,
+            "truncated: its header alone needs {data} bytes, and it has {size}"
+        );
+
+        let mut header = vec![brace; length as usize];
+        file.read_exact(&mut header[1..])?;
+        let header: Header = serde_json::from_slice(&header).context("damaged header")?;
+        let needed = data.saturating_add(header.data_len() as u64);
+        ensure!(
+            needed <= size,
+            "truncated: its tensors need {needed} bytes, and it has {size}"
+        );
+        ensure!(
+            needed == size,
+            "damaged: {} bytes follow its last tensor",
+            size - needed
+        );
+
+        let path = path.to_owned();
+        let source = Arc::new(Source {
+            path: path.clone(),
+            file,
+            version,
+        });
+        let tensors = header.tensors().into_iter().map(|(name, info)| {
+            let tensor = Tensor {
+                name: name.clone(),
+                dtype: info.dtype,
+                shape: info.shape.clone(),
+                bytes: info.data_offsets.1 - info.data_offsets.0,
+                source: source.clone(),
+                offset: data + info.data_offsets.0 as u64,
+            };
+            (name, tensor)
+        });
+        Ok(Shard {
+            metadata: header.metadata().clone().map(BTreeMap::from_iter),
+            tensors: tensors.collect(),
+            path,
+        })
+    }
+}
+
+impl Tensor {
+    /// Its format, if it is one of wavetile's floats.
+    pub fn format(&self) -> Option<Format> {
+        (Format::ALL.into_iter()).find(|&format| dtype_of(format) == self.dtype)
+    }
+
+    /// Its format, if that is one of the four fp8.
+    pub fn fp8_format(&self) -> Option<Format> {
+        self.format().filter(|format| format.fp8_family().is_some())
+    }
+
+    /// Whether it holds floats of a type that wavetile lacks.
+    pub fn is_unknown_float(&self) -> bool {
+        use Dtype::{C64, F4, F6_E2M3, F6_E3M2, F64};
+        matches!(self.dtype, F64 | C64 | F4 | F6_E2M3 | F6_E3M2)
+    }
+
+    /// The file that it lies in.
+    pub fn path(&self) -> &Path {
+        &self.source.path
+    }
+
+    /// The elements of a block, `size` bytes each, in row-major order with no gaps.
+    pub fn read(&self, block: &Block, size: usize) -> Result<Vec<u8>> {
+        let mut bytes = vec![0; block.elements() * size];
+        let (length, starts) = block.runs();
+        let Source { path, file, .. } = &*self.source;
+        let read = (bytes.chunks_exact_mut(length * size).zip(starts))
+            .try_for_each(|(run, start)| read_at(file, run, self.offset + (start * size) as u64));
+        // An open file still shows what another program writes into it.
+        ensure!(
+            version(file)? == self.source.version,
+            "{} was changed while it was being read; run the command again",
+            path.display()
+        );
+        read.with_context(|| format!("reading {:?} from {}", self.name, path.display()))?;
+        Ok(bytes)
+    }
+
+    /// All of its bytes.
+    pub fn read_all(&self) -> Result<Vec<u8>> {
+        match self.bytes {
+            0 => Ok(Vec::new()),
+            bytes => self.read(&Block::whole(bytes), 1),
+        }
+    }
+}
+
+#[cfg(unix)]
+fn read_at(file: &File, bytes: &mut [u8], offset: u64) -> io::Result<()> {
+    std::os::unix::fs::FileExt::read_exact_at(file, bytes, offset)
+}
+
+/// Threads share the file's position here, so they take turns.
+#[cfg(not(unix))]
+fn read_at(mut file: &File, bytes: &mut [u8], offset: u64) -> io::Result<()> {
+    static TURN: std::sync::Mutex<()> = std::sync::Mutex::new(());
+    let _turn = TURN.lock();
+    io::Seek::seek(&mut file, io::SeekFrom::Start(offset))?;
+    file.read_exact(bytes)
+}

@@ -1,0 +1,130 @@
+//! Reads a model's config.json, and changes its quantisation while the rest stays as it is written.
+
+use std::{fs, ops::Range, path::Path};
+
+use anyhow::{Context, Result, ensure};
+use serde::de::{DeserializeOwned, IgnoredAny};
+use serde_json::{Deserializer, Value};
+
+/// Loaders look for a quantisation under these keys, at the top and in the text model's config.
+const QUANTIZATION: [&str; 2] = ["quantization_config", "compression_config"];
+const TEXT_MODEL: &str = "text_config";
+
+#[derive(Clone, Debug)]
+pub struct Config {
+    text: String,
+    /// The text as strict JSON, with every byte in the same place.
+    strict: String,
+    value: Value,
+}
+
+/// The text of a JSON file, with no byte order mark.
+pub fn read_json(path: &Path) -> Result<String> {
+    ensure!(path.metadata()?.is_file(), "not a regular file");
+    Ok(fs::read_to_string(path)?
+        .trim_start_matches('\u{feff}')
+        .to_owned())
+}
+
+impl Config {
+    pub fn read(path: &Path) -> Result<Self> {
+        (read_json(path).and_then(Self::parse)).with_context(|| path.display().to_string())
+    }
+
+    fn parse(text: String) -> Result<Self> {
+        // Python writes these three words for floats. Inside a string the digits do no harm, since
+        // the output is made from `text`.
+        let strict = (text.replace("Infinity", "10000000")).replace("NaN", "100");
+        let value: Value = serde_json::from_str(&strict).context("not JSON")?;
+        ensure!(value.is_object(), "not a JSON object");
+        Ok(Config {
+            text,
+            strict,
+            value,
+        })
+    }
+
+    /// The value of `key` at the top, or else in the config of the text model.
+    pub fn get(&self, key: &str) -> Option<&Value> {
+        let places = [&self.value[key], &self.value[TEXT_MODEL][key]];
+        places.into_iter().find(|value| !value.is_null())
+    }
+
+    pub fn model_type(&self) -> &str {
+        self.value["model_type"].as_str().unwrap_or_default()
+    }
+
+    /// Its own, and those of the models within it, such as a decoder.
+    pub fn all_model_types(&self) -> impl Iterator<Item = &str> {
+        let members = self
+            .value
+            .as_object()
+            .into_iter()
+            .flat_map(|it| it.values());
+        (members.chain([&self.value])).filter_map(|config| config["model_type"].as_str())
+    }
+
+    pub fn quantization(&self) -> Option<&Value> {
+        QUANTIZATION.into_iter().find_map(|key| self.get(key))
+    }
+
+    /// The file's text with another quantisation, or with none.
+    pub fn with_quantization(&self, quantization: Option<&Value>) -> Result<String> {
+        let mut members = self.members(self.text.find('{').unwrap_or(0))?;
+        if let Some(quantization) = quantization {
+            let text = serde_json::to_string_pretty(quantization)?.replace('\n', "\n  ");
+            members.push(format!("\n  \"{}\": {text}", QUANTIZATION[0]));
+        }
+        Ok(format!("{{{}\n}}\n", members.join(",")))
+    }
+
+    /// The text of each member of the object whose brace is at `start`, but for its quantisation.
+    fn members(&self, mut start: usize) -> Result<Vec<String>> {
+        let next_sign = |from: usize| self.text.len() - self.text[from..].trim_start().len();
+        let mut members = Vec::new();
+        while ![start, next_sign(start + 1)]
+            .iter()
+            .any(|&at| self.text[at..].starts_with('}'))
+        {
+            let (key, name) = self.token::<String>(start + 1)?;
+            let (IgnoredAny, value) = self.token(next_sign(name.end) + 1)?;
+            let brace = next_sign(value.start);
+            if key == TEXT_MODEL && self.text[brace..].starts_with('{') {
+                let inner = self.members(brace)?.join(",");
+                members.push(format!("{}{inner}\n  }}", &self.text[name.start..=brace]));
+            } else if !QUANTIZATION.contains(&&*key) {
+                members.push(self.text[name.start..value.end].to_owned());
+            }
+            start = next_sign(value.end);
+        }
+        Ok(members)
+    }
+
+    /// The JSON value that follows `start`, and its bytes with the white space before it.
+    fn token<T: DeserializeOwned>(&self, start: usize) -> Result<(T, Range<usize>)> {
+        let mut values = Deserializer::from_str(&self.strict[start..]).into_iter();
+        let value = values.next().context("the config ends early")??;
+        Ok((value, start..start + values.byte_offset()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Config;
+
+    #[test]
+    fn only_the_quantisation_changes() {
+        let rest = "{\n  \"z\": [0.1234567890123456789, -Infinity, NaN],\n  \"é\": \"} NaN,\"";
+        let nested = r#", "text_config": {"quantization_config": {}, "a": 1}"#;
+        let config = Config::parse(format!(r#"{rest}{nested}, "compression_config": 1 }}"#));
+        assert_eq!(
+            config.unwrap().with_quantization(None).unwrap(),
+            format!("{rest}, \"text_config\": {{ \"a\": 1\n  }}\n}}\n")
+        );
+        let empty = Config::parse(" { } ".into()).unwrap();
+        assert_eq!(
+            empty.with_quantization(Some(&7.into())).unwrap(),
+            "{\n  \"quantization_config\": 7\n}\n"
+        );
+    }
+}

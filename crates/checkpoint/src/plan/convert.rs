@@ -1,0 +1,123 @@
+//! Plans a cast, and perhaps a transposition, of the float tensors of a file.
+
+use anyhow::{Result, bail, ensure};
+use wavetile::{Format, Overflow};
+
+use super::{Action, Plan};
+use crate::{
+    Checkpoint,
+    checkpoint::Model,
+    file::Tensor,
+    scales::{Marks, Scales, as_scale, is_activation_scale},
+};
+
+/// Rounds every float tensor of a file to another format.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Convert {
+    /// The format to write.
+    pub to: Format,
+    /// Whether to swap the last two axes of every float tensor that has two.
+    pub transpose: bool,
+    /// What a finite value that is too large for fp8 becomes; in f16 and bf16 it becomes infinity.
+    /// With `None`, such a value is an error.
+    pub overflow: Option<Overflow>,
+}
+
+impl Convert {
+    /// With no transposition, and with overflow as an error.
+    pub fn new(to: Format) -> Self {
+        Convert {
+            to,
+            transpose: false,
+            overflow: None,
+        }
+    }
+
+    /// Refuses a file that has quantised tensors, since a cast would round their scales too.
+    pub fn plan(&self, input: &Checkpoint) -> Result<Plan> {
+        let model = input.model_if_quantised()?;
+        let mut plan = input.named(|| {
+            ensure!(
+                input.folder.is_none(),
+                "it is a folder, and `convert` takes one .safetensors file"
+            );
+            ensure!(
+                Format::ALL.contains(&self.to),
+                "{} holds only scales",
+                self.to
+            );
+            refuse_scales(input, &model)?;
+            Plan::new(input, &model, |tensor| self.action(tensor).map(Some))
+        })?;
+        if self.overflow.is_none() {
+            plan.overflow_remedy = Some(
+                "use a wider type or `wavetile quantize`, or accept the loss with --allow-overflow",
+            );
+        }
+        let changes_fp8 = |it: &Tensor| it.fp8_format().is_some_and(|from| from != self.to);
+        if input
+            .tensors()
+            .any(|it| changes_fp8(it) || Marks::is_mark(it))
+        {
+            plan.drop_marks();
+        }
+        plan.notes.unknown_floats(input.tensors());
+        plan.notes.tensors(
+            "note: the scales of activations are copied, not converted",
+            input.tensors().filter(|it| is_activation_scale(&it.name)),
+        );
+        Ok(plan)
+    }
+
+    fn action(&self, tensor: &Tensor) -> Result<Action> {
+        let (name, to) = (&tensor.name, self.to);
+        let is_data = !is_activation_scale(name);
+        let transpose = is_data && self.transpose && tensor.shape.len() >= 2;
+        ensure!(
+            !(transpose && tensor.is_unknown_float()),
+            "{name:?} is {}, which wavetile cannot transpose; save it as F32",
+            tensor.dtype
+        );
+        Ok(match tensor.format() {
+            Some(from) if is_data && (transpose || from != to) => Action::Convert {
+                from,
+                to,
+                transpose,
+                overflow: self.overflow.unwrap_or_default(),
+            },
+            _ => Action::Copy,
+        })
+    }
+}
+
+/// Refuses a scale that `input` holds, or that another shard holds for one of its tensors.
+fn refuse_scales(input: &Checkpoint, model: &Model) -> Result<()> {
+    let all = &model.tensors;
+    let mut scales = all.values().filter_map(|tensor| as_scale(tensor, all));
+    let here = |name: &String| input.holds(name);
+    let Some(scale) = scales.find(|it| here(&it.name) || it.of.as_ref().is_some_and(here)) else {
+        return Ok(());
+    };
+    let name = scale.name;
+    let Some(owner) = scale.of.map(|owner| &all[&owner]) else {
+        bail!(
+            "{name:?} holds scales, and a cast or a transpose would corrupt them; their tensor was \
+             not found, so put its shard and the index beside this file and run `wavetile \
+             dequantize`, or else the layout is unsupported"
+        );
+    };
+    let remedy = match owner.fp8_format().map(|_| Scales::of(owner, model)) {
+        Some(Ok(_)) => "run `wavetile dequantize` first, or `wavetile quantize` to re-encode OCP \
+                        fp8 as FNUZ"
+            .to_owned(),
+        Some(Err(cause)) => {
+            format!("nor can `dequantize` read this unsupported layout: {cause:#}")
+        }
+        None => format!("scaled {} is an unsupported layout", owner.dtype),
+    };
+    bail!(
+        "{name:?} holds the scales of {:?}, and a cast or a transpose would corrupt them; {remedy}",
+        owner.name
+    )
+}

@@ -1,0 +1,233 @@
+//! Plans the quantisation of a single file, and refuses what would corrupt a quantised one.
+
+use anyhow::{Result, bail, ensure};
+use glob::Pattern;
+use wavetile::{
+    quant::{Block, Scheme},
+    target::Fp8Family,
+};
+
+use super::{Action, Plan};
+use crate::{
+    Checkpoint,
+    checkpoint::Model,
+    file::{Entry, Tensor, Tensors, dtype_of},
+    layers::Role,
+    scales::{
+        Marks, Scales, as_scale, foreign_scale_names, has_shape_of, is_activation_scale,
+        is_input_scale, named_as_scales, scale_format, scale_name, split_name,
+    },
+};
+
+/// The most bytes of scales that an empty tensor may ask for.
+const MOST_IDLE_SCALES: usize = 1 << 24;
+
+/// Quantises the matrices of a file, or the linear layers of a model folder. In a file it also
+/// re-encodes scaled OCP fp8 as FNUZ.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Quantize {
+    /// The format, the block and the recipe.
+    pub scheme: Scheme,
+    /// If there are any, the tensors that match are taken in place of the usual choice.
+    pub only: Vec<Pattern>,
+    /// The tensors that match are left as they are.
+    pub skip: Vec<Pattern>,
+}
+
+impl Quantize {
+    /// With the usual choice of tensors.
+    pub fn new(scheme: Scheme) -> Self {
+        Quantize {
+            scheme,
+            only: Vec::new(),
+            skip: Vec::new(),
+        }
+    }
+
+    /// For a folder, it refuses anything that transformers and vLLM would not load.
+    pub fn plan(&self, input: &Checkpoint) -> Result<Plan> {
+        let model = input.model()?;
+        input.named(|| match &input.folder {
+            Some(folder) => self.plan_folder(input, &model, &folder.config),
+            None => self.plan_file(input, &model),
+        })
+    }
+
+    fn plan_file(&self, input: &Checkpoint, model: &Model) -> Result<Plan> {
+        let all = &model.tensors;
+        let mut plan = Plan::new(input, model, |it| self.action(it, model).map(Some))?;
+        for idle in self.idle_patterns(all) {
+            plan.notes.add(format!("note: {idle}"));
+        }
+        let copied = plan.tensors(|action| matches!(action, Action::Copy));
+        let quantised = plan.tensors(|action| matches!(action, Action::Quantize { .. }));
+        let reencodes = (plan.tasks())
+            .any(|it| matches!(it.action, Action::Reencode { .. } | Action::Double { .. }));
+        let left = copied
+            .iter()
+            .filter(|it| is_float_matrix(it) && as_scale(it, all).is_none());
+        self.note_left(left, &mut plan.notes);
+        plan.notes.unknown_floats(&copied);
+
+        if !quantised.is_empty() {
+            plan.notes.tensors(
+                "warning: these input scales lie beside float weights and stay as they are, since \
+                 the type that they were calibrated for is unknown; FNUZ needs twice OCP's value, \
+                 which re-encoding the OCP checkpoint gives",
+                (copied.iter())
+                    .filter(|it| is_input_scale(&it.name) && as_scale(it, all).is_none()),
+            );
+        }
+        if reencodes {
+            plan.drop_metadata();
+            plan.notes.tensors(
+                "note: these are named like scales, but stay as they are, not doubled",
+                (copied.iter()).filter(|it| split_name(&it.name).1.contains("scale")),
+            );
+            plan.notes.tensors(
+                "note: re-encoding loses nothing, but these float tensors are quantised too; \
+                 --skip keeps them",
+                &quantised,
+            );
+        } else if quantised.is_empty() {
+            plan.notes
+                .add("note: there is nothing to quantise, so all is copied unchanged");
+        } else if input.path.with_file_name(crate::folder::CONFIG).exists() {
+            plan.notes.add(
+                "note: transformers and vLLM drop the scales of a file that was quantised by \
+                 itself; for a model that they load, quantise its folder",
+            );
+        }
+        Ok(plan)
+    }
+
+    fn action(&self, tensor: &Tensor, model: &Model) -> Result<Action> {
+        let (name, scheme, all) = (&tensor.name, self.scheme, &model.tensors);
+        if let Some(scale) = as_scale(tensor, all) {
+            let to_fnuz = scheme.format().fp8_family() == Some(Fp8Family::Fnuz);
+            // Scales follow their tensor, whatever their own names match.
+            return match scale.of.map(|owner| &all[&owner]) {
+                Some(owner) if self.reencodes(owner, model)? => self.follow(tensor, owner, model),
+                None if to_fnuz && !self.skips(tensor) => bail!(
+                    "{name:?} holds scales, but their tensor is neither in this file nor in a \
+                     shard that an index file beside it names, so whether to double them is \
+                     unknown; bring that shard, or --skip them"
+                ),
+                _ => Ok(Action::Copy),
+            };
+        }
+        let is_taken = || {
+            self.choice(tensor)
+                .unwrap_or_else(|| Role::of(tensor) == Role::Matrix)
+        };
+        match tensor.format() {
+            Some(from) if self.reencodes(tensor, model)? => Ok(Action::Reencode { from }),
+            Some(from) if is_float_matrix(tensor) && is_taken() => {
+                let scales = Entry {
+                    name: scale_name(name, scheme.block()),
+                    dtype: dtype_of(scheme.scale_format()),
+                    shape: scheme.block().scale_lengths(&tensor.shape),
+                };
+                check_unmarked(tensor, model)?;
+                check_room_for_scales(tensor, &scales, all)?;
+                Ok(Action::Quantize {
+                    from,
+                    scheme,
+                    scales,
+                })
+            }
+            _ => Ok(Action::Copy),
+        }
+    }
+
+    fn skips(&self, tensor: &Tensor) -> bool {
+        self.choice(tensor) == Some(false)
+    }
+
+    /// What becomes of scales whose `owner` is re-encoded.
+    fn follow(&self, scales: &Tensor, owner: &Tensor, model: &Model) -> Result<Action> {
+        let (name, own) = (&scales.name, Scales::of(owner, model)?);
+        if *name == own.tensor.name {
+            return Ok(Action::Double { from: own.format });
+        }
+        if is_input_scale(name) {
+            return scale_format(scales).map(|from| Action::Double { from });
+        }
+        ensure!(
+            self.skips(scales) || foreign_scale_names(&owner.name).all(|rival| rival != *name),
+            "{name:?} is named like a scale of {:?}, which has {:?} already, so whether to double \
+             it is unknown; --skip it to keep it as it is",
+            owner.name,
+            own.tensor.name
+        );
+        Ok(Action::Copy)
+    }
+
+    /// An fp8 tensor is skipped, re-encoded or refused.
+    fn reencodes(&self, tensor: &Tensor, model: &Model) -> Result<bool> {
+        let Some(from) = tensor.fp8_format().filter(|_| !self.skips(tensor)) else {
+            return Ok(false);
+        };
+        let (name, to, per) = (&tensor.name, self.scheme.format(), self.scheme.block());
+        // First, since `dequantize` is no remedy for a tensor whose scales cannot be read.
+        let scales = (!Marks::is_mark(tensor))
+            .then(|| Scales::of(tensor, model))
+            .transpose()?;
+        check_unmarked(tensor, model)?;
+        ensure!(
+            from.fp8_family() == Some(Fp8Family::Ocp) && to == from.sibling(),
+            "{name:?} is {from} already, and only e4m3 to e4m3fnuz and e5m2 to e5m2fnuz keep \
+             every value; for {to}, run `wavetile dequantize` first"
+        );
+        // Scales of a shape that no --scale gives are kept under any.
+        let fits = |scales: &Tensor, per| has_shape_of(&scales.shape, &tensor.shape, per);
+        if let Some(Scales { tensor: scales, .. }) = &scales
+            && let Some(found) = Block::NAMED.into_iter().find(|&per| fits(scales, per))
+        {
+            ensure!(
+                fits(scales, per),
+                "the scales {:?} have the shape {:?}, not the {:?} of --scale {per}; keep them \
+                 with --scale {found}, or run `wavetile dequantize` first",
+                scales.name,
+                scales.shape,
+                per.scale_lengths(&tensor.shape),
+            );
+        }
+        Ok(true)
+    }
+}
+
+/// Whether it is data in f32, f16 or bf16, with two axes or more.
+pub(super) fn is_float_matrix(tensor: &Tensor) -> bool {
+    let is_wide = tensor.format().is_some() && tensor.fp8_format().is_none();
+    is_wide && tensor.shape.len() >= 2 && !is_activation_scale(&tensor.name)
+}
+
+/// A mark would go on naming the format that the tensor had.
+fn check_unmarked(tensor: &Tensor, model: &Model) -> Result<()> {
+    ensure!(
+        !Marks::is_mark(tensor) && model.marks.of_tensor(&tensor.name).next().is_none(),
+        "ComfyUI has marked {:?} with a format, and the mark would become false; run `wavetile \
+         dequantize` first, which drops the marks",
+        tensor.name
+    );
+    Ok(())
+}
+
+pub(super) fn check_room_for_scales(tensor: &Tensor, scales: &Entry, all: &Tensors) -> Result<()> {
+    let Tensor { name, shape, .. } = tensor;
+    if let Some(taken) = named_as_scales(name, all).first() {
+        bail!(
+            "the name {:?} is already taken, and would be read as the scales of {name:?}; rename \
+             it, or --skip {name:?}",
+            taken.name
+        );
+    }
+    ensure!(
+        tensor.bytes > 0 || scales.bytes() <= MOST_IDLE_SCALES,
+        "{name:?} is empty, but its shape {shape:?} asks for scales of the shape {:?}; --skip it",
+        scales.shape
+    );
+    Ok(())
+}

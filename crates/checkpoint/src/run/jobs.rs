@@ -1,0 +1,112 @@
+//! Cuts each task into jobs of a bounded size.
+
+use std::ops::Range;
+
+use anyhow::Result;
+use wavetile::Format;
+
+use super::streaming::BLOCK_ELEMENTS;
+use crate::{
+    file::{Block, Output},
+    plan::{Action, Task},
+};
+
+/// A block's rows become the runs that are written. Writes take turns and reads do not, so it is
+/// the reads that are short.
+const TRANSPOSED_ROWS: usize = 16384;
+
+/// One block of one tensor.
+pub struct Job<'a> {
+    /// Which of the tasks it belongs to.
+    pub number: usize,
+    pub task: &'a Task,
+    pub output: &'a Output,
+    /// The block of a copy counts bytes.
+    pub block: Block,
+    /// The scales of groups that are larger than the block.
+    pub scales: Option<Vec<f32>>,
+}
+
+/// The format of the elements that are read, unless bytes are copied.
+pub fn source_format(task: &Task) -> Option<Format> {
+    match task.action {
+        Action::Copy => None,
+        Action::Convert { from, .. }
+        | Action::Quantize { from, .. }
+        | Action::Dequantize { from, .. }
+        | Action::Reencode { from }
+        | Action::Double { from } => Some(from),
+    }
+}
+
+fn element_size(task: &Task) -> usize {
+    source_format(task).map_or(1, Format::bytes)
+}
+
+impl Job<'_> {
+    pub fn bytes(&self) -> u64 {
+        (self.block.elements() * element_size(self.task)) as u64
+    }
+
+    pub fn read(&self) -> Result<Vec<u8>> {
+        self.task.tensor.read(&self.block, element_size(self.task))
+    }
+}
+
+#[derive(Default)]
+pub struct Jobs<'a> {
+    /// Those that need nothing from any other.
+    pub whole: Vec<Job<'a>>,
+    /// Those that share scales with others, and so are read twice.
+    pub parts: Vec<Job<'a>>,
+    /// The number of each task that is cut so, and its share of `parts`.
+    pub spanning: Vec<(usize, Range<usize>)>,
+}
+
+impl<'a> Jobs<'a> {
+    pub fn cut(tasks: &[(&'a Task, &'a Output)]) -> Self {
+        let mut jobs = Jobs::default();
+        for (number, &(task, output)) in tasks.iter().enumerate() {
+            let (blocks, spans) = blocks(task);
+            let list = if spans {
+                &mut jobs.parts
+            } else {
+                &mut jobs.whole
+            };
+            let start = list.len();
+            list.extend(blocks.into_iter().map(|block| Job {
+                number,
+                task,
+                output,
+                block,
+                scales: None,
+            }));
+            if spans {
+                jobs.spanning.push((number, start..list.len()));
+            }
+        }
+        jobs
+    }
+}
+
+/// The blocks of a task, and whether it has scales that no one block can find.
+fn blocks(task: &Task) -> (Vec<Block>, bool) {
+    let shape = &task.tensor.shape;
+    let blocks = match &task.action {
+        Action::Quantize { scheme, .. } => {
+            let blocks = Block::cut_per(shape, BLOCK_ELEMENTS, scheme.block());
+            let scales = |block: &Block| block.of_scales(scheme.block()).elements();
+            let needed: usize = scheme.block().scale_lengths(shape).into_iter().product();
+            let spans = blocks.iter().map(scales).sum::<usize>() != needed;
+            return (blocks, spans);
+        }
+        Action::Dequantize { scales, .. } => {
+            Block::cut_per(shape, BLOCK_ELEMENTS, scales.grouping.kernel_block())
+        }
+        Action::Convert {
+            transpose: true, ..
+        } => Block::cut(shape, BLOCK_ELEMENTS, TRANSPOSED_ROWS, [256, 256]),
+        _ => Block::cut_flat(task.tensor.bytes / element_size(task), BLOCK_ELEMENTS),
+    };
+    (blocks, false)
+}

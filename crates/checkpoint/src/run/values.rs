@@ -1,0 +1,137 @@
+//! The values of stored elements, on the host.
+
+use std::{array, sync::LazyLock};
+
+use half::{f16, slice::HalfFloatSliceExt};
+use wavetile::{Format, target::Fp8Family};
+
+/// The most elements that [`decode_into`] takes at once.
+pub const CHUNK: usize = 128;
+
+fn mantissa_bits(format: Format) -> i32 {
+    match format {
+        Format::F32 => 23,
+        Format::F16 => 10,
+        Format::Bf16 => 7,
+        Format::E4m3 | Format::E4m3Fnuz => 3,
+        Format::E5m2 | Format::E5m2Fnuz => 2,
+        Format::E8m0 => 0,
+    }
+}
+
+/// The greatest magnitude that still rounds to a finite value of `format`.
+pub fn overflow_limit(format: Format) -> f64 {
+    let largest = f64::from(format.largest());
+    let step = 2_f64.powi(largest.log2() as i32 - mantissa_bits(format));
+    // A tie goes to the even code, and only e4m3's largest value has one.
+    match format {
+        Format::E4m3 => largest + step / 2.0,
+        _ => (largest + step / 2.0).next_down(),
+    }
+}
+
+fn byte_value(format: Format, code: u8) -> f32 {
+    let (bits, is_fnuz) = (
+        mantissa_bits(format),
+        format.fp8_family() == Some(Fp8Family::Fnuz),
+    );
+    let (exponent, mantissa) = (
+        i32::from(code & 0x7f) >> bits,
+        i32::from(code) % (1 << bits),
+    );
+    let bias = (1 << (6 - bits)) - i32::from(!is_fnuz);
+    let significand = mantissa + (i32::from(exponent > 0) << bits);
+    let sign = if code < 0x80 { 1.0 } else { -1.0 };
+    match (format, code) {
+        (Format::E8m0, 0xff) => f32::NAN,
+        (Format::E8m0, _) => 2_f64.powi(i32::from(code) - 127) as f32,
+        (Format::E5m2, _) => f16::from_bits(u16::from(code) << 8).to_f32(),
+        (Format::E4m3, 0x7f | 0xff) => f32::NAN,
+        (_, 0x80) if is_fnuz => f32::NAN,
+        _ => sign * significand as f32 * 2_f32.powi(exponent.max(1) - bias - bits),
+    }
+}
+
+/// The value of each code of a one-byte format.
+fn table(format: Format) -> &'static [f32; 256] {
+    use Format::{E4m3, E4m3Fnuz, E5m2, E5m2Fnuz, E8m0};
+    const FORMATS: [Format; 5] = [E4m3, E5m2, E4m3Fnuz, E5m2Fnuz, E8m0];
+    static TABLES: LazyLock<[[f32; 256]; 5]> =
+        LazyLock::new(|| FORMATS.map(|it| array::from_fn(|code| byte_value(it, code as u8))));
+    &TABLES[FORMATS.iter().take_while(|&&it| it != format).count()]
+}
+
+/// Fills `values`, which are at most [`CHUNK`], from as many elements.
+#[inline(always)]
+pub fn decode_into(bytes: &[u8], format: Format, values: &mut [f32]) {
+    #[inline(always)]
+    fn each<const SIZE: usize, T>(bytes: &[u8], out: &mut [T], value: impl Fn([u8; SIZE]) -> T) {
+        for (out, &element) in out.iter_mut().zip(bytes.as_chunks().0) {
+            *out = value(element);
+        }
+    }
+    match format {
+        Format::F32 => each(bytes, values, f32::from_le_bytes),
+        Format::Bf16 => each(bytes, values, |it| {
+            f32::from_bits(u32::from(u16::from_le_bytes(it)) << 16)
+        }),
+        Format::F16 => {
+            let halves = &mut [f16::ZERO; CHUNK][..values.len()];
+            each(bytes, halves, f16::from_le_bytes);
+            halves.convert_to_f32_slice(values);
+        }
+        _ => {
+            let table = table(format);
+            each(bytes, values, |[code]| table[usize::from(code)]);
+        }
+    }
+}
+
+pub fn decode(bytes: &[u8], format: Format) -> Vec<f32> {
+    let mut values = vec![0.0; bytes.len() / format.bytes()];
+    for (bytes, values) in bytes
+        .chunks(CHUNK * format.bytes())
+        .zip(values.chunks_mut(CHUNK))
+    {
+        decode_into(bytes, format, values);
+    }
+    values
+}
+
+#[cfg(test)]
+mod tests {
+    use wavetile::Overflow;
+    use wavetile_suite::reference;
+
+    use super::*;
+
+    #[test]
+    fn every_code_has_the_value_that_the_reference_gives() {
+        let bytes: Vec<_> = (0..=u16::MAX).flat_map(u16::to_le_bytes).collect();
+        for format in Format::ALL.into_iter().chain([Format::E8m0]) {
+            let expected = reference::decode(&bytes, format);
+            for (found, expected) in decode(&bytes, format).into_iter().zip(expected) {
+                assert!(
+                    found == expected || (found.is_nan() && expected.is_nan()),
+                    "{format}"
+                );
+            }
+        }
+    }
+
+    #[test]
+    fn the_limit_parts_the_values_that_overflow_from_those_that_round() {
+        for format in Format::ALL.into_iter().filter(|&it| it != Format::F32) {
+            let near = overflow_limit(format) as f32;
+            for value in [near.next_down(), near, near.next_up()] {
+                let code = reference::encode(&[value], format, Overflow::NonFinite);
+                let overflows = !reference::decode(&code, format)[0].is_finite();
+                assert_eq!(
+                    f64::from(value) > overflow_limit(format),
+                    overflows,
+                    "{format} {value}"
+                );
+            }
+        }
+    }
+}

@@ -1,0 +1,280 @@
+//! Works out which elements share each scale, from a config and from the shape of the scales.
+
+use std::collections::BTreeSet;
+
+use anyhow::{Result, bail};
+use serde_json::Value;
+use wavetile::quant;
+
+use crate::{
+    file::{Block, Tensor},
+    folder::Config,
+};
+
+/// The side of the largest block that a kernel is given.
+const LARGEST_SIDE: usize = 128;
+
+/// The blocks that a checkpoint says it has, in rows and columns.
+#[derive(Clone, Debug, Default)]
+pub struct Stated {
+    pub blocks: Vec<[usize; 2]>,
+    /// Whether the statement is certainly about this checkpoint, so that no other block may be
+    /// read off a shape.
+    pub is_binding: bool,
+}
+
+impl Stated {
+    pub fn of(config: &Config, is_binding: bool) -> Self {
+        let mut blocks = Vec::new();
+        if let Some(quantization) = config.quantization() {
+            collect_blocks("", quantization, &mut blocks);
+        }
+        Stated { blocks, is_binding }
+    }
+}
+
+/// Finds the blocks of weights at any depth of `value`, which is the member `key` of a config.
+fn collect_blocks(key: &str, value: &Value, blocks: &mut Vec<[usize; 2]>) {
+    let length = |value: &Value| value.as_u64().map(|it| it as usize);
+    let pair = |value: &Value| match value {
+        Value::String(text) => {
+            let (rows, columns) = text.split_once('x')?;
+            Some([rows.parse().ok()?, columns.parse().ok()?])
+        }
+        _ => Some([length(&value[0])?, length(&value[1])?]),
+    };
+    let block = match key {
+        "weight_block_size" => pair(value),
+        "weights" | "weight" => (pair(&value["block_structure"]))
+            .or_else(|| pair(&value["block_size"]))
+            .or_else(|| Some([1, length(&value["group_size"])?])),
+        _ => None,
+    };
+    blocks.extend(block.filter(|block| !block.contains(&0)));
+    for (key, member) in value.as_object().into_iter().flatten() {
+        collect_blocks(key, member, blocks);
+    }
+}
+
+/// The elements of a tensor that share a scale. The scales are in row-major order.
+#[derive(Clone, Debug)]
+pub struct Grouping {
+    /// The tensor's shape, with unit axes in front if it has fewer than two.
+    shape: Vec<usize>,
+    /// How many neighbours along each axis share a scale, which is at most all of them.
+    groups: Vec<usize>,
+    /// Whether the checkpoint said so.
+    pub is_stated: bool,
+}
+
+/// Whether `scales` is the shape of one scale for each `per` of `shape`. Other programs leave out
+/// a last length of 1.
+pub fn has_shape_of(scales: &[usize], shape: &[usize], per: quant::Block) -> bool {
+    let expected = per.scale_lengths(shape);
+    let may_omit = matches!(per, quant::Block::Tensor | quant::Block::Row);
+    expected == scales || (may_omit && expected.split_last() == Some((&1, scales)))
+}
+
+impl Grouping {
+    /// A stated block comes first, then one of the named blocks, and then any other block that
+    /// the shapes leave no doubt about.
+    pub fn find(original: &[usize], scales: &[usize], stated: &Stated) -> Result<Self> {
+        let shape = [&vec![1; 2_usize.saturating_sub(original.len())], original].concat();
+        let aligned = alignments(scales, shape.len());
+        let fitting = |per: quant::Block| {
+            let fits = |counts: &Vec<usize>| per.scale_lengths(&shape) == *counts;
+            has_shape_of(scales, original, per)
+                || (scales.len() > shape.len() && aligned.iter().any(fits))
+        };
+        let among = |blocks: &mut dyn Iterator<Item = quant::Block>| -> BTreeSet<_> {
+            let blocks = blocks.filter(|&per| fitting(per));
+            blocks.map(|per| groups_of(per, &shape)).collect()
+        };
+
+        let as_stated = stated.blocks.iter().map(|&[r, c]| quant::Block::Of(r, c));
+        let mut found = among(&mut as_stated.clone());
+        let is_stated = !found.is_empty();
+        if found.is_empty() {
+            found = among(&mut quant::Block::NAMED.into_iter());
+        }
+        if found.is_empty() {
+            let may_divide = scales.len() >= shape.len();
+            found.extend(
+                aligned
+                    .iter()
+                    .flat_map(|it| inferred(&shape, it, may_divide)),
+            );
+        }
+        let is_broadcast = |groups: &Vec<usize>| {
+            (groups.iter().zip(&shape)).all(|(&group, &length)| group == 1 || group == length)
+        };
+        if let Some(block) = as_stated.clone().next()
+            && stated.is_binding
+            && !is_stated
+            && !found.iter().any(is_broadcast)
+        {
+            bail!(
+                "the checkpoint states blocks of {block}, which would give {original:?} scales of \
+                 the shape {:?}",
+                block.scale_lengths(original)
+            );
+        }
+        match Vec::from_iter(found).as_mut_slice() {
+            [groups] => Ok(Grouping {
+                groups: std::mem::take(groups),
+                shape,
+                is_stated,
+            }),
+            [] => bail!(
+                "that fits no block of {original:?}; {STATE_IT}, or save them as {}",
+                quant::Block::NAMED
+                    .map(|per| format!("{:?} ({per})", per.scale_lengths(original)))
+                    .join(" or ")
+            ),
+            [first, second, ..] => {
+                bail!(
+                    "that fits blocks of both {first:?} and {second:?} in {original:?}; {STATE_IT}"
+                )
+            }
+        }
+    }
+
+    /// Whether `per` groups the elements in the same way.
+    pub fn is(&self, per: quant::Block) -> bool {
+        self.groups == groups_of(per, &self.shape)
+    }
+
+    /// The library's name for it, unless some but not all matrices share scales.
+    pub fn block(&self) -> Option<quant::Block> {
+        let [.., rows, columns] = self.groups[..] else {
+            return None;
+        };
+        let others = [quant::Block::Column, quant::Block::Of(rows, columns)];
+        (quant::Block::NAMED.into_iter().chain(others)).find(|&per| self.is(per))
+    }
+
+    /// A block that the kernels take, each of which lies within one group.
+    pub fn kernel_block(&self) -> quant::Block {
+        let side = |back: usize| {
+            let axis = self.shape.len() - back;
+            match self.groups[axis] {
+                group if group >= self.shape[axis] => LARGEST_SIDE,
+                group => LARGEST_SIDE.min(1 << group.trailing_zeros()),
+            }
+        };
+        quant::Block::Of(side(2), side(1))
+    }
+
+    /// The scale of each [`Grouping::kernel_block`] of `block`, read from `scales`.
+    pub fn read(&self, scales: &Tensor, block: &Block) -> Result<Vec<u8>> {
+        let (per, size) = (self.kernel_block(), scales.dtype.bitsize() / 8);
+        let (wanted, rank) = (block.of_scales(per), self.shape.len());
+        let counts = |axis: usize| self.shape[axis].div_ceil(self.groups[axis]);
+        let matrix = |mut index: usize| {
+            let (mut found, mut stride) = (0, 1);
+            for axis in (0..rank - 2).rev() {
+                found += index % self.shape[axis] / self.groups[axis] * stride;
+                (index, stride) = (index / self.shape[axis], stride * counts(axis));
+            }
+            found
+        };
+        let along = |side: usize| -> Vec<usize> {
+            let (step, group) = (
+                per.lengths()[side].unwrap_or(1),
+                self.groups[rank - 2 + side],
+            );
+            let range = wanted.ranges[1 + side].clone();
+            range.map(|index| index * step / group).collect()
+        };
+        let indices = [
+            wanted.ranges[0].clone().map(matrix).collect(),
+            along(0),
+            along(1),
+        ];
+
+        let covering = Block {
+            stack: [
+                (0..rank - 2).map(counts).product(),
+                counts(rank - 2),
+                counts(rank - 1),
+            ],
+            ranges: indices.each_ref().map(|indices| {
+                let (least, most) = (indices.iter().min(), indices.iter().max());
+                *least.unwrap_or(&0)..most.map_or(0, |most| most + 1)
+            }),
+        };
+        let (stored, [_, height, width]) = (scales.read(&covering, size)?, covering.lengths());
+        let [first_matrix, first_row, first_column] = covering.ranges.map(|range| range.start);
+        let mut bytes = Vec::with_capacity(wanted.elements() * size);
+        for matrix in &indices[0] {
+            for row in &indices[1] {
+                let line = ((matrix - first_matrix) * height + row - first_row) * width;
+                for column in &indices[2] {
+                    bytes.extend_from_slice(
+                        &stored[(line + column - first_column) * size..][..size],
+                    );
+                }
+            }
+        }
+        Ok(bytes)
+    }
+}
+
+const STATE_IT: &str = "state the block as `weight_block_size` in the `quantization_config` of a \
+                        config.json beside the file";
+
+fn groups_of(per: quant::Block, shape: &[usize]) -> Vec<usize> {
+    let group = |(axis, &length): (usize, &usize)| {
+        let group = match (axis + 2).checked_sub(shape.len()) {
+            Some(side) => per.lengths()[side],
+            None => (per != quant::Block::Tensor).then_some(1),
+        };
+        group.unwrap_or(length).min(length).max(1)
+    };
+    shape.iter().enumerate().map(group).collect()
+}
+
+/// The shapes of `rank` axes that `scales` could stand for: with unit axes added at either end, or
+/// with some of its unit axes left out.
+fn alignments(scales: &[usize], rank: usize) -> BTreeSet<Vec<usize>> {
+    if let Some(missing) = rank.checked_sub(scales.len()) {
+        let units = &vec![1; missing][..];
+        return [[units, scales].concat(), [scales, units].concat()].into();
+    }
+    // No program adds more than a unit axis for each real one, and the choices grow quickly.
+    if scales.len() > 12 {
+        return BTreeSet::new();
+    }
+    let choices = (0..1_u32 << scales.len()).filter(|kept| kept.count_ones() as usize == rank);
+    let keep = |kept: u32| {
+        let axes = scales.iter().enumerate();
+        let axes = axes.filter(move |(axis, _)| kept >> axis & 1 == 1);
+        axes.map(|(_, &length)| length).collect::<Vec<_>>()
+    };
+    let others = |shape: &[usize]| shape.iter().filter(|&&length| length != 1).count();
+    let shapes = choices.map(keep);
+    shapes.filter(|it| others(it) == others(scales)).collect()
+}
+
+/// The groupings that give `shape` as many scales along each axis as `counts`. Blocks must divide
+/// a length, and if a power of two gives as many scales, that is a second answer.
+fn inferred(shape: &[usize], counts: &[usize], may_divide: bool) -> Vec<Vec<usize>> {
+    let mut found = vec![Vec::new()];
+    for (axis, (&length, &count)) in shape.iter().zip(counts).enumerate() {
+        let mut groups = match count {
+            _ if count == length => vec![1],
+            1 => vec![length.max(1)],
+            2.. if may_divide && axis + 2 >= shape.len() && length > 0 && length % count == 0 => {
+                vec![length / count, (length / count).next_power_of_two()]
+            }
+            _ => return Vec::new(),
+        };
+        groups.retain(|&group| length == 0 || length.div_ceil(group) == count);
+        let extend = |start: &Vec<usize>| {
+            let longer = groups.iter().map(|&group| [start, &[group][..]].concat());
+            longer.collect::<Vec<_>>()
+        };
+        found = found.iter().flat_map(extend).collect();
+    }
+    found
+}

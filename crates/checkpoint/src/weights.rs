@@ -1,0 +1,106 @@
+//! Loads the tensors of a checkpoint onto a device, each with its scales.
+
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use cubecl::client::Client;
+use wavetile::{Format, TensorView, quant};
+
+use crate::{
+    Checkpoint,
+    checkpoint::Model,
+    file::Tensor,
+    run::upload,
+    scales::{Scales, any_is_scaled, as_scale},
+};
+
+/// The tensors of a safetensors file or a model folder, for use in kernels.
+///
+/// It reads every layout of fp8 that [`Dequantize`](crate::Dequantize) does.
+pub struct Weights {
+    checkpoint: Checkpoint,
+    model: Model,
+    /// Whether the checkpoint has scales at all.
+    has_scales: bool,
+    has_scaled_fp8: bool,
+}
+
+/// A tensor on a device. A linear layer's weight is N x K, so a GEMM takes its transpose.
+#[derive(Clone, Debug)]
+pub struct Weight {
+    /// The elements, in the format of the file. A scalar has the lengths `[1]`.
+    pub elements: TensorView,
+    /// The scales that multiply the elements, if the tensor is quantised.
+    pub scales: Option<WeightScales>,
+}
+
+/// The scales of a [`Weight`].
+#[derive(Clone, Debug)]
+pub struct WeightScales {
+    /// One scale for each block, with the lengths that [`quant::Block::scale_lengths`] gives.
+    pub values: TensorView,
+    /// The elements that share a scale.
+    pub block: quant::Block,
+}
+
+impl Weights {
+    /// Reads the headers of a file or a folder.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        let checkpoint = Checkpoint::open(path)?;
+        let model = checkpoint.model()?;
+        let all = &model.tensors;
+        Ok(Weights {
+            has_scales: all.values().any(|tensor| as_scale(tensor, all).is_some()),
+            has_scaled_fp8: any_is_scaled(all),
+            checkpoint,
+            model,
+        })
+    }
+
+    /// The names of its tensors, scales included, in alphabetical order.
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.model.tensors.keys().map(String::as_str)
+    }
+
+    /// Copies the tensor `name` and its scales to the device.
+    pub fn load(&self, client: &Client, name: &str) -> Result<Weight> {
+        self.checkpoint.named(|| {
+            let tensor = (self.model.tensors.get(name))
+                .with_context(|| format!("there is no tensor {name:?}"))?;
+            let format = tensor.format().with_context(|| {
+                format!(
+                    "{name:?} is {}, which is none of wavetile's formats",
+                    tensor.dtype
+                )
+            })?;
+            let scales = match self.has_scales && format.fp8_family().is_some() {
+                true => Scales::if_any(tensor, &self.model, self.has_scaled_fp8)?,
+                false => None,
+            };
+            let lengths = if tensor.shape.is_empty() {
+                &[1]
+            } else {
+                &tensor.shape[..]
+            };
+            let load_scales = |scales: Scales| {
+                let block = scales.grouping.block().with_context(|| {
+                    format!(
+                        "the matrices of {name:?} share scales in a way that no block describes"
+                    )
+                })?;
+                let lengths = block.scale_lengths(lengths);
+                let values = view(client, &scales.tensor, scales.format, &lengths)?;
+                anyhow::Ok(WeightScales { values, block })
+            };
+            Ok(Weight {
+                scales: scales.map(load_scales).transpose()?,
+                elements: view(client, tensor, format, lengths)?,
+            })
+        })
+    }
+}
+
+fn view(client: &Client, tensor: &Tensor, format: Format, lengths: &[usize]) -> Result<TensorView> {
+    let handle = upload(client, tensor.read_all()?);
+    Ok(TensorView::dense(&handle, format, lengths)?)
+}

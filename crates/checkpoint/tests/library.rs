@@ -1,0 +1,114 @@
+//! What a Rust program does with the crate: it loads weights into a GEMM, and writes plans.
+
+use std::{collections::HashMap, fs, path::Path};
+
+use cubecl::client::Client;
+use safetensors::{Dtype, tensor::TensorView as Stored};
+use wavetile::{
+    Arch, EpilogueSpec, Format, Output, TensorView,
+    quant::{Block, Recipe, Scheme},
+};
+use wavetile_checkpoint::{Checkpoint, Convert, Destination, Quantize, Weights};
+use wavetile_emu::Emulator;
+use wavetile_kernels::Gemm;
+
+fn bytes(values: &[f32]) -> Vec<u8> {
+    values.iter().flat_map(|it| it.to_le_bytes()).collect()
+}
+
+fn save(path: &Path, name: &str, shape: &[usize], values: &[f32]) {
+    let data = bytes(values);
+    let tensor = Stored::new(Dtype::F32, shape.to_vec(), &data).unwrap();
+    fs::write(
+        path,
+        safetensors::serialize([(name, tensor)], None).unwrap(),
+    )
+    .unwrap();
+}
+
+fn client() -> Client {
+    Emulator::new(Arch::Gfx942).client()
+}
+
+#[test]
+fn a_quantised_folder_loads_straight_into_a_gemm_on_both_wave_sizes() -> anyhow::Result<()> {
+    const NAME: &str = "layers.0.up_proj.weight";
+    let (n, k, scratch) = (256, 384, tempfile::tempdir()?);
+    let [model, fp8] = ["model", "fp8"].map(|name| scratch.path().join(name));
+    // Each block has its own power of two, and fp8 holds every value exactly.
+    let mut random = fastrand::Rng::with_seed(0);
+    let value =
+        |at: usize| f32::from(random.i8(-8..=8)) * (1 << (at / k / 128 * 3 + at % k / 128)) as f32;
+    let weight: Vec<_> = (0..n * k).map(value).collect();
+    fs::create_dir(&model)?;
+    fs::write(model.join("config.json"), "{}")?;
+    save(&model.join("model.safetensors"), NAME, &[n, k], &weight);
+    let recipe = Recipe::DEFAULT.with_power_of_two();
+    let quantize = Quantize::new(Scheme::new(Format::E4m3, Block::SQUARE_128, recipe)?);
+    let plan = quantize.plan(&Checkpoint::open(&model)?)?;
+    plan.write(&client(), &Destination::new(&fp8), |_, _| {})?;
+
+    for arch in [Arch::Gfx942, Arch::Gfx1201] {
+        let client = Emulator::new(arch).client();
+        let loaded = Weights::open(&fp8)?.load(&client, NAME)?;
+        let scales = loaded.scales.expect("it is quantised");
+        assert_eq!(scales.block, Block::SQUARE_128);
+        let ones = TensorView::dense(
+            &client.create_from_slice(&vec![0x38; k]),
+            Format::E4m3,
+            &[1, k],
+        )?;
+        let unit = TensorView::dense(
+            &client.create_from_slice(&bytes(&[1.; 3])),
+            Format::F32,
+            &[1, 3],
+        )?;
+        let result = client.empty(4 * n);
+        let sums = TensorView::dense(&result, Format::F32, &[1, n])?;
+        Gemm::new(&ones, &loaded.elements.transpose()?)
+            .block_scales(&unit, &scales.values.transpose()?)
+            .launch(&client, &EpilogueSpec::new(Output::new(&sums)))?;
+        let sums: Vec<f32> = weight.chunks(k).map(|row| row.iter().sum()).collect();
+        assert_eq!(client.read_one(result)?[..], bytes(&sums));
+    }
+    Ok(())
+}
+
+#[test]
+fn an_input_is_read_as_it_was_opened_or_not_at_all() -> anyhow::Result<()> {
+    let scratch = tempfile::tempdir()?;
+    let [input, other, output] = ["in", "other", "out"].map(|name| scratch.path().join(name));
+    let plan = || Convert::new(Format::F32).plan(&Checkpoint::open(&input)?);
+    save(&input, "x", &[1], &[1.]);
+    let before = plan()?;
+    save(&other, "x", &[1], &[2.]);
+    fs::rename(&other, &input)?;
+    before.write(&client(), &Destination::new(&output), |_, _| {})?;
+    assert!(fs::read(&output)?.ends_with(&bytes(&[1.])));
+
+    let before = plan()?;
+    save(&input, "x", &[2], &[3., 4.]);
+    let refusal = before.write(&client(), &Destination::new(&other), |_, _| {});
+    assert!(format!("{:#}", refusal.unwrap_err()).contains("was changed"));
+    assert!(!other.exists());
+    Ok(())
+}
+
+#[test]
+fn a_header_that_would_pass_the_limit_is_not_written() -> anyhow::Result<()> {
+    let scratch = tempfile::tempdir()?;
+    let [input, output] = ["in", "out"].map(|name| scratch.path().join(name));
+    // The name of the scales takes it over 100 MB.
+    let text = HashMap::from([("text".to_owned(), "x".repeat(100_000_000 - 200))]);
+    let tensor = Stored::new(Dtype::F32, vec![1, 1], &[0; 4])?;
+    fs::write(
+        &input,
+        safetensors::serialize([("w".repeat(80), tensor)], Some(text))?,
+    )?;
+    let quantize = Quantize::new(Scheme::new(Format::E4m3, Block::Row, Recipe::DEFAULT)?);
+    let plan = quantize.plan(&Checkpoint::open(&input)?)?;
+    let refusal = plan.write(&client(), &Destination::new(&output), |_, _| {});
+    assert!(format!("{:#}", refusal.unwrap_err()).contains("its header would take"));
+    assert!(!output.exists());
+    Ok(())
+}

@@ -1,0 +1,67 @@
+//! `wavetile quantize`: gives the matrices of a checkpoint scales, or re-encodes OCP as FNUZ.
+
+use std::io::Write;
+
+use anyhow::{Context, Result};
+use wavetile::{
+    Format,
+    quant::{self, Recipe, Scheme},
+};
+use wavetile_checkpoint::{Pattern, Quantize};
+
+use crate::{
+    BadUsage,
+    checkpoint::{Files, print_losses},
+};
+
+/// Quantise a model's folder or a safetensors file to scaled fp8, or re-encode OCP fp8 as FNUZ
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// The type to write: e4m3; for a file also e5m2, e4m3fnuz or e5m2fnuz
+    #[arg(long, value_name = "TYPE")]
+    to: Format,
+    /// What shares a scale: row, tensor, 128x128 or mx; for a file also 1x128
+    #[arg(long, value_name = "BLOCK")]
+    scale: quant::Block,
+    /// default, deepseek, deepgemm or aiter; with mx, default or mx-floor
+    #[arg(long, value_name = "NAME", default_value = "default")]
+    recipe: String,
+    /// Round each scale up to a power of two
+    #[arg(long)]
+    power_of_two: bool,
+    /// Map amax to this, not to the type's largest value; vLLM uses 224 for e4m3fnuz
+    #[arg(long, value_name = "NUMBER")]
+    bound: Option<f32>,
+    /// Take the tensors whose names match, in place of the usual choice; may be repeated
+    #[arg(long, value_name = "GLOB")]
+    only: Vec<Pattern>,
+    /// Leave the tensors whose names match as they are; may be repeated
+    #[arg(long, value_name = "GLOB")]
+    skip: Vec<Pattern>,
+    #[command(flatten)]
+    files: Files,
+}
+
+impl Arguments {
+    fn scheme(&self) -> Result<Scheme> {
+        let recipe = Recipe {
+            bound: self.bound,
+            ..Recipe::named(&self.recipe, self.scale)?
+        };
+        let recipe = if self.power_of_two {
+            recipe.with_power_of_two()
+        } else {
+            recipe
+        };
+        Ok(Scheme::new(self.to, self.scale, recipe)?)
+    }
+}
+
+pub fn run(arguments: Arguments, out: &mut dyn Write) -> Result<()> {
+    let mut quantize = Quantize::new(arguments.scheme().context(BadUsage)?);
+    (quantize.only, quantize.skip) = (arguments.only, arguments.skip);
+    arguments.files.rewrite(
+        |input| quantize.plan(input),
+        |changes| print_losses(changes, "saturated", out),
+    )
+}
