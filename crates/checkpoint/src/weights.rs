@@ -20,7 +20,7 @@ use crate::{
 pub struct Weights {
     checkpoint: Checkpoint,
     model: Model,
-    /// Whether the checkpoint has scales at all.
+    /// Whether the checkpoint has scales at all, or lacks a shard that could hold some.
     has_scales: bool,
     has_scaled_fp8: bool,
 }
@@ -50,7 +50,8 @@ impl Weights {
         let model = checkpoint.model()?;
         let all = &model.tensors;
         Ok(Weights {
-            has_scales: all.values().any(|tensor| as_scale(tensor, all).is_some()),
+            has_scales: !model.is_complete
+                || all.values().any(|tensor| as_scale(tensor, all).is_some()),
             has_scaled_fp8: any_is_scaled(all),
             checkpoint,
             model,

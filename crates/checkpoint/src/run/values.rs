@@ -8,21 +8,10 @@ use wavetile::{Format, target::Fp8Family};
 /// The most elements that [`decode_into`] takes at once.
 pub const CHUNK: usize = 128;
 
-fn mantissa_bits(format: Format) -> i32 {
-    match format {
-        Format::F32 => 23,
-        Format::F16 => 10,
-        Format::Bf16 => 7,
-        Format::E4m3 | Format::E4m3Fnuz => 3,
-        Format::E5m2 | Format::E5m2Fnuz => 2,
-        Format::E8m0 => 0,
-    }
-}
-
 /// The greatest magnitude that still rounds to a finite value of `format`.
 pub fn overflow_limit(format: Format) -> f64 {
     let largest = f64::from(format.largest());
-    let step = 2_f64.powi(largest.log2() as i32 - mantissa_bits(format));
+    let step = 2_f64.powi(largest.log2() as i32 - format.mantissa_bits() as i32);
     // A tie goes to the even code, and only e4m3's largest value has one.
     match format {
         Format::E4m3 => largest + step / 2.0,
@@ -32,14 +21,14 @@ pub fn overflow_limit(format: Format) -> f64 {
 
 fn byte_value(format: Format, code: u8) -> f32 {
     let (bits, is_fnuz) = (
-        mantissa_bits(format),
+        format.mantissa_bits() as i32,
         format.fp8_family() == Some(Fp8Family::Fnuz),
     );
     let (exponent, mantissa) = (
         i32::from(code & 0x7f) >> bits,
         i32::from(code) % (1 << bits),
     );
-    let bias = (1 << (6 - bits)) - i32::from(!is_fnuz);
+    let bias = format.bias() as i32;
     let significand = mantissa + (i32::from(exponent > 0) << bits);
     let sign = if code < 0x80 { 1.0 } else { -1.0 };
     match (format, code) {

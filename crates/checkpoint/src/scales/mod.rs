@@ -153,7 +153,10 @@ fn possible_scale<'a>(owner: &Tensor, all: &'a Tensors) -> Option<&'a String> {
     let could_be = |(name, tensor): &(&String, &Tensor)| {
         let (its_layer, last) = split_name(name);
         let is_near = its_layer == layer || name.starts_with(&owner.name) || is_scale_like(name);
-        let is_data = matches!(last, "weight" | "bias") || is_scaled(tensor, all);
+        let is_data = !is_scale_like(name)
+            && (last.ends_with("weight")
+                || last.ends_with("bias")
+                || tensor.fp8_format().is_some());
         **name != owner.name && is_near && !is_data && !Marks::is_mark(tensor) && !is_taken(name)
     };
     within.find(could_be).map(|(name, _)| name)
