@@ -26,8 +26,8 @@ def scales_of(largest: Floats, block: str, recipe: str, option: str, bound: np.f
         else:
             exponent = exponent_above(largest * (one / bound))
         powers = np.exp2(np.clip(exponent, -127, 127).astype(np.float64))
-        scales: Floats = np.where(np.isfinite(largest), powers, np.nan).astype(np.float32)
-        return scales
+        found: Floats = np.where(np.isfinite(largest), powers, np.nan).astype(np.float32)
+        return found
     floored = np.maximum(largest, np.float32(1e-4 if recipe.startswith("deep") else 1e-10))
     multiplies = recipe in BY_RECIPROCAL
     scales: Floats = floored * (one / bound) if multiplies else np.divide(floored, bound)
