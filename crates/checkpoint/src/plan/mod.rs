@@ -166,7 +166,7 @@ impl Plan {
     fn write_folder(&mut self, input: &Checkpoint, quantization: Option<&Value>) -> Result<()> {
         if let Some(source) = input.folder.clone() {
             self.notes.names(
-                "note: these are not copied, as they hold other weights or describe the old ones",
+                "note: other weights, old quantisation settings and special files are not copied",
                 source.left_out.iter().map(|path| path.to_string_lossy()),
             );
             let config = source.config.with_quantization(quantization)?;
