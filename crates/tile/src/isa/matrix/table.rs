@@ -48,7 +48,7 @@ impl Deref for MatrixInstruction {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct MatrixProperties {
-    /// The architecture that has it, or `None` for [plain multiply-adds](Self::portable).
+    /// The architecture that has it, or `None` for [plain multiply-adds](MatrixInstruction::portable).
     pub arch: Option<Arch>,
     /// The lanes that take part.
     pub wave_size: usize,
