@@ -5,7 +5,7 @@ use std::ops::Range;
 use anyhow::Result;
 use wavetile::Format;
 
-use super::streaming::BLOCK_ELEMENTS;
+use super::streaming::BLOCK_BYTES;
 use crate::{
     file::{Block, Output},
     plan::{Action, Task},
@@ -91,22 +91,23 @@ impl<'a> Jobs<'a> {
 
 /// The blocks of a task, and whether it has scales that no one block can find.
 fn blocks(task: &Task) -> (Vec<Block>, bool) {
-    let shape = &task.tensor.shape;
+    // Single bytes count as two, since they usually grow to 16 bits.
+    let (shape, budget) = (&task.tensor.shape, BLOCK_BYTES / element_size(task).max(2));
     let blocks = match &task.action {
         Action::Quantize { scheme, .. } => {
-            let blocks = Block::cut_per(shape, BLOCK_ELEMENTS, scheme.block());
+            let blocks = Block::cut_per(shape, budget, scheme.block());
             let scales = |block: &Block| block.of_scales(scheme.block()).elements();
             let needed: usize = scheme.block().scale_lengths(shape).into_iter().product();
             let spans = blocks.iter().map(scales).sum::<usize>() != needed;
             return (blocks, spans);
         }
         Action::Dequantize { scales, .. } => {
-            Block::cut_per(shape, BLOCK_ELEMENTS, scales.grouping.kernel_block())
+            Block::cut_per(shape, budget, scales.grouping.kernel_block())
         }
         Action::Convert {
             transpose: true, ..
-        } => Block::cut(shape, BLOCK_ELEMENTS, TRANSPOSED_ROWS, [256, 256]),
-        _ => Block::cut_flat(task.tensor.bytes / element_size(task), BLOCK_ELEMENTS),
+        } => Block::cut(shape, budget, TRANSPOSED_ROWS, [256, 256]),
+        _ => Block::cut_flat(task.tensor.bytes / element_size(task), budget),
     };
     (blocks, false)
 }

@@ -11,8 +11,8 @@ use cubecl::{bytes::Bytes, client::Client, server::Handle};
 use cubecl_environment::stream::StreamId;
 use wavetile::{Target, target::RuntimeKind};
 
-/// The most elements that one job should hold. With [`MOST_THREADS`], this bounds memory.
-pub const BLOCK_ELEMENTS: usize = 1 << 22;
+/// The most bytes that one job should read. With [`MOST_THREADS`], this bounds memory.
+pub const BLOCK_BYTES: usize = 1 << 22;
 const MOST_THREADS: usize = 16;
 
 /// Does `work` on every job and returns the results in the jobs' order. The first error stops it.
