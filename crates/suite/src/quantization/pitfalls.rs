@@ -381,10 +381,12 @@ fn a_call_that_does_not_fit_is_refused_and_writes_nothing(client: &Client) -> Re
     )?;
     refused(call(unaligned, Block::Tensor), "multiple of 4 bytes")?;
     let whole = Scheme::new(E4m3, Block::Tensor, Recipe::MX)?;
-    let pair = Pair::new(client, &[2, 256], whole, dense)?;
+    // No workgroup holds all of this, and an E8M0 scale cannot gather an amax.
+    let large = junk(F32, &[512, 512])?;
+    let pair = Pair::new(client, &[512, 512], whole, dense)?;
     refused(
-        quantize(client, &source.view, pair.scaled(), whole),
-        &format!("(`tensor`) of {}", source.view),
+        quantize(client, &large, pair.scaled(), whole),
+        &format!("(`tensor`) of {large}"),
     )?;
     let in_the_source = source
         .view
