@@ -5,7 +5,7 @@ use cubecl::prelude::*;
 use wavetile::{
     Axis, Distribution,
     Format::{E4m3, E5m2, F32},
-    Grid, Plan, View, launch,
+    Grid, Plan, Reduction, View, launch,
     quant::{Block, Recipe, Scales, Scheme},
 };
 
@@ -19,6 +19,7 @@ pub(super) fn cases() -> Vec<Case> {
     vec![
         case!(quick a_kernel_must_quantise_as_its_output_was_planned),
         case!(the_steps_of_a_quantisation_must_agree_with_each_other),
+        case!(scales_may_come_from_an_amax_that_is_found_in_two_steps),
         case!(a_window_of_scales_steps_together_with_its_tile),
         case!(scales_of_a_tile_that_cuts_its_blocks_are_refused_or_nan),
     ]
@@ -212,6 +213,43 @@ fn the_steps_of_a_quantisation_must_agree_with_each_other(client: &Client) -> Re
             Some(cause) => launch_refused(client, launched, target, cause)?,
             None => expect(&result(client, (launched, target))?, &[2.0; 4])?,
         }
+    }
+    Ok(Outcome::Passed)
+}
+
+/// Writes the scale of each element's block of 128, from the amax of its four blocks of 32.
+#[cube(launch, address_type = "dynamic")]
+fn scales_in_two_steps(
+    input: &View,
+    output: &mut View,
+    grid: &Grid,
+    #[comptime] scheme: Scheme,
+    #[comptime] by_reduction: bool,
+    #[comptime] held: Distribution,
+) {
+    let origin = grid.origin();
+    let tile = input.window(held, &origin).load();
+    let partial = if comptime!(by_reduction) {
+        tile.reduce_blocks(1usize, 32usize, Reduction::AbsMax)
+    } else {
+        tile.amax(Block::MX)
+    };
+    let scales = Scales::from_amax(&partial.amax(comptime!(Block::Of(1, 4))), scheme);
+    output
+        .window(held, &origin)
+        .store(&scales.values().broadcast(held));
+}
+
+fn scales_may_come_from_an_amax_that_is_found_in_two_steps(client: &Client) -> Result<Outcome> {
+    let scheme = Scheme::new(E4m3, Block::ROW_128, Recipe::DEFAULT)?;
+    // Element n is -448 n, so the scale of a block is the number of its last element.
+    let values: Vec<_> = (0..1024).map(|n| -448.0 * n as f32).collect();
+    let expected: Vec<_> = (0..1024).map(|n| (n | 127) as f32).collect();
+    let (_, source) = matrix(client, F32, &[4, 256], &values)?;
+    for by_reduction in [false, true] {
+        let setup = Setup::new(client, [4, 256], &source, &[4, 256])?;
+        let launched = run!(setup, scales_in_two_steps(scheme, by_reduction));
+        expect(&result(client, launched)?, &expected)?;
     }
     Ok(Outcome::Passed)
 }

@@ -105,8 +105,10 @@ impl Mailbox {
     }
 }
 
+// The patterns in `eq` and `hash` stop compiling when a field is added.
 impl PartialEq for Mailbox {
-    fn eq(&self, _: &Self) -> bool {
+    fn eq(&self, other: &Self) -> bool {
+        let (Mailbox(_), Mailbox(_)) = (self, other);
         true
     }
 }
@@ -114,7 +116,9 @@ impl PartialEq for Mailbox {
 impl Eq for Mailbox {}
 
 impl Hash for Mailbox {
-    fn hash<H: Hasher>(&self, _: &mut H) {}
+    fn hash<H: Hasher>(&self, _: &mut H) {
+        let Mailbox(_) = self;
+    }
 }
 
 impl fmt::Debug for Mailbox {

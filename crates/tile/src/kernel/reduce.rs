@@ -10,7 +10,7 @@ use super::{
     index::Index,
     memory::Memory,
     placement::Placement,
-    tile::{Contents, Tile, TileExpand},
+    tile::{Contents, History, Tile, TileExpand},
     words::{self, WORD},
 };
 use crate::{
@@ -68,8 +68,8 @@ impl Tile {
     /// workgroup must reach it.
     pub fn reduce(&self, #[comptime] axis: Axis, #[comptime] reduction: Reduction) -> Tile {
         intrinsic!(|scope| {
-            let block = self.distribution.whole(axis);
-            self.read(scope).reduce(scope, block, reduction).tile(scope)
+            let [rows, columns] = self.distribution.whole(axis);
+            self.__expand_reduce_blocks_method(scope, rows, columns, reduction)
         })
     }
 
@@ -81,8 +81,8 @@ impl Tile {
         #[comptime] reduction: Reduction,
     ) -> Tile {
         intrinsic!(|scope| {
-            let block = [rows, columns];
-            self.read(scope).reduce(scope, block, reduction).tile(scope)
+            let reduced = self.read(scope).reduce(scope, [rows, columns], reduction);
+            reduced.tile(scope).known_as(History::Reduced)
         })
     }
 

@@ -36,6 +36,8 @@ pub(crate) enum History {
     Loaded,
     /// Quantised codes, which mean something only in their own format.
     Codes,
+    /// Each value stands for several elements, so its own blocks are not those of a tensor.
+    Reduced,
     /// The amax of each `block` of a tile of `shape`, which was `Loaded` or not.
     Amax {
         block: Block,

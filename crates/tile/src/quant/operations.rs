@@ -66,12 +66,15 @@ impl Tile {
         intrinsic!(|scope| {
             let (shape, of_loaded) = (self.distribution.shape(), self.history == History::Loaded);
             let [rows, columns] = block.within(shape);
-            self.__expand_reduce_blocks_method(scope, rows, columns, Reduction::AbsMax)
-                .known_as(History::Amax {
+            let amax = self.__expand_reduce_blocks_method(scope, rows, columns, Reduction::AbsMax);
+            match self.history {
+                History::Reduced | History::Amax { .. } => amax,
+                _ => amax.known_as(History::Amax {
                     block,
                     shape,
                     of_loaded,
-                })
+                }),
+            }
         })
     }
 

@@ -102,7 +102,8 @@ fn measured(scope: &Scope, amax: History, block: Block) -> Option<[usize; 2]> {
             scope,
             format!(
                 "scales for the blocks `{block}` are computed from an amax of the blocks `{own}`; \
-                 pass the scheme's own block to `Tile::amax`"
+                 pass the scheme's own block to `Tile::amax`, or use `reduce_blocks` if the tile \
+                 holds partial maxima"
             ),
         );
     } else if of_loaded && (0..2).any(is_cut) {
@@ -110,7 +111,8 @@ fn measured(scope: &Scope, amax: History, block: Block) -> Option<[usize; 2]> {
             scope,
             format!(
                 "a tile of {shape:?} does not hold a whole block of {block}; use one that does, or \
-                 gather the amax of all its parts with `accumulate_by`"
+                 gather the amax of all its parts with `accumulate_by`, or use `reduce_blocks` if \
+                 the tensor is no larger than the tile"
             ),
         );
     }
