@@ -13,7 +13,8 @@ impl Table {
     }
 
     pub fn row(&mut self, cells: &[&dyn std::fmt::Display]) {
-        self.0.push(cells.iter().map(ToString::to_string).collect());
+        let shown = cells.iter().map(|cell| printable(&cell.to_string()));
+        self.0.push(shown.collect());
     }
 
     pub fn print(&self, out: &mut dyn Write) -> io::Result<()> {
@@ -22,7 +23,7 @@ impl Table {
         for row in &self.0 {
             let mut line = String::new();
             for (cell, width) in row.iter().zip(widths.iter().chain([&0])) {
-                line += &format!("{:width$}  ", printable(cell));
+                line += &format!("{cell:width$}  ");
             }
             writeln!(out, "{}", line.trim_end())?;
         }
@@ -32,7 +33,7 @@ impl Table {
     pub fn print_csv(&self, out: &mut dyn Write) -> anyhow::Result<()> {
         let mut writer = csv::Writer::from_writer(out);
         for row in &self.0 {
-            writer.write_record(row.iter().map(|cell| without_formulas(&printable(cell))))?;
+            writer.write_record(row.iter().map(|cell| without_formulas(cell)))?;
         }
         Ok(writer.flush()?)
     }

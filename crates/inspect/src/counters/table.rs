@@ -50,7 +50,9 @@ pub(super) fn read(arch: Arch, text: &str) -> Result<Table, Error> {
         let id = row.count("Dispatch_Id")?;
         // Pasted text brings no-break spaces, which would split one kernel into two.
         let kernel = row.text("Kernel_Name")?.replace(char::is_whitespace, " ");
-        let key = (row.optional("Process_Id")?, id, kernel.clone());
+        // A kernel trace has no process, so in joined traces only the launch tells two rows apart.
+        let traced = if has_counters { None } else { row.launch()? };
+        let key = (row.optional("Process_Id")?, id, kernel.clone(), traced);
         let place = *places.entry(key).or_insert(table.dispatches.len());
         if place == table.dispatches.len() {
             table.dispatches.push(Dispatch {

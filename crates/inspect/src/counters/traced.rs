@@ -15,7 +15,7 @@ const SGPR_STEP: usize = 16;
 const LDS_STEP: usize = 512;
 
 /// What a row of the file says of its launch.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(super) struct Traced {
     pub threads: usize,
     pub lds: usize,

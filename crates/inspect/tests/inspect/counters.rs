@@ -237,6 +237,16 @@ fn dynamic_lds_is_counted_once_in_a_file_from_rocpd() {
 }
 
 #[test]
+fn joined_traces_keep_each_launch_of_one_dispatch_number() {
+    let text = "Dispatch_Id,Kernel_Name,Workgroup_Size,LDS_Block_Size,VGPR_Count,SGPR_Count\n\
+                1,k,256,0,128,32\n1,k,256,0,256,32\n";
+    let report = read(text).unwrap();
+    let launches = report.kernels[0].occupancy.iter();
+    let fits = Vec::from_iter(launches.map(|it| it.workgroups_per_cu));
+    assert_eq!(fits, [4, 2]);
+}
+
+#[test]
 fn a_line_has_one_number_whatever_ends_the_lines() {
     let text = csv(&[(1, CONFLICTS, "1")]) + "\n1,k,SQ_LDS_IDX_ACTIVE,-4\n";
     for (mark, end) in [("", "\n"), ("", "\r\n"), ("", "\r"), ("\u{feff}", "\r\n")] {
