@@ -16,13 +16,15 @@ use crate::timing::{Options, median};
 const SAMPLES: usize = 3;
 const ELEMENTS: usize = 512 * 512 * 9;
 /// The others are compared with the first.
-const SHAPES: [&[usize]; 6] = [
+const SHAPES: [&[usize]; 8] = [
     &[1536, 1536],
     &[512, 512, 3, 3],
     &[1536, 1536, 1, 1],
     &[48_148, 7, 7],
     &[3932, 3, 200],
     &[3932, 200, 3],
+    &[9144, 129, 2],
+    &[2166, 33, 33],
 ];
 
 /// The seconds that `quantize` and `amax` take.

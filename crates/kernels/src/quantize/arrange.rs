@@ -1,7 +1,9 @@
 //! Turns and merges the axes of a tensor, its outputs and its scales alike, so that the source runs
 //! along long rows.
 
-use wavetile::{Axis, Error, TensorView, quant::Block};
+use std::ops::Range;
+
+use wavetile::{Axis, Error, TensorView, WIDEST_ACCESS, quant::Block};
 
 use super::tiling::{has_small_matrices, is_narrow, is_small};
 
@@ -67,6 +69,37 @@ impl Operands {
             }
         }
         Ok(self)
+    }
+
+    /// Where each block holds several whole rows that are too short to load well, the same blocks
+    /// as long rows. The ragged last block of each matrix is a part of its own. The parts have
+    /// no destinations.
+    pub fn narrow_blocks_as_rows(&self) -> Option<Vec<Self>> {
+        let (source, [rows, columns]) = (&self.source, self.source.matrix_lengths());
+        let (Block::Of(height, width), axis) =
+            (self.block, source.descriptor().rank().checked_sub(2)?)
+        else {
+            return None;
+        };
+        let is_cut = (2..rows).contains(&height) && width >= columns && columns < WIDEST_ACCESS;
+        if !is_cut || !(has_small_matrices(source) || is_narrow(source)) || !continues(source, axis)
+        {
+            return None;
+        }
+        let whole = rows / height;
+        let part = |blocks: Range<usize>, rows_in_each: usize| {
+            let start = blocks.start * height;
+            let band = source
+                .descriptor()
+                .slice(axis, start..start + blocks.len() * rows_in_each)?;
+            let source =
+                source.with_descriptor(band.merge(axis)?.split(axis, rows_in_each * columns)?)?;
+            Self::new(&source, &[], &self.scales.slice(axis, blocks)?, Block::Row)
+        };
+        let last = (rows % height > 0).then(|| part(whole..whole + 1, rows % height));
+        // Views whose axes cannot be sliced stay as they are.
+        let parts = [part(0..whole, height)].into_iter().chain(last);
+        parts.collect::<Result<_, Error>>().ok()
     }
 
     /// A tensor that has one scale, as one row.

@@ -1,4 +1,4 @@
-//! The amax of blocks that span workgroups, gathered atomically.
+//! The amax of each block. Where a block spans workgroups, it is gathered atomically.
 
 use cubecl::prelude::*;
 use wavetile::{
@@ -6,7 +6,7 @@ use wavetile::{
     quant::{Block, Scales, Scheme},
 };
 
-use super::{Amax, arrange::Operands, check_block, refuse, tiling::Tiling};
+use super::{Amax, arrange::Operands, check_apart, check_block, refuse, tiling::Tiling};
 
 #[cube(launch, address_type = "dynamic")]
 fn gather_amax(
@@ -15,11 +15,16 @@ fn gather_amax(
     grid: &Grid,
     #[comptime] held: Distribution,
     #[comptime] block: Block,
+    #[comptime] is_atomic: bool,
 ) {
     let origin = grid.origin();
     let tile = source.window(held, &origin).load().unmasked();
-    amax.block_window(held, &origin, block)
-        .store_max(&tile.amax(block));
+    let window = amax.block_window(held, &origin, block);
+    if is_atomic {
+        window.store_max(&tile.amax(block));
+    } else {
+        window.store(&tile.amax(block));
+    }
 }
 
 /// With no scheme it clears each amax, and with one it puts the scale in its place.
@@ -53,27 +58,47 @@ pub(super) fn run(
     amax: Amax<'_>,
     block: Block,
 ) -> Result<(), Error> {
-    let Operands {
-        source,
-        scales,
-        block,
-        ..
-    } = Operands::new(source, &[], amax.view(), block)?;
-    let target = Target::of(client)?;
-    let tiling = Tiling::streaming(&target, &source, source.format().bytes());
+    let operands = Operands::new(source, &[], amax.view(), block)?;
+    let Some(parts) = operands.narrow_blocks_as_rows() else {
+        return gather(client, &operands, amax);
+    };
+    check_apart(Target::of(client)?, source, &[amax.view()])?;
+    parts.iter().try_for_each(|part| {
+        let amax = match amax {
+            Amax::Reset(_) => Amax::Reset(&part.scales),
+            Amax::Accumulate(_) => Amax::Accumulate(&part.scales),
+        };
+        gather(client, part, amax)
+    })
+}
+
+/// `amax` has the same elements as the scales of `operands`.
+fn gather(client: &Client, operands: &Operands, amax: Amax<'_>) -> Result<(), Error> {
+    let (target, source, block) = (Target::of(client)?, &operands.source, operands.block);
+    let tiling = Tiling::streaming(&target, source, source.format().bytes());
     let mut plan = tiling.plan(target)?;
-    let (input, output) = (plan.input(&source)?, plan.output(&scales)?);
+    let (input, output) = (plan.input(source)?, plan.output(&operands.scales)?);
     let (grid, held) = (
         plan.grid(source.descriptor().lengths())?,
         tiling.along_rows(&plan)?,
     );
-    prepare(client, amax)?;
-    if source.descriptor().elements() > 0 {
-        let (count, size, addresses) = (grid.cube_count(), plan.cube_dim(), plan.address_type());
-        gather_amax::launch(
-            client, count, size, addresses, input, output, grid, held, block,
-        );
+    if source.descriptor().elements() == 0 {
+        return prepare(client, amax);
     }
+    // A block that lies within one tile has one writer, so its amax needs no clearing.
+    let is_within = |axis: usize| {
+        let length = source.matrix_lengths()[axis];
+        block.lengths()[axis].unwrap_or(length).min(length) <= tiling.tile[axis]
+    };
+    let has_one_writer = block != Block::Tensor && is_within(0) && is_within(1);
+    let is_atomic = !has_one_writer || matches!(amax, Amax::Accumulate(_));
+    if is_atomic {
+        prepare(client, amax)?;
+    }
+    let (count, size, addresses) = (grid.cube_count(), plan.cube_dim(), plan.address_type());
+    gather_amax::launch(
+        client, count, size, addresses, input, output, grid, held, block, is_atomic,
+    );
     Ok(())
 }
 

@@ -28,6 +28,7 @@ pub(super) fn cases() -> Vec<Case> {
         case!(rows_of_every_class_of_length_are_quantised),
         case!(e8m0_scales_suit_a_block_and_its_transpose_alike),
         case!(many_small_matrices_give_what_the_reference_does),
+        case!(the_amax_of_narrow_matrices_is_reset_or_accumulated),
     ]
 }
 
@@ -373,6 +374,37 @@ fn many_small_matrices_give_what_the_reference_does(client: &Client) -> Result<O
             ))
         };
         check().with_context(|| format!("{} as {scheme:?}", source.view))?;
+    }
+    Ok(Outcome::Passed)
+}
+
+/// Their blocks are read as long rows, and each matrix's ragged last block apart from the others.
+fn the_amax_of_narrow_matrices_is_reset_or_accumulated(client: &Client) -> Result<Outcome> {
+    let shapes: [&[usize]; 4] = [&[65, 300, 3], &[2, 33, 256, 2], &[8200, 5], &[70, 3, 3]];
+    for (seed, lengths) in (0..).zip(shapes) {
+        let (rng, block) = (&mut Rng::with_seed(seed), Block::SQUARE_128);
+        let largest = Tensor::new(
+            client,
+            any_layout(rng, Format::F32, &block.scale_lengths(lengths)),
+            &[],
+        )?;
+        let mut expected = Vec::new();
+        for output in [Amax::Reset(&largest.view), Amax::Accumulate(&largest.view)] {
+            let values: Vec<_> = (0..lengths.iter().product())
+                .map(|_| rng.f32() - 0.5)
+                .collect();
+            let bytes: Vec<_> = values.iter().flat_map(|it| it.to_le_bytes()).collect();
+            let source = Tensor::new(client, dense(Format::F32, lengths), &bytes)?;
+            amax(client, &source.view, output, block)?;
+            let own = reference::amax(&values, lengths, block);
+            expected.resize(own.len(), 0.0);
+            expected = own
+                .iter()
+                .zip(expected)
+                .map(|(new, old)| new.max(old))
+                .collect();
+            (largest.expect_values(&expected)).with_context(|| format!("{lengths:?}"))?;
+        }
     }
     Ok(Outcome::Passed)
 }
