@@ -98,7 +98,8 @@ def expectation(config: dict[str, Any], layer: str, shape: list[int]) -> tuple[s
     empty if it wants none."""
     if config["quant_method"] == "fp8":
         left = config["modules_to_not_convert"]
-        is_left = any(re.match(rf"(?:{it})(\.|$)", layer) or layer.endswith(it) for it in left)
+        # transformers 5.0 matches the start of a name, and later versions match whole parts.
+        is_left = any(re.match(it, layer) or layer.endswith(it) for it in left)
         require(is_left == (layer in left), f"vLLM and transformers differ on {layer}")
         return "" if is_left else f"{layer}.weight_scale_inv", config["weight_block_size"]
     patterns = [it[3:] if it.startswith("re:") else f"{re.escape(it)}$" for it in config["ignore"]]

@@ -53,6 +53,9 @@ const UNRESTORED_MODELS: &str = "\
     sam3_tracker_video sapiens2 step3p7 tipsv2 tipsv2_text_model tipsv2_vision_model ultravbert \
     unlimited_ocr vit_msn zamba";
 
+/// The last parts of names that leave it to the layer's name to say what the tensor is for.
+const PARAMETERS: [&str; 6] = ["weight", "kernel", "gamma", "beta", "w_e", "w_u"];
+
 /// The longest side of a convolution's kernel. The patches of a vision transformer reach it.
 const LARGEST_KERNEL: usize = 32;
 
@@ -70,39 +73,62 @@ pub enum Role {
 
 impl Role {
     pub fn of(Tensor { name, shape, .. }: &Tensor) -> Role {
-        let lower = name.to_lowercase();
-        let path = lower.strip_suffix(".weight").unwrap_or(&lower);
+        let lower = name.to_lowercase().replace('/', ".");
+        let (layer, leaf) = (layer_of(&lower), split_name(&lower).1);
+        let is_parameter = !layer.is_empty() && PARAMETERS.contains(&leaf);
+        let path = if is_parameter { layer } else { &lower };
         let last = split_name(path).1;
+        // The name of a numbered member, such as `lm_heads.0`, is that of its list.
+        let list = match last.parse::<u32>() {
+            Ok(_) => split_name(layer_of(path)).1,
+            Err(_) => "",
+        };
+        let words = || {
+            last.split('_')
+                .map(|it| it.trim_end_matches(char::is_numeric))
+        };
         let has_part = |test: fn(&str) -> bool| path.split('.').any(test);
-        let has_word = |test: fn(&str) -> bool| last.split('_').any(test);
+        let has_word = |test: fn(&str) -> bool| words().any(test);
         let is_kernel = |axes: &[usize]| axes.iter().all(|&length| length <= LARGEST_KERNEL);
         let is_convolution = match shape.len() {
             ..=2 => false,
             _ if lower.contains("conv") => true,
             _ if lower.contains("expert") => false,
-            3 => split_name(&lower).1.starts_with("weight") && is_kernel(&shape[2..]),
+            // Flax and Keras put the kernel's own axes first.
+            rank if leaf == "kernel" => is_kernel(&shape[..rank - 2]),
+            3 => leaf.starts_with("weight") && is_kernel(&shape[2..]),
             _ => is_kernel(&shape[2..]),
         };
 
         if is_convolution {
             Role::Convolution
-        } else if has_word(|it| {
-            it.ends_with("norm") || it.starts_with("norm") || matches!(it, "ln" | "bias")
-        }) {
+        } else if has_word(|it| it.ends_with("norm") || matches!(it, "ln" | "bias")) {
             Role::NormOrBias
-        } else if has_part(|it| matches!(it, "lm_head" | "classifier" | "predictions"))
-            || (!is_in_block(path) && (last.ends_with("head") || TIED_HEADS.contains(&last)))
+        } else if has_part(|it| {
+            matches!(
+                it,
+                "lm_head" | "lm_heads" | "classifier" | "predictions" | "unembed"
+            )
+        }) || (!is_in_block(path)
+            && (last.ends_with("head") || last == "output" || TIED_HEADS.contains(&last)))
             || matches!(last, "score" | "qa_outputs" | "output_layer")
-            || matches!(path, "output" | "fc" | "head.fc")
+            || matches!(path, "fc" | "head.fc")
         {
             Role::Head
         } else if has_word(|it| it.starts_with("emb") || it.ends_with("embedding"))
             || has_part(|it| it.ends_with("embeddings") || it == "embed_tokens")
-            || matches!(last, "wte" | "wpe" | "shared" | "cls_token" | "mask_token")
+            || matches!(
+                last,
+                "wte" | "wpe" | "shared" | "cls_token" | "mask_token" | "codebook"
+            )
+            || matches!(list, "emb" | "embed" | "embedding" | "codebooks")
         {
             Role::Embedding
         } else if has_part(|it| it.contains("router"))
-            || matches!(last, "gate" | "wg" | "shared_expert_gate")
+            || matches!(
+                last,
+                "gate" | "wg" | "shared_expert_gate" | "moe_gate" | "ffn_gate_inp"
+            )
         {
             Role::Router
         } else {

@@ -83,16 +83,20 @@ impl Weights {
             } else {
                 &tensor.shape[..]
             };
-            let load_scales = |scales: Scales| {
-                let block = scales.grouping.block().with_context(|| {
+            let load_scales =
+                |scales: Scales| {
+                    if let Some(folder) = &self.checkpoint.folder {
+                        folder.config.check_plain_fp8()?;
+                    }
+                    let block = scales.grouping.block(&scales.tensor.shape).with_context(|| {
                     format!(
                         "the matrices of {name:?} share scales in a way that no block describes"
                     )
                 })?;
-                let lengths = block.scale_lengths(lengths);
-                let values = view(client, &scales.tensor, scales.format, &lengths)?;
-                anyhow::Ok(WeightScales { values, block })
-            };
+                    let lengths = block.scale_lengths(lengths);
+                    let values = view(client, &scales.tensor, scales.format, &lengths)?;
+                    anyhow::Ok(WeightScales { values, block })
+                };
             Ok(Weight {
                 scales: scales.map(load_scales).transpose()?,
                 elements: view(client, tensor, format, lengths)?,

@@ -1,14 +1,18 @@
 //! What a Rust program does with the crate: it loads weights into a GEMM, and writes plans.
 
-use std::{collections::HashMap, fs, path::Path};
+use std::{
+    collections::HashMap,
+    fs,
+    path::{Path, PathBuf},
+};
 
 use cubecl::client::Client;
 use safetensors::{Dtype, tensor::TensorView as Stored};
 use wavetile::{
-    Arch, EpilogueSpec, Format, Output, TensorView,
+    Arch, Axis, EpilogueSpec, Format, Output, TensorView,
     quant::{Block, Recipe, Scheme},
 };
-use wavetile_checkpoint::{Checkpoint, Convert, Destination, Quantize, Weights};
+use wavetile_checkpoint::{Checkpoint, Convert, Destination, Plan, Quantize, Weights};
 use wavetile_emu::Emulator;
 use wavetile_kernels::Gemm;
 
@@ -30,47 +34,88 @@ fn client() -> Client {
     Emulator::new(Arch::Gfx942).client()
 }
 
-#[test]
-fn a_quantised_folder_loads_straight_into_a_gemm_on_both_wave_sizes() -> anyhow::Result<()> {
-    const NAME: &str = "layers.0.up_proj.weight";
-    let (n, k, scratch) = (256, 384, tempfile::tempdir()?);
-    let [model, fp8] = ["model", "fp8"].map(|name| scratch.path().join(name));
-    // Each block has its own power of two, and fp8 holds every value exactly.
-    let mut random = fastrand::Rng::with_seed(0);
-    let value =
-        |at: usize| f32::from(random.i8(-8..=8)) * (1 << (at / k / 128 * 3 + at % k / 128)) as f32;
-    let weight: Vec<_> = (0..n * k).map(value).collect();
+const NAME: &str = "layers.0.up_proj.weight";
+
+/// Returns the path of a model folder that has one weight.
+fn save_model(scratch: &Path, shape: &[usize], weight: &[f32]) -> anyhow::Result<PathBuf> {
+    let model = scratch.join("model");
     fs::create_dir(&model)?;
     fs::write(model.join("config.json"), "{}")?;
-    save(&model.join("model.safetensors"), NAME, &[n, k], &weight);
-    let recipe = Recipe::DEFAULT.with_power_of_two();
-    let quantize = Quantize::new(Scheme::new(Format::E4m3, Block::SQUARE_128, recipe)?);
-    let plan = quantize.plan(&Checkpoint::open(&model)?)?;
-    plan.write(&client(), &Destination::new(&fp8), |_, _| {})?;
+    save(&model.join("model.safetensors"), NAME, shape, weight);
+    Ok(model)
+}
 
-    for arch in [Arch::Gfx942, Arch::Gfx1201] {
-        let client = Emulator::new(arch).client();
-        let loaded = Weights::open(&fp8)?.load(&client, NAME)?;
-        let scales = loaded.scales.expect("it is quantised");
-        assert_eq!(scales.block, Block::SQUARE_128);
-        let ones = TensorView::dense(
-            &client.create_from_slice(&vec![0x38; k]),
-            Format::E4m3,
-            &[1, k],
-        )?;
-        let unit = TensorView::dense(
-            &client.create_from_slice(&bytes(&[1.; 3])),
-            Format::F32,
-            &[1, 3],
-        )?;
-        let result = client.empty(4 * n);
-        let sums = TensorView::dense(&result, Format::F32, &[1, n])?;
-        Gemm::new(&ones, &loaded.elements.transpose()?)
-            .block_scales(&unit, &scales.values.transpose()?)
-            .launch(&client, &EpilogueSpec::new(Output::new(&sums)))?;
-        let sums: Vec<f32> = weight.chunks(k).map(|row| row.iter().sum()).collect();
-        assert_eq!(client.read_one(result)?[..], bytes(&sums));
+fn plan(model: &Path, block: Block) -> anyhow::Result<Plan> {
+    let scheme = Scheme::new(Format::E4m3, block, Recipe::DEFAULT.with_power_of_two())?;
+    Quantize::new(scheme).plan(&Checkpoint::open(model)?)
+}
+
+#[test]
+fn a_quantised_folder_loads_straight_into_a_gemm_on_both_wave_sizes() -> anyhow::Result<()> {
+    for (block, n, k) in [
+        (Block::SQUARE_128, 256, 384),
+        (Block::SQUARE_128, 128, 128),
+        (Block::Row, 256, 384),
+    ] {
+        // Each block has its own power of two, and fp8 holds every value exactly.
+        let mut random = fastrand::Rng::with_seed(0);
+        let value = |at: usize| {
+            f32::from(random.i8(-8..=8)) * (1 << (at / k / 128 * 3 + at % k / 128)) as f32
+        };
+        let weight: Vec<_> = (0..n * k).map(value).collect();
+        let scratch = tempfile::tempdir()?;
+        let (model, fp8) = (
+            save_model(scratch.path(), &[n, k], &weight)?,
+            scratch.path().join("fp8"),
+        );
+        plan(&model, block)?.write(&client(), &Destination::new(&fp8), |_, _| {})?;
+
+        for arch in [Arch::Gfx942, Arch::Gfx1201] {
+            let client = Emulator::new(arch).client();
+            let loaded = Weights::open(&fp8)?.load(&client, NAME)?;
+            let scales = loaded.scales.expect("it is quantised");
+            assert_eq!(scales.block, block);
+            let row = |bytes: &[u8], format, length| {
+                TensorView::dense(&client.create_from_slice(bytes), format, &[1, length])
+            };
+            let ones = row(&vec![0x38; k], Format::E4m3, k)?;
+            let unit = row(&bytes(&vec![1.; k / 128]), Format::F32, k / 128)?;
+            let result = client.empty(4 * n);
+            let sums = TensorView::dense(&result, Format::F32, &[1, n])?;
+            let gemm = Gemm::new(&ones, &loaded.elements.transpose()?);
+            let (spec, scales) = (
+                EpilogueSpec::new(Output::new(&sums)),
+                scales.values.transpose()?,
+            );
+            match block {
+                Block::Row => gemm.launch(&client, &spec.scales(Axis::Columns, &scales))?,
+                _ => gemm.block_scales(&unit, &scales).launch(&client, &spec)?,
+            }
+            let sums: Vec<f32> = weight.chunks(k).map(|row| row.iter().sum()).collect();
+            assert_eq!(client.read_one(result)?[..], bytes(&sums));
+        }
+
+        let rotated = r#"{"quantization_config": {"transform_config": {"config_groups": 1}}}"#;
+        fs::write(fp8.join("config.json"), rotated)?;
+        let refusal = Weights::open(&fp8)?.load(&client(), NAME).unwrap_err();
+        assert!(format!("{refusal:#}").contains("rotated"));
     }
+    Ok(())
+}
+
+#[test]
+fn a_tokenizer_that_is_replaced_during_the_run_is_an_error() -> anyhow::Result<()> {
+    let scratch = tempfile::tempdir()?;
+    let (model, fp8) = (
+        save_model(scratch.path(), &[1, 1], &[1.])?,
+        scratch.path().join("fp8"),
+    );
+    fs::write(model.join("tokenizer.json"), "old")?;
+    let before = plan(&model, Block::Row)?;
+    fs::write(model.join("tokenizer.json"), "newer")?;
+    let refusal = before.write(&client(), &Destination::new(&fp8), |_, _| {});
+    assert!(format!("{:#}", refusal.unwrap_err()).contains("was changed"));
+    assert_eq!(scratch.path().read_dir()?.count(), 1);
     Ok(())
 }
 

@@ -2,7 +2,7 @@
 
 use std::{
     collections::BTreeMap,
-    fs::File,
+    fs::{self, File},
     io::{self, Read},
     path::{Path, PathBuf},
     sync::Arc,
@@ -47,13 +47,27 @@ pub struct Tensor {
 struct Source {
     path: PathBuf,
     file: File,
-    /// Its size and the time of its last change, when it was opened.
-    version: (u64, Option<SystemTime>),
+    version: Version,
 }
 
-fn version(file: &File) -> io::Result<(u64, Option<SystemTime>)> {
-    let facts = file.metadata()?;
-    Ok((facts.len(), facts.modified().ok()))
+/// A file's size and the time of its last change.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Version(u64, Option<SystemTime>);
+
+impl Version {
+    pub fn of(facts: &fs::Metadata) -> Self {
+        Version(facts.len(), facts.modified().ok())
+    }
+
+    /// Refuses `file`, which was opened at `path`, unless it still has this version.
+    pub fn check(self, file: &File, path: &Path) -> Result<()> {
+        ensure!(
+            Version::of(&file.metadata()?) == self,
+            "{} was changed while it was being read; run the command again",
+            path.display()
+        );
+        Ok(())
+    }
 }
 
 impl Shard {
@@ -68,7 +82,7 @@ impl Shard {
             "not a regular file; name one .safetensors file"
         );
         let mut file = File::open(path)?;
-        let version @ (size, _) = version(&file)?;
+        let version @ Version(size, _) = Version::of(&file.metadata()?);
         ensure!(size > 8, "not a safetensors file: it has only {size} bytes");
         let mut start = [0; 9];
         file.read_exact(&mut start)?;
@@ -154,15 +168,15 @@ impl Tensor {
     pub fn read(&self, block: &Block, size: usize) -> Result<Vec<u8>> {
         let mut bytes = vec![0; block.elements() * size];
         let (length, starts) = block.runs();
-        let Source { path, file, .. } = &*self.source;
+        let Source {
+            path,
+            file,
+            version,
+        } = &*self.source;
         let read = (bytes.chunks_exact_mut(length * size).zip(starts))
             .try_for_each(|(run, start)| read_at(file, run, self.offset + (start * size) as u64));
         // An open file still shows what another program writes into it.
-        ensure!(
-            version(file)? == self.source.version,
-            "{} was changed while it was being read; run the command again",
-            path.display()
-        );
+        version.check(file, path)?;
         read.with_context(|| format!("reading {:?} from {}", self.name, path.display()))?;
         Ok(bytes)
     }

@@ -6,7 +6,7 @@ mod output;
 mod staged;
 
 pub use block::Block;
-pub use input::{Metadata, Shard, Tensor, Tensors};
+pub use input::{Metadata, Shard, Tensor, Tensors, Version};
 pub use output::{Entry, Output};
 use safetensors::Dtype;
 pub use staged::{folder_of, partial};

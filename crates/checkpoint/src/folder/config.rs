@@ -1,14 +1,25 @@
 //! Reads a model's config.json, and changes its quantisation while the rest stays as it is written.
 
-use std::{fs, ops::Range, path::Path};
+use std::{collections::VecDeque, fs, iter, ops::Range, path::Path};
 
 use anyhow::{Context, Result, ensure};
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::{Deserializer, Value};
 
-/// Loaders look for a quantisation under these keys, at the top and in the text model's config.
+/// Loaders look for a quantisation under these keys, at the top and in the configs of the models
+/// within, such as `text_config` or `llm_config`.
 const QUANTIZATION: [&str; 2] = ["quantization_config", "compression_config"];
 const TEXT_MODEL: &str = "text_config";
+/// The values of `quant_method` under which an fp8 weight is its codes times its scales, and keeps
+/// its name.
+const METHODS: [&str; 6] = [
+    "fp8",
+    "compressed-tensors",
+    "fbgemm_fp8",
+    "modelopt",
+    "mxfp8",
+    "quark",
+];
 
 #[derive(Clone, Debug)]
 pub struct Config {
@@ -56,16 +67,47 @@ impl Config {
 
     /// Its own, and those of the models within it, such as a decoder.
     pub fn all_model_types(&self) -> impl Iterator<Item = &str> {
-        let members = self
-            .value
-            .as_object()
-            .into_iter()
-            .flat_map(|it| it.values());
-        (members.chain([&self.value])).filter_map(|config| config["model_type"].as_str())
+        self.objects().filter_map(|it| it["model_type"].as_str())
     }
 
-    pub fn quantization(&self) -> Option<&Value> {
-        QUANTIZATION.into_iter().find_map(|key| self.get(key))
+    /// Its own first, and then those of the models within it.
+    pub fn quantizations(&self) -> impl Iterator<Item = &Value> {
+        let found = self
+            .objects()
+            .flat_map(|it| QUANTIZATION.map(|key| &it[key]));
+        found.filter(|it| !it.is_null())
+    }
+
+    /// The config, and the objects within it at any depth.
+    fn objects(&self) -> impl Iterator<Item = &Value> {
+        let mut pending = VecDeque::from([&self.value]);
+        iter::from_fn(move || {
+            let object = pending.pop_front()?;
+            pending.extend(object.as_object()?.values().filter(|it| it.is_object()));
+            Some(object)
+        })
+    }
+
+    /// Refuses a quantisation under which an fp8 weight is more than its codes times its scales.
+    pub fn check_plain_fp8(&self) -> Result<()> {
+        for quantization in self.quantizations() {
+            if let Some(method) = quantization["quant_method"].as_str() {
+                ensure!(
+                    METHODS.contains(&method),
+                    "its quant_method {method:?} is unsupported; wavetile reads the fp8 of {}",
+                    METHODS.join(", ")
+                );
+            }
+            let transforms = quantization["transform_config"].as_object();
+            let sparsity = quantization["sparsity_config"]["format"].as_str();
+            ensure!(
+                transforms.is_none_or(|it| it.is_empty())
+                    && sparsity.is_none_or(|it| it == "dense"),
+                "its weights are rotated or sparse as well as quantised, which is an unsupported \
+                 layout"
+            );
+        }
+        Ok(())
     }
 
     /// The file's text with another quantisation, or with none.
@@ -89,11 +131,20 @@ impl Config {
             let (key, name) = self.token::<String>(start + 1)?;
             let (IgnoredAny, value) = self.token(next_sign(name.end) + 1)?;
             let brace = next_sign(value.start);
-            if key == TEXT_MODEL && self.text[brace..].starts_with('{') {
-                let inner = self.members(brace)?.join(",");
-                members.push(format!("{}{inner}\n  }}", &self.text[name.start..=brace]));
-            } else if !QUANTIZATION.contains(&&*key) {
-                members.push(self.text[name.start..value.end].to_owned());
+            let member = &self.text[name.start..value.end];
+            if !QUANTIZATION.contains(&&*key) {
+                let holds_one = self.text[brace..].starts_with('{')
+                    && QUANTIZATION.iter().any(|key| member.contains(key));
+                members.push(match holds_one {
+                    true => {
+                        let inner = self.members(brace)?.join(",");
+                        let end = self.text[..value.end - 1].trim_end().len();
+                        let (head, tail) =
+                            (&self.text[name.start..=brace], &self.text[end..value.end]);
+                        format!("{head}{inner}{tail}")
+                    }
+                    false => member.to_owned(),
+                });
             }
             start = next_sign(value.end);
         }
@@ -115,11 +166,11 @@ mod tests {
     #[test]
     fn only_the_quantisation_changes() {
         let rest = "{\n  \"z\": [0.1234567890123456789, -Infinity, NaN],\n  \"é\": \"} NaN,\"";
-        let nested = r#", "text_config": {"quantization_config": {}, "a": 1}"#;
+        let nested = r#", "b": {"c": {"quantization_config": {}, "a": 1 }}, "text_config": {}"#;
         let config = Config::parse(format!(r#"{rest}{nested}, "compression_config": 1 }}"#));
         assert_eq!(
             config.unwrap().with_quantization(None).unwrap(),
-            format!("{rest}, \"text_config\": {{ \"a\": 1\n  }}\n}}\n")
+            rest.to_owned() + ", \"b\": {\"c\": { \"a\": 1 }}, \"text_config\": {}\n}\n"
         );
         let empty = Config::parse(" { } ".into()).unwrap();
         assert_eq!(

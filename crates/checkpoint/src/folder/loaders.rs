@@ -156,7 +156,9 @@ impl LoaderFormat {
                     .flat_map(|layer| layer.char_indices().map(|(at, _)| &layer[at..]))
                     .collect();
                 names.retain(|name| !ends.contains(&**name));
-                names.extend(patterns);
+                // transformers 5.0 matches only the start of a name, so `gate` would take in
+                // `gate_proj`, and `layers.1` would take in `layers.10`.
+                names.extend(patterns.iter().map(|it| format!(r"{it}\b")));
                 json!({
                     "quant_method": "fp8",
                     "fmt": self.elements.name(),

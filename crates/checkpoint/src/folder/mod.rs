@@ -16,7 +16,7 @@ pub use output::{FolderOutput, check_replaceable};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::file::Shard;
+use crate::file::{Shard, Version};
 
 pub const CONFIG: &str = "config.json";
 pub const WEIGHTS: &str = "model.safetensors";
@@ -75,7 +75,7 @@ pub struct Folder {
     pub config: Config,
     index: Option<Index>,
     /// The tokenizer's files and the like, which are copied. Paths start at the folder.
-    companions: Vec<PathBuf>,
+    companions: Vec<(PathBuf, Version)>,
     /// The files and folders that are not copied.
     pub left_out: Vec<PathBuf>,
 }
@@ -96,6 +96,13 @@ impl Folder {
             }
         );
         let config = Config::read(&path.join(CONFIG))?;
+        if let Some(name) = config.get("transformers_weights") {
+            ensure!(
+                name == if has(WEIGHTS) { WEIGHTS } else { INDEX },
+                "{shown}: its config's `transformers_weights` names the weights {name}; rename them \
+                 to {WEIGHTS} or {INDEX}, and remove that key"
+            );
+        }
         let (index, shards) = if has(WEIGHTS) {
             (None, vec![Shard::open(&path.join(WEIGHTS))?])
         } else if has(INDEX) {
@@ -117,16 +124,18 @@ impl Folder {
         };
         let mut rewritten = BTreeSet::from([path.join(CONFIG), path.join(INDEX)]);
         rewritten.extend(shards.iter().map(|shard| shard.path.clone()));
+        let tensors = shards.iter().flat_map(|shard| shard.tensors.values());
+        let bytes = tensors.map(|it| it.bytes as u64).sum();
         for entry in visible_entries(path)? {
             if !rewritten.contains(&entry) {
-                folder.sort(&entry)?;
+                folder.sort(&entry, bytes)?;
             }
         }
         Ok((folder, shards))
     }
 
-    /// Decides whether a file or a whole folder is copied.
-    fn sort(&mut self, entry: &Path) -> Result<()> {
+    /// Decides whether a file or a whole folder is copied. The model's weights take `bytes`.
+    fn sort(&mut self, entry: &Path, bytes: u64) -> Result<()> {
         let mut files = Vec::new();
         list_files(entry, &mut files)?;
         let relative = |path: &Path| path.strip_prefix(&self.path).map(Path::to_owned);
@@ -134,7 +143,8 @@ impl Folder {
         let is_module = entry.is_dir()
             && self.path.join("modules.json").exists()
             && (name_of(entry).split_once('_')).is_some_and(|it| it.0.parse::<u8>().is_ok());
-        if !is_module && files.iter().any(|file| is_stale(file) || file.is_dir()) {
+        let is_needed = is_module || is_accessory(entry, bytes);
+        if !is_needed && files.iter().any(|file| is_stale(file) || file.is_dir()) {
             self.left_out.push(relative(entry)?);
             return Ok(());
         }
@@ -143,7 +153,9 @@ impl Folder {
                 .metadata()
                 .with_context(|| file.display().to_string())?;
             match facts.is_file() {
-                true => self.companions.push(relative(&file)?),
+                true => self
+                    .companions
+                    .push((relative(&file)?, Version::of(&facts))),
                 false => self.left_out.push(relative(&file)?),
             }
         }
@@ -152,7 +164,7 @@ impl Folder {
 
     /// The files that a new folder is made from, apart from the shards.
     pub fn sources(&self) -> impl Iterator<Item = PathBuf> {
-        let names = self.companions.iter().map(PathBuf::as_path);
+        let names = self.companions.iter().map(|(name, _)| name.as_path());
         (names.chain([Path::new(CONFIG)])).map(|name| self.path.join(name))
     }
 }
@@ -166,11 +178,26 @@ fn name_of(path: &Path) -> String {
 
 /// Whether a file holds weights, or describes them as they were.
 fn is_stale(file: &Path) -> bool {
-    let name = name_of(file);
-    let extension = name.trim_end_matches(".index.json").rsplit('.').next();
-    extension.is_some_and(|it| WEIGHT_EXTENSIONS.contains(&it))
+    let name = name_of(file).to_lowercase();
+    // A copy of the model may go on after its extension, as `model.onnx.data` does.
+    let parts = if name.contains("model") {
+        usize::MAX
+    } else {
+        1
+    };
+    let mut extensions = name.trim_end_matches(".index.json").rsplit('.').take(parts);
+    extensions.any(|it| WEIGHT_EXTENSIONS.contains(&it))
         || Index::has_name(&name)
         || QUANTIZATION_FILES.contains(&&*name)
+}
+
+/// Whether a file holds further weights that the model loads, and not a copy of its own `bytes`: an
+/// adapter, or a small PyTorch file such as the voices of Qwen2.5-Omni in `spk_dict.pt`.
+fn is_accessory(file: &Path, bytes: u64) -> bool {
+    let name = name_of(file);
+    let is_small = file.metadata().is_ok_and(|it| it.len() < bytes / 100);
+    name.starts_with("adapter_model.")
+        || (name.ends_with(".pt") && !name.contains("model") && is_small)
 }
 
 /// Leaves out `.git`, `.cache` and the like.

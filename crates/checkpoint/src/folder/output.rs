@@ -70,12 +70,13 @@ impl FolderOutput {
         if !replace {
             return Ok(fs::rename(&new, path)?);
         }
-        // The old folder must not go before the new one is on disk.
         for name in names {
-            File::options()
-                .write(true)
-                .open(new.join(name))?
-                .sync_all()?;
+            let file = File::options().write(true).open(new.join(&name))?;
+            if let Ok(old) = path.join(name).metadata() {
+                file.set_permissions(old.permissions())?;
+            }
+            // The old folder must not go before the new one is on disk.
+            file.sync_all()?;
         }
         let permissions = path.metadata().map(|facts| facts.permissions());
         if path.is_dir() {
@@ -110,10 +111,11 @@ impl FolderOutput {
             fs::create_dir_all(folder_of(&new.join(name)))?;
             File::create_new(new.join(name))
         };
-        for name in &self.source.companions {
-            let source = self.source.path.join(name);
-            (File::open(&source).and_then(|mut file| io::copy(&mut file, &mut create(name)?)))
-                .with_context(|| format!("copying {source:?}"))?;
+        for (name, version) in &self.source.companions {
+            let (source, copying) = (self.source.path.join(name), || format!("copying {name:?}"));
+            let mut file = File::open(&source).with_context(copying)?;
+            io::copy(&mut file, &mut create(name)?).with_context(copying)?;
+            version.check(&file, &source)?;
         }
         create(CONFIG.as_ref())?.write_all(self.config.as_bytes())?;
         if let Some(Index { metadata, .. }) = &self.source.index {

@@ -3,30 +3,17 @@
 use std::collections::HashSet;
 
 use anyhow::{Result, bail, ensure};
-use serde_json::Value;
 use wavetile::{Format, Overflow};
 
 use super::{Action, Plan};
 use crate::{
     Checkpoint,
     file::{Tensor, Tensors},
-    folder::Config,
     scales::{
         Marks, Scales, any_is_scaled, as_scale, is_activation_scale, is_quantised, is_scale_like,
         own_scales, zero_points,
     },
 };
-
-/// The values of `quant_method` under which an fp8 weight is its codes times its scales, and keeps
-/// its name.
-const METHODS: [&str; 6] = [
-    "fp8",
-    "compressed-tensors",
-    "fbgemm_fp8",
-    "modelopt",
-    "mxfp8",
-    "quark",
-];
 
 /// Multiplies the fp8 tensors of a file or a folder by their scales, and drops the scales.
 #[derive(Clone, Copy, Debug)]
@@ -86,7 +73,7 @@ impl Dequantize {
         let mut plan = input.named(|| {
             refuse_other_layouts(input, all)?;
             if let Some(folder) = &input.folder {
-                check_config(&folder.config)?;
+                folder.config.check_plain_fp8()?;
                 ensure!(
                     is_scaled,
                     "it has no fp8 tensor with scales, so there is nothing to dequantise"
@@ -147,26 +134,5 @@ fn refuse_other_layouts(input: &Checkpoint, all: &Tensors) -> Result<()> {
             );
         }
     }
-    Ok(())
-}
-
-/// Refuses a config that the model would still need once its weights are floats.
-fn check_config(config: &Config) -> Result<()> {
-    let Some(quantization) = config.quantization() else {
-        return Ok(());
-    };
-    if let Some(method) = quantization["quant_method"].as_str() {
-        ensure!(
-            METHODS.contains(&method),
-            "its quant_method {method:?} is unsupported; wavetile reads the fp8 of {}",
-            METHODS.join(", ")
-        );
-    }
-    let has = |value: &Value| value.as_object().is_some_and(|members| !members.is_empty());
-    let sparsity = quantization["sparsity_config"]["format"].as_str();
-    ensure!(
-        !has(&quantization["transform_config"]) && sparsity.is_none_or(|it| it == "dense"),
-        "its weights are rotated or sparse as well as quantised, which is an unsupported layout"
-    );
     Ok(())
 }

@@ -38,7 +38,7 @@ impl Quantize {
         let format = LoaderFormat::of(scheme)?;
         let is_quantised = |it: &Tensor| it.fp8_format().is_some() || as_scale(it, all).is_some();
         ensure!(
-            config.quantization().is_none() && !all.values().any(is_quantised),
+            config.quantizations().next().is_none() && !all.values().any(is_quantised),
             "it is quantised already; start from the original model, or run `wavetile dequantize` \
              first"
         );

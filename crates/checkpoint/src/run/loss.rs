@@ -23,6 +23,8 @@ pub struct Loss {
     pub not_finite: usize,
     /// Whether such a scale destroyed other values.
     pub(super) is_destroyed: bool,
+    /// Whether a conversion made an infinity finite.
+    pub(super) is_clamped: bool,
 }
 
 /// Elements in row-major order, and their format.
@@ -170,5 +172,6 @@ impl AddAssign for Loss {
         self.zeroed += other.zeroed;
         self.not_finite += other.not_finite;
         self.is_destroyed |= other.is_destroyed;
+        self.is_clamped |= other.is_clamped;
     }
 }

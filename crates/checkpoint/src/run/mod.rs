@@ -165,6 +165,10 @@ fn warnings(changes: &[Change]) -> Notes {
         names(|it| it.loss.is_destroyed),
     );
     notes.names(
+        "warning: infinity became the largest finite value",
+        names(|it| it.loss.is_clamped),
+    );
+    notes.names(
         "warning: finite values overflowed",
         names(|it| it.operation != Operation::Quantize && it.loss.overflowed > 0),
     );

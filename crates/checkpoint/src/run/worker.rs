@@ -176,14 +176,11 @@ impl Worker<'_> {
             // The device puts the elements in the source's order faster than the host could.
             result = converted(&source.view, block)?;
         }
-        let all = 0..block.elements();
-        Ok(Loss::of(
-            (&bytes, from),
-            (&result, to),
-            all,
-            1.0,
-            overflow_limit(to),
-        ))
+        let (all, limit) = (0..block.elements(), overflow_limit(to));
+        let mut loss = Loss::of((&bytes, from), (&result, to), all, 1.0, limit);
+        loss.is_clamped =
+            loss.not_finite > 0 && Loss::exact((&result, to)).not_finite < loss.not_finite;
+        Ok(loss)
     }
 
     /// The codes and the scales.

@@ -18,6 +18,8 @@ const LARGEST_SIDE: usize = 128;
 #[derive(Clone, Debug, Default)]
 pub struct Stated {
     pub blocks: Vec<[usize; 2]>,
+    /// A statement of a block in a form that is not understood.
+    pub unreadable: Option<String>,
     /// Whether the statement is certainly about this checkpoint, so that no other block may be
     /// read off a shape.
     pub is_binding: bool,
@@ -25,34 +27,49 @@ pub struct Stated {
 
 impl Stated {
     pub fn of(config: &Config, is_binding: bool) -> Self {
-        let mut blocks = Vec::new();
-        if let Some(quantization) = config.quantization() {
-            collect_blocks("", quantization, &mut blocks);
-        }
-        Stated { blocks, is_binding }
+        let mut stated = Stated {
+            is_binding,
+            ..Stated::default()
+        };
+        config.quantizations().for_each(|it| stated.collect("", it));
+        stated
     }
-}
 
-/// Finds the blocks of weights at any depth of `value`, which is the member `key` of a config.
-fn collect_blocks(key: &str, value: &Value, blocks: &mut Vec<[usize; 2]>) {
-    let length = |value: &Value| value.as_u64().map(|it| it as usize);
-    let pair = |value: &Value| match value {
-        Value::String(text) => {
-            let (rows, columns) = text.split_once('x')?;
-            Some([rows.parse().ok()?, columns.parse().ok()?])
+    /// Finds the blocks of weights at any depth of `value`, which is the member `key` of a config.
+    fn collect(&mut self, key: &str, value: &Value) {
+        let length = |value: &Value| {
+            let whole = value.as_f64().filter(|it| *it >= 1.0 && it.fract() == 0.0);
+            whole.map(|it| it as usize)
+        };
+        let pair = |value: &Value| match value {
+            Value::String(text) => {
+                let (rows, columns) = text.split_once('x')?;
+                Some([rows, columns].map(|it| it.parse().unwrap_or(0)))
+                    .filter(|it| !it.contains(&0))
+            }
+            _ => Some([length(&value[0])?, length(&value[1])?]),
+        };
+        let statements = match key {
+            "weight_block_size" => vec![value],
+            "weights" | "weight" => vec![&value["block_structure"], &value["block_size"]],
+            _ => Vec::new(),
+        };
+        if let Some(statement) = statements.iter().find(|it| !it.is_null()) {
+            match pair(statement) {
+                Some(block) => self.blocks.push(block),
+                None => self.unreadable = Some(statement.to_string()),
+            }
+        } else if !statements.is_empty() {
+            self.blocks
+                .extend(length(&value["group_size"]).map(|size| [1, size]));
         }
-        _ => Some([length(&value[0])?, length(&value[1])?]),
-    };
-    let block = match key {
-        "weight_block_size" => pair(value),
-        "weights" | "weight" => (pair(&value["block_structure"]))
-            .or_else(|| pair(&value["block_size"]))
-            .or_else(|| Some([1, length(&value["group_size"])?])),
-        _ => None,
-    };
-    blocks.extend(block.filter(|block| !block.contains(&0)));
-    for (key, member) in value.as_object().into_iter().flatten() {
-        collect_blocks(key, member, blocks);
+        match value {
+            Value::Object(members) => members.iter().for_each(|(key, it)| self.collect(key, it)),
+            Value::Array(items) => {
+                (items.iter().filter(|it| it.is_object())).for_each(|it| self.collect(key, it))
+            }
+            _ => {}
+        }
     }
 }
 
@@ -97,7 +114,8 @@ impl Grouping {
         if found.is_empty() {
             found = among(&mut quant::Block::NAMED.into_iter());
         }
-        if found.is_empty() {
+        let is_inferred = found.is_empty();
+        if is_inferred {
             let may_divide = scales.len() >= shape.len();
             found.extend(
                 aligned
@@ -108,16 +126,29 @@ impl Grouping {
         let is_broadcast = |groups: &Vec<usize>| {
             (groups.iter().zip(&shape)).all(|(&group, &length)| group == 1 || group == length)
         };
-        if let Some(block) = as_stated.clone().next()
-            && stated.is_binding
-            && !is_stated
-            && !found.iter().any(is_broadcast)
-        {
-            bail!(
-                "the checkpoint states blocks of {block}, which would give {original:?} scales of \
-                 the shape {:?}",
-                block.scale_lengths(original)
-            );
+        let is_guess = !is_stated && !found.iter().any(is_broadcast);
+        if is_guess && stated.is_binding {
+            if let Some(block) = as_stated.clone().next() {
+                bail!(
+                    "the checkpoint states blocks of {block}, which would give {original:?} \
+                     scales of the shape {:?}",
+                    block.scale_lengths(original)
+                );
+            }
+            if let Some(text) = &stated.unreadable {
+                bail!("the checkpoint states its block as {text}; write it as [ROWS, COLUMNS]");
+            }
+        }
+        // Some kernels want their scales transposed, which could pass for an unusual block.
+        if let (true, [leading @ .., rows, columns]) = (is_guess && is_inferred, scales) {
+            let transposed = [leading, &[*columns, *rows]].concat();
+            let fits = |per: &quant::Block| per.scale_lengths(original) == transposed;
+            if let Some(per) = quant::Block::NAMED.into_iter().find(fits) {
+                bail!(
+                    "that fits {per} blocks of {original:?} only if the scales are transposed; \
+                     save them as {transposed:?}, or for another block {STATE_IT}"
+                );
+            }
         }
         match Vec::from_iter(found).as_mut_slice() {
             [groups] => Ok(Grouping {
@@ -144,13 +175,16 @@ impl Grouping {
         self.groups == groups_of(per, &self.shape)
     }
 
-    /// The library's name for it, unless some but not all matrices share scales.
-    pub fn block(&self) -> Option<quant::Block> {
+    /// The library's name for it, unless some but not all matrices share scales. Where a small
+    /// tensor fits several, it is the one that gives `scales` their shape.
+    pub fn block(&self, scales: &[usize]) -> Option<quant::Block> {
         let [.., rows, columns] = self.groups[..] else {
             return None;
         };
         let others = [quant::Block::Column, quant::Block::Of(rows, columns)];
-        (quant::Block::NAMED.into_iter().chain(others)).find(|&per| self.is(per))
+        let names = quant::Block::NAMED.into_iter().chain(others);
+        (names.filter(|&per| self.is(per)))
+            .min_by_key(|per| per.scale_lengths(&self.shape) != scales)
     }
 
     /// A block that the kernels take, each of which lies within one group.

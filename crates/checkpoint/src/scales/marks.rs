@@ -1,12 +1,15 @@
 //! What a file says of its own quantisation: ComfyUI's marks, and the text in a header.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
 use super::{Stated, split_name};
-use crate::file::{Metadata, Shard, Tensor, Tensors};
+use crate::{
+    file::{Metadata, Shard, Tensor, Tensors},
+    layers::layer_of,
+};
 
 /// ComfyUI marks a checkpoint as scaled fp8 with an fp8 tensor of this name, which holds no data.
 const FILE_MARK: &str = "scaled_fp8";
@@ -16,21 +19,46 @@ const LAYER_MARK: &str = "comfy_quant";
 const HEADER_MARK: &str = "_quantization_metadata";
 const LARGEST_MARK: usize = 1 << 20;
 
-/// ComfyUI's descriptions of each layer, by the layer's name.
+/// What a checkpoint says of the formats of its layers.
 #[derive(Default)]
-pub struct Marks(BTreeMap<String, Vec<Value>>);
+pub struct Marks {
+    /// ComfyUI's descriptions, by the layer's name.
+    layers: BTreeMap<String, Vec<Value>>,
+    /// The names that torchao gives the tensors whose scales it has swizzled.
+    swizzled: BTreeSet<String>,
+}
+
+/// The layer of the tensor `name`, and each shorter name that it ends in.
+fn endings(name: &str) -> impl Iterator<Item = &str> {
+    let layer = layer_of(name);
+    let shorter = layer
+        .match_indices('.')
+        .map(move |(dot, _)| &layer[dot + 1..]);
+    [layer].into_iter().chain(shorter)
+}
 
 impl Marks {
     pub fn of(shards: &[Shard], tensors: &Tensors) -> Result<Self> {
         let mut marks = Marks::default();
-        let texts = shards
-            .iter()
-            .filter_map(|it| it.metadata.as_ref()?.get(HEADER_MARK));
-        for text in texts {
-            let described: Value = serde_json::from_str(text)
-                .with_context(|| format!("{HEADER_MARK} in its header is not JSON"))?;
-            for (layer, mark) in described["layers"].as_object().into_iter().flatten() {
-                marks.0.entry(layer.clone()).or_default().push(mark.clone());
+        let known: HashSet<_> = tensors.keys().flat_map(|name| endings(name)).collect();
+        for (key, text) in shards.iter().flat_map(|it| it.metadata.iter().flatten()) {
+            let described = serde_json::from_str::<Value>(text);
+            if key == HEADER_MARK {
+                let described = described
+                    .with_context(|| format!("{HEADER_MARK} in its header is not JSON"))?;
+                for (layer, mark) in described["layers"].as_object().into_iter().flatten() {
+                    // The header's names may also have a prefix that the tensors' names lack.
+                    let name = format!("{layer}.weight");
+                    if let Some(layer) = endings(&name).find(|it| known.contains(it)) {
+                        marks
+                            .layers
+                            .entry(layer.to_owned())
+                            .or_default()
+                            .push(mark.clone());
+                    }
+                }
+            } else if described.is_ok_and(|it| it["_data"]["is_swizzled_scales"] == true) {
+                marks.swizzled.insert(layer_of(key).to_owned());
             }
         }
         for tensor in tensors.values() {
@@ -43,7 +71,7 @@ impl Marks {
                 let mark = serde_json::from_slice(&tensor.read_all()?)
                     .with_context(|| format!("{name:?} is not JSON"))?;
                 let layer = layer.trim_end_matches('.').to_owned();
-                marks.0.entry(layer).or_default().push(mark);
+                marks.layers.entry(layer).or_default().push(mark);
             }
         }
         Ok(marks)
@@ -59,17 +87,16 @@ impl Marks {
 
     /// Those of the layer of the tensor `name`. A header may leave out the start of a layer's name.
     pub fn of_tensor(&self, name: &str) -> impl Iterator<Item = &Value> {
-        let layer = split_name(name).0.trim_end_matches('.');
-        let endings = layer
-            .match_indices('.')
-            .map(move |(dot, _)| &layer[dot + 1..]);
-        let names = [layer].into_iter().chain(endings);
-        names.filter_map(|name| self.0.get(name)).flatten()
+        endings(name).filter_map(|it| self.layers.get(it)).flatten()
     }
 
     /// The block that a mark gives the fp8 tensor `name`. It fails for a format whose scales are
     /// not in row-major order.
     pub fn block_of(&self, name: &str) -> Result<Option<Stated>> {
+        ensure!(
+            !self.swizzled.contains(layer_of(name)),
+            "torchao has swizzled the scales of {name:?}, which is an unsupported layout"
+        );
         let mut stated = None;
         for mark in self.of_tensor(name) {
             let format = mark
@@ -85,6 +112,7 @@ impl Marks {
                 stated = Some(Stated {
                     blocks: vec![[side as usize; 2]],
                     is_binding: true,
+                    unreadable: None,
                 });
             }
         }
@@ -94,10 +122,20 @@ impl Marks {
     /// Removes the keys of a header that describe a quantisation, and returns them.
     pub fn remove_from(metadata: &mut Metadata) -> Vec<String> {
         // torchao describes each tensor under its own name, and lists those names.
-        let is_torchao =
-            (metadata.iter().flatten()).any(|(_, text)| text.contains("\"Float8Tensor\""));
+        let is_torchao = metadata.as_ref().is_some_and(|it| {
+            it.contains_key("tensor_names") && it.values().any(|text| text.contains("\"_type\""))
+        });
+        // `quant_method` and `isQuantized` do, and `quantile` does not.
+        let names_one = |key: &str| {
+            let mut rests = key.split("quant").skip(1);
+            rests.any(|rest| {
+                rest.starts_with("iz")
+                    || rest.starts_with("is")
+                    || !rest.starts_with(['a', 'i', 'u'])
+            })
+        };
         let describes = |key: &String, text: &mut String| {
-            key.to_lowercase().contains("quant")
+            names_one(&key.to_lowercase())
                 || (is_torchao && (key == "tensor_names" || text.contains("\"_type\"")))
         };
         let Some(metadata) = metadata else {

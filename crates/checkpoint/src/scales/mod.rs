@@ -17,6 +17,7 @@ use wavetile::{Format, quant};
 use crate::{
     checkpoint::Model,
     file::{Tensor, Tensors},
+    layers::layer_of,
 };
 
 /// With one of these after its name, a tensor's values are more than its codes times its scales.
@@ -152,12 +153,21 @@ fn possible_scale<'a>(owner: &Tensor, all: &'a Tensors) -> Option<&'a String> {
     };
     let could_be = |(name, tensor): &(&String, &Tensor)| {
         let (its_layer, last) = split_name(name);
-        let is_near = its_layer == layer || name.starts_with(&owner.name) || is_scale_like(name);
-        let is_data = !is_scale_like(name)
+        let is_named_so = is_scale_like(name)
+            || (!layer.is_empty()
+                && ["scale", "amax"]
+                    .iter()
+                    .any(|it| name[layer.len()..].contains(it)));
+        let is_near = its_layer == layer || name.starts_with(&owner.name) || is_named_so;
+        let is_data = !is_named_so
             && (last.ends_with("weight")
                 || last.ends_with("bias")
                 || tensor.fp8_format().is_some());
         **name != owner.name && is_near && !is_data && !Marks::is_mark(tensor) && !is_taken(name)
     };
-    within.find(could_be).map(|(name, _)| name)
+    // `L_scale` lies beside the layer of `L.weight`, and not within it.
+    let beside = named_as_scales(layer_of(&owner.name), all)
+        .pop()
+        .map(|it| &it.name);
+    (within.find(could_be).map(|(name, _)| name)).or(beside)
 }

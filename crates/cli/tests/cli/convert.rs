@@ -266,6 +266,19 @@ fn a_finite_value_that_overflows_is_refused_with_its_tensor_and_the_count() {
 }
 
 #[test]
+fn an_infinity_that_becomes_finite_gets_a_warning() {
+    for (value, to, warns) in [
+        (f32::NEG_INFINITY, "e4m3", true),
+        (f32::NEG_INFINITY, "f16", false),
+        (f32::NAN, "e4m3", false),
+    ] {
+        let folder = with_input(&[("mask", Dtype::F32, &[1], &floats(&[value]))]);
+        let notes = folder.run(&format!("convert in out --to {to}"), 0).err;
+        assert_eq!(notes.contains("warning: infinity"), warns, "{notes}");
+    }
+}
+
+#[test]
 fn the_error_and_the_values_that_became_zero_are_printed() {
     // 17 becomes 16, and 1e-4 becomes 0. The norm of 17 and 144 is 145.
     let values = floats(&[17., 144., 1e-4, 0., -1e-4, f32::NAN]);

@@ -167,6 +167,52 @@ fn the_loader_fixes_the_name_and_the_type_of_the_scales() {
 }
 
 #[test]
+fn each_pattern_of_the_fp8_config_ends_where_a_part_of_a_name_does() {
+    let (folder, weight) = (model("llama", &[]), floats(&[1.; 128 * 128]));
+    let names = ["h.0.moe.gate.weight", "h.1.mlp.gate_proj.weight"];
+    let tensors = names.map(|name| -> Tensor { (name, F32, &[128, 128], &weight) });
+    folder.write("m/model.safetensors", checkpoint(&tensors));
+    folder.run("quantize m q --to e4m3 --scale 128x128", 0);
+    let config = read_json(&folder, "q/config.json");
+    let entries = config["quantization_config"]["modules_to_not_convert"]
+        .as_array()
+        .unwrap();
+    let patterns = entries
+        .iter()
+        .filter_map(|it| it.as_str()?.strip_prefix(r"(.*\.)?"));
+    let patterns: Vec<_> = patterns.collect();
+    assert!(patterns.contains(&r"moe\b"), "{patterns:?}");
+    assert!(
+        patterns.iter().all(|it| it.ends_with(r"\b")),
+        "{patterns:?}"
+    );
+}
+
+#[test]
+fn weights_that_the_model_also_needs_are_copied_and_copies_of_its_own_are_not() {
+    let (folder, weight) = (model("llama", &[]), floats(&[1.; 400]));
+    folder.write(
+        "m/model.safetensors",
+        checkpoint(&[("h.0.q_proj.weight", F32, &[20, 20], &weight)]),
+    );
+    let files = [
+        ("spk_dict.pt", 10, true),
+        ("adapter_model.safetensors", 100, true),
+        ("README.pt.md", 100, true),
+        ("optimizer.pt", 100, false),
+        ("model.pt", 10, false),
+        ("model.onnx.data", 10, false),
+    ];
+    for (name, bytes, _) in files {
+        folder.write(&format!("m/{name}"), vec![0; bytes]);
+    }
+    folder.run(&format!("quantize m q {ROW}"), 0);
+    for (name, _, is_copied) in files {
+        assert_eq!(folder.path("q").join(name).exists(), is_copied, "{name}");
+    }
+}
+
+#[test]
 fn a_combination_that_the_loaders_lack_is_refused_with_one_that_they_have() {
     let folder = llama();
     for options in [
@@ -248,6 +294,11 @@ fn an_incomplete_or_damaged_folder_is_refused() {
     for (name, text, cause) in [
         ("config.json", "{".to_owned(), "config.json: not JSON"),
         (
+            "config.json",
+            json!({"transformers_weights": "a.safetensors"}).to_string(),
+            "`transformers_weights`",
+        ),
+        (
             INDEX,
             index("b.safetensors", "lm_head.weight"),
             "\"b.safetensors\" is missing",
@@ -316,6 +367,14 @@ fn links_are_read_through_and_never_written_through() {
             .run(&format!("quantize cache m {ROW} --force"), 1)
             .err,
         &["holds it"],
+    );
+
+    let shard = folder.path("q/model.safetensors");
+    fs::set_permissions(&shard, PermissionsExt::from_mode(0o600)).unwrap();
+    folder.run(&format!("quantize m q {ROW} --force"), 0);
+    assert_eq!(
+        shard.metadata().unwrap().permissions().mode() & 0o777,
+        0o600
     );
 
     symlink("q", folder.path("latest")).unwrap();

@@ -76,7 +76,10 @@ fn with_no_config_the_shapes_give_the_block() {
 
 #[test]
 fn a_shape_that_two_blocks_would_give_is_refused() {
-    let cases: [[&[usize]; 2]; 3] = [
+    let cases: [[&[usize]; 2]; 5] = [
+        // These two are the transposed scales of 128x128 and of 1x128.
+        [&[256, 512], &[4, 2]],
+        [&[8, 512], &[4, 8]],
         [&[2, 768], &[2, 2]],
         [&[2, 1000], &[2, 3]],
         [&[4, 5, 4], &[4]],
@@ -129,6 +132,71 @@ fn a_config_beside_the_file_gives_the_block() {
 }
 
 #[test]
+fn a_stated_block_is_found_at_any_depth_and_never_passed_over() {
+    let with = |config: serde_json::Value| {
+        let folder = Folder::new();
+        folder.write("m/config.json", config.to_string());
+        folder.write("m/model.safetensors", ones(&[192, 192], &[2, 2]));
+        folder
+    };
+    let stating = |block| json!({"quantization_config": {"weight_block_size": block}});
+    for config in [
+        json!({"llm_config": stating(json!([96, 96]))}),
+        json!({"thinker_config": {"text_config": stating(json!([96.0, 96.0]))}}),
+        json!({"quantization_config": {"weight": [{"block_size": [96, 96]}]}}),
+    ] {
+        let folder = with(config);
+        folder.run("dequantize m/model.safetensors out --to f32", 0);
+        assert_blocks(&folder, &[192, 192], &[96, 96]);
+        folder.run("dequantize m back --to f32", 0);
+        let config = String::from_utf8(folder.read("back/config.json")).unwrap();
+        assert!(!config.contains("quantization"), "{config}");
+    }
+    for block in [json!(96), json!([96]), json!([96, -1])] {
+        let refusal = with(stating(block))
+            .run("dequantize m back --to f32", 1)
+            .err;
+        assert_mentions(&refusal, &["[ROWS, COLUMNS]"]);
+    }
+}
+
+#[test]
+fn a_header_tells_of_swizzled_scales_and_loses_only_what_describes_a_quantisation() {
+    let with = |entries: &[(&str, &str)]| {
+        let entries = entries.iter().map(|&(key, text)| (key.into(), text.into()));
+        let views = SCALED.map(|(name, dtype, shape, bytes)| {
+            (name, TensorView::new(dtype, shape.to_vec(), bytes).unwrap())
+        });
+        let folder = Folder::new();
+        folder.write(
+            "in",
+            safetensors::serialize(views, Some(entries.collect())).unwrap(),
+        );
+        folder
+    };
+    let torchao = |swizzled: bool| {
+        json!({"_type": "MXTensor", "_data": {"is_swizzled_scales": swizzled}}).to_string()
+    };
+    let comfyui = r#"{"layers": {"model.diffusion_model.a": {"format": "mxfp8"}}}"#;
+    for entry in [
+        ("a.weight", &*torchao(true)),
+        ("_quantization_metadata", comfyui),
+    ] {
+        assert_mentions(&with(&[entry]).run(BACK, 1).err, &["swizzle"]);
+    }
+    let folder = with(&[
+        ("a.weight", &torchao(false)),
+        ("tensor_names", "[]"),
+        ("quant_method", "fp8"),
+        ("isQuantized", "true"),
+        ("quantile", "0.5"),
+    ]);
+    folder.run(BACK, 0);
+    let (_, header) = SafeTensors::read_metadata(&folder.read("out")).unwrap();
+    assert!(header.metadata().as_ref().unwrap().keys().eq(["quantile"]));
+}
+
+#[test]
 fn unscaled_fp8_is_cast_only_if_its_scales_cannot_be_elsewhere() {
     let plain: [Tensor; 3] = [
         ("b.weight", F8_E4M3, &[1, 1], &[0x40]),
@@ -155,6 +223,9 @@ fn unscaled_fp8_is_cast_only_if_its_scales_cannot_be_elsewhere() {
         "b.input_scale",
         "b.weight.absmax",
         "b.quantizer.scale",
+        "b.quantizer.amax",
+        "b.scale.weight",
+        "b_scale",
     ] {
         let folder = with_input(&[&tensors[..], &[(other, F32, &[], TWO)]].concat());
         assert_mentions(&folder.run(BACK, 1).err, &[other, "unsupported"]);

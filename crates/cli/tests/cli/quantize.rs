@@ -341,3 +341,25 @@ fn reencoding_takes_an_fp8_tensor_whatever_its_name() {
     let printed = folder.run("quantize in q --to e4m3fnuz --scale tensor", 0);
     assert_mentions(&printed.out, &["re-encoded", "doubled"]);
 }
+
+#[test]
+fn a_files_matrices_are_told_from_its_other_tensors_in_any_frameworks_names() {
+    let taken = "w normal_proj.weight norm1.linear.weight time_embed.0.weight dense/kernel h.0.output.weight";
+    let left = "lm_heads.0.weight language_model.output.weight emb.0.weight codebook.weight \
+                blk.0.ffn_gate_inp.weight h.0.gate.kernel h.0.norm.gamma h.0.ln1.weight \
+                embed.W_E unembed.W_U dense/bias";
+    let one = floats(&[1.; 40]);
+    let names = taken.split(' ').chain(left.split(' '));
+    let mut tensors: Vec<Tensor> = names.map(|name| (name, F32, &[40, 1][..], &*one)).collect();
+    tensors.push(("stem.kernel", F32, &[1, 1, 1, 40], &one));
+    let out = with_input(&tensors)
+        .run("quantize in out --to e4m3 --scale row", 0)
+        .out;
+    let found = out
+        .lines()
+        .skip(1)
+        .filter_map(|line| line.rsplit(' ').next());
+    let mut expected: Vec<_> = taken.split(' ').collect();
+    expected.sort_unstable();
+    assert_eq!(found.collect::<Vec<_>>(), expected);
+}
