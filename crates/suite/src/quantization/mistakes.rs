@@ -158,8 +158,10 @@ fn the_steps_of_a_quantisation_must_agree_with_each_other(client: &Client) -> Re
         row.with_block(Block::ROW_128)?,
         Scheme::new(E5m2, Block::Row, Recipe::DEFAULT)?,
     );
+    let unchecked = "was not checked for their blocks";
     for (planned, width, steps, cause) in [
         (row, 256, (Block::Row, row, row), None),
+        (row, 128, (Block::Row, row, row), Some(unchecked)),
         (
             row,
             256,
@@ -202,7 +204,10 @@ fn the_steps_of_a_quantisation_must_agree_with_each_other(client: &Client) -> Re
             &[0.0; 8][..4 * scale_lengths[1]],
         )?;
         let mut plan = Plan::new(client, lengths, 2)?;
-        let [codes, scales] = plan.quantized_output(planned, &codes, &scales)?;
+        let [codes, scales] = match cause == Some(unchecked) {
+            true => [plan.output(&codes)?, plan.output(&scales)?],
+            false => plan.quantized_output(planned, &codes, &scales)?,
+        };
         let (input, grid) = (plan.input(&source)?, plan.grid(lengths)?);
         let held = Distribution::raked(plan.workgroup(), [4, width], 4)?;
         let launched = launch!(

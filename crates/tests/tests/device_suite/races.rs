@@ -16,6 +16,7 @@ pub fn trials() -> Vec<Trial> {
         a_main_loop_with_all_its_waits_is_clean,
         sync_cube_in_place_of_the_stages_sync_is_a_race,
         a_stage_refilled_before_finish_is_a_race,
+        a_stage_refilled_before_a_product_that_waits_for_finish_is_refused,
         a_stage_refilled_between_finish_and_the_barrier_is_a_race,
         a_window_that_reads_another_workgroups_output_races_at_any_alignment,
         a_window_that_hangs_over_an_output_does_not_race_with_it,
@@ -83,9 +84,13 @@ fn main_loop(
     output.window(held, &Origin::at(0, 0)).store(&sums);
 }
 
-/// The faults of the loop on matrices of ones. With none, it checks the sums.
 fn faults(form: Form) -> Result<Vec<Fault>> {
-    let emulator = Emulator::new(Arch::Sm90);
+    faults_on(Arch::Sm90, form)
+}
+
+/// The faults of the loop on matrices of ones. With none, it checks the sums.
+fn faults_on(arch: Arch, form: Form) -> Result<Vec<Fault>> {
+    let emulator = Emulator::new(arch);
     let client = emulator.client();
     let ones = client.create_from_slice(&[0x80, 0x3f].repeat(SIDE * SIDE));
     let (ones, sums) = (
@@ -95,7 +100,7 @@ fn faults(form: Form) -> Result<Vec<Fault>> {
     let mut plan = Plan::new(&client, [SIDE; 2], 4)?;
     let product = Product::new(&plan, [4, 1], [Format::Bf16; 2])?;
     let staging = Staging::new(plan.target(), product, [&ones; 2], SIDE)?;
-    ensure!(staging.is_asynchronous());
+    ensure!(staging.is_asynchronous() == (arch == Arch::Sm90));
     let (operand, lds) = (plan.input(&ones)?, plan.lds_block(staging.bytes())?);
     let output = plan.output(&TensorView::dense(&sums, Format::F32, &[SIDE; 2])?)?;
     let (count, size) = (CubeCount::new_single(), plan.cube_dim());
@@ -105,6 +110,16 @@ fn faults(form: Form) -> Result<Vec<Fault>> {
     }
     ensure!(f32::from_bytes(&client.read_one(sums)?) == [(STEPS * SIDE) as f32; SIDE * SIDE]);
     Ok(Vec::new())
+}
+
+fn a_stage_refilled_before_a_product_that_waits_for_finish_is_refused() -> Result<()> {
+    for arch in [Arch::Gfx942, Arch::Gfx1201] {
+        ensure!(faults_on(arch, Form::Right)?.is_empty());
+        let faults = faults_on(arch, Form::RefillBeforeFinish)?;
+        let is_refused = matches!(&faults[..], [Fault::Invalid { message }] if message.contains("call `finish` first"));
+        ensure!(is_refused, "{arch}: {faults:?}");
+    }
+    Ok(())
 }
 
 fn a_main_loop_with_all_its_waits_is_clean() -> Result<()> {

@@ -10,7 +10,7 @@ use std::{
 use cubecl::prelude::*;
 use pliron::value::Value;
 
-use super::{coordinate::Spacing, memory::Memory};
+use super::{coordinate::Spacing, index::Index, memory::Memory};
 use crate::Axis;
 
 /// The state of one kernel's expansion. CubeCL's context owns it.
@@ -28,6 +28,8 @@ pub(crate) struct Build {
     pub greatest_rank: usize,
     /// Numbers that are never negative. Those that come from a grid have its spacing.
     pub coordinates: HashMap<Value, Option<Spacing>>,
+    /// The LDS that a pending product will read when it finishes: each view's array and start.
+    pub awaited_lds: Vec<(Value, Index)>,
     /// The elements in one step of a window, for each axis and length of window.
     pub strides: HashMap<(Axis, usize), usize>,
 }

@@ -65,6 +65,14 @@ impl Memory {
         }
     }
 
+    /// If it is LDS, its array and where it starts there.
+    pub fn lds_place(&self) -> Option<(Value, Index)> {
+        match self.space {
+            Space::Global { .. } => None,
+            Space::Lds { start, .. } => Some((self.array, start)),
+        }
+    }
+
     /// The widest access that stays contiguous and aligned.
     pub fn widest(&self) -> usize {
         match self.space {

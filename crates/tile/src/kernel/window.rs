@@ -4,7 +4,7 @@ use cubecl::prelude::*;
 
 use super::{
     agreement,
-    build::refuse,
+    build::{Build, refuse},
     emitter::{Condition, Emitter},
     index::Index,
     memory::Space,
@@ -232,6 +232,15 @@ impl WindowExpand {
                  the order of the kernel's arguments",
             );
             return None;
+        }
+        if let Some(place) = self.view.memory.lds_place()
+            && Build::with(scope, |build| build.awaited_lds.contains(&place))
+        {
+            refuse(
+                scope,
+                "a stage is written between `start_product` and `finish`, so the product would \
+                 read the new operands; call `finish` first, or write to another stage",
+            );
         }
         if tile.distribution != self.distribution {
             refuse(

@@ -7,7 +7,7 @@ use super::Staging;
 use crate::{
     Lds, LdsExpand, Origin, Tile, TileExpand, View, ViewExpand, Window,
     isa::GroupInstruction,
-    kernel::{emitter::Emitter, index::Index, kernel_type, tile::Contents},
+    kernel::{build::Build, emitter::Emitter, index::Index, kernel_type, tile::Contents},
 };
 
 kernel_type! {
@@ -91,6 +91,13 @@ impl Stage {
 }
 
 impl StageExpand {
+    fn places(&self) -> Vec<(Value, Index)> {
+        self.views
+            .iter()
+            .filter_map(|view| view.memory.lds_place())
+            .collect()
+    }
+
     fn start(&self, scope: &Scope, sums: &TileExpand) -> Vec<Value> {
         let held = self.staging.product.accumulators();
         let is_right = super::multiply::check_held(scope, sums, "accumulators", held);
@@ -101,6 +108,9 @@ impl StageExpand {
         };
         let sums: Vec<_> = sums.iter().map(|sum| sum.value(scope)).collect();
         let Some(group) = self.staging.group else {
+            // The product is computed in `finish`. An early write would then be no race, so the
+            // emulator's checker could not report it.
+            Build::with(scope, |build| build.awaited_lds.extend(self.places()));
             return sums;
         };
         let (emitter, workgroup) = (Emitter::new(scope), held.workgroup());
@@ -133,6 +143,10 @@ impl PendingProduct {
                 views: [a, b],
                 staging,
             } = &self.stage;
+            let places = self.stage.places();
+            Build::with(scope, |build| {
+                build.awaited_lds.retain(|it| !places.contains(it))
+            });
             let tile = |sums: Vec<Value>| {
                 let sums = sums.into_iter().map(Into::into).collect();
                 Contents::from_floats(scope, staging.product.accumulators(), sums).tile(scope)

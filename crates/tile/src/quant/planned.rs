@@ -95,11 +95,13 @@ impl Stored {
         let Some(Planned { scheme, tile, part }) = view.planned else {
             // Only the host knows the lengths of a tensor, and so whether the blocks fit them.
             let is_global = matches!(view.memory.space, Space::Global { .. });
-            return (is_global && self.needs_plan).then(|| {
+            let spans_axis = self.measured.is_some() && block.lengths().contains(&None);
+            return (is_global && (self.needs_plan || spans_axis)).then(|| {
                 format!(
-                    "the {what} from `Tile::quantize` are stored in a view that was not checked for \
-                     their blocks (`{block}`); bind the codes and the scales with \
-                     `Plan::quantized_output`"
+                    "the {what} of one tile are stored in a view that was not checked for their \
+                     blocks (`{block}`); bind the codes and the scales with \
+                     `Plan::quantized_output`, or if a block is larger than the tile, gather its \
+                     amax with `accumulate_by`"
                 )
             });
         };
