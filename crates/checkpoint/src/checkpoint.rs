@@ -30,6 +30,8 @@ pub(crate) struct Model {
     pub is_complete: bool,
     pub stated: Stated,
     pub marks: Marks,
+    /// Whether zero points, second scales and group indices are unrelated to the fp8 beside them.
+    pub scales_only: bool,
 }
 
 impl Checkpoint {
@@ -88,6 +90,7 @@ impl Checkpoint {
             tensors,
             is_complete,
             stated,
+            scales_only: false,
         })
     }
 

@@ -22,6 +22,9 @@ pub struct Dequantize {
     to: Format,
     /// Whether a finite product that is too large for the format saturates. Otherwise it is an error.
     pub allow_overflow: bool,
+    /// Whether zero points, second scales and group indices are copied as unrelated tensors.
+    /// Otherwise they are an error, since the values may depend on them.
+    pub scales_only: bool,
 }
 
 impl Dequantize {
@@ -35,18 +38,20 @@ impl Dequantize {
         Ok(Dequantize {
             to,
             allow_overflow: false,
+            scales_only: false,
         })
     }
 
     /// Refuses any layout that it could read wrongly.
     pub fn plan(&self, input: &Checkpoint) -> Result<Plan> {
-        let model = input.model()?;
+        let mut model = input.model()?;
+        model.scales_only = self.scales_only;
         let (all, to) = (&model.tensors, self.to);
         let owners = all.values().filter(|tensor| tensor.fp8_format().is_some());
         let spent = owners.flat_map(|it| {
             own_scales(&it.name, all)
                 .into_iter()
-                .chain(zero_points(it, all))
+                .chain(zero_points(it, all).filter(|_| !self.scales_only))
         });
         let spent: HashSet<_> = spent.map(|scales| &scales.name).collect();
         let is_scaled = any_is_scaled(all);

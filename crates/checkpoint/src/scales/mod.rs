@@ -71,7 +71,9 @@ impl Scales {
                 second.name
             ),
         };
-        check_scales_suffice(owner, all)?;
+        if !model.scales_only {
+            check_scales_suffice(owner, all)?;
+        }
         let marked = model.marks.block_of(name)?;
         let grouping = Grouping::find(
             &owner.shape,
@@ -136,7 +138,11 @@ fn check_scales_suffice(owner: &Tensor, all: &Tensors) -> Result<()> {
     }
     match further {
         Some(Tensor { name: other, .. }) => {
-            bail!("{name:?} has {other:?} beside its scales, which is an unsupported layout")
+            bail!(
+                "{name:?} has {other:?} beside its scales, which is an unsupported layout; if that \
+                 tensor was there before `wavetile quantize` wrote this file, dequantise it with \
+                 --scales-only"
+            )
         }
         None => Ok(()),
     }

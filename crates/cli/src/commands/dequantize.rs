@@ -15,6 +15,9 @@ pub struct Arguments {
     /// Let a value that is too large for TYPE become its largest; otherwise that is an error
     #[arg(long)]
     allow_overflow: bool,
+    /// Multiply by the scales alone, and copy any zero points, second scales and group indices
+    #[arg(long)]
+    scales_only: bool,
     #[command(flatten)]
     files: Files,
 }
@@ -22,5 +25,6 @@ pub struct Arguments {
 pub fn run(arguments: Arguments) -> Result<()> {
     let mut dequantize = Dequantize::new(arguments.to).context(BadUsage)?;
     dequantize.allow_overflow = arguments.allow_overflow;
+    dequantize.scales_only = arguments.scales_only;
     (arguments.files).rewrite(|input| dequantize.plan(input), |_| Ok(()))
 }

@@ -236,7 +236,14 @@ fn unscaled_fp8_is_cast_only_if_its_scales_cannot_be_elsewhere() {
 fn a_further_factor_is_refused_and_zero_points_of_zero_are_dropped() {
     for name in ["a.weight_scale_2", "a.weight_zero_point"] {
         let folder = with_input(&[SCALED[0], SCALED[1], (name, F32, &[], TWO)]);
-        assert_mentions(&folder.run(BACK, 1).err, &[name, "unsupported"]);
+        assert_mentions(
+            &folder.run(BACK, 1).err,
+            &[name, "unsupported", "--scales-only"],
+        );
+        // `quantize` writes this very file when the tensor lies beside a float weight.
+        folder.run(&format!("{BACK} --scales-only"), 0);
+        let expected = [("a.weight", F32, &[1, 1][..], TWO), (name, F32, &[], TWO)];
+        assert_holds(&folder.read("out"), &expected);
     }
     let folder = with_input(&[
         SCALED[0],
