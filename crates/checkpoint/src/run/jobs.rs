@@ -104,9 +104,10 @@ fn blocks(task: &Task) -> (Vec<Block>, bool) {
         Action::Dequantize { scales, .. } => {
             Block::cut_per(shape, budget, scales.grouping.kernel_block())
         }
+        // Each row of such a block is a read of its own, so a wider block pays.
         Action::Convert {
             transpose: true, ..
-        } => Block::cut(shape, budget, TRANSPOSED_ROWS, [256, 256]),
+        } => Block::cut(shape, 2 * budget, TRANSPOSED_ROWS, [256, 256]),
         _ => Block::cut_flat(task.tensor.bytes / element_size(task), budget),
     };
     (blocks, false)

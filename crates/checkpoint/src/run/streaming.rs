@@ -11,7 +11,7 @@ use cubecl::{bytes::Bytes, client::Client, server::Handle};
 use cubecl_environment::stream::StreamId;
 use wavetile::{Target, target::RuntimeKind};
 
-/// The most bytes that one job should read. With [`MOST_THREADS`], this bounds memory.
+/// The bytes that one job should read. With [`MOST_THREADS`], this bounds memory.
 pub const BLOCK_BYTES: usize = 1 << 22;
 const MOST_THREADS: usize = 16;
 
