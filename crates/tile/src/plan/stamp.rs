@@ -1,9 +1,11 @@
 //! What a plan shares with the arguments that it makes.
 
-use std::cell::RefCell;
-use std::sync::{
-    Arc, OnceLock,
-    atomic::{AtomicBool, Ordering::Relaxed},
+use std::{
+    cell::RefCell,
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
 };
 
 use cubecl::prelude::*;
