@@ -83,25 +83,33 @@ impl Weights {
             } else {
                 &tensor.shape[..]
             };
-            let load_scales =
-                |scales: Scales| {
-                    if let Some(folder) = &self.checkpoint.folder {
-                        folder.config.check_plain_fp8()?;
-                    }
-                    let block = scales.grouping.block(&scales.tensor.shape).with_context(|| {
-                    format!(
-                        "the matrices of {name:?} share scales in a way that no block describes"
-                    )
-                })?;
-                    let lengths = block.scale_lengths(lengths);
-                    let values = view(client, &scales.tensor, scales.format, &lengths)?;
-                    anyhow::Ok(WeightScales { values, block })
-                };
             Ok(Weight {
-                scales: scales.map(load_scales).transpose()?,
+                scales: scales
+                    .map(|scales| self.load_scales(client, name, lengths, &scales))
+                    .transpose()?,
                 elements: view(client, tensor, format, lengths)?,
             })
         })
+    }
+
+    /// Copies to the device the `scales` of the tensor `name`, which has `lengths`.
+    fn load_scales(
+        &self,
+        client: &Client,
+        name: &str,
+        lengths: &[usize],
+        scales: &Scales,
+    ) -> Result<WeightScales> {
+        if let Some(folder) = &self.checkpoint.folder {
+            folder.config.check_plain_fp8()?;
+        }
+        let block = scales.grouping.block(&scales.tensor.shape);
+        let block = block.with_context(|| {
+            format!("the matrices of {name:?} share scales in a way that no block describes")
+        })?;
+        let lengths = block.scale_lengths(lengths);
+        let values = view(client, &scales.tensor, scales.format, &lengths)?;
+        Ok(WeightScales { values, block })
     }
 }
 

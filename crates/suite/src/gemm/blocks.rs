@@ -1,6 +1,6 @@
 //! Blocks of scales against tiles: those that fit, and those that must be refused.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use cubecl::{future::block_on, prelude::*};
 use wavetile::{
     Distribution, Epilogue, EpilogueSpec,
@@ -14,7 +14,7 @@ use super::{
     epilogues::quantized,
     tensor::{DENSE, Tensor, expect_quantized, integer, product},
 };
-use crate::{Case, Outcome, case::case, device::integer_tolerance};
+use crate::{Case, Outcome, case::case, device::integer_tolerance, windows::harness::refused};
 
 pub(super) fn instruction_cases() -> Vec<Case> {
     vec![case!(gemm_chooses_a_tiling_that_holds_wide_blocks)]
@@ -54,15 +54,6 @@ impl Scaled {
         self.scales.expect(client, &scales)?;
         self.elements.expect(client, &codes)
     }
-}
-
-fn refused<T, E: std::fmt::Display>(result: Result<T, E>, phrase: &str) -> Result<()> {
-    let error = result
-        .err()
-        .with_context(|| format!("`{phrase}` was accepted"))?;
-    let message = format!("{error:#}");
-    ensure!(message.contains(phrase), "`{phrase}` is not in: {message}");
-    Ok(())
 }
 
 fn gemm_chooses_a_tiling_that_holds_wide_blocks(client: &Client) -> Result<Outcome> {
