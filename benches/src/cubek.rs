@@ -17,7 +17,7 @@ use cubek_matmul::{
     tiled,
 };
 use cubek_std::InputBinding;
-use wavetile::Format;
+use wavetile::{Format, format::Dtype};
 
 use crate::{gemm::LARGE, timing::Bench};
 

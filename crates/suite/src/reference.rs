@@ -28,6 +28,7 @@ impl Definition {
             Format::E4m3Fnuz => (3, -7, 0x7f, false, true),
             Format::E5m2Fnuz => (2, -15, 0x7f, false, true),
             Format::E8m0 => (0, -127, 0xfe, false, false),
+            _ => panic!("{format} is not a float format"),
         };
         let infinity = infinite.then_some(largest + 1);
         let sign = u32::from(format != Format::E8m0) << (8 * format.bytes() - 1);

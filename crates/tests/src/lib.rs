@@ -14,6 +14,21 @@ mod formats {}
 #[doc = include_str!("../../../docs/gemm.md")]
 mod gemm {}
 
+#[doc = include_str!("../../../docs/launching.md")]
+mod launching {}
+
+#[doc = include_str!("../../../docs/layouts.md")]
+mod layouts {}
+
+#[doc = include_str!("../../../docs/products.md")]
+mod products {}
+
+#[doc = include_str!("../../../docs/tiles.md")]
+mod tiles {}
+
+#[doc = include_str!("../../../docs/windows.md")]
+mod windows {}
+
 #[doc = include_str!("../../../docs/lds.md")]
 mod lds {}
 

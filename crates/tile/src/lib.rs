@@ -6,46 +6,83 @@
 //!
 //! These pages say wave, lane, workgroup and LDS for CubeCL's plane, unit, cube and shared memory.
 
-pub mod descriptor;
-pub mod distribution;
-mod epilogue;
-mod error;
-pub mod format;
-mod hash;
-pub mod isa;
-mod kernel;
-pub mod lds;
-mod matrix;
-mod plan;
+/// The layers of the tile algebra, each of which uses only those before it: `arch`, `emit`,
+/// `memory`, `tile` and `host`. What they share among themselves is `pub(in crate::algebra)`, so
+/// `blocks` can use only the public API.
+#[path = "."]
+mod algebra {
+    pub mod arch;
+    pub mod emit;
+    pub mod host;
+    pub mod memory;
+    pub mod tile;
+}
+mod blocks;
+
+pub use algebra::{
+    arch::Target,
+    host::{Grid, GridArg, GridExpand, LdsArg, Plan, TensorView, ViewArg},
+    memory::{Lds, LdsExpand, Origin, OriginExpand, View, ViewExpand},
+    tile::{
+        PendingCopy, PendingCopyExpand, Product, Reduction, Tile, TileExpand, Window, WindowExpand,
+    },
+};
+pub use blocks::{
+    epilogue::{
+        Activation, Epilogue, EpilogueArg, EpilogueExpand, EpilogueSpec, Fragments,
+        FragmentsExpand, Output, PendingEpilogue, PendingEpilogueExpand,
+    },
+    pipeline::{PendingProduct, PendingProductExpand, Stage, StageExpand, Staging},
+};
+pub use wavetile_layout::{
+    Accumulator, Arch, Axis, Banks, Descriptor, Digit, Distribution, Error, Extent, Format,
+    LdsAccess, LdsLayout, MAX_RANK, Overflow, SECTOR, Swizzle, WIDEST_ACCESS, Workgroup, lds,
+};
+
+/// Descriptors: where each element of a tensor lies.
+pub mod descriptor {
+    pub use wavetile_layout::{Descriptor, Extent, MAX_RANK};
+}
+
+/// Distributions: which wave, lane and register holds each element of a tile.
+pub mod distribution {
+    pub use wavetile_layout::{Accumulator, Axis, Digit, Distribution, Workgroup};
+}
+
+/// The element formats, and exact conversion among them.
+pub mod format {
+    pub use wavetile_layout::{Format, Overflow};
+
+    pub use crate::algebra::{
+        host::{Dtype, Element},
+        tile::convert_words,
+    };
+}
+
+/// Hardware instructions, each with its lowerings and a portable equivalent.
+///
+/// A function here picks its path from the device's properties as the kernel is expanded. The
+/// hardware path puts a [`HardwareOp`](isa::HardwareOp) in the kernel, which both of CubeCL's back
+/// ends lower and the emulator executes.
+pub mod isa {
+    pub use wavetile_layout::atom::{MatrixInstruction, MatrixProperties};
+
+    pub use crate::algebra::{
+        arch::{
+            GroupInstruction, HardwareOp, Instruction, InstructionAttr, Operation,
+            approximate_exp2, approximate_reciprocal, approximate_tanh,
+        },
+        emit::{max_halves, permute_bytes, shift_bytes},
+        memory::{Chunk, await_copies, commit_copies, load_matrices, start_copy},
+        tile::matrix_multiply,
+    };
+}
+
 pub mod quant;
-pub mod target;
-mod tensor;
 
-pub use descriptor::{Descriptor, Extent, MAX_RANK};
-pub use distribution::{Accumulator, Axis, Digit, Distribution, Workgroup};
-pub use epilogue::{
-    Activation, Epilogue, EpilogueArg, EpilogueExpand, EpilogueSpec, Fragments, FragmentsExpand,
-    Output, PendingEpilogue, PendingEpilogueExpand,
-};
-pub use error::Error;
-pub use format::{Format, Overflow};
-pub use kernel::{
-    copy::{PendingCopy, PendingCopyExpand},
-    lds::{Lds, LdsExpand},
-    origin::{Origin, OriginExpand},
-    reduce::Reduction,
-    tile::{Tile, TileExpand},
-    view::{View, ViewExpand},
-    window::{Window, WindowExpand},
-};
-pub use lds::{Banks, LdsAccess, LdsLayout, Swizzle};
-pub use matrix::{PendingProduct, PendingProductExpand, Product, Stage, StageExpand, Staging};
-pub use plan::{Grid, GridArg, GridExpand, LdsArg, Plan, ViewArg};
-pub use target::{Arch, Target};
-pub use tensor::TensorView;
+/// What a device answered, joined with its row of the architecture table.
+pub mod target {
+    pub use wavetile_layout::{Arch, ArchInfo, Chip, Fp8Family};
 
-/// The bytes in the widest load or store that a lane can make.
-pub const WIDEST_ACCESS: usize = 16;
-
-/// The bytes that a cache reads or writes as one. A write of only part of them is slow.
-pub const SECTOR: usize = 32;
+    pub use crate::algebra::arch::{EMULATOR_FINGERPRINT, RuntimeKind, Target};
+}

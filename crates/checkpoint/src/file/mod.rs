@@ -23,5 +23,10 @@ pub fn dtype_of(format: Format) -> Dtype {
         Format::E4m3Fnuz => Dtype::F8_E4M3FNUZ,
         Format::E5m2Fnuz => Dtype::F8_E5M2FNUZ,
         Format::E8m0 => Dtype::F8_E8M0,
+        Format::I8 => Dtype::I8,
+        Format::U8 => Dtype::U8,
+        Format::I32 => Dtype::I32,
+        Format::U32 => Dtype::U32,
+        Format::I64 => Dtype::I64,
     }
 }

@@ -10,7 +10,7 @@ use cubecl::{
 use half::f16;
 use wavetile::{
     Arch, Axis, Distribution, Epilogue, EpilogueSpec, Format, Fragments, Lds, Origin, Output, Plan,
-    Target,
+    Target, format::Dtype,
 };
 
 use super::{

@@ -7,6 +7,7 @@ use wavetile::{
     Descriptor,
     Format::{self, Bf16, E4m3, F16, F32},
     Overflow, Plan, TensorView,
+    format::Dtype,
 };
 use wavetile_kernels::convert;
 

@@ -255,9 +255,8 @@ fn a_launch_counts_the_lds_of_its_reductions(client: &Client) -> Result<Outcome>
 fn a_launch_needs_a_plan_with_a_client_and_one_grid(client: &Client) -> Result<Outcome> {
     let (target, view) = matrix(client, F32, &[8, 32], &counting(256))?;
     let with_client = || Plan::new(client, [8, 32], 1);
-    let (mut edited, mut no_grid) = (*with_client()?.target(), *with_client()?.target());
-    (edited.wave_size, no_grid.max_grid) = (0, [0; 3]);
-    refused(Plan::for_target(edited, [8, 32], 1), "waves of 0")?;
+    let mut no_grid = *with_client()?.target();
+    no_grid.max_grid = [0; 3];
     refused(
         Plan::for_target(no_grid, [8, 32], 1)?.grid([8, 32]),
         "more than the 0",

@@ -1,0 +1,148 @@
+//! The usual distributions, and those derived from another.
+
+use std::collections::HashMap;
+
+use num_integer::gcd;
+
+use super::{Axis, Digit, Digits, Distribution, Workgroup};
+use crate::Error;
+
+impl Distribution {
+    /// Each lane holds `vector` neighbours in a row, and the next lane the next `vector`, so that
+    /// a wave reads whole rows. The workgroup rakes down the tile until it is covered.
+    pub fn raked(workgroup: Workgroup, shape: [usize; 2], vector: usize) -> Result<Self, Error> {
+        Self::blocked(workgroup, shape, [1, vector])
+    }
+
+    /// Each lane holds blocks of `block` rows and columns. Lanes, then waves, then further
+    /// registers fill the columns before the rows. Lanes or waves that are left over hold copies.
+    pub fn blocked(
+        workgroup: Workgroup,
+        shape: [usize; 2],
+        block: [usize; 2],
+    ) -> Result<Self, Error> {
+        check_blocks(shape, block)?;
+        let mut covered = block;
+        let mut spread = |mut count: usize| {
+            let [columns, rows] = [Axis::Columns, Axis::Rows].map(|axis| {
+                let step = &mut covered[axis.index()];
+                let digit = Digit::along(axis, gcd(shape[axis.index()] / *step, count), *step);
+                *step *= digit.size;
+                count /= digit.size;
+                digit
+            });
+            [columns, rows, Digit::copies(count)]
+        };
+        let (lanes, waves) = (spread(workgroup.wave_size), spread(workgroup.waves));
+        let registers = [
+            Digit::columns(block[1], 1),
+            Digit::rows(block[0], 1),
+            Digit::columns(shape[1] / covered[1], covered[1]),
+            Digit::rows(shape[0] / covered[0], covered[0]),
+        ];
+        Self::new(&registers, &lanes, &waves)
+    }
+
+    /// The same registers with rows and columns swapped.
+    pub fn transposed(&self) -> Self {
+        Distribution {
+            registers: self.registers.transposed(),
+            lanes: self.lanes.transposed(),
+            waves: self.waves.transposed(),
+        }
+    }
+
+    /// The distribution of one value for each `block` of rows and columns: every lane that holds
+    /// part of a block holds a copy of its value. Reducing yields it and broadcasting consumes it.
+    pub fn per_block(&self, block: [usize; 2]) -> Result<Self, Error> {
+        check_blocks(self.shape(), block)?;
+        let coarsen = |digits: &Digits| {
+            let mut coarse = Vec::new();
+            for digit in digits.iter() {
+                let (within, across) = digit.cut(block).ok_or_else(|| Error::Distribution {
+                    reason: format!("blocks of {block:?} cut `{digit}` unevenly, in {self}"),
+                })?;
+                coarse.extend([Digit::copies(within), across]);
+            }
+            Ok::<_, Error>(coarse)
+        };
+        let mut registers = coarsen(&self.registers)?;
+        registers.retain(|digit| digit.axis.is_some());
+        Self::new(&registers, &coarsen(&self.lanes)?, &coarsen(&self.waves)?)
+    }
+
+    /// [`per_block`](Self::per_block) for the whole of `axis`: reducing the columns leaves one
+    /// value for each row.
+    pub fn reduced(&self, axis: Axis) -> Self {
+        self.per_block(self.whole(axis))
+            .expect("a whole axis cuts no digit")
+    }
+
+    /// Whether the lanes that share one of its blocks lie in more than one wave.
+    pub fn crosses_waves(&self, block: [usize; 2]) -> bool {
+        self.waves
+            .iter()
+            .any(|digit| digit.cut(block).is_some_and(|(within, _)| within > 1))
+    }
+
+    /// The LDS in which waves trade these reduced values: an f32 for each that a wave holds.
+    pub fn trading_bytes(&self) -> usize {
+        let distinct = self.lanes.iter().filter(|digit| digit.axis.is_some());
+        let lanes: usize = distinct.map(|digit| digit.size).product();
+        self.waves.count() * lanes * self.registers() * size_of::<f32>()
+    }
+
+    /// For each register, the register of `coarse` that holds the value of its block.
+    pub fn block_registers(&self, block: [usize; 2], coarse: &Distribution) -> Vec<usize> {
+        let registers: HashMap<_, _> = (0..coarse.registers())
+            .map(|register| (coarse.position(0, 0, register), register))
+            .collect();
+        let holder = |register| {
+            let [row, column] = self.position(0, 0, register);
+            registers[&[row / block[0], column / block[1]]]
+        };
+        (0..self.registers()).map(holder).collect()
+    }
+
+    /// The block that spans `axis` and is one element thick.
+    pub fn whole(&self, axis: Axis) -> [usize; 2] {
+        let mut block = self.shape();
+        block[axis.other().index()] = 1;
+        block
+    }
+}
+
+impl Digit {
+    /// How many of its values stay within one block, and the digit that counts blocks.
+    pub fn cut(self, block: [usize; 2]) -> Option<(usize, Digit)> {
+        let Some(axis) = self.axis else {
+            return Some((1, self));
+        };
+        let length = block[axis.index()];
+        if self.step.is_multiple_of(length) {
+            Some((
+                1,
+                Digit {
+                    step: self.step / length,
+                    ..self
+                },
+            ))
+        } else if length.is_multiple_of(self.step * self.size) {
+            Some((self.size, Digit::along(axis, 1, 1)))
+        } else if length.is_multiple_of(self.step) && self.size.is_multiple_of(length / self.step) {
+            let within = length / self.step;
+            Some((within, Digit::along(axis, self.size / within, 1)))
+        } else {
+            None
+        }
+    }
+}
+
+fn check_blocks(shape: [usize; 2], block: [usize; 2]) -> Result<(), Error> {
+    if (0..2).all(|axis| shape[axis] > 0 && shape[axis].is_multiple_of(block[axis])) {
+        return Ok(());
+    }
+    Err(Error::Distribution {
+        reason: format!("blocks of {block:?} do not fill a tile of {shape:?}"),
+    })
+}

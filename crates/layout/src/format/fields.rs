@@ -1,0 +1,79 @@
+//! The bit fields and the range of each format.
+
+use super::Format;
+use crate::Fp8Family;
+
+impl Format {
+    /// The bits of the fraction, without the implicit one.
+    pub const fn mantissa_bits(self) -> u32 {
+        match self {
+            Format::F32 => 23,
+            Format::F16 => 10,
+            Format::Bf16 => 7,
+            Format::E4m3 | Format::E4m3Fnuz => 3,
+            Format::E5m2 | Format::E5m2Fnuz => 2,
+            Format::E8m0 | Format::I8 | Format::U8 | Format::I32 | Format::U32 | Format::I64 => 0,
+        }
+    }
+
+    /// The exponent field of 1.0.
+    pub const fn bias(self) -> u32 {
+        match self {
+            Format::F32 | Format::Bf16 | Format::E8m0 => 127,
+            Format::F16 | Format::E5m2 => 15,
+            Format::E5m2Fnuz => 16,
+            Format::E4m3 => 7,
+            Format::E4m3Fnuz => 8,
+            Format::I8 | Format::U8 | Format::I32 | Format::U32 | Format::I64 => 0,
+        }
+    }
+
+    /// The largest finite value.
+    pub const fn largest(self) -> f32 {
+        match self {
+            Format::F32 => f32::MAX,
+            Format::F16 => 65504.0,
+            Format::Bf16 => f32::from_bits(0x7f7f_0000),
+            Format::E4m3 => 448.0,
+            Format::E4m3Fnuz => 240.0,
+            Format::E5m2 | Format::E5m2Fnuz => 57344.0,
+            Format::E8m0 => f32::from_bits(0x7f00_0000),
+            Format::I8 => i8::MAX as f32,
+            Format::U8 => u8::MAX as f32,
+            Format::I32 => i32::MAX as f32,
+            Format::U32 => u32::MAX as f32,
+            Format::I64 => i64::MAX as f32,
+        }
+    }
+
+    /// The family of an 8-bit format.
+    pub const fn fp8_family(self) -> Option<Fp8Family> {
+        match self {
+            Format::E4m3 | Format::E5m2 => Some(Fp8Family::Ocp),
+            Format::E4m3Fnuz | Format::E5m2Fnuz => Some(Fp8Family::Fnuz),
+            _ => None,
+        }
+    }
+
+    /// The fp8 format with the same fields in the other family. A code means twice as much in OCP
+    /// as in FNUZ, where it is finite in both. A wider format is its own sibling.
+    pub const fn sibling(self) -> Format {
+        match self {
+            Format::E4m3 => Format::E4m3Fnuz,
+            Format::E4m3Fnuz => Format::E4m3,
+            Format::E5m2 => Format::E5m2Fnuz,
+            Format::E5m2Fnuz => Format::E5m2,
+            _ => self,
+        }
+    }
+
+    /// Whether it is one of the two FNUZ formats.
+    pub const fn is_fnuz(self) -> bool {
+        matches!(self.fp8_family(), Some(Fp8Family::Fnuz))
+    }
+
+    /// The f32 bits of the smallest normal value.
+    pub const fn smallest_normal_bits(self) -> u32 {
+        (128 - self.bias()) << 23
+    }
+}

@@ -1,0 +1,154 @@
+//! How a tile lies in LDS: plain, padded or swizzled, with static or runtime strides.
+
+use std::fmt;
+
+use super::Swizzle;
+use crate::{Descriptor, Error, Extent, Format, WIDEST_ACCESS};
+
+/// A descriptor for LDS, with its element format, its swizzle and the bytes set aside for it.
+/// No two of its elements share memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct LdsLayout {
+    format: Format,
+    descriptor: Descriptor,
+    swizzle: Swizzle,
+    capacity: usize,
+    /// Divides, in bytes, the runtime start and each runtime stride.
+    alignment: usize,
+}
+
+impl LdsLayout {
+    /// Row-major with no gaps.
+    pub fn plain(format: Format, shape: [usize; 2]) -> Result<Self, Error> {
+        Self::padded(format, shape, 0)
+    }
+
+    /// Row-major, with `padding` unused elements after each row.
+    pub fn padded(format: Format, shape: [usize; 2], padding: usize) -> Result<Self, Error> {
+        let strides = [shape[1].saturating_add(padding), 1].map(Extent::Static);
+        Self::new(
+            format,
+            Descriptor::mixed(&shape.map(Extent::Static), &strides)?,
+        )
+    }
+
+    /// Any static descriptor.
+    pub fn new(format: Format, descriptor: Descriptor) -> Result<Self, Error> {
+        if !descriptor.is_static() {
+            let reason = "has runtime numbers; use `LdsLayout::with_capacity`";
+            return Err(refuse(format, &descriptor, reason));
+        }
+        Self::with_capacity(
+            format,
+            descriptor,
+            descriptor.span() * format.bytes(),
+            WIDEST_ACCESS,
+        )
+    }
+
+    /// A descriptor that may have runtime numbers. The kernel is compiled for `capacity` bytes,
+    /// and for runtime strides that are multiples of `alignment` bytes; both are checked here.
+    pub fn with_capacity(
+        format: Format,
+        descriptor: Descriptor,
+        capacity: usize,
+        alignment: usize,
+    ) -> Result<Self, Error> {
+        let refuse = |reason: &str| Err(refuse(format, &descriptor, reason));
+        let size = format.bytes();
+        if descriptor.overlaps_itself() {
+            return refuse("puts two elements in one place");
+        }
+        if descriptor.span() * size > capacity {
+            let needed = descriptor.span() * size;
+            return refuse(&format!(
+                "needs {needed} bytes, but its capacity is {capacity}"
+            ));
+        }
+        if !alignment.is_power_of_two() || alignment < size {
+            return refuse(&format!(
+                "needs an alignment that is a power of two from {size}, not {alignment}"
+            ));
+        }
+        let strides = descriptor.strided.parts().iter().map(|part| part.stride);
+        for number in strides.chain([descriptor.strided.start]) {
+            if !number.is_static() && !number.get().is_multiple_of(alignment / size) {
+                return refuse(&format!(
+                    "has the runtime stride or start {number}, which is not a multiple of \
+                     {alignment} bytes; lower the alignment, or make a unit stride static"
+                ));
+            }
+        }
+        Ok(LdsLayout {
+            format,
+            descriptor,
+            swizzle: Swizzle::NONE,
+            capacity,
+            alignment,
+        })
+    }
+
+    /// The same layout with `swizzle` applied to its byte offsets.
+    pub fn swizzled(&self, swizzle: Swizzle) -> Result<Self, Error> {
+        if swizzle.kept_bytes() < self.format.bytes() {
+            let reason = format!("would have its elements torn apart by `{swizzle}`");
+            return Err(refuse(self.format, &self.descriptor, &reason));
+        }
+        Ok(LdsLayout {
+            swizzle: self.swizzle.then(&swizzle),
+            ..*self
+        })
+    }
+
+    /// The format of its elements.
+    pub fn format(&self) -> Format {
+        self.format
+    }
+
+    /// Its lengths and strides, before the swizzle.
+    pub fn descriptor(&self) -> &Descriptor {
+        &self.descriptor
+    }
+
+    /// Its swizzle.
+    pub fn swizzle(&self) -> &Swizzle {
+        &self.swizzle
+    }
+
+    /// The bytes that divide its runtime start and each runtime stride.
+    pub fn alignment(&self) -> usize {
+        self.alignment
+    }
+
+    /// The LDS that it takes: a whole number of 16-byte vectors.
+    pub fn bytes(&self) -> usize {
+        self.swizzle
+            .reach(self.capacity.min(usize::MAX / 2))
+            .next_multiple_of(WIDEST_ACCESS)
+    }
+
+    /// The byte offset of the element at `index`, if it has one there.
+    pub fn byte_offset(&self, index: &[usize]) -> Option<usize> {
+        Some(
+            self.swizzle
+                .apply(self.descriptor.offset(index)? * self.format.bytes()),
+        )
+    }
+}
+
+fn refuse(format: Format, descriptor: &Descriptor, reason: &str) -> Error {
+    Error::LdsLayout {
+        layout: format!("{format} {descriptor}"),
+        reason: reason.to_owned(),
+    }
+}
+
+impl fmt::Display for LdsLayout {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {}", self.format, self.descriptor)?;
+        if self.swizzle != Swizzle::NONE {
+            write!(f, " swizzled by {}", self.swizzle)?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,363 @@
+//! Chooses a tile's layout from those who write and read it, and remembers the choice.
+
+use std::{
+    collections::HashMap,
+    sync::{LazyLock, PoisonError, RwLock},
+};
+
+use num_integer::gcd;
+
+use super::{
+    BankRule, Banks, LdsAccess, LdsLayout, Swizzle,
+    banks::{distinct_words, fullest_bank},
+    linear::{Demand, best_swizzle},
+    model::Sweep,
+};
+use crate::{
+    Axis, Chip, Descriptor, Distribution, Error, Extent, Format, WIDEST_ACCESS, distribution::Runs,
+};
+
+/// The most groups of lanes of one access that a candidate is tried on. This bounds the time.
+const SAMPLE: usize = 128;
+
+type Solutions = HashMap<Box<[LdsAccess]>, Vec<(Banks, LdsLayout)>>;
+static SOLVED: LazyLock<RwLock<Solutions>> = LazyLock::new(RwLock::default);
+
+impl LdsLayout {
+    /// The best layout on `target` for a tile that `writer` stores and `reader` loads.
+    /// [`Banks::solve`] says what is best, and takes any number of writers and readers.
+    pub fn solve(
+        target: &Chip,
+        format: Format,
+        writer: &Distribution,
+        reader: &Distribution,
+    ) -> Result<Self, Error> {
+        let accesses = [LdsAccess::store(*writer), LdsAccess::load(*reader)];
+        Banks::of_target(target).solve(format, &accesses)
+    }
+}
+
+impl Banks {
+    /// The layout with the fewest conflicts for `accesses`, then the least LDS, then the fewest
+    /// [terms](Swizzle::terms). Vectors stay whole and aligned. The result is cached.
+    ///
+    /// The tile is the smallest that every access covers in whole steps. It is row-major, unless
+    /// column-major makes one access wider and none narrower, and costs no more.
+    pub fn solve(self, format: Format, accesses: &[LdsAccess]) -> Result<LdsLayout, Error> {
+        let known = |solved: &Solutions| {
+            let mut layouts = solved.get(accesses)?.iter();
+            let found = layouts.find(|(banks, layout)| *banks == self && layout.format() == format);
+            found.map(|&(_, layout)| layout)
+        };
+        if let Some(layout) = known(&SOLVED.read().unwrap_or_else(PoisonError::into_inner)) {
+            return Ok(layout);
+        }
+        let layout = self.in_better_order(format, accesses, 1, Problem::solve)?;
+        let mut solved = SOLVED.write().unwrap_or_else(PoisonError::into_inner);
+        solved
+            .entry(accesses.into())
+            .or_default()
+            .push((self, layout));
+        Ok(layout)
+    }
+
+    /// The best layout for `accesses` that pads each row by one vector or more, with no swizzle:
+    /// the usual remedy, to compare [`Banks::solve`] with.
+    pub fn best_padded(self, format: Format, accesses: &[LdsAccess]) -> Result<LdsLayout, Error> {
+        self.in_better_order(format, accesses, SAMPLE, |problem| {
+            let cost = |&pitch: &usize| problem.excess(pitch, &[], usize::MAX);
+            let pitch = problem.pitches().skip(1).min_by_key(cost);
+            problem.layout(pitch.unwrap_or(problem.line), Swizzle::NONE)
+        })
+    }
+
+    /// What `choose` makes of the tile in row-major order, or in column-major if that is better.
+    fn in_better_order(
+        self,
+        format: Format,
+        accesses: &[LdsAccess],
+        linear_sample: usize,
+        choose: impl Fn(&Problem) -> Result<LdsLayout, Error>,
+    ) -> Result<LdsLayout, Error> {
+        let along = |axis| {
+            let problem = Problem::new(self, format, accesses, axis, linear_sample)?;
+            let layout = choose(&problem)?;
+            Ok::<_, Error>((problem.cost(&layout), layout))
+        };
+        let (cost, row_major) = along(Axis::Columns)?;
+        let [down, across] = Axis::BOTH.map(|axis| {
+            let width = |access| runs(access, format, axis).1;
+            accesses.iter().map(width).collect::<Vec<_>>()
+        });
+        if down == across || down.iter().zip(&across).any(|(down, across)| down < across) {
+            return Ok(row_major);
+        }
+        let (other_cost, column_major) = along(Axis::Rows)?;
+        Ok(if other_cost <= cost {
+            column_major
+        } else {
+            row_major
+        })
+    }
+}
+
+/// The runs of an access where lines lie along `axis`, and the bytes that it moves at a time.
+fn runs(access: &LdsAccess, format: Format, axis: Axis) -> (Runs, usize) {
+    let runs = access.distribution().longest_runs(|along| along == axis);
+    let width = access.widest(&runs, format.bytes(), WIDEST_ACCESS);
+    (runs, width)
+}
+
+/// A tile as lines of neighbours in memory, with the passes over it.
+struct Problem {
+    format: Format,
+    shape: [usize; 2],
+    /// The axis that lines lie along, and the bytes in one.
+    axis: Axis,
+    line: usize,
+    /// The widest access of any pass.
+    vector: usize,
+    /// The most LDS that padding may lead to.
+    room: usize,
+    passes: Vec<Pass>,
+}
+
+/// One access, as the groups of lanes that are served together.
+struct Pass {
+    width: usize,
+    banks: usize,
+    /// Some of its groups, and how many each stands for, times [`SAMPLE`].
+    sample: Vec<Group>,
+    weight: usize,
+}
+
+struct Group {
+    /// Each lane's line, and its first byte within the line.
+    places: Vec<[usize; 2]>,
+    /// The ways that no layout can avoid while vectors stay whole.
+    least_ways: usize,
+}
+
+impl Problem {
+    /// Keeps `linear_sample` groups of each pass if it is linear, and [`SAMPLE`] if not.
+    fn new(
+        banks: Banks,
+        format: Format,
+        accesses: &[LdsAccess],
+        axis: Axis,
+        linear_sample: usize,
+    ) -> Result<Self, Error> {
+        let size = format.bytes();
+        let shape = [0, 1].map(|axis| {
+            let lengths = accesses.iter().map(|one| one.distribution().shape()[axis]);
+            lengths.fold(1, |all, one| (all / gcd(all, one)).saturating_mul(one))
+        });
+        let bytes = shape[0].saturating_mul(shape[1]).saturating_mul(size);
+        let name = || format!("{format} {shape:?}");
+        let Some(first) = accesses.first() else {
+            return Err(Error::LdsLayout {
+                layout: format.to_string(),
+                reason: "cannot be solved without a writer or a reader".into(),
+            });
+        };
+        first.check_covers(shape, bytes, name)?;
+
+        let runs: Vec<_> = accesses.iter().map(|one| runs(one, format, axis)).collect();
+        let vector = runs.iter().fold(size, |widest, one| one.1.max(widest));
+        let mut this = Problem {
+            format,
+            shape,
+            axis,
+            line: shape[axis.index()] * size,
+            vector,
+            room: (banks.arch).map_or(usize::MAX, |arch| arch.info().lds_per_workgroup),
+            passes: Vec::new(),
+        };
+        let sample = if this.is_linear() {
+            linear_sample
+        } else {
+            SAMPLE
+        };
+        for (access, (runs, width)) in accesses.iter().zip(runs) {
+            let sweep = Sweep::new(access, shape, &runs, width / size);
+            let rule = banks.rule(access.direction(), width);
+            this.passes.push(this.pass(rule, &sweep, width, sample));
+        }
+        Ok(this)
+    }
+
+    /// Whether offsets are linear in their bits, so that under a swizzle one group stands for all.
+    fn is_linear(&self) -> bool {
+        self.shape.iter().all(|length| length.is_power_of_two())
+    }
+
+    fn pass(&self, rule: BankRule, sweep: &Sweep, width: usize, sample: usize) -> Pass {
+        let mut groups = rule.groups(sweep.lanes());
+        groups.retain(|lanes| lanes.iter().any(|&lane| sweep.position(0, lane).is_some()));
+        let count = groups.len() * sweep.instructions();
+        let (along, size) = (self.axis.index(), self.format.bytes());
+        let group = |number: usize| {
+            let lanes = groups[number % groups.len()].iter();
+            let mut places: Vec<_> = lanes
+                .filter_map(|&lane| sweep.position(number / groups.len(), lane))
+                .map(|position| [position[1 - along], position[along] * size])
+                .collect();
+            places.sort_unstable();
+            places.dedup();
+            let offsets = places.iter().map(|[line, byte]| line * self.line + byte);
+            let words = distinct_words(width, offsets);
+            // Whatever the layout, each word keeps its place within a vector.
+            let per_vector = self.vector.div_ceil(Banks::WORD);
+            let least_ways = match self.vector < Banks::WORD {
+                true => 1,
+                false => fullest_bank(&words, per_vector).div_ceil(rule.banks / per_vector),
+            };
+            Group { places, least_ways }
+        };
+        // A prime step visits every group once, in an order that finds a conflict early.
+        let visits = (0..count.min(sample) as u64)
+            .map(|number| (number * 2_654_435_761 % count as u64) as usize);
+        Pass {
+            width,
+            banks: rule.banks,
+            weight: count * SAMPLE / count.min(sample),
+            sample: visits.map(group).collect(),
+        }
+    }
+
+    fn solve(&self) -> Result<LdsLayout, Error> {
+        if self.is_linear() {
+            return self.layout(self.line, self.linear_swizzle(self.line));
+        }
+        let plain = self.layout(self.line, Swizzle::NONE)?;
+        let fits = |layout: &LdsLayout| layout.bytes() <= self.room.max(plain.bytes());
+        let simple: Vec<_> = [Swizzle::NONE]
+            .into_iter()
+            .chain(self.single_terms())
+            .map(|swizzle| (swizzle, swizzle.terms()))
+            .collect();
+        let round = self.line.next_power_of_two();
+        let pitches = self.pitches().filter(|&pitch| pitch < round).chain([round]);
+        let pitches = pitches.chain(self.pitches().filter(|&pitch| pitch > round));
+
+        // Candidates come cheapest first, so a later one must have fewer conflicts to win.
+        let (mut best, mut fewest) = (plain, usize::MAX);
+        for pitch in pitches {
+            let linear = [self.line, round].contains(&pitch).then(|| {
+                let swizzle = self.linear_swizzle(pitch);
+                (swizzle, swizzle.terms())
+            });
+            for (number, (swizzle, terms)) in simple.iter().chain(&linear).enumerate() {
+                // Padding with a term is tried only for a full cure, which most fail at once.
+                let both = pitch != self.line && (1..simple.len()).contains(&number);
+                let Some(excess) = self.excess(pitch, terms, if both { 0 } else { fewest - 1 })
+                else {
+                    continue;
+                };
+                let layout = self.layout(pitch, *swizzle)?;
+                if fits(&layout) {
+                    (best, fewest) = (layout, excess);
+                }
+                if fewest == 0 {
+                    return Ok(best);
+                }
+            }
+        }
+        Ok(best)
+    }
+
+    /// The bytes in which every pass meets each of its banks.
+    fn period(&self) -> usize {
+        self.passes
+            .iter()
+            .fold(1, |most, pass| pass.banks.max(most))
+            * Banks::WORD
+    }
+
+    /// The distances between lines that keep vectors aligned and meet the banks differently.
+    fn pitches(&self) -> impl Iterator<Item = usize> {
+        (self.line..=self.line + self.period()).step_by(self.vector)
+    }
+
+    /// Each swizzle that XORs a run of higher bits onto bank bits.
+    fn single_terms(&self) -> impl Iterator<Item = Swizzle> {
+        let low = self.vector.max(Banks::WORD).ilog2() as usize;
+        let top = self.period().ilog2() as usize;
+        let high = (self.lines() * self.line).ilog2() as usize;
+        let runs =
+            (1..=top - low).flat_map(move |bits| (low..=top - bits).map(move |onto| (onto, bits)));
+        runs.flat_map(move |(onto, bits)| {
+            (onto + 1..=high).filter_map(move |from| Swizzle::xor(from, onto, bits).ok())
+        })
+    }
+
+    fn lines(&self) -> usize {
+        self.shape[self.axis.other().index()]
+    }
+
+    /// The best swizzle if every group is placed like the first, as it is in a linear problem.
+    fn linear_swizzle(&self, pitch: usize) -> Swizzle {
+        let bytes = self.lines() * pitch;
+        if bytes > 1 << Swizzle::BITS {
+            return Swizzle::NONE;
+        }
+        let demand = |pass: &Pass| {
+            let places = pass.sample[0].places.iter();
+            let offsets = places.map(|[line, byte]| line * pitch + byte);
+            let words = distinct_words(pass.width, offsets);
+            Demand::new(&words, pass.banks, pass.weight)
+        };
+        let demands: Vec<_> = self.passes.iter().map(demand).collect();
+        best_swizzle(&demands, self.vector.max(Banks::WORD), bytes)
+    }
+
+    /// A candidate's avoidable cycles, times [`SAMPLE`], unless that is more than `limit`.
+    fn excess(&self, pitch: usize, terms: &[(usize, isize)], limit: usize) -> Option<usize> {
+        let (mut slots, mut excess) = (Vec::new(), 0);
+        let address = |[line, byte]: &[usize; 2]| Swizzle::apply_terms(terms, line * pitch + byte);
+        for number in 0..SAMPLE {
+            for pass in &self.passes {
+                let Some(group) = pass.sample.get(number) else {
+                    continue;
+                };
+                // Aligned accesses meet in all of their banks or in none, so one slot stands for each.
+                let unit = pass.width.max(Banks::WORD).ilog2();
+                slots.clear();
+                slots.extend(group.places.iter().map(|place| address(place) >> unit));
+                if pass.width < Banks::WORD {
+                    slots.sort_unstable();
+                    slots.dedup();
+                }
+                let ways = fullest_bank(&slots, (pass.banks * Banks::WORD) >> unit);
+                excess += ways.saturating_sub(group.least_ways) * pass.weight;
+                if excess > limit {
+                    return None;
+                }
+            }
+        }
+        Some(excess)
+    }
+
+    /// The cycles of one of its layouts, those of them that conflicts cause, and its bytes.
+    fn cost(&self, layout: &LdsLayout) -> [usize; 3] {
+        let stride = layout.descriptor().stride(self.axis.other().index());
+        let pitch = stride.map_or(self.line, |stride| stride * self.format.bytes());
+        let excess = self.excess(pitch, &layout.swizzle().terms(), usize::MAX);
+        let excess = excess.expect("nothing is past this limit");
+        let mut cost = [excess, excess, layout.bytes()];
+        for pass in &self.passes {
+            for group in &pass.sample {
+                cost[0] += group.least_ways * pass.weight;
+                cost[1] += (group.least_ways - 1) * pass.weight;
+            }
+        }
+        cost
+    }
+
+    fn layout(&self, pitch: usize, swizzle: Swizzle) -> Result<LdsLayout, Error> {
+        let mut strides = [pitch / self.format.bytes(); 2];
+        strides[self.axis.index()] = 1;
+        let [lengths, strides] = [self.shape, strides].map(|pair| pair.map(Extent::Static));
+        LdsLayout::new(self.format, Descriptor::mixed(&lengths, &strides)?)?.swizzled(swizzle)
+    }
+}

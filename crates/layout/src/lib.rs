@@ -1,0 +1,29 @@
+//! The host values of wavetile: chips, formats, descriptors, distributions, LDS layouts and
+//! hardware atoms.
+//!
+//! Nothing here needs CubeCL or a device, so you can make, print and test a layout in ordinary
+//! Rust. The `wavetile` crate re-exports what a kernel's author needs.
+
+mod arch;
+pub mod atom;
+mod chip;
+pub mod descriptor;
+pub mod distribution;
+mod error;
+mod format;
+pub mod hash;
+pub mod lds;
+
+pub use arch::{Arch, ArchInfo, Fp8Family};
+pub use chip::Chip;
+pub use descriptor::{Descriptor, Extent, MAX_RANK};
+pub use distribution::{Accumulator, Axis, Digit, Distribution, Workgroup};
+pub use error::Error;
+pub use format::{Format, Overflow};
+pub use lds::{Banks, LdsAccess, LdsLayout, Swizzle};
+
+/// The bytes in the widest load or store that a lane can make.
+pub const WIDEST_ACCESS: usize = 16;
+
+/// The bytes that a cache reads or writes as one. A write of only part of them is slow.
+pub const SECTOR: usize = 32;

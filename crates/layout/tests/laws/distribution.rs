@@ -1,0 +1,125 @@
+//! Distributions: one storing owner for each element, in every form.
+
+use std::collections::HashMap;
+
+use proptest::prelude::*;
+use wavetile_layout::{Axis, Digit, Distribution, Workgroup};
+
+use crate::{indices, seeded};
+
+fn blocked() -> impl Strategy<Value = (Distribution, [usize; 2])> {
+    let factor = || prop::sample::select(vec![1, 2, 3, 4, 6, 8, 16]);
+    let block = (1..3_usize, prop::sample::select(vec![1, 2, 3, 4]));
+    (
+        prop::sample::select(vec![32, 64]),
+        1..7_usize,
+        block,
+        factor(),
+        factor(),
+    )
+        .prop_map(|(wave_size, waves, (height, width), down, across)| {
+            let shape = [height * down, width * across];
+            (
+                Distribution::blocked(Workgroup { wave_size, waves }, shape, [height, width])
+                    .unwrap(),
+                shape,
+            )
+        })
+}
+
+/// Each wave, lane and register.
+fn holders(distribution: &Distribution) -> Vec<Vec<usize>> {
+    let Workgroup { wave_size, waves } = distribution.workgroup();
+    indices(&[waves, wave_size, distribution.registers()])
+}
+
+fn assert_one_storing_owner(distribution: &Distribution, shape: [usize; 2]) {
+    let storing = holders(distribution)
+        .into_iter()
+        .filter(|at| distribution.stores(at[0], at[1]));
+    let mut stored: Vec<_> = storing
+        .map(|at| distribution.position(at[0], at[1], at[2]).to_vec())
+        .collect();
+    stored.sort();
+    assert_eq!(stored, indices(&shape), "{distribution}");
+}
+
+proptest! {
+    #![proptest_config(seeded(100))]
+
+    #[test]
+    fn each_element_has_exactly_one_storing_owner((distribution, [rows, columns]) in blocked()) {
+        assert_one_storing_owner(&distribution, [rows, columns]);
+        assert_one_storing_owner(&distribution.transposed(), [columns, rows]);
+        assert_one_storing_owner(&distribution.reduced(Axis::Rows), [1, columns]);
+        assert_one_storing_owner(&distribution.reduced(Axis::Columns), [rows, 1]);
+    }
+
+    #[test]
+    fn a_lane_holds_the_value_of_each_block_that_it_holds_part_of(
+        (distribution, _) in blocked(),
+        block in prop::array::uniform2(prop::sample::select(vec![1, 2, 4])),
+    ) {
+        // Blocks that do not divide the tile, or cut a digit unevenly, are refused.
+        if let Ok(coarse) = distribution.per_block(block) {
+            let mut held: HashMap<_, Vec<_>> = HashMap::new();
+            for at in holders(&coarse) {
+                held.entry((at[0], at[1])).or_default().push(coarse.position(at[0], at[1], at[2]));
+            }
+            for at in holders(&distribution) {
+                let [row, column] = distribution.position(at[0], at[1], at[2]);
+                prop_assert!(held[&(at[0], at[1])].contains(&[row / block[0], column / block[1]]));
+            }
+        }
+    }
+}
+
+#[test]
+fn the_case_worked_in_the_module_comment_holds() {
+    let registers = [Digit::columns(2, 1), Digit::rows(2, 2)];
+    let distribution =
+        Distribution::new(&registers, &[Digit::columns(2, 2), Digit::rows(2, 1)], &[]).unwrap();
+    assert_eq!(distribution.position(0, 1, 3), [2, 3]);
+    assert_eq!(
+        distribution,
+        Distribution::raked(
+            Workgroup {
+                wave_size: 4,
+                waves: 1
+            },
+            [4, 4],
+            2
+        )
+        .unwrap()
+    );
+}
+
+#[test]
+fn sixteen_waves_take_two_accesses_a_lane_on_wave64_and_four_on_wave32() {
+    for (wave_size, accesses) in [(64, 2), (32, 4)] {
+        let raked = Distribution::raked(
+            Workgroup {
+                wave_size,
+                waves: 16,
+            },
+            [512, 32],
+            8,
+        )
+        .unwrap();
+        assert_eq!(raked.runs(Axis::Columns).len(), accesses);
+    }
+}
+
+#[test]
+fn digits_that_skip_or_repeat_a_coordinate_are_refused() {
+    for step in [1, 4] {
+        let error = Distribution::new(&[Digit::columns(2, 1)], &[Digit::columns(32, step)], &[])
+            .unwrap_err();
+        assert!(
+            error
+                .to_string()
+                .contains("no digit moves along the columns by 2"),
+            "{error}"
+        );
+    }
+}

@@ -1,0 +1,113 @@
+//! What is known of the kernel that is being built, and how a mistake in it is reported.
+
+use std::{
+    fmt::{self, Display},
+    hash::{Hash, Hasher},
+    sync::{Arc, OnceLock},
+};
+
+use cubecl::prelude::*;
+
+/// State that lasts while one kernel is built. CubeCL's context owns one of each such type.
+pub(crate) trait PerKernel: Default + Send + 'static {
+    /// Calls `visit` on the state of the kernel that `scope` belongs to.
+    fn with<T>(scope: &Scope, visit: impl FnOnce(&mut Self) -> T) -> T {
+        let data = &mut scope.ctx_mut().aux_data;
+        let known = data.iter().find(|(_, item)| item.is::<Self>());
+        let known = known.map(|(key, _)| key);
+        let key = known.unwrap_or_else(|| data.insert(Box::<Self>::default()));
+        visit(data[key].downcast_mut().expect("this key holds the state"))
+    }
+}
+
+/// Whether the kernel that is being built has a mistake.
+#[derive(Default)]
+pub(crate) struct Build {
+    /// The first mistake that was found in the kernel.
+    mistake: Option<String>,
+    /// Where the caller of `launch!` looks for that mistake.
+    mailbox: Mailbox,
+}
+
+impl PerKernel for Build {}
+
+impl Build {
+    /// Sends the kernel's mistake to `mailbox` too, whether it has been found yet or not.
+    pub fn report_to(&mut self, mailbox: &Mailbox) {
+        self.mailbox = mailbox.clone();
+        self.deliver();
+    }
+
+    fn deliver(&self) {
+        if let (Some(mailbox), Some(mistake)) = (&self.mailbox.0, &self.mistake) {
+            mailbox.get_or_init(|| mistake.clone());
+        }
+    }
+}
+
+impl Drop for Build {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            let reason = "it panicked as it was built; reading an output gives the panic's message";
+            self.mistake.get_or_insert_with(|| reason.to_owned());
+            self.deliver();
+        }
+    }
+}
+
+/// Fails the kernel that is being built, for `reason`. Only the first reason is kept, because
+/// later ones usually repeat it or follow from it.
+pub(crate) fn refuse(scope: &Scope, reason: impl Display) {
+    if Build::with(scope, |build| build.mistake.is_some()) {
+        return;
+    }
+    let reason = reason.to_string();
+    scope.push_error(&reason);
+    Build::with(scope, |build| {
+        build.mistake = Some(reason);
+        build.deliver();
+    });
+}
+
+/// Carries a kernel's mistake from CubeCL's device thread, which builds kernels, to the caller.
+///
+/// It travels inside the JIT key but is no part of it: all mailboxes are equal. The default one
+/// belongs to a caller who does not wait for mistakes.
+#[derive(Clone, Default)]
+pub(crate) struct Mailbox(Option<Arc<OnceLock<String>>>);
+
+impl Mailbox {
+    pub fn open() -> Self {
+        Mailbox(Some(Arc::default()))
+    }
+
+    pub fn is_open(&self) -> bool {
+        self.0.is_some()
+    }
+
+    pub fn mistake(&self) -> Option<&str> {
+        Some(self.0.as_ref()?.get()?)
+    }
+}
+
+// The patterns in `eq` and `hash` stop compiling when a field is added.
+impl PartialEq for Mailbox {
+    fn eq(&self, other: &Self) -> bool {
+        let (Mailbox(_), Mailbox(_)) = (self, other);
+        true
+    }
+}
+
+impl Eq for Mailbox {}
+
+impl Hash for Mailbox {
+    fn hash<H: Hasher>(&self, _: &mut H) {
+        let Mailbox(_) = self;
+    }
+}
+
+impl fmt::Debug for Mailbox {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Mailbox")
+    }
+}

@@ -1,0 +1,195 @@
+//! What each hardware instruction does, and which architectures have it.
+
+use std::fmt;
+
+use super::GroupInstruction;
+use crate::{Arch, Format, isa::MatrixInstruction};
+
+/// An operation as one architecture performs it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Instruction {
+    /// The architecture that the kernel was expanded for.
+    pub arch: Arch,
+    /// What it does.
+    pub operation: Operation,
+}
+
+/// What an instruction does. Operands and results are `u32` words unless they are called `f32`;
+/// a float in a word is its bits, and packed elements start at the low end.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Operation {
+    /// `(low, high, selector)`: four of the eight bytes. `v_perm_b32` takes a selector byte for
+    /// each: 0 to 7, or 8 to 11 for the sign of byte 1, 3, 5 or 7. `prmt` takes a nibble for each:
+    /// 0 to 7, plus 8 for that byte's sign.
+    PermuteBytes,
+    /// `(low, high, bytes)`: the four bytes that start at `bytes % 4`.
+    ShiftBytes,
+    /// `(a, b)`: the unsigned maximum of each half.
+    MaxHalves,
+    /// `(a, b)`: the greater magnitude of two floats, or NaN if either is.
+    MaxMagnitudes,
+    /// `(a, b)`: the product of each f16 half.
+    MultiplyF16,
+    /// `(value, low, high)`: the median of three floats. It loses a NaN.
+    Median,
+    /// Two floats to a pair of f16 or bf16.
+    Pack(Format),
+    /// A pair of f16 to two floats.
+    UnpackF16,
+    /// Four floats to four fp8. NVIDIA saturates; AMD overflows to NaN or infinity.
+    EncodeFp8(Format),
+    /// Two pairs of f16 to four fp8, saturating.
+    EncodeFp8FromF16(Format),
+    /// Four fp8 to four floats.
+    DecodeFp8(Format),
+    /// Four e4m3 to two pairs of f16.
+    DecodeE4m3ToF16,
+    /// 2 to the power of an `f32`, approximately. Subnormal results are flushed to zero.
+    Exp2,
+    /// The reciprocal of an `f32`, approximately. Subnormals are flushed to zero.
+    Reciprocal,
+    /// The hyperbolic tangent of an `f32`, approximately.
+    Tanh,
+    /// The words of A, the words of B and the `f32` accumulators, to new accumulators.
+    Matrix(MatrixInstruction),
+    /// `(row address in LDS)`: a word from each of `count` 8 x 8 matrices of 16-bit elements.
+    LoadMatrices {
+        /// 1, 2 or 4.
+        count: usize,
+        /// Whether each matrix is transposed.
+        transposed: bool,
+    },
+    /// `(address in LDS, global address, bytes)`: starts to copy `bytes`, and zeros up to 16.
+    StartCopy {
+        /// Whether it passes through the L1 cache.
+        cached: bool,
+    },
+    /// Makes a group of the lane's copies that are in none yet.
+    CommitCopies,
+    /// Waits for all but the lane's latest `pending` groups of copies.
+    AwaitCopies {
+        /// How many groups may stay in flight.
+        pending: usize,
+    },
+    /// `(address of A in LDS, address of B, f32 accumulators)`: starts to add their product.
+    StartGroupMatrix(GroupInstruction),
+    /// `(what that gave)`: waits, and gives the `f32` sums.
+    FinishGroupMatrix(GroupInstruction),
+    /// Puts the lane's writes to LDS before any later [`Operation::StartGroupMatrix`].
+    FenceLds,
+    /// A note for the emulator's checker, which is no instruction. The global loads from here to the
+    /// next [`Operation::UseBytes`] fetch more bytes than the kernel uses.
+    Overfetch,
+    /// `(global address, bytes)`: a note for the checker of which overfetched bytes are used.
+    UseBytes,
+}
+
+/// The type of a result.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Register {
+    Word,
+    Float,
+}
+
+impl Operation {
+    /// Whether `arch` has this instruction.
+    pub fn exists_on(self, arch: Arch) -> bool {
+        let native = |format: Format| {
+            format.fp8_family().is_some() && format.fp8_family() == arch.info().native_fp8
+        };
+        match self {
+            Self::PermuteBytes
+            | Self::ShiftBytes
+            | Self::MaxHalves
+            | Self::MultiplyF16
+            | Self::UnpackF16
+            | Self::Pack(Format::F16)
+            | Self::Exp2
+            | Self::Reciprocal
+            | Self::Overfetch
+            | Self::UseBytes => true,
+            Self::Matrix(instruction) => instruction.arch == Some(arch),
+            Self::Median => arch.is_amd(),
+            Self::Pack(format) => {
+                format == Format::Bf16 && matches!(arch, Arch::Gfx950 | Arch::Sm90)
+            }
+            Self::EncodeFp8(format) => native(format),
+            Self::DecodeFp8(format) => native(format) && arch.is_amd(),
+            Self::EncodeFp8FromF16(format) => native(format) && !arch.is_amd(),
+            Self::DecodeE4m3ToF16
+            | Self::MaxMagnitudes
+            | Self::Tanh
+            | Self::LoadMatrices { .. }
+            | Self::StartCopy { .. }
+            | Self::CommitCopies
+            | Self::StartGroupMatrix(_)
+            | Self::FinishGroupMatrix(_)
+            | Self::FenceLds
+            | Self::AwaitCopies { .. } => !arch.is_amd(),
+        }
+    }
+
+    /// How many results it has, and their type.
+    pub(super) fn results(self) -> (usize, Register) {
+        match self {
+            Self::PermuteBytes
+            | Self::ShiftBytes
+            | Self::MaxHalves
+            | Self::MultiplyF16
+            | Self::MaxMagnitudes
+            | Self::Median
+            | Self::Pack(_)
+            | Self::EncodeFp8(_)
+            | Self::EncodeFp8FromF16(_) => (1, Register::Word),
+            Self::UnpackF16 | Self::DecodeE4m3ToF16 => (2, Register::Word),
+            Self::DecodeFp8(_) => (4, Register::Word),
+            Self::Exp2 | Self::Reciprocal | Self::Tanh => (1, Register::Float),
+            Self::Matrix(instruction) => (instruction.accumulators(), Register::Float),
+            Self::LoadMatrices { count, .. } => (count, Register::Word),
+            Self::StartGroupMatrix(group) | Self::FinishGroupMatrix(group) => {
+                (group.accumulators(), Register::Float)
+            }
+            Self::StartCopy { .. }
+            | Self::CommitCopies
+            | Self::AwaitCopies { .. }
+            | Self::Overfetch
+            | Self::UseBytes
+            | Self::FenceLds => (0, Register::Word),
+        }
+    }
+
+    /// Whether lanes exchange data in it, so that the whole wave must run it together.
+    pub fn is_wave_wide(self) -> bool {
+        matches!(
+            self,
+            Self::Matrix(_)
+                | Self::LoadMatrices { .. }
+                | Self::StartGroupMatrix(_)
+                | Self::FinishGroupMatrix(_)
+        )
+    }
+
+    pub(super) fn touches_memory(self) -> bool {
+        matches!(
+            self,
+            Self::LoadMatrices { .. }
+                | Self::StartCopy { .. }
+                | Self::CommitCopies
+                | Self::AwaitCopies { .. }
+                | Self::StartGroupMatrix(_)
+                | Self::FinishGroupMatrix(_)
+                | Self::FenceLds
+        )
+    }
+
+    /// Whether a compiler may move, merge or drop it.
+    pub(super) fn is_pure(self) -> bool {
+        !self.is_wave_wide() && !self.touches_memory()
+    }
+}
+
+impl fmt::Display for Instruction {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?} on {}", self.operation, self.arch)
+    }
+}

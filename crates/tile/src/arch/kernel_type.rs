@@ -1,0 +1,50 @@
+//! Declares the types that kernels use, such as views, windows and tiles.
+//!
+//! Each such type is a name for use in `#[cube]` code. The work is done by its `Expand` twin, which
+//! CubeCL calls once, as it builds the kernel.
+
+/// Declares a kernel type and its `Expand` twin. `IntoMut` is left to the caller.
+macro_rules! kernel_type {
+    ($(#[$doc:meta])* $name:ident => $expand:ident { $($fields:tt)* }) => {
+        $(#[$doc])*
+        #[derive(Clone)]
+        pub struct $name(());
+
+        #[doc(hidden)]
+        #[derive(Clone)]
+        pub struct $expand { $($fields)* }
+
+        impl CubeType for $name {
+            type ExpandType = $expand;
+        }
+
+        impl IntoExpand for $expand {
+            type Expand = Self;
+
+            fn into_expand(self, _: &Scope) -> Self {
+                self
+            }
+        }
+
+        impl ExpandTypeClone for $expand {
+            fn clone_unchecked(&self) -> Self {
+                self.clone()
+            }
+        }
+
+        impl AsRefExpand for $expand {
+            fn __expand_ref_method(&self, _: &Scope) -> &Self {
+                self
+            }
+        }
+
+        impl AsMutExpand for $expand {
+            fn __expand_ref_mut_method(&mut self, _: &Scope) -> &mut Self {
+                self
+            }
+        }
+
+        impl CubeDebug for $expand {}
+    };
+}
+pub(crate) use kernel_type;

@@ -1,0 +1,176 @@
+//! Prints hardware instructions for CubeCL's C++ back end, with no header needed.
+
+use std::collections::BTreeSet;
+
+use cubecl::ir::prelude::{Context, Op, OperationPtrExt, Typed, Value, op_interface_impl};
+use cubecl_cpp::{
+    shared::{CppValue, OpToCPP, ty::TypeExtCPP},
+    target::{Cuda, Hip},
+};
+
+use super::{
+    amd::{self, Expression, Scalar, Type},
+    ptx::{self, Class},
+};
+use crate::algebra::arch::HardwareOp;
+
+#[op_interface_impl]
+impl OpToCPP<Cuda> for HardwareOp {
+    fn to_cpp(&self, ctx: &Context) -> String {
+        let (op, operation) = (self.get_operation(), self.instruction(ctx).operation);
+        let output = |value: Value| {
+            let class = Class::of(ctx, value.get_type(ctx));
+            format!("\"={}\"({})", class.constraint(), value.name(ctx))
+        };
+        let input = |(i, value): (usize, Value)| {
+            let class = Class::of_operand(ctx, operation, i, value.get_type(ctx));
+            let conversion = match class {
+                Class::LdsAddress => "(unsigned)__cvta_generic_to_shared",
+                Class::GlobalAddress => "__cvta_generic_to_global",
+                Class::Word | Class::Float => "",
+            };
+            format!(
+                "\"{}\"({conversion}({}))",
+                class.constraint(),
+                value.name(ctx)
+            )
+        };
+        let outputs: Vec<_> = op.results(ctx).into_iter().map(output).collect();
+        let inputs: Vec<_> = op
+            .operands(ctx)
+            .into_iter()
+            .enumerate()
+            .map(input)
+            .collect();
+        format!(
+            "{}asm{}(\"{}\" : {} : {}{});\n",
+            declare_results(self, ctx),
+            if operation.is_pure() { "" } else { " volatile" },
+            ptx::template(operation).replace('$', "%"),
+            outputs.join(", "),
+            inputs.join(", "),
+            if operation.touches_memory() {
+                " : \"memory\""
+            } else {
+                ""
+            },
+        )
+    }
+}
+
+#[op_interface_impl]
+impl OpToCPP<Hip> for HardwareOp {
+    fn to_cpp(&self, ctx: &Context) -> String {
+        let op = self.get_operation();
+        let mut printer = Printer {
+            ctx,
+            operands: op.operands(ctx),
+            typedefs: BTreeSet::new(),
+        };
+        let mut results = op.results(ctx).into_iter();
+        let mut body = String::new();
+        for expression in amd::expressions(self.instruction(ctx).operation) {
+            let words = expression.result().words();
+            let bits = printer.type_name(Type::fill(Scalar::Int(32), words));
+            let value = printer.print(&expression);
+            body += &format!("{{ {bits} const bits = __builtin_bit_cast({bits}, {value});");
+            for (i, result) in results.by_ref().take(words).enumerate() {
+                // A bit cast of a vector's element would read the first one: `+` makes it a value.
+                let word = if words == 1 {
+                    "bits".into()
+                } else {
+                    format!("+bits[{i}]")
+                };
+                let ty = result.get_type(ctx).to_cpp(ctx);
+                body += &format!(" {} = __builtin_bit_cast({ty}, {word});", result.name(ctx));
+            }
+            body += " }\n";
+        }
+        let typedefs: String = printer.typedefs.into_iter().collect();
+        format!("{}{{\n{typedefs}{body}}}\n", declare_results(self, ctx))
+    }
+}
+
+fn declare_results(op: &HardwareOp, ctx: &Context) -> String {
+    let declare = |result: Value| {
+        format!(
+            "{} {};\n",
+            result.get_type(ctx).to_cpp(ctx),
+            result.name(ctx)
+        )
+    };
+    op.get_operation()
+        .results(ctx)
+        .into_iter()
+        .map(declare)
+        .collect()
+}
+
+struct Printer<'a> {
+    ctx: &'a Context,
+    operands: Vec<Value>,
+    typedefs: BTreeSet<String>,
+}
+
+impl Printer<'_> {
+    fn type_name(&mut self, ty: Type) -> String {
+        let scalar = match ty.scalar {
+            Scalar::Int(64) => "long long",
+            Scalar::Int(16) => "unsigned short",
+            Scalar::Int(_) => "unsigned",
+            Scalar::F16 => "_Float16",
+            Scalar::Bf16 => "__bf16",
+            Scalar::F32 => "float",
+        };
+        let (name, count) = (ty.name(), ty.count);
+        if count == 1 {
+            return scalar.into();
+        }
+        let typedef =
+            format!("typedef {scalar} {name} __attribute__((ext_vector_type({count})));\n");
+        self.typedefs.insert(typedef);
+        name
+    }
+
+    fn print(&mut self, expression: &Expression) -> String {
+        match expression {
+            Expression::Operands(range, ty) => {
+                let word = |value: &Value| {
+                    format!("__builtin_bit_cast(unsigned, {})", value.name(self.ctx))
+                };
+                let words: Vec<_> = self.operands[range.clone()].iter().map(word).collect();
+                let bits = self.type_name(Type::fill(Scalar::Int(32), words.len()));
+                format!(
+                    "__builtin_bit_cast({}, ({bits}{{{}}}))",
+                    self.type_name(*ty),
+                    words.join(", ")
+                )
+            }
+            Expression::Constant { value, .. } => u8::from(*value).to_string(),
+            Expression::Call {
+                builtin, arguments, ..
+            } => {
+                let arguments: Vec<_> = arguments.iter().map(|item| self.print(item)).collect();
+                format!("{builtin}({})", arguments.join(", "))
+            }
+            Expression::Convert(value, ty) => {
+                format!(
+                    "__builtin_convertvector({}, {})",
+                    self.print(value),
+                    self.type_name(*ty)
+                )
+            }
+            Expression::Opaque(value) => {
+                let (ty, value) = (self.type_name(value.result()), self.print(value));
+                format!("({{ {ty} opaque = {value}; asm(\"\" : \"+v\"(opaque)); opaque; }})")
+            }
+            Expression::Multiply(factors) => {
+                format!(
+                    "({} * {})",
+                    self.print(&factors[0]),
+                    self.print(&factors[1])
+                )
+            }
+        }
+    }
+}

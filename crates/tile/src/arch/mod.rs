@@ -1,0 +1,50 @@
+//! Targets, their hardware instructions and the lowerings of those, and the state of the kernel
+//! that is being built.
+
+pub(crate) mod agreement;
+mod approximate;
+pub(crate) mod build;
+mod group;
+mod instruction;
+mod kernel_type;
+mod lower;
+pub(crate) mod op;
+mod target;
+
+pub use approximate::{approximate_exp2, approximate_reciprocal, approximate_tanh};
+use cubecl::prelude::*;
+pub use group::GroupInstruction;
+pub use instruction::{Instruction, Operation};
+pub(crate) use kernel_type::kernel_type;
+pub use op::{HardwareOp, InstructionAttr};
+pub use target::{EMULATOR_FINGERPRINT, RuntimeKind, Target};
+
+use crate::Arch;
+
+/// The device that the kernel in `scope` is expanded for.
+pub(crate) fn target(scope: &Scope) -> Option<Target> {
+    Target::from_properties(scope.state().device_properties.as_deref()?).ok()
+}
+
+/// The architecture whose instructions the kernel in `scope` may use.
+pub(crate) fn instruction_set(scope: &Scope) -> Option<Arch> {
+    target(scope)?.instruction_set()
+}
+
+/// The architecture that will run `operation`, if the kernel in `scope` may use it.
+pub(crate) fn host_of(scope: &Scope, operation: Operation) -> Option<Arch> {
+    let target = target(scope)?;
+    // An emulator may run an architecture at the other wave size, which its wave-wide
+    // instructions do not fit.
+    target.instruction_set().filter(|&arch| {
+        operation.exists_on(arch)
+            && (!operation.is_wave_wide() || target.wave_size == arch.info().usual_wave_size)
+    })
+}
+
+/// Whether this kernel may use `operation`.
+#[cube]
+#[allow(unused_variables, reason = "they are used as the kernel is expanded")]
+pub(crate) fn has(#[comptime] operation: Operation) -> comptime_type!(bool) {
+    intrinsic!(|scope| host_of(scope, operation).is_some())
+}

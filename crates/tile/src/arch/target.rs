@@ -1,0 +1,97 @@
+//! What a device answered, joined with its row of the architecture table.
+
+use std::ops::Deref;
+
+use cubecl::{client::Client, ir::DeviceProperties};
+
+use crate::{Arch, Error, target::Chip};
+
+/// An emulator's device fingerprint is this, then its architecture's name.
+pub const EMULATOR_FINGERPRINT: &str = "wavetile-emu_";
+
+/// The CubeCL runtime behind a device.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum RuntimeKind {
+    /// `wavetile-emu`.
+    Emulator,
+    /// `cubecl-hip`.
+    Hip,
+    /// `cubecl-cuda`.
+    Cuda,
+    /// Any other runtime. Kernels take the portable path.
+    Other,
+}
+
+/// The device that a kernel is planned for. It can only be made from the device's own answers.
+///
+/// Its `arch` and `wave_size` are those of its [`Chip`], and cannot be changed:
+///
+/// ```compile_fail,E0594
+/// fn narrow(target: &mut wavetile::Target) {
+///     target.wave_size = 32;
+/// }
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub struct Target {
+    /// The runtime that drives it.
+    pub runtime: RuntimeKind,
+    chip: Chip,
+    /// The most LDS that one workgroup may use, in bytes.
+    pub lds_limit: usize,
+    /// The most threads in one workgroup.
+    pub max_threads: usize,
+    /// The most workgroups along each axis of a launch.
+    pub max_grid: [usize; 3],
+    /// The number of CUs or SMs, if the runtime says.
+    pub compute_units: Option<usize>,
+}
+
+impl Target {
+    /// Asks a client. A device whose wave size is not fixed is refused.
+    pub fn of(client: &Client) -> Result<Self, Error> {
+        Self::from_properties(client.properties())
+    }
+
+    /// Reads the properties of a client, or those that a kernel sees as it is expanded.
+    pub fn from_properties(properties: &DeviceProperties) -> Result<Self, Error> {
+        let hardware = &properties.hardware;
+        let (min, max) = (hardware.plane_size_min, hardware.plane_size_max);
+        if min != max || !min.is_power_of_two() {
+            return Err(Error::WaveSizeNotFixed { min, max });
+        }
+        let fingerprint = properties.identity.fingerprint.as_str();
+        let (runtime, arch) = if let Some(name) = fingerprint.strip_prefix(EMULATOR_FINGERPRINT) {
+            (RuntimeKind::Emulator, name.parse().ok())
+        } else if let Some(name) = fingerprint.strip_prefix("hip-kernel_") {
+            (RuntimeKind::Hip, name.parse().ok())
+        } else if let Some(version) = fingerprint.strip_prefix("ptx_sm") {
+            (RuntimeKind::Cuda, (version == "90").then_some(Arch::Sm90))
+        } else {
+            (RuntimeKind::Other, None)
+        };
+        let uses_instructions = match runtime {
+            RuntimeKind::Emulator => true,
+            RuntimeKind::Hip => cfg!(feature = "hip"),
+            RuntimeKind::Cuda => cfg!(feature = "cuda"),
+            RuntimeKind::Other => false,
+        };
+        let (x, y, z) = hardware.max_cube_count;
+        Ok(Target {
+            runtime,
+            chip: Chip::new(arch, min as usize, uses_instructions),
+            lds_limit: hardware.max_shared_memory_size,
+            max_threads: hardware.max_units_per_cube as usize,
+            max_grid: [x, y, z].map(|count| count as usize),
+            compute_units: hardware.num_streaming_multiprocessors.map(|n| n as usize),
+        })
+    }
+}
+
+impl Deref for Target {
+    type Target = Chip;
+
+    fn deref(&self) -> &Chip {
+        &self.chip
+    }
+}

@@ -1,0 +1,4 @@
+//! The building blocks of a GEMM. They use only the public API, so a user could have written them.
+
+pub mod epilogue;
+pub mod pipeline;

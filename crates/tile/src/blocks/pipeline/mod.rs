@@ -1,0 +1,8 @@
+//! The pipeline of a main loop: how a product's operands pass through LDS.
+
+mod stage;
+mod staging;
+
+pub use stage::{PendingProduct, PendingProductExpand, Stage, StageExpand};
+pub use staging::Staging;
+pub(super) use staging::solve_along;

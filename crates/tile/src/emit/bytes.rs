@@ -1,0 +1,116 @@
+//! Rearranging the bytes and halves of registers.
+
+#![allow(missing_docs, reason = "`#[cube]` adds a module with no docs")]
+
+use cubecl::prelude::*;
+
+use super::word::{Operand, Word};
+use crate::algebra::arch::Operation;
+
+/// Picks four of the eight bytes of `low` and `high`: byte `i` of the result is byte
+/// `selector[i]`, where 0 to 3 are those of `low`. One `v_perm_b32` or `prmt`.
+#[cube]
+#[allow(unused_variables, reason = "they are used as the kernel is expanded")]
+pub fn permute_bytes(low: u32, high: u32, #[comptime] selector: [u8; 4]) -> u32 {
+    intrinsic!(|scope| {
+        if selector.iter().any(|&byte| byte > 7) {
+            crate::algebra::arch::build::refuse(
+                scope,
+                format!(
+                    "`permute_bytes` got the selector {selector:?}; two words have bytes 0 to 7"
+                ),
+            );
+            return low;
+        }
+        let picks = selector.map(|byte| Pick::Byte(byte.into()));
+        let high = Word::new(scope, high);
+        Word::new(scope, low).permute(high, picks).value()
+    })
+}
+
+/// Bytes `bytes..bytes + 4` of the eight in `low` and `high`, for `bytes` from 0 to 3. One
+/// `v_alignbyte_b32` or `prmt`.
+#[cube]
+#[allow(unused_variables, reason = "they are used as the kernel is expanded")]
+pub fn shift_bytes(low: u32, high: u32, bytes: u32) -> u32 {
+    intrinsic!(|scope| {
+        let [low, high, bytes] = [low, high, bytes].map(|value| Word::new(scope, value));
+        if let Some([shifted]) = low.apply(Operation::ShiftBytes, &[high, bytes]) {
+            return shifted.value();
+        }
+        // `high` moves in two steps because a shift by 32 is undefined.
+        let bits = (bytes & 3) << 3;
+        ((low >> bits) | (high << 1 << (low.with(31) - bits))).value()
+    })
+}
+
+/// The unsigned maximum of each 16-bit half. On magnitudes it is the maximum of a pair of f16 or
+/// bf16 that keeps NaN. One `v_pk_max_u16` or `max.u16x2`.
+#[cube]
+#[allow(unused_variables, reason = "they are used as the kernel is expanded")]
+pub fn max_halves(a: u32, b: u32) -> u32 {
+    intrinsic!(|scope| {
+        let [a, b] = [a, b].map(|value| Word::new(scope, value));
+        match a.apply(Operation::MaxHalves, &[b]) {
+            Some([larger]) => larger.value(),
+            None => ((a.max(b) & 0xffff_0000) | (a & 0xffff).max(b & 0xffff)).value(),
+        }
+    })
+}
+
+/// The bits of the greatest magnitude among some f32 `words`, or of a NaN if one is there. It is
+/// one `max.NaN` for each on NVIDIA, where the integer maximum needs a mask first.
+pub(crate) fn max_magnitude(scope: &Scope, words: &[NativeExpand<u32>]) -> NativeExpand<u32> {
+    let [low, high] = match words {
+        [word] => return (Word::new(scope, *word) & 0x7fff_ffff).value(),
+        _ => <[_; 2]>::from(words.split_at(words.len() / 2)),
+    };
+    let native = crate::algebra::arch::host_of(scope, Operation::MaxMagnitudes).is_some();
+    let [a, b] = [low, high].map(|half| match half {
+        [word] if native => Word::new(scope, *word),
+        _ => Word::new(scope, max_magnitude(scope, half)),
+    });
+    a.apply(Operation::MaxMagnitudes, &[b])
+        .map_or_else(|| a.max(b), |[larger]| larger)
+        .value()
+}
+
+/// Where one byte of a permutation comes from.
+#[derive(Clone, Copy)]
+pub(crate) enum Pick {
+    /// This one of the eight bytes.
+    Byte(u32),
+    /// Eight copies of the top bit of this byte, which must be an odd one.
+    Sign(u32),
+}
+
+impl Word<'_> {
+    /// Four bytes from this word (0 to 3) and `high` (4 to 7).
+    pub(crate) fn permute(self, high: impl Operand, picks: [Pick; 4]) -> Self {
+        let high = self.with(high);
+        let amd = self.arch().is_some_and(|arch| arch.is_amd());
+        let selector = picks
+            .iter()
+            .rev()
+            .fold(0, |selector, pick| match (pick, amd) {
+                (Pick::Byte(byte), true) => selector << 8 | byte,
+                (Pick::Sign(byte), true) => selector << 8 | (8 + byte / 2),
+                (Pick::Byte(byte), false) => selector << 4 | byte,
+                (Pick::Sign(byte), false) => selector << 4 | (8 + byte),
+            });
+        if let Some([word]) = self.apply(Operation::PermuteBytes, &[high, self.with(selector)]) {
+            return word;
+        }
+        let byte = |index: u32| (if index < 4 { self } else { high } >> (index % 4 * 8)) & 0xff;
+        let [a, b, c, d] = picks.map(|pick| match pick {
+            Pick::Byte(index) => byte(index),
+            Pick::Sign(index) => (self.with(0) - (byte(index) >> 7)) & 0xff,
+        });
+        a | b << 8 | c << 16 | d << 24
+    }
+
+    /// [`Word::permute`] of whole bytes.
+    pub(crate) fn bytes(self, high: impl Operand, bytes: [u32; 4]) -> Self {
+        self.permute(high, bytes.map(Pick::Byte))
+    }
+}

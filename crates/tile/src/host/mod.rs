@@ -1,0 +1,11 @@
+//! The host's side of a kernel: tensors, the plan, grids and the launch.
+
+mod element;
+mod plan;
+mod product;
+mod quantized;
+mod tensor;
+
+pub use element::{Dtype, Element};
+pub use plan::{Grid, GridArg, GridExpand, LdsArg, Plan, ViewArg};
+pub use tensor::TensorView;

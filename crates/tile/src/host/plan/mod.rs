@@ -1,0 +1,296 @@
+//! Launch plans: one source for a kernel's distributions, arguments and launch size.
+
+mod binding;
+mod class;
+mod grid;
+mod launch;
+mod stamp;
+mod view_arg;
+
+use std::sync::Arc;
+
+use cubecl::prelude::*;
+
+pub use grid::{Grid, GridArg, GridExpand};
+use stamp::{Stamp, StampKey};
+pub use view_arg::{LdsArg, ViewArg};
+
+use crate::algebra::memory::space::take_lds;
+use crate::{Distribution, Error, Format, LdsLayout, Target, TensorView, Workgroup};
+use wavetile_layout::descriptor::share_bytes;
+
+type Divisor = cubecl::std::FastDivmod<usize>;
+type DivisorKey = <Divisor as LaunchArg>::CompilationArg;
+
+/// Plans one launch, in which each workgroup works on tiles of one shape.
+///
+/// The plan asks the device for its wave size, and gives out both the distributions and the launch
+/// size, so they cannot disagree. It checks each argument as it makes it, and
+/// [`launch!`](crate::launch) starts the kernel.
+#[derive(Debug)]
+pub struct Plan {
+    client: Option<launch::Launcher>,
+    target: Target,
+    tile: [usize; 2],
+    step: [usize; 2],
+    stamp: Arc<Stamp>,
+    lds_bytes: usize,
+    tensors: Vec<(TensorView, Role)>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Role {
+    Input,
+    ElementwiseInput,
+    Output,
+}
+
+impl Plan {
+    /// A plan for workgroups of `waves` waves, on tiles of `tile` rows and columns.
+    pub fn new(client: &Client, tile: [usize; 2], waves: usize) -> Result<Self, Error> {
+        Ok(Plan {
+            client: Some(launch::Launcher(client.clone())),
+            ..Self::for_target(Target::of(client)?, tile, waves)?
+        })
+    }
+
+    /// As [`Plan::new`], for a caller that has asked the device already. Such a plan has no
+    /// client, so its kernel is started with CubeCL's own `launch`.
+    pub fn for_target(target: Target, tile: [usize; 2], waves: usize) -> Result<Self, Error> {
+        let workgroup = Workgroup {
+            wave_size: target.wave_size,
+            waves,
+        };
+        if waves == 0 || workgroup.threads() > target.max_threads {
+            return Err(Error::Workgroup {
+                waves,
+                wave_size: target.wave_size,
+                limit: target.max_threads,
+            });
+        }
+        if tile.contains(&0) {
+            return Err(Error::Distribution {
+                reason: format!("a tile of {tile:?} is empty"),
+            });
+        }
+        Ok(Plan {
+            client: None,
+            target,
+            tile,
+            step: tile,
+            stamp: Stamp::new(workgroup),
+            lds_bytes: 0,
+            tensors: Vec::new(),
+        })
+    }
+
+    /// With each tile of the grid overlapping the next by so many rows and columns. A window at a
+    /// [`Grid::origin`] loads its whole tile, and still only one workgroup stores each element.
+    ///
+    /// It speeds up an output whose rows are off alignment. Overlap by 32 bytes along those rows,
+    /// and let one wave hold each: workgroups then part at whole sectors, and write none in part.
+    /// Ask for it before making any argument. No output can then be an input too.
+    ///
+    /// Along an axis on which the grid has a single tile, nothing overlaps. So a window that
+    /// [steps](crate::Window::step) along that axis moves by its whole length.
+    pub fn overlapping(self, overlap: [usize; 2]) -> Result<Self, Error> {
+        let tile = self.tile;
+        let step = [0, 1].map(|axis| tile[axis].saturating_sub(overlap[axis]));
+        let reason = match (step.contains(&0), self.tensors.is_empty()) {
+            (false, true) => return Ok(Plan { step, ..self }),
+            (true, _) => format!("tiles of {tile:?} cannot overlap by {overlap:?}"),
+            (_, false) => "ask for an overlap before making any argument".into(),
+        };
+        Err(Error::Distribution { reason })
+    }
+
+    /// The device.
+    pub fn target(&self) -> &Target {
+        &self.target
+    }
+
+    /// The workgroup, from which distributions of any shape are made.
+    pub fn workgroup(&self) -> Workgroup {
+        self.stamp.workgroup
+    }
+
+    /// The rows and columns of a tile.
+    pub fn tile(&self) -> [usize; 2] {
+        self.tile
+    }
+
+    /// The rows and columns from one tile of the grid to the next.
+    pub fn step(&self) -> [usize; 2] {
+        self.step
+    }
+
+    /// [`Distribution::raked`] for this workgroup and tile.
+    pub fn raked(&self, vector: usize) -> Result<Distribution, Error> {
+        Distribution::raked(self.workgroup(), self.tile, vector)
+    }
+
+    /// [`Distribution::blocked`] for this workgroup and tile.
+    pub fn blocked(&self, block: [usize; 2]) -> Result<Distribution, Error> {
+        Distribution::blocked(self.workgroup(), self.tile, block)
+    }
+
+    /// The argument for a [`View`](crate::View) that the kernel loads from.
+    pub fn input(&mut self, tensor: &TensorView) -> Result<ViewArg, Error> {
+        self.input_in_tiles(tensor, self.tile)
+    }
+
+    /// As [`Plan::input`], for a view that is read in tiles of another shape than the plan's, such
+    /// as a GEMM's operand. Where whole tiles fill it, each window has a single mask.
+    pub fn input_in_tiles(
+        &mut self,
+        tensor: &TensorView,
+        tile: [usize; 2],
+    ) -> Result<ViewArg, Error> {
+        self.bind(tensor, Role::Input, tile.map(|length| length.max(1)))
+    }
+
+    /// As [`Plan::input`], but an output may be the very same view. The kernel must load each
+    /// element in the workgroup that stores it, and before it does.
+    pub fn elementwise_input(&mut self, tensor: &TensorView) -> Result<ViewArg, Error> {
+        match self.step == self.tile {
+            true => self.bind(tensor, Role::ElementwiseInput, self.tile),
+            false => self.input(tensor),
+        }
+    }
+
+    /// The argument for a [`View`](crate::View) that the kernel stores to. It must overlap neither
+    /// itself nor another tensor of this plan.
+    pub fn output(&mut self, tensor: &TensorView) -> Result<ViewArg, Error> {
+        if tensor.descriptor().overlaps_itself() {
+            return Err(Error::OverlapsItself {
+                output: tensor.to_string(),
+            });
+        }
+        self.bind(tensor, Role::Output, self.tile)
+    }
+
+    fn bind(
+        &mut self,
+        tensor: &TensorView,
+        role: Role,
+        tile: [usize; 2],
+    ) -> Result<ViewArg, Error> {
+        for (earlier, earlier_role) in &self.tensors {
+            let (output, other, other_role) = match (role, *earlier_role) {
+                (Role::Output, other_role) => (tensor, earlier, other_role),
+                (_, Role::Output) => (earlier, tensor, role),
+                _ => continue,
+            };
+            if overlap(output, other)
+                && !(other_role == Role::ElementwiseInput && same_elements(output, other))
+            {
+                return Err(Error::Overlap {
+                    output: output.to_string(),
+                    other: other.to_string(),
+                });
+            }
+        }
+        self.tensors.push((tensor.clone(), role));
+        Ok(ViewArg::global(&self.stamp, tensor, tile, role))
+    }
+
+    /// The argument for a [`View`](crate::View) of a tile in LDS that `writer` stores and `reader`
+    /// loads, in the layout that [`LdsLayout::solve`] finds best for this device.
+    ///
+    /// Both distributions are in the coordinates of the tile in LDS. For a reader that calls
+    /// [`load_transposed`](crate::Window::load_transposed), pass its distribution transposed.
+    pub fn lds_tile(
+        &mut self,
+        format: Format,
+        writer: &Distribution,
+        reader: &Distribution,
+    ) -> Result<ViewArg, Error> {
+        let [rows, columns] = writer.shape();
+        if rows != columns && reader.shape() == [columns, rows] {
+            return Err(Error::LdsLayout {
+                layout: format!("for a tile of {rows} x {columns}"),
+                reason: format!(
+                    "cannot be read as {columns} x {rows}; to transpose it, make a distribution \
+                     `turned` of {columns} x {rows}, pass `turned.transposed()` as the reader, and \
+                     call `load_transposed` on a window of `turned`"
+                ),
+            });
+        }
+        self.lds(&LdsLayout::solve(&self.target, format, writer, reader)?)
+    }
+
+    /// The argument for a [`View`](crate::View) of LDS in a layout of the caller's choice.
+    pub fn lds(&mut self, layout: &LdsLayout) -> Result<ViewArg, Error> {
+        self.reserve_lds(layout.bytes())?;
+        Ok(ViewArg::lds(&self.stamp, layout))
+    }
+
+    /// The argument for an [`Lds`](crate::Lds) block of `bytes`.
+    pub fn lds_block(&mut self, bytes: usize) -> Result<LdsArg, Error> {
+        self.reserve_lds(bytes)?;
+        Ok(LdsArg { bytes })
+    }
+
+    /// Counts the LDS that one reduction of `held` in blocks of `block` rows and columns takes.
+    /// Blocks within a wave take none. [`launch!`](crate::launch) counts it anyway, so call this
+    /// only to learn sooner whether a tile fits.
+    pub fn reserve_reduction(
+        &mut self,
+        held: &Distribution,
+        block: [usize; 2],
+    ) -> Result<(), Error> {
+        let bytes = held.per_block(block)?.trading_bytes();
+        self.reserve_lds(if held.crosses_waves(block) { bytes } else { 0 })
+    }
+
+    pub(crate) fn reserve_lds(&mut self, bytes: usize) -> Result<(), Error> {
+        take_lds(&mut self.lds_bytes, bytes, self.target.lds_limit)
+    }
+
+    /// The LDS that its arguments take, in bytes.
+    pub fn lds_bytes(&self) -> usize {
+        self.lds_bytes
+    }
+
+    /// The argument for a [`Grid`] with one workgroup for each tile of a tensor of `lengths`.
+    pub fn grid(&self, lengths: impl IntoIterator<Item = usize>) -> Result<GridArg, Error> {
+        GridArg::new(self, lengths.into_iter().collect(), None)
+    }
+
+    /// As [`Plan::grid`], but workgroups run down bands of up to `height` tiles before they move
+    /// across. Tiles that share sectors of a transposed output then meet in the cache.
+    pub fn grid_in_bands(
+        &self,
+        lengths: impl IntoIterator<Item = usize>,
+        height: usize,
+    ) -> Result<GridArg, Error> {
+        GridArg::new(self, lengths.into_iter().collect(), Some(height))
+    }
+
+    /// The launch's cube size.
+    pub fn cube_dim(&self) -> CubeDim {
+        CubeDim::new_1d(self.workgroup().threads() as u32)
+    }
+
+    /// The launch's address type: 64 bits once an argument needs it. Ask after making them all.
+    pub fn address_type(&self) -> AddressType {
+        self.stamp.address_type()
+    }
+}
+
+fn overlap(a: &TensorView, b: &TensorView) -> bool {
+    let [x, y] = [a, b].map(|tensor| (tensor.descriptor(), tensor.format().bytes(), tensor.base()));
+    a.buffer.memory.id() == b.buffer.memory.id() && share_bytes(x, y)
+}
+
+fn same_elements(a: &TensorView, b: &TensorView) -> bool {
+    let [x, y] = [a, b].map(|tensor| {
+        let mut strided = tensor
+            .descriptor()
+            .in_bytes(tensor.format())
+            .map(crate::Extent::get);
+        strided.start += tensor.base();
+        (strided, tensor.format().bytes())
+    });
+    x == y
+}

@@ -1,0 +1,124 @@
+//! What a plan shares with the arguments that it makes.
+
+use std::{
+    cell::RefCell,
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+};
+
+use cubecl::prelude::*;
+
+use crate::{
+    Workgroup,
+    algebra::arch::{
+        agreement,
+        build::{Build, Mailbox, PerKernel, refuse},
+    },
+};
+
+/// Offsets and indices under this leave a 32-bit kernel room to overhang and to divide quickly.
+pub(super) const NARROW_LIMIT: usize = 1 << 31;
+
+thread_local! {
+    /// The plan whose `launch!` is running on this thread, and where it looks for mistakes.
+    static LAUNCHING: RefCell<Option<(*const Stamp, Mailbox)>> = const { RefCell::new(None) };
+}
+
+/// Every argument of a plan carries this to the launch. It is shared, because a later argument
+/// can change it for all of them.
+#[derive(Debug)]
+pub(super) struct Stamp {
+    pub workgroup: Workgroup,
+    /// The workgroups that the plan's first grid launches, across and down.
+    pub launched: OnceLock<[u32; 2]>,
+    /// Whether a later grid launches another number.
+    pub grids_differ: AtomicBool,
+    /// Whether the plan has bound an output.
+    pub has_output: AtomicBool,
+    needs_wide_addresses: AtomicBool,
+}
+
+impl Stamp {
+    pub fn new(workgroup: Workgroup) -> Arc<Self> {
+        Arc::new(Stamp {
+            workgroup,
+            launched: OnceLock::new(),
+            grids_differ: false.into(),
+            has_output: false.into(),
+            needs_wide_addresses: false.into(),
+        })
+    }
+
+    pub fn address_type(&self) -> AddressType {
+        match self.needs_wide_addresses.load(Relaxed) {
+            true => AddressType::U64,
+            false => AddressType::U32,
+        }
+    }
+
+    /// Notes that the kernel may compute `index`.
+    pub fn reach(&self, index: usize) {
+        if index >= NARROW_LIMIT {
+            self.needs_wide_addresses.store(true, Relaxed);
+        }
+    }
+
+    /// Runs `launch`, whose arguments must be this plan's, and must report to `mailbox`.
+    pub fn launching(self: &Arc<Self>, mailbox: &Mailbox, launch: impl FnOnce()) {
+        /// Ends the launch also when it panics.
+        struct Launching;
+        impl Drop for Launching {
+            fn drop(&mut self) {
+                LAUNCHING.set(None);
+            }
+        }
+        LAUNCHING.set(Some((Arc::as_ptr(self), mailbox.clone())));
+        let _launching = Launching;
+        launch();
+    }
+
+    /// For an argument that is being added to a launch.
+    pub fn key(&self) -> StampKey {
+        let launching = LAUNCHING.with_borrow(Clone::clone);
+        StampKey {
+            workgroup: self.workgroup,
+            address_type: self.address_type(),
+            is_foreign: launching
+                .as_ref()
+                .is_some_and(|it| !std::ptr::eq(it.0, self)),
+            mailbox: launching.map(|it| it.1).unwrap_or_default(),
+        }
+    }
+}
+
+/// The part of a stamp that reaches the kernel, which checks its launch against it.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(super) struct StampKey {
+    workgroup: Workgroup,
+    address_type: AddressType,
+    /// Whether `launch!` was given another plan than the one that made the argument.
+    is_foreign: bool,
+    mailbox: Mailbox,
+}
+
+impl StampKey {
+    /// Whether the launch returns the kernel's mistakes to its caller.
+    pub fn is_reported(&self) -> bool {
+        self.mailbox.is_open()
+    }
+
+    pub fn check(&self, scope: &Scope) {
+        Build::with(scope, |build| build.report_to(&self.mailbox));
+        if self.is_foreign {
+            refuse(
+                scope,
+                "another plan made one of its arguments; make them all with the plan that you pass \
+                 to `launch!`",
+            );
+        }
+        agreement::check_workgroup(scope, self.workgroup);
+        agreement::check_address_type(scope, self.address_type);
+    }
+}

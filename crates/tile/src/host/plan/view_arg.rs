@@ -1,0 +1,288 @@
+//! How views and LDS blocks travel from a plan into a kernel.
+
+use std::sync::{Arc, atomic::Ordering::Relaxed};
+
+use cubecl::prelude::*;
+
+use super::{
+    Divisor, DivisorKey, Role, Stamp, StampKey,
+    binding::Binding,
+    class::{Class, classify},
+};
+use crate::algebra::memory::notes::Notes;
+use crate::{
+    Extent, Format, Lds, LdsLayout, SECTOR, Swizzle, TensorView, View, WIDEST_ACCESS,
+    algebra::{
+        arch::build::PerKernel,
+        emit::index::{Facts, Index},
+        memory::{
+            lds::LdsExpand,
+            scheme::Planned,
+            space::{Memory, Space},
+            view::ViewExpand,
+        },
+    },
+};
+use wavetile_layout::descriptor::{Part, Strided};
+
+/// The launch argument for a [`View`], from a [`Plan`](crate::Plan).
+#[derive(Clone, Debug)]
+pub struct ViewArg {
+    stamp: Arc<Stamp>,
+    binding: Option<Binding>,
+    values: Strided<usize>,
+    shape: Shape,
+}
+
+/// The static part of a view.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+struct Shape {
+    format: Format,
+    classes: Strided<Class>,
+    place: Place,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+enum Place {
+    Global {
+        writable: bool,
+        planned: Option<Planned>,
+    },
+    Lds {
+        bytes: usize,
+        swizzle: Swizzle,
+    },
+}
+
+/// All of a view that is in its kernel's JIT key.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ViewKey {
+    stamp: StampKey,
+    shape: Shape,
+    divisors: Vec<DivisorKey>,
+    /// The earlier view of global memory whose buffer this one uses.
+    alias: Option<usize>,
+}
+
+impl std::hash::Hash for ViewKey {
+    fn hash<H: std::hash::Hasher>(&self, state: &mut H) {
+        let ViewKey {
+            stamp,
+            shape,
+            divisors,
+            alias,
+        } = self;
+        wavetile_layout::hash::in_one_piece((stamp, shape, divisors, alias), state);
+    }
+}
+
+impl ViewArg {
+    pub(super) fn global(
+        stamp: &Arc<Stamp>,
+        tensor: &TensorView,
+        tile: [usize; 2],
+        role: Role,
+    ) -> Self {
+        let (format, descriptor) = (tensor.format(), tensor.descriptor());
+        let mut strided = descriptor.in_bytes(format);
+        // Bind only the aligned bytes round the view, so that its span alone decides the address
+        // width, and a start off alignment is the descriptor's to know.
+        let range = tensor.buffer.range();
+        let last = tensor.base() + descriptor.span() * format.bytes();
+        let end = last.next_multiple_of(WIDEST_ACCESS).min(range.end as usize);
+        let first = (tensor.base() + strided.start.get()).min(end);
+        let base = first - first % SECTOR;
+        strided.start = Extent::Runtime(first - base);
+        let mut buffer = tensor.buffer.clone();
+        buffer.offset_start = Some(base as u64);
+        buffer.offset_end = Some(buffer.size - end as u64);
+        stamp.reach(descriptor.lengths().fold(end - base, usize::max));
+
+        let writable = role == Role::Output;
+        stamp.has_output.fetch_or(writable, Relaxed);
+
+        let classes = classify(&strided, format, tile);
+        let shape = Shape {
+            format,
+            classes,
+            place: Place::Global {
+                writable,
+                planned: None,
+            },
+        };
+        ViewArg {
+            stamp: stamp.clone(),
+            binding: Some(Binding {
+                buffer,
+                bytes: base..last,
+                role,
+            }),
+            values: strided.map(Extent::get),
+            shape,
+        }
+    }
+
+    /// The same argument, for a part of the quantisation that the plan has checked.
+    pub(crate) fn planned(mut self, quantization: Planned) -> Self {
+        if let Place::Global { planned, .. } = &mut self.shape.place {
+            *planned = Some(quantization);
+        }
+        self
+    }
+
+    pub(super) fn lds(stamp: &Arc<Stamp>, layout: &LdsLayout) -> Self {
+        let strided = layout.descriptor().in_bytes(layout.format());
+        let parts = strided.parts().iter().map(|part| Part {
+            axis: part.axis,
+            length: Class::of(part.length, 1),
+            stride: Class::of(part.stride, layout.alignment()),
+        });
+        let shape = Shape {
+            format: layout.format(),
+            classes: Strided::new(Class::of(strided.start, layout.alignment()), parts),
+            place: Place::Lds {
+                bytes: layout.bytes(),
+                swizzle: *layout.swizzle(),
+            },
+        };
+        ViewArg {
+            stamp: stamp.clone(),
+            binding: None,
+            values: strided.map(Extent::get),
+            shape,
+        }
+    }
+}
+
+/// The start, then each length and stride: the order in which they are passed.
+fn numbers<T: Copy>(strided: &Strided<T>) -> impl Iterator<Item = T> {
+    let parts = strided
+        .parts()
+        .iter()
+        .flat_map(|part| [part.length, part.stride]);
+    std::iter::once(strided.start).chain(parts)
+}
+
+/// The lengths that the offset function divides by.
+fn inner_lengths<T: Copy>(strided: &Strided<T>) -> impl Iterator<Item = T> {
+    strided
+        .axes()
+        .flat_map(|parts| &parts[1..])
+        .map(|part| part.length)
+}
+
+impl LaunchArg for View {
+    type RuntimeArg = ViewArg;
+    type CompilationArg = ViewKey;
+
+    fn register(arg: ViewArg, launcher: &mut KernelLauncher) -> ViewKey {
+        let (stamp, has_output) = (arg.stamp.key(), arg.stamp.has_output.load(Relaxed));
+        let alias = arg
+            .binding
+            .and_then(|it| it.register(launcher, stamp.is_reported(), has_output));
+        let classes = &arg.shape.classes;
+        let is_runtime = |&(class, _): &(Class, usize)| matches!(class, Class::MultipleOf(_));
+        for (_, value) in numbers(classes)
+            .zip(numbers(&arg.values))
+            .filter(is_runtime)
+        {
+            <usize as LaunchArg>::register(value, launcher);
+        }
+        let divisors = inner_lengths(classes)
+            .zip(inner_lengths(&arg.values))
+            .filter(is_runtime)
+            .map(|(_, length)| Divisor::register(length.max(1), launcher))
+            .collect();
+        ViewKey {
+            stamp,
+            shape: arg.shape,
+            divisors,
+            alias,
+        }
+    }
+
+    fn expand(
+        ViewKey {
+            stamp,
+            shape,
+            divisors,
+            alias,
+        }: &ViewKey,
+        builder: &mut KernelBuilder,
+    ) -> ViewExpand {
+        stamp.check(&builder.scope);
+        let (memory, writable, planned) = match shape.place {
+            Place::Global { writable, planned } => {
+                let slice = <[u8]>::expand(&BufferCompilationArg { inplace: None }, builder);
+                let bytes = Index::of(&builder.scope, slice.__extract_length(&builder.scope));
+                let array = slice.__extract_list(&builder.scope);
+                let own = Memory {
+                    array,
+                    space: Space::Global { bytes },
+                };
+                let memory = Notes::with(&builder.scope, |notes| {
+                    let memory = alias.map_or(own, |earlier| notes.buffers[earlier]);
+                    notes.buffers.push(memory);
+                    memory
+                });
+                (memory, writable, planned)
+            }
+            Place::Lds { bytes, swizzle } => {
+                let space = Space::Lds {
+                    start: 0.into(),
+                    swizzle,
+                };
+                (
+                    Memory {
+                        space,
+                        ..Memory::allocate_lds(&builder.scope, bytes)
+                    },
+                    true,
+                    None,
+                )
+            }
+        };
+        let strided = shape.classes.map(|class| match class {
+            Class::Static(value) => value.into(),
+            Class::MultipleOf(alignment) => {
+                let value = <usize as LaunchArg>::expand(&(), builder).read_value(&builder.scope);
+                let number = Index::variable(value, Facts::multiple_of(alignment));
+                number.note_non_negative(&builder.scope, None);
+                number
+            }
+        });
+        let divisors = inner_lengths(&strided)
+            .filter_map(|length| length.variable)
+            .zip(divisors)
+            .map(|((length, _), key)| (length, Divisor::expand(key, builder)))
+            .collect();
+        Notes::note_rank(&builder.scope, strided.rank());
+        ViewExpand {
+            memory,
+            format: shape.format,
+            strided,
+            divisors,
+            writable,
+            planned,
+        }
+    }
+}
+
+/// The launch argument for an [`Lds`] block, from [`Plan::lds_block`](crate::Plan::lds_block).
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct LdsArg {
+    pub(super) bytes: usize,
+}
+
+impl LaunchArg for Lds {
+    type RuntimeArg = LdsArg;
+    type CompilationArg = LdsArg;
+
+    fn register(arg: LdsArg, _: &mut KernelLauncher) -> LdsArg {
+        arg
+    }
+
+    fn expand(arg: &LdsArg, builder: &mut KernelBuilder) -> LdsExpand {
+        Lds::__expand_new(&builder.scope, arg.bytes)
+    }
+}

@@ -1,0 +1,27 @@
+//! The product that suits a plan.
+
+use crate::{Error, Format, Plan, Product};
+
+impl Product {
+    /// For the plan's tile and device, with the waves in `waves` rows and columns, and A and B
+    /// stored in `formats`.
+    ///
+    /// Where the device has no matrix instruction for the formats, fp8 is widened to one that it
+    /// has. Failing that, or if the instruction would flush some of the widened values to zero, the
+    /// product is plain multiply-adds.
+    pub fn new(plan: &Plan, waves: [usize; 2], formats: [Format; 2]) -> Result<Self, Error> {
+        let planned = plan.workgroup().waves;
+        if waves[0].checked_mul(waves[1]) != Some(planned) {
+            return Err(Error::Distribution {
+                reason: format!(
+                    "{waves:?} rows and columns of waves are not the plan's {planned} waves"
+                ),
+            });
+        }
+        Self::with_instruction(
+            Self::instruction_for(plan.target(), formats),
+            plan.tile(),
+            waves,
+        )
+    }
+}

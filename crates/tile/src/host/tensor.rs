@@ -1,0 +1,177 @@
+//! A tensor on a device, as the host names it.
+
+use std::ops::Range;
+
+use cubecl::{
+    prelude::TensorBinding,
+    server::{BufferBinding, Handle},
+    std::tensor::TensorHandle,
+};
+
+use super::Dtype;
+use crate::{Axis, Descriptor, Error, Extent, Format};
+
+/// A buffer, the format of its elements and where they lie. It never reaches past its buffer.
+#[derive(Clone, Debug)]
+pub struct TensorView {
+    pub(crate) buffer: BufferBinding,
+    format: Format,
+    descriptor: Descriptor,
+}
+
+impl TensorView {
+    /// The elements that `descriptor` picks from `handle`, which may start at any byte.
+    pub fn new(handle: &Handle, format: Format, descriptor: Descriptor) -> Result<Self, Error> {
+        Self::checked(handle.clone().binding(), format, descriptor)
+    }
+
+    /// A row-major tensor with no gaps.
+    pub fn dense(handle: &Handle, format: Format, lengths: &[usize]) -> Result<Self, Error> {
+        Self::new(handle, format, Descriptor::dense(lengths)?)
+    }
+
+    /// One of CubeCL's tensors, with the strides that it has. Its elements are read as `format`.
+    pub fn from_binding(tensor: TensorBinding, format: Format) -> Result<Self, Error> {
+        if tensor.tiling.is_tiled() {
+            return Err(Error::ForeignTensor {
+                reason: "is stored in tiles; describe its storage with `TensorView::new`".into(),
+            });
+        }
+        let descriptor = match tensor.shape.is_empty() {
+            true => Descriptor::dense(&[1]),
+            false => Descriptor::new(&tensor.shape, &tensor.strides),
+        };
+        Self::checked(tensor.handle, format, descriptor?)
+    }
+
+    fn checked(
+        buffer: BufferBinding,
+        format: Format,
+        descriptor: Descriptor,
+    ) -> Result<Self, Error> {
+        let (needed, held) = (
+            descriptor.span() * format.bytes(),
+            buffer.size_in_used() as usize,
+        );
+        if needed > held {
+            return Err(Error::BeyondBuffer {
+                view: format!("{format} {descriptor}"),
+                needed,
+                held,
+            });
+        }
+        Ok(TensorView {
+            buffer,
+            format,
+            descriptor,
+        })
+    }
+
+    /// The format of its elements.
+    pub fn format(&self) -> Format {
+        self.format
+    }
+
+    /// Where its elements lie.
+    pub fn descriptor(&self) -> &Descriptor {
+        &self.descriptor
+    }
+
+    /// Other elements of the same buffer.
+    pub fn with_descriptor(&self, descriptor: Descriptor) -> Result<Self, Error> {
+        Self::checked(self.buffer.clone(), self.format, descriptor)
+    }
+
+    /// The same buffer and descriptor, read in another format.
+    pub fn with_format(&self, format: Format) -> Result<Self, Error> {
+        Self::checked(self.buffer.clone(), format, self.descriptor)
+    }
+
+    /// See [`Descriptor::slice`].
+    pub fn slice(&self, axis: usize, range: Range<usize>) -> Result<Self, Error> {
+        self.with_descriptor(self.descriptor.slice(axis, range)?)
+    }
+
+    /// See [`Descriptor::permute`].
+    pub fn permute(&self, order: &[usize]) -> Result<Self, Error> {
+        self.with_descriptor(self.descriptor.permute(order)?)
+    }
+
+    /// See [`Descriptor::transpose`].
+    pub fn transpose(&self) -> Result<Self, Error> {
+        self.with_descriptor(self.descriptor.transpose()?)
+    }
+
+    /// The lengths of its last two axes. A vector is one row.
+    pub fn matrix_lengths(&self) -> [usize; 2] {
+        let mut lengths = self.descriptor.lengths().rev();
+        let [columns, rows] = [(); 2].map(|()| lengths.next().unwrap_or(1));
+        [rows, columns]
+    }
+
+    /// Of its last two axes, the one along which its elements lie closest.
+    pub fn runs_along(&self) -> Axis {
+        let [rows, columns] = [2, 1].map(|back| {
+            let axis = self.descriptor.rank().checked_sub(back)?;
+            let stride = self.descriptor.stride(axis)?;
+            Some((stride != 1, self.descriptor.length(axis) == 1, stride))
+        });
+        match rows.is_some() && (columns.is_none() || rows < columns) {
+            true => Axis::Rows,
+            false => Axis::Columns,
+        }
+    }
+
+    /// Checks that it has `lengths`, or only the last two or more of them, so that a batch shares
+    /// it. `what` names it in the error.
+    pub fn check_shared_by(&self, what: &'static str, lengths: &[usize]) -> Result<(), Error> {
+        let found: Vec<_> = self.descriptor.lengths().collect();
+        if found.len() >= 2 && lengths.ends_with(&found) {
+            return Ok(());
+        }
+        Err(Error::Lengths {
+            what,
+            found,
+            expected: lengths.to_vec(),
+        })
+    }
+
+    /// Whether it starts on a multiple of `bytes`, and every stride of more than one element is one.
+    pub fn is_aligned(&self, bytes: usize) -> bool {
+        let strided = self.descriptor.in_bytes(self.format).map(Extent::get);
+        let steps = strided
+            .parts()
+            .iter()
+            .filter(|part| part.length > 1)
+            .map(|part| part.stride);
+        let mut places = steps
+            .filter(|&stride| stride != self.format.bytes())
+            .chain([self.base() + strided.start]);
+        places.all(|place| place.is_multiple_of(bytes))
+    }
+
+    /// The byte of its allocation at which offset 0 lies.
+    pub(crate) fn base(&self) -> usize {
+        self.buffer.range().start as usize
+    }
+}
+
+impl TryFrom<&TensorHandle> for TensorView {
+    type Error = Error;
+
+    fn try_from(tensor: &TensorHandle) -> Result<Self, Error> {
+        let format = Format::from_dtype(tensor.dtype).ok_or_else(|| Error::ForeignTensor {
+            reason: format!(
+                "holds {}, which is no float format; name one with `TensorView::from_binding`",
+                tensor.dtype
+            ),
+        })?;
+        Self::from_binding(tensor.clone().binding(), format)
+    }
+}
+
+impl std::fmt::Display for TensorView {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{} {}", self.format, self.descriptor)
+    }
+}

@@ -1,0 +1,147 @@
+//! Blocks of LDS, which views borrow.
+
+use cubecl::prelude::*;
+
+use super::notes::Notes;
+use super::{
+    space::{Memory, Space},
+    view::{View, ViewExpand},
+};
+use crate::{
+    Extent, LdsLayout, WIDEST_ACCESS,
+    algebra::{
+        arch::kernel_type,
+        arch::{self, GroupInstruction, Operation, build::refuse},
+        emit::{emitter::Emitter, index::Index},
+    },
+};
+use wavetile_layout::descriptor::{Part, Strided};
+
+kernel_type! {
+    /// A block of LDS that several views may borrow in turn, such as a GEMM's main loop and then
+    /// its epilogue. As a kernel parameter it comes from [`Plan::lds_block`](crate::Plan::lds_block),
+    /// which checks the total before launch.
+    Lds => LdsExpand {
+        pub(crate) memory: Memory,
+        pub(crate) bytes: usize,
+    }
+}
+
+impl IntoMut for LdsExpand {
+    fn into_mut(self, _: &Scope) -> Self {
+        self
+    }
+}
+
+#[cube]
+impl Lds {
+    /// Allocates `bytes` for the workgroup.
+    pub fn new(#[comptime] bytes: usize) -> Lds {
+        intrinsic!(|scope| {
+            let alignment = match arch::host_of(scope, Operation::FenceLds) {
+                Some(_) => GroupInstruction::ALIGNMENT,
+                None => WIDEST_ACCESS,
+            };
+            LdsExpand {
+                memory: Memory::allocate_aligned_lds(scope, bytes, alignment),
+                bytes,
+            }
+        })
+    }
+
+    /// Its size in bytes.
+    pub fn bytes(&self) -> comptime_type!(usize) {
+        intrinsic!(|_| self.bytes)
+    }
+
+    /// A view of its first bytes. The layout must be static: runtime strides travel as launch
+    /// arguments, through [`Plan::lds`](crate::Plan::lds).
+    pub fn view(&self, #[comptime] layout: LdsLayout) -> View {
+        intrinsic!(|scope| self.view(scope, &layout, 0.into()))
+    }
+
+    /// A view that begins `start` bytes in. It must be plain from the expression that the view
+    /// fits, as with `step % 2 * bytes`.
+    pub fn view_at(&self, #[comptime] layout: LdsLayout, start: usize) -> View {
+        intrinsic!(|scope| self.view(scope, &layout, Index::of(scope, start)))
+    }
+
+    /// A row-major view of its first bytes whose rows have `columns` elements and no gaps between
+    /// them. `widest` is the plain layout of the most that `columns` can be.
+    pub fn packed_view(&self, #[comptime] widest: LdsLayout, columns: usize) -> View {
+        intrinsic!(|scope| {
+            let emitter = Emitter::new(scope);
+            let view = self.view(scope, &widest, 0.into());
+            let shape = [0, 1].map(|axis| view.length(&emitter, axis).constant);
+            if LdsLayout::plain(view.format, shape).ok() != Some(widest) {
+                refuse(
+                    scope,
+                    format!("only a plain layout can be packed, not {widest}"),
+                );
+            }
+            let (size, columns) = (
+                view.format.bytes().into(),
+                emitter.min(Index::of(scope, columns), shape[1].into()),
+            );
+            let parts = [
+                Part {
+                    axis: 0,
+                    length: shape[0].into(),
+                    stride: emitter.mul(columns, size),
+                },
+                Part {
+                    axis: 1,
+                    length: columns,
+                    stride: size,
+                },
+            ];
+            ViewExpand {
+                strided: Strided::new(0.into(), parts),
+                ..view
+            }
+        })
+    }
+}
+
+impl LdsExpand {
+    pub(crate) fn view(&self, scope: &Scope, layout: &LdsLayout, start: Index) -> ViewExpand {
+        if !layout.descriptor().is_static() {
+            refuse(
+                scope,
+                format!("the LDS layout {layout} is not static; pass it with `Plan::lds`"),
+            );
+        }
+        if start.facts().max.saturating_add(layout.bytes()) > self.bytes {
+            let from = match start.facts().max {
+                usize::MAX => "a start with no bound".to_owned(),
+                most => format!("a start of up to {most}"),
+            };
+            refuse(
+                scope,
+                format!(
+                    "{} bytes of {layout} from {from} do not fit a block of {} bytes",
+                    layout.bytes(),
+                    self.bytes
+                ),
+            );
+        }
+        let format = layout.format();
+        let strided: Strided<Extent> = layout.descriptor().in_bytes(format);
+        Notes::note_rank(scope, strided.rank());
+        let space = Space::Lds {
+            start,
+            swizzle: *layout.swizzle(),
+        };
+        ViewExpand {
+            memory: Memory {
+                space,
+                ..self.memory
+            },
+            format,
+            strided: strided.map(|number| number.get().into()),
+            divisors: Vec::new(),
+            writable: true,
+            planned: None,
+        }
+    }
+}

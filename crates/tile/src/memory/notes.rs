@@ -1,0 +1,35 @@
+//! What is noted of a kernel's memory as the kernel is built.
+
+use std::collections::HashMap;
+
+use cubecl::prelude::*;
+use pliron::value::Value;
+
+use super::space::Memory;
+use crate::{
+    Axis,
+    algebra::{arch::build::PerKernel, emit::index::Index},
+};
+
+#[derive(Default)]
+pub(crate) struct Notes {
+    /// The LDS that has been allocated so far, in bytes.
+    pub lds_bytes: usize,
+    /// The buffer of each view of global memory, in the order of the kernel's parameters.
+    pub buffers: Vec<Memory>,
+    /// The most axes that any view has.
+    pub greatest_rank: usize,
+    /// The LDS that a pending product will read when it finishes: each view's array and start.
+    pub awaited_lds: Vec<(Value, Index)>,
+    /// The elements in one step of a window, for each axis and length of window.
+    pub strides: HashMap<(Axis, usize), usize>,
+}
+
+impl PerKernel for Notes {}
+
+impl Notes {
+    /// Notes that the kernel has a view of `rank` axes.
+    pub fn note_rank(scope: &Scope, rank: usize) {
+        Self::with(scope, |it| it.greatest_rank = it.greatest_rank.max(rank));
+    }
+}

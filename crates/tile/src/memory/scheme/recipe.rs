@@ -1,0 +1,174 @@
+//! Recipes: the arithmetic that leads from a block's amax to its scale and its elements.
+
+use std::hash::{Hash, Hasher};
+
+use crate::{Error, quant::Block};
+
+/// How `a / b` is computed. On bf16 data the two differ in about one fp8 code in 2000.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Division {
+    /// `a / b`, rounded once.
+    Exact,
+    /// `a * (1 / b)`, rounded twice.
+    ByReciprocal,
+}
+
+/// What becomes of the quotient of amax and the bound.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum ScaleRounding {
+    /// It is the scale.
+    None,
+    /// It is rounded up to a power of two.
+    PowerOfTwo,
+    /// It is rounded up to what E8M0 holds: 2^-127 to 2^127, or NaN if it is not finite.
+    MxUp,
+    /// Both are first rounded down to powers of two, as the OCP specification of MX has it, so the
+    /// largest elements may saturate. The range is that of [`ScaleRounding::MxUp`].
+    MxFloor,
+}
+
+/// How a scale and its elements are computed, in f32:
+///
+/// ```text
+/// s = round(max(amax, floor) / bound)        q = clamp(x / s, -bound, bound)
+/// ```
+///
+/// NaN and infinity pass from amax into `s`, so such a block dequantises to no finite number.
+#[derive(Clone, Copy, Debug)]
+pub struct Recipe {
+    /// The least amax, which gives an all-zero block a usable scale. It is at least 1e-20 unless
+    /// the scale is rounded as MX does.
+    pub floor: f32,
+    /// What amax is mapped to, from 4 up. `None` is the format's largest value.
+    pub bound: Option<f32>,
+    /// How amax is divided by the bound.
+    pub scale: Division,
+    /// How the scale is rounded.
+    pub rounding: ScaleRounding,
+    /// How an element is divided by the scale.
+    pub element: Division,
+}
+
+impl Recipe {
+    /// The arithmetic of vLLM's per-group CUDA kernel.
+    pub const DEFAULT: Recipe = Recipe {
+        floor: 1e-10,
+        bound: None,
+        scale: Division::Exact,
+        rounding: ScaleRounding::None,
+        element: Division::Exact,
+    };
+    /// The formula of DeepSeek-V3's inference code. That code divides approximately, as Triton
+    /// does, so its last bits differ.
+    pub const DEEPSEEK: Recipe = Recipe {
+        floor: 1e-4,
+        ..Recipe::DEFAULT
+    };
+    /// DeepGEMM's casts as they run on a GPU, where PyTorch multiplies by the reciprocal of a
+    /// scalar divisor.
+    pub const DEEPGEMM: Recipe = Recipe {
+        scale: Division::ByReciprocal,
+        element: Division::ByReciprocal,
+        ..Recipe::DEEPSEEK
+    };
+    /// The arithmetic of aiter's per-group HIP kernel.
+    pub const AITER: Recipe = Recipe {
+        scale: Division::ByReciprocal,
+        element: Division::ByReciprocal,
+        ..Recipe::DEFAULT
+    };
+    /// MX with the scale rounded up.
+    pub const MX: Recipe = Recipe {
+        floor: 0.0,
+        scale: Division::ByReciprocal,
+        rounding: ScaleRounding::MxUp,
+        ..Recipe::DEFAULT
+    };
+    /// MX as the OCP specification converts it.
+    pub const MX_FLOOR: Recipe = Recipe {
+        rounding: ScaleRounding::MxFloor,
+        ..Recipe::MX
+    };
+
+    /// The recipes for `block` that have names, `default` first.
+    pub fn all_for(block: Block) -> &'static [(&'static str, Recipe)] {
+        match block {
+            Block::MX => &[("default", Recipe::MX), ("mx-floor", Recipe::MX_FLOOR)],
+            _ => &[
+                ("default", Recipe::DEFAULT),
+                ("deepseek", Recipe::DEEPSEEK),
+                ("deepgemm", Recipe::DEEPGEMM),
+                ("aiter", Recipe::AITER),
+            ],
+        }
+    }
+
+    /// One of [`Recipe::all_for`], in any letter case.
+    pub fn named(name: &str, block: Block) -> Result<Recipe, Error> {
+        let all = Recipe::all_for(block).iter();
+        let found = all.clone().find(|it| it.0.eq_ignore_ascii_case(name));
+        found
+            .map(|it| it.1)
+            .ok_or_else(|| Error::unknown_name("recipe for this scale", name, all.map(|it| it.0)))
+    }
+
+    /// With a bound below the format's largest value. vLLM uses 224 for e4m3fnuz.
+    pub const fn with_bound(self, bound: f32) -> Recipe {
+        Recipe {
+            bound: Some(bound),
+            ..self
+        }
+    }
+
+    /// With scales rounded up to powers of two, unless they are powers of two already.
+    pub const fn with_power_of_two(self) -> Recipe {
+        let rounding = match self.rounding {
+            ScaleRounding::None => ScaleRounding::PowerOfTwo,
+            rounding => rounding,
+        };
+        Recipe { rounding, ..self }
+    }
+
+    /// Whether it rounds scales as MX does.
+    pub const fn is_mx(self) -> bool {
+        matches!(self.rounding, ScaleRounding::MxUp | ScaleRounding::MxFloor)
+    }
+
+    fn key(&self) -> impl Eq + Hash {
+        // With no `..`, a new field does not compile until it is in the key.
+        let Recipe {
+            floor,
+            bound,
+            scale,
+            rounding,
+            element,
+        } = *self;
+        (
+            floor.to_bits(),
+            bound.map(f32::to_bits),
+            scale,
+            rounding,
+            element,
+        )
+    }
+}
+
+impl Default for Recipe {
+    fn default() -> Self {
+        Recipe::DEFAULT
+    }
+}
+
+impl PartialEq for Recipe {
+    fn eq(&self, other: &Self) -> bool {
+        self.key() == other.key()
+    }
+}
+
+impl Eq for Recipe {}
+
+impl Hash for Recipe {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.key().hash(state);
+    }
+}

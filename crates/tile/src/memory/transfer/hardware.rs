@@ -1,0 +1,109 @@
+//! Transfers that one architecture has an instruction for: matrix loads and asynchronous copies.
+
+use cubecl::prelude::*;
+use pliron::value::Value;
+
+use super::Transfer;
+use crate::{
+    Axis, Distribution, WIDEST_ACCESS,
+    algebra::{
+        arch::{self, Operation},
+        emit::{emitter::Emitter, index::Index, words},
+        memory::{
+            Chunk, edge::Cover, instructions::emit_copy, load_matrices, space::Space,
+            view::ViewExpand,
+        },
+    },
+};
+
+impl Transfer {
+    /// A tile's words by `ldmatrix`, if the device has it and the load has its shape.
+    pub fn load_matrices(
+        emitter: &Emitter<'_>,
+        view: &ViewExpand,
+        origin: &[Index],
+        distribution: Distribution,
+    ) -> Option<Vec<Value>> {
+        let (scope, count) = (emitter.scope, 4);
+        let axis = Axis::BOTH
+            .into_iter()
+            .find(|&axis| view.is_contiguous(axis))?;
+        let matrices = distribution.matrix_rows(view.format, axis)?;
+        let transposed = matrices.transposed;
+        arch::host_of(scope, Operation::LoadMatrices { count, transposed })?;
+        let rows = Transfer::new(emitter, view, origin, matrices.rows);
+        let load = |run: &super::Run| {
+            let row = rows.chunk(emitter, run.offset);
+            words::values(
+                scope,
+                &load_matrices::expand(scope, &row, count, transposed),
+            )
+        };
+        rows.is_whole_chunks_of_lds()
+            .then(|| rows.runs.iter().flat_map(load).collect())
+    }
+
+    /// Starts asynchronous copies from here, in `view`, to `to`, and says whether that was possible.
+    pub fn start_copies(&self, emitter: &Emitter<'_>, view: &ViewExpand, to: &Transfer) -> bool {
+        let possible = arch::host_of(emitter.scope, Operation::StartCopy { cached: false })
+            .is_some()
+            && matches!(self.memory.space, Space::Global { .. })
+            && (self.aligned, self.axis) == (WIDEST_ACCESS, to.axis)
+            && to.is_whole_chunks_of_lds();
+        if !possible {
+            return false;
+        }
+        let copy = |emitter: &Emitter<'_>, cached| {
+            for (run, target) in self.runs.iter().zip(&to.runs) {
+                for first in (0..self.run_bytes()).step_by(WIDEST_ACCESS) {
+                    let bytes = emitter.as_word(self.bytes_inside(emitter, run, first));
+                    let from = self.chunk(emitter, run.offset.plus(first));
+                    let mut to = to.chunk(emitter, target.offset.plus(first));
+                    emit_copy::expand(emitter.scope, &mut to, &from, bytes.into(), cached);
+                }
+            }
+        };
+        // Lines that start in the middle of a 32-byte sector come far faster through the cache.
+        let across = view
+            .strided
+            .axis(view.strided.rank() - 2 + self.axis.other().index());
+        let pitch = across.last().map_or(0.into(), |part| part.stride);
+        let cuts_sectors = emitter.less(0.into(), emitter.and(pitch, WIDEST_ACCESS));
+        emitter.when(self.placement.stores(emitter), |emitter| {
+            emitter.branch(
+                cuts_sectors,
+                |emitter| copy(emitter, true),
+                |emitter| copy(emitter, false),
+            );
+        });
+        true
+    }
+
+    fn is_whole_chunks_of_lds(&self) -> bool {
+        matches!(self.memory.space, Space::Lds { .. })
+            && self.aligned == WIDEST_ACCESS
+            && self.edges == [None; 2]
+    }
+
+    fn chunk(&self, emitter: &Emitter<'_>, offset: Index) -> NativeExpand<Chunk> {
+        let address = self.memory.address(emitter, offset);
+        self.memory
+            .pointer(emitter, address, Chunk::__expand_as_type(emitter.scope))
+            .into()
+    }
+
+    /// How much of the chunk at byte `first` of `run` is inside the view.
+    fn bytes_inside(&self, emitter: &Emitter<'_>, run: &super::Run, first: usize) -> Index {
+        // The chunk is aligned, so the view never starts inside it.
+        let [any, all] = [Cover::Any, Cover::All]
+            .map(|cover| self.covers(emitter, cover, run, first..first + WIDEST_ACCESS));
+        let mut elements = Index::from(WIDEST_ACCESS / self.size);
+        if let Some(edge) = self.edges[self.axis.index()]
+            && any != all
+        {
+            let start = self.placement.position(run.registers[first / self.size]);
+            elements = emitter.min(emitter.sub(edge.end, start[self.axis.index()]), elements);
+        }
+        emitter.select_index(any, emitter.mul(elements, self.size.into()), 0.into())
+    }
+}

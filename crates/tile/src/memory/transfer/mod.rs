@@ -1,0 +1,164 @@
+//! Moves a window's elements between memory and registers, in the widest accesses that are safe.
+
+mod aligned;
+mod atomic;
+mod hardware;
+mod overlapped;
+mod realigned;
+
+use std::ops::Range;
+
+use pliron::value::Value;
+
+pub(crate) use overlapped::Ownership;
+
+use super::{
+    edge::{Cover, Edges},
+    placement::Placement,
+    space::{Memory, Space},
+    view::ViewExpand,
+};
+use crate::{
+    Axis, Digit, Distribution,
+    algebra::emit::{
+        emitter::{Condition, Emitter},
+        index::Index,
+        words::{self, Byte, WORD},
+    },
+};
+
+/// Registers of one lane that are neighbours in memory.
+struct Run {
+    registers: Vec<usize>,
+    /// Of the first, in bytes.
+    offset: Index,
+}
+
+/// One load or store of a window.
+pub(crate) struct Transfer {
+    memory: Memory,
+    placement: Placement,
+    pub edges: Edges,
+    /// The bytes in an element.
+    size: usize,
+    /// The axis that runs lie along, and whether one can end where the next begins.
+    axis: Axis,
+    is_contiguous: bool,
+    runs: Vec<Run>,
+    /// The widest access that the runs allow, and the widest that their offsets are aligned for.
+    widest: usize,
+    aligned: usize,
+    share: Option<overlapped::Share>,
+}
+
+impl Transfer {
+    pub fn new(
+        emitter: &Emitter<'_>,
+        view: &ViewExpand,
+        origin: &[Index],
+        distribution: Distribution,
+    ) -> Self {
+        let placement = Placement::new(emitter, distribution);
+        let size = view.format.bytes();
+        let groups = distribution.longest_runs(|axis| view.is_contiguous(axis));
+        let (axis, widest) = (groups.axis, groups.widest(size, view.memory.widest()));
+        let mut index = origin.to_vec();
+        let rows = origin.len() - 2;
+        let run = |registers: Vec<usize>| {
+            for (axis, within) in placement.position(registers[0]).into_iter().enumerate() {
+                index[rows + axis] = emitter.add(origin[rows + axis], within);
+            }
+            Run {
+                registers,
+                offset: view.offset(emitter, &index),
+            }
+        };
+        let runs: Vec<_> = groups.registers.into_iter().map(run).collect();
+        Transfer {
+            memory: view.memory,
+            edges: view.edges(emitter, origin, distribution.shape()),
+            aligned: runs
+                .iter()
+                .fold(widest, |width, run| width.min(run.offset.alignment())),
+            placement,
+            size,
+            axis,
+            is_contiguous: view.is_contiguous(axis),
+            runs,
+            widest,
+            share: None,
+        }
+    }
+
+    /// The tile's words. Elements outside the view are zero.
+    pub fn load(&self, emitter: &Emitter<'_>) -> Vec<Value> {
+        let loaded = match self.memory.space {
+            Space::Global { bytes } if self.gains_by_realigning() => {
+                super::instructions::overfetch(
+                    emitter.scope,
+                    || self.load_realigned(emitter, bytes),
+                    || self.used_bytes(emitter),
+                )
+            }
+            _ => self.load_aligned(emitter),
+        };
+        let mut bytes: Vec<_> = self.tile_bytes().zip(loaded).collect();
+        bytes.sort_unstable_by_key(|&(number, _)| number);
+        words::pack(
+            emitter.scope,
+            &bytes.into_iter().map(|(_, byte)| byte).collect::<Vec<_>>(),
+        )
+    }
+
+    pub fn store(&self, emitter: &Emitter<'_>, tile: &[Value]) {
+        let bytes: Vec<Byte> = self
+            .tile_bytes()
+            .map(|number| words::byte(tile, number))
+            .collect();
+        let stores = self.placement.stores(emitter);
+        match self.realigning_lanes() {
+            Some(lanes) => self.store_realigned(emitter, stores, lanes, &bytes),
+            None => emitter.when(stores, |emitter| self.store_aligned(emitter, &bytes)),
+        }
+    }
+
+    /// The lanes that pass bytes to each other in a store, if it realigns.
+    fn realigning_lanes(&self) -> Option<(Digit, usize)> {
+        let is_global = matches!(self.memory.space, Space::Global { .. });
+        self.neighbours()
+            .filter(|_| is_global && self.gains_by_realigning())
+    }
+
+    /// Two half-width accesses cost less than realigning one.
+    fn gains_by_realigning(&self) -> bool {
+        self.widest >= WORD && self.aligned * 2 < self.widest
+    }
+
+    fn run_bytes(&self) -> usize {
+        self.runs[0].registers.len() * self.size
+    }
+
+    /// The tile's byte numbers in the order of memory, run after run.
+    fn tile_bytes(&self) -> impl Iterator<Item = usize> + '_ {
+        let registers = self.runs.iter().flat_map(|run| &run.registers);
+        registers.flat_map(|register| register * self.size..(register + 1) * self.size)
+    }
+
+    /// The access that suits any one element.
+    fn narrowest(&self) -> usize {
+        self.size.min(self.aligned)
+    }
+
+    /// Whether all or any of the `bytes` of `run` are inside the view.
+    fn covers(
+        &self,
+        emitter: &Emitter<'_>,
+        cover: Cover,
+        run: &Run,
+        bytes: Range<usize>,
+    ) -> Condition {
+        let registers = [bytes.start, bytes.end - 1].map(|byte| run.registers[byte / self.size]);
+        self.placement
+            .covers(emitter, &self.edges, cover, registers)
+    }
+}

@@ -1,0 +1,24 @@
+//! E8M0, the format that is an exponent alone, to and from f32.
+
+use super::wide::Quad;
+use crate::{Format, algebra::emit::word::Word};
+
+/// Code 0 is 2^-127, which is subnormal in f32.
+const LEAST: u32 = 1 << 22;
+
+pub(super) fn decode(codes: Word<'_>) -> Quad<'_> {
+    let floats = [0, 8, 16, 24].map(|place| {
+        let code = (codes >> place) & 0xff;
+        code.if_above(0xfe, f32::NAN.to_bits(), (code << 23).max(LEAST))
+    });
+    Quad::new(Format::F32, &floats)
+}
+
+pub(super) fn encode<'a>(source: &Quad<'a>) -> Word<'a> {
+    let [a, b, c, d] = source.magnitudes().floats().map(|magnitude| {
+        let finite = ((magnitude + 0x7f_ffff) >> 23).min(0xfe);
+        let code = magnitude.if_above(f32::MAX.to_bits(), 0xff, finite);
+        magnitude.if_above(LEAST, code, 0)
+    });
+    a | b << 8 | c << 16 | d << 24
+}

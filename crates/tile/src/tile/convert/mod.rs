@@ -1,0 +1,93 @@
+//! Conversion of packed elements in a kernel: the route that each pair of formats takes.
+
+#![allow(missing_docs, reason = "`#[cube]` adds a module with no docs")]
+
+mod decode;
+mod encode;
+mod exponent;
+mod round;
+mod wide;
+
+use cubecl::prelude::*;
+use decode::decode;
+use encode::encode;
+use wide::Quad;
+
+use crate::{
+    Format, Overflow,
+    algebra::emit::word::{Operand, Word},
+};
+
+/// Converts `count` elements that are packed little-endian in `words`, and packs the results
+/// likewise. Unused bytes of the last input word are ignored, and those of the last result are
+/// zero.
+///
+/// There is one rounding, to nearest even, and subnormals are kept. The device's own instructions
+/// are used where it has them; every path gives the same bits, except that a NaN's sign and
+/// payload are free. Multiples of four elements cost least.
+#[cube]
+#[allow(unused_variables, reason = "they are used as the kernel is expanded")]
+pub fn convert_words(
+    words: &Sequence<u32>,
+    #[comptime] count: usize,
+    #[comptime] from: Format,
+    #[comptime] to: Format,
+    #[comptime] overflow: Overflow,
+) -> Sequence<u32> {
+    intrinsic!(|scope| {
+        let mut input: Vec<_> = words.iter_cloned().map(|w| Word::new(scope, w)).collect();
+        let needed = (count * from.bytes()).div_ceil(4);
+        if input.len() < needed {
+            crate::algebra::arch::build::refuse(
+                scope,
+                format!(
+                    "{count} elements of {from} fill {needed} words, but `convert_words` got {}",
+                    input.len()
+                ),
+            );
+        }
+        // Four elements fill as many words as one has bytes.
+        input.truncate(needed);
+        input.resize(
+            count.div_ceil(4) * from.bytes(),
+            Word::new(scope, 0u32.into()),
+        );
+        let converted = input
+            .chunks(from.bytes())
+            .flat_map(|four| convert_four(four, from, to, overflow));
+
+        let bytes = count * to.bytes();
+        let mut output = Sequence::__expand_new(scope);
+        for (start, word) in (0..bytes).step_by(4).zip(converted) {
+            let word = match bytes - start {
+                used @ 1..4 => word & ((1u32 << (8 * used)) - 1),
+                _ => word,
+            };
+            output.__expand_push_method(scope, word.value());
+        }
+        output
+    })
+}
+
+/// Every fp8 value is exact in f16 and in bf16, and every 16-bit one in f32, so a route through a
+/// wider format still rounds once.
+fn convert_four<'a>(
+    words: &[Word<'a>],
+    from: Format,
+    to: Format,
+    overflow: Overflow,
+) -> Vec<Word<'a>> {
+    if from == to {
+        return words.to_vec();
+    }
+    let wide = match from.bytes() {
+        1 if from == Format::E8m0 => exponent::decode(words[0]),
+        1 => decode(words[0], from, to),
+        _ => Quad::new(from, words),
+    };
+    match to.bytes() {
+        1 if to == Format::E8m0 => vec![exponent::encode(&wide)],
+        1 => vec![encode(&wide, to, overflow)],
+        _ => wide.convert(to).words,
+    }
+}

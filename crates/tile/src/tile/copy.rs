@@ -1,0 +1,70 @@
+//! Copies from one window to another that run while the kernel computes.
+
+use cubecl::prelude::*;
+
+use super::{
+    contents::TileExpand,
+    window::{Window, WindowExpand},
+};
+use crate::algebra::{arch::kernel_type, emit::emitter::Emitter};
+
+kernel_type! {
+    /// A copy that [`Window::start_copy`] began.
+    ///
+    /// Its destination may be read after [`finish`](Self::finish), then
+    /// [`commit_copies`](crate::isa::commit_copies()), [`await_copies`](crate::isa::await_copies())
+    /// and a barrier.
+    #[must_use = "where the copy goes through registers, only `finish` stores it"]
+    PendingCopy => PendingCopyExpand {
+        /// What is still to be stored, if the copy goes through registers.
+        held: Option<(TileExpand, WindowExpand)>,
+    }
+}
+
+impl IntoMut for PendingCopyExpand {
+    fn into_mut(self, _: &Scope) -> Self {
+        self
+    }
+}
+
+#[cube]
+impl Window {
+    /// Starts to copy this window to another of the same distribution, in that one's format.
+    /// Elements outside this view arrive as zero.
+    ///
+    /// Aligned copies from global memory to LDS are asynchronous where the device has `cp.async`.
+    /// Any other loads into registers now and stores in [`PendingCopy::finish`], so put the work
+    /// that hides the wait between the two.
+    pub fn start_copy(&self, to: &Window) -> PendingCopy {
+        intrinsic!(|scope| {
+            let emitter = Emitter::new(scope);
+            let started = (self.distribution, self.view.format)
+                == (to.distribution, to.view.format)
+                && self.transfer(&emitter).start_copies(
+                    &emitter,
+                    &self.view,
+                    &to.transfer(&emitter),
+                );
+            PendingCopyExpand {
+                held: (!started).then(|| {
+                    (
+                        self.__expand_load_method(scope),
+                        to.__expand_clone_method(scope),
+                    )
+                }),
+            }
+        })
+    }
+}
+
+#[cube]
+impl PendingCopy {
+    /// Stores whatever the copy holds in registers.
+    pub fn finish(&self) {
+        intrinsic!(|scope| {
+            if let Some((tile, to)) = &self.held {
+                to.__expand_store_method(scope, tile);
+            }
+        })
+    }
+}

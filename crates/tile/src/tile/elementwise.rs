@@ -1,0 +1,201 @@
+//! Tile operations that treat each element alone: map, zip, accumulate and broadcast.
+
+use cubecl::{prelude::*, unexpanded};
+
+use super::contents::{Contents, Tile, TileExpand};
+use crate::{
+    Distribution, Format, Overflow,
+    algebra::{
+        arch::build::refuse,
+        emit::{emitter::Emitter, words},
+        memory::{edge::Edge, placement::Placement},
+    },
+};
+
+type Float = NativeExpand<f32>;
+type Coordinate = NativeExpand<usize>;
+
+#[allow(unused_variables, reason = "only the expanded forms run")]
+impl Tile {
+    /// The f32 tile whose element at each row and column of the tile is `element(row, column)`.
+    pub fn from_fn(distribution: Distribution, element: impl Fn(usize, usize) -> f32) -> Tile {
+        unexpanded!()
+    }
+
+    /// `function` of each element, in f32.
+    pub fn map(&self, function: impl Fn(f32) -> f32) -> Tile {
+        unexpanded!()
+    }
+
+    /// `function` of each element and its partner in `other`, in f32. `other` may have one value
+    /// for each row, column or block, and is then broadcast. An element is beyond the result's
+    /// edges if it is beyond those of either tile.
+    pub fn zip(&self, other: &Tile, function: impl Fn(f32, f32) -> f32) -> Tile {
+        unexpanded!()
+    }
+
+    /// Replaces each element by `function` of it and its partner in `other`, except where the
+    /// partner is beyond the edges of `other`. It is the running sum of a loop; for a maximum that
+    /// keeps NaN, see [`Tile::accumulate_by`].
+    ///
+    /// The tile is f32 from then on, whatever its format was. If `other` is not broadcast and
+    /// its edges reach further, the tile's edges grow to match, and the elements that this adds
+    /// start from zero.
+    pub fn accumulate(&mut self, other: &Tile, function: impl Fn(f32, f32) -> f32) {
+        unexpanded!()
+    }
+
+    #[doc(hidden)]
+    pub fn __expand_from_fn(
+        scope: &Scope,
+        distribution: Distribution,
+        element: impl Fn(&Scope, Coordinate, Coordinate) -> Float,
+    ) -> TileExpand {
+        let emitter = Emitter::new(scope);
+        let placement = Placement::new(&emitter, distribution);
+        let values = (0..distribution.registers()).map(|register| {
+            let [row, column] = placement
+                .position(register)
+                .map(|index| emitter.expand(index));
+            element(scope, row, column)
+        });
+        Contents::from_floats(scope, distribution, values.collect()).tile(scope)
+    }
+}
+
+#[cube]
+impl Tile {
+    /// Repeats each value over its row, column or block of `distribution`. The tile must be held
+    /// as [`Distribution::per_block`] of it, so no element changes lanes.
+    pub fn broadcast(&self, #[comptime] distribution: Distribution) -> Tile {
+        intrinsic!(|scope| self.read(scope).broadcast(scope, distribution).tile(scope))
+    }
+}
+
+#[doc(hidden)]
+impl TileExpand {
+    pub fn __expand_map_method(
+        &self,
+        scope: &Scope,
+        function: impl Fn(&Scope, Float) -> Float,
+    ) -> Self {
+        let this = self.read(scope);
+        let values = this.floats(scope).into_iter();
+        let values = values.map(|value| function(scope, value)).collect();
+        this.with_floats(scope, values)
+            .tile(scope)
+            .known_as(self.history)
+    }
+
+    pub fn __expand_zip_method(
+        &self,
+        scope: &Scope,
+        other: &Self,
+        function: impl Fn(&Scope, Float, Float) -> Float,
+    ) -> Self {
+        let (emitter, this) = (Emitter::new(scope), self.read(scope));
+        let other = other.read(scope).widened(scope, self.distribution);
+        let pairs = this.floats(scope).into_iter().zip(other.floats(scope));
+        let values = pairs.map(|(a, b)| function(scope, a, b)).collect();
+        let edges = [0, 1].map(|it| Edge::intersection(&emitter, this.edges[it], other.edges[it]));
+        Contents {
+            edges,
+            ..this.with_floats(scope, values)
+        }
+        .tile(scope)
+    }
+
+    pub fn __expand_accumulate_method(
+        &mut self,
+        scope: &Scope,
+        other: &Self,
+        function: impl Fn(&Scope, Float, Float) -> Float,
+    ) {
+        self.accumulate(scope, other, 0.0, function);
+    }
+}
+
+impl TileExpand {
+    /// As [`Tile::accumulate`]. An element that comes inside the tile's edges begins as `start`.
+    pub(super) fn accumulate(
+        &mut self,
+        scope: &Scope,
+        other: &Self,
+        start: f32,
+        function: impl Fn(&Scope, Float, Float) -> Float,
+    ) {
+        let Some(this) = self.read_to_update(scope) else {
+            return;
+        };
+        let emitter = Emitter::new(scope);
+        let placement = Placement::new(&emitter, self.distribution);
+        let lengths = other.distribution.shape();
+        let other = other.read(scope).widened(scope, self.distribution);
+        let edges = [0, 1].map(|axis| {
+            let (own, length) = (this.edges[axis]?, self.distribution.shape()[axis]);
+            // A partner that is broadcast, or that has no edge, says nothing about the tensor.
+            let added = other.edges[axis].filter(|_| lengths[axis] == length);
+            Some(added.map_or(own, |added| own.hull(&emitter, added, length)))
+        });
+        let start = Float::from(start).value(scope);
+        let pairs = this.floats(scope).into_iter().zip(other.floats(scope));
+        let values = pairs.enumerate().map(|(register, (kept, partner))| {
+            let [was_inside, is_inside, has_partner] = [this.edges, edges, other.edges]
+                .map(|it| placement.inside(&emitter, &it, register));
+            let kept = kept.value(scope);
+            let kept = emitter.select(was_inside, kept, emitter.select(is_inside, start, kept));
+            let combined = function(scope, kept.into(), partner).read_value(scope);
+            emitter.select(has_partner, combined, kept).into()
+        });
+        let updated = this.with_floats(scope, values.collect());
+        self.assign(scope, &Contents { edges, ..updated });
+    }
+}
+
+impl Contents {
+    /// In f32, converted before it is repeated.
+    pub(crate) fn widened(&self, scope: &Scope, distribution: Distribution) -> Self {
+        self.converted(scope, Format::F32, Overflow::default())
+            .broadcast(scope, distribution)
+    }
+
+    fn broadcast(&self, scope: &Scope, distribution: Distribution) -> Self {
+        let emitter = Emitter::new(scope);
+        let block = [0, 1].map(|axis| distribution.shape()[axis] / self.distribution.shape()[axis]);
+        if distribution.per_block(block) != Ok(self.distribution) {
+            let remedy = match block.contains(&0) {
+                true => "only the second tile is broadcast, so put the larger tile first",
+                false => {
+                    "load it with that distribution, or with its `reduced` or `per_block` form"
+                }
+            };
+            refuse(
+                scope,
+                format!(
+                    "a tile held as {} cannot be paired with one held as {distribution}; {remedy}",
+                    self.distribution
+                ),
+            );
+            return Tile::__expand_splat(scope, distribution, 0.0.into()).read(scope);
+        }
+        let size = self.format.bytes();
+        let sources = distribution.block_registers(block, &self.distribution);
+        let numbers = sources
+            .into_iter()
+            .flat_map(|register| register * size..(register + 1) * size);
+        let bytes: Vec<_> = numbers
+            .map(|number| words::byte(&self.words, number))
+            .collect();
+        let edges = [0, 1].map(|axis| {
+            let length = self.distribution.shape()[axis].into();
+            let repeated = |bound| emitter.mul(emitter.min(bound, length), block[axis].into());
+            Some(self.edges[axis]?.map(repeated))
+        });
+        Contents {
+            distribution,
+            format: self.format,
+            words: words::pack(scope, &bytes),
+            edges,
+        }
+    }
+}

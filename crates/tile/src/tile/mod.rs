@@ -1,0 +1,21 @@
+//! Windows and tiles: load, store, map, reduce, slice, redistribute, multiply, convert and scale.
+
+pub(crate) mod contents;
+mod convert;
+mod copy;
+mod elementwise;
+pub(crate) mod multiply;
+mod reduce;
+mod scale;
+mod variable;
+mod window;
+
+pub use contents::{Tile, TileExpand};
+pub use convert::convert_words;
+pub use copy::{PendingCopy, PendingCopyExpand};
+pub use multiply::{Product, matrix_multiply};
+pub use reduce::Reduction;
+pub use scale::{
+    InverseScales, InverseScalesExpand, Quantized, QuantizedExpand, Scales, ScalesExpand,
+};
+pub use window::{Window, WindowExpand};

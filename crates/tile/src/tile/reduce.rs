@@ -1,0 +1,323 @@
+//! Reductions of a tile: within each lane, then across lanes, then across waves.
+
+use cubecl::prelude::*;
+use pliron::value::Value;
+
+use super::{
+    contents::{Contents, History, Tile, TileExpand},
+    convert_words,
+};
+use crate::{
+    Axis, Digit, Format, Overflow,
+    algebra::{
+        arch::build::refuse,
+        emit::{
+            bytes::max_magnitude,
+            emitter::{Condition, Emitter},
+            index::Index,
+            max_halves,
+            words::{self, WORD},
+        },
+        memory::{edge::Edge, placement::Placement, space::Memory},
+    },
+};
+
+/// How a reduction combines f32 values. Each keeps NaN.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Reduction {
+    /// Their sum.
+    Sum,
+    /// The greatest.
+    Max,
+    /// The least.
+    Min,
+    /// The greatest magnitude.
+    AbsMax,
+}
+
+impl Reduction {
+    fn identity(self) -> f32 {
+        match self {
+            Reduction::Sum | Reduction::AbsMax => 0.0,
+            Reduction::Max => f32::NEG_INFINITY,
+            Reduction::Min => f32::INFINITY,
+        }
+    }
+}
+
+#[cube]
+fn pair_magnitudes(pair: u32) -> u32 {
+    pair & 0x7fff_7fff
+}
+
+#[cube]
+fn combine(a: u32, b: u32, #[comptime] reduction: Reduction) -> u32 {
+    let (x, y) = (f32::reinterpret(a), f32::reinterpret(b));
+    match reduction {
+        Reduction::Sum => u32::reinterpret(x + y),
+        Reduction::Max => select(x > y || x.is_nan(), a, b),
+        Reduction::Min => select(x < y || x.is_nan(), a, b),
+        // Magnitudes order as their bits do, with NaN above infinity.
+        Reduction::AbsMax => max(a, b),
+    }
+}
+
+#[cube]
+impl Tile {
+    /// One f32 value for each row if `axis` is the columns, and for each column if it is the rows.
+    /// Every lane that held part of a row or column holds its result.
+    ///
+    /// Where the axis spans waves, this allocates a little LDS and has two barriers, so the whole
+    /// workgroup must reach it.
+    pub fn reduce(&self, #[comptime] axis: Axis, #[comptime] reduction: Reduction) -> Tile {
+        intrinsic!(|scope| {
+            let [rows, columns] = self.distribution.whole(axis);
+            self.__expand_reduce_blocks_method(scope, rows, columns, reduction)
+        })
+    }
+
+    /// As [`reduce`](Self::reduce), with one value for each block of `rows` by `columns`.
+    pub fn reduce_blocks(
+        &self,
+        #[comptime] rows: usize,
+        #[comptime] columns: usize,
+        #[comptime] reduction: Reduction,
+    ) -> Tile {
+        intrinsic!(|scope| {
+            let reduced = self.read(scope).reduce(scope, [rows, columns], reduction);
+            reduced.tile(scope).known_as(History::Reduced)
+        })
+    }
+
+    /// [`accumulate`](Self::accumulate) with the arithmetic of `reduction`. It keeps NaN, which
+    /// `f32::max` and `f32::min` drop.
+    pub fn accumulate_by(&mut self, other: &Tile, #[comptime] reduction: Reduction) {
+        intrinsic!(|scope| {
+            self.accumulate(
+                scope,
+                other,
+                reduction.identity(),
+                |scope, kept, partner| {
+                    let pair = [kept, partner].map(|value| u32::__expand_reinterpret(scope, value));
+                    f32::__expand_reinterpret(scope, fold_values(scope, &pair, reduction))
+                },
+            )
+        })
+    }
+}
+
+type Word = NativeExpand<u32>;
+
+/// Which of the results a register counts towards, and whether it does.
+type Share = (usize, Condition);
+
+/// Some threads whose values are combined: how many, and how far apart.
+type Group = (usize, usize);
+
+impl Contents {
+    fn reduce(&self, scope: &Scope, block: [usize; 2], reduction: Reduction) -> Self {
+        let distribution = match self.distribution.per_block(block) {
+            Ok(distribution) => distribution,
+            Err(error) => {
+                refuse(scope, error);
+                return self.clone();
+            }
+        };
+        let emitter = Emitter::new(scope);
+        let placement = Placement::new(&emitter, self.distribution);
+        let identity = emitter.word(reduction.identity().to_bits());
+
+        let targets = self.distribution.block_registers(block, &distribution);
+        let inside = |register| placement.inside(&emitter, &self.edges, register);
+        let shares = targets.iter().enumerate();
+        let shares = shares.map(|(register, &target)| (target, inside(register)));
+        let mut members = vec![Vec::new(); distribution.registers()];
+        for ((target, inside), value) in self.fold_lane(scope, shares.collect(), reduction) {
+            members[target].push(emitter.select(inside, value.value(scope), identity).into());
+        }
+        let mut values: Vec<_> = members
+            .iter()
+            .map(|words| fold(scope, words, reduction))
+            .collect();
+
+        let within = |&(digit, distance): &(Digit, usize)| Some((digit.cut(block)?.0, distance));
+        let groups = placement
+            .digits
+            .iter()
+            .filter_map(within)
+            .filter(|group| group.0 > 1);
+        let (lanes, waves): (Vec<Group>, Vec<Group>) =
+            groups.partition(|group| group.1 < distribution.workgroup().wave_size);
+        for (count, distance) in lanes {
+            for mask in (0..count.ilog2()).map(|bit| (distance as u32) << bit) {
+                for value in &mut values {
+                    let other = plane_shuffle_xor::expand(scope, *value, mask.into());
+                    *value = combine::expand(scope, *value, other, reduction);
+                }
+            }
+        }
+        if !waves.is_empty() {
+            values = across_waves(
+                &emitter,
+                &Placement::new(&emitter, distribution),
+                &waves,
+                &values,
+                reduction,
+            );
+        }
+
+        let edges = [0, 1].map(|axis| {
+            let Edge { first, end } = self.edges[axis]?;
+            Some(Edge {
+                first: emitter.div(first, block[axis]),
+                end: emitter.div(end.plus(block[axis] - 1), block[axis]),
+            })
+        });
+        let words = values.iter().map(|value| value.value(scope)).collect();
+        Contents {
+            distribution,
+            format: Format::F32,
+            words,
+            edges,
+        }
+    }
+
+    /// Combines the lane's registers that have the same share, so that one mask serves them all.
+    fn fold_lane(
+        &self,
+        scope: &Scope,
+        shares: Vec<Share>,
+        reduction: Reduction,
+    ) -> Vec<(Share, Word)> {
+        let widen = |words: &[Value], count| {
+            let (words, overflow) = (words::sequence(scope, words), Overflow::default());
+            let floats =
+                convert_words::expand(scope, &words, count, self.format, Format::F32, overflow);
+            words::values(scope, &floats).into_iter().map(Word::from)
+        };
+        let in_pairs = self.format.bytes() == 2 && shares.len().is_multiple_of(2);
+        if reduction == Reduction::AbsMax && in_pairs {
+            let larger = |a, b| max_halves::expand(scope, a, b);
+            let pairs = grouped(shares.chunks(2).zip(&self.words)).into_iter();
+            let largest = pairs.flat_map(|(pair, words)| {
+                let words = words
+                    .into_iter()
+                    .map(|&word| pair_magnitudes::expand(scope, word.into()));
+                let word = words.reduce(larger).expect("a group has a member");
+                pair.iter().copied().zip(widen(&[word.value(scope)], 2))
+            });
+            return largest.collect();
+        }
+        let values = widen(&self.words, shares.len());
+        let groups = grouped(shares.into_iter().zip(values)).into_iter();
+        groups
+            .map(|(share, values)| (share, fold_values(scope, &values, reduction)))
+            .collect()
+    }
+}
+
+/// The values of each key, in the order that the keys first appear.
+fn grouped<K: PartialEq, V>(items: impl Iterator<Item = (K, V)>) -> Vec<(K, Vec<V>)> {
+    let mut groups: Vec<(K, Vec<V>)> = Vec::new();
+    for (key, value) in items {
+        match groups.iter_mut().rev().find(|group| group.0 == key) {
+            Some(group) => group.1.push(value),
+            None => groups.push((key, vec![value])),
+        }
+    }
+    groups
+}
+
+/// As [`fold`], for values that may still have a sign.
+fn fold_values(scope: &Scope, words: &[Word], reduction: Reduction) -> Word {
+    match reduction {
+        Reduction::AbsMax => max_magnitude(scope, words),
+        _ => fold(scope, words, reduction),
+    }
+}
+
+/// Pairwise, which rounds less and waits less than a chain.
+fn fold(scope: &Scope, words: &[Word], reduction: Reduction) -> Word {
+    if let [word] = words {
+        return *word;
+    }
+    let (low, high) = words.split_at(words.len() / 2);
+    combine::expand(
+        scope,
+        fold(scope, low, reduction),
+        fold(scope, high, reduction),
+        reduction,
+    )
+}
+
+/// Each wave writes its distinct values to LDS, and reads those of the waves in its `groups`.
+fn across_waves(
+    emitter: &Emitter<'_>,
+    placement: &Placement,
+    groups: &[Group],
+    values: &[Word],
+    reduction: Reduction,
+) -> Vec<Word> {
+    let scope = emitter.scope;
+    let workgroup = placement.distribution.workgroup();
+    // A slot is a wave's number, then the lane digits that are not copies.
+    let wave = emitter.div(placement.thread, workgroup.wave_size);
+    let (mut slot, mut slots, mut writes) = (wave, workgroup.waves, Condition::Always);
+    for &digit in placement
+        .digits
+        .iter()
+        .filter(|digit| digit.1 < workgroup.wave_size)
+    {
+        let value = placement.value(emitter, digit);
+        if digit.0.axis.is_none() {
+            writes = emitter.both(writes, emitter.less(value, 1.into()));
+        } else {
+            slot = emitter.add(slot, emitter.mul(value, slots.into()));
+            slots *= digit.0.size;
+        }
+    }
+    let (mut first, mut partners) = (slot, vec![0]);
+    for &(count, distance) in groups {
+        let step = distance / workgroup.wave_size;
+        let own = emitter.rem(emitter.div(wave, step), count);
+        first = emitter.sub(first, emitter.mul(own, step.into()));
+        partners = (0..count)
+            .flat_map(|n| partners.iter().map(move |p| p + n * step))
+            .collect();
+    }
+
+    let scratch = Memory::allocate_lds(scope, placement.distribution.trading_bytes());
+    let address = |emitter: &Emitter<'_>, slot: Index, register: usize| {
+        emitter.mul(slot.plus(register * slots), WORD.into())
+    };
+    emitter.when(writes, |emitter| {
+        for (register, value) in values.iter().enumerate() {
+            scratch.store(
+                emitter,
+                address(emitter, slot, register),
+                WORD,
+                &[value.value(emitter.scope)],
+            );
+        }
+    });
+    sync_cube::expand(scope);
+    let total = |register| {
+        let read = |&partner| {
+            scratch.load(
+                emitter,
+                address(emitter, first.plus(partner), register),
+                WORD,
+            )[0]
+            .into()
+        };
+        fold(
+            scope,
+            &partners.iter().map(read).collect::<Vec<Word>>(),
+            reduction,
+        )
+    };
+    let totals = (0..values.len()).map(total).collect();
+    // A loop may bring a wave back to the writes while another still reads.
+    sync_cube::expand(scope);
+    totals
+}

@@ -1,0 +1,130 @@
+//! The f32 arithmetic of one scale and of one element.
+//!
+//! Tests and maxima are made on bits, since a device's float `max` drops NaN.
+
+use cubecl::prelude::*;
+
+use crate::quant::{Division, ScaleRounding, Scheme};
+
+const INFINITY: u32 = f32::INFINITY.to_bits();
+const NAN: u32 = f32::NAN.to_bits();
+const LARGEST: u32 = f32::MAX.to_bits();
+const FRACTION: u32 = 0x7f_ffff;
+/// The ends of E8M0's range: 2^-127, which is subnormal, and 2^127.
+const LEAST_POWER: u32 = 0x0040_0000;
+const LARGEST_POWER: u32 = 0x7f00_0000;
+/// The scales, 2^-83 to 2^126, for which [`quotient`] is exact wherever fp8 can tell.
+const LEAST_TAME: u32 = (127 - 83) << 23;
+const LARGEST_TAME: u32 = (127 + 126) << 23;
+
+#[cube]
+fn magnitude(value: f32) -> u32 {
+    u32::reinterpret(value) & 0x7fff_ffff
+}
+
+#[cube]
+pub(super) fn scale(amax: f32, #[comptime] scheme: Scheme) -> f32 {
+    let recipe = comptime!(scheme.recipe());
+    let amax = max(magnitude(amax), comptime!(recipe.floor.to_bits()).runtime());
+    let quotient = match comptime!(recipe.scale) {
+        Division::Exact => f32::reinterpret(amax) / comptime!(scheme.bound()),
+        Division::ByReciprocal => f32::reinterpret(amax) * comptime!(1.0 / scheme.bound()),
+    };
+    let bits = u32::reinterpret(quotient);
+    let up = (bits + FRACTION) & INFINITY;
+    let finite = amax < INFINITY;
+    f32::reinterpret(match comptime!(recipe.rounding) {
+        ScaleRounding::None => bits,
+        ScaleRounding::PowerOfTwo => select(finite, up, amax),
+        ScaleRounding::MxUp => select(finite, select(bits > LEAST_POWER, up, LEAST_POWER), NAN),
+        ScaleRounding::MxFloor => {
+            let emax = comptime!((scheme.bound().to_bits() & INFINITY) - 1f32.to_bits());
+            let binade = amax & INFINITY;
+            select(
+                finite,
+                select(binade > emax, binade - emax, LEAST_POWER),
+                NAN,
+            )
+        }
+    })
+}
+
+/// `1 / scale`, for a scale that a recipe with this rounding made.
+#[cube]
+pub(super) fn reciprocal(scale: f32, #[comptime] rounding: ScaleRounding) -> f32 {
+    if comptime!(rounding == ScaleRounding::None) {
+        1.0f32 / scale
+    } else {
+        let bits = u32::reinterpret(scale);
+        let finite = LARGEST_POWER - (bits & INFINITY);
+        let other = select(bits == INFINITY, 0u32, NAN);
+        f32::reinterpret(select(bits < INFINITY, finite, other))
+    }
+}
+
+/// `x / scale` rounded once, from the rounded reciprocal: the first product is corrected by its
+/// exact remainder. The scale is tame or not finite, and the quotient does not overflow.
+#[cube]
+pub(super) fn quotient(x: f32, scale: f32, reciprocal: f32) -> f32 {
+    let first = x * reciprocal;
+    // An infinite scale must not meet its zero quotient. The signs are chosen to keep -0.
+    let scale = f32::reinterpret(min(u32::reinterpret(scale), LARGEST));
+    let excess = fma(first, scale, -x);
+    fma(excess, -reciprocal, first)
+}
+
+/// As [`quotient`], for any `x`, and for a scale of zero too.
+#[cube]
+pub(super) fn any_quotient(x: f32, scale: f32, reciprocal: f32) -> f32 {
+    let (first, corrected) = (x * reciprocal, quotient(x, scale, reciprocal));
+    select(corrected.is_nan(), first, corrected)
+}
+
+/// A signed power of two whose product with `scale` is tame, zero or not finite. Its product with
+/// an element is exact unless their quotient is far outside fp8's range.
+#[cube]
+pub(super) fn taming_factor(scale: f32) -> f32 {
+    let (bits, one) = (magnitude(scale), comptime!(1f32.to_bits()));
+    let large = select(bits > LARGEST_TAME, comptime!(one - (2 << 23)), one);
+    let factor = select(bits < LEAST_TAME, comptime!(one + (66 << 23)), large);
+    f32::reinterpret(factor | (u32::reinterpret(scale) ^ bits))
+}
+
+#[cube]
+pub(super) fn product(a: f32, b: f32) -> f32 {
+    a * b
+}
+
+#[cube]
+pub(super) fn divide(a: f32, b: f32) -> f32 {
+    a / b
+}
+
+/// It keeps NaN.
+#[cube]
+pub(super) fn clamped(x: f32, #[comptime] bound: f32) -> f32 {
+    let (high, low) = (bound.runtime(), comptime!(-bound).runtime());
+    select(x > high, high, select(x < low, low, x))
+}
+
+#[cube]
+pub(super) fn is_within(scale: f32, #[comptime] limit: f32) -> bool {
+    magnitude(scale) <= comptime!(limit.to_bits())
+}
+
+/// `q * scale`, which is at most `largest` in magnitude if both are finite.
+#[cube]
+pub(super) fn saturated_product(q: f32, scale: f32, #[comptime] largest: f32) -> f32 {
+    let finite = max(magnitude(q), magnitude(scale)) < INFINITY;
+    select(finite, clamped(q * scale, largest), q * scale)
+}
+
+/// Four OCP codes as the FNUZ codes of half their values. `infinite` is the least field that is
+/// not finite.
+#[cube]
+pub(super) fn fnuz_codes(codes: u32, #[comptime] infinite: u32) -> u32 {
+    let fields = codes & 0x7f7f_7f7f;
+    let nan = (fields + comptime!((0x80 - infinite) * 0x0101_0101)) & 0x8080_8080u32;
+    let signs = codes & (fields + 0x7f7f_7f7f) & 0x8080_8080u32;
+    (fields & ((nan - (nan >> 7)) ^ 0x7f7f_7f7f)) | signs | nan
+}

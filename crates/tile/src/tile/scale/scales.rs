@@ -1,0 +1,237 @@
+//! The scales of a tile's blocks and their reciprocals: two types, so that neither passes for the
+//! other.
+
+use cubecl::prelude::*;
+
+use super::{arithmetic, planned::Stored};
+use crate::{
+    Distribution, Origin, Tile, TileExpand, View, ViewExpand, Window, WindowExpand,
+    algebra::{
+        arch::{build::refuse, kernel_type},
+        memory::scheme::Part,
+        tile::contents::History,
+    },
+    quant::{Block, Scheme},
+};
+
+kernel_type! {
+    /// For each block of a tile, the `s` that dequantises it: `x = q * s`.
+    Scales => ScalesExpand {
+        pub(super) values: TileExpand,
+        pub(super) block: Block,
+        /// The scheme that computed them, if one did.
+        pub(super) scheme: Option<Scheme>,
+        /// The shape of the tile that they come from, if they come from one tile alone.
+        pub(super) measured: Option<[usize; 2]>,
+        /// Whether `Tile::quantize` computed them, which relies on the plan's checks.
+        pub(super) needs_plan: bool,
+    }
+}
+
+kernel_type! {
+    /// For each block of a tile, the `r` that quantises it: `q = x * r`. Transformer Engine calls
+    /// this the scale.
+    InverseScales => InverseScalesExpand {
+        pub(super) values: TileExpand,
+    }
+}
+
+impl IntoMut for ScalesExpand {
+    fn into_mut(self, _: &Scope) -> Self {
+        self
+    }
+}
+
+impl IntoMut for InverseScalesExpand {
+    fn into_mut(self, _: &Scope) -> Self {
+        self
+    }
+}
+
+#[cube]
+impl View {
+    /// In a view with one element for each `block` of some tensor, the window that goes with that
+    /// tensor's window of `distribution` at `origin`. When both windows step, they stay together.
+    ///
+    /// The tile must line up with the blocks. If it never does, the kernel is refused. If that
+    /// depends on a number that only the device knows, the window loads and stores NaN wherever it
+    /// does not.
+    ///
+    /// With [`Block::Column`] it reads a vector of weights or biases that all rows share.
+    pub fn block_window(
+        &self,
+        #[comptime] distribution: Distribution,
+        origin: &Origin,
+        #[comptime] block: Block,
+    ) -> Window {
+        intrinsic!(|scope| {
+            let (tile, lengths) = (distribution.shape(), block_lengths(scope, block));
+            let per_block = distribution.per_block(block.within(tile));
+            let per_block = per_block.unwrap_or_else(|error| {
+                refuse(scope, error);
+                distribution
+            });
+            WindowExpand::in_blocks(scope, self, per_block, origin, tile, lengths)
+        })
+    }
+}
+
+/// The rows and columns of `block`. An empty one fails the kernel.
+fn block_lengths(scope: &Scope, block: Block) -> [Option<usize>; 2] {
+    match block.check() {
+        Ok(()) => block.lengths(),
+        Err(error) => {
+            refuse(scope, error);
+            [None; 2]
+        }
+    }
+}
+
+/// The shape of the one tile that an amax comes from, if that is known. Fails the kernel if it is
+/// the amax of other elements than `block`.
+fn measured(scope: &Scope, amax: History, block: Block) -> Option<[usize; 2]> {
+    let History::Amax {
+        block: own,
+        shape,
+        of_loaded,
+    } = amax
+    else {
+        return None;
+    };
+    let is_cut = |axis: usize| block.lengths()[axis].is_some_and(|length| length > shape[axis]);
+    if own.within(shape) != block.within(shape) {
+        refuse(
+            scope,
+            format!(
+                "scales for the blocks `{block}` are computed from an amax of the blocks `{own}`; \
+                 pass the scheme's own block to `Tile::amax`, or use `reduce_blocks` if the tile \
+                 holds partial maxima"
+            ),
+        );
+    } else if of_loaded && (0..2).any(is_cut) {
+        refuse(
+            scope,
+            format!(
+                "a tile of {shape:?} does not hold a whole block of {block}; use one that does, or \
+                 gather the amax of all its parts with `accumulate_by`, or use `reduce_blocks` if \
+                 the tensor is no larger than the tile"
+            ),
+        );
+    }
+    of_loaded.then_some(shape)
+}
+
+impl ScalesExpand {
+    /// Describes a store of these scales, or of the codes that go with them.
+    pub(super) fn stored(&self, part: Part) -> Stored {
+        Stored {
+            part,
+            block: self.block,
+            scheme: self.scheme,
+            measured: self.measured,
+            needs_plan: self.needs_plan,
+        }
+    }
+}
+
+#[cube]
+impl Scales {
+    /// The scales that `scheme` gives blocks whose greatest magnitudes are `amax`.
+    pub fn from_amax(amax: &Tile, #[comptime] scheme: Scheme) -> Scales {
+        intrinsic!(|scope| {
+            let scale = |scope: &Scope, amax| arithmetic::scale::expand(scope, amax, scheme);
+            ScalesExpand {
+                values: amax.__expand_map_method(scope, scale),
+                block: scheme.block(),
+                scheme: Some(scheme),
+                measured: measured(scope, amax.history, scheme.block()),
+                needs_plan: false,
+            }
+        })
+    }
+
+    /// Any `values`, one for each `block`.
+    pub fn new(values: &Tile, #[comptime] block: Block) -> Scales {
+        intrinsic!(|scope| ScalesExpand {
+            values: values.__expand_clone_method(scope),
+            block,
+            scheme: None,
+            measured: None,
+            needs_plan: false,
+        })
+    }
+
+    /// From `view`, the scales of the tile of `distribution` at `origin`.
+    pub fn load(
+        view: &View,
+        #[comptime] distribution: Distribution,
+        origin: &Origin,
+        #[comptime] block: Block,
+    ) -> Scales {
+        let values = view.block_window(distribution, origin, block).load();
+        Scales::new(&values, block)
+    }
+
+    /// Stores them in `view`, for the tile at `origin`.
+    pub fn store(&self, view: &mut View, origin: &Origin) {
+        intrinsic!(|scope| {
+            if let Some(Err(error)) = self.scheme.map(|it| it.check_scale_format(view.format)) {
+                return refuse(scope, error);
+            }
+            self.stored(Part::Scales).check(scope, view);
+            let (held, block) = (self.values.distribution, block_lengths(scope, self.block));
+            // A tile with one scale along an axis may be any part of that scale's block.
+            let tile = self
+                .measured
+                .unwrap_or([0, 1].map(|axis| match held.shape()[axis] {
+                    1 => 1,
+                    scales => scales * block[axis].unwrap_or(1),
+                }));
+            WindowExpand::in_blocks(scope, view, held, origin, tile, block)
+                .__expand_store_method(scope, &self.values)
+        })
+    }
+
+    /// One value for each block.
+    pub fn values(&self) -> Tile {
+        intrinsic!(|scope| self.values.__expand_clone_method(scope))
+    }
+
+    /// `1 / s`, rounded once.
+    pub fn inverse(&self) -> InverseScales {
+        intrinsic!(|scope| {
+            let invert = |scope: &Scope, scale| match self.scheme {
+                Some(it) => arithmetic::reciprocal::expand(scope, scale, it.recipe().rounding),
+                None => arithmetic::divide::expand(scope, 1.0.into(), scale),
+            };
+            InverseScalesExpand {
+                values: self.values.__expand_map_method(scope, invert),
+            }
+        })
+    }
+}
+
+#[cube]
+impl InverseScales {
+    /// Any `values`, one for each block.
+    pub fn new(values: &Tile) -> InverseScales {
+        intrinsic!(|scope| InverseScalesExpand {
+            values: values.__expand_clone_method(scope)
+        })
+    }
+
+    /// From `view`, the inverse scales of the tile of `distribution` at `origin`.
+    pub fn load(
+        view: &View,
+        #[comptime] distribution: Distribution,
+        origin: &Origin,
+        #[comptime] block: Block,
+    ) -> InverseScales {
+        InverseScales::new(&view.block_window(distribution, origin, block).load())
+    }
+
+    /// One value for each block.
+    pub fn values(&self) -> Tile {
+        intrinsic!(|scope| self.values.__expand_clone_method(scope))
+    }
+}

@@ -1,0 +1,311 @@
+//! Windows: a tile-shaped part of a view, which loads, stores and moves.
+
+use cubecl::prelude::*;
+
+use super::contents::{Contents, History, Tile, TileExpand};
+use crate::algebra::memory::notes::Notes;
+use crate::{
+    Axis, Distribution, Format, Overflow,
+    algebra::{
+        arch::kernel_type,
+        arch::{
+            agreement,
+            build::{PerKernel, refuse},
+        },
+        emit::{
+            emitter::{Condition, Emitter},
+            index::Index,
+        },
+        memory::{
+            origin::OriginExpand, position::Position, space::Space, transfer::Transfer,
+            view::ViewExpand,
+        },
+    },
+};
+use crate::{Origin, View};
+
+kernel_type! {
+    /// A tile-shaped part of a [`View`](crate::View), spread over the workgroup by a
+    /// [`Distribution`].
+    ///
+    /// A window may hang over any of the view's four edges, or lie wholly outside: it touches no
+    /// memory there. It picks the widest safe access by itself. All lanes of a wave must reach a
+    /// store together, since they pass bytes to each other where rows are not aligned.
+    Window => WindowExpand {
+        pub(super) view: ViewExpand,
+        pub(super) distribution: Distribution,
+        position: Position,
+    }
+}
+
+#[cube]
+impl View {
+    /// The window that covers the last two axes from `origin` on, in the shape of `distribution`.
+    pub fn window(&self, #[comptime] distribution: Distribution, origin: &Origin) -> Window {
+        intrinsic!(|scope| WindowExpand::new(scope, self, distribution, origin))
+    }
+
+    /// The window at the view's first element.
+    pub fn first_window(&self, #[comptime] distribution: Distribution) -> Window {
+        intrinsic!(|scope| WindowExpand::new(scope, self, distribution, &OriginExpand::zero()))
+    }
+}
+
+#[cube]
+impl Window {
+    /// Its elements, in the view's format. Those outside the view are zero, and reductions skip
+    /// them.
+    pub fn load(&self) -> Tile {
+        intrinsic!(|scope| self
+            .load(scope, false)
+            .tile(scope)
+            .known_as(History::Loaded))
+    }
+
+    /// Its elements, converted to `format`.
+    pub fn load_as(&self, #[comptime] format: Format) -> Tile {
+        intrinsic!(|scope| {
+            let loaded = self.load(scope, false);
+            loaded
+                .converted(scope, format, Overflow::default())
+                .tile(scope)
+                .known_as(History::Loaded)
+        })
+    }
+
+    /// The tile whose element (row, column) lies at (column, row) from the window's origin. So a
+    /// window of 64 x 32 reads 32 rows and 64 columns of the view.
+    pub fn load_transposed(&self) -> Tile {
+        intrinsic!(|scope| self
+            .load(scope, true)
+            .transposed()
+            .tile(scope)
+            .known_as(History::Loaded))
+    }
+
+    /// Stores a tile of the window's distribution, converted to the view's format.
+    pub fn store(&self, tile: &Tile) {
+        intrinsic!(|scope| {
+            if let Some(tile) = self.storable(scope, tile) {
+                let emitter = Emitter::new(scope);
+                let owned = self.position.ownership(&emitter);
+                self.transfer(&emitter)
+                    .store_owned(&emitter, owned, &tile.words);
+            }
+        })
+    }
+
+    /// Raises each element of an f32 view to the magnitude of the tile's, atomically, so that many
+    /// workgroups can share one amax. NaN is the greatest. The view must hold no negative number.
+    pub fn store_max(&self, tile: &Tile) {
+        intrinsic!(|scope| {
+            if let Some(tile) = self.storable(scope, tile) {
+                let emitter = Emitter::new(scope);
+                self.transfer(&emitter).store_max(&emitter, &tile.words);
+            }
+        })
+    }
+
+    /// Moves down and across by whole tiles. Along an axis on which the tiles of its grid
+    /// [overlap](crate::Plan::overlapping), it moves from one of those tiles to another.
+    pub fn step(&mut self, down: usize, across: usize) {
+        intrinsic!(|scope| {
+            let tiles = [down, across].map(|number| Index::of(scope, number));
+            self.position.step(scope, tiles);
+        })
+    }
+
+    /// How many tiles cover the view along `axis` from here on, this one and a ragged last one
+    /// included. It is the length of a loop that [steps](Self::step) to the edge.
+    pub fn steps(&self, #[comptime] axis: Axis) -> usize {
+        intrinsic!(|scope| {
+            let emitter = Emitter::new(scope);
+            let length = Index::of(scope, self.view.__expand_length_method(scope, axis));
+            emitter.expand(self.position.steps(&emitter, axis, length))
+        })
+    }
+
+    /// The window that lies `rows` and `columns` elements further on. Either may be negative.
+    pub fn moved(&self, rows: usize, columns: usize) -> Window {
+        intrinsic!(|scope| {
+            let by = [rows, columns].map(|number| Index::of(scope, number));
+            self.at(self.position.moved(scope, by))
+        })
+    }
+
+    /// Gives `tile` this window's edges, so that reductions skip what lies outside the view. A
+    /// tile needs this after a trip through LDS, or if it was computed and not loaded.
+    pub fn mask(&self, tile: &Tile) -> Tile {
+        intrinsic!(|scope| {
+            let (emitter, shape) = (Emitter::new(scope), tile.distribution.shape());
+            let edges = self
+                .view
+                .edges(&emitter, &self.position.index(&emitter), shape);
+            Contents {
+                edges,
+                ..tile.read(scope)
+            }
+            .tile(scope)
+            .known_as(tile.history)
+        })
+    }
+}
+
+impl WindowExpand {
+    pub(crate) fn new(
+        scope: &Scope,
+        view: &ViewExpand,
+        distribution: Distribution,
+        origin: &OriginExpand,
+    ) -> Self {
+        let tile = distribution.shape();
+        Self::in_blocks(scope, view, distribution, origin, tile, [Some(1); 2])
+    }
+
+    /// In a view with one element for each block of a tensor, the window that goes with that
+    /// tensor's `tile` at `origin`. A block's length is `None` if it spans the axis.
+    pub(crate) fn in_blocks(
+        scope: &Scope,
+        view: &ViewExpand,
+        distribution: Distribution,
+        origin: &OriginExpand,
+        tile: [usize; 2],
+        block: [Option<usize>; 2],
+    ) -> Self {
+        agreement::check_workgroup(scope, distribution.workgroup());
+        WindowExpand {
+            view: view.clone(),
+            distribution,
+            position: Position::new(scope, origin, view.strided.rank(), tile, block),
+        }
+    }
+
+    /// What `clone` does in a kernel: the new window stays where it is when this one steps.
+    #[doc(hidden)]
+    pub fn __expand_clone_method(&self, scope: &Scope) -> Self {
+        self.at(self.position.moved(scope, [0.into(); 2]))
+    }
+
+    fn at(&self, position: Position) -> Self {
+        WindowExpand {
+            view: self.view.clone(),
+            distribution: self.distribution,
+            position,
+        }
+    }
+
+    pub(super) fn transfer(&self, emitter: &Emitter<'_>) -> Transfer {
+        self.position.check_orientation(emitter.scope, false);
+        let index = self.position.index(emitter);
+        Transfer::new(emitter, &self.view, &index, self.distribution)
+    }
+
+    fn load(&self, scope: &Scope, transposed: bool) -> Contents {
+        let emitter = Emitter::new(scope);
+        self.position.check_orientation(scope, transposed);
+        let distribution = match transposed {
+            true => self.transposed_distribution(&emitter),
+            false => self.distribution,
+        };
+        let index = self.position.index(&emitter);
+        let (words, edges) =
+            match Transfer::load_matrices(&emitter, &self.view, &index, distribution) {
+                Some(words) => (words, [None; 2]),
+                None => {
+                    let transfer = Transfer::new(&emitter, &self.view, &index, distribution);
+                    (transfer.load(&emitter), transfer.edges)
+                }
+            };
+        let loaded = Contents {
+            distribution,
+            format: self.view.format,
+            words,
+            edges,
+        };
+        self.nan_if_blocks_are_cut(&emitter, loaded)
+    }
+
+    /// A transposed load from a tile in LDS that has the window's own shape would miss half of it.
+    fn transposed_distribution(&self, emitter: &Emitter<'_>) -> Distribution {
+        let [rows, columns] = self.distribution.shape();
+        let first = self.view.strided.rank() - 2;
+        let lengths = [0, 1].map(|axis| self.view.length(emitter, first + axis).known());
+        let is_lds = matches!(self.view.memory.space, Space::Lds { .. });
+        if is_lds && rows != columns && lengths == [Some(rows), Some(columns)] {
+            refuse(
+                emitter.scope,
+                format!(
+                    "`load_transposed` through a window of {rows} x {columns} reads {columns} rows \
+                     and {rows} columns, but the tile in LDS is {rows} x {columns}; use a window \
+                     of {columns} x {rows}, which is the shape of the transpose"
+                ),
+            );
+        }
+        self.distribution.transposed()
+    }
+
+    /// The tile in the view's format, unless it cannot be stored here.
+    fn storable(&self, scope: &Scope, tile: &TileExpand) -> Option<Contents> {
+        if !self.view.writable {
+            refuse(
+                scope,
+                "the kernel stores to an input; bind that tensor with `Plan::output`, and check \
+                 the order of the kernel's arguments",
+            );
+            return None;
+        }
+        if let Some(place) = self.view.memory.lds_place()
+            && Notes::with(scope, |notes| notes.awaited_lds.contains(&place))
+        {
+            refuse(
+                scope,
+                "a stage is written between `start_product` and `finish`, so the product would \
+                 read the new operands; call `finish` first, or write to another stage",
+            );
+        }
+        if tile.distribution != self.distribution {
+            refuse(
+                scope,
+                format!(
+                    "a tile held as {} is stored through a window of {}; pass it through LDS first",
+                    tile.distribution, self.distribution
+                ),
+            );
+            return None;
+        }
+        let (own, format) = (tile.format, self.view.format);
+        let are_fp8 = [own, format].iter().all(|it| it.fp8_family().is_some());
+        if tile.history == History::Codes && are_fp8 && own != format {
+            refuse(
+                scope,
+                format!(
+                    "codes that were quantised to {own} are stored in a view of {format}, where \
+                     they would not match their scales; give the scheme the view's format"
+                ),
+            );
+        }
+        let tile = tile.read(scope);
+        let tile = tile.converted(scope, self.view.format, Overflow::default());
+        Some(self.nan_if_blocks_are_cut(&Emitter::new(scope), tile))
+    }
+
+    /// If only the device can tell that a tile does not line up with the blocks, it makes the
+    /// blocks' values NaN, since they would otherwise be paired with the wrong elements.
+    fn nan_if_blocks_are_cut(&self, emitter: &Emitter<'_>, mut tile: Contents) -> Contents {
+        let (scope, lines_up) = (emitter.scope, self.position.lines_up_with_blocks(emitter));
+        if lines_up != Condition::Always {
+            let nans = Tile::__expand_splat(scope, tile.distribution, f32::NAN.into()).read(scope);
+            let nans = nans.converted(scope, tile.format, Overflow::default());
+            for (word, nan) in tile.words.iter_mut().zip(nans.words) {
+                *word = emitter.select(lines_up, *word, nan);
+            }
+        }
+        tile
+    }
+}
+
+impl IntoMut for WindowExpand {
+    fn into_mut(self, scope: &Scope) -> Self {
+        self.at(self.position.movable(scope))
+    }
+}
