@@ -2,6 +2,8 @@
 
 use std::fmt::Display;
 
+use crate::Format;
+
 /// A refusal, with the numbers that caused it and the remedy.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
@@ -40,10 +42,16 @@ pub enum Error {
         reason: String,
     },
 
-    #[error("no such distribution: {reason}")]
+    #[error("invalid distribution: {reason}")]
     Distribution { reason: String },
 
-    #[error("no such swizzle: {reason}")]
+    #[error("unsuitable tiling: {reason}")]
+    Tiling { reason: String },
+
+    #[error("unsupported matrix product: {reason}")]
+    Product { reason: String },
+
+    #[error("invalid swizzle: {reason}")]
     Swizzle { reason: String },
 
     #[error("the LDS layout {layout} {reason}")]
@@ -102,8 +110,27 @@ pub enum Error {
         reason: String,
     },
 
-    #[error("cannot quantise so: {reason}")]
+    #[error("cannot read the tensor {view}: {reason}")]
+    Read { view: String, reason: String },
+
+    #[error("unsupported quantisation scheme: {reason}")]
     Quantization { reason: String },
+
+    #[error("the {what} has the format {found}, but needs {expected}")]
+    Format {
+        what: &'static str,
+        found: Format,
+        expected: String,
+    },
+
+    #[error(
+        "the {what} ({view}) is updated atomically, so it must start at a multiple of {bytes} bytes"
+    )]
+    Alignment {
+        what: &'static str,
+        view: String,
+        bytes: usize,
+    },
 
     #[error("the {what} has the lengths {found:?}, but needs {expected:?}")]
     Lengths {

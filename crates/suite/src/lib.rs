@@ -10,6 +10,7 @@ mod quantization;
 mod random;
 pub mod reference;
 pub mod shuffle;
+mod tensors;
 mod windows;
 
 pub use case::{Case, Outcome};
@@ -18,6 +19,7 @@ pub use device::Device;
 /// Every case.
 pub fn cases() -> Vec<Case> {
     let mut cases = instruction_cases();
+    cases.extend(tensors::cases());
     cases.extend(conversion::portable_cases());
     cases.extend(windows::cases());
     cases.extend(random::cases());

@@ -21,7 +21,7 @@ mod blocks;
 
 pub use algebra::{
     arch::Target,
-    host::{Grid, GridArg, GridExpand, LdsArg, Plan, TensorView, ViewArg},
+    host::{Element, Grid, GridArg, GridExpand, LdsArg, Plan, TensorView, ViewArg},
     memory::{Lds, LdsExpand, Origin, OriginExpand, View, ViewExpand},
     tile::{
         PendingCopy, PendingCopyExpand, Product, Reduction, Tile, TileExpand, Window, WindowExpand,
@@ -34,6 +34,9 @@ pub use blocks::{
     },
     pipeline::{PendingProduct, PendingProductExpand, Stage, StageExpand, Staging},
 };
+pub use float8;
+pub use half;
+pub use num_traits;
 pub use wavetile_layout::{
     Accumulator, Arch, Axis, Banks, Descriptor, Digit, Distribution, Error, Extent, Format,
     LdsAccess, LdsLayout, MAX_RANK, Overflow, SECTOR, Swizzle, WIDEST_ACCESS, Workgroup, lds,

@@ -3,7 +3,7 @@
 use std::{array, sync::LazyLock};
 
 use half::{f16, slice::HalfFloatSliceExt};
-use wavetile::{Format, target::Fp8Family};
+use wavetile::Format;
 
 /// The most elements that [`decode_into`] takes at once.
 pub const CHUNK: usize = 128;
@@ -19,34 +19,13 @@ pub fn overflow_limit(format: Format) -> f64 {
     }
 }
 
-fn byte_value(format: Format, code: u8) -> f32 {
-    let (bits, is_fnuz) = (
-        format.mantissa_bits() as i32,
-        format.fp8_family() == Some(Fp8Family::Fnuz),
-    );
-    let (exponent, mantissa) = (
-        i32::from(code & 0x7f) >> bits,
-        i32::from(code) % (1 << bits),
-    );
-    let bias = format.bias() as i32;
-    let significand = mantissa + (i32::from(exponent > 0) << bits);
-    let sign = if code < 0x80 { 1.0 } else { -1.0 };
-    match (format, code) {
-        (Format::E8m0, 0xff) => f32::NAN,
-        (Format::E8m0, _) => 2_f64.powi(i32::from(code) - 127) as f32,
-        (Format::E5m2, _) => f16::from_bits(u16::from(code) << 8).to_f32(),
-        (Format::E4m3, 0x7f | 0xff) => f32::NAN,
-        (_, 0x80) if is_fnuz => f32::NAN,
-        _ => sign * significand as f32 * 2_f32.powi(exponent.max(1) - bias - bits),
-    }
-}
-
 /// The value of each code of a one-byte format.
 fn table(format: Format) -> &'static [f32; 256] {
     use Format::{E4m3, E4m3Fnuz, E5m2, E5m2Fnuz, E8m0};
     const FORMATS: [Format; 5] = [E4m3, E5m2, E4m3Fnuz, E5m2Fnuz, E8m0];
-    static TABLES: LazyLock<[[f32; 256]; 5]> =
-        LazyLock::new(|| FORMATS.map(|it| array::from_fn(|code| byte_value(it, code as u8))));
+    static TABLES: LazyLock<[[f32; 256]; 5]> = LazyLock::new(|| {
+        FORMATS.map(|it| array::from_fn(|code| it.value_of(code as u32).unwrap_or(f32::NAN)))
+    });
     &TABLES[FORMATS.iter().take_while(|&&it| it != format).count()]
 }
 

@@ -98,7 +98,7 @@ pub fn convert_tiled(
             let ([height, width], [_, columns]) = (tile, source.matrix_lengths());
             if width < columns {
                 let reason = format!("a tile of {tile:?} cannot pack rows of {columns}");
-                return Err(Error::Distribution { reason });
+                return Err(Error::Tiling { reason });
             }
             let staged = |held: Distribution| {
                 LdsLayout::plain(to, held.shape()).map(|layout| Staged { held, layout })

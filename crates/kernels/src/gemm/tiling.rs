@@ -113,7 +113,7 @@ impl GemmTiling {
                 .saturating_mul(each)
         };
         let tilings = rows[usize::from(crowded)..].iter().filter_map(tiling);
-        tilings.min_by_key(cost).ok_or_else(|| Error::Distribution {
+        tilings.min_by_key(cost).ok_or_else(|| Error::Tiling {
             reason: "no tiling of the GEMM both fits this device and suits the blocks of the \
                      output's scales; use smaller blocks whose sides are powers of two, such as \
                      1x128, or store the result unscaled and call `quantize`"
@@ -125,7 +125,7 @@ impl GemmTiling {
     pub(super) fn check(self, problem: &Problem) -> Result<(), Error> {
         match self.fault(problem) {
             None => Ok(()),
-            Some(fault) => Err(Error::Distribution {
+            Some(fault) => Err(Error::Tiling {
                 reason: format!("{self:?} {fault}"),
             }),
         }

@@ -134,7 +134,7 @@ impl MatrixInstruction {
             let has_subnormals =
                 from.fp8_family().is_some() && from.bias() + from.mantissa_bits() > to.bias();
             if self.arch == Some(Arch::Gfx90a) && has_subnormals {
-                return Err(Error::Distribution {
+                return Err(Error::Product {
                     reason: format!(
                         "the smallest {from} values are subnormal as {to}, and gfx90a's {self} \
                          takes those for zero; let `Product::new` choose the instruction"

@@ -1,6 +1,7 @@
 //! The element formats.
 
 mod fields;
+mod value;
 
 use std::{fmt, str::FromStr};
 

@@ -1,37 +1,58 @@
 //! The Rust and CubeCL types that stand for each format.
 
+use std::convert::identity;
+
 use cubecl::ir::{ElemType, FloatKind, IntKind, UIntKind};
+use cubecl_common::{e4m3, e5m2};
+use float8::{F8E4M3, F8E5M2};
+use half::{bf16, f16};
 
 use crate::Format;
 
-/// A Rust type whose bits are one of the formats. The FNUZ formats have no such type in the
-/// ecosystem: name them by [`Format`] and pass bytes.
+/// A Rust type whose bits are one of the formats.
+///
+/// The FNUZ formats and E8M0 have no such type. Make such a tensor from `u8` codes and
+/// [`with_format`](crate::TensorView::with_format), and read it as `f32`.
 pub trait Element: Copy + 'static {
     /// The format of its bits.
     const FORMAT: Format;
+
+    /// Its bits, at the low end of a word.
+    fn into_word(self) -> u64;
+
+    /// The element whose bits are at the low end of `word`.
+    fn from_word(word: u64) -> Self;
 }
 
 macro_rules! elements {
-    ($($ty:ty => $format:ident,)*) => {$(
+    ($($ty:ty => $format:ident, $into:expr, $from:expr;)*) => {$(
         impl Element for $ty {
             const FORMAT: Format = Format::$format;
+
+            fn into_word(self) -> u64 {
+                $into(self) as u64
+            }
+
+            fn from_word(word: u64) -> Self {
+                $from(word as _)
+            }
         }
     )*};
 }
 
 elements! {
-    f32 => F32,
-    half::f16 => F16,
-    half::bf16 => Bf16,
-    i8 => I8,
-    u8 => U8,
-    i32 => I32,
-    u32 => U32,
-    i64 => I64,
-    float8::F8E4M3 => E4m3,
-    float8::F8E5M2 => E5m2,
-    cubecl_common::e4m3 => E4m3,
-    cubecl_common::e5m2 => E5m2,
+    f32 => F32, f32::to_bits, f32::from_bits;
+    f16 => F16, f16::to_bits, f16::from_bits;
+    bf16 => Bf16, bf16::to_bits, bf16::from_bits;
+    i8 => I8, i8::cast_unsigned, u8::cast_signed;
+    u8 => U8, identity, identity::<u8>;
+    i32 => I32, i32::cast_unsigned, u32::cast_signed;
+    u32 => U32, identity, identity::<u32>;
+    i64 => I64, i64::cast_unsigned, u64::cast_signed;
+    F8E4M3 => E4m3, (|it: F8E4M3| it.to_bits()), F8E4M3::from_bits;
+    F8E5M2 => E5m2, (|it: F8E5M2| it.to_bits()), F8E5M2::from_bits;
+    e4m3 => E4m3, e4m3::to_bits, e4m3::from_bits;
+    e5m2 => E5m2, e5m2::to_bits, e5m2::from_bits;
 }
 
 /// Translates between formats and CubeCL's element types.

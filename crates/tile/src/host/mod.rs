@@ -5,6 +5,7 @@ mod plan;
 mod product;
 mod quantized;
 mod tensor;
+mod values;
 
 pub use element::{Dtype, Element};
 pub use plan::{Grid, GridArg, GridExpand, LdsArg, Plan, ViewArg};

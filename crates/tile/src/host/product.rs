@@ -12,7 +12,7 @@ impl Product {
     pub fn new(plan: &Plan, waves: [usize; 2], formats: [Format; 2]) -> Result<Self, Error> {
         let planned = plan.workgroup().waves;
         if waves[0].checked_mul(waves[1]) != Some(planned) {
-            return Err(Error::Distribution {
+            return Err(Error::Product {
                 reason: format!(
                     "{waves:?} rows and columns of waves are not the plan's {planned} waves"
                 ),

@@ -154,6 +154,15 @@ impl TensorView {
     pub(crate) fn base(&self) -> usize {
         self.buffer.range().start as usize
     }
+
+    /// The `range` of bytes of its allocation.
+    pub(crate) fn bytes(&self, range: Range<usize>) -> BufferBinding {
+        BufferBinding {
+            offset_start: Some(range.start as u64),
+            offset_end: Some(self.buffer.size - range.end as u64),
+            ..self.buffer.clone()
+        }
+    }
 }
 
 impl TryFrom<&TensorHandle> for TensorView {

@@ -93,7 +93,7 @@ impl Plan {
             });
         }
         if self.step() != self.tile() {
-            return Err(Error::Distribution {
+            return Err(Error::Tiling {
                 reason: "an epilogue's tiles cannot overlap; make its plan without `overlapping`"
                     .into(),
             });

@@ -230,7 +230,7 @@ impl EpilogueSpec {
                 ),
                 _ => continue,
             };
-            return Err(Error::Quantization { reason });
+            return Err(Error::Tiling { reason });
         }
         Ok(())
     }

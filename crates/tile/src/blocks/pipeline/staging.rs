@@ -40,7 +40,7 @@ impl Staging {
     ) -> Result<Self, Error> {
         if depth == 0 || !depth.is_multiple_of(product.depth()) {
             let (least, instruction) = (product.depth(), product.instruction);
-            return Err(Error::Distribution {
+            return Err(Error::Product {
                 reason: format!(
                     "a step of K is a multiple of {least} for {instruction}, not {depth}"
                 ),

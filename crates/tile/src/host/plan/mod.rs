@@ -69,7 +69,7 @@ impl Plan {
             });
         }
         if tile.contains(&0) {
-            return Err(Error::Distribution {
+            return Err(Error::Tiling {
                 reason: format!("a tile of {tile:?} is empty"),
             });
         }
@@ -101,7 +101,7 @@ impl Plan {
             (true, _) => format!("tiles of {tile:?} cannot overlap by {overlap:?}"),
             (_, false) => "ask for an overlap before making any argument".into(),
         };
-        Err(Error::Distribution { reason })
+        Err(Error::Tiling { reason })
     }
 
     /// The device.

@@ -46,7 +46,7 @@ impl Product {
     ) -> Result<Self, Error> {
         let least = [0, 1].map(|axis| instruction.shape[axis].saturating_mul(waves[axis]));
         if (0..2).any(|axis| shape[axis] == 0 || !shape[axis].is_multiple_of(least[axis])) {
-            return Err(Error::Distribution {
+            return Err(Error::Product {
                 reason: format!(
                     "{waves:?} waves of {instruction} need a tile that is a multiple of {least:?}, not {shape:?}"
                 ),

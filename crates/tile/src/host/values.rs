@@ -1,0 +1,82 @@
+//! Makes a tensor from values on the host, and reads its values back.
+
+use cubecl::{bytes::Bytes, client::Client, server::CopyDescriptor};
+
+use super::Element;
+use crate::{Descriptor, Error, Format, TensorView};
+
+impl TensorView {
+    /// A new row-major tensor that holds a copy of `values`, in the format of their type.
+    pub fn from_slice<T: Element>(
+        client: &Client,
+        values: &[T],
+        lengths: &[usize],
+    ) -> Result<Self, Error> {
+        let descriptor = Descriptor::dense(lengths)?;
+        if values.len() != descriptor.elements() {
+            return Err(Error::Lengths {
+                what: "slice of values",
+                found: vec![values.len()],
+                expected: vec![descriptor.elements()],
+            });
+        }
+        let size = T::FORMAT.bytes();
+        let mut bytes = Vec::with_capacity(values.len() * size);
+        for value in values {
+            bytes.extend_from_slice(&value.into_word().to_le_bytes()[..size]);
+        }
+        let handle = client.create(Bytes::from_bytes_vec(bytes));
+        Self::new(&handle, T::FORMAT, descriptor)
+    }
+
+    /// A new row-major tensor for a kernel to write. Until then, its elements may hold anything.
+    pub fn empty(client: &Client, format: Format, lengths: &[usize]) -> Result<Self, Error> {
+        let descriptor = Descriptor::dense(lengths)?;
+        let handle = client.empty(descriptor.elements() * format.bytes());
+        Self::new(&handle, format, descriptor)
+    }
+
+    /// Waits for the kernels that write the tensor, and returns its elements in row-major order of
+    /// their indices, whatever its strides are.
+    ///
+    /// `T` is the type of its format. A tensor of any float format can also be read as `f32`.
+    pub fn to_vec<T: Element>(&self, client: &Client) -> Result<Vec<T>, Error> {
+        let (format, descriptor) = (self.format(), self.descriptor());
+        let widens = T::FORMAT == Format::F32 && !format.is_integer();
+        if format != T::FORMAT && !widens {
+            return Err(Error::Read {
+                view: self.to_string(),
+                reason: format!(
+                    "its elements are not {}; read them as their own type, or a float format as \
+                     f32, or call `with_format` to read their bits as another format",
+                    T::FORMAT
+                ),
+            });
+        }
+        if descriptor.elements() == 0 {
+            return Ok(Vec::new());
+        }
+        let (bytes, size) = (self.read_span(client)?, format.bytes());
+        let bytes = &bytes[..];
+        let element = |offset: usize| {
+            let mut word = [0; 8];
+            word[..size].copy_from_slice(&bytes[(offset - descriptor.start()) * size..][..size]);
+            let word = u64::from_le_bytes(word);
+            let wide = widens.then(|| format.value_of(word as u32)).flatten();
+            T::from_word(wide.map_or(word, Element::into_word))
+        };
+        Ok(descriptor.offsets().map(element).collect())
+    }
+
+    /// The bytes from its first element to the end of its last.
+    fn read_span(&self, client: &Client) -> Result<Bytes, Error> {
+        let [first, end] = [self.descriptor().start(), self.descriptor().span()]
+            .map(|offset| self.base() + offset * self.format().bytes());
+        let copy = CopyDescriptor::new(self.bytes(first..end), [end - first].into(), [1].into(), 1);
+        let read = client.read_tensor(vec![copy]).map_err(|error| Error::Read {
+            view: self.to_string(),
+            reason: error.to_string(),
+        });
+        Ok(read?.remove(0))
+    }
+}
