@@ -51,6 +51,9 @@ pub enum Error {
     #[error("unsupported matrix product: {reason}")]
     Product { reason: String },
 
+    #[error("{reason}")]
+    Layout { reason: String },
+
     #[error("invalid swizzle: {reason}")]
     Swizzle { reason: String },
 
@@ -92,14 +95,10 @@ pub enum Error {
     },
 
     #[error(
-        "the epilogue needs at least {needed} bytes of LDS for accumulators held as {held}, but was \
-         lent {lent}"
+        "moving the tile to its new distribution takes at least {needed} bytes of LDS, but \
+         {available} are available; lend it more, or use a smaller tile"
     )]
-    EpilogueLds {
-        needed: usize,
-        lent: usize,
-        held: String,
-    },
+    LdsTooSmall { needed: usize, available: usize },
 
     #[error("{workgroups} workgroups are more than the {limit} of one launch; use a larger tile")]
     GridTooLarge { workgroups: usize, limit: usize },

@@ -4,6 +4,7 @@
 //! Nothing here needs CubeCL or a device, so you can make, print and test a layout in ordinary
 //! Rust. The `wavetile` crate re-exports what a kernel's author needs.
 
+mod algebra;
 mod arch;
 pub mod atom;
 mod chip;
@@ -14,10 +15,11 @@ mod format;
 pub mod hash;
 pub mod lds;
 
+pub use algebra::{Layout, Mode};
 pub use arch::{Arch, ArchInfo, Fp8Family};
 pub use chip::Chip;
 pub use descriptor::{Descriptor, Extent, MAX_RANK};
-pub use distribution::{Accumulator, Axis, Digit, Distribution, Workgroup};
+pub use distribution::{Accumulator, Axis, Digit, Distribution, Route, Workgroup};
 pub use error::Error;
 pub use format::{Format, Overflow};
 pub use lds::{Banks, LdsAccess, LdsLayout, Swizzle};

@@ -38,8 +38,9 @@ pub use float8;
 pub use half;
 pub use num_traits;
 pub use wavetile_layout::{
-    Accumulator, Arch, Axis, Banks, Descriptor, Digit, Distribution, Error, Extent, Format,
-    LdsAccess, LdsLayout, MAX_RANK, Overflow, SECTOR, Swizzle, WIDEST_ACCESS, Workgroup, lds,
+    Accumulator, Arch, Axis, Banks, Descriptor, Digit, Distribution, Error, Extent, Format, Layout,
+    LdsAccess, LdsLayout, MAX_RANK, Mode, Overflow, Route, SECTOR, Swizzle, WIDEST_ACCESS,
+    Workgroup,
 };
 
 /// Descriptors: where each element of a tensor lies.
@@ -78,6 +79,14 @@ pub mod isa {
         emit::{max_halves, permute_bytes, shift_bytes},
         memory::{Chunk, await_copies, commit_copies, load_matrices, start_copy},
         tile::matrix_multiply,
+    };
+}
+
+/// Layouts of tiles in LDS, the model of their bank conflicts, and the solver that chooses them.
+pub mod lds {
+    pub use wavetile_layout::lds::{
+        Addresses, BankProperties, BankRule, Banks, Conflicts, Direction, InstructionCost,
+        LdsAccess, LdsInstructions, LdsLayout, Swizzle,
     };
 }
 

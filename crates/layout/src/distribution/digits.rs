@@ -76,6 +76,19 @@ impl Digit {
             step: 0,
         }
     }
+
+    /// The smallest digit along `axis` that ends at `end`, if its step is a multiple of `least`.
+    pub(crate) fn top(axis: Axis, least: usize, end: usize) -> Option<Self> {
+        let values = end.is_multiple_of(least).then_some(end / least)?;
+        let size = (2..=values).find(|&size| values.is_multiple_of(size))?;
+        Some(Self::along(axis, size, end / size))
+    }
+
+    /// Its value at a row and column.
+    pub(crate) fn value(self, position: [usize; 2]) -> usize {
+        self.axis
+            .map_or(0, |axis| position[axis.index()] / self.step % self.size)
+    }
 }
 
 impl fmt::Display for Digit {

@@ -19,6 +19,7 @@ mod digits;
 mod forms;
 mod matrix_rows;
 mod repeat;
+mod route;
 mod runs;
 
 use std::fmt;
@@ -26,9 +27,10 @@ use std::fmt;
 pub use accumulator::Accumulator;
 pub(crate) use digits::Digits;
 pub use digits::{Axis, Digit};
+pub use route::{Choice, Exchange, Round, Route};
 pub use runs::Runs;
 
-use crate::Error;
+use crate::{Error, Layout, Mode};
 
 /// The waves of one workgroup. A `Plan` gives the one that its device runs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -108,6 +110,30 @@ impl Distribution {
             }
         }
         Ok(this)
+    }
+
+    /// As a function from (register, lane, wave) to (row, column), which composes and inverts.
+    pub fn layout(&self) -> Layout<3, 2> {
+        let mode = |digit: Digit| Mode {
+            size: digit.size,
+            output: digit.axis.map(Axis::index),
+            step: digit.step,
+        };
+        let inputs = [self.registers, self.lanes, self.waves];
+        Layout::new(inputs.map(|digits| digits.iter().map(mode).collect()))
+            .expect("a distribution's digits are small")
+    }
+
+    /// The distribution whose [`layout`](Self::layout) this is.
+    pub fn from_layout(layout: &Layout<3, 2>) -> Result<Self, Error> {
+        let digit = |mode: &Mode| Digit {
+            axis: mode.output.map(|output| Axis::BOTH[output]),
+            size: mode.size,
+            step: mode.step,
+        };
+        let [registers, lanes, waves] =
+            [0, 1, 2].map(|input| Vec::from_iter(layout.modes(input).iter().map(digit)));
+        Self::new(&registers, &lanes, &waves)
     }
 
     fn digits(&self) -> impl Iterator<Item = Digit> + '_ {

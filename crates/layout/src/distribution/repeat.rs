@@ -43,36 +43,63 @@ impl Distribution {
     /// Undoes one repeat along `axis`: the least factor of the furthest register digit, provided
     /// that its step is at least `keep`. It gives the smaller distribution and that repeat.
     pub fn without_repeat(&self, axis: Axis, keep: usize) -> Option<(Self, Digit)> {
-        let along = self
-            .registers
-            .iter()
-            .filter(|digit| digit.axis == Some(axis));
+        let along = self.registers.iter().filter(|it| it.axis == Some(axis));
         let furthest = along.max_by_key(|digit| digit.step)?;
-        let factor = (2..).find(|&factor| furthest.size.is_multiple_of(factor))?;
-        let repeat = Digit::along(axis, factor, furthest.step * furthest.size / factor);
-        let close = |digits: &Digits| -> Vec<Digit> {
-            let closed = digits.iter().map(|digit| match digit {
-                _ if digit == furthest => Digit {
-                    size: digit.size / factor,
-                    ..digit
-                },
-                _ if digit.axis == Some(axis) && digit.step > furthest.step => Digit {
-                    step: digit.step / factor,
-                    ..digit
-                },
-                _ => digit,
-            });
-            closed.collect()
+        let repeat = Digit::top(axis, furthest.step, furthest.step * furthest.size)?;
+        Some((self.without(repeat)?, repeat)).filter(|_| repeat.step >= keep)
+    }
+
+    /// The inverse of [`repeated`](Self::repeated), if `repeat` is part of a register digit.
+    pub(crate) fn without(&self, repeat: Digit) -> Option<Self> {
+        let end = repeat.step * repeat.size;
+        let close = |digits: &Digits| {
+            let mut closed = Vec::new();
+            for digit in digits.iter() {
+                let own_end = digit.step * digit.size;
+                closed.push(match digit {
+                    _ if digit.axis != repeat.axis || own_end <= repeat.step => digit,
+                    _ if digit.step >= end => Digit {
+                        step: digit.step / repeat.size,
+                        ..digit
+                    },
+                    _ if repeat.step.is_multiple_of(digit.step) && own_end.is_multiple_of(end) => {
+                        Digit {
+                            size: digit.size / repeat.size,
+                            ..digit
+                        }
+                    }
+                    _ => return None,
+                });
+            }
+            Some(closed)
         };
-        let smaller = Self::new(
-            &close(&self.registers),
-            &close(&self.lanes),
-            &close(&self.waves),
-        );
-        smaller
-            .ok()
-            .filter(|_| repeat.step >= keep)
-            .map(|smaller| (smaller, repeat))
+        let [registers, lanes, waves] = [&self.registers, &self.lanes, &self.waves].map(close);
+        let smaller = Self::new(&registers?, &lanes?, &waves?).ok()?;
+        (smaller.workgroup() == self.workgroup()).then_some(smaller)
+    }
+
+    /// The distribution of a slice of `length` rows or columns. Lanes and waves that held other
+    /// parts of the axis hold copies. If `length` cuts a digit unevenly, the slice is raked instead.
+    pub fn sliced(&self, axis: Axis, length: usize) -> Result<Self, Error> {
+        let cut = |digits: &Digits| {
+            let mut kept = Vec::new();
+            for digit in digits.iter() {
+                let size = match digit.axis == Some(axis) {
+                    true => digit.size.min(length / digit.step).max(1),
+                    false => digit.size,
+                };
+                kept.extend([Digit { size, ..digit }, Digit::copies(digit.size / size)]);
+            }
+            kept
+        };
+        let mut registers = cut(&self.registers);
+        registers.retain(|digit| digit.axis.is_some());
+        let mut shape = self.shape();
+        shape[axis.index()] = length;
+        match Self::new(&registers, &cut(&self.lanes), &cut(&self.waves)) {
+            Ok(it) if (it.shape(), it.workgroup()) == (shape, self.workgroup()) => Ok(it),
+            _ => Self::raked(self.workgroup(), shape, 1),
+        }
     }
 
     /// One wave's distribution, side by side in `waves`, the lowest digit first. Each is an axis

@@ -1,13 +1,19 @@
 //! Layouts of tiles in LDS, the model of their bank conflicts, and the solver that chooses them.
 
+mod addresses;
+mod arena;
 mod banks;
 mod layout;
 mod linear;
 mod model;
+mod passes;
 mod solver;
 mod swizzle;
 
+pub use addresses::Addresses;
+pub use arena::Arena;
 pub use banks::{BankProperties, BankRule, Banks, Direction, InstructionCost};
 pub use layout::LdsLayout;
 pub use model::{Conflicts, LdsAccess, LdsInstructions};
+pub use passes::Passes;
 pub use swizzle::Swizzle;

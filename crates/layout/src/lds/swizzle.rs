@@ -83,6 +83,26 @@ impl Swizzle {
         }
     }
 
+    /// The map that undoes this one.
+    pub fn inverse(&self) -> Swizzle {
+        // Gauss-Jordan elimination on pairs of an image and the offset that it comes from.
+        let mut pairs: [_; Self::BITS] = std::array::from_fn(|bit| [self.images[bit], 1 << bit]);
+        for bit in 0..Self::BITS {
+            let has_bit = |pair: &[u32; 2]| pair[0] >> bit & 1 == 1;
+            let found = pairs[bit..].iter().position(has_bit);
+            pairs.swap(bit, bit + found.expect("a swizzle is invertible"));
+            let pivot = pairs[bit];
+            for (other, pair) in pairs.iter_mut().enumerate() {
+                if other != bit && has_bit(pair) {
+                    *pair = [pair[0] ^ pivot[0], pair[1] ^ pivot[1]];
+                }
+            }
+        }
+        Swizzle {
+            images: pairs.map(|pair| pair[1]),
+        }
+    }
+
     /// The map as `(mask, shift)` pairs: each XORs `offset & mask`, shifted left by `shift` (right
     /// if negative), onto the offset. Their number is the cost in index arithmetic.
     pub fn terms(&self) -> Vec<(usize, isize)> {

@@ -43,7 +43,7 @@ impl Lds {
                 None => WIDEST_ACCESS,
             };
             LdsExpand {
-                memory: Memory::allocate_aligned_lds(scope, bytes, alignment),
+                memory: super::arena::block(scope, bytes, alignment),
                 bytes,
             }
         })
@@ -129,7 +129,7 @@ impl LdsExpand {
         let strided: Strided<Extent> = layout.descriptor().in_bytes(format);
         Notes::note_rank(scope, strided.rank());
         let space = Space::Lds {
-            start,
+            start: self.memory.address(&Emitter::new(scope), start),
             swizzle: *layout.swizzle(),
         };
         ViewExpand {

@@ -13,8 +13,6 @@ use crate::{
 
 #[derive(Default)]
 pub(crate) struct Notes {
-    /// The LDS that has been allocated so far, in bytes.
-    pub lds_bytes: usize,
     /// The buffer of each view of global memory, in the order of the kernel's parameters.
     pub buffers: Vec<Memory>,
     /// The most axes that any view has.

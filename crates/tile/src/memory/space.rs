@@ -7,7 +7,7 @@ use cubecl::{
             memory::{IndexOp, LoadOp, StoreOp},
             vector::{CompositeInsertOp, VectorBroadcastOp},
         },
-        types::{ArrayType, PointerType, VectorType},
+        types::{PointerType, VectorType},
     },
     prelude::*,
 };
@@ -16,17 +16,9 @@ use pliron::{
     value::Value,
 };
 
-use super::notes::Notes;
-use crate::Error;
 use crate::{
     Swizzle, WIDEST_ACCESS,
-    algebra::{
-        arch::{
-            self,
-            build::{PerKernel, refuse},
-        },
-        emit::{emitter::Emitter, index::Index, words::WORD},
-    },
+    algebra::emit::{emitter::Emitter, index::Index, words::WORD},
 };
 
 #[derive(Clone, Copy)]
@@ -49,27 +41,6 @@ pub(crate) struct Memory {
 }
 
 impl Memory {
-    pub fn allocate_lds(scope: &Scope, bytes: usize) -> Self {
-        Self::allocate_aligned_lds(scope, bytes, WIDEST_ACCESS)
-    }
-
-    /// All of wavetile's LDS is allocated here, so the kernel's total is checked here.
-    pub fn allocate_aligned_lds(scope: &Scope, bytes: usize, alignment: usize) -> Self {
-        let limit = arch::target(scope).map_or(usize::MAX, |target| target.lds_limit);
-        let taken = Notes::with(scope, |notes| take_lds(&mut notes.lds_bytes, bytes, limit));
-        if let Err(error) = taken {
-            refuse(scope, error);
-        }
-        let array = ArrayType::get(scope.ctx(), u8::__expand_as_type(scope), bytes.max(1));
-        Memory {
-            array: scope.create_shared(array, Some(alignment)),
-            space: Space::Lds {
-                start: 0.into(),
-                swizzle: Swizzle::NONE,
-            },
-        }
-    }
-
     /// If it is LDS, its array and where it starts there.
     pub fn lds_place(&self) -> Option<(Value, Index)> {
         match self.space {
@@ -177,18 +148,4 @@ fn access_type(scope: &Scope, width: usize) -> TypeHandle {
         WORD => u32::__expand_as_type(scope),
         _ => VectorType::get(scope.ctx(), u32::__expand_as_type(scope), width / WORD).into(),
     }
-}
-
-/// Adds `more` bytes to the LDS that a workgroup has `taken`, unless that would pass `limit`.
-pub(crate) fn take_lds(taken: &mut usize, more: usize, limit: usize) -> Result<(), Error> {
-    if more > limit.saturating_sub(*taken) {
-        return Err(Error::TooMuchLds {
-            taken: *taken,
-            more,
-            total: taken.saturating_add(more),
-            limit,
-        });
-    }
-    *taken += more.next_multiple_of(WIDEST_ACCESS);
-    Ok(())
 }

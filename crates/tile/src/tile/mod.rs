@@ -5,6 +5,7 @@ mod convert;
 mod copy;
 mod elementwise;
 pub(crate) mod multiply;
+mod redistribute;
 mod reduce;
 mod scale;
 mod variable;

@@ -18,7 +18,7 @@ use crate::{
             max_halves,
             words::{self, WORD},
         },
-        memory::{edge::Edge, placement::Placement, space::Memory},
+        memory::{arena, edge::Edge, placement::Placement},
     },
 };
 
@@ -67,8 +67,8 @@ impl Tile {
     /// One f32 value for each row if `axis` is the columns, and for each column if it is the rows.
     /// Every lane that held part of a row or column holds its result.
     ///
-    /// Where the axis spans waves, this allocates a little LDS and has two barriers, so the whole
-    /// workgroup must reach it.
+    /// Where the axis spans waves, this uses a little of the kernel's scratch LDS and has barriers,
+    /// so the whole workgroup must reach it.
     pub fn reduce(&self, #[comptime] axis: Axis, #[comptime] reduction: Reduction) -> Tile {
         intrinsic!(|scope| {
             let [rows, columns] = self.distribution.whole(axis);
@@ -286,9 +286,12 @@ fn across_waves(
             .collect();
     }
 
-    let scratch = Memory::allocate_lds(scope, placement.distribution.trading_bytes());
+    let scratch = arena::scratch(scope, placement.distribution.trading_bytes());
     let address = |emitter: &Emitter<'_>, slot: Index, register: usize| {
-        emitter.mul(slot.plus(register * slots), WORD.into())
+        scratch.address(
+            emitter,
+            emitter.mul(slot.plus(register * slots), WORD.into()),
+        )
     };
     emitter.when(writes, |emitter| {
         for (register, value) in values.iter().enumerate() {
@@ -316,8 +319,5 @@ fn across_waves(
             reduction,
         )
     };
-    let totals = (0..values.len()).map(total).collect();
-    // A loop may bring a wave back to the writes while another still reads.
-    sync_cube::expand(scope);
-    totals
+    (0..values.len()).map(total).collect()
 }

@@ -263,16 +263,16 @@ impl WindowExpand {
                  read the new operands; call `finish` first, or write to another stage",
             );
         }
-        if tile.distribution != self.distribution {
+        let Some(contents) = tile.read(scope).renamed(scope, self.distribution) else {
             refuse(
                 scope,
                 format!(
-                    "a tile held as {} is stored through a window of {}; pass it through LDS first",
+                    "a tile held as {} is stored through a window of {}; call `redistribute` on it first",
                     tile.distribution, self.distribution
                 ),
             );
             return None;
-        }
+        };
         let (own, format) = (tile.format, self.view.format);
         let are_fp8 = [own, format].iter().all(|it| it.fp8_family().is_some());
         if tile.history == History::Codes && are_fp8 && own != format {
@@ -284,8 +284,7 @@ impl WindowExpand {
                 ),
             );
         }
-        let tile = tile.read(scope);
-        let tile = tile.converted(scope, self.view.format, Overflow::default());
+        let tile = contents.converted(scope, self.view.format, Overflow::default());
         Some(self.nan_if_blocks_are_cut(&Emitter::new(scope), tile))
     }
 

@@ -218,9 +218,9 @@ impl Plan {
         }
         amax.check_atomic("amax")?;
         // Each wave passes its own amax to the others through LDS.
-        if let waves @ 2.. = self.workgroup().waves {
-            self.reserve_lds(waves * size_of::<f32>())?;
-        }
+        let threads = self.workgroup().threads();
+        let held = Distribution::raked(self.workgroup(), [1, threads], 1)?;
+        self.reserve_reduction(&held, held.shape())?;
         self.output(amax)
     }
 }

@@ -61,10 +61,9 @@ impl Shuffle {
                 .without_repeat(axis.other(), 1)
                 .or_else(|| part.without_repeat(axis, vector));
             let Some((smaller, repeat)) = smaller else {
-                return Err(Error::EpilogueLds {
+                return Err(Error::LdsTooSmall {
                     needed,
-                    lent: bytes,
-                    held: held.to_string(),
+                    available: bytes,
                 });
             };
             part = smaller;

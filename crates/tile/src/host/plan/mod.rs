@@ -15,9 +15,8 @@ pub use grid::{Grid, GridArg, GridExpand};
 use stamp::{Stamp, StampKey};
 pub use view_arg::{LdsArg, ViewArg};
 
-use crate::algebra::memory::space::take_lds;
 use crate::{Distribution, Error, Format, LdsLayout, Target, TensorView, Workgroup};
-use wavetile_layout::descriptor::share_bytes;
+use wavetile_layout::{descriptor::share_bytes, lds::Arena};
 
 type Divisor = cubecl::std::FastDivmod<usize>;
 type DivisorKey = <Divisor as LaunchArg>::CompilationArg;
@@ -34,7 +33,7 @@ pub struct Plan {
     tile: [usize; 2],
     step: [usize; 2],
     stamp: Arc<Stamp>,
-    lds_bytes: usize,
+    lds: Arena,
     tensors: Vec<(TensorView, Role)>,
 }
 
@@ -79,7 +78,7 @@ impl Plan {
             tile,
             step: tile,
             stamp: Stamp::new(workgroup),
-            lds_bytes: 0,
+            lds: Arena::new(target.lds_limit),
             tensors: Vec::new(),
         })
     }
@@ -221,13 +220,13 @@ impl Plan {
 
     /// The argument for a [`View`](crate::View) of LDS in a layout of the caller's choice.
     pub fn lds(&mut self, layout: &LdsLayout) -> Result<ViewArg, Error> {
-        self.reserve_lds(layout.bytes())?;
+        self.lds.add_block(layout.bytes())?;
         Ok(ViewArg::lds(&self.stamp, layout))
     }
 
     /// The argument for an [`Lds`](crate::Lds) block of `bytes`.
     pub fn lds_block(&mut self, bytes: usize) -> Result<LdsArg, Error> {
-        self.reserve_lds(bytes)?;
+        self.lds.add_block(bytes)?;
         Ok(LdsArg { bytes })
     }
 
@@ -240,16 +239,13 @@ impl Plan {
         block: [usize; 2],
     ) -> Result<(), Error> {
         let bytes = held.per_block(block)?.trading_bytes();
-        self.reserve_lds(if held.crosses_waves(block) { bytes } else { 0 })
-    }
-
-    pub(crate) fn reserve_lds(&mut self, bytes: usize) -> Result<(), Error> {
-        take_lds(&mut self.lds_bytes, bytes, self.target.lds_limit)
+        self.lds
+            .grow_scratch(if held.crosses_waves(block) { bytes } else { 0 })
     }
 
     /// The LDS that its arguments take, in bytes.
     pub fn lds_bytes(&self) -> usize {
-        self.lds_bytes
+        self.lds.bytes()
     }
 
     /// The argument for a [`Grid`] with one workgroup for each tile of a tensor of `lengths`.

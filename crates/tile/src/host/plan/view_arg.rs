@@ -16,6 +16,7 @@ use crate::{
         arch::build::PerKernel,
         emit::index::{Facts, Index},
         memory::{
+            arena,
             lds::LdsExpand,
             scheme::Planned,
             space::{Memory, Space},
@@ -235,7 +236,7 @@ impl LaunchArg for View {
                 (
                     Memory {
                         space,
-                        ..Memory::allocate_lds(&builder.scope, bytes)
+                        ..arena::block(&builder.scope, bytes, WIDEST_ACCESS)
                     },
                     true,
                     None,

@@ -1,0 +1,59 @@
+//! An LDS layout as a function: composed with a distribution, and inverted.
+
+use super::{LdsLayout, Swizzle};
+use crate::{Distribution, Error, Layout, Mode};
+
+/// The byte in LDS of each register of each lane, from [`LdsLayout::addresses`].
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Addresses {
+    /// From (register, lane, wave) to bytes from the tile's start, before the swizzle.
+    pub offsets: Layout<3, 1>,
+    /// The tile's first byte, before the swizzle.
+    pub start: usize,
+    /// What is applied to the sum of the two.
+    pub swizzle: Swizzle,
+}
+
+impl Addresses {
+    /// The address of one register, if the distribution has it.
+    pub fn of(&self, wave: usize, lane: usize, register: usize) -> Option<usize> {
+        let [offset] = self.offsets.apply([register, lane, wave])?;
+        Some(self.swizzle.apply(self.start + offset))
+    }
+}
+
+impl LdsLayout {
+    /// From (row, column) to bytes from the tile's start, before the swizzle. Rows and columns are
+    /// the last two axes.
+    pub fn offsets(&self) -> Result<Layout<2, 1>, Error> {
+        let strided = self.descriptor().in_bytes(self.format());
+        Layout::new([2, 1].map(|back| {
+            let parts = strided.axis(strided.rank() - back).iter().rev();
+            let modes = parts.map(|part| Mode::new(part.length.get(), part.stride.get(), 0));
+            modes.collect()
+        }))
+    }
+
+    /// Where each lane of a window at the tile's first element finds its registers: the
+    /// `distribution` composed with this layout.
+    pub fn addresses(&self, distribution: &Distribution) -> Result<Addresses, Error> {
+        Ok(Addresses {
+            offsets: distribution.layout().then(&self.offsets()?)?,
+            start: self.descriptor().start() * self.format().bytes(),
+            swizzle: *self.swizzle(),
+        })
+    }
+
+    /// The row and column of the element that starts at `byte`, or `None` if none does. This is the
+    /// element that a lane must fetch if hardware writes its load straight to that byte.
+    pub fn position_at(&self, byte: usize) -> Result<Option<[usize; 2]>, Error> {
+        let (offsets, start) = (self.offsets()?, self.descriptor().start());
+        let (positions, unswizzled) = (offsets.inverse()?, self.swizzle().inverse().apply(byte));
+        let offset = unswizzled.checked_sub(start * self.format().bytes());
+        Ok(offset.and_then(|offset| {
+            let position = positions.apply([offset])?;
+            (offsets.apply(position)? == [offset]).then_some(position)
+        }))
+    }
+}

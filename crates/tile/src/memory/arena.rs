@@ -1,0 +1,123 @@
+//! The kernel's LDS arena. All the LDS that wavetile takes is declared and counted here.
+
+use std::ops::Range;
+
+use cubecl::{
+    ir::{OpInserter, types::ArrayType},
+    prelude::*,
+};
+use pliron::{operation::Operation, value::Value};
+use wavetile_layout::lds::Arena;
+
+use super::space::{Memory, Space};
+use crate::{
+    Error, Swizzle, WIDEST_ACCESS,
+    algebra::arch::{
+        self,
+        build::{PerKernel, refuse},
+    },
+};
+
+/// Two uses of the scratch region lie side by side, which saves a barrier, if it then has no more
+/// than this many bytes.
+const SMALL: usize = 1024;
+
+#[derive(Default)]
+struct State {
+    account: Option<Arena>,
+    /// The array of the scratch region.
+    scratch: Option<Value>,
+    /// The bytes of the scratch region that some wave may still be reading.
+    busy: Range<usize>,
+}
+
+impl PerKernel for State {}
+
+/// Calls `visit` on the kernel's account of LDS.
+fn account<T>(scope: &Scope, visit: impl FnOnce(&mut Arena) -> T) -> T {
+    let limit = arch::target(scope).map_or(usize::MAX, |target| target.lds_limit);
+    State::with(scope, |it| {
+        visit(it.account.get_or_insert(Arena::new(limit)))
+    })
+}
+
+fn take(scope: &Scope, take: impl FnOnce(&mut Arena) -> Result<(), Error>) {
+    if let Err(error) = account(scope, take) {
+        refuse(scope, error);
+    }
+}
+
+fn declare(scope: &Scope, bytes: usize, alignment: usize) -> Value {
+    let array = ArrayType::get(scope.ctx(), u8::__expand_as_type(scope), bytes.max(1));
+    scope.create_shared(array, Some(alignment))
+}
+
+fn memory(array: Value, start: usize) -> Memory {
+    Memory {
+        array,
+        space: Space::Lds {
+            start: start.into(),
+            swizzle: Swizzle::NONE,
+        },
+    }
+}
+
+/// A block that lasts for the whole kernel.
+pub(crate) fn block(scope: &Scope, bytes: usize, alignment: usize) -> Memory {
+    take(scope, |account| account.add_block(bytes));
+    memory(declare(scope, bytes, alignment), 0)
+}
+
+/// The most that [`scratch`] can give.
+pub(crate) fn room_for_scratch(scope: &Scope) -> usize {
+    account(scope, |account| account.room_for_scratch())
+}
+
+/// `bytes` that the caller may write at once, and read after a barrier of its own. They are valid
+/// until the next call, which waits at a barrier if it must reuse them.
+pub(crate) fn scratch(scope: &Scope, bytes: usize) -> Memory {
+    let ctx = scope.ctx();
+    let entry = scope.state().entry_func.get_entry_block(ctx);
+    // Inside a loop, the use before this one may be any that follows it in the source.
+    let is_outermost = scope.inserter().get_insertion_block(ctx) == Some(entry);
+    let (old, busy) = State::with(scope, |it| (it.scratch, it.busy.clone()));
+    let before = account(scope, |account| *account);
+    let room = before.scratch().max(SMALL).min(before.room_for_scratch());
+    let free = match () {
+        _ if !is_outermost => None,
+        _ if busy.is_empty() || bytes <= busy.start => Some(0),
+        _ => Some(busy.end).filter(|start| start + bytes <= room),
+    };
+    if free.is_none() {
+        sync_cube::expand(scope);
+    }
+    let start = free.unwrap_or(0);
+    let end = (start + bytes).next_multiple_of(WIDEST_ACCESS);
+    take(scope, |account| account.grow_scratch(start + bytes));
+
+    let array = match old {
+        Some(old) if end <= before.scratch() => old,
+        Some(old) => {
+            let declaration = old.defining_op().expect("an array is declared");
+            let place = scope.child(OpInserter::new_before_operation(declaration));
+            let larger = declare(&place, end, WIDEST_ACCESS);
+            old.replace_all_uses_with(scope.ctx(), &larger);
+            Operation::erase(declaration, scope.ctx_mut());
+            larger
+        }
+        // CubeCL appends a loop or a branch only when it is complete, so this comes before it.
+        None => {
+            let place = scope.child(OpInserter::new_at_block_end(entry));
+            declare(&place, end, WIDEST_ACCESS)
+        }
+    };
+    State::with(scope, |it| {
+        it.scratch = Some(array);
+        // A branch may be skipped, and with it the barriers that would end an earlier use.
+        it.busy = match is_outermost {
+            true => start..end,
+            false => 0..end.max(before.scratch()),
+        };
+    });
+    memory(array, start)
+}
