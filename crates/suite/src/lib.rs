@@ -8,6 +8,7 @@ mod gemm;
 mod instructions;
 mod quantization;
 mod random;
+pub mod redistribution;
 pub mod reference;
 pub mod shuffle;
 mod tensors;
@@ -23,6 +24,7 @@ pub fn cases() -> Vec<Case> {
     cases.extend(conversion::portable_cases());
     cases.extend(windows::cases());
     cases.extend(random::cases());
+    cases.extend(redistribution::cases());
     cases.extend(barriers::cases());
     cases.extend(gemm_cases());
     cases.extend(shuffle::cases());

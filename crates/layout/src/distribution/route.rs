@@ -60,8 +60,8 @@ pub struct Exchange {
 pub struct Choice {
     /// How far apart they are.
     pub distance: usize,
-    /// The sender's thread bit that chooses the second.
-    pub thread_bit: usize,
+    /// The sender's thread bit that chooses the second. With none, it sends one after the other.
+    pub thread_bit: Option<usize>,
     /// The entry of [`Exchange::rounds`] in whose second round it chooses the other one, if any.
     pub round: Option<usize>,
 }
@@ -69,10 +69,10 @@ pub struct Choice {
 /// Two new registers that are filled in two rounds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Round {
-    /// How far apart they are.
+    /// How far apart they are. With 0, the reader keeps only the first.
     pub distance: usize,
-    /// The bit of the source lane that the second round flips.
-    pub lane_bit: usize,
+    /// What the second round XORs onto the source lane.
+    pub flipped: usize,
     /// The reader's thread bit that makes it receive them in the other order, if any.
     pub thread_bit: Option<usize>,
 }
@@ -188,7 +188,7 @@ impl Exchange {
                 }
             }
         }
-        this.route_choices(from)
+        Some(this.route_choices(from))
     }
 
     /// Adds a bit of the reader's register or thread that gives a bit of the source's register or
@@ -198,13 +198,13 @@ impl Exchange {
             (_, (LANE, lane)) if self.first_lane & lane != 0 => return None,
             ((REGISTER, distance), (_, lane)) => self.rounds.push(Round {
                 distance,
-                lane_bit: log2(lane)?,
+                flipped: 1 << log2(lane)?,
                 thread_bit: None,
             }),
             ((_, thread), (LANE, lane)) => self.lane_bits[log2(lane)?] = Some(log2(thread)?),
             ((_, thread), (_, distance)) => self.choices.push(Choice {
                 distance,
-                thread_bit: log2(thread)?,
+                thread_bit: Some(log2(thread)?),
                 round: None,
             }),
         }
@@ -213,39 +213,47 @@ impl Exchange {
 
     /// So far each choice has the reader's thread bit, but it is the sender who chooses. This finds
     /// a bit of the source lane that can carry each choice to the sender.
-    fn route_choices(mut self, from: &Distribution) -> Option<Self> {
+    fn route_choices(mut self, from: &Distribution) -> Self {
         let lane_bits = self.lane_bits.len();
         let holds_copies = |&bit: &usize| from.lanes.position(1 << bit) == [0, 0];
         let mut spare: Vec<_> = (0..lane_bits).filter(holds_copies).collect();
-        let mut waiting = Vec::from_iter(
-            self.choices
-                .iter_mut()
-                .filter(|it| it.thread_bit < lane_bits),
-        );
+        // A sender is in its reader's wave, so the two have the same wave bits.
+        let choices = self.choices.iter_mut();
+        let by_lane =
+            choices.filter_map(|it| Some((it.thread_bit.filter(|&bit| bit < lane_bits)?, it)));
+        let mut waiting = Vec::from_iter(by_lane);
         // A choice takes its own bit if it can, since then fewer lanes need a shuffle.
         for needs_own in [true, false] {
-            waiting.retain_mut(|choice| {
-                let own = choice.thread_bit;
-                let suits = |bit| !needs_own || bit == own;
-                let is_free = |round: &Round| round.thread_bit.is_none() && suits(round.lane_bit);
-                if let Some(number) = self.rounds.iter().position(is_free) {
-                    self.rounds[number].thread_bit = Some(own);
-                    (choice.thread_bit, choice.round) =
-                        (self.rounds[number].lane_bit, Some(number));
+            waiting.retain_mut(|(own, choice)| {
+                let suits = |bit| !needs_own || bit == *own;
+                let bit_of = |round: &Round| round.flipped.ilog2() as usize;
+                let is_free = |round: &Round| round.thread_bit.is_none() && suits(bit_of(round));
+                choice.round = self.rounds.iter().position(is_free);
+                let carrier = if let Some(number) = choice.round {
+                    self.rounds[number].thread_bit = Some(*own);
+                    bit_of(&self.rounds[number])
                 } else if let Some(place) = spare.iter().position(|&bit| suits(bit)) {
-                    choice.thread_bit = spare.remove(place);
+                    spare.remove(place)
                 } else {
                     return true;
-                }
-                self.lane_bits[choice.thread_bit] = Some(own);
+                };
+                (choice.thread_bit, self.lane_bits[carrier]) = (Some(carrier), Some(*own));
                 false
             });
         }
-        waiting.is_empty().then_some(())?;
+        // Several readers share one sender, so it sends both registers and each reader chooses.
+        for (own, choice) in waiting {
+            (choice.thread_bit, choice.round) = (None, Some(self.rounds.len()));
+            self.rounds.push(Round {
+                distance: 0,
+                flipped: 0,
+                thread_bit: Some(own),
+            });
+        }
         for bit in spare {
             self.lane_bits[bit] = Some(bit);
         }
-        Some(self)
+        self
     }
 }
 

@@ -1,5 +1,6 @@
 //! The defining laws of the host-side model, checked at every coordinate of seeded random cases.
 
+mod algebra;
 mod descriptor;
 mod distribution;
 mod layout;

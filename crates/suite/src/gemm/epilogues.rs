@@ -348,6 +348,6 @@ fn epilogue_says_how_much_lds_it_needs(client: &Client) -> Result<Outcome> {
     );
     // An emulator reports the failed launch once more.
     let _ = block_on(client.sync());
-    ensure!(message.contains("but was lent 16"), "{message}");
+    ensure!(message.contains("but 16 are available"), "{message}");
     Ok(Outcome::Passed)
 }

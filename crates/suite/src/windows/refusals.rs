@@ -155,9 +155,12 @@ fn a_reduction_across_waves_counts_its_lds(client: &Client) -> Result<Outcome> {
         plan.lds_bytes()
     );
     plan.lds_block(limit - plan.lds_bytes())?;
+    // Reductions share their LDS, so only a larger one needs more.
+    plan.reserve_reduction(&held, [128, 1])?;
+    let held = wavetile::Distribution::raked(plan.workgroup(), [128, 256], 8)?;
     refused(
         plan.reserve_reduction(&held, [128, 1]),
-        &format!("{limit} + 4096"),
+        &format!("{} + 8192", limit - 4096),
     )?;
     Ok(Outcome::Passed)
 }

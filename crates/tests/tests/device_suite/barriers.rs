@@ -26,6 +26,7 @@ type Row = (
 #[rustfmt::skip]
 const ROWS: &[Row] = &[
     (BOTH, "a_reduction_across_waves_repeats_in_a_loop", "sum_each_tile", &[]),
+    (BOTH, "reductions_and_moves_share_one_scratch_region", "share_scratch", &[]),
     (ALL, "epilogue_borrows_lds_that_is_in_use_before_and_after", "between_uses", &[]),
     (ALL, "epilogue_takes_cmma_matrices", "multiply", &[]),
     (BOTH, "gemm_refills_two_stages", "gemm", &[Barrier]),

@@ -9,7 +9,9 @@ mod races;
 use cubecl::{client::Client, future::block_on};
 use libtest_mimic::{Arguments, Completion, Failed, Trial};
 use wavetile::Arch;
-use wavetile_suite::{Case, Device, Outcome, cases, gemm_cases, instruction_cases};
+use wavetile_suite::{
+    Case, Device, Outcome, cases, gemm_cases, instruction_cases, redistribution::check_random_moves,
+};
 
 /// Trials that are named after their functions, each of which returns an `anyhow::Result<()>`.
 macro_rules! trials {
@@ -35,12 +37,24 @@ fn main() -> std::process::ExitCode {
     trials.extend(barriers::trials());
     trials.extend(chips::trials());
     trials.extend(races::trials());
+    trials.extend(trials![
+        many_random_tiles_are_redistributed_sliced_and_joined
+    ]);
     let mut arguments = Arguments::from_args();
     if !Device::gpus().is_empty() {
         // Cases on one GPU would share its memory and each other's errors.
         arguments.test_threads.get_or_insert(1);
     }
     libtest_mimic::run(&arguments, trials).exit_code()
+}
+
+/// The suite has only a few of these, since CI also compiles each of its kernels for AMD.
+fn many_random_tiles_are_redistributed_sliced_and_joined() -> anyhow::Result<()> {
+    for device in Device::BOTH_WAVE_SIZES {
+        check_random_moves(&device.open()?, 100..260, false)?;
+        check_random_moves(&device.open()?, 100..130, true)?;
+    }
+    Ok(())
 }
 
 fn cases_for(device: Device) -> Vec<Case> {

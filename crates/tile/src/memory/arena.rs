@@ -6,7 +6,7 @@ use cubecl::{
     ir::{OpInserter, types::ArrayType},
     prelude::*,
 };
-use pliron::{operation::Operation, value::Value};
+use pliron::{linked_list::ContainsLinkedList, operation::Operation, value::Value};
 use wavetile_layout::lds::Arena;
 
 use super::space::{Memory, Space};
@@ -95,22 +95,24 @@ pub(crate) fn scratch(scope: &Scope, bytes: usize) -> Memory {
     let end = (start + bytes).next_multiple_of(WIDEST_ACCESS);
     take(scope, |account| account.grow_scratch(start + bytes));
 
-    let array = match old {
-        Some(old) if end <= before.scratch() => old,
-        Some(old) => {
-            let declaration = old.defining_op().expect("an array is declared");
-            let place = scope.child(OpInserter::new_before_operation(declaration));
-            let larger = declare(&place, end, WIDEST_ACCESS);
-            old.replace_all_uses_with(scope.ctx(), &larger);
-            Operation::erase(declaration, scope.ctx_mut());
-            larger
-        }
+    let array = old.filter(|_| end <= before.scratch()).unwrap_or_else(|| {
         // CubeCL appends a loop or a branch only when it is complete, so this comes before it.
-        None => {
-            let place = scope.child(OpInserter::new_at_block_end(entry));
-            declare(&place, end, WIDEST_ACCESS)
+        let last = entry.deref(scope.ctx()).get_tail();
+        let declaration = old.and_then(|it| it.defining_op());
+        let place = declaration
+            .or(last)
+            .expect("a kernel starts with an operation");
+        let array = declare(
+            &scope.child(OpInserter::new_before_operation(place)),
+            end,
+            WIDEST_ACCESS,
+        );
+        if let Some((old, declaration)) = old.zip(declaration) {
+            old.replace_all_uses_with(scope.ctx(), &array);
+            Operation::erase(declaration, scope.ctx_mut());
         }
-    };
+        array
+    });
     State::with(scope, |it| {
         it.scratch = Some(array);
         // A branch may be skipped, and with it the barriers that would end an earlier use.

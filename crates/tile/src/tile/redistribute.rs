@@ -156,14 +156,11 @@ impl Contents {
 
         let length = num_integer::gcd(first[own], second[own]);
         let piece = self.distribution.sliced(axis, length)?;
-        let count = (first[own] + second[own]) / length;
-        let distribution = piece.repeated(Digit::along(axis, count, length))?;
-        let mut bytes = Vec::new();
-        for tile in [self, other] {
-            for start in (0..tile.distribution.shape()[own]).step_by(length) {
-                let part = tile.part(scope, piece, along(axis, start), None)?;
-                bytes.extend(part.bytes(0..piece.registers()));
-            }
+        let in_pieces = |total: usize| piece.repeated(Digit::along(axis, total / length, length));
+        let (distribution, mut bytes) = (in_pieces(first[own] + second[own])?, Vec::new());
+        for (tile, shape) in [(self, first), (other, second)] {
+            let pieces = tile.part(scope, in_pieces(shape[own])?, [0, 0], None)?;
+            bytes.extend(pieces.bytes(0..pieces.distribution.registers()));
         }
 
         let (emitter, mut edges) = (Emitter::new(scope), [None; 2]);
@@ -195,7 +192,8 @@ impl Contents {
             Some(exchange) => self.exchanged(&emitter, &exchange),
             None => self.through_lds(scope, to, corner, lds)?,
         };
-        placed.sort_unstable_by_key(|element| element.0);
+        placed.sort_by_key(|element| element.0);
+        placed.dedup_by_key(|element| element.0);
         let bytes: Vec<_> = placed.into_iter().flat_map(|element| element.1).collect();
         let edges = [0, 1].map(|axis| {
             let edge = self.edges[axis]?;
@@ -222,7 +220,7 @@ impl Contents {
         bytes.map(|byte| words::byte(words, byte)).collect()
     }
 
-    /// Each new register, with the bytes of its element.
+    /// Each new register, with the bytes of its element. If one comes twice, the first counts.
     fn exchanged(&self, emitter: &Emitter<'_>, exchange: &Exchange) -> Vec<(usize, Vec<Byte>)> {
         let Exchange {
             together,
@@ -245,7 +243,9 @@ impl Contents {
             })
             .collect();
         for (number, choice) in choices.iter().enumerate() {
-            packets = swapped(emitter, &packets, number, is_set(choice.thread_bit));
+            if let Some(bit) = choice.thread_bit {
+                packets = swapped(emitter, &packets, number, is_set(bit));
+            }
         }
 
         let lane_bits = exchange.lane_bits.iter().zip(0..);
@@ -259,7 +259,7 @@ impl Contents {
             let sent = &packets[chosen
                 .map(|(it, bit)| is_second(it.round) << bit)
                 .sum::<usize>()];
-            let flipped = sum_of(round, rounds.iter().map(|it| 1 << it.lane_bit));
+            let flipped = sum_of(round, rounds.iter().map(|it| it.flipped));
             let mask = exchange.first_lane ^ flipped;
             let shuffle = |&word: &Value| match () {
                 _ if exchange.keeps_lanes(flipped) => word,
