@@ -39,7 +39,22 @@ struct Coordinates(HashMap<Value, Option<Spacing>>);
 
 impl PerKernel for Coordinates {}
 
+/// What is known of the numbers that the user's code was given, such as an origin's row.
+#[derive(Default)]
+struct Given(HashMap<Value, Facts>);
+
+impl PerKernel for Given {}
+
+/// The facts that `value` had when it was [given](Index::give) to the user's code.
+pub(super) fn noted_facts(scope: &Scope, value: Value) -> Option<Facts> {
+    Given::with(scope, |given| given.0.get(&value).copied())
+}
+
 impl Spacing {
+    pub fn overlaps(self) -> bool {
+        self.step < self.tile
+    }
+
     /// The spacing in a tensor that has one element for each `block` of elements.
     pub fn per_block(self, scope: &Scope, block: usize) -> Option<Spacing> {
         let Spacing { tile, step } = self;
@@ -60,6 +75,22 @@ impl Spacing {
 }
 
 impl Index {
+    /// A coordinate from the user's code.
+    pub fn coordinate(scope: &Scope, number: NativeExpand<usize>) -> Self {
+        Index::of(scope, number).outside_if_wrapped(scope)
+    }
+
+    /// For the user's code. [`Index::of`] recovers all that is known of it.
+    pub fn give(self, scope: &Scope) -> NativeExpand<usize> {
+        Given::with(scope, |given| given.0.extend(self.variable));
+        Emitter::new(scope).expand(self)
+    }
+
+    /// Whether it comes from an axis along which the tiles of a grid overlap.
+    pub fn is_on_overlapping_grid(self, scope: &Scope) -> bool {
+        self.spacing(scope).is_some_and(Spacing::overlaps)
+    }
+
     /// Notes that its runtime part is never negative, and is a multiple of any `spacing`'s step.
     pub fn note_non_negative(self, scope: &Scope, spacing: Option<Spacing>) {
         if let Some((value, _)) = self.variable {
@@ -98,6 +129,7 @@ fn spacing_in(scope: &Scope, value: Value, depth: usize) -> Option<Spacing> {
     if let Some(noted) = Coordinates::with(scope, |known| known.0.get(&value).copied()) {
         return noted;
     }
+    let value = super::loaded::before_check(scope, value);
     let (op, ctx) = (value.defining_op().filter(|_| depth > 0)?, scope.ctx());
     let terms = match (op.as_op::<IAddOp>(ctx), op.as_op::<ISubOp>(ctx)) {
         (Some(_), _) => 2,
@@ -108,7 +140,7 @@ fn spacing_in(scope: &Scope, value: Value, depth: usize) -> Option<Spacing> {
     (0..terms).find_map(|number| spacing_in(scope, operand(number), depth - 1))
 }
 
-fn least_negative(scope: &Scope) -> usize {
+pub(crate) fn least_negative(scope: &Scope) -> usize {
     1 << (8 * scope.ctx().address_type().size() - 1)
 }
 

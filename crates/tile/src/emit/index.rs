@@ -18,6 +18,8 @@ use cubecl::{
 };
 use pliron::{builtin::ops::ConstantOp, value::Value};
 
+use super::coordinate::noted_facts;
+
 /// What is known of a runtime number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Facts {
@@ -95,6 +97,9 @@ impl Facts {
 
     /// Reads them off the operations that made `value`, such as `k * 32` or `k % 2`.
     pub fn of(scope: &Scope, value: Value, depth: usize) -> Self {
+        if let Some(facts) = noted_facts(scope, value) {
+            return facts;
+        }
         let (ctx, unknown) = (scope.ctx(), Facts::multiple_of(1));
         let Some(op) = value.defining_op().filter(|_| depth > 0) else {
             return unknown;
@@ -169,6 +174,9 @@ impl Index {
     }
 
     fn of_value(scope: &Scope, value: Value) -> Self {
+        if let Some(number) = constant(scope, value) {
+            return sign_extended(scope, number).into();
+        }
         let ctx = scope.ctx();
         let split = value.defining_op().and_then(|op| {
             let subtracts = op.as_op::<ISubOp>(ctx).is_some();

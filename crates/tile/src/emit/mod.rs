@@ -4,6 +4,7 @@ pub(crate) mod bytes;
 pub(crate) mod coordinate;
 pub(crate) mod emitter;
 pub(crate) mod index;
+mod loaded;
 pub(crate) mod variable;
 pub(crate) mod word;
 pub(crate) mod words;

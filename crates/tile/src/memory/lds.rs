@@ -140,6 +140,7 @@ impl LdsExpand {
             format,
             strided: strided.map(|number| number.get().into()),
             divisors: Vec::new(),
+            selection: Default::default(),
             writable: true,
             planned: None,
         }

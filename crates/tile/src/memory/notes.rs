@@ -15,6 +15,8 @@ use crate::{
 pub(crate) struct Notes {
     /// The buffer of each view of global memory, in the order of the kernel's parameters.
     pub buffers: Vec<Memory>,
+    /// Along how many axes the tiles of the kernel's grid overlap.
+    pub overlapping_axes: usize,
     /// The most axes that any view has.
     pub greatest_rank: usize,
     /// The LDS that a pending product will read when it finishes: each view's array and start.

@@ -3,15 +3,15 @@
 use cubecl::prelude::*;
 
 use super::notes::Notes;
-use super::{origin::OriginExpand, transfer::Ownership};
+use super::{origin::OriginExpand, transfer::Ownership, view::ViewExpand};
 use crate::{
-    Axis,
+    Axis, WIDEST_ACCESS,
     algebra::{
         arch::build::{PerKernel, refuse},
         emit::{
             coordinate::Spacing,
             emitter::{Condition, Emitter},
-            index::Index,
+            index::{Facts, Index},
             variable::{Conflict, Variable},
         },
     },
@@ -25,10 +25,12 @@ use crate::{
 #[derive(Clone)]
 pub(crate) struct Position {
     /// The coordinates before the row.
-    batch: Vec<Index>,
+    batch: Variable,
     /// The row and the column.
     corner: Variable,
     axes: [Travel; 2],
+    /// Whether its origin comes from a variable, which hides the corner's alignment.
+    is_from_variable: bool,
 }
 
 /// How a window moves along one axis.
@@ -49,19 +51,27 @@ impl Travel {
         let spacing = self.spacing.filter(|it| it.tile == self.tile);
         spacing.map_or(self.tile, |it| it.step)
     }
+
+    /// All that decides how the window steps, and which elements it stores.
+    fn key(self) -> impl PartialEq {
+        let overlap = self.spacing.filter(|it| it.overlaps());
+        let overlap = overlap.map(|spacing| (spacing, self.is_shifted));
+        (self.tile, self.block, overlap)
+    }
 }
 
 impl Position {
     pub fn new(
         scope: &Scope,
         origin: &OriginExpand,
-        rank: usize,
+        view: &ViewExpand,
         tile: [usize; 2],
         block: [Option<usize>; 2],
     ) -> Self {
-        let corner = origin.corner();
+        let corner = origin.corner(scope);
         Position {
-            batch: origin.batch(scope, rank),
+            batch: Variable::new(scope, view.batch_at(scope, origin), None),
+            is_from_variable: origin.is_from_variable,
             corner: Variable::new(scope, corner.into(), None),
             axes: [0, 1].map(|axis| Travel {
                 tile: tile[axis],
@@ -92,7 +102,29 @@ impl Position {
                 emitter.floor_div(corner[axis], block, is_negative)
             }
         };
-        [&self.batch[..], &[0, 1].map(coordinate)].concat()
+        let mut index = self.batch.read(emitter.scope);
+        index.extend([0, 1].map(coordinate));
+        index
+    }
+
+    /// If a variable hides whether `index` is aligned for the widest access: the condition that it
+    /// is, and the index as it then is. The compiler drops the test if every value passes it.
+    pub fn if_aligned(
+        &self,
+        emitter: &Emitter<'_>,
+        view: &ViewExpand,
+        index: &[Index],
+    ) -> Option<(Condition, Vec<Index>)> {
+        let mut contiguous = Axis::BOTH.into_iter().filter(|&it| view.is_contiguous(it));
+        let axis = view.number_of(contiguous.next_back().filter(|_| self.is_from_variable)?);
+        let (coordinate, vector) = (index[axis], WIDEST_ACCESS / view.format.bytes());
+        if coordinate.varying().alignment() >= vector {
+            return None;
+        }
+        let mut aligned = index.to_vec();
+        aligned[axis] = Index::variable(emitter.value(coordinate), Facts::multiple_of(vector));
+        let is_aligned = emitter.less(emitter.rem(coordinate, vector), 1.into());
+        Some((is_aligned, aligned))
     }
 
     /// Whether the tile holds whole blocks, or lies inside one. The kernel fails if it never does.
@@ -144,7 +176,7 @@ impl Position {
     pub fn ownership(&self, emitter: &Emitter<'_>) -> [Option<Ownership>; 2] {
         [0, 1].map(|axis| {
             let travel = self.axes[axis];
-            let spacing = travel.spacing.filter(|it| it.step < it.tile)?;
+            let spacing = travel.spacing.filter(|it| it.overlaps())?;
             Some(Ownership {
                 step: spacing.per_block(emitter.scope, travel.block?)?.step,
                 start: (!travel.is_shifted).then(|| self.corner(emitter.scope)[axis]),
@@ -152,15 +184,27 @@ impl Position {
         })
     }
 
+    /// Whether the window has the tile and the place of the grid along every axis on which the
+    /// grid's tiles overlap. Only then does each element of the view have exactly one owner.
+    pub fn has_one_owner(&self, scope: &Scope) -> bool {
+        let owns = |travel: &&Travel| {
+            let spacing = travel.spacing.filter(|it| it.overlaps());
+            travel.block.is_some() && spacing.is_some_and(|it| it.tile == travel.tile)
+        };
+        self.axes.iter().filter(owns).count() >= Notes::with(scope, |it| it.overlapping_axes)
+    }
+
     /// A new position, `by` elements of the view further on.
     pub fn moved(&self, scope: &Scope, by: [Index; 2]) -> Self {
         let (emitter, corner) = (Emitter::new(scope), self.corner(scope));
         let corner = [0, 1].map(|axis| {
             let block = self.axes[axis].block.unwrap_or(1);
-            emitter.add(corner[axis], emitter.mul(by[axis], block.into()))
+            let moved = emitter.add(corner[axis], emitter.mul(by[axis], block.into()));
+            moved.outside_if_wrapped(scope)
         });
         Position {
-            batch: self.batch.clone(),
+            batch: Variable::new(scope, self.batch.read(scope), None),
+            is_from_variable: self.is_from_variable,
             corner: Variable::new(scope, corner.into(), None),
             axes: [0, 1].map(|axis| Travel {
                 is_shifted: self.axes[axis].is_shifted || by[axis].known() != Some(0),
@@ -171,12 +215,64 @@ impl Position {
 
     /// A new position at the same place, which a loop may read before it steps.
     pub fn movable(&self, scope: &Scope) -> Self {
-        let corner = self.corner(scope);
+        self.variable(scope, self.batch.read(scope), self.corner(scope))
+    }
+
+    /// A new position that moves as this one does, for the branches of an `if` to assign.
+    pub fn unassigned(&self, scope: &Scope) -> Self {
+        let batch = vec![0.into(); self.batch.defined().len()];
+        self.variable(scope, batch, [0.into(); 2])
+    }
+
+    fn variable(&self, scope: &Scope, batch: Vec<Index>, corner: [Index; 2]) -> Self {
+        let unaligned = vec![1; batch.len()];
         Position {
-            batch: self.batch.clone(),
+            batch: Variable::new(scope, batch, Some(unaligned)),
             corner: Variable::new(scope, corner.into(), Some(self.alignments(corner))),
-            axes: self.axes,
+            ..*self
         }
+    }
+
+    /// Whether no loop or branch lies between its definition and `scope`.
+    pub fn is_at_home(&self, scope: &Scope) -> bool {
+        self.corner.is_at_home(scope)
+    }
+
+    /// Moves it to `other`, which is in the same view, from inside a loop or a branch.
+    pub fn overwrite(&mut self, scope: &Scope, other: Position) {
+        if self.axes.map(Travel::key) != other.axes.map(Travel::key) {
+            return refuse(
+                scope,
+                "a loop or a branch assigns a window that has other blocks, or lies otherwise on \
+                 a grid whose tiles overlap; use `step`, or make both windows in the same way",
+            );
+        }
+        self.is_from_variable |= other.is_from_variable;
+        let (batch, corner) = (other.batch.read(scope), other.corner(scope));
+        drop(other);
+        let [new, old] = [self.alignments(corner), self.defined_alignments()];
+        let alignments = [0, 1].map(|axis| new[axis].min(old[axis]));
+        let allowed = self.corner.allow(scope, &alignments);
+        match allowed.and_then(|()| self.batch.allow(scope, &vec![1; batch.len()])) {
+            Ok(()) => {
+                self.batch.write(scope, batch);
+                self.corner.write(scope, corner.into());
+            }
+            Err(Conflict::Shared) => refuse(scope, Conflict::shared("window")),
+            Err(Conflict::AlreadyRead) => refuse(
+                scope,
+                "a loop uses a window and then assigns it one that is less aligned, or the window \
+                 did not come from a `let mut` binding; keep a `let mut` origin instead, and make \
+                 the window inside the loop",
+            ),
+        }
+    }
+
+    fn defined_alignments(&self) -> Vec<usize> {
+        self.corner.alignments().unwrap_or_else(|| {
+            let defined = self.corner.defined();
+            self.alignments([defined[0], defined[1]])
+        })
     }
 
     /// What is known of the corner's alignment after any number of steps.
@@ -191,11 +287,7 @@ impl Position {
         self.check_strides(scope, tiles);
         let is_at_home = self.corner.is_at_home(scope);
         if !is_at_home {
-            let alignments = self.corner.alignments().unwrap_or_else(|| {
-                let defined = self.corner.defined();
-                self.alignments([defined[0], defined[1]])
-            });
-            match self.corner.allow(scope, &alignments) {
+            match self.corner.allow(scope, &self.defined_alignments()) {
                 Ok(()) => {}
                 Err(Conflict::Shared) => return refuse(scope, Conflict::shared("window")),
                 Err(Conflict::AlreadyRead) => {
@@ -211,7 +303,9 @@ impl Position {
         let (emitter, corner) = (Emitter::new(scope), self.corner(scope));
         let corner = [0, 1].map(|axis| {
             let distance = emitter.mul(tiles[axis], self.axes[axis].stride().into());
-            emitter.add(corner[axis], distance)
+            emitter
+                .add(corner[axis], distance)
+                .outside_if_wrapped(scope)
         });
         match is_at_home {
             true => {

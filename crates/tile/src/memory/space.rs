@@ -21,7 +21,7 @@ use crate::{
     algebra::emit::{emitter::Emitter, index::Index, words::WORD},
 };
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Space {
     Global {
         bytes: Index,
@@ -33,7 +33,7 @@ pub(crate) enum Space {
     },
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub(crate) struct Memory {
     /// Points to an array of bytes that is aligned for the widest access.
     pub array: Value,

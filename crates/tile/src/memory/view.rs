@@ -5,13 +5,13 @@ use pliron::value::Value;
 
 use super::{
     edge::{Edge, Edges},
+    origin::{OriginExpand, batch_axis},
     scheme::Planned,
     space::Memory,
 };
 use crate::{
     Axis, Format,
     algebra::{
-        arch::build::refuse,
         arch::kernel_type,
         emit::{
             emitter::{Condition, Emitter},
@@ -19,7 +19,7 @@ use crate::{
         },
     },
 };
-use wavetile_layout::descriptor::{Arithmetic, Part, Strided};
+use wavetile_layout::descriptor::{Arithmetic, Strided};
 
 kernel_type! {
     /// A tensor in global memory or in LDS, as a kernel sees it.
@@ -34,10 +34,27 @@ kernel_type! {
         pub(crate) strided: Strided<Index>,
         /// For each runtime length that an uneven merge divides by.
         pub(crate) divisors: Vec<(Value, FastDivmodExpand<usize>)>,
+        pub(crate) selection: Selection,
         pub(crate) writable: bool,
         /// The quantisation that the plan checked it for, if any.
         pub(crate) planned: Option<Planned>,
     }
+}
+
+/// The part of a view's descriptor that the kernel has selected.
+#[derive(Clone, Default)]
+pub(crate) struct Selection {
+    /// The coordinates of the descriptor's first axes, which the view no longer shows.
+    picked: Vec<Index>,
+    /// The range of the rows, and that of the columns.
+    slices: [Option<Slice>; 2],
+}
+
+#[derive(Clone, Copy, PartialEq)]
+struct Slice {
+    /// It may be any number if the length is 0.
+    first: Index,
+    length: Index,
 }
 
 impl IntoMut for ViewExpand {
@@ -53,56 +70,81 @@ impl View {
         intrinsic!(|_| {
             let mut order: Vec<_> = (0..self.strided.rank()).collect();
             order[self.strided.rank() - 2..].reverse();
-            ViewExpand {
-                strided: self.strided.permuted(&order),
-                planned: self.planned.map(Planned::transposed),
-                ..self.clone()
-            }
+            let mut view = self.clone();
+            view.strided = self.strided.permuted(&order);
+            view.selection.slices.reverse();
+            view.planned = self.planned.map(Planned::transposed);
+            view
         })
     }
 
-    /// The part of it that lies before `end` along `axis`, for a length that only the kernel
-    /// knows. Windows mask the rest, as they do beyond any edge. A negative `end` leaves nothing.
-    pub fn until(&self, #[comptime] axis: Axis, end: usize) -> View {
+    /// The rows or the columns from `start` up to `end`, which the kernel computes. Coordinates
+    /// in the result count from `start`, and windows mask all that is outside the range.
+    ///
+    /// The range is cut to the view. It is empty if a bound is negative or `end` is before
+    /// `start`, so no value of the bounds reaches outside the view.
+    pub fn slice(&self, #[comptime] axis: Axis, start: usize, end: usize) -> View {
         intrinsic!(|scope| {
-            let (emitter, end) = (Emitter::new(scope), Index::of(scope, end));
+            let emitter = Emitter::new(scope);
+            let [start, end] = [start, end].map(|bound| Index::coordinate(scope, bound));
             let end = emitter.select_index(emitter.is_negative(end), 0.into(), end);
-            let cut = self.strided.rank() - 2 + axis.index();
-            if self.strided.axis(cut).len() > 1 {
-                refuse(
-                    scope,
-                    format!(
-                        "`until` cannot cut the {axis} of this view, because they are an uneven merge; \
-                     keep the merged axes apart, or copy the tensor to a dense one"
-                    ),
-                );
-                return self.clone();
+            let end = emitter.min(self.length(&emitter, self.number_of(axis)), end);
+            // A negative start is greater than any end, since the comparison is unsigned.
+            let length = emitter.saturating_sub(end, start);
+            let mut view = self.clone();
+            let slice = &mut view.selection.slices[axis.index()];
+            let first = slice.map_or(start, |outer| emitter.add(outer.first, start));
+            *slice = Some(Slice { first, length });
+            view
+        })
+    }
+
+    /// The [slice](Self::slice) from 0 up to `end`.
+    pub fn until(&self, #[comptime] axis: Axis, end: usize) -> View {
+        self.slice(axis, 0usize, end)
+    }
+
+    /// The part of it whose coordinate on a batch axis is `number`, such as one expert's weights
+    /// or one page of a cache. The result does not have that axis. If the view has no such part,
+    /// as with -1, windows of the result load zeros and store nothing.
+    pub fn pick(&self, #[comptime] axis: usize, number: usize) -> View {
+        intrinsic!(|scope| {
+            let mut view = self.clone();
+            if let Some(axis) = self.batch_axis(scope, axis) {
+                let mut order: Vec<_> = (0..self.strided.rank()).collect();
+                order[self.selection.picked.len()..=axis].rotate_right(1);
+                view.strided = self.strided.permuted(&order);
+                view.selection.picked.push(Index::coordinate(scope, number));
             }
-            let parts =
-                self.strided
-                    .parts()
-                    .iter()
-                    .map(|&part| match usize::from(part.axis) == cut {
-                        true => Part {
-                            length: emitter.min(part.length, end),
-                            ..part
-                        },
-                        false => part,
-                    });
-            ViewExpand {
-                strided: Strided::new(self.strided.start, parts),
-                ..self.clone()
-            }
+            view
         })
     }
 
     /// The length of the rows or the columns, which are the last two axes. A tensor of rank 1 is
     /// one row.
     pub fn length(&self, #[comptime] axis: Axis) -> usize {
+        intrinsic!(|scope| self
+            .length(&Emitter::new(scope), self.number_of(axis))
+            .give(scope))
+    }
+
+    /// The length of a batch axis. The axes are numbered from the first, as they are on the host.
+    pub fn batch_length(&self, #[comptime] axis: usize) -> usize {
         intrinsic!(|scope| {
-            let emitter = Emitter::new(scope);
-            emitter.expand(self.length(&emitter, self.strided.rank() - 2 + axis.index()))
+            let (emitter, axis) = (Emitter::new(scope), self.batch_axis(scope, axis));
+            let length = axis.map_or(0.into(), |axis| self.length(&emitter, axis));
+            length.give(scope)
         })
+    }
+
+    /// How many axes it has before its rows and columns.
+    pub fn batch_axes(&self) -> comptime_type!(usize) {
+        intrinsic!(|_| self.rank() - 2)
+    }
+
+    /// Whether all neighbours along `axis` are known to be neighbours in memory.
+    pub fn is_contiguous(&self, #[comptime] axis: Axis) -> comptime_type!(bool) {
+        intrinsic!(|_| self.is_contiguous(axis))
     }
 
     /// The format of its elements.
@@ -112,7 +154,42 @@ impl View {
 }
 
 impl ViewExpand {
+    /// The axes that it shows.
+    fn rank(&self) -> usize {
+        self.strided.rank() - self.selection.picked.len()
+    }
+
+    /// The descriptor's number for the rows or the columns.
+    pub(crate) fn number_of(&self, axis: Axis) -> usize {
+        self.strided.rank() - 2 + axis.index()
+    }
+
+    /// The descriptor's number for one of the view's batch axes. If it has none, the kernel fails.
+    fn batch_axis(&self, scope: &Scope, axis: usize) -> Option<usize> {
+        batch_axis(scope, "view", axis, self.rank()).map(|axis| axis + self.selection.picked.len())
+    }
+
+    /// The descriptor's coordinates before the row, for a window at `origin`.
+    pub(crate) fn batch_at(&self, scope: &Scope, origin: &OriginExpand) -> Vec<Index> {
+        let shown = origin.batch_coordinates(scope, self.rank());
+        [&self.selection.picked[..], &shown].concat()
+    }
+
+    /// Whether the two have the same element at each of the descriptor's indices.
+    pub(crate) fn is_same_as(&self, other: &Self) -> bool {
+        let key = |view: &Self| {
+            let memory = (view.memory, view.writable, view.planned);
+            (memory, view.format, view.strided, view.selection.slices)
+        };
+        key(self) == key(other)
+    }
+
+    /// The length of one of the descriptor's axes, after any slice.
     pub(crate) fn length(&self, emitter: &Emitter<'_>, axis: usize) -> Index {
+        let sliced = axis.checked_sub(self.number_of(Axis::Rows));
+        if let Some(slice) = sliced.and_then(|axis| self.selection.slices[axis]) {
+            return slice.length;
+        }
         let parts = self.strided.axis(axis).iter();
         parts.fold(1.into(), |length, part| emitter.mul(length, part.length))
     }
@@ -123,15 +200,21 @@ impl ViewExpand {
         self.strided.is_contiguous(axis, is_element)
     }
 
+    /// The descriptor's coordinate for a row or a column of the view.
+    pub(crate) fn unsliced(&self, emitter: &Emitter<'_>, axis: Axis, coordinate: Index) -> Index {
+        let slice = self.selection.slices[axis.index()];
+        slice.map_or(coordinate, |slice| emitter.add(slice.first, coordinate))
+    }
+
     /// In bytes.
     pub(crate) fn offset(&self, emitter: &Emitter<'_>, index: &[Index]) -> Index {
-        self.strided.offset(
-            &Live {
-                emitter,
-                divisors: &self.divisors,
-            },
-            index,
-        )
+        let mut index = index.to_vec();
+        for axis in Axis::BOTH {
+            let coordinate = &mut index[self.number_of(axis)];
+            *coordinate = self.unsliced(emitter, axis, *coordinate);
+        }
+        let divisors = &self.divisors;
+        self.strided.offset(&Live { emitter, divisors }, &index)
     }
 
     /// The edges of a tile of `shape` at `origin`.

@@ -7,6 +7,7 @@ mod elementwise;
 pub(crate) mod multiply;
 mod redistribute;
 mod reduce;
+mod scalar;
 mod scale;
 mod variable;
 mod window;

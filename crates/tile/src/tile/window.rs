@@ -1,6 +1,7 @@
 //! Windows: a tile-shaped part of a view, which loads, stores and moves.
 
 use cubecl::prelude::*;
+use pliron::value::Value;
 
 use super::contents::{Contents, History, Tile, TileExpand};
 use crate::algebra::memory::notes::Notes;
@@ -15,9 +16,14 @@ use crate::{
         emit::{
             emitter::{Condition, Emitter},
             index::Index,
+            words::WORD,
         },
         memory::{
-            origin::OriginExpand, position::Position, space::Space, transfer::Transfer,
+            edge::Edges,
+            origin::OriginExpand,
+            position::Position,
+            space::Space,
+            transfer::{Combine, Ownership, Transfer},
             view::ViewExpand,
         },
     },
@@ -47,7 +53,7 @@ impl View {
 
     /// The window at the view's first element.
     pub fn first_window(&self, #[comptime] distribution: Distribution) -> Window {
-        intrinsic!(|scope| WindowExpand::new(scope, self, distribution, &OriginExpand::zero()))
+        intrinsic!(|scope| WindowExpand::new(scope, self, distribution, &OriginExpand::zero(scope)))
     }
 }
 
@@ -89,21 +95,49 @@ impl Window {
             if let Some(tile) = self.storable(scope, tile) {
                 let emitter = Emitter::new(scope);
                 let owned = self.position.ownership(&emitter);
-                self.transfer(&emitter)
-                    .store_owned(&emitter, owned, &tile.words);
+                self.position.check_orientation(scope, false);
+                let index = self.position.index(&emitter);
+                let store = |emitter: &Emitter<'_>, index: &[Index]| {
+                    Transfer::new(emitter, &self.view, index, self.distribution).store_owned(
+                        emitter,
+                        owned,
+                        &tile.words,
+                    );
+                };
+                match self.position.if_aligned(&emitter, &self.view, &index) {
+                    Some((is_aligned, aligned)) => {
+                        emitter.branch(is_aligned, |it| store(it, &aligned), |it| store(it, &index))
+                    }
+                    None => store(&emitter, &index),
+                }
             }
+        })
+    }
+
+    /// Adds each element of the tile to that of the view, atomically, so that many workgroups can
+    /// add into one place. The view holds f32, i32 or u32. Integers wrap.
+    ///
+    /// Each element is added once, also if several lanes hold it or the grid's tiles overlap. The
+    /// additions happen in any order, so an f32 sum may differ in its last bits from run to run,
+    /// and a GPU may flush subnormal values to zero.
+    pub fn store_add(&self, tile: &Tile) {
+        intrinsic!(|scope| {
+            if !self.position.has_one_owner(scope) {
+                refuse(
+                    scope,
+                    "the grid's tiles overlap, so `store_add` would add some elements twice; use a \
+                     window of the grid's tile at `grid.origin()`, or a plan without overlap",
+                );
+            }
+            let owned = self.position.ownership(&Emitter::new(scope));
+            self.combine(scope, tile, Combine::Add, owned);
         })
     }
 
     /// Raises each element of an f32 view to the magnitude of the tile's, atomically, so that many
     /// workgroups can share one amax. NaN is the greatest. The view must hold no negative number.
     pub fn store_max(&self, tile: &Tile) {
-        intrinsic!(|scope| {
-            if let Some(tile) = self.storable(scope, tile) {
-                let emitter = Emitter::new(scope);
-                self.transfer(&emitter).store_max(&emitter, &tile.words);
-            }
-        })
+        intrinsic!(|scope| self.combine(scope, tile, Combine::MaxMagnitude, [None; 2]))
     }
 
     /// Moves down and across by whole tiles. Along an axis on which the tiles of its grid
@@ -176,7 +210,7 @@ impl WindowExpand {
         WindowExpand {
             view: view.clone(),
             distribution,
-            position: Position::new(scope, origin, view.strided.rank(), tile, block),
+            position: Position::new(scope, origin, view, tile, block),
         }
     }
 
@@ -200,6 +234,41 @@ impl WindowExpand {
         Transfer::new(emitter, &self.view, &index, self.distribution)
     }
 
+    fn combine(
+        &self,
+        scope: &Scope,
+        tile: &TileExpand,
+        how: Combine,
+        owned: [Option<Ownership>; 2],
+    ) {
+        if let Some(tile) = self.storable(scope, tile) {
+            let emitter = Emitter::new(scope);
+            self.transfer(&emitter)
+                .combine(&emitter, how, self.view.format, owned, &tile.words);
+        }
+    }
+
+    /// The words and the edges of a tile of `distribution` at `index`.
+    fn fetch(
+        &self,
+        emitter: &Emitter<'_>,
+        index: &[Index],
+        distribution: Distribution,
+    ) -> (Vec<Value>, Edges) {
+        let transfer = Transfer::new(emitter, &self.view, index, distribution);
+        let Some((is_aligned, aligned)) = self.position.if_aligned(emitter, &self.view, index)
+        else {
+            return (transfer.load(emitter), transfer.edges);
+        };
+        let words = emitter.choose(
+            is_aligned,
+            (distribution.registers() * self.view.format.bytes()).div_ceil(WORD),
+            |it| Transfer::new(it, &self.view, &aligned, distribution).load(it),
+            |it| transfer.load(it),
+        );
+        (words, transfer.edges)
+    }
+
     fn load(&self, scope: &Scope, transposed: bool) -> Contents {
         let emitter = Emitter::new(scope);
         self.position.check_orientation(scope, transposed);
@@ -211,10 +280,7 @@ impl WindowExpand {
         let (words, edges) =
             match Transfer::load_matrices(&emitter, &self.view, &index, distribution) {
                 Some(words) => (words, [None; 2]),
-                None => {
-                    let transfer = Transfer::new(&emitter, &self.view, &index, distribution);
-                    (transfer.load(&emitter), transfer.edges)
-                }
+                None => self.fetch(&emitter, &index, distribution),
             };
         let loaded = Contents {
             distribution,
@@ -306,5 +372,27 @@ impl WindowExpand {
 impl IntoMut for WindowExpand {
     fn into_mut(self, scope: &Scope) -> Self {
         self.at(self.position.movable(scope))
+    }
+}
+
+impl Assign for WindowExpand {
+    fn __expand_assign_method(&mut self, scope: &Scope, value: Self) {
+        if self.position.is_at_home(scope) {
+            *self = value.into_mut(scope);
+        } else if self.view.is_same_as(&value.view) && self.distribution == value.distribution {
+            self.position.overwrite(scope, value.position);
+        } else {
+            refuse(
+                scope,
+                "a loop or a branch assigns a window of another view or distribution, but only a \
+                 window's place can change as the kernel runs; load or store inside the branch",
+            );
+        }
+    }
+}
+
+impl RuntimeAssign for WindowExpand {
+    fn init_mut(&self, scope: &Scope) -> Self {
+        self.at(self.position.unassigned(scope))
     }
 }

@@ -93,13 +93,13 @@ impl Epilogue {
         intrinsic!(|scope| {
             self.terms.check_part(scope, held.shape());
             let strip = self.terms.strip(held);
-            let [row, column] = origin.corner();
+            let [row, column] = origin.corner(scope);
             let load = |[down, across]: [usize; 2]| {
                 Strip::load(
                     scope,
                     &self.terms,
                     strip,
-                    origin.replaced([row.plus(down), column.plus(across)]),
+                    origin.replaced(scope, [row.plus(down), column.plus(across)]),
                 )
             };
             PendingEpilogueExpand {
@@ -190,7 +190,7 @@ impl PendingEpilogueExpand {
             let sums = accumulators.part(scope, strip.held, corner);
             let is_inside = |axis: Axis| {
                 let length = Index::of(scope, output.__expand_length_method(scope, axis));
-                let start = strip.origin.corner()[axis.index()];
+                let start = strip.origin.corner(scope)[axis.index()];
                 let hangs_over =
                     emitter.starts_before_zero(start, strip.held.shape()[axis.index()]);
                 emitter.less(emitter.select_index(hangs_over, 0.into(), start), length)

@@ -5,6 +5,7 @@ use std::sync::{Arc, atomic::Ordering::Relaxed};
 use cubecl::{prelude::*, std::FastDivmodExpand};
 
 use super::{Divisor, DivisorKey, Plan, Stamp, StampKey, stamp::NARROW_LIMIT};
+use crate::algebra::{arch::build::PerKernel, memory::notes::Notes};
 use crate::{
     Error, Origin,
     algebra::{
@@ -76,7 +77,9 @@ impl Grid {
                 *start = emitter.mul(*start, step.into());
                 start.note_non_negative(scope, Some(Spacing { tile, step }));
             }
-            OriginExpand::new(coordinates)
+            let overlapping = (0..2).filter(|&axis| self.step[axis] < self.tile[axis]);
+            Notes::with(scope, |notes| notes.overlapping_axes = overlapping.count());
+            OriginExpand::new(scope, coordinates)
         })
     }
 }

@@ -263,6 +263,7 @@ impl LaunchArg for View {
             format: shape.format,
             strided,
             divisors,
+            selection: Default::default(),
             writable,
             planned,
         }

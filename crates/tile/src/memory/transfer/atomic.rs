@@ -1,41 +1,105 @@
 //! Stores that combine with what memory holds, one element at a time.
 
 use cubecl::{
-    ir::dialect::{atomic::AtomicUMaxOp, bitwise::BitwiseAndOp},
+    ir::dialect::{
+        atomic::{AtomicFAddOp, AtomicIAddOp, AtomicUMaxOp},
+        bitwise::BitwiseAndOp,
+    },
     prelude::*,
 };
 use pliron::value::Value;
 
-use super::Transfer;
-use crate::algebra::{
-    arch::build::refuse,
-    emit::{emitter::Emitter, words::WORD},
-    memory::edge::Cover,
+use super::{Ownership, Transfer};
+use crate::{
+    Format,
+    algebra::{
+        arch::build::refuse,
+        emit::{emitter::Emitter, index::Index, words::WORD},
+        memory::edge::Cover,
+    },
 };
 
+/// How an atomic store combines an element with the one in memory.
+#[derive(Clone, Copy)]
+pub(crate) enum Combine {
+    Add,
+    MaxMagnitude,
+}
+
+impl Combine {
+    /// The window's method, and the formats that it takes.
+    fn offer(self) -> (&'static str, &'static [Format]) {
+        match self {
+            Combine::Add => ("store_add", &[Format::F32, Format::I32, Format::U32]),
+            Combine::MaxMagnitude => ("store_max", &[Format::F32]),
+        }
+    }
+}
+
 impl Transfer {
-    /// Magnitudes order as their bits do, so the integer maximum serves, and keeps NaN.
-    pub fn store_max(&self, emitter: &Emitter<'_>, tile: &[Value]) {
-        if self.narrowest() < WORD {
+    /// Combines what the tile owns with a view of `format`.
+    pub fn combine(
+        mut self,
+        emitter: &Emitter<'_>,
+        how: Combine,
+        format: Format,
+        owned: [Option<Ownership>; 2],
+        tile: &[Value],
+    ) {
+        let (method, formats) = how.offer();
+        if !formats.contains(&format) || self.narrowest() < WORD {
+            let names: Vec<_> = formats.iter().map(Format::to_string).collect();
+            let (names, aligned) = (names.join(" or "), self.narrowest());
+            let fault = match formats.contains(&format) {
+                true => format!("is aligned to {aligned}; start it at a whole element"),
+                false => format!("holds {format}; collect the result in f32, and then convert it"),
+            };
             return refuse(
                 emitter.scope,
-                "`store_max` needs a view of f32 that is aligned to 4 bytes",
+                format!(
+                    "`{method}` needs a view of {names} that is aligned to 4 bytes, but this one \
+                     {fault}"
+                ),
             );
         }
+        self.keep_to_owned(emitter, owned);
         let stores = self.placement.stores(emitter);
         for run in &self.runs {
             for (first, &register) in (0..).step_by(WORD).zip(&run.registers) {
                 let inside = self.covers(emitter, Cover::All, run, first..first + WORD);
-                let wanted = emitter.both(stores, inside);
-                emitter.when(wanted, |emitter| {
-                    let scope = emitter.scope;
-                    let address = self.memory.address(emitter, run.offset.plus(first));
-                    let cell = Atomic::<u32>::__expand_as_type(scope);
-                    let cell = self.memory.pointer(emitter, address, cell);
-                    let mask = emitter.word(u32::MAX >> 1);
-                    let magnitude = emitter.binary(BitwiseAndOp::new, tile[register], mask);
-                    scope.register(&AtomicUMaxOp::new(scope.ctx_mut(), cell, magnitude));
+                emitter.when(emitter.both(stores, inside), |emitter| {
+                    self.atomic(emitter, how, format, run.offset.plus(first), tile[register]);
                 });
+            }
+        }
+    }
+
+    fn atomic(
+        &self,
+        emitter: &Emitter<'_>,
+        how: Combine,
+        format: Format,
+        offset: Index,
+        word: Value,
+    ) {
+        let (scope, address) = (emitter.scope, self.memory.address(emitter, offset));
+        let cell = |of| self.memory.pointer(emitter, address, of);
+        let integer = || cell(Atomic::<u32>::__expand_as_type(scope));
+        match (how, format) {
+            (Combine::Add, Format::F32) => {
+                let cell = cell(Atomic::<f32>::__expand_as_type(scope));
+                let value = f32::__expand_reinterpret::<u32>(scope, word.into()).value(scope);
+                scope.register(&AtomicFAddOp::new(scope.ctx_mut(), cell, value));
+            }
+            (Combine::Add, _) => {
+                let cell = integer();
+                scope.register(&AtomicIAddOp::new(scope.ctx_mut(), cell, word));
+            }
+            // Magnitudes order as their bits do, so the integer maximum serves, and keeps NaN.
+            (Combine::MaxMagnitude, _) => {
+                let (cell, mask) = (integer(), emitter.word(u32::MAX >> 1));
+                let magnitude = emitter.binary(BitwiseAndOp::new, word, mask);
+                scope.register(&AtomicUMaxOp::new(scope.ctx_mut(), cell, magnitude));
             }
         }
     }

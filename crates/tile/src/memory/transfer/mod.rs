@@ -10,6 +10,7 @@ use std::ops::Range;
 
 use pliron::value::Value;
 
+pub(crate) use atomic::Combine;
 pub(crate) use overlapped::Ownership;
 
 use super::{

@@ -59,6 +59,12 @@ impl Transfer {
         tile: &[Value],
     ) {
         self.share = owned[self.axis.index()].and_then(|it| self.share_of_row(emitter, it));
+        self.keep_to_owned(emitter, owned);
+        self.store(emitter, tile);
+    }
+
+    /// Moves its edges in to what the tile owns, except along a row that has a [`Share`].
+    pub(super) fn keep_to_owned(&mut self, emitter: &Emitter<'_>, owned: [Option<Ownership>; 2]) {
         let shape = self.placement.distribution.shape();
         for (axis, owned) in owned.into_iter().enumerate() {
             let is_shared = self.share.is_some() && axis == self.axis.index();
@@ -66,7 +72,6 @@ impl Transfer {
             let owned = owned.map(|it| Edge::until(it.step.into()));
             self.edges[axis] = Edge::intersection(emitter, self.edges[axis], owned);
         }
-        self.store(emitter, tile);
     }
 
     /// There is one if the store realigns, and one wave holds each row of the tile.
