@@ -309,7 +309,7 @@ impl Contents {
                 registers: vec![[from, to].map(|it| (0..it.registers()).collect())],
             },
         };
-        let origin = OriginExpand::new(corner.map(|it| it.wrapping_neg().into()).into());
+        let origin = OriginExpand::new(scope, corner.map(|it| it.wrapping_neg().into()).into());
         let mut elements = Vec::new();
         for [written, read] in passes.registers {
             let view = match lent {
