@@ -8,7 +8,7 @@ use fastrand::Rng;
 use serde::Serialize;
 use wavetile::{
     Activation, Axis, EpilogueSpec, Format, Output, TensorView,
-    quant::{Block, Recipe, Scheme},
+    quant::{Block, QuantizedTensor, Recipe, Scheme},
 };
 use wavetile_kernels::{Gemm, GemmTiling};
 use wavetile_suite::reference::decode;
@@ -210,7 +210,11 @@ impl Job {
         ];
         let launch = |set: usize, tiling: Option<GemmTiling>| {
             let mut epilogue = EpilogueSpec::new(match ending {
-                Ending::Fp8 => Output::quantized(&d.views[set], &scales.views[set], scheme),
+                Ending::Fp8 => Output::quantized(&QuantizedTensor::new(
+                    &d.views[set],
+                    &scales.views[set],
+                    scheme,
+                )?),
                 _ => Output::new(&d.views[set]),
             });
             if ending != Ending::Plain {

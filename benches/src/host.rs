@@ -2,8 +2,11 @@
 
 use anyhow::Result;
 use cubecl::prelude::*;
-use wavetile::{Format, Overflow, TensorView};
-use wavetile_kernels::convert;
+use wavetile::{
+    Distribution, EpilogueSpec, Format, Grid, Output, Overflow, Plan, TensorView, View, launch,
+    quant::{Block, QuantizedTensor, Recipe, Scheme},
+};
+use wavetile_kernels::{Gemm, convert, quantize};
 
 use crate::timing::{Bench, OURS, Record, median};
 
@@ -14,6 +17,22 @@ fn bare(input: &[u32], output: &mut [u32]) {
     if ABSOLUTE_POS < output.len() {
         output[ABSOLUTE_POS] = input[ABSOLUTE_POS];
     }
+}
+
+#[cube(launch, address_type = "dynamic")]
+fn copy(input: &View, output: &mut View, grid: &Grid, #[comptime] held: Distribution) {
+    let origin = grid.origin();
+    output
+        .window(held, &origin)
+        .store(&input.window(held, &origin).load());
+}
+
+/// What a user writes to launch a kernel of their own, plan included.
+fn own_kernel(client: &Client, from: &TensorView, to: &TensorView) -> Result<(), wavetile::Error> {
+    let mut plan = Plan::new(client, [8, 512], 4)?;
+    let (input, output) = (plan.input(from)?, plan.output(to)?);
+    let (grid, held) = (plan.grid(from.matrix_lengths())?, plan.raked(16)?);
+    launch!(plan, copy(input, output, grid, held))
 }
 
 pub fn run(bench: &Bench) -> Result<()> {
@@ -37,42 +56,54 @@ pub fn run(bench: &Bench) -> Result<()> {
     })?;
     bench.confirm(&output)?;
     record(bench, "first call: transpose e4m3 333x341", OURS, first)?;
-    for (name, destination) in [("bf16 to e4m3", plain), ("transpose bf16 to e4m3", turned)] {
-        let call = || Ok(convert(client, &source, &destination, Overflow::Saturate)?);
+
+    let scheme = Scheme::new(Format::E4m3, Block::ROW_128, Recipe::DEFAULT)?;
+    let scales = TensorView::empty(client, Format::F32, &[rows, columns / 128])?;
+    let quantized = QuantizedTensor::new(&plain, &scales, scheme)?;
+    // K is short, so that the device keeps up with the host.
+    let (a, b) = (
+        source.slice(1, 0..64)?,
+        bench.random(Format::Bf16, columns * 64)?.remove(0),
+    );
+    let b = TensorView::dense(&b, Format::Bf16, &[columns, 64])?.transpose()?;
+    let (gemm, epilogue) = (Gemm::new(&a, &b), EpilogueSpec::new(Output::new(&plain)));
+    type Call<'a> = &'a dyn Fn() -> Result<(), wavetile::Error>;
+    let calls: [(&str, Call<'_>); 5] = [
+        ("bf16 to e4m3", &|| {
+            convert(client, &source, &plain, Overflow::Saturate)
+        }),
+        ("transpose bf16 to e4m3", &|| {
+            convert(client, &source, &turned, Overflow::Saturate)
+        }),
+        ("quantise 1x128", &|| quantize(client, &source, &quantized)),
+        ("own kernel", &|| own_kernel(client, &source, &plain)),
+        ("gemm of depth 64", &|| gemm.launch(client, &epilogue)),
+    ];
+    let bare_launch = || {
+        let words = rows * columns / 4;
+        // SAFETY: both buffers hold at least `words` words.
+        let [input, output] =
+            [&input, &output].map(|it| unsafe { BufferArg::from_raw_parts(it.clone(), words) });
+        let (count, size) = (CubeCount::new_1d(words as u32 / 256), CubeDim::new_1d(256));
+        bare::launch(client, count, size, input, output);
+        Ok(())
+    };
+    for (name, call) in calls {
+        let (job, call) = (
+            format!("host time: {name} {rows}x{columns}"),
+            || Ok(call()?),
+        );
         let first = bench.seconds(1, call)?;
         bench.confirm(&output)?;
         record(bench, &format!("first call: {name}"), OURS, first)?;
-        per_call(
-            bench,
-            &format!("host time: {name} {rows}x{columns}"),
-            OURS,
-            call,
-        )?;
-        let words = rows * columns / 4;
-        per_call(
-            bench,
-            &format!("host time: {name} {rows}x{columns}"),
-            "bare launch",
-            || {
-                // SAFETY: both buffers hold at least `words` words.
-                let [input, output] = [&input, &output]
-                    .map(|it| unsafe { BufferArg::from_raw_parts(it.clone(), words) });
-                bare::launch(
-                    client,
-                    CubeCount::new_1d(words as u32 / 256),
-                    CubeDim::new_1d(256),
-                    input,
-                    output,
-                );
-                Ok(())
-            },
-        )?;
+        per_call(bench, &job, OURS, call)?;
+        per_call(bench, &job, "bare launch", bare_launch)?;
     }
     Ok(())
 }
 
 /// Records the time of one call among many in a row, until the device has finished them all.
-pub fn per_call(bench: &Bench, job: &str, who: &str, call: impl Fn() -> Result<()>) -> Result<()> {
+fn per_call(bench: &Bench, job: &str, who: &str, call: impl Fn() -> Result<()>) -> Result<()> {
     let samples = (0..7).map(|_| bench.seconds(CALLS, &call));
     record(bench, job, who, median(samples.collect::<Result<_>>()?))
 }

@@ -6,9 +6,9 @@ use anyhow::Result;
 use cubecl::{bytes::Bytes, client::Client, future::block_on};
 use wavetile::{
     Format, TensorView,
-    quant::{Block, Recipe, Scheme},
+    quant::{Block, QuantizedTensor, Recipe, Scheme},
 };
-use wavetile_kernels::{Amax, Scaled, amax, quantize};
+use wavetile_kernels::{Amax, amax, quantize};
 use wavetile_suite::Device;
 
 use crate::timing::{Options, median};
@@ -33,15 +33,8 @@ fn measure(client: &Client, lengths: &[usize], block: Block) -> Result<[f64; 2]>
     let values = (0..ELEMENTS).map(|_| (random.u16(..) & 0x87ff) + 0x3c00);
     let source = client.create(Bytes::from_elems(values.collect()));
     let source = TensorView::dense(&source, Format::Bf16, lengths)?;
-    let empty = |format: Format, lengths: &[usize]| {
-        let bytes = lengths.iter().product::<usize>() * format.bytes();
-        TensorView::dense(&client.empty(bytes), format, lengths)
-    };
     let scheme = Scheme::new(Format::E4m3, block, Recipe::DEFAULT)?;
-    let output = Scaled {
-        elements: &empty(Format::E4m3, lengths)?,
-        scales: &empty(Format::F32, &block.scale_lengths(lengths))?,
-    };
+    let output = QuantizedTensor::empty(client, scheme, lengths)?;
     let time = |call: &dyn Fn() -> Result<(), wavetile::Error>| {
         let sample = |_| {
             let start = Instant::now();
@@ -54,8 +47,8 @@ fn measure(client: &Client, lengths: &[usize], block: Block) -> Result<[f64; 2]>
         (0..SAMPLES).map(sample).collect::<Result<_>>().map(median)
     };
     Ok([
-        time(&|| quantize(client, &source, output, scheme))?,
-        time(&|| amax(client, &source, Amax::Reset(output.scales), block))?,
+        time(&|| quantize(client, &source, &output))?,
+        time(&|| amax(client, &source, Amax::Reset(output.scales()), block))?,
     ])
 }
 

@@ -5,18 +5,13 @@ use cubecl::server::Handle;
 use fastrand::Rng;
 use wavetile::{
     Descriptor,
-    Format::{self, Bf16, E4m3},
+    Format::{Bf16, E4m3},
     TensorView,
-    quant::{Block, Recipe, Scheme},
+    quant::{Block, QuantizedTensor, Recipe, Scheme},
 };
-use wavetile_kernels::{
-    Amax, Outputs, Scaled, Supplied, dequantize, quantize, quantize_both, quantize_with,
-};
+use wavetile_kernels::{Amax, Extras, dequantize, quantize, quantize_both, quantize_with};
 
-use crate::{
-    host,
-    timing::{Bench, OURS, Record},
-};
+use crate::timing::{Bench, OURS, Record};
 
 const ALIGNED: [usize; 2] = [16384, 7168];
 const ODD: [usize; 2] = [8191, 4099];
@@ -49,12 +44,6 @@ pub fn run(bench: &Bench, seed: Option<u64>, cases: usize) -> Result<()> {
     for job in jobs.iter().filter(|job| bench.options.wants(&job.name())) {
         job.time(bench)?;
         bench.client.memory_cleanup()?;
-    }
-    let small = Job::new(Kind::Quantize, Block::ROW_128, [16, 7168]);
-    let name = format!("host time: {}", small.name());
-    if seed.is_none() && bench.options.wants(&name) {
-        let set = &small.sets(bench)?[0];
-        host::per_call(bench, &name, OURS, || small.launch(bench, set))?;
     }
     Ok(())
 }
@@ -103,11 +92,8 @@ fn drawn(seed: u64, cases: usize) -> Vec<Job> {
 /// The tensors of one launch.
 struct Set {
     wide: TensorView,
-    /// The elements and the scales, of the tensor and of its transpose.
-    scaled: [[TensorView; 2]; 2],
-    scheme: Scheme,
-    /// One of what the job writes.
-    written: Handle,
+    /// The quantised tensor and its transpose.
+    quantized: [QuantizedTensor; 2],
 }
 
 impl Job {
@@ -151,33 +137,16 @@ impl Job {
     fn sets(&self, bench: &Bench) -> Result<Vec<Set>> {
         let (client, [rows, columns], block) = (&bench.client, self.shape, self.block);
         let scheme = Scheme::new(E4m3, block, Recipe::named("default", block)?)?;
-        let empty = |format: Format, lengths: &[usize]| {
-            let handle = client.empty(lengths.iter().product::<usize>() * format.bytes());
-            anyhow::Ok((TensorView::dense(&handle, format, lengths)?, handle))
-        };
-        let scales =
-            |shape| anyhow::Ok(empty(scheme.scale_format(), &block.scale_lengths(shape))?.0);
         let (descriptor, turned) = (
             Descriptor::new(&self.shape, &[columns + self.padding, 1])?,
             [columns, rows],
         );
         let set = |input: Handle| {
             let wide = TensorView::new(&input, Bf16, descriptor)?;
-            let (elements, codes) = empty(E4m3, &self.shape)?;
-            let first = [elements, scales(&self.shape)?];
-            quantize(client, &wide, scaled(&first), scheme)?;
-            let second = [empty(E4m3, &turned)?.0, scales(&turned)?];
-            let written = if self.kind == Kind::Dequantize {
-                input
-            } else {
-                codes
-            };
-            Ok(Set {
-                wide,
-                scaled: [first, second],
-                scheme,
-                written,
-            })
+            let first = QuantizedTensor::empty(client, scheme, &self.shape)?;
+            quantize(client, &wide, &first)?;
+            let quantized = [first, QuantizedTensor::empty(client, scheme, &turned)?];
+            Ok(Set { wide, quantized })
         };
         bench
             .random(Bf16, descriptor.span())?
@@ -187,22 +156,18 @@ impl Job {
     }
 
     fn launch(&self, bench: &Bench, set: &Set) -> Result<()> {
-        let (client, [first, second]) = (&bench.client, set.scaled.each_ref().map(scaled));
+        let (client, [first, second]) = (&bench.client, &set.quantized);
         Ok(match self.kind {
-            Kind::Quantize => quantize(client, &set.wide, first, set.scheme),
-            Kind::Dequantize => dequantize(client, first, &set.wide, self.block),
-            Kind::Both => quantize_both(client, &set.wide, first, second, set.scheme),
+            Kind::Quantize => quantize(client, &set.wide, first),
+            Kind::Dequantize => dequantize(client, first, &set.wide),
+            Kind::Both => quantize_both(client, &set.wide, first, second),
             Kind::Cast | Kind::DividingCast => {
-                let supplied = match self.kind {
-                    Kind::Cast => Supplied::InverseScales(first.scales),
-                    _ => Supplied::Scales(first.scales),
+                let extras = Extras {
+                    inverse_scales: (self.kind == Kind::Cast).then(|| first.scales()),
+                    transposed: Some(second.codes()),
+                    amax: Some(Amax::Reset(second.scales())),
                 };
-                let outputs = Outputs {
-                    elements: Some(first.elements),
-                    transposed: Some(second.elements),
-                    amax: Some(Amax::Reset(second.scales)),
-                };
-                quantize_with(client, &set.wide, supplied, outputs, set.scheme)
+                quantize_with(client, &set.wide, first, extras)
             }
         }?)
     }
@@ -210,14 +175,24 @@ impl Job {
     fn time(&self, bench: &Bench) -> Result<()> {
         let sets = self.sets(bench)?;
         let microseconds = bench.measure(|set| self.launch(bench, &sets[set]))?;
-        bench.confirm(&sets[0].written)?;
+        let Set {
+            wide,
+            quantized: [first, _],
+        } = &sets[0];
+        let written = if self.kind == Kind::Dequantize {
+            wide
+        } else {
+            first.codes()
+        };
+        // A failed launch is an error here.
+        written.slice(0, 0..1)?.to_vec::<f32>(&bench.client)?;
         let spec = serde_json::json!({ "quantize": {
             "kind": self.kind,
             "block": self.block.to_string(),
             "shape": self.shape,
             "padding": self.padding,
         }});
-        let (job, bytes) = (self.name(), self.bytes(sets[0].scheme));
+        let (job, bytes) = (self.name(), self.bytes(first.scheme()));
         bench.record(&Record {
             job,
             who: OURS.into(),
@@ -226,8 +201,4 @@ impl Job {
             spec: Some(spec),
         })
     }
-}
-
-fn scaled([elements, scales]: &[TensorView; 2]) -> Scaled<'_> {
-    Scaled { elements, scales }
 }

@@ -12,7 +12,7 @@ use std::{
 use anyhow::Result;
 use cubecl::{future::block_on, prelude::*, server::Handle};
 use serde::{Deserialize, Serialize};
-use wavetile::{Distribution, Format, Grid, Plan, TensorView, Tile, View};
+use wavetile::{Distribution, Format, Grid, Plan, TensorView, Tile, View, launch};
 use wavetile_suite::Device;
 
 /// The inputs that a job rotates among, so that none is still in the cache.
@@ -180,17 +180,7 @@ impl Bench {
             let mut plan = Plan::new(&self.client, [1, 1024], 4)?;
             let output = plan.output(&TensorView::dense(&handle, format, &[elements])?)?;
             let (grid, held, seed) = (plan.grid([elements])?, plan.raked(4)?, fastrand::u32(..));
-            let (count, size) = (grid.cube_count(), plan.cube_dim());
-            fill::launch(
-                &self.client,
-                count,
-                size,
-                plan.address_type(),
-                output,
-                grid,
-                seed,
-                held,
-            );
+            launch!(plan, fill(output, grid, seed, held))?;
             Ok(handle)
         };
         (0..SETS).map(buffer).collect()

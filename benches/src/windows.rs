@@ -4,6 +4,7 @@ use anyhow::Result;
 use cubecl::{prelude::*, server::Handle};
 use wavetile::{
     Descriptor, Distribution, Extent, Format, Grid, LdsLayout, Plan, Target, TensorView, View,
+    launch,
 };
 
 use crate::timing::{Bench, OURS};
@@ -126,10 +127,10 @@ impl Twins {
             plan.raked(4)?,
             plan.blocked([ACCESSES, 4])?,
         );
-        let (count, size, addresses) = (grid.cube_count(), plan.cube_dim(), plan.address_type());
-        by_window::launch(
-            client, count, size, addresses, input, lds, output, grid, held, swapped, self.trips,
-        );
+        launch!(
+            plan,
+            by_window(input, lds, output, grid, held, swapped, self.trips)
+        )?;
         Ok(())
     }
 

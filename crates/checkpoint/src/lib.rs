@@ -31,4 +31,4 @@ pub use checkpoint::Checkpoint;
 pub use glob::Pattern;
 pub use plan::{Convert, Dequantize, Plan, Quantize};
 pub use run::{Change, Destination, Loss, Operation, Report};
-pub use weights::{Weight, WeightScales, Weights};
+pub use weights::{Weight, Weights};

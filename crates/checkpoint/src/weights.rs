@@ -4,7 +4,10 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use cubecl::client::Client;
-use wavetile::{Format, TensorView, quant};
+use wavetile::{
+    Format, TensorView,
+    quant::{Block, QuantizedTensor, Recipe, Scheme},
+};
 
 use crate::{
     Checkpoint,
@@ -27,20 +30,16 @@ pub struct Weights {
 
 /// A tensor on a device. A linear layer's weight is N x K, so a GEMM takes its transpose.
 #[derive(Clone, Debug)]
-pub struct Weight {
-    /// The elements, in the format of the file. A scalar has the lengths `[1]`.
-    pub elements: TensorView,
-    /// The scales that multiply the elements, if the tensor is quantised.
-    pub scales: Option<WeightScales>,
-}
-
-/// The scales of a [`Weight`].
-#[derive(Clone, Debug)]
-pub struct WeightScales {
-    /// One scale for each block, with the lengths that [`quant::Block::scale_lengths`] gives.
-    pub values: TensorView,
-    /// The elements that share a scale.
-    pub block: quant::Block,
+#[allow(
+    clippy::large_enum_variant,
+    reason = "few are made, and a box would hinder matching"
+)]
+pub enum Weight {
+    /// A tensor with no scales, in the format of the file. A scalar has the lengths `[1]`.
+    Plain(TensorView),
+    /// fp8 codes with their scales. A file does not say which recipe computed those, so the scheme
+    /// has the default one for its block.
+    Quantized(QuantizedTensor),
 }
 
 impl Weights {
@@ -83,23 +82,24 @@ impl Weights {
             } else {
                 &tensor.shape[..]
             };
-            Ok(Weight {
-                scales: scales
-                    .map(|scales| self.load_scales(client, name, lengths, &scales))
-                    .transpose()?,
-                elements: view(client, tensor, format, lengths)?,
-            })
+            let values = view(client, tensor, format, lengths)?;
+            match scales {
+                None => Ok(Weight::Plain(values)),
+                Some(scales) => self
+                    .with_scales(client, name, &values, &scales)
+                    .map(Weight::Quantized),
+            }
         })
     }
 
-    /// Copies to the device the `scales` of the tensor `name`, which has `lengths`.
-    fn load_scales(
+    /// Copies to the device the `scales` of the tensor `name`, whose `codes` are there.
+    fn with_scales(
         &self,
         client: &Client,
         name: &str,
-        lengths: &[usize],
+        codes: &TensorView,
         scales: &Scales,
-    ) -> Result<WeightScales> {
+    ) -> Result<QuantizedTensor> {
         if let Some(folder) = &self.checkpoint.folder {
             folder.config.check_plain_fp8()?;
         }
@@ -107,10 +107,20 @@ impl Weights {
         let block = block.with_context(|| {
             format!("the matrices of {name:?} share scales in a way that no block describes")
         })?;
-        let lengths = block.scale_lengths(lengths);
-        let values = view(client, &scales.tensor, scales.format, &lengths)?;
-        Ok(WeightScales { values, block })
+        let lengths = block.scale_lengths(&Vec::from_iter(codes.descriptor().lengths()));
+        let scales = view(client, &scales.tensor, scales.format, &lengths)?;
+        stored_tensor(codes, &scales, block)
     }
+}
+
+/// The codes and the scales from a file, under the default recipe for their `block`.
+pub(crate) fn stored_tensor(
+    codes: &TensorView,
+    scales: &TensorView,
+    block: Block,
+) -> Result<QuantizedTensor> {
+    let scheme = Scheme::new(codes.format(), block, Recipe::default_for(block))?;
+    Ok(QuantizedTensor::new(codes, scales, scheme)?)
 }
 
 fn view(client: &Client, tensor: &Tensor, format: Format, lengths: &[usize]) -> Result<TensorView> {

@@ -10,9 +10,10 @@ use cubecl::client::Client;
 use safetensors::{Dtype, tensor::TensorView as Stored};
 use wavetile::{
     Arch, Axis, EpilogueSpec, Format, Output, TensorView,
-    quant::{Block, Recipe, Scheme},
+    float8::F8E4M3,
+    quant::{Block, QuantizedTensor, Recipe, Scheme},
 };
-use wavetile_checkpoint::{Checkpoint, Convert, Destination, Plan, Quantize, Weights};
+use wavetile_checkpoint::{Checkpoint, Convert, Destination, Plan, Quantize, Weight, Weights};
 use wavetile_emu::Emulator;
 use wavetile_kernels::Gemm;
 
@@ -72,27 +73,26 @@ fn a_quantised_folder_loads_straight_into_a_gemm_on_both_wave_sizes() -> anyhow:
 
         for arch in [Arch::Gfx942, Arch::Gfx1201] {
             let client = Emulator::new(arch).client();
-            let loaded = Weights::open(&fp8)?.load(&client, NAME)?;
-            let scales = loaded.scales.expect("it is quantised");
-            assert_eq!(scales.block, block);
-            let row = |bytes: &[u8], format, length| {
-                TensorView::dense(&client.create_from_slice(bytes), format, &[1, length])
+            let Weight::Quantized(loaded) = Weights::open(&fp8)?.load(&client, NAME)? else {
+                anyhow::bail!("the weight has no scales");
             };
-            let ones = row(&vec![0x38; k], Format::E4m3, k)?;
-            let unit = row(&bytes(&vec![1.; k / 128]), Format::F32, k / 128)?;
-            let result = client.empty(4 * n);
-            let sums = TensorView::dense(&result, Format::F32, &[1, n])?;
-            let gemm = Gemm::new(&ones, &loaded.elements.transpose()?);
-            let (spec, scales) = (
-                EpilogueSpec::new(Output::new(&sums)),
-                scales.values.transpose()?,
+            assert_eq!(loaded.scheme().block(), block);
+            let ones = TensorView::from_slice(&client, &vec![F8E4M3::ONE; k], &[1, k])?;
+            let unit = TensorView::from_slice(&client, &vec![1_f32; k / 128], &[1, k / 128])?;
+            let a =
+                QuantizedTensor::new(&ones, &unit, loaded.scheme().with_block(Block::ROW_128)?)?;
+            let (b, result) = (
+                loaded.transpose()?,
+                TensorView::empty(&client, Format::F32, &[1, n])?,
             );
+            let spec = EpilogueSpec::new(Output::new(&result));
             match block {
-                Block::Row => gemm.launch(&client, &spec.scales(Axis::Columns, &scales))?,
-                _ => gemm.block_scales(&unit, &scales).launch(&client, &spec)?,
+                Block::Row => Gemm::new(&ones, b.codes())
+                    .launch(&client, &spec.scales(Axis::Columns, b.scales()))?,
+                _ => Gemm::quantized(&a, &b).launch(&client, &spec)?,
             }
             let sums: Vec<f32> = weight.chunks(k).map(|row| row.iter().sum()).collect();
-            assert_eq!(client.read_one(result)?[..], bytes(&sums));
+            assert_eq!(result.to_vec::<f32>(&client)?, sums);
         }
 
         let rotated = r#"{"quantization_config": {"transform_config": {"config_groups": 1}}}"#;

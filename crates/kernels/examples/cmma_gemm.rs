@@ -5,14 +5,15 @@
 mod layer;
 
 use cubecl::{
+    bytes::Bytes,
     cmma::{self, Matrix, MatrixIdent, MatrixLayout},
     prelude::*,
+    std::tensor::TensorHandle,
 };
-use half::f16;
-use wavetile::{Arch, Distribution, Epilogue, Fragments, Grid, Lds, Plan};
+use wavetile::{Arch, Distribution, Epilogue, Fragments, Grid, Lds, Plan, half::f16, launch};
 use wavetile_emu::Emulator;
 
-use layer::{K, Layer, M, N};
+use layer::{K, Layer, M, N, values};
 
 /// The side of a `cmma` matrix. The lengths of this GEMM are whole tiles.
 const SIDE: usize = 16;
@@ -20,8 +21,8 @@ const SIDE: usize = 16;
 /// Eight waves side by side, each with one matrix of sums.
 #[cube(launch, address_type = "dynamic")]
 fn gemm(
-    a: &[f16],
-    weights: &[f16],
+    a: &Tensor<f16>,
+    weights: &Tensor<f16>,
     lds: &Lds,
     epilogue: &mut Epilogue,
     grid: &Grid,
@@ -64,20 +65,18 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     for arch in [Arch::Gfx942, Arch::Gfx1201, Arch::Sm90] {
         // CDNA has `cmma` only on CubeCL's C++ back end, through rocWMMA.
         let client = Emulator::new(arch).with_rocwmma().client();
-        let layer = Layer::new(&client);
-        let (_, _, spec) = layer.views()?;
-        // SAFETY: the layer made the buffers with these lengths.
-        let [a, weights] = [(&layer.a, M * K), (&layer.weights, N * K)]
-            .map(|(handle, length)| unsafe { BufferArg::from_raw_parts(handle.clone(), length) });
+        let layer = Layer::new(&client)?;
+        // `cmma` reads CubeCL's own tensors, and a kernel may have those beside wavetile's.
+        let [a, weights] = [M, N].map(|rows| {
+            let buffer = client.create(Bytes::from_elems(values(rows * K)));
+            TensorHandle::new_contiguous([rows, K], buffer, f16::elem_type_native()).into_arg()
+        });
 
         let mut plan = Plan::new(&client, [SIDE, 8 * SIDE], 8)?;
         let lds = plan.lds_block(Fragments::bytes(plan.tile()))?;
         let (grid, held) = (plan.grid([M, N])?, plan.raked(16)?);
-        let epilogue = plan.epilogue(&client, &spec)?;
-        let (count, size, addresses) = (grid.cube_count(), plan.cube_dim(), plan.address_type());
-        gemm::launch(
-            &client, count, size, addresses, a, weights, lds, epilogue, grid, held,
-        );
+        let epilogue = plan.epilogue(&layer.spec)?;
+        launch!(plan, gemm(a, weights, lds, epilogue, grid, held))?;
 
         layer.check(&client, arch)?;
     }

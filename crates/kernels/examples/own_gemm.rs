@@ -6,11 +6,11 @@ mod layer;
 
 use cubecl::prelude::*;
 use wavetile::{
-    Arch, Axis, Epilogue, Format, Grid, Lds, Plan, Product, Staging, Tile, View, launch,
+    Arch, Axis, Epilogue, Format, Grid, Lds, Plan, Product, Staging, TensorView, Tile, View, launch,
 };
 use wavetile_emu::Emulator;
 
-use layer::Layer;
+use layer::{K, Layer, M, N, values};
 
 const DEPTH: usize = 64;
 
@@ -42,19 +42,16 @@ fn gemm(
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     for arch in [Arch::Gfx942, Arch::Gfx1201, Arch::Sm90] {
         let client = Emulator::new(arch).client();
-        let layer = Layer::new(&client);
-        let (a, b, spec) = layer.views()?;
+        let layer = Layer::new(&client)?;
+        let a = TensorView::from_slice(&client, &values(M * K), &[M, K])?;
+        let b = TensorView::from_slice(&client, &values(N * K), &[N, K])?.transpose()?;
 
         let mut plan = Plan::new(&client, [64, 128], 4)?;
         let product = Product::new(&plan, [4, 1], [Format::F16; 2])?;
         let staging = Staging::new(plan.target(), product, [&a, &b], DEPTH)?;
         let lds = plan.lds_block(staging.bytes())?;
-        let (a, b, grid) = (
-            plan.input(&a)?,
-            plan.input(&b)?,
-            plan.grid(spec.lengths()?)?,
-        );
-        let epilogue = plan.epilogue(&client, &spec)?;
+        let (a, b, grid) = (plan.input(&a)?, plan.input(&b)?, plan.grid([M, N])?);
+        let epilogue = plan.epilogue(&layer.spec)?;
         launch!(plan, gemm(a, b, lds, epilogue, grid, staging))?;
 
         layer.check(&client, arch)?;

@@ -7,10 +7,10 @@ mod scaled;
 use cubecl::prelude::*;
 use wavetile::{
     Axis, Distribution, Format, Grid, Plan, Reduction, Tile, View, launch,
-    quant::{Block, Recipe, Scales, Scheme},
+    quant::{Block, QuantizedTensor, QuantizedView, Recipe, Scales, Scheme},
 };
 
-use scaled::{Output, Result, random};
+use scaled::{Result, check, random};
 
 const EPSILON: f32 = 1e-5;
 
@@ -19,14 +19,12 @@ const EPSILON: f32 = 1e-5;
 fn rms_norm(
     input: &View,
     weights: &View,
-    codes: &mut View,
-    scales: &mut View,
+    output: &mut QuantizedView,
     grid: &Grid,
     epsilon: f32,
     #[comptime] held: Distribution,
-    #[comptime] scheme: Scheme,
 ) {
-    let origin = grid.origin();
+    let (origin, scheme) = (grid.origin(), output.scheme());
     let mut source = input.window(held, &origin);
     let mut weight = weights.block_window(held, &origin, Block::Column);
     let mut squares = Tile::splat(held, 0.0);
@@ -45,11 +43,11 @@ fn rms_norm(
     // A row has one factor, so its greatest element before that is its greatest after.
     let amax = peaks.amax(Block::Row).zip(&factors, |peak, f| peak * f);
     let row_scales = Scales::from_amax(&amax, scheme);
-    row_scales.store(scales, &origin);
+    row_scales.store(output, &origin);
 
     let mut source = input.window(held, &origin);
     let mut weight = weights.block_window(held, &origin, Block::Column);
-    let mut target = codes.window(held, &origin);
+    let mut target = output.codes().window(held, &origin);
     for _ in 0..source.steps(Axis::Columns) {
         let weighted = source.load().zip(&weight.load(), |x, w| x * w);
         let normalised = weighted.zip(&factors, |y, f| y * f);
@@ -64,18 +62,13 @@ fn run(client: &Client, [m, n]: [usize; 2]) -> Result<()> {
     let scheme = Scheme::new(Format::E4m3, Block::Row, Recipe::DEFAULT)?;
     let (input, x) = random(client, &[m, n], 1)?;
     let (weights, w) = random(client, &[n], 2)?;
-    let output = Output::new(client, [m, n], scheme)?;
+    let result = QuantizedTensor::empty(client, scheme, &[m, n])?;
 
     let mut plan = Plan::new(client, [2, 1024], 4)?;
     let (input, weights) = (plan.input(&input)?, plan.input(&weights)?);
-    // `Plan::quantized_output` would refuse a row that is longer than the tile.
-    scheme.check(&output.codes, &output.scales)?;
-    let (codes, scales) = (plan.output(&output.codes)?, plan.output(&output.scales)?);
+    let output = plan.quantized_output(&result)?;
     let (grid, held) = (plan.grid([m, 1])?, plan.raked(8)?); // one column of tiles
-    launch!(
-        plan,
-        rms_norm(input, weights, codes, scales, grid, EPSILON, held, scheme)
-    )?;
+    launch!(plan, rms_norm(input, weights, output, grid, EPSILON, held))?;
 
     let mut expected = Vec::new();
     for row in x.chunks(n) {
@@ -83,7 +76,7 @@ fn run(client: &Client, [m, n]: [usize; 2]) -> Result<()> {
         let rms = (mean + f64::from(EPSILON)).sqrt();
         expected.extend(row.iter().zip(&w).map(|(x, w)| x / rms * w));
     }
-    output.check(client, &expected)
+    check(client, &result, &expected)
 }
 
 fn main() {

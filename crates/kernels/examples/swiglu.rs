@@ -7,46 +7,44 @@ mod scaled;
 use cubecl::prelude::*;
 use wavetile::{
     Distribution, Format, Grid, Plan, View, launch,
-    quant::{Block, Recipe, Scheme},
+    quant::{Block, QuantizedTensor, QuantizedView, Recipe, Scheme},
 };
 
-use scaled::{Output, Result, random};
+use scaled::{Result, check, random};
 
 #[cube(launch, address_type = "dynamic")]
 fn swiglu(
     gate: &View,
     up: &View,
-    codes: &mut View,
-    scales: &mut View,
+    output: &mut QuantizedView,
     grid: &Grid,
     #[comptime] held: Distribution,
-    #[comptime] scheme: Scheme,
 ) {
     let origin = grid.origin();
     let gate = gate.window(held, &origin).load();
     let up = up.window(held, &origin).load();
     let product = gate.zip(&up, |g, u| g / (1.0 + (-g).exp()) * u);
-    product.quantize(scheme).store(codes, scales, &origin);
+    output.store(&product, &origin);
 }
 
 fn run(client: &Client, [m, n]: [usize; 2]) -> Result<()> {
     let scheme = Scheme::new(Format::E4m3, Block::ROW_128, Recipe::DEFAULT)?;
     let (both, values) = random(client, &[m, 2 * n], 1)?;
-    let output = Output::new(client, [m, n], scheme)?;
+    let result = QuantizedTensor::empty(client, scheme, &[m, n])?;
 
     let mut plan = Plan::new(client, [8, 512], 4)?;
     // Each half is a view with its own edges, so a ragged tile of the gate reads none of `up`.
     let gate = plan.input(&both.slice(1, 0..n)?)?;
     let up = plan.input(&both.slice(1, n..2 * n)?)?;
-    let [codes, scales] = plan.quantized_output(scheme, &output.codes, &output.scales)?;
+    let output = plan.quantized_output(&result)?;
     let (grid, held) = (plan.grid([m, n])?, plan.raked(16)?);
-    launch!(plan, swiglu(gate, up, codes, scales, grid, held, scheme))?;
+    launch!(plan, swiglu(gate, up, output, grid, held))?;
 
     let pairs = values
         .chunks(2 * n)
         .flat_map(|row| row[..n].iter().zip(&row[n..]));
     let expected: Vec<_> = pairs.map(|(g, u)| g * u / (1.0 + (-g).exp())).collect();
-    output.check(client, &expected)
+    check(client, &result, &expected)
 }
 
 fn main() {

@@ -6,8 +6,7 @@ mod quantize;
 
 pub use convert::{Tiling, convert, convert_tiled};
 pub use quantize::{
-    Amax, Outputs, Scaled, Supplied, amax, dequantize, quantize, quantize_both, quantize_with,
-    reencode_fnuz,
+    Amax, Extras, amax, dequantize, quantize, quantize_both, quantize_with, reencode_fnuz,
 };
 mod gemm;
 

@@ -2,7 +2,9 @@
 
 use anyhow::{Result, ensure};
 use cubecl::prelude::*;
-use wavetile::{Axis, Distribution, Format::F32, Origin, Plan, Reduction, TensorView, View};
+use wavetile::{
+    Axis, Distribution, Format::F32, Origin, Plan, Reduction, TensorView, View, launch,
+};
 
 use crate::{Case, Outcome, case::case};
 
@@ -14,7 +16,7 @@ pub(crate) fn cases() -> Vec<Case> {
 }
 
 /// Row `step` of the output is the column sums of tile `step` of the input.
-#[cube(launch)]
+#[cube(launch, address_type = "dynamic")]
 fn sum_each_tile(input: &View, output: &mut View, #[comptime] held: Distribution) {
     for step in 0..output.length(Axis::Rows) {
         let tile = input.window(held, &Origin::at(step * SIDE, 0)).load();
@@ -33,8 +35,8 @@ fn a_reduction_across_waves_repeats_in_a_loop(client: &Client) -> Result<Outcome
     let mut plan = Plan::new(client, [SIDE; 2], 4)?;
     let input = plan.input(&TensorView::dense(&source, F32, &[STEPS * SIDE, SIDE])?)?;
     let output = plan.output(&TensorView::dense(&target, F32, &[STEPS, SIDE])?)?;
-    let (count, held) = (CubeCount::new_single(), plan.raked(4)?);
-    sum_each_tile::launch(client, count, plan.cube_dim(), input, output, held);
+    plan.grid([1, 1])?;
+    launch!(plan, sum_each_tile(input, output, plan.raked(4)?))?;
 
     for (at, &found) in f32::from_bytes(&client.read_one(target)?)
         .iter()

@@ -6,6 +6,7 @@ mod conversion;
 mod device;
 mod gemm;
 mod instructions;
+mod launching;
 mod quantization;
 mod random;
 pub mod redistribution;
@@ -21,6 +22,7 @@ pub use device::Device;
 pub fn cases() -> Vec<Case> {
     let mut cases = instruction_cases();
     cases.extend(tensors::cases());
+    cases.extend(launching::cases());
     cases.extend(conversion::portable_cases());
     cases.extend(windows::cases());
     cases.extend(random::cases());

@@ -25,7 +25,7 @@ use libtest_mimic::{Arguments, Completion, Trial};
 use wavetile::{
     Arch, EpilogueSpec, Format, Output, Overflow,
     isa::MatrixInstruction,
-    quant::{Block, Recipe, Scheme},
+    quant::{Block, QuantizedTensor, Recipe, Scheme},
 };
 use wavetile_inspect::compile::{Launch, Source, placeholder, record};
 
@@ -107,11 +107,11 @@ fn gemm(back_end: BackEnd) -> Result<()> {
     let ptx = assembled(back_end, |client| {
         let tensor = |format, columns| placeholder(client, format, &[2048, columns]);
         let scheme = Scheme::new(Format::E4m3, Block::ROW_128, Recipe::DEFAULT)?;
-        let output = Output::quantized(
+        let output = Output::quantized(&QuantizedTensor::new(
             &tensor(Format::E4m3, 2048)?,
             &tensor(Format::F32, 16)?,
             scheme,
-        );
+        )?);
         let (a, b) = (
             tensor(Format::Bf16, 1024)?,
             tensor(Format::Bf16, 1024)?.transpose()?,

@@ -21,7 +21,7 @@ mod blocks;
 
 pub use algebra::{
     arch::Target,
-    host::{Element, Grid, GridArg, GridExpand, LdsArg, Plan, TensorView, ViewArg},
+    host::{Assume, Element, Grid, GridArg, GridExpand, LdsArg, Plan, TensorView, ViewArg},
     memory::{Lds, LdsExpand, Origin, OriginExpand, View, ViewExpand},
     tile::{
         PendingCopy, PendingCopyExpand, Product, Reduction, Tile, TileExpand, Window, WindowExpand,

@@ -1,24 +1,18 @@
 //! Scaled fp8: recipes as data, and the tile operations that follow them bit for bit.
 //!
-//! A [`Scheme`] names the fp8 format, the [`Block`] that shares a scale and the [`Recipe`]. In a
-//! kernel, [`Tile::quantize`](crate::Tile::quantize) does the rest:
+//! A [`Scheme`] names the fp8 format, the [`Block`] that shares a scale and the [`Recipe`]. A
+//! [`QuantizedTensor`] is codes, scales and a scheme together. A kernel sees it as a
+//! [`QuantizedView`], whose `store` finds the scales and rounds the tile:
 //!
 //! ```
 //! use cubecl::prelude::*;
-//! use wavetile::{Distribution, Grid, View, quant::Scheme};
+//! use wavetile::{Distribution, Grid, View, quant::QuantizedView};
 //!
 //! #[cube(launch, address_type = "dynamic")]
-//! fn squares(
-//!     input: &View,
-//!     output: &mut View,
-//!     scales: &mut View,
-//!     grid: &Grid,
-//!     #[comptime] held: Distribution,
-//!     #[comptime] scheme: Scheme,
-//! ) {
+//! fn squares(input: &View, output: &mut QuantizedView, grid: &Grid, #[comptime] held: Distribution) {
 //!     let origin = grid.origin();
 //!     let squares = input.window(held, &origin).load().map(|x| x * x);
-//!     squares.quantize(scheme).store(output, scales, &origin);
+//!     output.store(&squares, &origin);
 //! }
 //! # fn main() {}
 //! ```
@@ -27,6 +21,10 @@
 //! here is the other type, [`InverseScales`].
 
 pub use crate::algebra::{
+    host::{QuantizedArg, QuantizedTensor},
     memory::{Block, Division, Recipe, ScaleRounding, Scheme},
-    tile::{InverseScales, InverseScalesExpand, Quantized, QuantizedExpand, Scales, ScalesExpand},
+    tile::{
+        InverseScales, InverseScalesExpand, Quantized, QuantizedExpand, QuantizedView,
+        QuantizedViewExpand, Scales, ScalesExpand,
+    },
 };

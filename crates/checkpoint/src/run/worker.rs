@@ -4,11 +4,10 @@ use anyhow::{Context, Result, ensure};
 use cubecl::{bytes::Bytes, client::Client, server::Handle};
 use wavetile::{
     Format, Overflow, TensorView,
-    quant::{self, Scheme},
+    quant::{self, QuantizedTensor, Scheme},
 };
 use wavetile_kernels::{
-    Amax, Outputs, Scaled, Supplied, amax, convert, dequantize, quantize, quantize_with,
-    reencode_fnuz,
+    Amax, Extras, amax, convert, dequantize, quantize, quantize_with, reencode_fnuz,
 };
 
 use super::{
@@ -21,6 +20,7 @@ use crate::{
     file::{Block, Entry, Output},
     plan::{Action, Task},
     scales::Scales,
+    weights::stored_tensor,
 };
 
 /// A block's amax over its scale may pass the bound by a rounding, which is no saturation.
@@ -191,11 +191,8 @@ impl Worker<'_> {
             scheme.scale_format(),
             &scheme.block().scale_lengths(&lengths),
         )?;
-        let output = Scaled {
-            elements: &codes.view,
-            scales: &scales.view,
-        };
-        quantize(self.client, &source.view, output, scheme)?;
+        let output = QuantizedTensor::new(&codes.view, &scales.view, scheme)?;
+        quantize(self.client, &source.view, &output)?;
         Ok((self.read(codes)?, self.read(scales)?))
     }
 
@@ -213,12 +210,8 @@ impl Worker<'_> {
                 let stored = scales.iter().flat_map(|it| it.to_le_bytes()).collect();
                 let supplied = self.upload(stored, Format::F32, &per.scale_lengths(&lengths))?;
                 let codes = self.empty(to, &lengths)?;
-                let outputs = Outputs {
-                    elements: Some(&codes.view),
-                    ..Outputs::default()
-                };
-                let supplied = Supplied::Scales(&supplied.view);
-                quantize_with(self.client, &source.view, supplied, outputs, scheme)?;
+                let output = QuantizedTensor::new(&codes.view, &supplied.view, scheme)?;
+                quantize_with(self.client, &source.view, &output, Extras::default())?;
                 (self.read(codes)?, scales.clone())
             }
         };
@@ -263,31 +256,36 @@ impl Worker<'_> {
                 loss
             });
         }
-        let source = Scaled {
-            elements: &self.upload(codes, from, &lengths)?.view,
-            scales: &self
-                .upload(stored, scales.format, &per.scale_lengths(&lengths))?
-                .view,
-        };
+        let codes = self.upload(codes, from, &lengths)?;
+        let scales = self.upload(stored, scales.format, &per.scale_lengths(&lengths))?;
         let result = self.empty(to, &lengths)?;
-        dequantize(self.client, source, &result.view, per)?;
+        let source = stored_tensor(&codes.view, &scales.view, per)?;
+        dequantize(self.client, &source, &result.view)?;
         job.output
             .write(&job.task.tensor.name, &job.block, &self.read(result)?)?;
         Ok(loss)
     }
 
-    /// Codes and their scales may lie in different shards, so each goes with none of the other.
+    /// Codes and their scales may lie in different shards, so each goes with a stand-in for the other.
     fn write_reencoded(&self, job: &Job, bytes: Vec<u8>, from: Format) -> Result<Loss> {
         let (before, is_codes) = (Loss::exact((&bytes, from)), from.fp8_family().is_some());
-        let buffer = self.upload(bytes, from, &[job.block.elements()])?;
-        let none = buffer.view.slice(0, 0..0)?;
-        let (codes, scales) = match is_codes {
-            true => (&buffer.view, &none.with_format(Format::F32)?),
-            false => (&none.with_format(Format::E4m3)?, &buffer.view),
+        let count = job.block.elements();
+        let buffer = self.upload(bytes, from, &[count])?;
+        let (codes, scales, block) = match is_codes {
+            true => {
+                let one = TensorView::from_slice(self.client, &[1.0_f32], &[1])?;
+                (buffer.view.clone(), one, quant::Block::Tensor)
+            }
+            // Each scale belongs to a row of no codes.
+            false => (
+                TensorView::dense(&buffer.handle, Format::E4m3, &[count, 0])?,
+                TensorView::dense(&buffer.handle, from, &[count, 1])?,
+                quant::Block::Row,
+            ),
         };
-        let [source, output] = [codes, &codes.with_format(codes.format().sibling())?];
-        let scaled = |elements| Scaled { elements, scales };
-        reencode_fnuz(self.client, scaled(source), scaled(output))?;
+        let fnuz = codes.with_format(codes.format().sibling())?;
+        let [source, output] = [codes, fnuz].map(|codes| stored_tensor(&codes, &scales, block));
+        reencode_fnuz(self.client, &source?, &output?)?;
         let result = self.read(buffer)?;
         ensure!(
             is_codes || Loss::exact((&result, from)).not_finite == before.not_finite,

@@ -6,7 +6,7 @@ mod tiling;
 
 use cubecl::prelude::*;
 use wavetile::{
-    Axis, Distribution, Error, LdsLayout, Overflow, Plan, Target, TensorView, WIDEST_ACCESS,
+    Axis, Distribution, Error, LdsLayout, Overflow, Plan, Target, TensorView, WIDEST_ACCESS, launch,
 };
 
 use crate::lanes::down_columns;
@@ -64,7 +64,7 @@ pub fn convert_tiled(
         form,
     } = arranged;
 
-    let mut plan = Plan::for_target(target, tile, threads.div_ceil(target.wave_size))?;
+    let mut plan = Plan::new(client, tile, threads.div_ceil(target.wave_size))?;
     if form == Form::Crossed {
         plan = plan.overlapping([overlap, 0])?;
     }
@@ -77,22 +77,20 @@ pub fn convert_tiled(
         Form::Crossed => plan.grid_in_bands(source.descriptor().lengths(), band)?,
         _ => plan.grid(source.descriptor().lengths())?,
     };
-    let (count, size, addresses) = (grid.cube_count(), plan.cube_dim(), plan.address_type());
     match form {
         Form::Alike => {
             let held = plan.raked(vector)?;
-            convert_direct::launch(
-                client, count, size, addresses, input, output, grid, held, overflow,
-            );
+            launch!(plan, convert_direct(input, output, grid, held, overflow))
         }
         Form::Crossed => {
             let (read, written) = (plan.raked(vector)?, down_columns(&plan, block)?);
             // LDS holds the narrower of the two formats.
             let format = if to.bytes() <= from.bytes() { to } else { from };
             let lds = plan.lds_tile(format, &read, &written)?;
-            convert_transposing::launch(
-                client, count, size, addresses, input, lds, output, grid, read, written, overflow,
-            );
+            launch!(
+                plan,
+                convert_transposing(input, lds, output, grid, read, written, overflow)
+            )
         }
         Form::Packed(along) => {
             let ([height, width], [_, columns]) = (tile, source.matrix_lengths());
@@ -113,12 +111,12 @@ pub fn convert_tiled(
                 WIDEST_ACCESS / to.bytes(),
             )?)?;
             let lds = plan.lds_block(line.layout.bytes())?;
-            convert_packing::launch(
-                client, count, size, addresses, input, lds, output, grid, rows, line, overflow,
-            );
+            launch!(
+                plan,
+                convert_packing(input, lds, output, grid, rows, line, overflow)
+            )
         }
     }
-    Ok(())
 }
 
 /// The same elements, with each dense matrix as one row.

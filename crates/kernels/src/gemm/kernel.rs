@@ -8,9 +8,6 @@ use wavetile::{
 
 use super::{Pipeline, SCALE_BLOCK};
 
-/// Workgroups that run together cover this many rows of tiles, so that they share B in the cache.
-const BAND: usize = 16;
-
 /// The scales of A's 1x128 blocks and of B's 128x128 blocks.
 #[derive(CubeLaunch, CubeType)]
 pub(super) struct BlockScales {
@@ -34,7 +31,7 @@ pub(super) fn gemm(
     #[comptime] pipeline: Pipeline,
 ) {
     let held = comptime!(pipeline.staging.product().accumulators());
-    let origin = banded(operands, &grid.origin(), pipeline);
+    let origin = grid.origin();
     for step in 0..comptime!(pipeline.stages - usize::from(!pipeline.holds_all)) {
         fetch(operands, lds, &origin, step, pipeline);
     }
@@ -47,21 +44,6 @@ pub(super) fn gemm(
         let sums = sum(&Tile::splat(held, 0.0), operands, lds, &origin, pipeline);
         epilogue.store(&sums, &origin, lds);
     }
-}
-
-/// Renumbers the tiles of each whole band column by column.
-#[cube]
-fn banded(operands: &Operands, origin: &Origin, #[comptime] pipeline: Pipeline) -> Origin {
-    let height = comptime!(pipeline.staging.a().shape()[0]);
-    let width = comptime!(pipeline.staging.b().shape()[1]);
-    let (row, column) = (origin.row() / height, origin.column() / width);
-    let number = row % BAND * operands.b.length(Axis::Columns).div_ceil(width) + column;
-    let top = row - row % BAND;
-    let whole = top + BAND <= operands.a.length(Axis::Rows).div_ceil(height);
-    origin.with(
-        select(whole, top + number % BAND, row) * height,
-        select(whole, number / BAND, column) * width,
-    )
 }
 
 /// The LDS of `step`.

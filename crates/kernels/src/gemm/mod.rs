@@ -5,7 +5,10 @@ mod pipeline;
 mod tiling;
 
 use cubecl::prelude::*;
-use wavetile::{EpilogueSpec, Error, Format, Plan, Target, TensorView, launch, quant::Block};
+use wavetile::{
+    EpilogueSpec, Error, Format, Plan, Target, TensorView, launch,
+    quant::{Block, QuantizedTensor},
+};
 
 use kernel::{BlockScalesLaunch, OperandsLaunch, gemm};
 use pipeline::Pipeline;
@@ -13,6 +16,8 @@ pub use tiling::GemmTiling;
 
 /// The K that one pair of block scales covers.
 const SCALE_BLOCK: usize = 128;
+/// Workgroups that run together cover this many rows of tiles, so that they share B in the cache.
+const BAND: usize = 16;
 
 /// The product of A, `[.., M, K]`, and B, `[.., K, N]`, summed in f32.
 ///
@@ -23,7 +28,7 @@ const SCALE_BLOCK: usize = 128;
 pub struct Gemm {
     a: TensorView,
     b: TensorView,
-    block_scales: Option<[TensorView; 2]>,
+    block_scales: Option<[(TensorView, Block); 2]>,
     tiling: Option<GemmTiling>,
 }
 
@@ -47,12 +52,12 @@ impl Gemm {
         }
     }
 
-    /// Dequantises as it sums, with a scale for each 1x128 block of A, `[.., M, K/128]`, and for
-    /// each 128x128 block of B, `[.., K/128, N/128]`, rounded up.
-    pub fn block_scales(self, a: &TensorView, b: &TensorView) -> Self {
+    /// The product of two quantised operands, which it dequantises as it sums. A has 1x128 blocks,
+    /// and B has 128x128 blocks.
+    pub fn quantized(a: &QuantizedTensor, b: &QuantizedTensor) -> Self {
         Gemm {
-            block_scales: Some([a.clone(), b.clone()]),
-            ..self
+            block_scales: Some([a, b].map(|it| (it.scales().clone(), it.scheme().block()))),
+            ..Self::new(a.codes(), b.codes())
         }
     }
 
@@ -85,16 +90,12 @@ impl Gemm {
         let a = plan.input_in_tiles(&self.a, [rows, depth])?;
         let b = plan.input_in_tiles(&self.b, [depth, columns])?;
         let scales = match &self.block_scales {
-            Some([a, b]) => Some(BlockScalesLaunch::new(plan.input(a)?, plan.input(b)?)),
+            Some([(a, _), (b, _)]) => Some(BlockScalesLaunch::new(plan.input(a)?, plan.input(b)?)),
             None => None,
         };
         let operands = OperandsLaunch::new(a, b, scales.into());
         let lds = plan.lds_block(pipeline.staging.bytes().saturating_mul(stages))?;
-        let grid = plan.grid(lengths.iter().copied())?;
-        let epilogue = plan.epilogue(client, epilogue)?;
-        if lengths.contains(&0) {
-            return Ok(());
-        }
+        let (grid, epilogue) = (plan.grid_in_bands(lengths, BAND)?, plan.epilogue(epilogue)?);
         launch!(plan, gemm(operands, lds, epilogue, grid, pipeline))
     }
 
@@ -112,9 +113,16 @@ impl Gemm {
             .check_shared_by("operand A", &[batch, &[m, k]].concat())?;
         self.b
             .check_shared_by("operand B", &[batch, &[k, n]].concat())?;
-        if let Some([a, b]) = &self.block_scales {
-            Block::Of(1, SCALE_BLOCK).check_scales(&self.a, a)?;
-            Block::Of(SCALE_BLOCK, SCALE_BLOCK).check_scales(&self.b, b)?;
+        if let Some([(_, a), (_, b)]) = &self.block_scales
+            && [*a, *b] != [Block::ROW_128, Block::SQUARE_128]
+        {
+            return Err(Error::Quantization {
+                reason: format!(
+                    "the GEMM takes A in 1x128 blocks and B in 128x128 blocks, not `{a}` and \
+                     `{b}`; for a scale per row, column or tensor, pass the codes to `Gemm::new` \
+                     and the scales to `EpilogueSpec::scales`, or else call `dequantize` first"
+                ),
+            });
         }
         Ok(Problem {
             result: [batch.iter().product(), m, n],

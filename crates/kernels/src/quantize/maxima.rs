@@ -2,11 +2,11 @@
 
 use cubecl::prelude::*;
 use wavetile::{
-    Distribution, Error, Format, Grid, Target, TensorView, Tile, View,
+    Distribution, Error, Format, Grid, Target, TensorView, View, launch,
     quant::{Block, Scales, Scheme},
 };
 
-use super::{Amax, arrange::Operands, check_apart, check_block, refuse, tiling::Tiling};
+use super::{Amax, arrange::Operands, check_apart, check_block, tiling::Tiling};
 
 #[cube(launch, address_type = "dynamic")]
 fn gather_amax(
@@ -27,26 +27,20 @@ fn gather_amax(
     }
 }
 
-/// With no scheme it clears each amax, and with one it puts the scale in its place.
+/// Puts each scale in the place of its amax.
 #[cube(launch, address_type = "dynamic")]
-fn replace_amax(
+fn scale_amax(
     amax: &mut View,
     grid: &Grid,
     #[comptime] held: Distribution,
-    #[comptime] scheme: Option<Scheme>,
+    #[comptime] scheme: Scheme,
 ) {
     let window = amax.window(held, &grid.origin());
-    if comptime!(scheme.is_some()) {
-        window.store(&Scales::from_amax(&window.load(), comptime!(scheme.unwrap())).values());
-    } else {
-        window.store(&Tile::splat(held, 0.0));
-    }
+    window.store(&Scales::from_amax(&window.load(), scheme).values());
 }
 
 pub(super) fn check(source: &TensorView, amax: Amax<'_>, block: Block) -> Result<(), Error> {
-    if amax.view().format() != Format::F32 {
-        return refuse(format!("amax is f32, not {}", amax.view().format()));
-    }
+    amax.view().check_format("amax", &[Format::F32])?;
     amax.view().check_atomic("amax")?;
     check_block(block)?;
     block.check_scales(source, amax.view())
@@ -63,78 +57,48 @@ pub(super) fn run(
         return gather(client, &operands, amax);
     };
     check_apart(Target::of(client)?, source, &[amax.view()])?;
-    parts.iter().try_for_each(|part| {
-        let amax = match amax {
-            Amax::Reset(_) => Amax::Reset(&part.scales),
-            Amax::Accumulate(_) => Amax::Accumulate(&part.scales),
-        };
-        gather(client, part, amax)
-    })
+    parts.iter().try_for_each(|part| gather(client, part, amax))
 }
 
-/// `amax` has the same elements as the scales of `operands`.
+/// The amax goes to the scales of `operands`, which are some or all of the elements of `amax`.
 fn gather(client: &Client, operands: &Operands, amax: Amax<'_>) -> Result<(), Error> {
     let (target, source, block) = (Target::of(client)?, &operands.source, operands.block);
     let tiling = Tiling::streaming(&target, source, source.format().bytes());
-    let mut plan = tiling.plan(target)?;
-    let (input, output) = (plan.input(source)?, plan.output(&operands.scales)?);
+    // A block that lies within one tile has one writer, so its amax needs no clearing.
+    let is_within = |axis: usize| {
+        let length = source.matrix_lengths()[axis];
+        let side = block.lengths()[axis].unwrap_or(length).min(length);
+        (1..=tiling.tile[axis]).contains(&side)
+    };
+    let has_one_writer = block != Block::Tensor && is_within(0) && is_within(1);
+    let is_atomic = !has_one_writer || matches!(amax, Amax::Accumulate(_));
+
+    let mut plan = tiling.plan(client, &target)?;
+    let input = plan.input(source)?;
+    let output = match is_atomic {
+        true => amax.bind(&mut plan, &operands.scales)?,
+        false => plan.output(&operands.scales)?,
+    };
     let (grid, held) = (
         plan.grid(source.descriptor().lengths())?,
         tiling.along_rows(&plan)?,
     );
-    if source.descriptor().elements() == 0 {
-        return prepare(client, amax);
-    }
-    // A block that lies within one tile has one writer, so its amax needs no clearing.
-    let is_within = |axis: usize| {
-        let length = source.matrix_lengths()[axis];
-        block.lengths()[axis].unwrap_or(length).min(length) <= tiling.tile[axis]
-    };
-    let has_one_writer = block != Block::Tensor && is_within(0) && is_within(1);
-    let is_atomic = !has_one_writer || matches!(amax, Amax::Accumulate(_));
-    if is_atomic {
-        prepare(client, amax)?;
-    }
-    let (count, size, addresses) = (grid.cube_count(), plan.cube_dim(), plan.address_type());
-    gather_amax::launch(
-        client, count, size, addresses, input, output, grid, held, block, is_atomic,
-    );
-    Ok(())
-}
-
-/// Makes it ready for atomic maxima.
-pub(super) fn prepare(client: &Client, amax: Amax<'_>) -> Result<(), Error> {
-    match amax {
-        Amax::Reset(view) => replace(client, view, None),
-        Amax::Accumulate(_) => Ok(()),
-    }
+    launch!(
+        plan,
+        gather_amax(input, output, grid, held, block, is_atomic)
+    )
 }
 
 pub(super) fn into_scales(client: &Client, amax: &TensorView, scheme: Scheme) -> Result<(), Error> {
-    replace(client, amax, Some(scheme))
-}
-
-fn replace(client: &Client, amax: &TensorView, scheme: Option<Scheme>) -> Result<(), Error> {
-    if amax.descriptor().elements() == 0 {
-        return Ok(());
-    }
     let (target, amax) = (
         Target::of(client)?,
         &Operands::new(amax, &[], amax, Block::Tensor)?.source,
     );
     let tiling = Tiling::streaming(&target, amax, amax.format().bytes());
-    let mut plan = tiling.plan(target)?;
+    let mut plan = tiling.plan(client, &target)?;
     let (view, grid) = (plan.output(amax)?, plan.grid(amax.descriptor().lengths())?);
-    let (count, size, addresses) = (grid.cube_count(), plan.cube_dim(), plan.address_type());
-    replace_amax::launch(
-        client,
-        count,
-        size,
-        addresses,
-        view,
-        grid,
-        tiling.along_rows(&plan)?,
-        scheme,
-    );
-    Ok(())
+    launch!(
+        plan,
+        scale_amax(view, grid, tiling.along_rows(&plan)?, scheme)
+    )
 }

@@ -11,29 +11,14 @@ mod tiling;
 
 use cubecl::prelude::*;
 use wavetile::{
-    Error, Format, Plan, Target, TensorView,
-    quant::{Block, Scheme},
+    Error, Format, Plan, Target, TensorView, ViewArg,
+    quant::{Block, QuantizedTensor},
 };
 
 use rescale::Rescaling;
 
-/// A quantised tensor: fp8 elements, and the scales that dequantise them.
-#[derive(Clone, Copy, Debug)]
-pub struct Scaled<'a> {
-    /// The fp8 elements.
-    pub elements: &'a TensorView,
-    /// One scale for each block, with the lengths that [`Block::scale_lengths`] gives.
-    pub scales: &'a TensorView,
-}
-
-/// What the caller has on the device for each block.
-#[derive(Clone, Copy, Debug)]
-pub enum Supplied<'a> {
-    /// The `s` that dequantises: `q = x / s`, as the recipe divides.
-    Scales(&'a TensorView),
-    /// Its reciprocal: `q = x * r`.
-    InverseScales(&'a TensorView),
-}
+/// The formats that hold values with no scale.
+const UNSCALED: [Format; 3] = [Format::F32, Format::F16, Format::Bf16];
 
 /// Where the greatest magnitudes go: an f32 view, aligned to 4 bytes.
 #[derive(Clone, Copy, Debug)]
@@ -49,16 +34,25 @@ impl<'a> Amax<'a> {
         let (Amax::Reset(view) | Amax::Accumulate(view)) = self;
         view
     }
+
+    /// The argument for `view`, which has this amax's elements, in a kernel that raises them.
+    fn bind(self, plan: &mut Plan, view: &TensorView) -> Result<ViewArg, Error> {
+        match self {
+            Amax::Reset(_) => plan.zeroed_output(view),
+            Amax::Accumulate(_) => plan.output(view),
+        }
+    }
 }
 
-/// What [`quantize_with`] writes from its one read.
+/// What [`quantize_with`] does besides writing the codes, from the same read.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Outputs<'a> {
-    /// The fp8 elements, with the source's lengths.
-    pub elements: Option<&'a TensorView>,
-    /// The same elements with the last two axes swapped. The supplied scales still apply to them.
+pub struct Extras<'a> {
+    /// The reciprocals of the output's scales. With them the codes are `x * r`, as in Transformer
+    /// Engine, and the output's own scales are not read.
+    pub inverse_scales: Option<&'a TensorView>,
+    /// Receives the same codes with the last two axes swapped.
     pub transposed: Option<&'a TensorView>,
-    /// The amax of the whole source, with the lengths `[1]`.
+    /// Receives the amax of the whole source, with the lengths `[1]`.
     pub amax: Option<Amax<'a>>,
 }
 
@@ -71,11 +65,11 @@ pub struct Outputs<'a> {
 pub fn quantize(
     client: &Client,
     source: &TensorView,
-    output: Scaled<'_>,
-    scheme: Scheme,
+    output: &QuantizedTensor,
 ) -> Result<(), Error> {
-    check_quantizing(source, output, scheme)?;
-    computed::one(client, source, output, scheme)
+    check_quantizing(source, output)?;
+    output.check_holds_computed_scales()?;
+    computed::one(client, source, output)
 }
 
 /// [`quantize`] of `source` into `output`, and of its transpose into `transposed`, each with its
@@ -83,62 +77,58 @@ pub fn quantize(
 pub fn quantize_both(
     client: &Client,
     source: &TensorView,
-    output: Scaled<'_>,
-    transposed: Scaled<'_>,
-    scheme: Scheme,
+    output: &QuantizedTensor,
+    transposed: &QuantizedTensor,
 ) -> Result<(), Error> {
-    check_quantizing(source, output, scheme)?;
-    check_quantizing(&source.transpose()?, transposed, scheme)?;
-    computed::both(client, source, output, transposed, scheme)
+    for (source, output) in [(source, output), (&source.transpose()?, transposed)] {
+        check_quantizing(source, output)?;
+        output.check_holds_computed_scales()?;
+    }
+    computed::both(client, source, output, transposed)
 }
 
-/// Quantises with scales that are on the device already. The same read can also give a transposed
-/// copy and the amax, as delayed scaling needs.
+/// Writes the codes of `output`, under the scales that it holds already. The same read can also
+/// give a transposed copy and the amax, as delayed scaling needs.
 pub fn quantize_with(
     client: &Client,
     source: &TensorView,
-    supplied: Supplied<'_>,
-    outputs: Outputs<'_>,
-    scheme: Scheme,
+    output: &QuantizedTensor,
+    extras: Extras<'_>,
 ) -> Result<(), Error> {
-    let (scales, rescaling) = match supplied {
-        Supplied::Scales(view) => (view, Rescaling::Divide(scheme)),
-        Supplied::InverseScales(view) => (view, Rescaling::Multiply(scheme)),
+    check_quantizing(source, output)?;
+    let (scheme, block) = (output.scheme(), output.scheme().block());
+    let (scales, rescaling) = match extras.inverse_scales {
+        None => (output.scales(), Rescaling::Divide(scheme)),
+        Some(inverses) => {
+            block.check_scales(source, inverses)?;
+            (inverses, Rescaling::Multiply(scheme))
+        }
     };
-    check_unscaled(source)?;
-    check_supplied(source, scales, scheme.block())?;
-    let transposed = outputs.transposed.map(TensorView::transpose).transpose()?;
-    let destinations: Vec<_> = outputs.elements.into_iter().chain(&transposed).collect();
-    for destination in &destinations {
-        check_lengths(source, destination)?;
-        scheme.check_elements(destination)?;
+    let transposed = extras.transposed.map(TensorView::transpose).transpose()?;
+    if let Some(transposed) = &transposed {
+        check_lengths(source, transposed)?;
+        transposed.check_format("transposed output", &[scheme.format()])?;
     }
-    if let Some(amax) = outputs.amax {
+    if let Some(amax) = extras.amax {
         maxima::check(source, amax, Block::Tensor)?;
     }
-    let block = scheme.block();
+    let destinations: Vec<_> = [output.codes()].into_iter().chain(&transposed).collect();
     let operands = arrange::Operands::new(source, &destinations, scales, block)?;
-    rescale::run(client, &operands, outputs.amax, rescaling)
+    rescale::run(client, &operands, extras.amax, rescaling)
 }
 
-/// Multiplies each element by the scale of its `block` in f32, and rounds to the format of
-/// `destination`. The product of a finite element and a finite scale saturates.
+/// Multiplies each code by the scale of its block in f32, and rounds to the format of
+/// `destination`. The product of a finite code and a finite scale saturates.
 pub fn dequantize(
     client: &Client,
-    source: Scaled<'_>,
+    source: &QuantizedTensor,
     destination: &TensorView,
-    block: Block,
 ) -> Result<(), Error> {
-    let Scaled { elements, scales } = source;
-    if elements.format().fp8_family().is_none() || destination.format().bytes() == 1 {
-        let (from, to) = (elements.format(), destination.format());
-        return refuse(format!(
-            "dequantising takes fp8 to f32, f16 or bf16, not {from} to {to}"
-        ));
-    }
-    check_lengths(elements, destination)?;
-    check_supplied(elements, scales, block)?;
-    let operands = arrange::Operands::new(elements, &[destination], scales, block)?;
+    let (codes, block) = (source.codes(), source.scheme().block());
+    destination.check_format("destination", &UNSCALED)?;
+    check_lengths(codes, destination)?;
+    check_block(block)?;
+    let operands = arrange::Operands::new(codes, &[destination], source.scales(), block)?;
     let rescaling = Rescaling::Dequantize(destination.format());
     rescale::run(client, &operands, None, rescaling)
 }
@@ -159,12 +149,12 @@ pub fn amax(
 ///
 /// -0 becomes 0, and NaN and infinity become NaN. A scale of 2^127 or more has no double, and its
 /// block then dequantises to no finite number.
-pub fn reencode_fnuz(client: &Client, source: Scaled<'_>, output: Scaled<'_>) -> Result<(), Error> {
+pub fn reencode_fnuz(
+    client: &Client,
+    source: &QuantizedTensor,
+    output: &QuantizedTensor,
+) -> Result<(), Error> {
     reencode::run(client, source, output)
-}
-
-fn refuse<T>(reason: String) -> Result<T, Error> {
-    Err(Error::Quantization { reason })
 }
 
 fn check_lengths(source: &TensorView, destination: &TensorView) -> Result<(), Error> {
@@ -179,36 +169,21 @@ fn check_lengths(source: &TensorView, destination: &TensorView) -> Result<(), Er
     })
 }
 
-fn check_unscaled(source: &TensorView) -> Result<(), Error> {
-    match source.format() {
-        Format::F32 | Format::F16 | Format::Bf16 => Ok(()),
-        format => refuse(format!("the source is {format}; dequantise it first")),
-    }
-}
-
-fn check_quantizing(source: &TensorView, output: Scaled<'_>, scheme: Scheme) -> Result<(), Error> {
-    check_unscaled(source)?;
-    check_lengths(source, output.elements)?;
-    check_block(scheme.block())?;
-    scheme.check(output.elements, output.scales)
-}
-
-fn check_supplied(elements: &TensorView, scales: &TensorView, block: Block) -> Result<(), Error> {
-    if scales.format().fp8_family().is_some() {
-        let format = scales.format();
-        return refuse(format!("scales are f32, f16, bf16 or e8m0, not {format}"));
-    }
-    check_block(block)?;
-    block.check_scales(elements, scales)
+fn check_quantizing(source: &TensorView, output: &QuantizedTensor) -> Result<(), Error> {
+    source.check_format("source", &UNSCALED)?;
+    check_lengths(source, output.codes())?;
+    check_block(output.scheme().block())
 }
 
 fn check_block(block: Block) -> Result<(), Error> {
     let mut lengths = block.lengths().into_iter().flatten();
     match lengths.all(usize::is_power_of_two) {
         true => Ok(()),
-        false => refuse(format!(
-            "the ready kernels take blocks whose sides are powers of two, not {block}"
-        )),
+        false => Err(Error::Quantization {
+            reason: format!(
+                "the ready kernels take blocks whose sides are powers of two, not {block}"
+            ),
+        }),
     }
 }
 

@@ -1,9 +1,12 @@
 //! Re-encodes OCP fp8 as FNUZ: the same codes under doubled scales.
 
 use cubecl::prelude::*;
-use wavetile::{Distribution, Error, Format, Grid, Plan, Target, TensorView, View, quant::Block};
+use wavetile::{
+    Distribution, Error, Format, Grid, Plan, Target, TensorView, View, launch,
+    quant::{Block, QuantizedTensor},
+};
 
-use super::{Scaled, arrange::Operands, check_lengths, refuse, tiling::Tiling};
+use super::{arrange::Operands, check_lengths, tiling::Tiling};
 
 #[cube(launch, address_type = "dynamic")]
 fn reencode(source: &View, destination: &mut View, grid: &Grid, #[comptime] held: Distribution) {
@@ -19,26 +22,25 @@ fn reencode(source: &View, destination: &mut View, grid: &Grid, #[comptime] held
     }
 }
 
-pub(super) fn run(client: &Client, source: Scaled<'_>, output: Scaled<'_>) -> Result<(), Error> {
-    let (from, to) = (source.elements.format(), output.elements.format());
-    if !matches!(from, Format::E4m3 | Format::E5m2) || to != from.sibling() {
-        return refuse(format!(
-            "re-encoding takes e4m3 to e4m3fnuz or e5m2 to e5m2fnuz, not {from} to {to}; \
-             dequantise first"
-        ));
+pub(super) fn run(
+    client: &Client,
+    source: &QuantizedTensor,
+    output: &QuantizedTensor,
+) -> Result<(), Error> {
+    let (codes, scales) = (source.codes(), source.scales());
+    codes.check_format("source", &[Format::E4m3, Format::E5m2])?;
+    (output.codes()).check_format("output", &[codes.format().sibling()])?;
+    if output.scales().format() != Format::F32 {
+        (output.scales()).check_format("output's tensor of scales", &[scales.format()])?;
     }
-    let (from, to) = (source.scales.format(), output.scales.format());
-    if from.fp8_family().is_some() || (to != from && to != Format::F32) {
-        return refuse(format!(
-            "scales are f32, f16, bf16 or e8m0, and keep that format or become f32, not {from} \
-             to {to}"
-        ));
+    let [from, to] = [source, output].map(|it| it.scheme().block());
+    if from != to {
+        return Err(Error::Quantization {
+            reason: format!("re-encoding keeps the blocks (`{from}`), but the output has `{to}`"),
+        });
     }
     let target = Target::of(client)?;
-    let pairs = [
-        [source.elements, output.elements],
-        [source.scales, output.scales],
-    ];
+    let pairs = [[codes, output.codes()], [scales, output.scales()]];
     // Both kernels' memory is checked before the first one writes.
     let mut plan = Plan::for_target(target, [1, 1], 1)?;
     for [source, output] in pairs {
@@ -48,10 +50,10 @@ pub(super) fn run(client: &Client, source: Scaled<'_>, output: Scaled<'_>) -> Re
     }
     pairs
         .into_iter()
-        .try_for_each(|pair| launch(client, target, pair))
+        .try_for_each(|pair| reencode_one(client, target, pair))
 }
 
-fn launch(
+fn reencode_one(
     client: &Client,
     target: Target,
     [source, output]: [&TensorView; 2],
@@ -66,7 +68,7 @@ fn launch(
         ..
     } = Operands::new(source, &[output], source, Block::Tensor)?;
     let tiling = Tiling::streaming(&target, &source, output.format().bytes());
-    let mut plan = tiling.plan(target)?;
+    let mut plan = tiling.plan(client, &target)?;
     let (input, output) = (
         plan.elementwise_input(&source)?,
         plan.output(&destinations[0])?,
@@ -75,7 +77,5 @@ fn launch(
         plan.grid(source.descriptor().lengths())?,
         tiling.along_rows(&plan)?,
     );
-    let (count, size, addresses) = (grid.cube_count(), plan.cube_dim(), plan.address_type());
-    reencode::launch(client, count, size, addresses, input, output, grid, held);
-    Ok(())
+    launch!(plan, reencode(input, output, grid, held))
 }

@@ -2,14 +2,14 @@
 
 use cubecl::prelude::*;
 use wavetile::{
-    Distribution, Error, Format, Grid, Target, View,
+    Distribution, Error, Format, Grid, Target, View, launch,
     quant::{Block, InverseScales, Scales, Scheme},
 };
 
 use super::{
     Amax,
     arrange::{Operands, needs_turning},
-    check_apart, maxima,
+    check_apart,
     tiling::Tiling,
 };
 
@@ -112,7 +112,7 @@ pub(super) fn run(
         None => Tiling::streaming(&target, source, format.bytes()),
         Some(destination) => Tiling::turning(source.format(), destination, *block),
     };
-    let mut plan = tiling.plan(target)?;
+    let mut plan = tiling.plan(client, &target)?;
     let (input, scales) = (plan.input(source)?, plan.input(scales)?);
     let direct = direct.first().map(|it| plan.output(it)).transpose()?;
     let turned = turned.first().map(|destination| {
@@ -127,29 +127,19 @@ pub(super) fn run(
         ))
     });
     let turned = turned.transpose()?;
-    let maximum = amax.map(|it| plan.output(it.view())).transpose()?;
+    let maximum = amax.map(|it| it.bind(&mut plan, it.view())).transpose()?;
     let (grid, held) = (
         plan.grid(source.descriptor().lengths())?,
         tiling.along_rows(&plan)?,
     );
-    if let Some(amax) = amax {
-        maxima::prepare(client, amax)?;
-    }
-    if source.descriptor().elements() > 0 {
-        rescale::launch(
-            client,
-            grid.cube_count(),
-            plan.cube_dim(),
-            plan.address_type(),
-            input,
-            scales,
-            direct.into(),
-            turned.into(),
-            maximum.into(),
-            grid,
-            held,
-            (*block, rescaling),
-        );
-    }
-    Ok(())
+    let (direct, turned, maximum, how) = (
+        direct.into(),
+        turned.into(),
+        maximum.into(),
+        (*block, rescaling),
+    );
+    launch!(
+        plan,
+        rescale(input, scales, direct, turned, maximum, grid, held, how)
+    )
 }

@@ -1,5 +1,6 @@
 //! Chooses the tile for each kind of quantisation, from a few classes of shape.
 
+use cubecl::client::Client;
 use wavetile::{
     Distribution, Error, Format, Plan, SECTOR, Target, TensorView, ViewArg, WIDEST_ACCESS,
     quant::Block,
@@ -193,12 +194,12 @@ impl Tiling {
         Some(Self::new(tile, tile[0] * tile[1] / 64, CODES).for_columns_of(destination, tallest))
     }
 
-    pub fn plan(&self, target: Target) -> Result<Plan, Error> {
+    pub fn plan(&self, client: &Client, target: &Target) -> Result<Plan, Error> {
         let waves = self
             .threads
             .min(target.max_threads)
             .div_ceil(target.wave_size);
-        Plan::for_target(target, self.tile, waves)?.overlapping([self.overlap, 0])
+        Plan::new(client, self.tile, waves)?.overlapping([self.overlap, 0])
     }
 
     pub fn along_rows(&self, plan: &Plan) -> Result<Distribution, Error> {

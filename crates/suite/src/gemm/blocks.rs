@@ -5,8 +5,8 @@ use cubecl::{future::block_on, prelude::*};
 use wavetile::{
     Distribution, Epilogue, EpilogueSpec,
     Format::{Bf16, E4m3, F32},
-    Lds, Origin, Output, Plan, TensorView, View,
-    quant::{Block, Recipe, Scheme},
+    Lds, Origin, Output, Plan, View, launch,
+    quant::{Block, QuantizedTensor, Recipe, Scheme},
 };
 use wavetile_kernels::Gemm;
 
@@ -31,20 +31,24 @@ pub(super) fn other_cases() -> Vec<Case> {
 struct Scaled {
     elements: Tensor,
     scales: Tensor,
-    scheme: Scheme,
+    tensor: QuantizedTensor,
 }
 
 impl Scaled {
     fn new(client: &Client, lengths: [usize; 2], block: Block) -> Result<Self> {
+        let elements = Tensor::output(client, E4m3, &lengths, DENSE)?;
+        let scales = Tensor::output(client, F32, &block.scale_lengths(&lengths), DENSE)?;
+        let scheme = Scheme::new(E4m3, block, Recipe::DEFAULT)?;
+        let tensor = QuantizedTensor::new(&elements.view, &scales.view, scheme)?;
         Ok(Scaled {
-            elements: Tensor::output(client, E4m3, &lengths, DENSE)?,
-            scales: Tensor::output(client, F32, &block.scale_lengths(&lengths), DENSE)?,
-            scheme: Scheme::new(E4m3, block, Recipe::DEFAULT)?,
+            elements,
+            scales,
+            tensor,
         })
     }
 
-    fn spec(&self, output: fn(&TensorView, &TensorView, Scheme) -> Output) -> EpilogueSpec {
-        EpilogueSpec::new(output(&self.elements.view, &self.scales.view, self.scheme))
+    fn spec(&self, output: fn(&QuantizedTensor) -> Output) -> EpilogueSpec {
+        EpilogueSpec::new(output(&self.tensor))
     }
 
     /// Checks that it holds `values`, quantised in runs of `length` along each row.
@@ -82,7 +86,7 @@ fn gemm_chooses_a_tiling_that_holds_wide_blocks(client: &Client) -> Result<Outco
     Ok(Outcome::Passed)
 }
 
-#[cube(launch)]
+#[cube(launch, address_type = "dynamic")]
 fn in_halves(sums: &View, epilogue: &mut Epilogue, lds: &Lds, #[comptime] held: Distribution) {
     #[unroll]
     for half in 0..2usize {
@@ -98,24 +102,17 @@ fn epilogue_in_parts_takes_only_blocks_that_each_part_holds(client: &Client) -> 
         let mut plan = Plan::new(client, [16, 128], 1)?;
         let (input, lds) = (plan.input(&sums.view)?, plan.lds_block(8192)?);
         let held = Distribution::raked(plan.workgroup(), [16, 64], 16)?;
-        let epilogue = plan.epilogue(client, &d.spec(Output::quantized))?;
-        in_halves::launch(
-            client,
-            CubeCount::new_single(),
-            plan.cube_dim(),
-            input,
-            epilogue,
-            lds,
-            held,
-        );
+        let epilogue = plan.epilogue(&d.spec(Output::quantized))?;
+        plan.grid([16, 128])?;
+        launch!(plan, in_halves(input, epilogue, lds, held))?;
         anyhow::Ok(d)
     };
     stored(Block::MX)?.expect(client, &sums.values, 32)?;
     for block in [Block::Row, Block::Tensor, Block::ROW_128] {
-        let read = stored(block)?.elements.read(client);
+        let launched = stored(block);
         // An emulator reports the failed launch once more.
         let _ = block_on(client.sync());
-        refused(read, "a part of [16, 64] of a tile of [16, 128]").context(block)?;
+        refused(launched, "a part of [16, 64] of a tile of [16, 128]").context(block)?;
     }
     Ok(Outcome::Passed)
 }
@@ -124,21 +121,18 @@ fn gemm_and_epilogue_refuse_on_the_host_what_no_kernel_can_do(client: &Client) -
     let plan = || Plan::new(client, [32, 64], 1);
     let uneven = Scaled::new(client, [16, 96], Block::Of(1, 48))?;
     let supplied = uneven.spec(Output::scaled);
-    refused(plan()?.epilogue(client, &supplied), "does not nest")?;
+    refused(plan()?.epilogue(&supplied), "does not nest")?;
     let plain = EpilogueSpec::new(Output::new(&uneven.elements.view));
     refused(
-        plan()?.overlapping([8, 0])?.epilogue(client, &plain),
+        plan()?.overlapping([8, 0])?.epilogue(&plain),
         "cannot overlap",
     )?;
-    let amax = TensorView::dense(
+    let amax = wavetile::TensorView::dense(
         &client.create_from_slice(&[0; 16]).offset_start(2),
         F32,
         &[1],
     )?;
-    refused(
-        plan()?.epilogue(client, &plain.amax(&amax)),
-        "multiple of 4 bytes",
-    )?;
+    refused(plan()?.epilogue(&plain.amax(&amax)), "multiple of 4 bytes")?;
 
     let long_rows = Scaled::new(client, [16, 4096], Block::Row)?.spec(Output::quantized);
     for (n, spec) in [

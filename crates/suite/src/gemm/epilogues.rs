@@ -5,8 +5,8 @@ use cubecl::{future::block_on, prelude::*};
 use wavetile::{
     Activation, Axis, Distribution, Epilogue, EpilogueSpec, Format,
     Format::{Bf16, E4m3, E5m2Fnuz, E8m0, F16, F32},
-    Grid, Lds, Output, Overflow, Plan, Product, View,
-    quant::{Block, Recipe, Scheme},
+    Grid, Lds, Output, Overflow, Plan, Product, View, launch,
+    quant::{Block, QuantizedTensor, Recipe, Scheme},
 };
 
 use super::tensor::{
@@ -74,20 +74,11 @@ impl Kernel {
             plan.lds_block(self.lds)?,
             plan.grid(spec.lengths()?)?,
         );
-        let epilogue = plan.epilogue(client, spec)?;
-        finish::launch(
-            client,
-            grid.cube_count(),
-            plan.cube_dim(),
-            plan.address_type(),
-            input,
-            lds,
-            epilogue,
-            grid,
-            held,
-            self.squares,
-        );
-        Ok(())
+        let epilogue = plan.epilogue(spec)?;
+        Ok(launch!(
+            plan,
+            finish(input, lds, epilogue, grid, held, self.squares)
+        )?)
     }
 }
 
@@ -257,17 +248,17 @@ fn epilogue_quantises_both_orientations_bit_for_bit(client: &Client) -> Result<O
         Tensor::output(client, E5m2Fnuz, &[n, m], DENSE)?,
         Tensor::output(client, E8m0, &[n, 2], DENSE)?,
     ];
-    let spec = EpilogueSpec::new(Output::quantized(
+    let spec = EpilogueSpec::new(Output::quantized(&QuantizedTensor::new(
         &plain[0].view,
         &plain[1].view,
         Scheme::new(E4m3, Block::ROW_128, Recipe::DEFAULT)?,
-    ))
+    )?))
     .also(
-        Output::quantized(
+        Output::quantized(&QuantizedTensor::new(
             &turned[0].view,
             &turned[1].view,
             Scheme::new(E5m2Fnuz, Block::MX, Recipe::MX)?,
-        )
+        )?)
         .transposed(),
     );
     Kernel {
@@ -308,11 +299,11 @@ fn epilogue_takes_amax_inside_the_tensor_and_before_a_supplied_scale(
         one(0.01)?,
         Tensor::output(client, E4m3, &[40, 48], DENSE)?,
     );
-    let output = Output::scaled(
+    let output = Output::scaled(&QuantizedTensor::new(
         &d.view,
         &scale.view,
         Scheme::new(E4m3, Block::Tensor, Recipe::DEFAULT)?,
-    );
+    )?);
     let spec = EpilogueSpec::new(output).bias(Axis::Columns, &bias.view);
     let (fresh, running) = (one(7.0)?, one(7.0)?);
     KERNEL.launch(client, &accumulators, &spec.clone().amax(&fresh.view))?;

@@ -197,10 +197,8 @@ fn check<'a>(
     );
     let copies = Copies::new(client)?;
     let own = copies.argument(&mut plan)?;
-    let epilogue = plan.epilogue(
-        client,
-        &EpilogueSpec::new(Output::new(&d.view)).bias(Axis::Columns, &bias.view),
-    )?;
+    let epilogue =
+        plan.epilogue(&EpilogueSpec::new(Output::new(&d.view)).bias(Axis::Columns, &bias.view))?;
     multiply::launch(
         client,
         CubeCount::new_single(),

@@ -5,7 +5,7 @@ use cubecl::prelude::*;
 use wavetile::{
     Distribution, Epilogue, EpilogueSpec,
     Format::{F16, F32},
-    Lds, LdsLayout, Origin, Output, Plan, Product, View,
+    Lds, LdsLayout, Origin, Output, Plan, Product, View, launch,
 };
 
 use super::tensor::{DENSE, Tensor, integer};
@@ -73,7 +73,7 @@ impl Copies {
     }
 }
 
-#[cube(launch)]
+#[cube(launch, address_type = "dynamic")]
 fn between_uses(
     sums: &View,
     own: &mut OwnUse,
@@ -98,9 +98,9 @@ fn epilogue_borrows_lds_that_is_in_use_before_and_after(client: &Client) -> Resu
     let held = Product::new(&plan, [2, 2], [F16; 2])?.accumulators();
     let (input, own) = (plan.input(&sums.view)?, copies.argument(&mut plan)?);
     let lds = plan.lds_block(4 * SIDE * SIDE)?;
-    let epilogue = plan.epilogue(client, &EpilogueSpec::new(Output::new(&d.view)))?;
-    let (count, size) = (CubeCount::new_single(), plan.cube_dim());
-    between_uses::launch(client, count, size, input, own, lds, epilogue, held);
+    let epilogue = plan.epilogue(&EpilogueSpec::new(Output::new(&d.view)))?;
+    plan.grid(shape)?;
+    launch!(plan, between_uses(input, own, lds, epilogue, held))?;
     d.expect(client, &sums.values)?;
     copies.check(client)?;
     Ok(Outcome::Passed)

@@ -7,7 +7,7 @@ use wavetile::{
     Activation, Axis, EpilogueSpec, Format,
     Format::{Bf16, E4m3, E4m3Fnuz, E5m2, E5m2Fnuz, F16, F32},
     Output, Overflow, Target, TensorView,
-    quant::{Block, Recipe, Scheme},
+    quant::{Block, QuantizedTensor, Recipe, Scheme},
 };
 use wavetile_kernels::{Gemm, GemmTiling};
 
@@ -198,11 +198,11 @@ fn gemm_with_bias_and_gelu_writes_fp8_in_1x128_blocks(client: &Client) -> Result
         Tensor::output(client, E4m3, &[m, n], DENSE)?,
         Tensor::output(client, F32, &[m, 2], DENSE)?,
     );
-    let output = Output::quantized(
+    let output = Output::quantized(&QuantizedTensor::new(
         &d.view,
         &scales.view,
         Scheme::new(E4m3, Block::ROW_128, Recipe::DEFAULT)?,
-    );
+    )?);
     let epilogue = EpilogueSpec::new(output)
         .bias(Axis::Columns, &bias.view)
         .activation(Activation::GeluTanh);
@@ -258,9 +258,14 @@ fn gemm_applies_the_block_scales_of_fp8_operands(client: &Client) -> Result<Outc
     let a_scales = Tensor::drawn(client, F32, &[m, 3], Columns(0), positive)?;
     let b_scales = Tensor::drawn(client, F32, &[3, 2], Columns(0), positive)?;
     let d = Tensor::output(client, Bf16, &[m, n], DENSE)?;
-    Gemm::new(&a.view, &b.view)
-        .block_scales(&a_scales.view, &b_scales.view)
-        .launch(client, &EpilogueSpec::new(Output::new(&d.view)))?;
+    let scheme = Scheme::new(E4m3, Block::ROW_128, Recipe::DEFAULT)?;
+    let left = QuantizedTensor::new(&a.view, &a_scales.view, scheme)?;
+    let right = QuantizedTensor::new(
+        &b.view,
+        &b_scales.view,
+        scheme.with_block(Block::SQUARE_128)?,
+    )?;
+    Gemm::quantized(&left, &right).launch(client, &EpilogueSpec::new(Output::new(&d.view)))?;
     let a: Vec<_> = (0..m * k)
         .map(|i| a.values[i] * a_scales.values[i / k * 3 + i % k / 128])
         .collect();
@@ -312,6 +317,8 @@ fn gemm_names_the_operand_whose_lengths_do_not_fit(client: &Client) -> Result<Ou
         Ok::<_, anyhow::Error>(Tensor::output(client, F16, lengths, DENSE)?.view)
     };
     let (a, b, d) = (tensor(&[4, 6])?, tensor(&[6, 5])?, tensor(&[4, 5])?);
+    let rows = Scheme::new(E4m3, Block::Row, Recipe::DEFAULT)?;
+    let in_rows = |lengths| QuantizedTensor::empty(client, rows, lengths);
     let (gemm, plain) = (Gemm::new(&a, &b), EpilogueSpec::new(Output::new(&d)));
     for (gemm, epilogue, expected) in [
         (
@@ -332,7 +339,7 @@ fn gemm_names_the_operand_whose_lengths_do_not_fit(client: &Client) -> Result<Ou
         (
             gemm.clone(),
             plain.clone().amax(&tensor(&[1])?),
-            "amax is one f32",
+            "amax has the format bf16, but needs f32",
         ),
         (
             gemm.clone(),
@@ -340,9 +347,9 @@ fn gemm_names_the_operand_whose_lengths_do_not_fit(client: &Client) -> Result<Ou
             "overlaps",
         ),
         (
-            gemm.clone().block_scales(&a, &b),
+            Gemm::quantized(&in_rows(&[4, 6])?, &in_rows(&[6, 5])?),
             plain.clone(),
-            "but needs [4, 1]",
+            "not `row` and `row`",
         ),
         (
             gemm.clone().tiled(GemmTiling { stages: 1, ..SMALL }),

@@ -5,11 +5,9 @@ use cubecl::client::Client;
 use fastrand::Rng;
 use wavetile::{
     Format,
-    quant::{Block, Recipe, Scheme},
+    quant::{Block, QuantizedTensor, Recipe, Scheme},
 };
-use wavetile_kernels::{
-    Amax, Outputs, Supplied, amax, dequantize, quantize, quantize_both, quantize_with,
-};
+use wavetile_kernels::{Amax, Extras, amax, dequantize, quantize, quantize_both, quantize_with};
 
 use super::{
     reference::{self, spread},
@@ -137,8 +135,8 @@ fn any_layout_quantises_as_the_reference_does(client: &Client) -> Result<Outcome
     for_draws(client, (48, 1), |rng, draw| {
         let layout = |format, it: &[usize]| any_layout(rng, format, it);
         let pair = Pair::new(client, &draw.lengths, draw.scheme, layout)?;
-        quantize(client, &draw.source.view, pair.scaled(), draw.scheme)?;
-        pair.expect(&draw.values, draw.scheme)
+        quantize(client, &draw.source.view, &pair.tensor)?;
+        pair.expect(&draw.values)
     })
 }
 
@@ -148,12 +146,10 @@ fn any_layout_dequantises_as_the_reference_does(client: &Client) -> Result<Outco
         let (block, from) = (scheme.block(), scheme.format());
         let (codes, scales) = reference::quantize(&draw.values, lengths, scheme);
         let layout = any_layout(rng, scheme.scale_format(), &block.scale_lengths(lengths));
-        let pair = Pair {
-            elements: Tensor::new(client, any_layout(rng, from, lengths), &codes)?,
-            scales: Tensor::of(client, layout, &scales)?,
-        };
+        let stored = Tensor::new(client, any_layout(rng, from, lengths), &codes)?;
+        let pair = Pair::of(stored, Tensor::of(client, layout, &scales)?, scheme)?;
         let restored = Tensor::new(client, any_layout(rng, to, lengths), &[])?;
-        dequantize(client, pair.scaled(), &restored.view, block)?;
+        dequantize(client, &pair.tensor, &restored.view)?;
         let scales = spread(&scales, lengths, block);
         restored.expect(&reference::dequantize(&codes, from, &scales, to))
     })
@@ -184,15 +180,9 @@ fn both_orientations_get_their_own_scales_from_the_source(client: &Client) -> Re
             let mut layout = |format, it: &[usize]| any_layout(rng, format, it);
             let first = Pair::new(client, lengths, *scheme, &mut layout)?;
             let second = Pair::new(client, &swapped, *scheme, layout)?;
-            quantize_both(
-                client,
-                &source.view,
-                first.scaled(),
-                second.scaled(),
-                *scheme,
-            )?;
-            first.expect(values, *scheme)?;
-            second.expect(&turned, *scheme).context("transposed")
+            quantize_both(client, &source.view, &first.tensor, &second.tensor)?;
+            first.expect(values)?;
+            second.expect(&turned).context("transposed")
         },
     )
 }
@@ -212,29 +202,27 @@ fn supplied_scales_give_a_copy_its_transpose_and_the_amax(client: &Client) -> Re
             let layout = any_layout(rng, Format::F32, &block.scale_lengths(lengths));
             let factors = decode(&layout.random(rng), Format::F32);
             let supplied = Tensor::of(client, layout, &factors)?;
-            let (supplied, codes) = if rng.bool() {
+            let (inverse_scales, codes) = if rng.bool() {
                 let codes = reference::quantize_with(values, lengths, &factors, *scheme);
-                (Supplied::Scales(&supplied.view), codes)
+                (None, codes)
             } else {
                 let products = values
                     .iter()
                     .zip(spread(&factors, lengths, block))
                     .map(|(x, r)| x * r);
-                (
-                    Supplied::InverseScales(&supplied.view),
-                    reference::rounded(products, *scheme),
-                )
+                (Some(&supplied.view), reference::rounded(products, *scheme))
             };
             let (swapped, turned) = transposed(lengths, &codes);
             let first = Tensor::new(client, any_layout(rng, format, lengths), &[])?;
             let second = Tensor::new(client, any_layout(rng, format, &swapped), &[])?;
             let largest = Tensor::of(client, dense(Format::F32, &[1]), &[1e9])?;
-            let outputs = Outputs {
-                elements: Some(&first.view),
+            let extras = Extras {
+                inverse_scales,
                 transposed: Some(&second.view),
                 amax: Some(Amax::Reset(&largest.view)),
             };
-            quantize_with(client, &source.view, supplied, outputs, *scheme)?;
+            let output = QuantizedTensor::new(&first.view, &supplied.view, *scheme)?;
+            quantize_with(client, &source.view, &output, extras)?;
             first.expect(&codes)?;
             second.expect(&turned).context("transposed")?;
             largest.expect_values(&reference::amax(values, lengths, Block::Tensor))
@@ -255,10 +243,10 @@ fn large_tensors_quantise_and_dequantise_as_the_reference_does(client: &Client) 
             Tensor::new(client, layout, &bytes)?,
             Pair::new(client, &lengths, scheme, dense)?,
         );
-        quantize(client, &wide.view, pair.scaled(), scheme)?;
+        quantize(client, &wide.view, &pair.tensor)?;
         pair.scales.expect_values(&scales)?;
-        pair.elements.expect(&codes)?;
-        dequantize(client, pair.scaled(), &wide.view, block)?;
+        pair.codes.expect(&codes)?;
+        dequantize(client, &pair.tensor, &wide.view)?;
         let scales = spread(&scales, &lengths, block);
         wide.expect(&reference::dequantize(
             &codes,
@@ -280,8 +268,8 @@ fn rows_of_every_class_of_length_are_quantised(client: &Client) -> Result<Outcom
             scheme,
         } = draw(client, rng, Block::Row, &[3, columns])?;
         let pair = Pair::new(client, &lengths, scheme, dense)?;
-        quantize(client, &source.view, pair.scaled(), scheme)?;
-        pair.expect(&values, scheme)
+        quantize(client, &source.view, &pair.tensor)?;
+        pair.expect(&values)
             .with_context(|| source.view.to_string())?;
     }
     Ok(Outcome::Passed)
@@ -308,18 +296,13 @@ fn e8m0_scales_suit_a_block_and_its_transpose_alike(client: &Client) -> Result<O
         let (swapped, turned) = transposed(lengths, &values);
         let other = Pair::new(client, &swapped, scheme.transposed(), dense)?;
         let check = || {
-            quantize(client, &source.view, pair.scaled(), scheme)?;
-            pair.expect(&values, scheme)?;
-            quantize(
-                client,
-                &source.view.transpose()?,
-                other.scaled(),
-                scheme.transposed(),
-            )?;
-            other.expect(&turned, scheme.transposed())?;
+            quantize(client, &source.view, &pair.tensor)?;
+            pair.expect(&values)?;
+            quantize(client, &source.view.transpose()?, &other.tensor)?;
+            other.expect(&turned)?;
             let other = Pair::new(client, &swapped, scheme, dense)?;
-            quantize_both(client, &source.view, pair.scaled(), other.scaled(), scheme)?;
-            other.expect(&turned, scheme)
+            quantize_both(client, &source.view, &pair.tensor, &other.tensor)?;
+            other.expect(&turned)
         };
         check().with_context(|| format!("{lengths:?} in blocks of {block}"))?;
     }
@@ -352,8 +335,8 @@ fn many_small_matrices_give_what_the_reference_does(client: &Client) -> Result<O
             let pair = Pair::new(client, lengths, scheme, |format, it| {
                 any_layout(rng, format, it)
             })?;
-            quantize(client, &source.view, pair.scaled(), scheme)?;
-            pair.expect(&values, scheme)?;
+            quantize(client, &source.view, &pair.tensor)?;
+            pair.expect(&values)?;
 
             let layout = any_layout(rng, Format::F32, &block.scale_lengths(lengths));
             let largest = Tensor::new(client, layout, &[])?;
@@ -361,9 +344,9 @@ fn many_small_matrices_give_what_the_reference_does(client: &Client) -> Result<O
             largest.expect_values(&reference::amax(&values, lengths, block))?;
 
             let restored = Tensor::new(client, any_layout(rng, Format::F32, lengths), &[])?;
-            dequantize(client, pair.scaled(), &restored.view, block)?;
+            dequantize(client, &pair.tensor, &restored.view)?;
             let (codes, scales) = (
-                pair.elements.read()?,
+                pair.codes.read()?,
                 spread(&pair.scales.values()?, lengths, block),
             );
             restored.expect(&reference::dequantize(

@@ -1,23 +1,24 @@
 //! Kernels that could pair codes with the wrong scales. Each is right, or an error, or gives NaN.
 
-use anyhow::{Context, Result};
-use cubecl::prelude::*;
+use anyhow::{Context, Result, ensure};
+use cubecl::{prelude::*, server::Handle};
 use wavetile::{
     Axis, Distribution,
-    Format::{E4m3, E5m2, F32},
-    Grid, Plan, Reduction, View, launch,
-    quant::{Block, Recipe, Scales, Scheme},
+    Format::{Bf16, E4m3, E5m2, F32, I32},
+    Grid, Plan, Reduction, TensorView, View, launch,
+    quant::{Block, QuantizedTensor, QuantizedView, Recipe, Scales, Scheme},
 };
 
 use crate::{
     Case, Outcome,
     case::case,
-    windows::harness::{Setup, expect, launch_refused, matrix, result, run},
+    windows::harness::{Setup, expect, launch_refused, matrix, refused, result, run},
 };
 
 pub(super) fn cases() -> Vec<Case> {
     vec![
-        case!(quick a_kernel_must_quantise_as_its_output_was_planned),
+        case!(quick a_quantised_tile_must_hold_whole_blocks),
+        case!(a_quantised_tensor_is_checked_when_it_is_made),
         case!(the_steps_of_a_quantisation_must_agree_with_each_other),
         case!(scales_may_come_from_an_amax_that_is_found_in_two_steps),
         case!(a_window_of_scales_steps_together_with_its_tile),
@@ -29,102 +30,61 @@ pub(super) fn cases() -> Vec<Case> {
 #[cube(launch, address_type = "dynamic")]
 fn quantize_in_parts(
     input: &View,
-    codes: &mut View,
-    scales: &mut View,
+    output: &mut QuantizedView,
     grid: &Grid,
     #[comptime] held: Distribution,
-    #[comptime] scheme: Scheme,
     #[comptime] shift: usize,
 ) {
     let (origin, width) = (grid.origin(), comptime!(held.shape()[1]));
     for part in 0..comptime!(256 / width) {
         let origin = origin.with(origin.row(), part * width + shift);
-        let quantized = input.window(held, &origin).load().quantize(scheme);
-        quantized.store(codes, scales, &origin);
+        output.store(&input.window(held, &origin).load(), &origin);
     }
 }
 
-/// How the two views reach the kernel.
-#[derive(Clone, Copy, PartialEq)]
-enum Bound {
-    AsPlanned,
-    Swapped,
-    Unchecked,
+/// A source of 4 x 256 elements whose scales are all 2, an output, and the buffer of its scales.
+fn tensors(client: &Client, scheme: Scheme) -> Result<(TensorView, QuantizedTensor, Handle)> {
+    let (_, source) = matrix(client, F32, &[4, 256], &[896.0; 1024])?;
+    let codes = TensorView::empty(client, E4m3, &[4, 256])?;
+    let lengths = scheme.block().scale_lengths(&[4, 256]);
+    let (target, scales) = matrix(client, F32, &lengths, &vec![0.0; lengths.iter().product()])?;
+    Ok((
+        source,
+        QuantizedTensor::new(&codes, &scales, scheme)?,
+        target,
+    ))
 }
 
-fn a_kernel_must_quantise_as_its_output_was_planned(client: &Client) -> Result<Outcome> {
-    use Bound::{AsPlanned, Swapped, Unchecked};
-    let scheme = |format, block, recipe| Scheme::new(format, block, recipe);
-    let (row, blocks) = (
-        scheme(E4m3, Block::Row, Recipe::DEFAULT)?,
-        scheme(E4m3, Block::ROW_128, Recipe::DEFAULT)?,
-    );
-    let same = "the same scheme";
-    for (planned, used, width, shift, bound, cause) in [
-        (blocks, blocks, 128, 0, AsPlanned, None),
-        (row, blocks, 256, 0, AsPlanned, Some(same)),
-        (blocks, row, 256, 0, AsPlanned, Some(same)),
+fn a_quantised_tile_must_hold_whole_blocks(client: &Client) -> Result<Outcome> {
+    let too_small = Some("tile of [4, 64] does not hold");
+    for (block, planned, width, shift, cause) in [
+        (Block::ROW_128, 256, 128, 0, None),
         (
-            row,
-            scheme(E5m2, Block::Row, Recipe::DEFAULT)?,
+            Block::ROW_128,
             256,
-            0,
-            AsPlanned,
-            Some(same),
-        ),
-        (
-            row,
-            scheme(E4m3, Block::Row, Recipe::AITER)?,
-            256,
-            0,
-            AsPlanned,
-            Some(same),
-        ),
-        (
-            row,
-            row,
-            128,
-            0,
-            AsPlanned,
-            Some("only the whole tile is sure"),
-        ),
-        (
-            row,
-            row,
-            128,
-            0,
-            Unchecked,
-            Some("with `Plan::quantized_output`"),
-        ),
-        (row, row, 256, 0, Swapped, Some("order of the arguments")),
-        (
-            blocks,
-            blocks,
             128,
             8,
-            AsPlanned,
             Some("start it at a multiple of 128"),
         ),
+        (
+            Block::ROW_128,
+            64,
+            64,
+            0,
+            Some("does not hold a whole block"),
+        ),
+        (Block::Row, 256, 128, 0, Some("only the whole tile is sure")),
+        (Block::Row, 64, 64, 0, too_small),
+        (Block::Tensor, 64, 64, 0, too_small),
     ] {
-        let lengths = [4, 256];
-        let (_, source) = matrix(client, F32, &lengths, &[896.0; 1024])?;
-        let (_, codes) = matrix(client, E4m3, &lengths, &[0.0; 1024])?;
-        let scale_lengths = planned.block().scale_lengths(&lengths);
-        let (target, scales) = matrix(client, F32, &scale_lengths, &[0.0; 8])?;
-        let mut plan = Plan::new(client, lengths, 2)?;
-        let mut views = match bound {
-            Unchecked => [plan.output(&codes)?, plan.output(&scales)?],
-            _ => plan.quantized_output(planned, &codes, &scales)?,
-        };
-        if bound == Swapped {
-            views.reverse();
-        }
-        let ([codes, scales], input, grid) = (views, plan.input(&source)?, plan.grid(lengths)?);
-        let held = Distribution::raked(plan.workgroup(), [4, width], 4)?;
-        let launched = launch!(
-            plan,
-            quantize_in_parts(input, codes, scales, grid, held, used, shift)
+        let (source, output, target) = tensors(client, Scheme::new(E4m3, block, Recipe::DEFAULT)?)?;
+        let mut plan = Plan::new(client, [4, planned], 2)?;
+        let (input, output) = (plan.input(&source)?, plan.quantized_output(&output)?);
+        let (grid, held) = (
+            plan.grid([4, 1])?,
+            Distribution::raked(plan.workgroup(), [4, width], 4)?,
         );
+        let launched = launch!(plan, quantize_in_parts(input, output, grid, held, shift));
         match cause {
             Some(cause) => launch_refused(client, launched, target, cause)?,
             None => expect(&result(client, (launched, target))?, &[2.0; 8])?,
@@ -133,12 +93,44 @@ fn a_kernel_must_quantise_as_its_output_was_planned(client: &Client) -> Result<O
     Ok(Outcome::Passed)
 }
 
+fn a_quantised_tensor_is_checked_when_it_is_made(client: &Client) -> Result<Outcome> {
+    let scheme = Scheme::new(E4m3, Block::ROW_128, Recipe::DEFAULT)?;
+    let made = QuantizedTensor::empty(client, scheme, &[3, 300])?;
+    let (codes, scales) = (made.codes(), made.scales());
+    for (codes, scales, cause) in [
+        (scales, codes, "codes has the format f32, but needs e4m3"),
+        (
+            &codes.with_format(E5m2)?,
+            scales,
+            "format e5m2, but needs e4m3",
+        ),
+        (
+            codes,
+            &scales.with_format(I32)?,
+            "scales has the format i32",
+        ),
+        (codes, &scales.slice(1, 0..2)?, "[3, 2], but needs [3, 3]"),
+        (&codes.transpose()?, scales, "[3, 3], but needs [300, 1]"),
+    ] {
+        refused(QuantizedTensor::new(codes, scales, scheme), cause)?;
+    }
+    let turned = made.transpose()?;
+    ensure!(turned.scheme().block() == Block::Of(128, 1));
+    QuantizedTensor::new(turned.codes(), turned.scales(), turned.scheme())?;
+
+    // Scales of 16 bits can be read, but computed ones would be rounded on their way there.
+    let narrow = QuantizedTensor::new(codes, &scales.with_format(Bf16)?, scheme)?;
+    Plan::new(client, [4, 128], 1)?.scaled_output(&narrow)?;
+    let computed = Plan::new(client, [4, 128], 1)?.quantized_output(&narrow);
+    refused(computed, "format bf16, but needs f32")?;
+    Ok(Outcome::Passed)
+}
+
 /// The steps of `Tile::quantize`, one by one, each with its own block or scheme.
 #[cube(launch, address_type = "dynamic")]
 fn quantize_by_steps(
     input: &View,
-    codes: &mut View,
-    scales: &mut View,
+    output: &mut QuantizedView,
     grid: &Grid,
     #[comptime] held: Distribution,
     #[comptime] steps: (Block, Scheme, Scheme),
@@ -146,10 +138,11 @@ fn quantize_by_steps(
     let origin = grid.origin();
     let tile = input.window(held, &origin).load();
     let computed = Scales::from_amax(&tile.amax(comptime!(steps.0)), comptime!(steps.1));
-    codes
+    output
+        .codes()
         .window(held, &origin)
         .store(&tile.quantize_with(&computed, comptime!(steps.2)));
-    computed.store(scales, &origin);
+    computed.store(output, &origin);
 }
 
 fn the_steps_of_a_quantisation_must_agree_with_each_other(client: &Client) -> Result<Outcome> {
@@ -158,10 +151,14 @@ fn the_steps_of_a_quantisation_must_agree_with_each_other(client: &Client) -> Re
         row.with_block(Block::ROW_128)?,
         Scheme::new(E5m2, Block::Row, Recipe::DEFAULT)?,
     );
-    let unchecked = "was not checked for their blocks";
+    let (aiter, own) = (
+        Scheme::new(E4m3, Block::Row, Recipe::AITER)?,
+        Some("own `scheme()`"),
+    );
     for (planned, width, steps, cause) in [
         (row, 256, (Block::Row, row, row), None),
-        (row, 128, (Block::Row, row, row), Some(unchecked)),
+        (row, 256, (Block::Row, aiter, aiter), own),
+        (row, 256, (Block::ROW_128, blocks, blocks), own),
         (
             row,
             256,
@@ -193,27 +190,12 @@ fn the_steps_of_a_quantisation_must_agree_with_each_other(client: &Client) -> Re
             Some("does not hold a whole block"),
         ),
     ] {
-        let lengths = [4, 256];
-        let (_, source) = matrix(client, F32, &lengths, &[896.0; 1024])?;
-        let (_, codes) = matrix(client, E4m3, &lengths, &[0.0; 1024])?;
-        let scale_lengths = planned.block().scale_lengths(&lengths);
-        let (target, scales) = matrix(
-            client,
-            F32,
-            &scale_lengths,
-            &[0.0; 8][..4 * scale_lengths[1]],
-        )?;
-        let mut plan = Plan::new(client, lengths, 2)?;
-        let [codes, scales] = match cause == Some(unchecked) {
-            true => [plan.output(&codes)?, plan.output(&scales)?],
-            false => plan.quantized_output(planned, &codes, &scales)?,
-        };
-        let (input, grid) = (plan.input(&source)?, plan.grid(lengths)?);
+        let (source, output, target) = tensors(client, planned)?;
+        let mut plan = Plan::new(client, [4, 256], 2)?;
+        let (input, output) = (plan.input(&source)?, plan.quantized_output(&output)?);
+        let grid = plan.grid([4, 256])?;
         let held = Distribution::raked(plan.workgroup(), [4, width], 4)?;
-        let launched = launch!(
-            plan,
-            quantize_by_steps(input, codes, scales, grid, held, steps)
-        );
+        let launched = launch!(plan, quantize_by_steps(input, output, grid, held, steps));
         match cause {
             Some(cause) => launch_refused(client, launched, target, cause)?,
             None => expect(&result(client, (launched, target))?, &[2.0; 4])?,

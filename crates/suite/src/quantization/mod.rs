@@ -42,11 +42,11 @@ fn as_numpy_does(client: &Client, block: Block) -> Result<Outcome> {
         let layout = dense(trial.source, &trial.lengths);
         let source = Tensor::new(client, layout.clone(), &trial.input)?;
         let pair = Pair::new(client, &trial.lengths, trial.scheme, dense)?;
-        quantize(client, &source.view, pair.scaled(), trial.scheme)?;
+        quantize(client, &source.view, &pair.tensor)?;
         let restored = Tensor::new(client, layout, &[])?;
-        dequantize(client, pair.scaled(), &restored.view, block)?;
+        dequantize(client, &pair.tensor, &restored.view)?;
         let scales = bytemuck::cast_slice(&pair.scales.values()?).to_vec();
-        Ok([pair.elements.read()?, scales, restored.read()?])
+        Ok([pair.codes.read()?, scales, restored.read()?])
     })?;
     Ok(Outcome::Passed)
 }

@@ -6,11 +6,9 @@ use fastrand::Rng;
 use wavetile::{
     Error,
     Format::{self, Bf16, E4m3, E4m3Fnuz, E5m2, E8m0, F16, F32},
-    quant::{Block, Recipe, Scheme},
+    quant::{Block, QuantizedTensor, Recipe, Scheme},
 };
-use wavetile_kernels::{
-    Amax, Outputs, Scaled, Supplied, amax, dequantize, quantize, quantize_with, reencode_fnuz,
-};
+use wavetile_kernels::{Amax, Extras, amax, dequantize, quantize, quantize_with, reencode_fnuz};
 
 use super::{
     reference,
@@ -43,7 +41,7 @@ fn quantized<'a>(
 ) -> Result<Pair<'a>> {
     let source = Tensor::of(client, dense(Bf16, lengths), values)?;
     let pair = Pair::new(client, lengths, scheme, dense)?;
-    quantize(client, &source.view, pair.scaled(), scheme)?;
+    quantize(client, &source.view, &pair.tensor)?;
     Ok(pair)
 }
 
@@ -54,7 +52,7 @@ fn usual(block: Block) -> Result<Scheme> {
 fn a_zero_block_gives_zeros_and_a_finite_scale(client: &Client) -> Result<Outcome> {
     let values = [[448.0; 128], [0.0; 128], [-896.0; 128]].concat();
     let pair = quantized(client, &values, &[1, 384], usual(Block::ROW_128)?)?;
-    pair.elements
+    pair.codes
         .expect(&[[0x7e; 128], [0; 128], [0xfe; 128]].concat())?;
     pair.scales.expect_values(&[1.0, 1e-10 / 448.0, 2.0])?;
     let pair = quantized(client, &values, &[1, 384], usual(Block::MX)?)?;
@@ -77,7 +75,7 @@ fn the_largest_value_and_a_nan_are_found_in_every_place_of_a_block(
         usual(Block::MX)?,
     )?;
     ensure!(pair.scales.read()? == [0xff; 32]);
-    pair.elements.expect(&[0x7f; 32 * 32])?;
+    pair.codes.expect(&[0x7f; 32 * 32])?;
     for (block, side) in [(Block::ROW_128, 128), (Block::Row, 512)] {
         let pair = quantized(
             client,
@@ -99,7 +97,7 @@ fn each_recipe_rounds_14_25_under_an_amax_of_21_its_own_way(client: &Client) -> 
     ] {
         let scheme = Scheme::new(E4m3, Block::ROW_128, Recipe::named(name, Block::ROW_128)?)?;
         let pair = quantized(client, &[21.0, 14.25], &[1, 2], scheme)?;
-        pair.elements.expect(&[0x7e, code]).context(name)?;
+        pair.codes.expect(&[0x7e, code]).context(name)?;
     }
     Ok(Outcome::Passed)
 }
@@ -111,11 +109,12 @@ fn scales_are_stored_column_major_when_their_view_says_so(client: &Client) -> Re
     let source = Tensor::of(client, dense(Bf16, &[3, 256]), &values)?;
     let elements = Tensor::new(client, dense(E4m3, &[3, 256]), &[])?;
     let stored = Tensor::new(client, dense(F32, &[2, 3]), &[])?;
-    let output = Scaled {
-        elements: &elements.view,
-        scales: &stored.view.transpose()?,
-    };
-    quantize(client, &source.view, output, usual(Block::ROW_128)?)?;
+    let output = QuantizedTensor::new(
+        &elements.view,
+        &stored.view.transpose()?,
+        usual(Block::ROW_128)?,
+    )?;
+    quantize(client, &source.view, &output)?;
     stored.expect_values(&[1.0, 3.0, 5.0, 2.0, 4.0, 6.0])?;
     Ok(Outcome::Passed)
 }
@@ -129,7 +128,7 @@ fn amax_covers_only_the_view(client: &Client) -> Result<Outcome> {
     let source = source.slice(0, 1..577)?.slice(1, 3..2051)?;
     let scheme = usual(Block::SQUARE_128)?;
     let pair = Pair::new(client, &[576, 2048], scheme, dense)?;
-    quantize(client, &source, pair.scaled(), scheme)?;
+    quantize(client, &source, &pair.tensor)?;
     pair.scales.expect_values(&[1.0; 5 * 16])?;
     Ok(Outcome::Passed)
 }
@@ -152,18 +151,21 @@ fn amax_accumulates_only_when_asked(client: &Client) -> Result<Outcome> {
 
 fn ocp_codes_keep_their_values_as_fnuz_under_doubled_scales(client: &Client) -> Result<Outcome> {
     let reencoded = |from: Format, codes: &[u8], format: Format, scales: &[u8]| {
-        let pair = |of, codes: &[u8], scales: &[u8], lengths: [usize; 2]| {
-            let elements = Tensor::new(client, dense(of, &lengths[..1]), codes)?;
-            let scales = Tensor::new(client, dense(format, &lengths[1..]), scales)?;
-            anyhow::Ok(Pair { elements, scales })
-        };
+        // One scale for all the codes, or one for each.
         let lengths = [codes.len(), scales.len() / format.bytes()];
-        let (source, output) = (
-            pair(from, codes, scales, lengths)?,
-            pair(from.sibling(), &[], &[], lengths)?,
-        );
-        reencode_fnuz(client, source.scaled(), output.scaled())?;
-        anyhow::Ok((output.elements.read()?, output.scales.read()?))
+        let block = if lengths[1] == 1 {
+            Block::Tensor
+        } else {
+            Block::Of(1, 1)
+        };
+        let pair = |of, codes: &[u8], scales: &[u8]| {
+            let codes = Tensor::new(client, dense(of, &lengths[..1]), codes)?;
+            let scales = Tensor::new(client, dense(format, &lengths[1..]), scales)?;
+            Pair::of(codes, scales, Scheme::new(of, block, Recipe::DEFAULT)?)
+        };
+        let (source, output) = (pair(from, codes, scales)?, pair(from.sibling(), &[], &[])?);
+        reencode_fnuz(client, &source.tensor, &output.tensor)?;
+        anyhow::Ok((output.codes.read()?, output.scales.read()?))
     };
     let (codes, scale) = reencoded(
         E4m3,
@@ -232,17 +234,8 @@ fn supplied_scales_of_any_size_divide_exactly_beside_every_tie(client: &Client) 
     ] {
         let scheme = Scheme::new(format, Block::Row, recipe)?;
         let elements = Tensor::new(client, dense(format, &lengths), &[])?;
-        let outputs = Outputs {
-            elements: Some(&elements.view),
-            ..Outputs::default()
-        };
-        quantize_with(
-            client,
-            &source.view,
-            Supplied::Scales(&supplied.view),
-            outputs,
-            scheme,
-        )?;
+        let output = QuantizedTensor::new(&elements.view, &supplied.view, scheme)?;
+        quantize_with(client, &source.view, &output, Extras::default())?;
         elements.expect(&reference::quantize_with(
             &values, &lengths, &scales, scheme,
         ))?;
@@ -259,10 +252,14 @@ fn dequantising_saturates_only_finite_products(client: &Client) -> Result<Outcom
     )?;
     let (scale, infinity) = (2_f32.powi(120), f32::INFINITY);
     let scales = Tensor::of(client, dense(F32, &[2, 1]), &[scale, infinity])?;
-    let pair = Pair { elements, scales };
+    let pair = Pair::of(
+        elements,
+        scales,
+        Scheme::new(E5m2, Block::Row, Recipe::DEFAULT)?,
+    )?;
     for (format, largest) in [(F16, 65504.0), (Bf16, 3.389_531_4e38), (F32, f32::MAX)] {
         let restored = Tensor::new(client, dense(format, &[2, 4]), &[])?;
-        dequantize(client, pair.scaled(), &restored.view, Block::Row)?;
+        dequantize(client, &pair.tensor, &restored.view)?;
         let rows = [
             [largest, -largest, infinity, scale.min(largest)],
             [infinity, -infinity, infinity, infinity],
@@ -287,8 +284,8 @@ fn rows_take_e8m0_scales_in_one_column_and_in_any_layout(client: &Client) -> Res
         let pair = Pair::new(client, &lengths, scheme, |format, lengths| {
             Strided::nested(format, lengths, &to, 0)
         })?;
-        quantize(client, &source.view, pair.scaled(), scheme)?;
-        pair.expect(&values, scheme)?;
+        quantize(client, &source.view, &pair.tensor)?;
+        pair.expect(&values)?;
     }
     Ok(Outcome::Passed)
 }
@@ -297,7 +294,7 @@ fn empty_tensors_are_quantised(client: &Client) -> Result<Outcome> {
     for block in Block::NAMED {
         for lengths in [[0, 256], [3, 0]] {
             let scheme = usual(block)?;
-            quantized(client, &[], &lengths, scheme)?.expect(&[], scheme)?;
+            quantized(client, &[], &lengths, scheme)?.expect(&[])?;
         }
     }
     Ok(Outcome::Passed)
@@ -348,11 +345,7 @@ fn a_call_that_does_not_fit_is_refused_and_writes_nothing(client: &Client) -> Re
         quantize(
             client,
             &source.view,
-            Scaled {
-                elements: &elements,
-                scales: &scales,
-            },
-            scheme,
+            &QuantizedTensor::new(&elements, &scales, scheme)?,
         )
     };
     refused(
@@ -363,7 +356,10 @@ fn a_call_that_does_not_fit_is_refused_and_writes_nothing(client: &Client) -> Re
         call(junk(E8m0, &[2, 2])?, Block::ROW_128),
         "only powers of two",
     )?;
-    refused(call(junk(Bf16, &[2, 2])?, Block::ROW_128), "not bf16")?;
+    refused(
+        call(junk(Bf16, &[2, 2])?, Block::ROW_128),
+        "format bf16, but needs f32",
+    )?;
     refused(
         call(junk(F32, &[2, 3])?, Block::Of(1, 96)),
         "powers of two, not 1x96",
@@ -385,7 +381,7 @@ fn a_call_that_does_not_fit_is_refused_and_writes_nothing(client: &Client) -> Re
     let large = junk(F32, &[512, 512])?;
     let pair = Pair::new(client, &[512, 512], whole, dense)?;
     refused(
-        quantize(client, &large, pair.scaled(), whole),
+        quantize(client, &large, &pair.tensor),
         &format!("(`tensor`) of {large}"),
     )?;
     let in_the_source = source

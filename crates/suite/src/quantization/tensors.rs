@@ -2,8 +2,10 @@
 
 use anyhow::{Context, Result};
 use cubecl::{client::Client, server::Handle};
-use wavetile::{Format, Overflow, TensorView, quant::Scheme};
-use wavetile_kernels::Scaled;
+use wavetile::{
+    Format, Overflow, TensorView,
+    quant::{QuantizedTensor, Scheme},
+};
 
 use super::reference;
 use crate::{
@@ -80,8 +82,9 @@ impl<'a> Tensor<'a> {
 }
 
 pub(super) struct Pair<'a> {
-    pub elements: Tensor<'a>,
+    pub codes: Tensor<'a>,
     pub scales: Tensor<'a>,
+    pub tensor: QuantizedTensor,
 }
 
 impl<'a> Pair<'a> {
@@ -96,23 +99,24 @@ impl<'a> Pair<'a> {
             scheme.scale_format(),
             &scheme.block().scale_lengths(lengths),
         );
+        let codes = Tensor::new(client, layout(scheme.format(), lengths), &[])?;
+        Self::of(codes, Tensor::new(client, scales, &[])?, scheme)
+    }
+
+    pub fn of(codes: Tensor<'a>, scales: Tensor<'a>, scheme: Scheme) -> Result<Self> {
+        let tensor = QuantizedTensor::new(&codes.view, &scales.view, scheme)?;
         Ok(Pair {
-            elements: Tensor::new(client, layout(scheme.format(), lengths), &[])?,
-            scales: Tensor::new(client, scales, &[])?,
+            codes,
+            scales,
+            tensor,
         })
     }
 
-    pub fn scaled(&self) -> Scaled<'_> {
-        Scaled {
-            elements: &self.elements.view,
-            scales: &self.scales.view,
-        }
-    }
-
     /// Fails unless it holds `values` as the reference quantises them.
-    pub fn expect(&self, values: &[f32], scheme: Scheme) -> Result<()> {
-        let (codes, scales) = reference::quantize(values, &self.elements.layout.lengths, scheme);
+    pub fn expect(&self, values: &[f32]) -> Result<()> {
+        let scheme = self.tensor.scheme();
+        let (codes, scales) = reference::quantize(values, &self.codes.layout.lengths, scheme);
         self.scales.expect_values(&scales).context("scales")?;
-        self.elements.expect(&codes).context("codes")
+        self.codes.expect(&codes).context("codes")
     }
 }

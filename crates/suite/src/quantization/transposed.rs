@@ -6,7 +6,7 @@ use wavetile::{
     Format::{Bf16, E4m3, F32},
     quant::{Block, Recipe, Scheme},
 };
-use wavetile_kernels::{Outputs, Supplied, quantize, quantize_with};
+use wavetile_kernels::{Extras, quantize, quantize_with};
 
 use super::{
     reference,
@@ -38,8 +38,8 @@ fn computed_scales_reach_a_column_major_output(client: &Client) -> Result<Outcom
     let (source, values) = source(client)?;
     let scheme = Scheme::new(E4m3, Block::Of(32, 1), Recipe::DEFAULT)?;
     let pair = Pair::new(client, &LENGTHS, scheme, column_major)?;
-    quantize(client, &source.view, pair.scaled(), scheme)?;
-    pair.expect(&values, scheme)?;
+    quantize(client, &source.view, &pair.tensor)?;
+    pair.expect(&values)?;
     Ok(Outcome::Passed)
 }
 
@@ -48,18 +48,9 @@ fn a_supplied_scale_reaches_a_column_major_output(client: &Client) -> Result<Out
     let scheme = Scheme::new(E4m3, Block::Tensor, Recipe::DEFAULT)?;
     let scale = Tensor::of(client, dense(F32, &[1]), &[0.75])?;
     let codes = Tensor::new(client, column_major(E4m3, &LENGTHS), &[])?;
-    let outputs = Outputs {
-        elements: Some(&codes.view),
-        ..Outputs::default()
-    };
-    quantize_with(
-        client,
-        &source.view,
-        Supplied::Scales(&scale.view),
-        outputs,
-        scheme,
-    )?;
-    codes.expect(&reference::quantize_with(
+    let pair = Pair::of(codes, scale, scheme)?;
+    quantize_with(client, &source.view, &pair.tensor, Extras::default())?;
+    pair.codes.expect(&reference::quantize_with(
         &values,
         &LENGTHS,
         &[0.75],

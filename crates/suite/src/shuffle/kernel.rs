@@ -4,7 +4,7 @@ use anyhow::Result;
 use cubecl::{prelude::*, server::Handle};
 use wavetile::{
     Descriptor, Distribution, Format, Grid, Lds, LdsLayout, Origin, Overflow, Plan, Target,
-    TensorView, Tile, View, Window,
+    TensorView, Tile, View, Window, launch,
 };
 
 use super::{Choice, Shuffle};
@@ -193,10 +193,10 @@ impl Loops {
         let (input, output) = (plan.input(&input)?, plan.output(&output)?);
         let lds = plan.lds_block(passes.stages * passes.stage_bytes + passes.moved_start)?;
         let grid = plan.grid(lengths)?;
-        let (count, size, addresses) = (grid.cube_count(), plan.cube_dim(), plan.address_type());
-        store_then_load::launch(
-            client, count, size, addresses, input, lds, output, grid, stores, loads, 0, *passes,
-        );
+        launch!(
+            plan,
+            store_then_load(input, lds, output, grid, stores, loads, 0, *passes)
+        )?;
         Ok(())
     }
 

@@ -6,9 +6,9 @@ use wavetile::{
     Descriptor, EpilogueSpec, Format,
     Format::{Bf16, E4m3, F32},
     Output, Overflow, TensorView,
-    quant::{Block, Recipe, Scheme},
+    quant::{Block, QuantizedTensor, Recipe, Scheme},
 };
-use wavetile_kernels::{Gemm, Scaled, convert, quantize};
+use wavetile_kernels::{Gemm, convert, quantize};
 
 use super::huge::{lacks_room, part};
 use crate::{
@@ -110,12 +110,12 @@ fn windows_with_64_bit_addresses_quantise(client: &Client) -> Result<Outcome> {
     let far = Far::copy_of(client, &source, 0)?;
     let codes = Tensor::output(client, E4m3, &[ROWS, COLUMNS], DENSE)?;
     let scales = Tensor::output(client, F32, &[ROWS, 2], DENSE)?;
-    let output = Scaled {
-        elements: &codes.view,
-        scales: &scales.view,
-    };
     let scheme = Scheme::new(E4m3, Block::ROW_128, Recipe::DEFAULT)?;
-    quantize(client, &far.view, output, scheme)?;
+    quantize(
+        client,
+        &far.view,
+        &QuantizedTensor::new(&codes.view, &scales.view, scheme)?,
+    )?;
     let expected = Vec::from_iter(source.values.iter().map(|&value| Bounded::sum([value])));
     expect_quantized(client, &codes, &scales, 128, &expected)?;
     Ok(Outcome::Passed)

@@ -9,7 +9,7 @@ use fastrand::Rng;
 use wavetile::{
     Descriptor, Distribution, Extent,
     Format::{self, Bf16, E4m3, F16},
-    Grid, LdsLayout, Overflow, Plan, Swizzle, View,
+    Grid, LdsLayout, Overflow, Plan, Swizzle, View, launch,
 };
 
 use super::strided::Strided;
@@ -153,11 +153,11 @@ fn once(
         true => Distribution::raked(plan.workgroup(), [TILE[1], TILE[0]], 8)?.transposed(),
         false => plan.blocked([2, 8])?,
     };
-    let (count, size, addresses) = (grid.cube_count(), plan.cube_dim(), plan.address_type());
     let steps = COLUMNS / TILE[1];
-    load_and_convert::launch(
-        client, count, size, addresses, input, lds, output, grid, steps, written, read,
-    );
+    launch!(
+        plan,
+        load_and_convert(input, lds, output, grid, steps, written, read)
+    )?;
     target.expect(
         client,
         handle,

@@ -302,7 +302,7 @@ fn an_epilogue_stores_every_strip_of_a_tile_that_starts_before_the_view(
     let (target, view) = matrix(client, F32, &lengths, &vec![0.0; values.len()])?;
     let mut plan = Plan::new(client, [128, 64], 4)?;
     let (input, lds) = (plan.input(&source)?, plan.lds_block(16384)?);
-    let epilogue = plan.epilogue(client, &EpilogueSpec::new(Output::new(&view)))?;
+    let epilogue = plan.epilogue(&EpilogueSpec::new(Output::new(&view)))?;
     let (grid, held) = (plan.grid([200, 65])?, plan.raked(4)?);
     let launched = launch!(plan, store_shifted(input, lds, epilogue, grid, held));
     expect(&result(client, (launched, target))?, &values)?;

@@ -51,9 +51,7 @@ fn overlapping_tiles_store_each_element_once(client: &Client) -> Result<Outcome>
             let mut plan = Plan::new(client, tile, 2)?.overlapping(overlap)?;
             let (input, output) = (plan.elementwise_input(&source)?, plan.output(&view)?);
             let (grid, held) = (plan.grid(lengths)?, plan.raked(vector)?);
-            let (count, size, addresses) =
-                (grid.cube_count(), plan.cube_dim(), plan.address_type());
-            copy::launch(client, count, size, addresses, input, output, grid, held);
+            launch!(plan, copy(input, output, grid, held))?;
             (to.expect(client, handle, &elements))
                 .with_context(|| format!("{tile:?} by {overlap:?}"))?;
             ensure!(
@@ -78,8 +76,7 @@ fn overlapping_tiles_part_at_whole_sectors(client: &Client) -> Result<Outcome> {
     let (handle, view) = Strided::nested(Format::F16, &lengths, &[0, 1], 0).upload(client, &[])?;
     let mut plan = Plan::new(client, [8, 64], 1)?.overlapping([0, 16])?;
     let (output, grid, held) = (plan.output(&view)?, plan.grid(lengths)?, plan.raked(8)?);
-    let (count, size, addresses) = (grid.cube_count(), plan.cube_dim(), plan.address_type());
-    sign::launch(client, count, size, addresses, output, grid, held);
+    launch!(plan, sign(output, grid, held))?;
     // A sector of 16 elements goes to the tile in which it begins.
     let owner = |n: usize| ((n / 16 * 16).saturating_sub(n / columns * columns) / 48) as f32;
     let expected: Vec<_> = (0..rows * columns).map(owner).collect();

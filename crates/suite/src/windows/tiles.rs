@@ -4,7 +4,7 @@ use anyhow::{Context, Result, ensure};
 use cubecl::prelude::*;
 use fastrand::Rng;
 use wavetile::{
-    Axis, Distribution, Format::F32, Grid, Origin, Plan, Reduction, TensorView, Tile, View,
+    Axis, Distribution, Format::F32, Grid, Origin, Plan, Reduction, TensorView, Tile, View, launch,
 };
 
 use super::harness::expect;
@@ -31,7 +31,12 @@ fn run(
     (tile, block, waves): Spread,
     (values, lengths): (&[f32], [usize; 2]),
     [covered, result]: [[usize; 2]; 2],
-    launch: impl FnOnce(&Plan, [wavetile::ViewArg; 2], wavetile::GridArg, Distribution),
+    launch: impl FnOnce(
+        &Plan,
+        [wavetile::ViewArg; 2],
+        wavetile::GridArg,
+        Distribution,
+    ) -> Result<(), wavetile::Error>,
 ) -> Result<Vec<f32>> {
     let source = client.create_from_slice(f32::as_bytes(values));
     let target = client.create_from_slice(&vec![0xA5; 4 * result[0] * result[1]]);
@@ -43,7 +48,7 @@ fn run(
         [input, output],
         plan.grid(covered)?,
         plan.blocked(block)?,
-    );
+    )?;
     Ok(f32::from_bytes(&client.read_one(target)?).to_vec())
 }
 
@@ -54,7 +59,7 @@ fn integers([rows, columns]: [usize; 2]) -> Vec<f32> {
         .collect()
 }
 
-#[cube(launch)]
+#[cube(launch, address_type = "dynamic")]
 fn reduce_mapped(
     input: &View,
     output: &mut View,
@@ -90,17 +95,10 @@ fn check_reduction(
         (values, lengths),
         [lengths, result],
         |plan, [input, output], grid, held| {
-            reduce_mapped::launch(
-                client,
-                grid.cube_count(),
-                plan.cube_dim(),
-                input,
-                output,
-                grid,
-                held,
-                block.into(),
-                reduction,
-            );
+            launch!(
+                plan,
+                reduce_mapped(input, output, grid, held, block.into(), reduction)
+            )
         },
     )?;
     let mut members = vec![Vec::new(); result[0] * result[1]];
@@ -186,7 +184,7 @@ fn reductions_keep_nan(client: &Client) -> Result<Outcome> {
 }
 
 /// Subtracts from each element the sum of its row's elements, each plus one.
-#[cube(launch)]
+#[cube(launch, address_type = "dynamic")]
 fn centre(input: &View, output: &mut View, grid: &Grid, #[comptime] held: Distribution) {
     let width = comptime!(held.shape()[1]);
     let steps = input.length(Axis::Columns).div_ceil(width);
@@ -220,17 +218,7 @@ fn a_running_sum_skips_a_ragged_last_step_and_broadcasts(client: &Client) -> Res
             ([8, 192], [1, 4], 2),
             (&values, lengths),
             shapes,
-            |plan, [input, output], grid, held| {
-                centre::launch(
-                    client,
-                    grid.cube_count(),
-                    plan.cube_dim(),
-                    input,
-                    output,
-                    grid,
-                    held,
-                );
-            },
+            |plan, [input, output], grid, held| launch!(plan, centre(input, output, grid, held)),
         )?;
         expect(
             &found,
@@ -244,7 +232,7 @@ fn a_running_sum_skips_a_ragged_last_step_and_broadcasts(client: &Client) -> Res
 }
 
 /// Reduces each row from column `start` on, and adds the number of steps that it took.
-#[cube(launch)]
+#[cube(launch, address_type = "dynamic")]
 fn reduce_rest(
     input: &View,
     output: &mut View,
@@ -280,10 +268,10 @@ fn a_running_reduction_steps_to_the_edge_and_keeps_nan(client: &Client) -> Resul
                 (&values, lengths),
                 [[9, 1]; 2],
                 |plan, [input, output], grid, held| {
-                    let (count, size) = (grid.cube_count(), plan.cube_dim());
-                    reduce_rest::launch(
-                        client, count, size, input, output, grid, start, held, reduction,
-                    );
+                    launch!(
+                        plan,
+                        reduce_rest(input, output, grid, start, held, reduction)
+                    )
                 },
             )?;
             // The kernel starts from zero.
@@ -298,7 +286,7 @@ fn a_running_reduction_steps_to_the_edge_and_keeps_nan(client: &Client) -> Resul
     Ok(Outcome::Passed)
 }
 
-#[cube(launch)]
+#[cube(launch, address_type = "dynamic")]
 fn copy_shifted(
     input: &View,
     output: &mut View,
@@ -322,16 +310,7 @@ fn masked_elements_load_as_zero(client: &Client) -> Result<Outcome> {
             (&values, lengths),
             [padded; 2],
             |plan, [input, output], grid, held| {
-                copy_shifted::launch(
-                    client,
-                    grid.cube_count(),
-                    plan.cube_dim(),
-                    input,
-                    output,
-                    grid,
-                    shift,
-                    held,
-                );
+                launch!(plan, copy_shifted(input, output, grid, shift, held))
             },
         )?;
         let value = |at: usize| {
@@ -348,7 +327,7 @@ fn masked_elements_load_as_zero(client: &Client) -> Result<Outcome> {
 }
 
 /// An element that two lanes both stored would be counted twice, or be reported by the checker.
-#[cube(launch)]
+#[cube(launch, address_type = "dynamic")]
 fn add_position(input: &View, output: &mut View, grid: &Grid, #[comptime] held: Distribution) {
     let position = Tile::from_fn(held, |row, column| f32::cast_from(row * 32 + column));
     let sum = input
@@ -369,15 +348,7 @@ fn sixteen_waves_write_each_output_once(client: &Client) -> Result<Outcome> {
             [lengths; 2],
             |plan, [input, output], grid, held| {
                 launched = plan.cube_dim().x;
-                add_position::launch(
-                    client,
-                    grid.cube_count(),
-                    plan.cube_dim(),
-                    input,
-                    output,
-                    grid,
-                    held,
-                );
+                launch!(plan, add_position(input, output, grid, held))
             },
         )?;
         ensure!(

@@ -7,7 +7,7 @@ use wavetile::{
     Axis, EpilogueSpec,
     Format::{Bf16, E4m3, F16, F32},
     Output,
-    quant::{Block, Recipe, Scheme},
+    quant::{Block, QuantizedTensor, Recipe, Scheme},
 };
 use wavetile_inspect::compile::{Disassembly, placeholder};
 use wavetile_kernels::Gemm;
@@ -24,9 +24,11 @@ pub fn kernels() -> [Kernel; 3] {
             placeholder(client, F32, &[SIDE, BLOCKS])?,
             Scheme::new(E4m3, Block::ROW_128, Recipe::DEFAULT)?,
         );
-        let epilogue = EpilogueSpec::new(Output::quantized(&d?, &scales, scheme))
-            .bias(Axis::Columns, &placeholder(client, Bf16, &[SIDE])?)
-            .activation(Activation::GeluTanh);
+        let epilogue = EpilogueSpec::new(Output::quantized(&QuantizedTensor::new(
+            &d?, &scales, scheme,
+        )?))
+        .bias(Axis::Columns, &placeholder(client, Bf16, &[SIDE])?)
+        .activation(Activation::GeluTanh);
         Ok(Gemm::new(&a?, &b?.transpose()?).launch(client, &epilogue)?)
     });
     let transposed =
@@ -36,11 +38,17 @@ pub fn kernels() -> [Kernel; 3] {
                 .launch(client, &EpilogueSpec::new(Output::new(&d?)))?)
         });
     let scaled = Kernel::new("gemm_e4m3_with_block_scales", |client| {
-        let [a, b, d] = [E4m3, E4m3, Bf16].map(|format| placeholder(client, format, &[SIDE; 2]));
-        let [a_scales, b_scales] =
-            [SIDE, BLOCKS].map(|rows| placeholder(client, F32, &[rows, BLOCKS]));
-        let gemm = Gemm::new(&a?, &b?.transpose()?).block_scales(&a_scales?, &b_scales?);
-        Ok(gemm.launch(client, &EpilogueSpec::new(Output::new(&d?)))?)
+        let [a, b] = [Block::ROW_128, Block::SQUARE_128].map(|block| {
+            QuantizedTensor::empty(
+                client,
+                Scheme::new(E4m3, block, Recipe::DEFAULT)?,
+                &[SIDE; 2],
+            )
+        });
+        let (b, d) = (b?, placeholder(client, Bf16, &[SIDE; 2])?);
+        // B is stored N x K, and its scales K x N.
+        let b = QuantizedTensor::new(&b.codes().transpose()?, b.scales(), b.scheme())?;
+        Ok(Gemm::quantized(&a?, &b).launch(client, &EpilogueSpec::new(Output::new(&d)))?)
     });
     [
         fused.expecting(|arch, code| {

@@ -5,12 +5,11 @@ use cubecl::client::Client;
 use wavetile::{
     Format::{self, Bf16, E4m3, E4m3Fnuz, E5m2, E5m2Fnuz, F16, F32},
     TensorView,
-    quant::{Block, Recipe, Scheme},
+    quant::{Block, QuantizedTensor, Recipe, Scheme},
 };
 use wavetile_inspect::compile::placeholder;
 use wavetile_kernels::{
-    Amax, Outputs, Scaled, Supplied, dequantize, quantize, quantize_both, quantize_with,
-    reencode_fnuz,
+    Amax, Extras, dequantize, quantize, quantize_both, quantize_with, reencode_fnuz,
 };
 
 use crate::Kernel;
@@ -18,24 +17,19 @@ use crate::Kernel;
 const ALIGNED: [usize; 2] = [1024, 7168];
 const ODD: [usize; 2] = [1023, 4099];
 
-/// A wide tensor, and the elements and scales of it and of its transpose.
+/// A wide tensor, and it and its transpose once they are quantised.
 struct Tensors<'a> {
     wide: &'a TensorView,
-    first: Scaled<'a>,
-    second: Scaled<'a>,
-    scheme: Scheme,
+    first: &'a QuantizedTensor,
+    second: &'a QuantizedTensor,
 }
 
 type Call = fn(&Client, Tensors<'_>) -> Result<()>;
 
 pub fn kernels() -> [Kernel; 10] {
-    let one: Call = |client, it| Ok(quantize(client, it.wide, it.first, it.scheme)?);
-    let both: Call = |client, it| {
-        Ok(quantize_both(
-            client, it.wide, it.first, it.second, it.scheme,
-        )?)
-    };
-    let back: Call = |client, it| Ok(dequantize(client, it.first, it.wide, it.scheme.block())?);
+    let one: Call = |client, it| Ok(quantize(client, it.wide, it.first)?);
+    let both: Call = |client, it| Ok(quantize_both(client, it.wide, it.first, it.second)?);
+    let back: Call = |client, it| Ok(dequantize(client, it.first, it.wide)?);
     [
         kernel("quantize", one, (Bf16, E4m3Fnuz), Block::ROW_128, ALIGNED),
         kernel("quantize", one, (Bf16, E4m3), Block::Row, ODD),
@@ -62,34 +56,20 @@ pub fn kernels() -> [Kernel; 10] {
     ]
 }
 
-fn cast(
-    client: &Client,
-    Tensors {
-        wide,
-        first,
-        second,
-        scheme,
-    }: Tensors<'_>,
-) -> Result<()> {
-    let outputs = Outputs {
-        elements: Some(first.elements),
-        transposed: Some(second.elements),
-        amax: Some(Amax::Reset(second.scales)),
+fn cast(client: &Client, it: Tensors<'_>) -> Result<()> {
+    let extras = Extras {
+        transposed: Some(it.second.codes()),
+        amax: Some(Amax::Reset(it.second.scales())),
+        ..Extras::default()
     };
-    Ok(quantize_with(
-        client,
-        wide,
-        Supplied::Scales(first.scales),
-        outputs,
-        scheme,
-    )?)
+    Ok(quantize_with(client, it.wide, it.first, extras)?)
 }
 
 fn reencode(client: &Client, Tensors { first, .. }: Tensors<'_>) -> Result<()> {
-    let elements = &first
-        .elements
-        .with_format(first.elements.format().sibling())?;
-    Ok(reencode_fnuz(client, first, Scaled { elements, ..first })?)
+    let (scheme, format) = (first.scheme(), first.scheme().format().sibling());
+    let scheme = Scheme::new(format, scheme.block(), scheme.recipe())?;
+    let output = QuantizedTensor::new(&first.codes().with_format(format)?, first.scales(), scheme)?;
+    Ok(reencode_fnuz(client, first, &output)?)
 }
 
 fn kernel(
@@ -101,21 +81,15 @@ fn kernel(
 ) -> Kernel {
     Kernel::new(&format!("{name}_{block}_{wide}_{fp8}"), move |client| {
         let scheme = Scheme::new(fp8, block, Recipe::named("default", block)?)?;
-        let pair = |shape: &[usize]| {
-            let scales = placeholder(client, scheme.scale_format(), &block.scale_lengths(shape))?;
-            anyhow::Ok([placeholder(client, fp8, shape)?, scales])
-        };
-        let pairs = [pair(&shape)?, pair(&[shape[1], shape[0]])?];
-        let [first, second] = pairs
-            .each_ref()
-            .map(|[elements, scales]| Scaled { elements, scales });
+        let wide = &placeholder(client, wide, &shape)?;
+        let first = &QuantizedTensor::empty(client, scheme, &shape)?;
+        let second = &QuantizedTensor::empty(client, scheme, &[shape[1], shape[0]])?;
         call(
             client,
             Tensors {
-                wide: &placeholder(client, wide, &shape)?,
+                wide,
                 first,
                 second,
-                scheme,
             },
         )
     })

@@ -10,10 +10,10 @@ use wavetile::{
     Format::{E4m3, F16, F32},
     Output, Overflow,
     format::convert_words,
-    quant::Block,
+    quant::{Block, QuantizedTensor, Recipe, Scheme},
 };
 use wavetile_inspect::compile::placeholder;
-use wavetile_kernels::{Gemm, Scaled, dequantize};
+use wavetile_kernels::{Gemm, dequantize};
 
 use crate::Kernel;
 
@@ -31,12 +31,10 @@ pub fn kernels() -> [Kernel; 4] {
         gemm("f16_after_alpha", |it| it.alpha(-2.0)),
         gemm("f16_after_silu", |it| it.activation(Activation::Silu)),
         Kernel::new("f16_after_dequantize", |client| {
-            let source = Scaled {
-                elements: &placeholder(client, E4m3, &LENGTHS)?,
-                scales: &placeholder(client, F32, &[256, 2])?,
-            };
+            let scheme = Scheme::new(E4m3, Block::ROW_128, Recipe::DEFAULT)?;
+            let source = QuantizedTensor::empty(client, scheme, &LENGTHS)?;
             let wide = placeholder(client, F16, &LENGTHS)?;
-            Ok(dequantize(client, source, &wide, Block::ROW_128)?)
+            Ok(dequantize(client, &source, &wide)?)
         }),
         Kernel::new("f16_after_products_and_sums", |client| {
             // SAFETY: each buffer holds that many words.

@@ -8,5 +8,6 @@ mod tensor;
 mod values;
 
 pub use element::{Dtype, Element};
-pub use plan::{Grid, GridArg, GridExpand, LdsArg, Plan, ViewArg};
+pub use plan::{Assume, Grid, GridArg, GridExpand, LdsArg, Plan, QuantizedArg, ViewArg};
+pub use quantized::QuantizedTensor;
 pub use tensor::TensorView;

@@ -1,17 +1,109 @@
-//! Checks quantised tensors against their schemes, and binds them to a plan.
+//! A quantised tensor on a device, as the host names it.
+
+use std::fmt;
+
+use cubecl::client::Client;
 
 use crate::{
-    Error, Plan, TensorView, ViewArg,
-    algebra::memory::scheme::{Part, Planned, refuse},
+    Error, Format, TensorView,
     quant::{Block, Scheme},
 };
 
+/// fp8 codes `q`, one scale `s` for each block of them, and the [`Scheme`] of both. An element's
+/// value is `q * s`.
+///
+/// The three are checked against each other once, when it is made. Like a [`TensorView`], it
+/// only names memory, so a clone shares the same codes and scales.
+#[derive(Clone, Debug)]
+pub struct QuantizedTensor {
+    codes: TensorView,
+    scales: TensorView,
+    scheme: Scheme,
+}
+
+impl QuantizedTensor {
+    /// From views that may have any strides. The `codes` have the scheme's format. The `scales`
+    /// are f32, f16, bf16 or e8m0, with the lengths that [`Block::scale_lengths`] gives.
+    pub fn new(codes: &TensorView, scales: &TensorView, scheme: Scheme) -> Result<Self, Error> {
+        codes.check_format("tensor of codes", &[scheme.format()])?;
+        scheme.block().check_scales(codes, scales)?;
+        Ok(QuantizedTensor {
+            codes: codes.clone(),
+            scales: scales.clone(),
+            scheme,
+        })
+    }
+
+    /// A new row-major tensor of `lengths` for a kernel to write, with scales in the
+    /// [scheme's usual format](Scheme::scale_format).
+    pub fn empty(client: &Client, scheme: Scheme, lengths: &[usize]) -> Result<Self, Error> {
+        let codes = TensorView::empty(client, scheme.format(), lengths)?;
+        let blocks = scheme.block().scale_lengths(lengths);
+        let scales = TensorView::empty(client, scheme.scale_format(), &blocks)?;
+        Self::new(&codes, &scales, scheme)
+    }
+
+    /// The fp8 codes.
+    pub fn codes(&self) -> &TensorView {
+        &self.codes
+    }
+
+    /// One scale for each block.
+    pub fn scales(&self) -> &TensorView {
+        &self.scales
+    }
+
+    /// Its format, block and recipe.
+    pub fn scheme(&self) -> Scheme {
+        self.scheme
+    }
+
+    /// The same memory with the last two axes swapped, in the codes, the scales and the block.
+    pub fn transpose(&self) -> Result<Self, Error> {
+        Ok(QuantizedTensor {
+            codes: self.codes.transpose()?,
+            scales: match self.scheme.block() {
+                Block::Tensor => self.scales.clone(),
+                _ => self.scales.transpose()?,
+            },
+            scheme: self.scheme.transposed(),
+        })
+    }
+
+    /// Checks that its scales can hold those that the recipe computes, without rounding them.
+    /// Rounded scales would not dequantise the codes that the exact ones gave.
+    pub fn check_holds_computed_scales(&self) -> Result<(), Error> {
+        let expected = match (
+            self.scales.format(),
+            self.scheme.recipe().gives_powers_of_two(),
+        ) {
+            (Format::F32, _) | (Format::E8m0, true) => return Ok(()),
+            (_, true) => "f32 or e8m0",
+            (_, false) => "f32; e8m0 holds only powers of two, so it needs a recipe that rounds",
+        };
+        Err(Error::Format {
+            what: "tensor of computed scales",
+            found: self.scales.format(),
+            expected: expected.into(),
+        })
+    }
+}
+
+impl fmt::Display for QuantizedTensor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (codes, scales, block) = (&self.codes, &self.scales, self.scheme.block());
+        write!(f, "{codes} with the scales {scales} (`{block}`)")
+    }
+}
+
 impl Block {
-    /// Checks that `scales` has one element for each block of `elements`.
-    pub fn check_scales(self, elements: &TensorView, scales: &TensorView) -> Result<(), Error> {
+    /// Checks that `scales` has one number for each block of `tensor`, in f32, f16, bf16 or e8m0.
+    pub fn check_scales(self, tensor: &TensorView, scales: &TensorView) -> Result<(), Error> {
+        use Format::{Bf16, E8m0, F16, F32};
         self.check()?;
-        let elements = elements.descriptor();
-        let expected = || self.counts(elements.rank(), elements.lengths());
+        scales.check_format("tensor of scales", &[F32, F16, Bf16, E8m0])?;
+        let tensor = tensor.descriptor();
+        let expected = || self.counts(tensor.rank(), tensor.lengths());
         if scales.descriptor().lengths().eq(expected()) {
             return Ok(());
         }
@@ -22,72 +114,13 @@ impl Block {
         })
     }
 
-    /// Whether tiles of `shape` hold whole blocks of `elements`.
-    pub(crate) fn is_whole_in(self, shape: [usize; 2], elements: &TensorView) -> bool {
+    /// Whether tiles of `shape` hold whole blocks of `tensor`.
+    pub fn is_whole_in(self, shape: [usize; 2], tensor: &TensorView) -> bool {
         let whole = (0..2).all(|axis| match self.lengths()[axis] {
             Some(length) => shape[axis].is_multiple_of(length),
-            None => shape[axis] >= elements.matrix_lengths()[axis],
+            None => shape[axis] >= tensor.matrix_lengths()[axis],
         });
-        let mut batches = elements.descriptor().lengths().rev().skip(2);
+        let mut batches = tensor.descriptor().lengths().rev().skip(2);
         whole && (self != Block::Tensor || batches.all(|batch| batch <= 1))
-    }
-}
-
-impl Scheme {
-    /// Checks that `elements` and `scales` can receive a tensor quantised so.
-    pub fn check(self, elements: &TensorView, scales: &TensorView) -> Result<(), Error> {
-        self.check_elements(elements)?;
-        self.check_scale_format(scales.format())?;
-        self.block().check_scales(elements, scales)
-    }
-
-    /// Checks that `elements` has the scheme's format.
-    pub fn check_elements(self, elements: &TensorView) -> Result<(), Error> {
-        match (self.format(), elements.format()) {
-            (format, found) if format == found => Ok(()),
-            (format, found) => refuse(format!(
-                "the scheme makes {format}, but the output is {found}"
-            )),
-        }
-    }
-}
-
-impl TensorView {
-    /// Checks that an amax can be raised atomically in each of its elements, which are f32. `what`
-    /// names it in the error.
-    pub fn check_atomic(&self, what: &str) -> Result<(), Error> {
-        match self.is_aligned(size_of::<f32>()) {
-            true => Ok(()),
-            false => refuse(format!(
-                "the {what} ({self}) is raised atomically, so it must start at a multiple of 4 bytes"
-            )),
-        }
-    }
-}
-
-impl Plan {
-    /// The arguments for the two views that [`Quantized::store`](crate::quant::Quantized::store) takes.
-    /// It checks their formats and lengths, and that a tile holds whole blocks. The kernel must
-    /// quantise with the same `scheme`.
-    pub fn quantized_output(
-        &mut self,
-        scheme: Scheme,
-        elements: &TensorView,
-        scales: &TensorView,
-    ) -> Result<[ViewArg; 2], Error> {
-        scheme.check(elements, scales)?;
-        let (tile, step, block) = (self.tile(), self.step(), scheme.block());
-        if !(block.is_whole_in(tile, elements) && block.is_whole_in(step, elements)) {
-            return refuse(format!(
-                "a tile of {tile:?} does not hold whole blocks (`{block}`) of {elements}; use a \
-                 tile that does, or bind both views with `Plan::output`, find amax first and use \
-                 `Tile::quantize_with`"
-            ));
-        }
-        let planned = |part| Planned { scheme, tile, part };
-        Ok([
-            self.output(elements)?.planned(planned(Part::Codes)),
-            self.output(scales)?.planned(planned(Part::Scales)),
-        ])
     }
 }

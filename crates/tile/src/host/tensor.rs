@@ -1,6 +1,6 @@
 //! A tensor on a device, as the host names it.
 
-use std::ops::Range;
+use std::{ops::Range, sync::Arc};
 
 use cubecl::{
     prelude::TensorBinding,
@@ -14,15 +14,35 @@ use crate::{Axis, Descriptor, Error, Extent, Format};
 /// A buffer, the format of its elements and where they lie. It never reaches past its buffer.
 #[derive(Clone, Debug)]
 pub struct TensorView {
-    pub(crate) buffer: BufferBinding,
+    pub(crate) buffer: Arc<Buffer>,
     format: Format,
     descriptor: Descriptor,
+}
+
+/// The memory that views share.
+#[derive(Debug)]
+pub(crate) struct Buffer {
+    pub binding: BufferBinding,
+    /// CubeCL reports a failed launch only for a handle, and a binding cannot become one again.
+    handle: Option<Handle>,
+}
+
+impl Buffer {
+    /// The `range` of bytes of its allocation.
+    pub fn bytes(&self, range: Range<usize>) -> BufferBinding {
+        BufferBinding {
+            offset_start: Some(range.start as u64),
+            offset_end: Some(self.binding.size - range.end as u64),
+            ..self.binding.clone()
+        }
+    }
 }
 
 impl TensorView {
     /// The elements that `descriptor` picks from `handle`, which may start at any byte.
     pub fn new(handle: &Handle, format: Format, descriptor: Descriptor) -> Result<Self, Error> {
-        Self::checked(handle.clone().binding(), format, descriptor)
+        let (binding, handle) = (handle.clone().binding(), Some(handle.clone()));
+        Self::checked(Arc::new(Buffer { binding, handle }), format, descriptor)
     }
 
     /// A row-major tensor with no gaps.
@@ -32,6 +52,14 @@ impl TensorView {
 
     /// One of CubeCL's tensors, with the strides that it has. Its elements are read as `format`.
     pub fn from_binding(tensor: TensorBinding, format: Format) -> Result<Self, Error> {
+        Self::foreign(tensor, None, format)
+    }
+
+    fn foreign(
+        tensor: TensorBinding,
+        handle: Option<Handle>,
+        format: Format,
+    ) -> Result<Self, Error> {
         if tensor.tiling.is_tiled() {
             return Err(Error::ForeignTensor {
                 reason: "is stored in tiles; describe its storage with `TensorView::new`".into(),
@@ -41,17 +69,14 @@ impl TensorView {
             true => Descriptor::dense(&[1]),
             false => Descriptor::new(&tensor.shape, &tensor.strides),
         };
-        Self::checked(tensor.handle, format, descriptor?)
+        let binding = tensor.handle;
+        Self::checked(Arc::new(Buffer { binding, handle }), format, descriptor?)
     }
 
-    fn checked(
-        buffer: BufferBinding,
-        format: Format,
-        descriptor: Descriptor,
-    ) -> Result<Self, Error> {
+    fn checked(buffer: Arc<Buffer>, format: Format, descriptor: Descriptor) -> Result<Self, Error> {
         let (needed, held) = (
             descriptor.span() * format.bytes(),
-            buffer.size_in_used() as usize,
+            buffer.binding.size_in_used() as usize,
         );
         if needed > held {
             return Err(Error::BeyondBuffer {
@@ -136,6 +161,30 @@ impl TensorView {
         })
     }
 
+    /// Checks that it has one of `formats`. `what` names it in the error.
+    pub fn check_format(&self, what: &'static str, formats: &[Format]) -> Result<(), Error> {
+        if formats.contains(&self.format) {
+            return Ok(());
+        }
+        let names: Vec<_> = formats.iter().map(|format| format.name()).collect();
+        Err(Error::Format {
+            what,
+            found: self.format,
+            expected: names.join(" or "),
+        })
+    }
+
+    /// Checks that a kernel can update its elements atomically, for which each must be aligned.
+    /// `what` names it in the error.
+    pub fn check_atomic(&self, what: &'static str) -> Result<(), Error> {
+        let bytes = self.format.bytes();
+        if self.is_aligned(bytes) {
+            return Ok(());
+        }
+        let view = self.to_string();
+        Err(Error::Alignment { what, view, bytes })
+    }
+
     /// Whether it starts on a multiple of `bytes`, and every stride of more than one element is one.
     pub fn is_aligned(&self, bytes: usize) -> bool {
         let strided = self.descriptor.in_bytes(self.format).map(Extent::get);
@@ -152,16 +201,21 @@ impl TensorView {
 
     /// The byte of its allocation at which offset 0 lies.
     pub(crate) fn base(&self) -> usize {
-        self.buffer.range().start as usize
+        self.buffer.binding.range().start as usize
     }
 
-    /// The `range` of bytes of its allocation.
-    pub(crate) fn bytes(&self, range: Range<usize>) -> BufferBinding {
-        BufferBinding {
-            offset_start: Some(range.start as u64),
-            offset_end: Some(self.buffer.size - range.end as u64),
-            ..self.buffer.clone()
-        }
+    /// The bytes of its allocation, from its first element to the end of its last.
+    pub(crate) fn span(&self) -> Range<usize> {
+        let [first, end] = [self.descriptor.start(), self.descriptor.span()]
+            .map(|offset| self.base() + offset * self.format.bytes());
+        first.min(end)..end
+    }
+
+    /// A handle for its [`span`](Self::span), unless it was made from a binding.
+    pub(crate) fn handle(&self) -> Option<Handle> {
+        let (mut handle, bytes) = (self.buffer.handle.clone()?, self.buffer.bytes(self.span()));
+        (handle.offset_start, handle.offset_end) = (bytes.offset_start, bytes.offset_end);
+        Some(handle)
     }
 }
 
@@ -175,7 +229,11 @@ impl TryFrom<&TensorHandle> for TensorView {
                 tensor.dtype
             ),
         })?;
-        Self::from_binding(tensor.clone().binding(), format)
+        Self::foreign(
+            tensor.clone().binding(),
+            Some(tensor.handle.clone()),
+            format,
+        )
     }
 }
 

@@ -70,9 +70,9 @@ impl TensorView {
 
     /// The bytes from its first element to the end of its last.
     fn read_span(&self, client: &Client) -> Result<Bytes, Error> {
-        let [first, end] = [self.descriptor().start(), self.descriptor().span()]
-            .map(|offset| self.base() + offset * self.format().bytes());
-        let copy = CopyDescriptor::new(self.bytes(first..end), [end - first].into(), [1].into(), 1);
+        let span = self.span();
+        let (shape, strides) = ([span.len()].into(), [1].into());
+        let copy = CopyDescriptor::new(self.buffer.bytes(span), shape, strides, 1);
         let read = client.read_tensor(vec![copy]).map_err(|error| Error::Read {
             view: self.to_string(),
             reason: error.to_string(),

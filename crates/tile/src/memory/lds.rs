@@ -142,7 +142,6 @@ impl LdsExpand {
             divisors: Vec::new(),
             selection: Default::default(),
             writable: true,
-            planned: None,
         }
     }
 }

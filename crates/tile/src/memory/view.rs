@@ -6,7 +6,6 @@ use pliron::value::Value;
 use super::{
     edge::{Edge, Edges},
     origin::{OriginExpand, batch_axis},
-    scheme::Planned,
     space::Memory,
 };
 use crate::{
@@ -36,8 +35,6 @@ kernel_type! {
         pub(crate) divisors: Vec<(Value, FastDivmodExpand<usize>)>,
         pub(crate) selection: Selection,
         pub(crate) writable: bool,
-        /// The quantisation that the plan checked it for, if any.
-        pub(crate) planned: Option<Planned>,
     }
 }
 
@@ -73,7 +70,6 @@ impl View {
             let mut view = self.clone();
             view.strided = self.strided.permuted(&order);
             view.selection.slices.reverse();
-            view.planned = self.planned.map(Planned::transposed);
             view
         })
     }
@@ -178,7 +174,7 @@ impl ViewExpand {
     /// Whether the two have the same element at each of the descriptor's indices.
     pub(crate) fn is_same_as(&self, other: &Self) -> bool {
         let key = |view: &Self| {
-            let memory = (view.memory, view.writable, view.planned);
+            let memory = (view.memory, view.writable);
             (memory, view.format, view.strided, view.selection.slices)
         };
         key(self) == key(other)

@@ -18,6 +18,7 @@ pub use copy::{PendingCopy, PendingCopyExpand};
 pub use multiply::{Product, matrix_multiply};
 pub use reduce::Reduction;
 pub use scale::{
-    InverseScales, InverseScalesExpand, Quantized, QuantizedExpand, Scales, ScalesExpand,
+    InverseScales, InverseScalesExpand, Quantized, QuantizedExpand, QuantizedView,
+    QuantizedViewExpand, Scales, ScalesExpand,
 };
 pub use window::{Window, WindowExpand};

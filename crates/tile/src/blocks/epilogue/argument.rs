@@ -2,15 +2,15 @@
 
 use cubecl::prelude::*;
 
-use super::{Activation, Epilogue, EpilogueExpand, EpilogueSpec, spec::Scaling};
+use super::{Activation, Epilogue, EpilogueExpand, EpilogueSpec, spec::Destination};
 use crate::{
-    Axis, Descriptor, Distribution, Error, Format, Plan, TensorView, Tile, View, ViewArg,
-    quant::{Division, Scheme},
+    Axis, Descriptor, Distribution, Error, Format, Plan, TensorView, View, ViewArg, ViewExpand,
+    quant::{Division, QuantizedArg, QuantizedTensor, QuantizedView, QuantizedViewExpand, Scheme},
 };
 
-/// An epilogue's views `V` and numbers `S`: launch arguments, then a JIT key, then kernel values.
+/// An epilogue's views `V`, numbers `S` and outputs `O`: launch arguments, then a JIT key, then kernel values.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Terms<V, S> {
+pub struct Terms<V, S, O = (V, Option<QuantizedViewExpand>)> {
     /// The plan's tile, which a kernel may store in parts.
     pub(super) tile: [usize; 2],
     pub(super) alpha: Option<S>,
@@ -19,17 +19,18 @@ pub struct Terms<V, S> {
     pub(super) bias: [Option<V>; 2],
     pub(super) activation: Activation,
     pub(super) amax: Option<V>,
-    pub(super) outputs: Vec<(V, Option<(Scaling, V)>)>,
+    pub(super) outputs: Vec<O>,
 }
 
-impl<V, S> Terms<V, S> {
+impl<V, S, O> Terms<V, S, O> {
     /// Visits every view and number in one fixed order, which is that of the kernel's parameters.
-    fn map<W, T, C>(
+    fn map<W, T, P, C>(
         self,
         context: &mut C,
         view: fn(V, &mut C) -> W,
         number: fn(S, &mut C) -> T,
-    ) -> Terms<W, T> {
+        output: fn(O, &mut C) -> P,
+    ) -> Terms<W, T, P> {
         Terms {
             tile: self.tile,
             alpha: self.alpha.map(|alpha| number(alpha, context)),
@@ -43,12 +44,7 @@ impl<V, S> Terms<V, S> {
             activation: self.activation,
             amax: self.amax.map(|amax| view(amax, context)),
             outputs: (self.outputs.into_iter())
-                .map(|(elements, scales)| {
-                    (
-                        view(elements, context),
-                        scales.map(|(scaling, scales)| (scaling, view(scales, context))),
-                    )
-                })
+                .map(|it| output(it, context))
                 .collect(),
         }
     }
@@ -56,15 +52,27 @@ impl<V, S> Terms<V, S> {
 
 /// The launch argument for an [`Epilogue`], from [`Plan::epilogue`].
 #[derive(Clone, Debug)]
-pub struct EpilogueArg(Terms<ViewArg, f32>);
+pub struct EpilogueArg(Terms<ViewArg, f32, Destination<ViewArg, QuantizedArg>>);
+
+type Key<T> = <T as LaunchArg>::CompilationArg;
 
 impl LaunchArg for Epilogue {
     type RuntimeArg = EpilogueArg;
-    type CompilationArg = Terms<<View as LaunchArg>::CompilationArg, ()>;
+    type CompilationArg = Terms<Key<View>, (), Destination<Key<View>, Key<QuantizedView>>>;
 
     fn register(arg: EpilogueArg, launcher: &mut KernelLauncher) -> Self::CompilationArg {
-        arg.0
-            .map(launcher, View::register, <f32 as LaunchArg>::register)
+        use Destination::{Plain, Quantized, Scaled};
+        let output = |output, launcher: &mut KernelLauncher| match output {
+            Plain(it) => Plain(View::register(it, launcher)),
+            Scaled(it) => Scaled(QuantizedView::register(it, launcher)),
+            Quantized(it) => Quantized(QuantizedView::register(it, launcher)),
+        };
+        (arg.0).map(
+            launcher,
+            View::register,
+            <f32 as LaunchArg>::register,
+            output,
+        )
     }
 
     fn expand(key: &Self::CompilationArg, builder: &mut KernelBuilder) -> EpilogueExpand {
@@ -72,8 +80,23 @@ impl LaunchArg for Epilogue {
             builder,
             |key, builder| View::expand(&key, builder),
             |(), builder| <f32 as LaunchArg>::expand(&(), builder),
+            expand_output,
         );
         EpilogueExpand { terms }
+    }
+}
+
+/// The view that receives an output's values or codes, and the quantised tensor of those codes.
+fn expand_output(
+    key: Destination<Key<View>, Key<QuantizedView>>,
+    builder: &mut KernelBuilder,
+) -> (ViewExpand, Option<QuantizedViewExpand>) {
+    match key {
+        Destination::Plain(key) => (View::expand(&key, builder), None),
+        Destination::Scaled(key) | Destination::Quantized(key) => {
+            let view = QuantizedView::expand(&key, builder);
+            (view.__expand_codes_method(&builder.scope), Some(view))
+        }
     }
 }
 
@@ -81,9 +104,9 @@ impl Plan {
     /// The argument for an [`Epilogue`] on this plan's tiles. It checks every tensor in `spec`,
     /// and refuses a plan whose tiles [overlap](Plan::overlapping).
     ///
-    /// If `spec` has an amax that is not accumulated, this queues the kernel that zeroes it on
-    /// `client`. So call it last, and once for each launch.
-    pub fn epilogue(&mut self, client: &Client, spec: &EpilogueSpec) -> Result<EpilogueArg, Error> {
+    /// An amax that is not accumulated is a [zeroed output](Plan::zeroed_output), so the kernel
+    /// must then be started with [`launch!`](crate::launch).
+    pub fn epilogue(&mut self, spec: &EpilogueSpec) -> Result<EpilogueArg, Error> {
         let lengths = spec.lengths()?;
         if lengths.len() < 2 {
             return Err(Error::Lengths {
@@ -125,13 +148,8 @@ impl Plan {
         let amax = spec
             .amax
             .as_ref()
-            .map(|amax| self.amax_output(amax))
+            .map(|amax| self.amax_output(amax, spec.accumulates))
             .transpose()?;
-        if let Some(amax) = spec.amax_to_reset() {
-            let mut plan = Plan::for_target(*self.target(), [1, 1], 1)?;
-            let (amax, held) = (plan.output(amax)?, plan.raked(1)?);
-            zero::launch(client, CubeCount::new_single(), plan.cube_dim(), amax, held);
-        }
         Ok(EpilogueArg(Terms {
             tile: self.tile(),
             alpha: (spec.alpha != 1.0).then_some(spec.alpha),
@@ -175,11 +193,9 @@ impl Plan {
         output: &super::Output,
         lengths: &[usize],
         activation: Activation,
-    ) -> Result<(ViewArg, Option<(Scaling, ViewArg)>), Error> {
-        let super::Output {
-            elements, scales, ..
-        } = &output.upright()?;
-        let found: Vec<_> = elements.descriptor().lengths().collect();
+    ) -> Result<Destination<ViewArg, QuantizedArg>, Error> {
+        let output = output.upright()?;
+        let found: Vec<_> = output.elements().descriptor().lengths().collect();
         if found != lengths {
             return Err(Error::Lengths {
                 what: "further output (once upright)",
@@ -187,16 +203,11 @@ impl Plan {
                 expected: lengths.to_vec(),
             });
         }
-        Ok(match scales {
-            None => (self.output(elements)?, None),
-            Some((scaling @ Scaling::Supplied(scheme), scales)) => {
-                scheme.check(elements, scales)?;
-                (
-                    self.output(elements)?,
-                    Some((*scaling, self.input(scales)?)),
-                )
-            }
-            Some((Scaling::Computed(scheme), scales)) => {
+        Ok(match &output {
+            Destination::Plain(tensor) => Destination::Plain(self.output(tensor)?),
+            Destination::Scaled(tensor) => Destination::Scaled(self.scaled_output(tensor)?),
+            Destination::Quantized(tensor) => {
+                let scheme = tensor.scheme();
                 let mut recipe = scheme.recipe();
                 // An exact quotient costs three times as much, and its last bit is noise here.
                 if activation.is_approximate() {
@@ -204,16 +215,19 @@ impl Plan {
                         (Division::ByReciprocal, Division::ByReciprocal);
                 }
                 let scheme = Scheme::new(scheme.format(), scheme.block(), recipe)?;
-                let [elements, scales] = self.quantized_output(scheme, elements, scales)?;
-                (elements, Some((Scaling::Computed(scheme), scales)))
+                let tensor = QuantizedTensor::new(tensor.codes(), tensor.scales(), scheme)?;
+                Destination::Quantized(self.quantized_output(&tensor)?)
             }
         })
     }
 
-    fn amax_output(&mut self, amax: &TensorView) -> Result<ViewArg, Error> {
-        if (amax.format(), amax.descriptor().elements()) != (Format::F32, 1) {
-            return Err(Error::Quantization {
-                reason: format!("amax is one f32, not {amax}"),
+    fn amax_output(&mut self, amax: &TensorView, accumulates: bool) -> Result<ViewArg, Error> {
+        amax.check_format("amax", &[Format::F32])?;
+        if amax.descriptor().elements() != 1 {
+            return Err(Error::Lengths {
+                what: "amax",
+                found: amax.descriptor().lengths().collect(),
+                expected: vec![1],
             });
         }
         amax.check_atomic("amax")?;
@@ -221,11 +235,9 @@ impl Plan {
         let threads = self.workgroup().threads();
         let held = Distribution::raked(self.workgroup(), [1, threads], 1)?;
         self.reserve_reduction(&held, held.shape())?;
-        self.output(amax)
+        match accumulates {
+            true => self.output(amax),
+            false => self.zeroed_output(amax),
+        }
     }
-}
-
-#[cube(launch)]
-fn zero(amax: &mut View, #[comptime] held: Distribution) {
-    amax.first_window(held).store(&Tile::splat(held, 0.0));
 }

@@ -1,47 +1,60 @@
 //! What an epilogue is to do, as the host says it.
 
 use super::Activation;
-use crate::{Axis, Error, TensorView, quant::Scheme};
+use crate::{Axis, Error, TensorView, quant::QuantizedTensor};
 
 /// Where an epilogue's result goes, and how it is scaled on the way.
 #[derive(Clone, Debug)]
 pub struct Output {
-    pub(super) elements: TensorView,
-    pub(super) scales: Option<(Scaling, TensorView)>,
+    tensor: Destination<TensorView, QuantizedTensor>,
     transposed: bool,
 }
 
-/// Where an output's scales come from.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(super) enum Scaling {
-    Supplied(Scheme),
-    Computed(Scheme),
+/// An output that is a plain tensor `V` or a quantised one `Q`.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[allow(
+    clippy::large_enum_variant,
+    reason = "a box would cost each launch an allocation"
+)]
+pub enum Destination<V, Q> {
+    Plain(V),
+    /// Its scales are on the device already.
+    Scaled(Q),
+    /// The epilogue computes its scales.
+    Quantized(Q),
+}
+
+impl Destination<TensorView, QuantizedTensor> {
+    /// The tensor that receives one value or code for each element of the result.
+    pub(super) fn elements(&self) -> &TensorView {
+        match self {
+            Destination::Plain(tensor) => tensor,
+            Destination::Scaled(tensor) | Destination::Quantized(tensor) => tensor.codes(),
+        }
+    }
 }
 
 impl Output {
-    /// The result, rounded once to the format of `elements`. Into fp8 it saturates.
-    pub fn new(elements: &TensorView) -> Self {
+    /// The result, rounded once to the format of `tensor`. Into fp8 it saturates.
+    pub fn new(tensor: &TensorView) -> Self {
+        Self::to(Destination::Plain(tensor.clone()))
+    }
+
+    /// The result in fp8, divided by the scales that `tensor` holds already.
+    pub fn scaled(tensor: &QuantizedTensor) -> Self {
+        Self::to(Destination::Scaled(tensor.clone()))
+    }
+
+    /// The result in fp8, with a computed scale for each block. A tile must hold whole blocks,
+    /// such as 1x128 or MX ones.
+    pub fn quantized(tensor: &QuantizedTensor) -> Self {
+        Self::to(Destination::Quantized(tensor.clone()))
+    }
+
+    fn to(tensor: Destination<TensorView, QuantizedTensor>) -> Self {
         Output {
-            elements: elements.clone(),
-            scales: None,
+            tensor,
             transposed: false,
-        }
-    }
-
-    /// The result in fp8, divided by `scales` that are already on the device.
-    pub fn scaled(elements: &TensorView, scales: &TensorView, scheme: Scheme) -> Self {
-        Output {
-            scales: Some((Scaling::Supplied(scheme), scales.clone())),
-            ..Self::new(elements)
-        }
-    }
-
-    /// The result in fp8, with a scale for each block that is computed and written to `scales`.
-    /// A tile must hold whole blocks, such as 1x128 or MX ones.
-    pub fn quantized(elements: &TensorView, scales: &TensorView, scheme: Scheme) -> Self {
-        Output {
-            scales: Some((Scaling::Computed(scheme), scales.clone())),
-            ..Self::new(elements)
         }
     }
 
@@ -54,31 +67,22 @@ impl Output {
         }
     }
 
-    /// The same output, indexed as the result is.
-    pub(super) fn upright(&self) -> Result<Self, Error> {
-        if !self.transposed {
-            return Ok(self.clone());
-        }
-        let scales = self.scales.as_ref().map(|(scaling, scales)| {
-            let scaling = match scaling {
-                Scaling::Supplied(scheme) => Scaling::Supplied(scheme.transposed()),
-                Scaling::Computed(scheme) => Scaling::Computed(scheme.transposed()),
-            };
-            let single = scales.descriptor().rank() == 1;
-            Ok::<_, Error>((
-                scaling,
-                if single {
-                    scales.clone()
-                } else {
-                    scales.transpose()?
-                },
-            ))
-        });
-        Ok(Output {
-            elements: self.elements.transpose()?,
-            scales: scales.transpose()?,
-            transposed: false,
+    /// Its tensor, indexed as the result is.
+    pub(super) fn upright(&self) -> Result<Destination<TensorView, QuantizedTensor>, Error> {
+        Ok(match &self.tensor {
+            tensor if !self.transposed => tensor.clone(),
+            Destination::Plain(tensor) => Destination::Plain(tensor.transpose()?),
+            Destination::Scaled(tensor) => Destination::Scaled(tensor.transpose()?),
+            Destination::Quantized(tensor) => Destination::Quantized(tensor.transpose()?),
         })
+    }
+
+    /// Rows and columns of the result as those of its own tensor, or the other way round.
+    fn oriented<T: Copy>(&self, [rows, columns]: [T; 2]) -> [T; 2] {
+        match self.transposed {
+            true => [columns, rows],
+            false => [rows, columns],
+        }
     }
 }
 
@@ -97,7 +101,8 @@ pub struct EpilogueSpec {
     pub(super) bias: [Option<TensorView>; 2],
     pub(super) activation: Activation,
     pub(super) amax: Option<TensorView>,
-    accumulates: bool,
+    /// Whether the amax keeps what it holds, and is not zeroed first.
+    pub(super) accumulates: bool,
 }
 
 impl EpilogueSpec {
@@ -170,16 +175,11 @@ impl EpilogueSpec {
         }
     }
 
-    /// The amax that must be zeroed before the kernel runs.
-    pub(super) fn amax_to_reset(&self) -> Option<&TensorView> {
-        self.amax.as_ref().filter(|_| !self.accumulates)
-    }
-
     /// The lengths of the result: any batch axes, then M and N.
     pub fn lengths(&self) -> Result<Vec<usize>, Error> {
         Ok(self.outputs[0]
             .upright()?
-            .elements
+            .elements()
             .descriptor()
             .lengths()
             .collect())
@@ -189,13 +189,9 @@ impl EpilogueSpec {
     pub fn tile_multiple(&self) -> [usize; 2] {
         let mut multiple = [1; 2];
         for output in &self.outputs {
-            if let Some((Scaling::Computed(scheme), _)) = output.scales {
-                let scheme = if output.transposed {
-                    scheme.transposed()
-                } else {
-                    scheme
-                };
-                for (multiple, length) in multiple.iter_mut().zip(scheme.block().lengths()) {
+            if let Destination::Quantized(tensor) = &output.tensor {
+                let block = output.oriented(tensor.scheme().block().lengths());
+                for (multiple, length) in multiple.iter_mut().zip(block) {
                     *multiple = num_integer::lcm(*multiple, length.unwrap_or(1));
                 }
             }
@@ -207,26 +203,17 @@ impl EpilogueSpec {
     /// per row means whole rows, and that it nests with the blocks of supplied ones.
     pub fn check_tile(&self, tile: [usize; 2]) -> Result<(), Error> {
         for output in &self.outputs {
-            let elements = &output.elements;
-            let own = if output.transposed {
-                [tile[1], tile[0]]
-            } else {
-                tile
-            };
-            let reason = match output.scales {
-                Some((Scaling::Computed(scheme), _))
-                    if !scheme.block().is_whole_in(own, elements) =>
-                {
+            let own = output.oriented(tile);
+            let reason = match &output.tensor {
+                Destination::Quantized(it) if !it.scheme().block().is_whole_in(own, it.codes()) => {
                     format!(
-                        "a tile of {tile:?} does not hold whole blocks (`{}`) of {elements}; use a tile \
-                     that does or smaller blocks, or store the result unscaled and quantise that",
-                        scheme.block()
+                        "a tile of {tile:?} does not hold whole blocks of {it}; use a tile that \
+                         does or smaller blocks, or store the result unscaled and quantise that"
                     )
                 }
-                Some((Scaling::Supplied(scheme), _)) if !scheme.block().nests_with(own) => format!(
-                    "a tile of {tile:?} does not nest with the blocks (`{}`) of {elements}; use a \
-                     tile whose sides divide a block's, or are multiples of them",
-                    scheme.block()
+                Destination::Scaled(it) if !it.scheme().block().nests_with(own) => format!(
+                    "a tile of {tile:?} does not nest with the blocks of {it}; use a tile whose \
+                     sides divide a block's, or are multiples of them"
                 ),
                 _ => continue,
             };
@@ -242,8 +229,8 @@ impl EpilogueSpec {
             .outputs
             .iter()
             .filter_map(|output| output.upright().ok());
-        let rows = outputs.filter(|output| output.elements.runs_along() == Axis::Columns);
-        rows.map(|output| output.elements.format())
+        let rows = outputs.filter(|output| output.elements().runs_along() == Axis::Columns);
+        rows.map(|output| output.elements().format())
             .min_by_key(|format| format.bytes())
     }
 }

@@ -8,13 +8,12 @@ use super::{
     activation::{self, Activation},
     argument::Terms,
     shuffle::{Shuffle, is_wide},
-    spec::Scaling,
 };
 use crate::{
-    Axis, Distribution, Format, LdsExpand, Origin, OriginExpand, Tile, TileExpand, View,
-    ViewExpand, WIDEST_ACCESS, WindowExpand,
+    Axis, Distribution, Format, LdsExpand, Origin, OriginExpand, Tile, TileExpand, ViewExpand,
+    WIDEST_ACCESS, WindowExpand,
     algebra::arch::{self, Operation, build::refuse},
-    quant::{Block, InverseScales, Scales, Scheme},
+    quant::{Block, InverseScales, QuantizedView, Scales},
 };
 
 /// No strip is cut shorter or narrower, since each has its own addresses and masks.
@@ -25,10 +24,10 @@ impl Terms<ViewExpand, Float> {
     /// Each part would store a scale of its own in the one place.
     pub(super) fn check_part(&self, scope: &Scope, shape: [usize; 2]) {
         for (_, scales) in &self.outputs {
-            let Some((Scaling::Computed(scheme), _)) = scales else {
+            let Some(view) = scales.as_ref().filter(|view| view.scales.writable) else {
                 continue;
             };
-            let (block, tile) = (scheme.block(), self.tile);
+            let (block, tile) = (view.scheme.block(), self.tile);
             if (0..2).any(|axis| shape[axis] < block.lengths()[axis].unwrap_or(tile[axis])) {
                 refuse(
                     scope,
@@ -51,11 +50,10 @@ impl Terms<ViewExpand, Float> {
             let blocks = self
                 .outputs
                 .iter()
-                .filter_map(|output| match output.1.as_ref()?.0 {
-                    Scaling::Computed(scheme) => Some(scheme.block().lengths()[axis.index()]),
-                    Scaling::Supplied(scheme) => {
-                        Some(scheme.block().lengths()[axis.index()].or(Some(1)))
-                    }
+                .filter_map(|output| output.1.as_ref())
+                .map(|view| {
+                    let length = view.scheme.block().lengths()[axis.index()];
+                    length.or((!view.scales.writable).then_some(1))
                 });
             let multiple = blocks.fold(LEAST_SIDE, |multiple, length| {
                 lcm(multiple, length.unwrap_or(held.shape()[axis.index()]))
@@ -167,21 +165,15 @@ impl Site<'_> {
                     result.__expand_convert_method(scope, elements.format),
                     elements,
                 ),
-                Some((Scaling::Supplied(scheme), scales)) => {
-                    let origin = &self.strip.origin;
-                    let scales = Scales::__expand_load(
-                        scope,
-                        scales,
-                        z.distribution,
-                        origin,
-                        scheme.block(),
-                    );
+                Some(view) if !view.scales.writable => {
+                    let (held, origin) = (z.distribution, &self.strip.origin);
+                    let scales = view.__expand_load_scales_method(scope, held, origin);
                     self.widened(
-                        result.__expand_quantize_with_method(scope, &scales, *scheme),
+                        result.__expand_quantize_with_method(scope, &scales, view.scheme),
                         elements,
                     )
                 }
-                Some((Scaling::Computed(scheme), scales)) => {
+                Some(view) => {
                     let source = match may_double {
                         true => z.__expand_map_method(scope, activation::twice_gelu::expand),
                         false => result.clone(),
@@ -191,9 +183,8 @@ impl Site<'_> {
                     quantize::expand(
                         scope,
                         &source,
-                        &mut scales.clone(),
+                        &mut view.clone(),
                         &self.strip.origin,
-                        *scheme,
                         may_double,
                     )
                 }
@@ -289,11 +280,11 @@ impl Site<'_> {
 #[cube]
 fn quantize(
     tile: &Tile,
-    view: &mut View,
+    view: &mut QuantizedView,
     origin: &Origin,
-    #[comptime] scheme: Scheme,
     #[comptime] doubled: bool,
 ) -> Tile {
+    let scheme = view.scheme();
     if doubled {
         let amax = tile.amax(comptime!(scheme.block())).map(|amax| amax * 0.5);
         let scales = Scales::from_amax(&amax, scheme);
@@ -303,6 +294,6 @@ fn quantize(
     } else {
         let quantized = tile.quantize(scheme);
         quantized.scales().store(view, origin);
-        quantized.elements()
+        quantized.codes()
     }
 }

@@ -2,9 +2,15 @@
 
 use std::sync::{Arc, atomic::Ordering::Relaxed};
 
-use cubecl::{prelude::*, std::FastDivmodExpand};
+use cubecl::{
+    prelude::*,
+    std::{FastDivmod, FastDivmodExpand},
+};
 
-use super::{Divisor, DivisorKey, Plan, Stamp, StampKey, stamp::NARROW_LIMIT};
+use super::{
+    Divisor, DivisorKey, Plan, Stamp, StampKey,
+    stamp::{Count, NARROW_LIMIT},
+};
 use crate::algebra::{arch::build::PerKernel, memory::notes::Notes};
 use crate::{
     Error, Origin,
@@ -25,11 +31,10 @@ kernel_type! {
     Grid => GridExpand {
         tile: [usize; 2],
         step: [usize; 2],
-        /// The tiles down a band.
-        band: Option<NativeExpand<usize>>,
-        /// The tiles along each axis but the first. In bands, the rows count bands, and a last
-        /// axis counts down one.
+        /// The tiles along each axis but the first. In bands, the rows and the columns count as
+        /// one axis.
         counts: Vec<FastDivmodExpand<usize>>,
+        bands: Option<BandsExpand>,
     }
 }
 
@@ -44,14 +49,36 @@ fn workgroup_number() -> usize {
     (CUBE_POS_Y * CUBE_COUNT_X + CUBE_POS_X) as usize
 }
 
+/// The rows of tiles of a matrix, in bands that are equally high, apart from the last.
+#[derive(Clone, CubeType, CubeLaunch)]
+#[expand(derive(Clone))]
+pub struct Bands {
+    /// The tiles in one band.
+    tiles: FastDivmod<usize>,
+    /// The tiles down one band, as a number and as a divisor.
+    rows: usize,
+    height: FastDivmod<usize>,
+    /// The number of the last band, and the tiles down it.
+    last: usize,
+    last_height: FastDivmod<usize>,
+}
+
+/// The row and the column of tile `number` of a matrix.
 #[cube]
-fn row_in_band(band: usize, height: usize, within: usize) -> usize {
-    band * height + within
+fn place_in_bands(bands: &Bands, number: usize) -> (usize, usize) {
+    let (band, within) = bands.tiles.div_mod(number);
+    let (column, row) = bands.height.div_mod(within);
+    let (last_column, last_row) = bands.last_height.div_mod(within);
+    let is_last = band == bands.last;
+    (
+        band * bands.rows + select(is_last, last_row, row),
+        select(is_last, last_column, column),
+    )
 }
 
 #[cube]
 impl Grid {
-    /// Where the running workgroup's tile starts. A very large or banded grid may have a few
+    /// Where the running workgroup's tile starts. A very large grid may have a few
     /// workgroups to spare; their origins lie beyond the tensor, where windows do nothing.
     pub fn origin(&self) -> Origin {
         intrinsic!(|scope| {
@@ -63,9 +90,10 @@ impl Grid {
                 outer = quotient;
             }
             numbers.insert(0, outer);
-            if let Some(height) = self.band {
-                let (within, band) = (numbers.remove(numbers.len() - 1), numbers.len() - 2);
-                numbers[band] = row_in_band::expand(scope, numbers[band], height, within);
+            if let Some(bands) = &self.bands {
+                let number = numbers.pop().expect("a grid has an axis");
+                let (row, column) = place_in_bands::expand(scope, bands, number);
+                numbers.extend([row, column]);
             }
             let index = |number: &NativeExpand<usize>| {
                 Index::variable(number.read_value(scope), Facts::multiple_of(1))
@@ -91,7 +119,8 @@ pub struct GridArg {
     tile: [usize; 2],
     step: [usize; 2],
     counts: Vec<usize>,
-    band: Option<usize>,
+    /// The most tiles down a band, and the rows and columns of tiles in a matrix.
+    bands: Option<(usize, [usize; 2])>,
     launched: [u32; 2],
 }
 
@@ -102,7 +131,7 @@ pub struct GridKey {
     tile: [usize; 2],
     step: [usize; 2],
     divisors: Vec<DivisorKey>,
-    is_banded: bool,
+    bands: Option<<Bands as LaunchArg>::CompilationArg>,
 }
 
 impl std::hash::Hash for GridKey {
@@ -112,9 +141,9 @@ impl std::hash::Hash for GridKey {
             tile,
             step,
             divisors,
-            is_banded,
+            bands,
         } = self;
-        wavetile_layout::hash::in_one_piece((stamp, tile, step, divisors, is_banded), state);
+        wavetile_layout::hash::in_one_piece((stamp, tile, step, divisors, bands), state);
     }
 }
 
@@ -136,13 +165,10 @@ impl GridArg {
                 step[axis] = plan.tile[axis];
             }
         }
-        let band = band.map(|most| {
-            // Bands of nearly equal height leave few workgroups to spare.
-            let bands = counts[rows].div_ceil(most.max(1));
-            let height = counts[rows].div_ceil(bands.max(1));
-            counts[rows] = bands;
-            counts.push(height);
-            height
+        let bands = band.map(|most| {
+            let matrix = [counts[rows], counts[rows + 1]];
+            counts.splice(rows.., [matrix[0].saturating_mul(matrix[1])]);
+            (most, matrix)
         });
         let workgroups = counts
             .iter()
@@ -158,7 +184,11 @@ impl GridArg {
         }
         let y = workgroups.div_ceil(across).max(1);
         let launched = [workgroups.div_ceil(y).max(1) as u32, y as u32];
-        if *plan.stamp.launched.get_or_init(|| launched) != launched {
+        let count = Count {
+            workgroups: launched,
+            is_empty: workgroups == 0,
+        };
+        if *plan.stamp.launched.get_or_init(|| count) != count {
             plan.stamp.grids_differ.store(true, Relaxed);
         }
         Ok(GridArg {
@@ -166,7 +196,7 @@ impl GridArg {
             tile: plan.tile,
             step,
             counts,
-            band,
+            bands,
             launched,
         })
     }
@@ -186,15 +216,21 @@ impl LaunchArg for Grid {
             .iter()
             .map(|&count| Divisor::register(count.max(1), launcher));
         let divisors = divisors.collect();
-        if let Some(height) = arg.band {
-            <usize as LaunchArg>::register(height, launcher);
-        }
+        let bands = arg.bands.map(|(most, matrix)| {
+            let [rows, columns] = matrix.map(|count| count.max(1));
+            // Bands of nearly equal height leave no thin one at the end.
+            let height = rows.div_ceil(rows.div_ceil(most.max(1)));
+            let last = (rows - 1) / height;
+            let (tiles, last_height) = (height * columns, rows - last * height);
+            let bands = BandsLaunch::new(tiles, height, height, last, last_height);
+            Bands::register(bands, launcher)
+        });
         GridKey {
             stamp: arg.stamp.key(),
             tile: arg.tile,
             step: arg.step,
             divisors,
-            is_banded: arg.band.is_some(),
+            bands,
         }
     }
 
@@ -208,9 +244,7 @@ impl LaunchArg for Grid {
                 .iter()
                 .map(|key| Divisor::expand(key, builder))
                 .collect(),
-            band: key
-                .is_banded
-                .then(|| <usize as LaunchArg>::expand(&(), builder)),
+            bands: key.bands.as_ref().map(|key| Bands::expand(key, builder)),
         }
     }
 }

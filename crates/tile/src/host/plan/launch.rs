@@ -6,19 +6,26 @@ use std::{
     sync::{LazyLock, PoisonError, RwLock, atomic::Ordering::Relaxed},
 };
 
-use cubecl::{launched::LaunchedKernels, prelude::*};
+use cubecl::{
+    launched::LaunchedKernels,
+    prelude::*,
+    server::{LaunchError, ResourceLimitError, ServerError},
+};
 use cubecl_common::{device::ServiceId, hash::StableHash};
 
-use super::Plan;
+use super::{Plan, Role, stamp::Count, zero};
 use crate::{Error, algebra::arch::build::Mailbox};
 
 /// Launches a kernel with the workgroup count, workgroup size and address type of its [`Plan`].
 ///
 /// The kernel is declared with `#[cube(launch, address_type = "dynamic")]`, and the plan has made
-/// one [grid](Plan::grid). The result is an [`Error`] if the kernel breaks a rule of wavetile, for
-/// example by storing to an input or by taking more LDS through wavetile than the device has. Such
-/// a kernel does not run, and reading one of its outputs fails until something else writes it.
-/// CubeCL's own errors, such as those of the GPU's compiler, arrive when an output is read.
+/// one [grid](Plan::grid). If that grid has no tiles, the kernel is not started. Give a generic
+/// kernel its types as in `launch!(plan, kernel::<f32>(..))`.
+///
+/// The result is an [`Error`] if the kernel breaks a rule of wavetile, for example by storing to an
+/// input. So it is if the kernel takes more LDS than the device has, or if CubeCL or the GPU's
+/// compiler refuses it. Such a kernel does not run, and reading one of its outputs fails until
+/// something else writes it.
 ///
 /// The first launch of each kernel waits until the kernel is compiled. No launch waits for a GPU.
 ///
@@ -42,8 +49,8 @@ use crate::{Error, algebra::arch::build::Mailbox};
 /// ```
 #[macro_export]
 macro_rules! launch {
-    ($plan:expr, $($kernel:ident)::+ ($($argument:expr),* $(,)?)) => {
-        $crate::launch!(@bind $plan, [$($kernel)::+], [], $($argument,)*)
+    ($plan:expr, $($kernel:ident)::+ $(::<$($generic:ty),+>)? ($($argument:expr),* $(,)?)) => {
+        $crate::launch!(@bind $plan, [$($kernel)::+ [$($($generic),+)?]], [], $($argument,)*)
     };
     // The arguments are made first, since making one can change the plan.
     (@bind $plan:expr, $kernel:tt, [$($bound:ident)*], $next:expr, $($rest:expr,)*) => {
@@ -51,9 +58,9 @@ macro_rules! launch {
             argument => $crate::launch!(@bind $plan, $kernel, [$($bound)* argument], $($rest,)*),
         }
     };
-    (@bind $plan:expr, [$($kernel:ident)::+], [$($bound:ident)*],) => {
+    (@bind $plan:expr, [$($kernel:ident)::+ [$($generic:ty),*]], [$($bound:ident)*],) => {
         $plan.launch_with(stringify!($($kernel)::+), |client, count, size, addresses| {
-            $($kernel)::+::launch(client, count, size, addresses, $($bound),*)
+            $($kernel)::+::launch::<$($generic),*>(client, count, size, addresses, $($bound),*)
         })
     };
 }
@@ -71,8 +78,9 @@ impl fmt::Debug for Launcher {
 }
 
 impl Plan {
-    /// What [`launch!`] calls. Call it yourself for a kernel with generic parameters: `launch` must
-    /// pass what it is given to the kernel's own `launch` function, and `kernel` names it in errors.
+    /// What [`launch!`] calls. Call it yourself for a kernel that the macro cannot name: `launch`
+    /// must pass what it is given to the kernel's own `launch` function, and `kernel` names the
+    /// kernel in errors.
     pub fn launch_with(
         &self,
         kernel: &'static str,
@@ -85,13 +93,29 @@ impl Plan {
         let Some(Launcher(client)) = &self.client else {
             return Err(refusal("its plan has no client; make it with `Plan::new`"));
         };
-        let &[across, down] = self.stamp.launched.get().ok_or_else(|| {
+        let &Count {
+            workgroups: [across, down],
+            is_empty,
+        } = self.stamp.launched.get().ok_or_else(|| {
             refusal("its plan has no grid; call `Plan::grid`, with `[1, 1]` for one workgroup")
         })?;
         if self.stamp.grids_differ.load(Relaxed) {
             return Err(refusal(
                 "its plan made grids of different sizes; make a plan for each launch",
             ));
+        }
+        let device = client.service_id();
+        let mut tensors = self.tensors.iter().map(|(tensor, _)| tensor);
+        if let Some(tensor) = tensors.find(|it| it.buffer.binding.service != device) {
+            return Err(refusal(&format!(
+                "the tensor {tensor} is on another device; make it with the plan's client"
+            )));
+        }
+        for tensor in &self.zeroed {
+            zero::launch(client, self, tensor)?;
+        }
+        if is_empty {
+            return Ok(());
         }
 
         // CubeCL builds kernels on a thread of its own. Its list of launched kernels tells whether
@@ -101,7 +125,7 @@ impl Plan {
         self.stamp.launching(&mailbox, || {
             launch(client, count, self.cube_dim(), self.address_type())
         });
-        let (launched, device) = (launched.finish(), client.service_id());
+        let launched = launched.finish();
         let built = BUILT.read().unwrap_or_else(PoisonError::into_inner);
         if launched.iter().all(|&it| built.contains(&(device, it))) {
             return Ok(());
@@ -114,11 +138,43 @@ impl Plan {
         if let Some(mistake) = mailbox.mistake() {
             return Err(refusal(mistake));
         }
+        if let Some(reason) = self.refusal_by_runtime(client) {
+            return Err(refusal(&reason));
+        }
         // The list has the launches of other threads too, of which this call knows nothing.
         if launched.len() == 1 {
             let mut built = BUILT.write().unwrap_or_else(PoisonError::into_inner);
             built.extend(launched.into_iter().map(|it| (device, it)));
         }
         Ok(())
+    }
+
+    /// Why CubeCL or the GPU's compiler refused the kernel that was just launched, if either did.
+    /// CubeCL then marks every output with the failure, and asking for that waits for no GPU.
+    fn refusal_by_runtime(&self, client: &Client) -> Option<String> {
+        let outputs = self.tensors.iter().filter(|it| it.1 == Role::Output);
+        let handles = outputs.filter_map(|(tensor, _)| tensor.handle());
+        let handles = handles.filter(|handle| handle.size_in_used() > 0);
+        let reasons = handles.map(|handle| own_refusal(&client.check([&handle]).err()?));
+        reasons.collect::<Option<Vec<_>>>()?.pop()
+    }
+}
+
+/// The message of a kernel's refusal. A failure that an input passed on to the output, or a fault
+/// that the emulator found as the kernel ran, is none.
+fn own_refusal(error: &ServerError) -> Option<String> {
+    match error {
+        ServerError::Several { errors, .. } => errors.iter().find_map(own_refusal),
+        ServerError::Unwritten { chain, root, .. } if chain.is_empty() => own_refusal(root),
+        ServerError::Launch(LaunchError::TooManyResources(ResourceLimitError::SharedMemory {
+            requested,
+            max,
+            ..
+        })) => Some(format!(
+            "with its own `Shared` arrays it takes {requested} bytes of LDS, and the device has \
+             {max} for a workgroup; use a smaller tile or smaller arrays"
+        )),
+        ServerError::Launch(error) if error.is_refusal() => Some(error.to_string()),
+        _ => None,
     }
 }

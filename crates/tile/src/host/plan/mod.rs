@@ -4,16 +4,19 @@ mod binding;
 mod class;
 mod grid;
 mod launch;
+mod quantized_arg;
 mod stamp;
 mod view_arg;
+mod zero;
 
-use std::sync::Arc;
+use std::sync::{Arc, atomic::Ordering::Relaxed};
 
 use cubecl::prelude::*;
 
 pub use grid::{Grid, GridArg, GridExpand};
+pub use quantized_arg::QuantizedArg;
 use stamp::{Stamp, StampKey};
-pub use view_arg::{LdsArg, ViewArg};
+pub use view_arg::{Assume, LdsArg, ViewArg};
 
 use crate::{Distribution, Error, Format, LdsLayout, Target, TensorView, Workgroup};
 use wavetile_layout::{descriptor::share_bytes, lds::Arena};
@@ -35,6 +38,8 @@ pub struct Plan {
     stamp: Arc<Stamp>,
     lds: Arena,
     tensors: Vec<(TensorView, Role)>,
+    /// The outputs that the launch fills with zeros first.
+    zeroed: Vec<TensorView>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -53,8 +58,8 @@ impl Plan {
         })
     }
 
-    /// As [`Plan::new`], for a caller that has asked the device already. Such a plan has no
-    /// client, so its kernel is started with CubeCL's own `launch`.
+    /// As [`Plan::new`], but with no client. Such a plan checks arguments and makes distributions,
+    /// and [`launch!`](crate::launch) cannot start its kernel.
     pub fn for_target(target: Target, tile: [usize; 2], waves: usize) -> Result<Self, Error> {
         let workgroup = Workgroup {
             wave_size: target.wave_size,
@@ -80,6 +85,7 @@ impl Plan {
             stamp: Stamp::new(workgroup),
             lds: Arena::new(target.lds_limit),
             tensors: Vec::new(),
+            zeroed: Vec::new(),
         })
     }
 
@@ -168,6 +174,20 @@ impl Plan {
         self.bind(tensor, Role::Output, self.tile)
     }
 
+    /// As [`Plan::output`], but [`launch!`](crate::launch) fills the tensor with zeros before the
+    /// kernel runs. Use it for an amax or a sum that workgroups update atomically.
+    ///
+    /// It cannot be an input too. CubeCL's own `launch` would not zero it, so that is an error.
+    pub fn zeroed_output(&mut self, tensor: &TensorView) -> Result<ViewArg, Error> {
+        if let Some((other, _)) = self.tensors.iter().find(|it| overlap(tensor, &it.0)) {
+            return Err(overlap_error(tensor, other));
+        }
+        let output = self.output(tensor)?;
+        self.zeroed.push(tensor.clone());
+        self.stamp.has_zeroed_output.store(true, Relaxed);
+        Ok(output)
+    }
+
     fn bind(
         &mut self,
         tensor: &TensorView,
@@ -180,13 +200,13 @@ impl Plan {
                 (_, Role::Output) => (earlier, tensor, role),
                 _ => continue,
             };
-            if overlap(output, other)
-                && !(other_role == Role::ElementwiseInput && same_elements(output, other))
-            {
-                return Err(Error::Overlap {
-                    output: output.to_string(),
-                    other: other.to_string(),
-                });
+            let is_in_place = || {
+                other_role == Role::ElementwiseInput
+                    && same_elements(output, other)
+                    && !self.zeroed.iter().any(|zeroed| overlap(zeroed, other))
+            };
+            if overlap(output, other) && !is_in_place() {
+                return Err(overlap_error(output, other));
             }
         }
         self.tensors.push((tensor.clone(), role));
@@ -254,7 +274,8 @@ impl Plan {
     }
 
     /// As [`Plan::grid`], but workgroups run down bands of up to `height` tiles before they move
-    /// across. Tiles that share sectors of a transposed output then meet in the cache.
+    /// across. Workgroups that run at the same time then share more in the cache: the operands of
+    /// a GEMM, or the sectors of a transposed output.
     pub fn grid_in_bands(
         &self,
         lengths: impl IntoIterator<Item = usize>,
@@ -274,9 +295,16 @@ impl Plan {
     }
 }
 
+fn overlap_error(output: &TensorView, other: &TensorView) -> Error {
+    Error::Overlap {
+        output: output.to_string(),
+        other: other.to_string(),
+    }
+}
+
 fn overlap(a: &TensorView, b: &TensorView) -> bool {
     let [x, y] = [a, b].map(|tensor| (tensor.descriptor(), tensor.format().bytes(), tensor.base()));
-    a.buffer.memory.id() == b.buffer.memory.id() && share_bytes(x, y)
+    a.buffer.binding.memory.id() == b.buffer.binding.memory.id() && share_bytes(x, y)
 }
 
 fn same_elements(a: &TensorView, b: &TensorView) -> bool {

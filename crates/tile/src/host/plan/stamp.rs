@@ -31,13 +31,24 @@ thread_local! {
 #[derive(Debug)]
 pub(super) struct Stamp {
     pub workgroup: Workgroup,
-    /// The workgroups that the plan's first grid launches, across and down.
-    pub launched: OnceLock<[u32; 2]>,
+    /// The workgroups that the plan's first grid launches.
+    pub launched: OnceLock<Count>,
     /// Whether a later grid launches another number.
     pub grids_differ: AtomicBool,
     /// Whether the plan has bound an output.
     pub has_output: AtomicBool,
+    /// Whether the launch must zero one of them first.
+    pub has_zeroed_output: AtomicBool,
     needs_wide_addresses: AtomicBool,
+}
+
+/// The size of a launch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Count {
+    /// The workgroups across and down. There is at least one.
+    pub workgroups: [u32; 2],
+    /// Whether the grid has no tiles.
+    pub is_empty: bool,
 }
 
 impl Stamp {
@@ -47,6 +58,7 @@ impl Stamp {
             launched: OnceLock::new(),
             grids_differ: false.into(),
             has_output: false.into(),
+            has_zeroed_output: false.into(),
             needs_wide_addresses: false.into(),
         })
     }
@@ -88,6 +100,7 @@ impl Stamp {
             is_foreign: launching
                 .as_ref()
                 .is_some_and(|it| !std::ptr::eq(it.0, self)),
+            skips_zeroing: launching.is_none() && self.has_zeroed_output.load(Relaxed),
             mailbox: launching.map(|it| it.1).unwrap_or_default(),
         }
     }
@@ -100,6 +113,8 @@ pub(super) struct StampKey {
     address_type: AddressType,
     /// Whether `launch!` was given another plan than the one that made the argument.
     is_foreign: bool,
+    /// Whether an output needs zeros, which only `launch!` writes.
+    skips_zeroing: bool,
     mailbox: Mailbox,
 }
 
@@ -116,6 +131,13 @@ impl StampKey {
                 scope,
                 "another plan made one of its arguments; make them all with the plan that you pass \
                  to `launch!`",
+            );
+        }
+        if self.skips_zeroing {
+            refuse(
+                scope,
+                "its plan has an output that must be zeroed first, such as an amax, and CubeCL's \
+                 own `launch` does not do that; start the kernel with `launch!`",
             );
         }
         agreement::check_workgroup(scope, self.workgroup);

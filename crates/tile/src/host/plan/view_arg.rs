@@ -18,7 +18,6 @@ use crate::{
         memory::{
             arena,
             lds::LdsExpand,
-            scheme::Planned,
             space::{Memory, Space},
             view::ViewExpand,
         },
@@ -35,6 +34,18 @@ pub struct ViewArg {
     shape: Shape,
 }
 
+/// The most that a kernel may rely on in a view, for [`ViewArg::assuming`]. Without it, a kernel
+/// is also specialised for whether the tensor ends on a whole tile or a whole vector.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Assume {
+    /// Which axis is contiguous, and whether the rows are aligned to 16 bytes.
+    Alignment,
+    /// Only which axis is contiguous.
+    Contiguity,
+    /// Neither, so the kernel accesses one element at a time. That suits a small view of scales.
+    Nothing,
+}
+
 /// The static part of a view.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 struct Shape {
@@ -45,14 +56,8 @@ struct Shape {
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 enum Place {
-    Global {
-        writable: bool,
-        planned: Option<Planned>,
-    },
-    Lds {
-        bytes: usize,
-        swizzle: Swizzle,
-    },
+    Global { writable: bool },
+    Lds { bytes: usize, swizzle: Swizzle },
 }
 
 /// All of a view that is in its kernel's JIT key.
@@ -88,15 +93,13 @@ impl ViewArg {
         let mut strided = descriptor.in_bytes(format);
         // Bind only the aligned bytes round the view, so that its span alone decides the address
         // width, and a start off alignment is the descriptor's to know.
-        let range = tensor.buffer.range();
+        let range = tensor.buffer.binding.range();
         let last = tensor.base() + descriptor.span() * format.bytes();
         let end = last.next_multiple_of(WIDEST_ACCESS).min(range.end as usize);
         let first = (tensor.base() + strided.start.get()).min(end);
         let base = first - first % SECTOR;
         strided.start = Extent::Runtime(first - base);
-        let mut buffer = tensor.buffer.clone();
-        buffer.offset_start = Some(base as u64);
-        buffer.offset_end = Some(buffer.size - end as u64);
+        let buffer = tensor.buffer.bytes(base..end);
         stamp.reach(descriptor.lengths().fold(end - base, usize::max));
 
         let writable = role == Role::Output;
@@ -106,10 +109,7 @@ impl ViewArg {
         let shape = Shape {
             format,
             classes,
-            place: Place::Global {
-                writable,
-                planned: None,
-            },
+            place: Place::Global { writable },
         };
         ViewArg {
             stamp: stamp.clone(),
@@ -123,11 +123,30 @@ impl ViewArg {
         }
     }
 
-    /// The same argument, for a part of the quantisation that the plan has checked.
-    pub(crate) fn planned(mut self, quantization: Planned) -> Self {
-        if let Place::Global { planned, .. } = &mut self.shape.place {
-            *planned = Some(quantization);
+    /// The same argument for a kernel that relies on less of what is true of its tensor. More
+    /// shapes then share one compiled kernel, which may use narrower accesses or more masks.
+    #[must_use]
+    pub fn assuming(mut self, assume: Assume) -> Self {
+        if self.binding.is_none() {
+            return self;
         }
+        let (classes, size) = (&self.shape.classes, self.shape.format.bytes());
+        let stride = |class| match (class, assume) {
+            (Class::MultipleOf(bytes), Assume::Contiguity | Assume::Nothing) => {
+                Class::MultipleOf(bytes.min(size))
+            }
+            (Class::Static(_), Assume::Nothing) => Class::MultipleOf(size),
+            _ => class,
+        };
+        let parts = classes.parts().iter().map(|part| Part {
+            length: match part.length {
+                Class::MultipleOf(_) => Class::MultipleOf(1),
+                length => length,
+            },
+            stride: stride(part.stride),
+            ..*part
+        });
+        self.shape.classes = Strided::new(stride(classes.start), parts);
         self
     }
 
@@ -212,8 +231,8 @@ impl LaunchArg for View {
         builder: &mut KernelBuilder,
     ) -> ViewExpand {
         stamp.check(&builder.scope);
-        let (memory, writable, planned) = match shape.place {
-            Place::Global { writable, planned } => {
+        let (memory, writable) = match shape.place {
+            Place::Global { writable } => {
                 let slice = <[u8]>::expand(&BufferCompilationArg { inplace: None }, builder);
                 let bytes = Index::of(&builder.scope, slice.__extract_length(&builder.scope));
                 let array = slice.__extract_list(&builder.scope);
@@ -226,7 +245,7 @@ impl LaunchArg for View {
                     notes.buffers.push(memory);
                     memory
                 });
-                (memory, writable, planned)
+                (memory, writable)
             }
             Place::Lds { bytes, swizzle } => {
                 let space = Space::Lds {
@@ -239,7 +258,6 @@ impl LaunchArg for View {
                         ..arena::block(&builder.scope, bytes, WIDEST_ACCESS)
                     },
                     true,
-                    None,
                 )
             }
         };
@@ -265,7 +283,6 @@ impl LaunchArg for View {
             divisors,
             selection: Default::default(),
             writable,
-            planned,
         }
     }
 }

@@ -92,7 +92,7 @@ impl Block {
     }
 
     /// Whether along each axis a tile of `shape` holds whole blocks, or a block whole tiles.
-    pub(crate) fn nests_with(self, shape: [usize; 2]) -> bool {
+    pub fn nests_with(self, shape: [usize; 2]) -> bool {
         let within = self.within(shape);
         (0..2).all(|axis| shape[axis].is_multiple_of(within[axis]))
     }

@@ -1,16 +1,14 @@
 //! Schemes: a format, a block and a recipe that suit each other.
 
 mod block;
-mod planned;
 mod recipe;
 
 pub use block::Block;
-pub(crate) use planned::{Part, Planned};
 pub use recipe::{Division, Recipe, ScaleRounding};
 
 use crate::{Error, Format};
 
-pub(crate) fn refuse<T>(reason: String) -> Result<T, Error> {
+fn refuse<T>(reason: String) -> Result<T, Error> {
     Err(Error::Quantization { reason })
 }
 
@@ -28,7 +26,7 @@ pub struct Scheme {
 }
 
 impl Scheme {
-    /// Elements of the fp8 `format`, with a scale for each `block` that follows `recipe`.
+    /// Codes of the fp8 `format`, with a scale for each `block` that follows `recipe`.
     pub fn new(format: Format, block: Block, recipe: Recipe) -> Result<Self, Error> {
         block.check()?;
         if format.fp8_family().is_none() {
@@ -57,7 +55,7 @@ impl Scheme {
         Ok(scheme)
     }
 
-    /// The format of the elements.
+    /// The format of the codes.
     pub const fn format(self) -> Format {
         self.format
     }
@@ -96,17 +94,5 @@ impl Scheme {
     /// The same format and recipe for another block.
     pub fn with_block(self, block: Block) -> Result<Scheme, Error> {
         block.check().map(|()| Scheme { block, ..self })
-    }
-
-    /// A format that rounded the scales would not dequantise what they quantised.
-    pub(crate) fn check_scale_format(self, format: Format) -> Result<(), Error> {
-        match (format, self.recipe.rounding) {
-            (Format::E8m0, ScaleRounding::None) => refuse(
-                "e8m0 holds only powers of two; use f32 scales, or a recipe that rounds them"
-                    .into(),
-            ),
-            (Format::F32 | Format::E8m0, _) => Ok(()),
-            _ => refuse(format!("scales are stored as f32 or e8m0, not {format}")),
-        }
     }
 }

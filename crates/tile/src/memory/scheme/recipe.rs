@@ -103,6 +103,11 @@ impl Recipe {
         }
     }
 
+    /// The first of [`Recipe::all_for`].
+    pub fn default_for(block: Block) -> Recipe {
+        Recipe::all_for(block)[0].1
+    }
+
     /// One of [`Recipe::all_for`], in any letter case.
     pub fn named(name: &str, block: Block) -> Result<Recipe, Error> {
         let all = Recipe::all_for(block).iter();
@@ -127,6 +132,11 @@ impl Recipe {
             rounding => rounding,
         };
         Recipe { rounding, ..self }
+    }
+
+    /// Whether every scale that it computes is a power of two.
+    pub const fn gives_powers_of_two(self) -> bool {
+        !matches!(self.rounding, ScaleRounding::None)
     }
 
     /// Whether it rounds scales as MX does.

@@ -2,8 +2,9 @@
 
 mod arithmetic;
 mod operations;
-mod planned;
 mod scales;
+mod view;
 
 pub use operations::{Quantized, QuantizedExpand};
 pub use scales::{InverseScales, InverseScalesExpand, Scales, ScalesExpand};
+pub use view::{QuantizedView, QuantizedViewExpand};

@@ -4,25 +4,21 @@ use cubecl::prelude::*;
 
 use super::arithmetic;
 use crate::{
-    Format, Origin, Overflow, Reduction, Tile, TileExpand, View,
+    Format, Overflow, Reduction, Tile, TileExpand,
     algebra::{
         arch::{build::refuse, kernel_type},
         emit::emitter::{Condition, Emitter},
-        memory::scheme::Part,
         tile::contents::{Contents, History},
     },
-    quant::{
-        Block, Division, InverseScales, InverseScalesExpand, ScaleRounding, Scales, ScalesExpand,
-        Scheme,
-    },
+    quant::{Block, Division, InverseScales, InverseScalesExpand, Scales, ScalesExpand, Scheme},
 };
 
 type Float = NativeExpand<f32>;
 
 kernel_type! {
-    /// A tile of fp8 elements with the scales that dequantise it.
+    /// A tile of fp8 codes with the scales that dequantise it.
     Quantized => QuantizedExpand {
-        elements: TileExpand,
+        codes: TileExpand,
         scales: ScalesExpand,
     }
 }
@@ -35,27 +31,14 @@ impl IntoMut for QuantizedExpand {
 
 #[cube]
 impl Quantized {
-    /// The fp8 elements.
-    pub fn elements(&self) -> Tile {
-        intrinsic!(|scope| self.elements.__expand_clone_method(scope))
+    /// The fp8 codes.
+    pub fn codes(&self) -> Tile {
+        intrinsic!(|scope| self.codes.__expand_clone_method(scope))
     }
 
     /// The scale of each block.
     pub fn scales(&self) -> Scales {
         intrinsic!(|_| self.scales.clone())
-    }
-
-    /// Stores both, for the tile at `origin`.
-    /// [`Plan::quantized_output`](crate::Plan::quantized_output) supplies the views, and must have
-    /// been given the same scheme.
-    pub fn store(&self, elements: &mut View, scales: &mut View, origin: &Origin) {
-        intrinsic!(|scope| {
-            self.scales.stored(Part::Codes).check(scope, elements);
-            elements
-                .__expand_window_method(scope, self.elements.distribution, origin)
-                .__expand_store_method(scope, &self.elements);
-            self.scales.__expand_store_method(scope, scales, origin);
-        })
     }
 }
 
@@ -80,7 +63,8 @@ impl Tile {
     }
 
     /// Finds the amax and the scale of each block, and rounds the scaled elements to fp8. The tile
-    /// must hold whole blocks.
+    /// must hold whole blocks. [`QuantizedView::store`](crate::quant::QuantizedView::store) does
+    /// this and stores the result.
     pub fn quantize(&self, #[comptime] scheme: Scheme) -> Quantized {
         intrinsic!(|scope| self.quantize(scope, scheme))
     }
@@ -123,17 +107,16 @@ impl TileExpand {
         let amax = self.__expand_amax_method(scope, block);
         let scales = ScalesExpand {
             measured: Some(shape),
-            needs_plan: true,
             ..Scales::__expand_from_amax(scope, &amax, scheme)
         };
         let inverses = scales.__expand_inverse_method(scope);
-        let elements = if divides(scheme, &scales) {
+        let codes = if divides(scheme, &scales) {
             self.divided(scope, &scales, &inverses, arithmetic::quotient::expand)
                 .saturated(scope, scheme)
         } else {
             self.quantize_by(scope, &inverses, scheme)
         };
-        QuantizedExpand { elements, scales }
+        QuantizedExpand { codes, scales }
     }
 
     fn quantize_with(&self, scope: &Scope, scales: &ScalesExpand, scheme: Scheme) -> Self {
@@ -259,6 +242,6 @@ impl TileExpand {
 
 /// Whether a product with the reciprocal will not do. That of a power of two is exact.
 fn divides(scheme: Scheme, scales: &ScalesExpand) -> bool {
-    let powers = |it: Scheme| it.recipe().rounding != ScaleRounding::None;
+    let powers = |it: Scheme| it.recipe().gives_powers_of_two();
     scheme.recipe().element == Division::Exact && !scales.scheme.is_some_and(powers)
 }

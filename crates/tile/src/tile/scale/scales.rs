@@ -3,15 +3,14 @@
 
 use cubecl::prelude::*;
 
-use super::{arithmetic, planned::Stored};
+use super::arithmetic;
 use crate::{
     Distribution, Origin, Tile, TileExpand, View, ViewExpand, Window, WindowExpand,
     algebra::{
         arch::{build::refuse, kernel_type},
-        memory::scheme::Part,
         tile::contents::History,
     },
-    quant::{Block, Scheme},
+    quant::{Block, QuantizedView, Scheme},
 };
 
 kernel_type! {
@@ -23,8 +22,6 @@ kernel_type! {
         pub(super) scheme: Option<Scheme>,
         /// The shape of the tile that they come from, if they come from one tile alone.
         pub(super) measured: Option<[usize; 2]>,
-        /// Whether `Tile::quantize` computed them, which relies on the plan's checks.
-        pub(super) needs_plan: bool,
     }
 }
 
@@ -121,19 +118,6 @@ fn measured(scope: &Scope, amax: History, block: Block) -> Option<[usize; 2]> {
     of_loaded.then_some(shape)
 }
 
-impl ScalesExpand {
-    /// Describes a store of these scales, or of the codes that go with them.
-    pub(super) fn stored(&self, part: Part) -> Stored {
-        Stored {
-            part,
-            block: self.block,
-            scheme: self.scheme,
-            measured: self.measured,
-            needs_plan: self.needs_plan,
-        }
-    }
-}
-
 #[cube]
 impl Scales {
     /// The scales that `scheme` gives blocks whose greatest magnitudes are `amax`.
@@ -145,7 +129,6 @@ impl Scales {
                 block: scheme.block(),
                 scheme: Some(scheme),
                 measured: measured(scope, amax.history, scheme.block()),
-                needs_plan: false,
             }
         })
     }
@@ -157,7 +140,6 @@ impl Scales {
             block,
             scheme: None,
             measured: None,
-            needs_plan: false,
         })
     }
 
@@ -172,13 +154,12 @@ impl Scales {
         Scales::new(&values, block)
     }
 
-    /// Stores them in `view`, for the tile at `origin`.
-    pub fn store(&self, view: &mut View, origin: &Origin) {
+    /// Stores them in the scales of `target`, for the tile at `origin`.
+    pub fn store(&self, target: &mut QuantizedView, origin: &Origin) {
         intrinsic!(|scope| {
-            if let Some(Err(error)) = self.scheme.map(|it| it.check_scale_format(view.format)) {
-                return refuse(scope, error);
+            if let Some(reason) = target.mismatch(self) {
+                return refuse(scope, reason);
             }
-            self.stored(Part::Scales).check(scope, view);
             let (held, block) = (self.values.distribution, block_lengths(scope, self.block));
             // A tile with one scale along an axis may be any part of that scale's block.
             let tile = self
@@ -187,7 +168,7 @@ impl Scales {
                     1 => 1,
                     scales => scales * block[axis].unwrap_or(1),
                 }));
-            WindowExpand::in_blocks(scope, view, held, origin, tile, block)
+            WindowExpand::in_blocks(scope, &target.scales, held, origin, tile, block)
                 .__expand_store_method(scope, &self.values)
         })
     }

@@ -1,0 +1,127 @@
+//! A quantised tensor as a kernel sees it: its codes, its scales and its scheme.
+
+use cubecl::prelude::*;
+
+use crate::{
+    Distribution, Format, Origin, Tile, View, ViewExpand,
+    algebra::arch::kernel_type,
+    quant::{Scales, ScalesExpand, Scheme},
+};
+
+kernel_type! {
+    /// A [`QuantizedTensor`](crate::quant::QuantizedTensor) in a kernel.
+    ///
+    /// It is a kernel parameter, which [`Plan::quantized_output`](crate::Plan::quantized_output),
+    /// [`Plan::scaled_output`](crate::Plan::scaled_output) or
+    /// [`Plan::quantized_input`](crate::Plan::quantized_input) supplies. It carries its scheme, so
+    /// the kernel needs no other parameter for that.
+    QuantizedView => QuantizedViewExpand {
+        pub(crate) codes: ViewExpand,
+        pub(crate) scales: ViewExpand,
+        pub(crate) scheme: Scheme,
+        /// The plan's tile.
+        pub(crate) tile: [usize; 2],
+        /// Whether each such tile holds whole blocks. Only the host knows how long a row is.
+        pub(crate) holds_blocks: bool,
+    }
+}
+
+impl IntoMut for QuantizedViewExpand {
+    fn into_mut(self, _: &Scope) -> Self {
+        self
+    }
+}
+
+#[cube]
+impl QuantizedView {
+    /// Quantises `tile`, and stores its codes at `origin`.
+    ///
+    /// In a view from [`Plan::quantized_output`](crate::Plan::quantized_output), it computes and
+    /// stores the scales too. The tile must then hold whole blocks, and the whole workgroup must
+    /// reach this call if a block spans waves. In a view from
+    /// [`Plan::scaled_output`](crate::Plan::scaled_output), it divides by the tensor's scales.
+    pub fn store(&mut self, tile: &Tile, origin: &Origin) {
+        let (held, scheme) = (tile.distribution(), self.scheme());
+        let computes_scales = self.computes_scales();
+        if comptime!(computes_scales) {
+            let quantized = tile.quantize(scheme);
+            self.codes().window(held, origin).store(&quantized.codes());
+            quantized.scales().store(self, origin);
+        } else {
+            let codes = tile.quantize_with(&self.load_scales(held, origin), scheme);
+            self.codes().window(held, origin).store(&codes);
+        }
+    }
+
+    /// The tile of `distribution` at `origin`, dequantised to f32.
+    pub fn load(&self, #[comptime] distribution: Distribution, origin: &Origin) -> Tile {
+        let scales = self.load_scales(distribution, origin);
+        let codes = self.codes().window(distribution, origin).load();
+        codes.dequantize(&scales, Format::F32)
+    }
+
+    /// The scales of the tile of `distribution` at `origin`.
+    pub fn load_scales(&self, #[comptime] distribution: Distribution, origin: &Origin) -> Scales {
+        let scheme = self.scheme();
+        Scales::load(
+            &self.scales(),
+            distribution,
+            origin,
+            comptime!(scheme.block()),
+        )
+    }
+
+    /// The view of the fp8 codes.
+    pub fn codes(&self) -> View {
+        intrinsic!(|_| self.codes.clone())
+    }
+
+    /// The view of the scales, with one element for each block.
+    pub fn scales(&self) -> View {
+        intrinsic!(|_| self.scales.clone())
+    }
+
+    /// The tensor's scheme.
+    pub fn scheme(&self) -> comptime_type!(Scheme) {
+        intrinsic!(|_| self.scheme)
+    }
+
+    /// Whether the kernel writes the scales, and does not only read them.
+    pub fn computes_scales(&self) -> comptime_type!(bool) {
+        intrinsic!(|_| self.scales.writable)
+    }
+}
+
+impl QuantizedViewExpand {
+    /// Why `scales` would not dequantise this tensor, if they would not.
+    pub(super) fn mismatch(&self, scales: &ScalesExpand) -> Option<String> {
+        let (scheme, tile, block) = (self.scheme, self.tile, self.scheme.block());
+        if scales.block != block || scales.scheme.is_some_and(|used| used != scheme) {
+            let used = scales.scheme.map_or_else(
+                || format!("the blocks `{}`", scales.block),
+                |used| format!("{used:?}"),
+            );
+            return Some(format!(
+                "scales for {used} are stored in a tensor of {scheme:?}; compute them with the \
+                 view's own `scheme()`"
+            ));
+        }
+        let shape = scales.measured?;
+        let is_cut = |axis: usize| block.lengths()[axis].is_none() && shape[axis] < tile[axis];
+        if !self.holds_blocks {
+            Some(format!(
+                "the plan's tile of {tile:?} does not hold whole blocks (`{block}`) of the output, \
+                 so their scales cannot come from one tile; use a tile that holds them, or gather \
+                 the amax with `accumulate_by` and then call `Tile::quantize_with`"
+            ))
+        } else if (0..2).any(is_cut) {
+            Some(format!(
+                "the scales come from a part of {shape:?} of the plan's tile of {tile:?}, but only \
+                 the whole tile is sure to hold whole blocks (`{block}`); quantise the whole tile \
+                 at once, or gather the amax of its parts with `accumulate_by`"
+            ))
+        } else {
+            None
+        }
+    }
+}
