@@ -1,7 +1,7 @@
 //! What `launch!` does besides starting a kernel: zeroed outputs, bands, and CubeCL's own errors.
 
 use anyhow::{Result, ensure};
-use cubecl::{future::block_on, prelude::*};
+use cubecl::prelude::*;
 use wavetile::{
     Assume, Descriptor, Distribution, Format::F32, Grid, Plan, TensorView, Tile, View, launch,
 };
@@ -152,8 +152,6 @@ fn a_launch_counts_the_lds_of_a_generic_kernel_s_own_arrays(client: &Client) -> 
             &format!("takes {} bytes of LDS", limit + 512),
         )?;
     }
-    // An emulator reports the failed launch once more.
-    let _ = block_on(client.sync());
     run(1024)?;
     expect(&tensor.to_vec(client)?, &[7.0; 256])?;
     Ok(Outcome::Passed)

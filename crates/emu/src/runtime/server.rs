@@ -318,7 +318,11 @@ impl Server for EmulatorServer {
     }
 
     fn check(&mut self, buffers: Vec<BufferBinding>, _: StreamId) -> Result<(), ServerError> {
-        self.ensure_written(&buffers)
+        let own = self.ensure_written(&buffers);
+        // `launch!` asks so that it can return a refusal, which then needs no second report.
+        let is_told = own.as_ref().is_err_and(ServerError::is_refusal);
+        (self.log.lock().untold).take_if(|untold| is_told && untold.is_refusal());
+        own
     }
 
     unsafe fn launch(

@@ -1,7 +1,7 @@
 //! Blocks of scales against tiles: those that fit, and those that must be refused.
 
 use anyhow::{Context, Result};
-use cubecl::{future::block_on, prelude::*};
+use cubecl::prelude::*;
 use wavetile::{
     Distribution, Epilogue, EpilogueSpec,
     Format::{Bf16, E4m3, F32},
@@ -110,8 +110,6 @@ fn epilogue_in_parts_takes_only_blocks_that_each_part_holds(client: &Client) -> 
     stored(Block::MX)?.expect(client, &sums.values, 32)?;
     for block in [Block::Row, Block::Tensor, Block::ROW_128] {
         let launched = stored(block);
-        // An emulator reports the failed launch once more.
-        let _ = block_on(client.sync());
         refused(launched, "a part of [16, 64] of a tile of [16, 128]").context(block)?;
     }
     Ok(Outcome::Passed)

@@ -1,7 +1,7 @@
 //! The epilogue alone, on accumulators that a user's kernel loads from memory.
 
 use anyhow::{Context, Result, ensure};
-use cubecl::{future::block_on, prelude::*};
+use cubecl::prelude::*;
 use wavetile::{
     Activation, Axis, Distribution, Epilogue, EpilogueSpec, Format,
     Format::{Bf16, E4m3, E5m2Fnuz, E8m0, F16, F32},
@@ -14,7 +14,7 @@ use super::tensor::{
     Order::{Columns, Rows},
     Tensor, integer, positive, signed,
 };
-use crate::{Case, Outcome, case::case, reference};
+use crate::{Case, Outcome, case::case, reference, windows::harness::refused};
 
 pub(super) fn cases() -> Vec<Case> {
     vec![
@@ -326,19 +326,8 @@ fn epilogue_takes_amax_inside_the_tensor_and_before_a_supplied_scale(
 fn epilogue_says_how_much_lds_it_needs(client: &Client) -> Result<Outcome> {
     let accumulators = Tensor::drawn(client, F32, &[32, 32], DENSE, integer)?;
     let d = Tensor::output(client, F16, &[32, 32], DENSE)?;
-    Kernel { lds: 16, ..KERNEL }.launch(
-        client,
-        &accumulators,
-        &EpilogueSpec::new(Output::new(&d.view)),
-    )?;
-    let message = format!(
-        "{:?}",
-        d.read(client)
-            .err()
-            .context("16 bytes of LDS were enough")?
-    );
-    // An emulator reports the failed launch once more.
-    let _ = block_on(client.sync());
-    ensure!(message.contains("but 16 are available"), "{message}");
+    let spec = EpilogueSpec::new(Output::new(&d.view));
+    let launched = Kernel { lds: 16, ..KERNEL }.launch(client, &accumulators, &spec);
+    refused(launched, "but 16 are available")?;
     Ok(Outcome::Passed)
 }

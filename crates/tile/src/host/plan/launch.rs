@@ -135,11 +135,9 @@ impl Plan {
         client
             .check([])
             .map_err(|error| refusal(&error.to_string()))?;
-        if let Some(mistake) = mailbox.mistake() {
-            return Err(refusal(mistake));
-        }
-        if let Some(reason) = self.refusal_by_runtime(client) {
-            return Err(refusal(&reason));
+        let by_runtime = self.refusal_by_runtime(client);
+        if let Some(reason) = mailbox.mistake().or(by_runtime.as_deref()) {
+            return Err(refusal(reason));
         }
         // The list has the launches of other threads too, of which this call knows nothing.
         if launched.len() == 1 {
