@@ -20,17 +20,18 @@ mod algebra {
 mod blocks;
 
 pub use algebra::{
-    arch::Target,
+    arch::{Target, refuse},
     host::{Assume, Element, Grid, GridArg, GridExpand, LdsArg, Plan, TensorView, ViewArg},
     memory::{Lds, LdsExpand, Origin, OriginExpand, View, ViewExpand},
     tile::{
-        PendingCopy, PendingCopyExpand, Product, Reduction, Tile, TileExpand, Window, WindowExpand,
+        Fragments, FragmentsExpand, PendingCopy, PendingCopyExpand, Product, Reduction, Tile,
+        TileExpand, Window, WindowExpand,
     },
 };
 pub use blocks::{
     epilogue::{
-        Activation, Epilogue, EpilogueArg, EpilogueExpand, EpilogueSpec, Fragments,
-        FragmentsExpand, Output, PendingEpilogue, PendingEpilogueExpand,
+        Activation, Epilogue, EpilogueArg, EpilogueExpand, EpilogueSpec, Output, PendingEpilogue,
+        PendingEpilogueExpand,
     },
     pipeline::{PendingProduct, PendingProductExpand, Stage, StageExpand, Staging},
 };
@@ -74,7 +75,7 @@ pub mod isa {
     pub use crate::algebra::{
         arch::{
             GroupInstruction, HardwareOp, Instruction, InstructionAttr, Operation,
-            approximate_exp2, approximate_reciprocal, approximate_tanh,
+            approximate_exp2, approximate_reciprocal, approximate_tanh, has,
         },
         emit::{max_halves, permute_bytes, shift_bytes},
         memory::{Chunk, await_copies, commit_copies, load_matrices, start_copy},

@@ -6,6 +6,7 @@ mod fragments;
 mod lent_lds;
 mod pipelines;
 mod products;
+mod ranges;
 mod signed_zero;
 mod subnormals;
 pub(crate) mod tensor;
@@ -30,6 +31,7 @@ pub(crate) fn other_cases() -> Vec<Case> {
         pipelines::cases(),
         epilogues::cases(),
         lent_lds::cases(),
+        ranges::cases(),
         blocks::other_cases(),
         signed_zero::cases(),
     ]

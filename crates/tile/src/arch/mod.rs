@@ -1,6 +1,8 @@
 //! Targets, their hardware instructions and the lowerings of those, and the state of the kernel
 //! that is being built.
 
+#![allow(missing_docs, reason = "`#[cube]` adds a module with no docs")]
+
 pub(crate) mod agreement;
 mod approximate;
 pub(crate) mod build;
@@ -42,9 +44,18 @@ pub(crate) fn host_of(scope: &Scope, operation: Operation) -> Option<Arch> {
     })
 }
 
-/// Whether this kernel may use `operation`.
+/// Whether this kernel may use `operation`. Ask this, and not for the name of a chip.
 #[cube]
 #[allow(unused_variables, reason = "they are used as the kernel is expanded")]
-pub(crate) fn has(#[comptime] operation: Operation) -> comptime_type!(bool) {
+pub fn has(#[comptime] operation: Operation) -> comptime_type!(bool) {
     intrinsic!(|scope| host_of(scope, operation).is_some())
+}
+
+/// Refuses the kernel that is being built, so that [`launch!`](crate::launch) returns `reason` as
+/// its error. Call it under a compile-time condition, to check the arguments of a building block of
+/// your own. A runtime branch does not guard it.
+#[cube]
+#[allow(unused_variables, reason = "they are used as the kernel is expanded")]
+pub fn refuse(#[comptime] reason: String) {
+    intrinsic!(|scope| build::refuse(scope, reason))
 }

@@ -4,6 +4,7 @@ pub(crate) mod contents;
 mod convert;
 mod copy;
 mod elementwise;
+mod fragments;
 pub(crate) mod multiply;
 mod redistribute;
 mod reduce;
@@ -15,6 +16,7 @@ mod window;
 pub use contents::{Tile, TileExpand};
 pub use convert::convert_words;
 pub use copy::{PendingCopy, PendingCopyExpand};
+pub use fragments::{Fragments, FragmentsExpand};
 pub use multiply::{Product, matrix_multiply};
 pub use reduce::Reduction;
 pub use scale::{

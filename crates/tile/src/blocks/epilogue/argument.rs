@@ -2,24 +2,29 @@
 
 use cubecl::prelude::*;
 
-use super::{Activation, Epilogue, EpilogueExpand, EpilogueSpec, spec::Destination};
+use super::{
+    Activation, AddendExpand, Epilogue, EpilogueExpand, EpilogueSpec, LineExpand, SinkExpand,
+    form::{Form, Storage},
+    spec::Destination,
+};
 use crate::{
     Axis, Descriptor, Distribution, Error, Format, Plan, TensorView, View, ViewArg, ViewExpand,
     quant::{Division, QuantizedArg, QuantizedTensor, QuantizedView, QuantizedViewExpand, Scheme},
 };
 
-/// An epilogue's views `V`, numbers `S` and outputs `O`: launch arguments, then a JIT key, then kernel values.
+/// An epilogue's views `V`, numbers `S` and outputs `O`. They are launch arguments first, then a JIT
+/// key, and then kernel values.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Terms<V, S, O = (V, Option<QuantizedViewExpand>)> {
+pub struct Terms<V, S, O> {
     /// The plan's tile, which a kernel may store in parts.
-    pub(super) tile: [usize; 2],
-    pub(super) alpha: Option<S>,
-    pub(super) scales: [Option<V>; 2],
-    pub(super) c: Option<(S, V)>,
-    pub(super) bias: [Option<V>; 2],
-    pub(super) activation: Activation,
-    pub(super) amax: Option<V>,
-    pub(super) outputs: Vec<O>,
+    tile: [usize; 2],
+    alpha: Option<S>,
+    scales: [Option<V>; 2],
+    c: Option<(S, V)>,
+    bias: [Option<V>; 2],
+    activation: Activation,
+    amax: Option<V>,
+    outputs: Vec<O>,
 }
 
 impl<V, S, O> Terms<V, S, O> {
@@ -82,8 +87,70 @@ impl LaunchArg for Epilogue {
             |(), builder| <f32 as LaunchArg>::expand(&(), builder),
             expand_output,
         );
-        EpilogueExpand { terms }
+        terms.into_epilogue(&builder.scope)
     }
+}
+
+impl Terms<ViewExpand, NativeExpand<f32>, (ViewExpand, Option<QuantizedViewExpand>)> {
+    fn into_epilogue(self, scope: &Scope) -> EpilogueExpand {
+        let storage = |view: &ViewExpand| Storage {
+            format: view.__expand_format_method(scope),
+            contiguous: [Axis::Columns, Axis::Rows]
+                .into_iter()
+                .find(|&axis| view.__expand_is_contiguous_method(scope, axis)),
+        };
+        let block = |it: &QuantizedViewExpand| {
+            let scheme = it.__expand_scheme_method(scope);
+            (scheme.block(), it.__expand_computes_scales_method(scope))
+        };
+        let form = Form {
+            tile: self.tile,
+            activation: self.activation,
+            outputs: self.outputs.iter().map(|it| storage(&it.0)).collect(),
+            blocks: self
+                .outputs
+                .iter()
+                .flat_map(|it| &it.1)
+                .map(block)
+                .collect(),
+            c: self.c.as_ref().map(|it| storage(&it.1)),
+            has_amax: self.amax.is_some(),
+            is_scaled: self.alpha.is_some() || self.scales.iter().any(Option::is_some),
+        };
+        let lines = |views: [Option<ViewExpand>; 2]| {
+            let lines = views.into_iter().zip(Axis::BOTH);
+            sequence(
+                scope,
+                lines.filter_map(|(view, axis)| Some(LineExpand { view: view?, axis })),
+            )
+        };
+        let sink = |(view, quantized): (_, Option<_>)| SinkExpand {
+            view,
+            quantized: option(quantized),
+        };
+        EpilogueExpand {
+            alpha: option(self.alpha),
+            scales: lines(self.scales),
+            c: option(self.c.map(|(beta, view)| AddendExpand { beta, view })),
+            biases: lines(self.bias),
+            amax: option(self.amax),
+            outputs: sequence(scope, self.outputs.into_iter().map(sink)),
+            form,
+        }
+    }
+}
+
+fn option<T: CubeType>(value: Option<T::ExpandType>) -> ComptimeOptionExpand<T> {
+    value.map_or(ComptimeOptionExpand::None, ComptimeOptionExpand::Some)
+}
+
+fn sequence<T: CubeType>(
+    scope: &Scope,
+    values: impl Iterator<Item = T::ExpandType>,
+) -> SequenceExpand<T> {
+    let mut sequence = Sequence::__expand_new(scope);
+    values.for_each(|value| sequence.__expand_push_method(scope, value));
+    sequence
 }
 
 /// The view that receives an output's values or codes, and the quantised tensor of those codes.

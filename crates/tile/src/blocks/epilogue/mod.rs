@@ -1,79 +1,189 @@
 //! The epilogue: from a GEMM's accumulators to scaled, activated and quantised outputs.
 
+#![allow(missing_docs, reason = "`CubeType` adds a struct with no docs")]
+
 mod activation;
 mod argument;
-mod fragments;
-mod shuffle;
+mod form;
+mod pending;
 mod spec;
 mod strip;
 
-use cubecl::{prelude::*, unexpanded};
-
 pub use activation::Activation;
 pub use argument::EpilogueArg;
-use argument::Terms;
-pub use fragments::{Fragments, FragmentsExpand};
+use cubecl::{prelude::*, unexpanded};
+use form::{Form, corners};
+pub use pending::{PendingEpilogue, PendingEpilogueExpand};
 pub use spec::{EpilogueSpec, Output};
-use strip::{Site, Strip};
+use strip::Strip;
 
 use crate::{
-    Axis, Distribution, Lds, LdsExpand, Origin, OriginExpand, Tile, TileExpand, ViewExpand,
-    algebra::{
-        arch::{build::refuse, kernel_type},
-        emit::{
-            emitter::{Condition, Emitter},
-            index::Index,
-        },
-    },
+    Axis, Distribution, Lds, LdsExpand, Origin, OriginExpand, Tile, TileExpand, View,
+    quant::{Block, QuantizedView},
+    refuse,
 };
 
-type Float = NativeExpand<f32>;
-type Function<'a> = &'a dyn Fn(&Scope, Float) -> Float;
-
-kernel_type! {
-    /// All that follows a GEMM's main loop. It is a kernel parameter, which
-    /// [`Plan::epilogue`](crate::Plan::epilogue) makes from an [`EpilogueSpec`].
-    Epilogue => EpilogueExpand {
-        terms: Terms<ViewExpand, Float>,
-    }
+/// All that follows a GEMM's main loop. It is a kernel parameter, which
+/// [`Plan::epilogue`](crate::Plan::epilogue) makes from an [`EpilogueSpec`].
+#[derive(CubeType, Clone)]
+#[expand(derive(Clone))]
+pub struct Epilogue {
+    alpha: ComptimeOption<f32>,
+    scales: Sequence<Line>,
+    c: ComptimeOption<Addend>,
+    biases: Sequence<Line>,
+    amax: ComptimeOption<View>,
+    outputs: Sequence<Sink>,
+    #[cube(comptime)]
+    form: Form,
 }
 
-kernel_type! {
-    /// The epilogue of one tile, which [`Epilogue::start`] began.
-    #[must_use = "only `finish` stores the tile"]
-    PendingEpilogue => PendingEpilogueExpand {
-        terms: Terms<ViewExpand, Float>,
-        held: Distribution,
-        strips: Vec<Strip>,
-    }
+/// One value for each of the result's rows, or for each of its columns.
+#[derive(CubeType, Clone)]
+#[expand(derive(Clone))]
+struct Line {
+    view: View,
+    #[cube(comptime)]
+    axis: Axis,
 }
 
-impl IntoMut for PendingEpilogueExpand {
-    fn into_mut(self, _: &Scope) -> Self {
-        self
-    }
+/// The term `beta * c`.
+#[derive(CubeType, Clone)]
+#[expand(derive(Clone))]
+struct Addend {
+    beta: f32,
+    view: View,
 }
 
-impl IntoMut for EpilogueExpand {
-    fn into_mut(self, _: &Scope) -> Self {
-        self
-    }
+/// The view that receives an output's values, or its codes and then the tensor of those.
+#[derive(CubeType, Clone)]
+#[expand(derive(Clone))]
+struct Sink {
+    view: View,
+    quantized: ComptimeOption<QuantizedView>,
 }
 
-#[allow(unused_variables, reason = "only the expanded forms run")]
+#[cube]
 impl Epilogue {
     /// Finishes and stores the tile at `origin`, whose `accumulators` may have any distribution.
-    /// The whole workgroup must call it. The plan's tile may be stored in parts, if each holds
-    /// whole blocks of any computed scales.
+    /// The whole workgroup must call it. You can store the plan's tile in several calls, if each
+    /// part holds whole blocks of any computed scales.
     ///
-    /// Lanes store 16 bytes at a time. Unless they hold that much of a row already, the tile
-    /// passes through `lds`, in several passes if that is small. There are barriers round that, so
-    /// the main loop's LDS will do, once no [asynchronous copy](crate::PendingCopy) is under way.
+    /// Lanes store 16 bytes at a time. Unless they hold that much of a row already, the tile is
+    /// [redistributed](Tile::redistribute_in) through `lds`. The epilogue puts a barrier before and
+    /// after that, so you can pass the LDS that your main loop used, once no
+    /// [asynchronous copy](crate::PendingCopy) is under way.
     pub fn store(&mut self, accumulators: &Tile, origin: &Origin, lds: &Lds) {
-        unexpanded!()
+        self.start(accumulators.distribution(), origin)
+            .finish(accumulators, lds);
     }
 
+    /// Starts to load the scales and biases of the tile at `origin`, for accumulators of the
+    /// distribution `held`. Called before a short main loop, it hides their latency, at a cost in
+    /// registers.
+    pub fn start(&mut self, #[comptime] held: Distribution, origin: &Origin) -> PendingEpilogue {
+        let fault = comptime!(self.form.fault(held.shape()));
+        if comptime!(fault.is_some()) {
+            refuse(comptime!(fault.unwrap()));
+        }
+        let strip = comptime!(self.form.strip(held));
+        let corners = comptime!(corners(held, strip));
+        let epilogue = self.clone();
+        let mut strips = Sequence::new();
+        #[unroll]
+        for number in 0..comptime!(corners.len()) {
+            strips.push(Strip::load(
+                &epilogue,
+                strip,
+                origin,
+                comptime!(corners[number]),
+            ));
+        }
+        PendingEpilogue::new(epilogue, strips, held)
+    }
+
+    /// The epilogue of the result's rows or columns from `start` up to `end`, which the kernel
+    /// computes. As in [`View::slice`], origins then count from `start`. Nothing outside the range
+    /// is read, written or counted in an amax.
+    pub fn slice(&self, #[comptime] axis: Axis, start: usize, end: usize) -> Epilogue {
+        let mut outputs = Sequence::new();
+        #[unroll]
+        for number in 0..self.outputs.len() {
+            let output = &self.outputs[number];
+            #[comptime]
+            let quantized = match &output.quantized {
+                ComptimeOption::Some(it) => ComptimeOption::new_Some(it.slice(axis, start, end)),
+                ComptimeOption::None => ComptimeOption::new_None(),
+            };
+            let view = output.view.slice(axis, start, end);
+            outputs.push(Sink { view, quantized });
+        }
+        #[comptime]
+        let c = match &self.c {
+            ComptimeOption::Some(c) => ComptimeOption::new_Some(Addend {
+                beta: c.beta,
+                view: c.view.slice(axis, start, end),
+            }),
+            ComptimeOption::None => ComptimeOption::new_None(),
+        };
+        Epilogue {
+            alpha: self.alpha.clone(),
+            scales: slice_lines(&self.scales, axis, start, end),
+            c,
+            biases: slice_lines(&self.biases, axis, start, end),
+            amax: self.amax.clone(),
+            outputs,
+            form: comptime!(self.form.clone()),
+        }
+    }
+}
+
+#[cube]
+fn slice_lines(
+    lines: &Sequence<Line>,
+    #[comptime] axis: Axis,
+    start: usize,
+    end: usize,
+) -> Sequence<Line> {
+    let mut sliced = Sequence::new();
+    #[unroll]
+    for number in 0..lines.len() {
+        let line = &lines[number];
+        if comptime!(line.axis == axis) {
+            let view = line.view.slice(axis, start, end);
+            sliced.push(Line { view, axis });
+        } else {
+            sliced.push(line.clone());
+        }
+    }
+    sliced
+}
+
+/// The values of `lines` for the tile at `origin`, each in the lanes that need it.
+#[cube]
+fn load_lines(
+    lines: &Sequence<Line>,
+    #[comptime] held: Distribution,
+    origin: &Origin,
+) -> Sequence<Tile> {
+    let mut tiles = Sequence::new();
+    #[unroll]
+    for number in 0..lines.len() {
+        let line = &lines[number];
+        let block = comptime!([Block::Row, Block::Column][line.axis.index()]);
+        tiles.push(
+            line.view
+                .block_window(held, origin, block)
+                .load()
+                .unmasked(),
+        );
+    }
+    tiles
+}
+
+impl Epilogue {
     /// As [`store`](Self::store), with a `function` of the caller's own after the activation.
+    #[allow(unused_variables, reason = "only the expanded form runs")]
     pub fn store_with(
         &mut self,
         accumulators: &Tile,
@@ -85,130 +195,20 @@ impl Epilogue {
     }
 }
 
-#[cube]
-impl Epilogue {
-    /// Starts to load the scales and biases of the tile at `origin`, for accumulators that will be
-    /// `held` so. Called before a short main loop, it hides their latency, at a cost in registers.
-    pub fn start(&mut self, #[comptime] held: Distribution, origin: &Origin) -> PendingEpilogue {
-        intrinsic!(|scope| {
-            self.terms.check_part(scope, held.shape());
-            let strip = self.terms.strip(held);
-            let [row, column] = origin.corner(scope);
-            let load = |[down, across]: [usize; 2]| {
-                Strip::load(
-                    scope,
-                    &self.terms,
-                    strip,
-                    origin.replaced(scope, [row.plus(down), column.plus(across)]),
-                )
-            };
-            PendingEpilogueExpand {
-                terms: self.terms.clone(),
-                held,
-                strips: corners(held, strip).map(load).collect(),
-            }
-        })
-    }
-}
-
-#[cube]
-impl PendingEpilogue {
-    /// Accumulators for the main loop to start from, instead of zeros. Where no scale comes
-    /// before the bias they hold it, and [`finish`](Self::finish) does not add it again.
-    pub fn initial_sums(&mut self) -> Tile {
-        intrinsic!(|scope| {
-            let mut biases = Vec::new();
-            if self.terms.alpha.is_none() && self.terms.scales.iter().all(Option::is_none) {
-                biases = Strip::load(scope, &self.terms, self.held, self.strips[0].origin.clone())
-                    .biases;
-                self.strips
-                    .iter_mut()
-                    .for_each(|strip| strip.biases.clear());
-            }
-            // Adding to -0 changes no value. Without that addition, NVIDIA's compiler takes some 50
-            // more registers, and a workgroup fewer fits a CU.
-            let zero: f32 = if biases.is_empty() { 0.0 } else { -0.0 };
-            strip::plus(
-                scope,
-                Tile::__expand_splat(scope, self.held, zero.into()),
-                &biases,
-            )
-        })
-    }
-
-    /// The rest of [`Epilogue::store`].
-    pub fn finish(&self, accumulators: &Tile, lds: &Lds) {
-        intrinsic!(|scope| self.finish(scope, accumulators, lds, None))
-    }
-}
-
+// `#[cube]` cannot declare a function that takes a closure, so this expansion is written by hand.
 #[doc(hidden)]
 impl EpilogueExpand {
-    pub fn __expand_store_method(
-        &mut self,
-        scope: &Scope,
-        accumulators: &TileExpand,
-        origin: &OriginExpand,
-        lds: &LdsExpand,
-    ) {
-        self.__expand_start_method(scope, accumulators.distribution, origin)
-            .finish(scope, accumulators, lds, None);
-    }
-
     pub fn __expand_store_with_method(
         &mut self,
         scope: &Scope,
         accumulators: &TileExpand,
         origin: &OriginExpand,
         lds: &LdsExpand,
-        function: impl Fn(&Scope, Float) -> Float,
+        function: impl Fn(&Scope, NativeExpand<f32>) -> NativeExpand<f32>,
     ) {
-        self.__expand_start_method(scope, accumulators.distribution, origin)
-            .finish(scope, accumulators, lds, Some(&function));
+        let held = accumulators.__expand_distribution_method(scope);
+        self.__expand_start_method(scope, held, origin)
+            .started
+            .__expand_finish_method(scope, accumulators, lds, Some(&function));
     }
-}
-
-impl PendingEpilogueExpand {
-    fn finish(
-        &self,
-        scope: &Scope,
-        accumulators: &TileExpand,
-        lds: &LdsExpand,
-        function: Option<Function<'_>>,
-    ) {
-        if accumulators.distribution != self.held {
-            return refuse(
-                scope,
-                format!(
-                    "an epilogue that was started for accumulators held as {} is finished with ones held as {}",
-                    self.held, accumulators.distribution
-                ),
-            );
-        }
-        let (emitter, output) = (Emitter::new(scope), &self.terms.outputs[0].0);
-        for (corner, strip) in corners(self.held, self.strips[0].held).zip(&self.strips) {
-            let sums = accumulators.part(scope, strip.held, corner);
-            let is_inside = |axis: Axis| {
-                let length = Index::of(scope, output.__expand_length_method(scope, axis));
-                let start = strip.origin.corner(scope)[axis.index()];
-                let hangs_over =
-                    emitter.starts_before_zero(start, strip.held.shape()[axis.index()]);
-                emitter.less(emitter.select_index(hangs_over, 0.into(), start), length)
-            };
-            // Without the branch, a compiler computes every strip before it stores the first.
-            let wanted = match corner {
-                [0, 0] => Condition::Always,
-                _ => emitter.both(is_inside(Axis::Rows), is_inside(Axis::Columns)),
-            };
-            emitter.when(wanted, |&Emitter { scope, .. }| {
-                Site { scope, strip, lds }.finish(&self.terms, &sums, function)
-            });
-        }
-    }
-}
-
-/// Where each `strip` starts in a tile that is `held` so.
-fn corners(held: Distribution, strip: Distribution) -> impl Iterator<Item = [usize; 2]> {
-    let [rows, columns] = [0, 1].map(|axis| (0..held.shape()[axis]).step_by(strip.shape()[axis]));
-    rows.flat_map(move |row| columns.clone().map(move |column| [row, column]))
 }

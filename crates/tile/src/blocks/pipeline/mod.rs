@@ -5,4 +5,3 @@ mod staging;
 
 pub use stage::{PendingProduct, PendingProductExpand, Stage, StageExpand};
 pub use staging::Staging;
-pub(super) use staging::solve_along;

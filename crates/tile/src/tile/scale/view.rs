@@ -3,8 +3,14 @@
 use cubecl::prelude::*;
 
 use crate::{
-    Distribution, Format, Origin, Tile, View, ViewExpand,
-    algebra::arch::kernel_type,
+    Axis, Distribution, Format, Origin, Tile, View, ViewExpand,
+    algebra::{
+        arch::{build::refuse, kernel_type},
+        emit::{
+            emitter::{Condition, Emitter},
+            index::Index,
+        },
+    },
     quant::{Scales, ScalesExpand, Scheme},
 };
 
@@ -69,6 +75,35 @@ impl QuantizedView {
             origin,
             comptime!(scheme.block()),
         )
+    }
+
+    /// [`View::slice`] of the codes, with the scales that go with them. The slice must start where
+    /// a block does, and the expression must show that, as `n * 128` does.
+    pub fn slice(&self, #[comptime] axis: Axis, start: usize, end: usize) -> QuantizedView {
+        intrinsic!(|scope| {
+            let mut view = self.clone();
+            view.codes = self.codes.__expand_slice_method(scope, axis, start, end);
+            let Some(block) = self.scheme.block().lengths()[axis.index()] else {
+                return view;
+            };
+            let (emitter, start) = (Emitter::new(scope), Index::coordinate(scope, start));
+            if emitter.is_multiple(start, block) != Condition::Always {
+                refuse(
+                    scope,
+                    format!(
+                        "a slice of the {axis} may start inside a block of {block} {axis} that share a \
+                     scale; write its start as a product, such as `n * {block}`"
+                    ),
+                );
+            }
+            let length = Index::of(scope, view.codes.__expand_length_method(scope, axis));
+            let first = emitter.div(start, block);
+            let last = emitter.add(first, emitter.div(length.plus(block - 1), block));
+            view.scales =
+                self.scales
+                    .__expand_slice_method(scope, axis, first.give(scope), last.give(scope));
+            view
+        })
     }
 
     /// The view of the fp8 codes.

@@ -47,7 +47,7 @@ impl Fragments {
 
 #[cube]
 impl Fragments {
-    /// Borrows `lds` for a tile that will be `held` so, such as `plan.raked(16 / output bytes)`.
+    /// Borrows `lds` for a tile of the distribution `held`, such as `plan.raked(16 / output bytes)`.
     /// It waits at a barrier until the workgroup has finished with `lds`.
     pub fn new(lds: &Lds, #[comptime] held: Distribution) -> Fragments {
         intrinsic!(|scope| {

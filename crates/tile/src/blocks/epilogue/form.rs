@@ -1,0 +1,144 @@
+//! What is known of an epilogue at compile time, and the distributions that follow from it.
+
+use num_integer::{gcd, lcm};
+
+use super::Activation;
+use crate::{Axis, Digit, Distribution, Format, SECTOR, WIDEST_ACCESS, quant::Block};
+
+/// No strip is cut shorter or narrower, since each has its own addresses and masks.
+const LEAST_SIDE: usize = 64;
+
+/// How the elements of an output, or of `c`, lie in memory.
+#[derive(Clone, Copy, Debug)]
+pub struct Storage {
+    pub format: Format,
+    /// The axis along which neighbours are neighbours in memory, if there is one.
+    pub contiguous: Option<Axis>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Form {
+    /// The plan's tile, which a kernel may store in parts.
+    pub tile: [usize; 2],
+    pub activation: Activation,
+    pub outputs: Vec<Storage>,
+    /// The block of each quantised output, and whether the epilogue computes its scales.
+    pub blocks: Vec<(Block, bool)>,
+    pub c: Option<Storage>,
+    pub has_amax: bool,
+    /// Whether the accumulators are multiplied by anything before the bias is added.
+    pub is_scaled: bool,
+}
+
+impl Form {
+    /// Why a part of the plan's tile, of `shape`, cannot be stored by itself. That is so if it cuts
+    /// a block of computed scales, since each part would store a scale of its own in the one place.
+    pub fn fault(&self, shape: [usize; 2]) -> Option<String> {
+        let tile = self.tile;
+        let is_cut =
+            |block: Block| (0..2).any(|it| shape[it] < block.lengths()[it].unwrap_or(tile[it]));
+        let (block, _) = self.blocks.iter().find(|it| it.1 && is_cut(it.0))?;
+        Some(format!(
+            "a part of {shape:?} of a tile of {tile:?} does not hold whole blocks (`{block}`) of \
+             computed scales; give the epilogue parts that do"
+        ))
+    }
+
+    /// Whether every output is so narrow that the error of the hardware's tanh does not show.
+    pub fn is_coarse(&self) -> bool {
+        let is_narrow = |format: Format| format.fp8_family().is_some() || format == Format::Bf16;
+        self.outputs.iter().all(|it| is_narrow(it.format))
+    }
+
+    /// The distribution of one strip, given that of the whole tile. A tile that needs no LDS is cut
+    /// into several strips, so that the stores of one drain while the next is computed.
+    pub fn strip(&self, held: Distribution) -> Distribution {
+        let cut = |larger: &Distribution, axis: Axis| {
+            let side = |&(block, is_computed): &(Block, bool)| {
+                let whole = if is_computed {
+                    held.shape()[axis.index()]
+                } else {
+                    1
+                };
+                block.lengths()[axis.index()].unwrap_or(whole)
+            };
+            let multiple = self.blocks.iter().map(side).fold(LEAST_SIDE, lcm);
+            let (strip, repeat) = larger.without_repeat(axis, multiple)?;
+            let fits =
+                repeat.step == strip.shape()[axis.index()] && repeat.step.is_multiple_of(multiple);
+            let is_direct =
+                |it: &Storage| it.contiguous == Some(Axis::Columns) && it.is_wide(strip);
+            let are_direct = self.outputs.iter().chain(&self.c).all(is_direct);
+            (fits && are_direct && !self.has_amax).then_some(strip)
+        };
+        let smaller =
+            |larger: &Distribution| Axis::BOTH.into_iter().find_map(|axis| cut(larger, axis));
+        std::iter::successors(Some(held), smaller)
+            .last()
+            .unwrap_or(held)
+    }
+}
+
+/// Where each `strip` starts in a tile of the distribution `held`.
+pub fn corners(held: Distribution, strip: Distribution) -> Vec<[usize; 2]> {
+    let [rows, columns] = [0, 1].map(|axis| (0..held.shape()[axis]).step_by(strip.shape()[axis]));
+    let corners = rows.flat_map(|row| columns.clone().map(move |column| [row, column]));
+    corners.collect()
+}
+
+impl Storage {
+    fn axis(self) -> Axis {
+        self.contiguous.unwrap_or(Axis::Columns)
+    }
+
+    /// Whether `held` gives each lane 16 bytes of it, in whole sectors, with no wave holding a copy.
+    fn is_wide(self, held: Distribution) -> bool {
+        let run = held.runs(self.axis())[0].len();
+        let is_next = |digit: &Digit| (digit.axis, digit.step) == (Some(self.axis()), run);
+        let bytes = run * self.format.bytes();
+        bytes.is_multiple_of(WIDEST_ACCESS)
+            && (held.lane_digits().iter().any(is_next) || bytes.is_multiple_of(SECTOR))
+            && held.wave_digits().iter().all(|digit| digit.axis.is_some())
+    }
+
+    /// A distribution for wide accesses to it, which a tile of `format` can reach from `held`
+    /// through `lds` bytes. Where those do not hold the tile, it shares register digits with
+    /// `held`, so that the tile can move in several passes.
+    pub fn wide(self, held: Distribution, format: Format, lds: usize) -> Distribution {
+        if self.is_wide(held) {
+            return held;
+        }
+        let axis = self.axis();
+        let vector = gcd(
+            WIDEST_ACCESS / self.format.bytes(),
+            held.shape()[axis.index()],
+        );
+        let upright = |it: Distribution| {
+            if axis == Axis::Rows {
+                it.transposed()
+            } else {
+                it
+            }
+        };
+        let (mut part, mut repeats, mut wide) = (held, Vec::new(), held);
+        loop {
+            let raked = Distribution::raked(part.workgroup(), upright(part).shape(), vector);
+            let whole = raked.and_then(|raked| {
+                (repeats.iter().rev()).try_fold(upright(raked), |it, &repeat| it.repeated(repeat))
+            });
+            if let Ok(whole) = whole {
+                wide = whole;
+                if part.shape().iter().product::<usize>() * format.bytes() <= lds {
+                    return wide;
+                }
+            }
+            let smaller = part.without_repeat(axis.other(), 1);
+            let Some((smaller, repeat)) = smaller.or_else(|| part.without_repeat(axis, vector))
+            else {
+                return wide;
+            };
+            part = smaller;
+            repeats.push(repeat);
+        }
+    }
+}

@@ -1,0 +1,122 @@
+//! An epilogue that has loaded its scales and biases, and waits for the accumulators.
+
+use cubecl::prelude::*;
+
+use super::{
+    Epilogue, load_lines,
+    strip::{Function, Strip, plus},
+};
+use crate::{Distribution, Lds, Tile, algebra::arch::kernel_type, refuse};
+
+kernel_type! {
+    /// The epilogue of one tile, which [`Epilogue::start`] began.
+    #[must_use = "only `finish` stores the tile"]
+    PendingEpilogue => PendingEpilogueExpand {
+        pub(super) started: StartedExpand,
+    }
+}
+
+// A derived `IntoMut` would make variables of the origins, and so forget their alignment.
+impl IntoMut for PendingEpilogueExpand {
+    fn into_mut(self, _: &Scope) -> Self {
+        self
+    }
+}
+
+#[derive(CubeType)]
+#[expand(derive(Clone))]
+pub(super) struct Started {
+    epilogue: Epilogue,
+    strips: Sequence<Strip>,
+    #[cube(comptime)]
+    held: Distribution,
+    /// Whether the accumulators started from the bias.
+    #[cube(comptime)]
+    has_bias: bool,
+}
+
+#[cube]
+impl PendingEpilogue {
+    pub(super) fn new(
+        epilogue: Epilogue,
+        strips: Sequence<Strip>,
+        #[comptime] held: Distribution,
+    ) -> PendingEpilogue {
+        intrinsic!(|_| PendingEpilogueExpand {
+            started: StartedExpand {
+                epilogue,
+                strips,
+                held,
+                has_bias: false
+            }
+        })
+    }
+
+    /// Accumulators for the main loop to start from, instead of zeros. If no scale comes before
+    /// the bias, they hold the bias, and [`finish`](Self::finish) does not add it again.
+    pub fn initial_sums(&mut self) -> Tile {
+        self.hand_over_bias();
+        self.started().initial_sums()
+    }
+
+    /// The rest of [`Epilogue::store`].
+    pub fn finish(&self, accumulators: &Tile, lds: &Lds) {
+        self.started().finish(accumulators, lds, comptime!(None));
+    }
+
+    fn started(&self) -> Started {
+        intrinsic!(|_| self.started.clone())
+    }
+
+    fn hand_over_bias(&mut self) {
+        intrinsic!(|_| {
+            let epilogue = &self.started.epilogue;
+            self.started.has_bias = !epilogue.form.is_scaled && epilogue.biases.len() > 0;
+        })
+    }
+}
+
+#[cube]
+impl Started {
+    fn initial_sums(&self) -> Tile {
+        let held = comptime!(self.held);
+        if comptime!(self.has_bias) {
+            let biases = load_lines(
+                &self.epilogue.biases,
+                held,
+                &self.strips.index(0usize).origin,
+            );
+            // Adding to -0 changes no value. Without that addition, NVIDIA's compiler takes some 50
+            // more registers, and a workgroup fewer fits a CU.
+            plus(&Tile::splat(held, comptime!(-0.0_f32).runtime()), &biases)
+        } else {
+            Tile::splat(held, 0.0)
+        }
+    }
+
+    pub fn finish(
+        &self,
+        accumulators: &Tile,
+        lds: &Lds,
+        #[comptime] function: Option<Function<'_>>,
+    ) {
+        let (started, given) = (comptime!(self.held), accumulators.distribution());
+        if comptime!(started != given) {
+            refuse(comptime!(format!(
+                "an epilogue that was started for accumulators held as {started} is finished with \
+                 ones held as {given}"
+            )));
+        } else {
+            #[unroll]
+            for number in 0..self.strips.len() {
+                let (strip, has_bias) = (&self.strips[number], comptime!(self.has_bias));
+                // Without the branch, a compiler computes every strip before it stores the first.
+                if comptime!(number == 0) {
+                    strip.finish(&self.epilogue, accumulators, lds, has_bias, function);
+                } else if strip.meets(&self.epilogue.outputs.index(0usize).view) {
+                    strip.finish(&self.epilogue, accumulators, lds, has_bias, function);
+                }
+            }
+        }
+    }
+}
