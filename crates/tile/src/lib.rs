@@ -24,8 +24,9 @@ pub use algebra::{
     host::{Assume, Element, Grid, GridArg, GridExpand, LdsArg, Plan, TensorView, ViewArg},
     memory::{Lds, LdsExpand, Origin, OriginExpand, View, ViewExpand},
     tile::{
-        Fragments, FragmentsExpand, PendingCopy, PendingCopyExpand, Product, Reduction, Tile,
-        TileExpand, Window, WindowExpand,
+        Fragments, FragmentsExpand, Indexed, IndexedExpand, PendingCopy, PendingCopyExpand,
+        Product, Reduction, Tile, TileExpand, TileOrScalar, TileOrScalarExpand, Window,
+        WindowExpand,
     },
 };
 pub use blocks::{

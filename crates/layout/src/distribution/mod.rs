@@ -18,6 +18,7 @@ mod accumulator;
 mod digits;
 mod forms;
 mod matrix_rows;
+mod pairs;
 mod repeat;
 mod route;
 mod runs;

@@ -46,7 +46,29 @@ impl Format {
         }
     }
 
-    /// The family of an 8-bit format.
+    /// The least and the greatest value of an integer format.
+    pub const fn integer_range(self) -> Option<(i64, i64)> {
+        Some(match self {
+            Format::I8 => (i8::MIN as i64, i8::MAX as i64),
+            Format::U8 => (0, u8::MAX as i64),
+            Format::I32 => (i32::MIN as i64, i32::MAX as i64),
+            Format::U32 => (0, u32::MAX as i64),
+            Format::I64 => (i64::MIN, i64::MAX),
+            _ => return None,
+        })
+    }
+
+    /// Whether every value of `other` is exact in this format. Among the floats it says so only of
+    /// f32 and of the format itself.
+    pub fn holds(self, other: Format) -> bool {
+        match (self.integer_range(), other.integer_range()) {
+            (Some(own), Some(other)) => own.0 <= other.0 && other.1 <= own.1,
+            (None, Some((_, greatest))) => greatest < 2 << self.mantissa_bits(),
+            (_, None) => self == other || self == Format::F32,
+        }
+    }
+
+    /// The family of an fp8 format.
     pub const fn fp8_family(self) -> Option<Fp8Family> {
         match self {
             Format::E4m3 | Format::E5m2 => Some(Fp8Family::Ocp),
@@ -56,7 +78,7 @@ impl Format {
     }
 
     /// The fp8 format with the same fields in the other family. A code means twice as much in OCP
-    /// as in FNUZ, where it is finite in both. A wider format is its own sibling.
+    /// as in FNUZ, where it is finite in both. Any other format is its own sibling.
     pub const fn sibling(self) -> Format {
         match self {
             Format::E4m3 => Format::E4m3Fnuz,

@@ -35,7 +35,8 @@ pub enum Format {
     I32,
     /// An unsigned 32-bit integer.
     U32,
-    /// A signed 64-bit integer, for indices.
+    /// A signed 64-bit integer, for indices. In arithmetic, and on its way to or from a float, it
+    /// saturates to the range of i32.
     I64,
 }
 
@@ -61,6 +62,15 @@ impl Format {
         Format::E5m2Fnuz,
     ];
 
+    /// The integer formats.
+    pub const INTEGERS: [Format; 5] = [
+        Format::I8,
+        Format::U8,
+        Format::I32,
+        Format::U32,
+        Format::I64,
+    ];
+
     /// The size of one element, in bits.
     pub const fn bits(self) -> usize {
         match self {
@@ -79,10 +89,7 @@ impl Format {
 
     /// Whether its elements are integers.
     pub const fn is_integer(self) -> bool {
-        matches!(
-            self,
-            Format::I8 | Format::U8 | Format::I32 | Format::U32 | Format::I64
-        )
+        self.integer_range().is_some()
     }
 
     /// The name that the command line uses.
@@ -114,7 +121,7 @@ impl fmt::Display for Format {
 impl FromStr for Format {
     type Err = Error;
 
-    /// Takes a format's name in any letter case.
+    /// Takes the name of one of [`Format::ALL`], in any letter case.
     fn from_str(text: &str) -> Result<Self, Error> {
         Format::ALL
             .into_iter()

@@ -4,7 +4,10 @@
 
 use cubecl::prelude::*;
 
-use super::word::{Operand, Word};
+use super::{
+    emitter::Emitter,
+    word::{Operand, Word},
+};
 use crate::algebra::arch::Operation;
 
 /// Picks four of the eight bytes of `low` and `high`: byte `i` of the result is byte
@@ -23,8 +26,8 @@ pub fn permute_bytes(low: u32, high: u32, #[comptime] selector: [u8; 4]) -> u32 
             return low;
         }
         let picks = selector.map(|byte| Pick::Byte(byte.into()));
-        let high = Word::new(scope, high);
-        Word::new(scope, low).permute(high, picks).value()
+        let emitter = Emitter::new(scope);
+        Word::new(&emitter, low).permute(high, picks).value.into()
     })
 }
 
@@ -34,13 +37,11 @@ pub fn permute_bytes(low: u32, high: u32, #[comptime] selector: [u8; 4]) -> u32 
 #[allow(unused_variables, reason = "they are used as the kernel is expanded")]
 pub fn shift_bytes(low: u32, high: u32, bytes: u32) -> u32 {
     intrinsic!(|scope| {
-        let [low, high, bytes] = [low, high, bytes].map(|value| Word::new(scope, value));
-        if let Some([shifted]) = low.apply(Operation::ShiftBytes, &[high, bytes]) {
-            return shifted.value();
-        }
-        // `high` moves in two steps because a shift by 32 is undefined.
-        let bits = (bytes & 3) << 3;
-        ((low >> bits) | (high << 1 << (low.with(31) - bits))).value()
+        let emitter = Emitter::new(scope);
+        Word::new(&emitter, low)
+            .shift_bytes(high, bytes)
+            .value
+            .into()
     })
 }
 
@@ -50,29 +51,30 @@ pub fn shift_bytes(low: u32, high: u32, bytes: u32) -> u32 {
 #[allow(unused_variables, reason = "they are used as the kernel is expanded")]
 pub fn max_halves(a: u32, b: u32) -> u32 {
     intrinsic!(|scope| {
-        let [a, b] = [a, b].map(|value| Word::new(scope, value));
+        let emitter = Emitter::new(scope);
+        let [a, b] = [a, b].map(|value| Word::new(&emitter, value));
         match a.apply(Operation::MaxHalves, &[b]) {
-            Some([larger]) => larger.value(),
-            None => ((a.max(b) & 0xffff_0000) | (a & 0xffff).max(b & 0xffff)).value(),
+            Some([larger]) => larger.value.into(),
+            None => ((a.max(b) & 0xffff_0000) | (a & 0xffff).max(b & 0xffff))
+                .value
+                .into(),
         }
     })
 }
 
 /// The bits of the greatest magnitude among some f32 `words`, or of a NaN if one is there. It is
 /// one `max.NaN` for each on NVIDIA, where the integer maximum needs a mask first.
-pub(crate) fn max_magnitude(scope: &Scope, words: &[NativeExpand<u32>]) -> NativeExpand<u32> {
+pub(crate) fn max_magnitude<'a>(words: &[Word<'a>]) -> Word<'a> {
     let [low, high] = match words {
-        [word] => return (Word::new(scope, *word) & 0x7fff_ffff).value(),
+        [word] => return *word & 0x7fff_ffff,
         _ => <[_; 2]>::from(words.split_at(words.len() / 2)),
     };
-    let native = crate::algebra::arch::host_of(scope, Operation::MaxMagnitudes).is_some();
     let [a, b] = [low, high].map(|half| match half {
-        [word] if native => Word::new(scope, *word),
-        _ => Word::new(scope, max_magnitude(scope, half)),
+        [word] if word.has(Operation::MaxMagnitudes) => *word,
+        _ => max_magnitude(half),
     });
     a.apply(Operation::MaxMagnitudes, &[b])
         .map_or_else(|| a.max(b), |[larger]| larger)
-        .value()
 }
 
 /// Where one byte of a permutation comes from.
@@ -107,6 +109,23 @@ impl Word<'_> {
             Pick::Sign(index) => (self.with(0) - (byte(index) >> 7)) & 0xff,
         });
         a | b << 8 | c << 16 | d << 24
+    }
+
+    /// The four bytes that begin `bytes` into this word and `high`, for `bytes` from 0 to 3.
+    pub(crate) fn shift_bytes(self, high: impl Operand, bytes: impl Operand) -> Self {
+        let (high, bytes) = (self.with(high), self.with(bytes));
+        if let Some([shifted]) = self.apply(Operation::ShiftBytes, &[high, bytes]) {
+            return shifted;
+        }
+        // `high` moves in two steps because a shift by 32 is undefined.
+        let bits = (bytes & 3) << 3;
+        (self >> bits) | (high << 1 << (self.with(31) - bits))
+    }
+
+    /// The lowest byte of each word.
+    pub(crate) fn low_bytes([a, b, c, d]: [Self; 4]) -> Self {
+        let lowest = [0, 4, 0, 4];
+        a.bytes(b, lowest).bytes(c.bytes(d, lowest), [0, 1, 4, 5])
     }
 
     /// [`Word::permute`] of whole bytes.

@@ -1,4 +1,5 @@
-//! Emits index arithmetic and branches, folding what is known and emitting nothing twice.
+//! The expression builder. It emits arithmetic, instructions and branches, folding what is known
+//! and emitting nothing twice. [`Word`](super::word::Word) gives it Rust's operators.
 
 use std::{any::TypeId, cell::RefCell, collections::HashMap};
 
@@ -17,6 +18,7 @@ use cubecl::{
 use pliron::{builtin::op_interfaces::OneResultInterface, context::Context, value::Value};
 
 use super::index::{Facts, Index};
+use crate::algebra::arch::{Operation, op};
 
 /// A condition that may be known at expansion.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,19 +28,20 @@ pub(crate) enum Condition {
     When(Value),
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(PartialEq, Eq, Hash)]
 enum Key {
     Number(usize),
     Word(u32),
     Thread,
     Operation(TypeId, Value, Value),
+    Instruction(Operation, Vec<Value>),
 }
 
 /// Emits into one scope. Inside a branch it also reuses what the enclosing scopes computed.
 pub(crate) struct Emitter<'a> {
     pub scope: &'a Scope,
     outer: Option<&'a Emitter<'a>>,
-    emitted: RefCell<HashMap<Key, Value>>,
+    emitted: RefCell<HashMap<Key, Vec<Value>>>,
     /// The runtime factor and the constant one of each such product, so that the next folds in.
     products: RefCell<HashMap<Value, (Index, usize)>>,
 }
@@ -53,19 +56,26 @@ impl<'a> Emitter<'a> {
         }
     }
 
-    fn find(&self, key: Key) -> Option<Value> {
-        self.emitted
-            .borrow()
-            .get(&key)
-            .copied()
-            .or_else(|| self.outer?.find(key))
+    fn find(&self, key: &Key) -> Option<Vec<Value>> {
+        let own = self.emitted.borrow().get(key).cloned();
+        own.or_else(|| self.outer?.find(key))
     }
 
     fn once(&self, key: Key, emit: impl FnOnce() -> Value) -> Value {
-        self.find(key).unwrap_or_else(|| {
+        self.find(&key).map(|found| found[0]).unwrap_or_else(|| {
             let value = emit();
-            self.emitted.borrow_mut().insert(key, value);
+            self.emitted.borrow_mut().insert(key, vec![value]);
             value
+        })
+    }
+
+    /// The results of a pure hardware instruction, if the kernel may use it.
+    pub fn instruction(&self, operation: Operation, operands: Vec<Value>) -> Option<Vec<Value>> {
+        let key = Key::Instruction(operation, operands.clone());
+        self.find(&key).or_else(|| {
+            let results = op::emit(self.scope, operation, operands.into_iter().map(Into::into))?;
+            self.emitted.borrow_mut().insert(key, results.clone());
+            Some(results)
         })
     }
 

@@ -1,6 +1,7 @@
 //! The expression builder, and what is known of an index as a kernel is built.
 
 pub(crate) mod bytes;
+mod carried;
 pub(crate) mod coordinate;
 pub(crate) mod emitter;
 pub(crate) mod index;

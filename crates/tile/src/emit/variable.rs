@@ -5,7 +5,7 @@
 //! variable starts as plain values. When a loop or a branch first changes it, it gets local
 //! memory, and the code that has been emitted for it so far is patched to use that memory.
 
-use std::{cell::RefCell, rc::Rc};
+use std::{cell::RefCell, ops::Range, rc::Rc};
 
 use cubecl::{
     ir::{
@@ -20,9 +20,11 @@ use pliron::{
 };
 
 use super::{
+    carried::{Assignment, Carried},
     emitter::Emitter,
     index::{Facts, Index},
 };
+use crate::algebra::arch::build::PerKernel;
 
 /// Some numbers that a kernel may change. Rust's `Clone` gives the same variable again, since it
 /// has no scope to emit a copy into.
@@ -70,6 +72,8 @@ impl Conflict {
 
 impl Variable {
     pub fn new(scope: &Scope, numbers: Vec<Index>, alignments: Option<Vec<usize>>) -> Self {
+        let home = block(scope);
+        Carried::with(scope, |carried| carried.note_home(home));
         Variable(Rc::new(RefCell::new(State {
             writes: vec![Write::here(scope, numbers)],
             cells: None,
@@ -162,9 +166,44 @@ impl Variable {
         }
         store(scope, state.cells.iter().flatten(), &numbers);
         state.writes.push(Write::here(scope, numbers));
+        Carried::checked(scope, |_| {});
     }
 
-    fn check(&self, scope: &Scope, breaks_reads: bool) -> Result<(), Conflict> {
+    /// As [`write`](Self::write), for a variable whose first `bounds` numbers are the bounds of
+    /// ranges. If a loop narrows those of one of the `guarded` ranges anew in every turn, the kernel
+    /// fails for `mistake`.
+    pub fn write_bounded(
+        &self,
+        scope: &Scope,
+        numbers: Vec<Index>,
+        bounds: usize,
+        guarded: impl Iterator<Item = Range<usize>>,
+        mistake: &'static str,
+    ) {
+        let (cells, home) = {
+            let state = &mut *self.0.borrow_mut();
+            if state.cells.is_none() {
+                state.make_cells(scope);
+            }
+            (state.cells.clone().unwrap_or_default(), state.home(scope))
+        };
+        Carried::with(scope, |carried| carried.note_cells(&cells[..bounds], true));
+        self.write(scope, numbers.clone());
+        for range in guarded {
+            let values = numbers[range.clone()].iter().filter_map(|it| it.variable);
+            let assignment = Assignment {
+                home,
+                cells: cells[range].to_vec(),
+                values: values.map(|(value, _)| value).collect(),
+                mistake,
+            };
+            Carried::watch(scope, assignment, block(scope));
+        }
+    }
+
+    /// Whether a loop or a branch may change it. If the change `breaks_reads`, no earlier read may
+    /// be run again after it.
+    pub fn check(&self, scope: &Scope, breaks_reads: bool) -> Result<(), Conflict> {
         let state = self.0.borrow();
         let home = state.home(scope);
         // CubeCL attaches a loop or a branch to its parent only when it is complete. So a block
@@ -213,6 +252,7 @@ impl State {
                 Operation::replace_operand(copy, scope.ctx(), 0, value);
             }
         }
+        Carried::with(scope, |carried| carried.note_cells(&cells, false));
         self.cells = Some(cells);
     }
 }

@@ -1,34 +1,56 @@
-//! Integer expressions on 32-bit registers, written with Rust's operators as a kernel is expanded.
+//! Rust's operators for the [`Emitter`], on 32-bit registers.
 
-use std::ops::{Add, BitAnd, BitOr, Mul, Not, Shl, Shr, Sub};
+use std::ops::{Add, BitAnd, BitOr, BitXor, Mul, Not, Shl, Shr, Sub};
 
-use cubecl::prelude::*;
+use cubecl::{
+    ir::dialect::{
+        bitwise::{BitwiseAndOp, BitwiseOrOp, BitwiseXorOp, ShiftLeftOp, ShiftRightOp},
+        cmp::{SMaxOp, SMinOp, UGreaterThanOp, UMaxOp, UMinOp},
+        math::{FMulOp, IAddOp, IMulOp, ISubOp},
+    },
+    prelude::*,
+};
+use pliron::{builtin::op_interfaces::OneResultInterface, context::Context, value::Value};
 
+use super::emitter::{Condition, Emitter};
 use crate::{
     Arch,
-    algebra::arch::{Operation, op},
+    algebra::arch::{self, Operation},
 };
 
 /// One 32-bit register of each lane. Arithmetic wraps.
 #[derive(Clone, Copy)]
 pub(crate) struct Word<'a> {
-    scope: &'a Scope,
-    value: NativeExpand<u32>,
+    emitter: &'a Emitter<'a>,
+    pub value: Value,
 }
 
 /// A word, or a constant that stands for one.
 pub(crate) trait Operand: Copy {
-    fn value(self) -> NativeExpand<u32>;
+    fn emit(self, emitter: &Emitter<'_>) -> Value;
 }
 
 impl Operand for u32 {
-    fn value(self) -> NativeExpand<u32> {
-        self.into()
+    fn emit(self, emitter: &Emitter<'_>) -> Value {
+        emitter.word(self)
+    }
+}
+
+impl Operand for Value {
+    fn emit(self, _: &Emitter<'_>) -> Value {
+        self
+    }
+}
+
+/// It is read once, even if it is a variable.
+impl Operand for NativeExpand<u32> {
+    fn emit(self, emitter: &Emitter<'_>) -> Value {
+        self.read_value(emitter.scope)
     }
 }
 
 impl Operand for Word<'_> {
-    fn value(self) -> NativeExpand<u32> {
+    fn emit(self, _: &Emitter<'_>) -> Value {
         self.value
     }
 }
@@ -44,30 +66,62 @@ pub(crate) const fn each_half(half: u32) -> u32 {
 }
 
 impl<'a> Word<'a> {
-    /// Reads `value` once, even if it is a variable.
-    pub(crate) fn new(scope: &'a Scope, value: NativeExpand<u32>) -> Self {
-        let value = value.read_value(scope).into();
-        Word { scope, value }
+    pub(crate) fn new(emitter: &'a Emitter<'a>, value: impl Operand) -> Self {
+        let value = value.emit(emitter);
+        Word { emitter, value }
     }
 
     /// Another word of the same kernel.
     pub(crate) fn with(self, other: impl Operand) -> Self {
-        let value = other.value();
-        Word { value, ..self }
+        Word::new(self.emitter, other)
+    }
+
+    /// The same bits as another 32-bit type.
+    fn bits_as<T: CubePrimitive>(self) -> NativeExpand<T> {
+        T::__expand_reinterpret::<u32>(self.emitter.scope, self.value.into())
+    }
+
+    /// Another word of the same kernel, with the bits of `value`.
+    fn with_bits<T: CubePrimitive>(self, value: NativeExpand<T>) -> Self {
+        self.with(u32::__expand_reinterpret(self.emitter.scope, value))
+    }
+
+    /// `operation` on two words, which it reads as the type `T`.
+    fn typed<T: CubePrimitive, O: OneResultInterface + 'static>(
+        self,
+        operation: fn(&mut Context, Value, Value) -> O,
+        other: impl Operand,
+    ) -> Self {
+        let [a, b] = [self, self.with(other)].map(|it| it.bits_as::<T>().value(self.emitter.scope));
+        self.with_bits::<T>(self.emitter.binary(operation, a, b).into())
+    }
+
+    fn unsigned<O: OneResultInterface + 'static>(
+        self,
+        operation: fn(&mut Context, Value, Value) -> O,
+        other: impl Operand,
+    ) -> Self {
+        let other = self.with(other).value;
+        self.with(self.emitter.binary(operation, self.value, other))
     }
 
     pub(crate) fn min(self, other: impl Operand) -> Self {
-        Word::new(
-            self.scope,
-            min::expand(self.scope, self.value, other.value()),
-        )
+        self.unsigned(UMinOp::new, other)
     }
 
     pub(crate) fn max(self, other: impl Operand) -> Self {
-        Word::new(
-            self.scope,
-            max::expand(self.scope, self.value, other.value()),
-        )
+        self.unsigned(UMaxOp::new, other)
+    }
+
+    /// This word as an i32, held between `low` and `high`.
+    pub(crate) fn clamp_signed(self, low: i32, high: i32) -> Self {
+        self.typed::<i32, _>(SMaxOp::new, low.cast_unsigned())
+            .typed::<i32, _>(SMinOp::new, high.cast_unsigned())
+    }
+
+    /// All ones if the top bit is set, else zero.
+    pub(crate) fn sign_mask(self) -> Self {
+        self.with(0) - (self >> 31)
     }
 
     /// The bits of `set` where this mask has ones, and of `clear` elsewhere.
@@ -77,41 +131,37 @@ impl<'a> Word<'a> {
 
     /// `then` if this word is more than `limit`, else `otherwise`.
     pub(crate) fn if_above(self, limit: u32, then: impl Operand, otherwise: impl Operand) -> Self {
-        let scope = self.scope;
-        let above = self.value.__expand_gt_method(scope, &limit.into());
-        Word::new(
-            scope,
-            select::expand(scope, above, then.value(), otherwise.value()),
-        )
+        let emitter = self.emitter;
+        let above = emitter.binary(UGreaterThanOp::new, self.value, emitter.word(limit));
+        let (then, otherwise) = (then.emit(emitter), otherwise.emit(emitter));
+        self.with(emitter.select(Condition::When(above), then, otherwise))
     }
 
     /// The product of `factor` and this word, read as an f32.
     pub(crate) fn times(self, factor: f32) -> Self {
-        self.with_float(self.float().__expand_mul_method(self.scope, factor.into()))
+        self.typed::<f32, _>(FMulOp::new, factor.to_bits())
     }
 
     /// `self * factor + addend`, with both words read as f32.
     pub(crate) fn times_plus(self, factor: f32, addend: impl Operand) -> Self {
-        let addend = self.with(addend).float();
-        self.with_float(fma::expand(self.scope, self.float(), factor.into(), addend))
+        let [own, addend] = [self, self.with(addend)].map(Word::bits_as::<f32>);
+        self.with_bits(fma::expand(self.emitter.scope, own, factor.into(), addend))
     }
 
-    fn float(self) -> NativeExpand<f32> {
-        f32::__expand_reinterpret(self.scope, self.value)
-    }
-
-    fn with_float(self, value: NativeExpand<f32>) -> Self {
-        Word::new(self.scope, u32::__expand_reinterpret(self.scope, value))
+    /// The bits of the f32 that is nearest to this unsigned integer.
+    pub(crate) fn nearest_float(self) -> Self {
+        let integer = NativeExpand::<u32>::from(self.value);
+        self.with_bits(f32::__expand_cast_from(self.emitter.scope, integer))
     }
 
     /// The architecture whose instructions this kernel may use.
     pub(crate) fn arch(self) -> Option<Arch> {
-        crate::algebra::arch::instruction_set(self.scope)
+        arch::instruction_set(self.emitter.scope)
     }
 
     /// Whether this kernel may use `operation`.
     pub(crate) fn has(self, operation: Operation) -> bool {
-        crate::algebra::arch::host_of(self.scope, operation).is_some()
+        arch::host_of(self.emitter.scope, operation).is_some()
     }
 
     /// Emits `operation` on this word and `others`, if the kernel may use it.
@@ -120,43 +170,39 @@ impl<'a> Word<'a> {
         operation: Operation,
         others: &[Word<'a>],
     ) -> Option<[Self; N]> {
-        let scope = self.scope;
-        let operands = std::iter::once(&self).chain(others);
-        let results = op::emit(scope, operation, operands.map(|word| word.value.expand))?;
-        Some(std::array::from_fn(|i| Word::new(scope, results[i].into())))
+        let operands = std::iter::once(&self).chain(others).map(|word| word.value);
+        let results = self.emitter.instruction(operation, operands.collect())?;
+        Some(std::array::from_fn(|i| self.with(results[i])))
     }
 }
 
 macro_rules! operators {
-    ($($name:ident $method:ident $expand:ident,)*) => {$(
+    ($($name:ident $method:ident $operation:ident,)*) => {$(
         impl<T: Operand> $name<T> for Word<'_> {
             type Output = Self;
 
             fn $method(self, other: T) -> Self {
-                Word::new(self.scope, self.value.$expand(self.scope, other.value()))
+                self.unsigned($operation::new, other)
             }
         }
     )*};
 }
 
 operators! {
-    Add add __expand_add_method,
-    Sub sub __expand_sub_method,
-    Mul mul __expand_mul_method,
-    BitAnd bitand __expand_bitand_method,
-    BitOr bitor __expand_bitor_method,
-    Shl shl __expand_shl_method,
-    Shr shr __expand_shr_method,
+    Add add IAddOp,
+    Sub sub ISubOp,
+    Mul mul IMulOp,
+    BitAnd bitand BitwiseAndOp,
+    BitOr bitor BitwiseOrOp,
+    BitXor bitxor BitwiseXorOp,
+    Shl shl ShiftLeftOp,
+    Shr shr ShiftRightOp,
 }
 
 impl Not for Word<'_> {
     type Output = Self;
 
     fn not(self) -> Self {
-        Word::new(
-            self.scope,
-            self.value
-                .__expand_bitxor_method(self.scope, u32::MAX.into()),
-        )
+        self ^ u32::MAX
     }
 }

@@ -1,14 +1,12 @@
 //! Moves bytes among the 32-bit words that tiles are kept in.
 
-use std::collections::HashMap;
-
 use cubecl::{
     ir::{dialect::memory::StoreOp, read_value},
     prelude::*,
 };
 use pliron::value::Value;
 
-use super::{emitter::Emitter, index::Index, permute_bytes, shift_bytes};
+use super::{emitter::Emitter, index::Index, word::Word};
 
 /// The bytes in a word.
 pub(crate) const WORD: usize = size_of::<u32>();
@@ -23,11 +21,11 @@ pub(crate) fn byte(words: &[Value], number: usize) -> Byte {
 
 /// Packs bytes into words. Bytes that are in place cost nothing; a last word may end in junk.
 pub(crate) fn pack(scope: &Scope, bytes: &[Byte]) -> Vec<Value> {
-    let mut made = HashMap::new();
-    let mut permute = |low: Value, high: Value, selector: [u8; 4]| {
-        *made.entry((low, high, selector)).or_insert_with(|| {
-            permute_bytes::expand(scope, low.into(), high.into(), selector).value(scope)
-        })
+    let emitter = Emitter::new(scope);
+    let permute = |low: Value, high: Value, selector: [u8; 4]| {
+        Word::new(&emitter, low)
+            .bytes(high, selector.map(u32::from))
+            .value
     };
     let word = |bytes: &[Byte]| {
         let mut bytes = bytes.to_vec();
@@ -89,10 +87,10 @@ pub(crate) fn skip_bytes(
     if spare == 0 {
         return words[..count].to_vec();
     }
-    let (scope, within) = (emitter.scope, emitter.as_word(within));
+    let within = emitter.as_word(within);
     let shifted = |number| {
         let (low, high) = (at(&words, number), at(&words, number + 1));
-        shift_bytes::expand(scope, low.into(), high.into(), within.into()).value(scope)
+        Word::new(emitter, low).shift_bytes(high, within).value
     };
     (0..count).map(shifted).collect()
 }

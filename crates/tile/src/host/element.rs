@@ -86,6 +86,7 @@ impl Dtype for Format {
         Format::ALL
             .into_iter()
             .chain([Format::E8m0])
+            .chain(Format::INTEGERS)
             .find(|format| format.dtype() == Some(dtype))
     }
 }

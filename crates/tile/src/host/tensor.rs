@@ -225,7 +225,7 @@ impl TryFrom<&TensorHandle> for TensorView {
     fn try_from(tensor: &TensorHandle) -> Result<Self, Error> {
         let format = Format::from_dtype(tensor.dtype).ok_or_else(|| Error::ForeignTensor {
             reason: format!(
-                "holds {}, which is no float format; name one with `TensorView::from_binding`",
+                "holds {}, which is none of wavetile's formats; name one with `TensorView::from_binding`",
                 tensor.dtype
             ),
         })?;

@@ -25,6 +25,11 @@ kernel_type! {
     /// zero, and reductions skip them whatever a map has made of them since.
     ///
     /// A tile is a value: a clone keeps its elements when the original changes.
+    ///
+    /// The operators `+`, `-`, `*` and `/` take a tile or a reference to one on the left, and a
+    /// [`TileOrScalar`](crate::TileOrScalar) on the right. `&` and `|` do so for integers. The smaller
+    /// of two tiles is broadcast, and an element is beyond the result's edges if it is beyond those of
+    /// either. Floats compute in f32, and integers in i32 or u32.
     Tile => TileExpand {
         pub(crate) distribution: Distribution,
         pub(crate) format: Format,
@@ -113,7 +118,7 @@ impl Tile {
         intrinsic!(|_| self.format)
     }
 
-    /// Rounded once to `format`. Into fp8 it saturates.
+    /// Rounded once to `format`. Into fp8 and into an integer format it saturates.
     pub fn convert(&self, #[comptime] format: Format) -> Tile {
         intrinsic!(|scope| self.__expand_convert_with_method(scope, format, Overflow::default()))
     }
@@ -151,6 +156,20 @@ impl TileExpand {
     #[doc(hidden)]
     pub fn __expand_clone_method(&self, scope: &Scope) -> Self {
         self.read(scope).tile(scope).known_as(self.history)
+    }
+}
+
+/// Fails the kernel if f32 cannot hold every value of `format`.
+pub(super) fn check_exact_in_f32(scope: &Scope, format: Format) {
+    if !Format::F32.holds(format) {
+        refuse(
+            scope,
+            format!(
+                "a tile of {format} is used in an operation that computes in f32, which would round \
+                 values above 2^24; use the operators, `max`, `min` and `reduce`, which compute in \
+                 integers, or call `convert(Format::F32)` first"
+            ),
+        );
     }
 }
 
@@ -199,8 +218,20 @@ impl Contents {
         }
     }
 
+    pub fn zeros(scope: &Scope, distribution: Distribution, format: Format) -> Self {
+        let count = (distribution.registers() * format.bytes()).div_ceil(WORD);
+        let words = vec![Emitter::new(scope).word(0); count];
+        Self::new(scope, distribution, format, words)
+    }
+
+    /// For an operation that computes in f32. The kernel fails if that could round an element.
+    pub fn in_f32(&self, scope: &Scope) -> Self {
+        check_exact_in_f32(scope, self.format);
+        self.converted(scope, Format::F32, Overflow::default())
+    }
+
     pub fn floats(&self, scope: &Scope) -> Vec<NativeExpand<f32>> {
-        let floats = self.converted(scope, Format::F32, Overflow::default());
+        let floats = self.in_f32(scope);
         let float = |word: Value| f32::__expand_reinterpret::<u32>(scope, word.into());
         floats.words.into_iter().map(float).collect()
     }

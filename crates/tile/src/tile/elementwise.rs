@@ -1,15 +1,15 @@
-//! Tile operations that treat each element alone: map, zip, accumulate and broadcast.
+//! Tile operations that treat each element alone: map, zip and accumulate.
 
 use cubecl::{prelude::*, unexpanded};
 
-use super::contents::{Contents, Tile, TileExpand};
+use super::{
+    broadcast::Aligned,
+    contents::{Contents, Tile, TileExpand, check_exact_in_f32},
+    indexed::tensor_positions,
+};
 use crate::{
-    Distribution, Format, Overflow,
-    algebra::{
-        arch::build::refuse,
-        emit::{emitter::Emitter, words},
-        memory::{edge::Edge, placement::Placement},
-    },
+    Distribution, Format, Origin, OriginExpand,
+    algebra::{emit::emitter::Emitter, memory::placement::Placement},
 };
 
 type Float = NativeExpand<f32>;
@@ -18,6 +18,7 @@ type Coordinate = NativeExpand<usize>;
 #[allow(unused_variables, reason = "only the expanded forms run")]
 impl Tile {
     /// The f32 tile whose element at each row and column of the tile is `element(row, column)`.
+    /// They count from the tile's own corner; [`Tile::map_at`] gives those of the tensor.
     pub fn from_fn(distribution: Distribution, element: impl Fn(usize, usize) -> f32) -> Tile {
         unexpanded!()
     }
@@ -27,8 +28,14 @@ impl Tile {
         unexpanded!()
     }
 
-    /// `function` of each element and its partner in `other`, in f32. `other` may have one value
-    /// for each row, column or block, and is then broadcast. An element is beyond the result's
+    /// `function(element, row, column)` of each element, in f32. The row and the column count from
+    /// the start of the tensor, for a tile that lies at `origin`, as a causal mask needs them.
+    pub fn map_at(&self, origin: &Origin, function: impl Fn(f32, usize, usize) -> f32) -> Tile {
+        unexpanded!()
+    }
+
+    /// `function` of each element and its partner in `other`, in f32. Either tile may have one
+    /// value for each row, column or block, and is then broadcast. An element is beyond the result's
     /// edges if it is beyond those of either tile.
     pub fn zip(&self, other: &Tile, function: impl Fn(f32, f32) -> f32) -> Tile {
         unexpanded!()
@@ -63,15 +70,6 @@ impl Tile {
     }
 }
 
-#[cube]
-impl Tile {
-    /// Repeats each value over its row, column or block of `distribution`. The tile must be held
-    /// as [`Distribution::per_block`] of it, so no element changes lanes.
-    pub fn broadcast(&self, #[comptime] distribution: Distribution) -> Tile {
-        intrinsic!(|scope| self.read(scope).broadcast(scope, distribution).tile(scope))
-    }
-}
-
 #[doc(hidden)]
 impl TileExpand {
     pub fn __expand_map_method(
@@ -93,16 +91,38 @@ impl TileExpand {
         other: &Self,
         function: impl Fn(&Scope, Float, Float) -> Float,
     ) -> Self {
-        let (emitter, this) = (Emitter::new(scope), self.read(scope));
-        let other = other.read(scope).widened(scope, self.distribution);
-        let pairs = this.floats(scope).into_iter().zip(other.floats(scope));
-        let values = pairs.map(|(a, b)| function(scope, a, b)).collect();
-        let edges = [0, 1].map(|it| Edge::intersection(&emitter, this.edges[it], other.edges[it]));
-        Contents {
-            edges,
-            ..this.with_floats(scope, values)
+        for tile in [self, other] {
+            check_exact_in_f32(scope, tile.format);
         }
-        .tile(scope)
+        let terms = [(&self.into(), Format::F32), (&other.into(), Format::F32)];
+        let apply = |pair: [NativeExpand<u32>; 2]| {
+            let [a, b] = pair.map(|bits| f32::__expand_reinterpret(scope, bits));
+            u32::__expand_reinterpret(scope, function(scope, a, b))
+        };
+        Aligned::new(scope, terms)
+            .map(scope, Format::F32, apply)
+            .tile(scope)
+    }
+
+    pub fn __expand_map_at_method(
+        &self,
+        scope: &Scope,
+        origin: &OriginExpand,
+        function: impl Fn(&Scope, Float, Coordinate, Coordinate) -> Float,
+    ) -> Self {
+        let (emitter, this) = (Emitter::new(scope), self.read(scope));
+        let positions = tensor_positions(&emitter, self.distribution, origin);
+        let values = this
+            .floats(scope)
+            .into_iter()
+            .zip(positions)
+            .map(|(value, position)| {
+                let [row, column] = position.map(|index| emitter.expand(index));
+                function(scope, value, row, column)
+            });
+        this.with_floats(scope, values.collect())
+            .tile(scope)
+            .known_as(self.history)
     }
 
     pub fn __expand_accumulate_method(
@@ -149,53 +169,5 @@ impl TileExpand {
         });
         let updated = this.with_floats(scope, values.collect());
         self.assign(scope, &Contents { edges, ..updated });
-    }
-}
-
-impl Contents {
-    /// In f32, converted before it is repeated.
-    pub(crate) fn widened(&self, scope: &Scope, distribution: Distribution) -> Self {
-        self.converted(scope, Format::F32, Overflow::default())
-            .broadcast(scope, distribution)
-    }
-
-    fn broadcast(&self, scope: &Scope, distribution: Distribution) -> Self {
-        let emitter = Emitter::new(scope);
-        let block = [0, 1].map(|axis| distribution.shape()[axis] / self.distribution.shape()[axis]);
-        if distribution.per_block(block) != Ok(self.distribution) {
-            let remedy = match block.contains(&0) {
-                true => "only the second tile is broadcast, so put the larger tile first",
-                false => {
-                    "load it with that distribution, or with its `reduced` or `per_block` form"
-                }
-            };
-            refuse(
-                scope,
-                format!(
-                    "a tile held as {} cannot be paired with one held as {distribution}; {remedy}",
-                    self.distribution
-                ),
-            );
-            return Tile::__expand_splat(scope, distribution, 0.0.into()).read(scope);
-        }
-        let size = self.format.bytes();
-        let sources = distribution.block_registers(block, &self.distribution);
-        let numbers = sources
-            .into_iter()
-            .flat_map(|register| register * size..(register + 1) * size);
-        let bytes: Vec<_> = numbers
-            .map(|number| words::byte(&self.words, number))
-            .collect();
-        let edges = [0, 1].map(|axis| {
-            let length = self.distribution.shape()[axis].into();
-            let repeated = |bound| emitter.mul(emitter.min(bound, length), block[axis].into());
-            Some(self.edges[axis]?.map(repeated))
-        });
-        Contents {
-            distribution,
-            format: self.format,
-            words: words::pack(scope, &bytes),
-            edges,
-        }
     }
 }

@@ -1,11 +1,15 @@
 //! Windows and tiles: load, store, map, reduce, slice, redistribute, multiply, convert and scale.
 
+mod arithmetic;
+mod broadcast;
 pub(crate) mod contents;
 mod convert;
 mod copy;
 mod elementwise;
 mod fragments;
+mod indexed;
 pub(crate) mod multiply;
+mod number;
 mod redistribute;
 mod reduce;
 mod scalar;
@@ -13,10 +17,12 @@ mod scale;
 mod variable;
 mod window;
 
+pub use broadcast::{TileOrScalar, TileOrScalarExpand};
 pub use contents::{Tile, TileExpand};
 pub use convert::convert_words;
 pub use copy::{PendingCopy, PendingCopyExpand};
 pub use fragments::{Fragments, FragmentsExpand};
+pub use indexed::{Indexed, IndexedExpand};
 pub use multiply::{Product, matrix_multiply};
 pub use reduce::Reduction;
 pub use scale::{

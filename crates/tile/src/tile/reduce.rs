@@ -6,6 +6,7 @@ use pliron::value::Value;
 use super::{
     contents::{Contents, History, Tile, TileExpand},
     convert_words,
+    number::{self, Arithmetic},
 };
 use crate::{
     Axis, Digit, Format, Overflow,
@@ -15,14 +16,14 @@ use crate::{
             bytes::max_magnitude,
             emitter::{Condition, Emitter},
             index::Index,
-            max_halves,
+            max_halves, word,
             words::{self, WORD},
         },
         memory::{arena, edge::Edge, placement::Placement},
     },
 };
 
-/// How a reduction combines f32 values. Each keeps NaN.
+/// How a reduction combines values. Each keeps NaN, and a sum of integers wraps.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Reduction {
     /// Their sum.
@@ -36,12 +37,32 @@ pub enum Reduction {
 }
 
 impl Reduction {
-    fn identity(self) -> f32 {
-        match self {
-            Reduction::Sum | Reduction::AbsMax => 0.0,
-            Reduction::Max => f32::NEG_INFINITY,
-            Reduction::Min => f32::INFINITY,
+    /// The bits of the result for no elements, in one of the formats that tiles compute in.
+    pub(super) fn identity(self, format: Format) -> u32 {
+        match (self, format.integer_range()) {
+            (Reduction::Sum | Reduction::AbsMax, _) => 0,
+            (Reduction::Max, Some((least, _))) => least as u32,
+            (Reduction::Min, Some((_, greatest))) => greatest as u32,
+            (Reduction::Max, None) => f32::NEG_INFINITY.to_bits(),
+            (Reduction::Min, None) => f32::INFINITY.to_bits(),
         }
+    }
+}
+
+/// A reduction, and the format that it computes in.
+#[derive(Clone, Copy)]
+struct Reducer(Reduction, Format);
+
+impl Reducer {
+    fn combine(self, scope: &Scope, a: Word, b: Word) -> Word {
+        let operation = match self.0 {
+            Reduction::Sum => Arithmetic::Add,
+            Reduction::Max => Arithmetic::Max,
+            Reduction::Min => Arithmetic::Min,
+            // Magnitudes order as their bits do, with NaN above infinity.
+            Reduction::AbsMax => return max::expand(scope, a, b),
+        };
+        number::arithmetic::expand(scope, a, b, operation, self.1)
     }
 }
 
@@ -51,28 +72,22 @@ fn pair_magnitudes(pair: u32) -> u32 {
 }
 
 #[cube]
-fn combine(a: u32, b: u32, #[comptime] reduction: Reduction) -> u32 {
-    let (x, y) = (f32::reinterpret(a), f32::reinterpret(b));
-    match reduction {
-        Reduction::Sum => u32::reinterpret(x + y),
-        Reduction::Max => select(x > y || x.is_nan(), a, b),
-        Reduction::Min => select(x < y || x.is_nan(), a, b),
-        // Magnitudes order as their bits do, with NaN above infinity.
-        Reduction::AbsMax => max(a, b),
-    }
-}
-
-#[cube]
 impl Tile {
-    /// One f32 value for each row if `axis` is the columns, and for each column if it is the rows.
-    /// Every lane that held part of a row or column holds its result.
+    /// One value for each row if `axis` is the columns, and for each column if it is the rows. It is
+    /// an f32 for floats, and an i32 or a u32 for integers. Every lane that held part of a row or
+    /// column holds its result.
+    ///
+    /// It skips the elements beyond the tile's edges. If it skips them all, the sum is 0, the maximum
+    /// is -inf and the minimum is +inf, so such a result changes no running total.
     ///
     /// Where the axis spans waves, this uses a little of the kernel's scratch LDS and has barriers,
     /// so the whole workgroup must reach it.
     pub fn reduce(&self, #[comptime] axis: Axis, #[comptime] reduction: Reduction) -> Tile {
         intrinsic!(|scope| {
             let [rows, columns] = self.distribution.whole(axis);
-            self.__expand_reduce_blocks_method(scope, rows, columns, reduction)
+            let mut reduced = self.read(scope).reduce(scope, [rows, columns], reduction);
+            reduced.edges[axis.index()] = None;
+            reduced.tile(scope).known_as(History::Reduced)
         })
     }
 
@@ -96,10 +111,11 @@ impl Tile {
             self.accumulate(
                 scope,
                 other,
-                reduction.identity(),
+                f32::from_bits(reduction.identity(Format::F32)),
                 |scope, kept, partner| {
                     let pair = [kept, partner].map(|value| u32::__expand_reinterpret(scope, value));
-                    f32::__expand_reinterpret(scope, fold_values(scope, &pair, reduction))
+                    let reducer = Reducer(reduction, Format::F32);
+                    f32::__expand_reinterpret(scope, fold_values(scope, &pair, reducer))
                 },
             )
         })
@@ -125,7 +141,9 @@ impl Contents {
         };
         let emitter = Emitter::new(scope);
         let placement = Placement::new(&emitter, self.distribution);
-        let identity = emitter.word(reduction.identity().to_bits());
+        let format = number::computed(self.format);
+        let identity = emitter.word(reduction.identity(format));
+        let reduction = Reducer(reduction, format);
 
         let targets = self.distribution.block_registers(block, &distribution);
         let inside = |register| placement.inside(&emitter, &self.edges, register);
@@ -152,7 +170,7 @@ impl Contents {
             for mask in (0..count.ilog2()).map(|bit| (distance as u32) << bit) {
                 for value in &mut values {
                     let other = plane_shuffle_xor::expand(scope, *value, mask.into());
-                    *value = combine::expand(scope, *value, other, reduction);
+                    *value = reduction.combine(scope, *value, other);
                 }
             }
         }
@@ -176,7 +194,7 @@ impl Contents {
         let words = values.iter().map(|value| value.value(scope)).collect();
         Contents {
             distribution,
-            format: Format::F32,
+            format,
             words,
             edges,
         }
@@ -187,16 +205,17 @@ impl Contents {
         &self,
         scope: &Scope,
         shares: Vec<Share>,
-        reduction: Reduction,
+        reduction: Reducer,
     ) -> Vec<(Share, Word)> {
         let widen = |words: &[Value], count| {
             let (words, overflow) = (words::sequence(scope, words), Overflow::default());
-            let floats =
-                convert_words::expand(scope, &words, count, self.format, Format::F32, overflow);
-            words::values(scope, &floats).into_iter().map(Word::from)
+            let wide =
+                convert_words::expand(scope, &words, count, self.format, reduction.1, overflow);
+            words::values(scope, &wide).into_iter().map(Word::from)
         };
-        let in_pairs = self.format.bytes() == 2 && shares.len().is_multiple_of(2);
-        if reduction == Reduction::AbsMax && in_pairs {
+        let in_pairs =
+            matches!(self.format, Format::F16 | Format::Bf16) && shares.len().is_multiple_of(2);
+        if reduction.0 == Reduction::AbsMax && in_pairs {
             let larger = |a, b| max_halves::expand(scope, a, b);
             let pairs = grouped(shares.chunks(2).zip(&self.words)).into_iter();
             let largest = pairs.flat_map(|(pair, words)| {
@@ -229,24 +248,38 @@ fn grouped<K: PartialEq, V>(items: impl Iterator<Item = (K, V)>) -> Vec<(K, Vec<
 }
 
 /// As [`fold`], for values that may still have a sign.
-fn fold_values(scope: &Scope, words: &[Word], reduction: Reduction) -> Word {
+fn fold_values(scope: &Scope, words: &[Word], reduction: Reducer) -> Word {
     match reduction {
-        Reduction::AbsMax => max_magnitude(scope, words),
+        Reducer(Reduction::AbsMax, Format::F32) => {
+            let emitter = Emitter::new(scope);
+            let words: Vec<_> = words
+                .iter()
+                .map(|&it| word::Word::new(&emitter, it))
+                .collect();
+            max_magnitude(&words).value.into()
+        }
+        Reducer(Reduction::AbsMax, format) => {
+            let magnitude = |&word| number::absolute::expand(scope, word, format);
+            fold(
+                scope,
+                &words.iter().map(magnitude).collect::<Vec<_>>(),
+                reduction,
+            )
+        }
         _ => fold(scope, words, reduction),
     }
 }
 
 /// Pairwise, which rounds less and waits less than a chain.
-fn fold(scope: &Scope, words: &[Word], reduction: Reduction) -> Word {
+fn fold(scope: &Scope, words: &[Word], reduction: Reducer) -> Word {
     if let [word] = words {
         return *word;
     }
     let (low, high) = words.split_at(words.len() / 2);
-    combine::expand(
+    reduction.combine(
         scope,
         fold(scope, low, reduction),
         fold(scope, high, reduction),
-        reduction,
     )
 }
 
@@ -256,7 +289,7 @@ fn across_waves(
     placement: &Placement,
     groups: &[Group],
     values: &[Word],
-    reduction: Reduction,
+    reduction: Reducer,
 ) -> Vec<Word> {
     let scope = emitter.scope;
     let workgroup = placement.distribution.workgroup();

@@ -1,8 +1,11 @@
-//! Tiles as variables: reading one, assigning to it, and widening it to f32 for a running sum.
+//! Tiles as variables: reading one, assigning to it, and widening it to a format that holds both.
 
 use cubecl::prelude::*;
 
-use super::contents::{Contents, History, TileExpand};
+use super::{
+    contents::{Contents, History, TileExpand, check_exact_in_f32},
+    number,
+};
 use crate::{
     Distribution, Format, Overflow,
     algebra::{
@@ -20,8 +23,27 @@ use crate::{
 #[derive(Clone)]
 pub(super) struct TileVariable {
     numbers: Variable,
-    has_edges: [bool; 2],
+    edges: [Room; 2],
 }
+
+/// Whether a tile's variable has room for the edge of an axis, and what it keeps there.
+#[derive(Clone, Copy, PartialEq)]
+enum Room {
+    None,
+    /// The tile has had no edge so far. A loop reads the bounds all the same, since it may assign an
+    /// edge further down.
+    Spare,
+    /// The tile has no edge, and an update has relied on that.
+    Unused,
+    Used,
+}
+
+/// The end of an axis that has no edge. Compilers know that every coordinate is less.
+const NO_END: usize = 1 << 30;
+
+const NARROWED: &str = "a loop combines a tile with tiles whose edges change from turn to turn, so \
+    a ragged one would put good elements beyond the edges of the result; `fill` each of those tiles \
+    first, as in `sum = &sum + tile.fill(0.0)`, or use `accumulate` or `accumulate_by`";
 
 /// All that decides what the numbers of a tile's variable mean.
 #[derive(Clone, Copy, PartialEq)]
@@ -50,17 +72,14 @@ impl Form {
         }
     }
 
-    /// The edges of `contents` that this form has room for, with their tile's length.
-    fn edges(self, contents: &Contents) -> impl Iterator<Item = (Edge, usize)> {
+    /// The edges of `contents` that this form has room for.
+    fn edges(self, contents: &Contents) -> impl Iterator<Item = Edge> {
         let axes = (0..2).filter(move |&axis| self.has_edges[axis]);
-        axes.map(move |axis| {
-            let length = self.distribution.shape()[axis];
-            (contents.edges[axis].unwrap_or(Edge::whole(length)), length)
-        })
+        axes.map(|axis| contents.edges[axis].unwrap_or(Edge::until(NO_END.into())))
     }
 
     fn numbers(self, scope: &Scope, contents: &Contents) -> Vec<Index> {
-        let bounds = self.edges(contents).flat_map(|(it, _)| [it.first, it.end]);
+        let bounds = self.edges(contents).flat_map(|it| [it.first, it.end]);
         let words = contents
             .converted(scope, self.format, Overflow::default())
             .words;
@@ -74,8 +93,10 @@ impl Form {
             let bounds = [edge.first, edge.end, Edge::whole(length).end];
             [bounds.map(Index::alignment).into_iter().min().unwrap_or(1); 2]
         };
+        let lengths = self.distribution.shape().into_iter().zip(self.has_edges);
+        let lengths = lengths.filter_map(|(length, has_edge)| has_edge.then_some(length));
         let mut alignments = self.unaligned();
-        let bounds = self.edges(contents).flat_map(alignment);
+        let bounds = self.edges(contents).zip(lengths).flat_map(alignment);
         alignments
             .iter_mut()
             .zip(bounds)
@@ -94,27 +115,35 @@ impl Form {
 impl Contents {
     /// A new tile that holds this.
     pub fn tile(&self, scope: &Scope) -> TileExpand {
-        self.define(scope, self.form().alignments(self))
+        self.define(scope, Room::None, |form| form.alignments(self))
     }
 
-    fn form(&self) -> Form {
-        Form {
+    /// A new tile that holds this, and that a loop may read before it assigns any other edges.
+    fn mutable_tile(&self, scope: &Scope) -> TileExpand {
+        self.define(scope, Room::Spare, Form::unaligned)
+    }
+
+    /// An axis with no edge gets the room `for_no_edge`.
+    fn define(
+        &self,
+        scope: &Scope,
+        for_no_edge: Room,
+        alignments: impl FnOnce(Form) -> Vec<usize>,
+    ) -> TileExpand {
+        let edges = self
+            .edges
+            .map(|edge| edge.map_or(for_no_edge, |_| Room::Used));
+        let form = Form {
             distribution: self.distribution,
             format: self.format,
-            has_edges: self.edges.map(|edge| edge.is_some()),
-        }
-    }
-
-    fn define(&self, scope: &Scope, alignments: Vec<usize>) -> TileExpand {
-        let form = self.form();
+            has_edges: edges.map(|room| room != Room::None),
+        };
+        let numbers = Variable::new(scope, form.numbers(scope, self), Some(alignments(form)));
         TileExpand {
             distribution: self.distribution,
             format: self.format,
             history: History::Unknown,
-            variable: TileVariable {
-                numbers: Variable::new(scope, form.numbers(scope, self), Some(alignments)),
-                has_edges: form.has_edges,
-            },
+            variable: TileVariable { numbers, edges },
         }
     }
 }
@@ -124,17 +153,25 @@ impl TileExpand {
         Form {
             distribution: self.distribution,
             format: self.format,
-            has_edges: self.variable.has_edges,
+            has_edges: self.variable.edges.map(|room| room != Room::None),
         }
     }
 
     /// What it holds now. A later assignment does not change that.
     pub(crate) fn read(&self, scope: &Scope) -> Contents {
-        self.form().contents(&self.variable.numbers.read(scope))
+        let TileVariable { numbers, edges } = &self.variable;
+        let mut contents = self.form().contents(&numbers.read(scope));
+        for (edge, &room) in contents.edges.iter_mut().zip(edges) {
+            if room == Room::Unused || room == Room::Spare && numbers.is_at_home(scope) {
+                *edge = None;
+            }
+        }
+        contents
     }
 
     /// As [`read`](Self::read), for an update whose result is f32. If the kernel must fail, `None`.
     pub(crate) fn read_to_update(&mut self, scope: &Scope) -> Option<Contents> {
+        check_exact_in_f32(scope, self.format);
         if !self.variable.numbers.is_at_home(scope) {
             let form = Form {
                 format: Format::F32,
@@ -143,52 +180,90 @@ impl TileExpand {
             self.reshape(scope, form)?;
             // If this is too late, `assign` finds out whether that matters.
             let _ = self.variable.numbers.allow(scope, &form.unaligned());
+            for room in &mut self.variable.edges {
+                if *room == Room::Spare {
+                    *room = Room::Unused;
+                }
+            }
         }
         Some(self.read(scope))
     }
 
-    /// Makes it hold `contents` from here on.
+    /// Makes it hold `contents` from here on, after an update that has chosen their edges.
     pub(crate) fn assign(&mut self, scope: &Scope, contents: &Contents) {
+        self.write(scope, contents, false);
+    }
+
+    /// If it `guards_edges`, the kernel fails if a loop narrows them anew in every turn.
+    fn write(&mut self, scope: &Scope, contents: &Contents, guards_edges: bool) {
         if self.variable.numbers.is_at_home(scope) {
-            *self = contents.define(scope, contents.form().unaligned());
+            *self = contents.mutable_tile(scope);
             return;
         }
         self.history = History::Unknown;
-        if contents.distribution != self.distribution {
-            return refuse(
+        let form = self.form_for(scope, contents);
+        let Some(form) = form.filter(|&form| self.reshape(scope, form).is_some()) else {
+            return;
+        };
+        let TileVariable { numbers, edges } = &mut self.variable;
+        let mut allowed = Ok(());
+        for (room, edge) in edges.iter_mut().zip(contents.edges) {
+            if edge.is_some() {
+                allowed = allowed.and(numbers.check(scope, *room == Room::Unused));
+                *room = Room::Used;
+            }
+        }
+        if allowed == Err(Conflict::AlreadyRead) {
+            refuse(
                 scope,
-                format!(
-                    "a loop or a branch assigns a tile held as {} to one held as {}; give both the \
-                     same distribution",
-                    contents.distribution, self.distribution
-                ),
+                "a loop accumulates into a tile in which every element counts, and then assigns \
+                 it one that may hang over the edge of a tensor; call `fill` or `unmasked` on the \
+                 new value",
             );
         }
-        // f32 holds the values of every format exactly.
-        let form = Form {
-            distribution: self.distribution,
-            format: if contents.format == self.format {
-                self.format
-            } else {
-                Format::F32
-            },
-            has_edges: [0, 1]
-                .map(|axis| self.variable.has_edges[axis] || contents.edges[axis].is_some()),
-        };
-        if self.reshape(scope, form).is_none() {
-            return;
-        }
-        let numbers = &self.variable.numbers;
         match numbers.allow(scope, &form.alignments(contents)) {
-            Ok(()) => numbers.write(scope, form.numbers(scope, contents)),
-            Err(Conflict::Shared) => refuse(scope, Conflict::shared("tile")),
-            Err(Conflict::AlreadyRead) => refuse(
-                scope,
-                "a loop uses a tile and then gives it other edges, but the tile did not come \
-                 from a `let mut` binding; bind it with `let mut`, and then move it into the \
-                 sequence or the call",
-            ),
+            Ok(()) => {
+                let count = form.edges(contents).count();
+                let guarded = (0..count)
+                    .filter(|_| guards_edges)
+                    .map(|it| 2 * it..2 * it + 2);
+                let written = form.numbers(scope, contents);
+                numbers.write_bounded(scope, written, 2 * count, guarded, NARROWED);
+            }
+            Err(conflict) => refuse(scope, conflict_of_edges(conflict)),
         }
+    }
+
+    /// The form that has room for what it holds and for `contents`. If the kernel must fail, `None`.
+    fn form_for(&self, scope: &Scope, contents: &Contents) -> Option<Form> {
+        let (own, formats) = (self.form(), [self.format, contents.format]);
+        let format = match contents.format == self.format {
+            true => Some(self.format),
+            false => number::first_exact(|format| formats.iter().all(|&it| format.holds(it))),
+        };
+        let reason = match format {
+            _ if contents.distribution != self.distribution => format!(
+                "a loop or a branch assigns a tile held as {} to one held as {}; give both the \
+                 same distribution, with `redistribute` or `broadcast`",
+                contents.distribution, self.distribution
+            ),
+            None => format!(
+                "a loop or a branch assigns a tile of {} to one of {}, and none of f32, i32 and \
+                 u32 holds both exactly; `convert` one of them",
+                contents.format, self.format
+            ),
+            Some(format) => {
+                let has_edge = |axis: usize| own.has_edges[axis] || contents.edges[axis].is_some();
+                let has_edges = [0, 1].map(has_edge);
+                return Some(Form {
+                    format,
+                    has_edges,
+                    ..own
+                });
+            }
+        };
+        refuse(scope, reason);
+        None
     }
 
     /// Gives it a wider format or more edges, from its definition on.
@@ -199,42 +274,64 @@ impl TileExpand {
         }
         let convert =
             |scope: &Scope, numbers: &[Index]| form.numbers(scope, &old.contents(numbers));
-        let reason = match self
-            .variable
-            .numbers
-            .reshape(scope, form.unaligned(), convert)
-        {
+        let TileVariable { numbers, edges } = &mut self.variable;
+        let reason = match numbers.reshape(scope, form.unaligned(), convert) {
             Ok(()) => {
-                (self.format, self.variable.has_edges) = (form.format, form.has_edges);
+                self.format = form.format;
+                for axis in (0..2).filter(|&axis| old.has_edges[axis] != form.has_edges[axis]) {
+                    edges[axis] = Room::Used;
+                }
                 return Some(());
             }
-            Err(Conflict::Shared) => Conflict::shared("tile"),
             Err(Conflict::AlreadyRead) if old.format != form.format => format!(
-                "a loop or a branch uses a tile as {} and then changes it to values that need f32; \
-                 make it f32 from the start, with `load_as(Format::F32)` or `convert(Format::F32)`",
-                old.format
+                "a loop or a branch uses a tile as {} and then changes it to values that need {1}; \
+                 make it {1} from the start, with `load_as(Format::{1:?})` or \
+                 `convert(Format::{1:?})`",
+                old.format, form.format
             ),
-            Err(Conflict::AlreadyRead) => "a loop or a branch uses a tile in which every \
-                element counts, and then assigns it one that may hang over the edge of a tensor; \
-                update it with `accumulate` or `accumulate_by`, which skip the elements outside \
-                the tensor, or call `unmasked` on the new value to count them"
-                .to_owned(),
+            Err(conflict) => conflict_of_edges(conflict),
         };
         refuse(scope, reason);
         None
     }
 }
 
+fn conflict_of_edges(conflict: Conflict) -> String {
+    match conflict {
+        Conflict::Shared => Conflict::shared("tile"),
+        Conflict::AlreadyRead => "a loop uses a tile and then gives it other edges, but the tile \
+            did not come from a `let mut` binding; bind it with `let mut`, and then move it into \
+            the sequence or the call"
+            .to_owned(),
+    }
+}
+
 impl IntoMut for TileExpand {
     fn into_mut(self, scope: &Scope) -> Self {
-        self.read(scope).define(scope, self.form().unaligned())
+        self.read(scope).mutable_tile(scope)
     }
 }
 
 impl Assign for TileExpand {
     fn __expand_assign_method(&mut self, scope: &Scope, value: Self) {
-        let contents = value.read(scope);
+        let (contents, histories) = (value.read(scope), [self.history, value.history]);
         drop(value);
-        self.assign(scope, &contents);
+        self.write(scope, &contents, true);
+        if histories[0] == histories[1] {
+            self.history = histories[0];
+        }
+    }
+}
+
+impl RuntimeAssign for TileExpand {
+    /// The result of an `if` or a `match`, which each arm then assigns. `self` belongs to the first
+    /// arm, so its values do not exist in `scope`.
+    fn init_mut(&self, scope: &Scope) -> Self {
+        let has_edge = |room| (room == Room::Used).then(|| Edge::until(NO_END.into()));
+        let placeholder = Contents {
+            edges: self.variable.edges.map(has_edge),
+            ..Contents::zeros(scope, self.distribution, self.format)
+        };
+        placeholder.tile(scope).known_as(self.history)
     }
 }

@@ -32,7 +32,8 @@ pub(super) fn decode(codes: Word<'_>, from: Format, to: Format) -> Quad<'_> {
 
 /// Values that came from fp8 need no rounding on the way to bf16.
 fn exactly<'a>(values: &Quad<'a>, to: Format) -> Quad<'a> {
-    let narrower = to == Format::Bf16 || (to.bytes() == 1 && values.format == Format::F32);
+    let to_fp8 = to.fp8_family().is_some() || to == Format::E8m0;
+    let narrower = to == Format::Bf16 || (to_fp8 && values.format == Format::F32);
     match narrower {
         true => Quad::new(Format::Bf16, &top_halves(values.floats())),
         false => values.clone(),

@@ -110,13 +110,10 @@ fn fnuz_by_ocp<'a>(source: &Quad<'a>, magnitudes: &Magnitudes<'a>, to: Format) -
 }
 
 fn portable<'a>(source: &Quad<'a>, magnitudes: &Magnitudes<'a>, to: Format) -> Word<'a> {
-    let [a, b, c, d] = magnitudes
+    let codes = magnitudes
         .floats()
         .map(|float| round_magnitude(float.min(to.largest().to_bits()), to));
-    let low_bytes = [0, 4, 0, 4];
-    let fields = a
-        .bytes(b, low_bytes)
-        .bytes(c.bytes(d, low_bytes), [0, 1, 4, 5]);
+    let fields = Word::low_bytes(codes);
     let signs = source.top_bytes() & SIGNS;
     match to.is_fnuz() {
         true => fields | (signs & (fields + FIELDS)),

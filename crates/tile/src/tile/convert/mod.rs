@@ -5,17 +5,19 @@
 mod decode;
 mod encode;
 mod exponent;
+mod integer;
 mod round;
 mod wide;
 
 use cubecl::prelude::*;
 use decode::decode;
 use encode::encode;
+use integer::Integers;
 use wide::Quad;
 
 use crate::{
     Format, Overflow,
-    algebra::emit::word::{Operand, Word},
+    algebra::emit::{emitter::Emitter, word::Word},
 };
 
 /// Converts `count` elements that are packed little-endian in `words`, and packs the results
@@ -24,7 +26,8 @@ use crate::{
 ///
 /// There is one rounding, to nearest even, and subnormals are kept. The device's own instructions
 /// are used where it has them; every path gives the same bits, except that a NaN's sign and
-/// payload are free. Multiples of four elements cost least.
+/// payload are free. Conversion to an integer saturates, and turns NaN into 0. Multiples of four
+/// elements cost least.
 #[cube]
 #[allow(unused_variables, reason = "they are used as the kernel is expanded")]
 pub fn convert_words(
@@ -35,7 +38,11 @@ pub fn convert_words(
     #[comptime] overflow: Overflow,
 ) -> Sequence<u32> {
     intrinsic!(|scope| {
-        let mut input: Vec<_> = words.iter_cloned().map(|w| Word::new(scope, w)).collect();
+        let emitter = Emitter::new(scope);
+        let mut input: Vec<_> = words
+            .iter_cloned()
+            .map(|w| Word::new(&emitter, w))
+            .collect();
         let needed = (count * from.bytes()).div_ceil(4);
         if input.len() < needed {
             crate::algebra::arch::build::refuse(
@@ -48,10 +55,7 @@ pub fn convert_words(
         }
         // Four elements fill as many words as one has bytes.
         input.truncate(needed);
-        input.resize(
-            count.div_ceil(4) * from.bytes(),
-            Word::new(scope, 0u32.into()),
-        );
+        input.resize(count.div_ceil(4) * from.bytes(), Word::new(&emitter, 0));
         let converted = input
             .chunks(from.bytes())
             .flat_map(|four| convert_four(four, from, to, overflow));
@@ -63,7 +67,7 @@ pub fn convert_words(
                 used @ 1..4 => word & ((1u32 << (8 * used)) - 1),
                 _ => word,
             };
-            output.__expand_push_method(scope, word.value());
+            output.__expand_push_method(scope, word.value.into());
         }
         output
     })
@@ -80,14 +84,19 @@ fn convert_four<'a>(
     if from == to {
         return words.to_vec();
     }
-    let wide = match from.bytes() {
-        1 if from == Format::E8m0 => exponent::decode(words[0]),
-        1 => decode(words[0], from, to),
+    let wide = match from {
+        _ if from.is_integer() => match Integers::unpack(words, from, to) {
+            integers if to.is_integer() => return integers.pack(to),
+            integers => integers.floats(from, to),
+        },
+        Format::E8m0 => exponent::decode(words[0]),
+        _ if from.fp8_family().is_some() => decode(words[0], from, to),
         _ => Quad::new(from, words),
     };
-    match to.bytes() {
-        1 if to == Format::E8m0 => vec![exponent::encode(&wide)],
-        1 => vec![encode(&wide, to, overflow)],
+    match to {
+        _ if to.is_integer() => Integers::rounded(&wide, to).pack(to),
+        Format::E8m0 => vec![exponent::encode(&wide)],
+        _ if to.fp8_family().is_some() => vec![encode(&wide, to, overflow)],
         _ => wide.convert(to).words,
     }
 }

@@ -15,8 +15,8 @@ use crate::{
     },
 };
 
-const MAGNITUDE: u32 = 0x7fff_ffff;
-const INFINITY: u32 = f32::INFINITY.to_bits();
+pub(super) const MAGNITUDE: u32 = 0x7fff_ffff;
+pub(super) const INFINITY: u32 = f32::INFINITY.to_bits();
 
 /// Four elements of f32, f16 or bf16, packed.
 #[derive(Clone)]
