@@ -1,5 +1,6 @@
 //! The wavetile device suite: cases that run unchanged on every device.
 
+mod algebra;
 mod barriers;
 mod case;
 mod conversion;
@@ -25,6 +26,7 @@ pub fn cases() -> Vec<Case> {
     cases.extend(launching::cases());
     cases.extend(conversion::portable_cases());
     cases.extend(windows::cases());
+    cases.extend(algebra::cases());
     cases.extend(random::cases());
     cases.extend(redistribution::cases());
     cases.extend(barriers::cases());

@@ -137,25 +137,57 @@ pub fn decode(bytes: &[u8], format: Format) -> Vec<f32> {
         .collect()
 }
 
+/// The value of each element of any format. An i64 is rounded from 2^53 on.
+fn decode_exact(bytes: &[u8], format: Format) -> Vec<f64> {
+    let value = |element: &[u8]| match (format, element) {
+        (Format::I8, &[byte]) => byte.cast_signed().into(),
+        (Format::U8, &[byte]) => byte.into(),
+        (Format::I32, &[a, b, c, d]) => i32::from_le_bytes([a, b, c, d]).into(),
+        (Format::U32, &[a, b, c, d]) => u32::from_le_bytes([a, b, c, d]).into(),
+        _ => i64::from_le_bytes(element.try_into().expect("it is an i64")) as f64,
+    };
+    match format.is_integer() {
+        true => bytes.chunks_exact(format.bytes()).map(value).collect(),
+        false => decode(bytes, format).into_iter().map(f64::from).collect(),
+    }
+}
+
 /// Each value rounded once to `format`.
 pub fn encode(values: &[f32], format: Format, overflow: Overflow) -> Vec<u8> {
-    let definition = Definition::of(format);
-    let saturate = overflow == Overflow::Saturate && format.bytes() == 1;
-    bytes(
-        values
-            .iter()
-            .map(|&value| definition.code(value.into(), saturate)),
-        format,
-    )
+    let values: Vec<_> = values.iter().copied().map(f64::from).collect();
+    encode_exact(&values, format, overflow)
+}
+
+/// As [`encode`], for values that f32 may not hold. Rust's casts saturate, and turn NaN into 0.
+pub fn encode_exact(values: &[f64], format: Format, overflow: Overflow) -> Vec<u8> {
+    let whole = values.iter().map(|value| value.round_ties_even());
+    match format {
+        Format::I8 => whole.map(|it| (it as i8).cast_unsigned()).collect(),
+        Format::U8 => whole.map(|it| it as u8).collect(),
+        Format::I32 => whole.flat_map(|it| (it as i32).to_le_bytes()).collect(),
+        Format::U32 => whole.flat_map(|it| (it as u32).to_le_bytes()).collect(),
+        Format::I64 => whole.flat_map(|it| (it as i64).to_le_bytes()).collect(),
+        _ => {
+            let definition = Definition::of(format);
+            let saturate = overflow == Overflow::Saturate && format.fp8_family().is_some();
+            let code = |&value| definition.code(value, saturate);
+            bytes(values.iter().map(code), format)
+        }
+    }
 }
 
 /// What a conversion of `bytes` must give, apart from the sign and payload of a new NaN.
 pub fn convert(bytes: &[u8], from: Format, to: Format, overflow: Overflow) -> Vec<u8> {
     if from == to {
-        bytes.to_vec()
-    } else {
-        encode(&decode(bytes, from), to, overflow)
+        return bytes.to_vec();
     }
+    let mut values = decode_exact(bytes, from);
+    if [from, to].contains(&Format::I64) && !(from.is_integer() && to.is_integer()) {
+        values
+            .iter_mut()
+            .for_each(|it| *it = it.clamp(i32::MIN.into(), i32::MAX.into()));
+    }
+    encode_exact(&values, to, overflow)
 }
 
 /// `elements` with each NaN in the form that [`encode`] gives it.
@@ -182,6 +214,12 @@ pub fn ensure_same(found: &[u8], expected: &[u8], format: Format) -> anyhow::Res
         found.len(),
         expected.len()
     );
+    if format.is_integer() {
+        let first = found.iter().zip(expected).take_while(|(a, b)| a == b);
+        let index = first.count() / format.bytes();
+        let [was, should] = [found, expected].map(|it| decode_exact(it, format)[index]);
+        bail!("{format} element {index} is {was}, not {should}");
+    }
     let definition = Definition::of(format);
     for (index, (found, expected)) in codes(found, format)
         .zip(codes(expected, format))

@@ -101,7 +101,7 @@ fn random_floats_convert_as_the_reference_does(client: &Client) -> anyhow::Resul
         let input = reference::encode(&values, from, Overflow::NonFinite);
         for to in Format::ALL {
             ensure_as_reference(client, &input, from, to, Overflow::Saturate)?;
-            if to.bytes() == 1 {
+            if to.fp8_family().is_some() {
                 ensure_as_reference(client, &input, from, to, Overflow::NonFinite)?;
             }
         }

@@ -75,6 +75,20 @@ scalars! {
     u32 => U32,
 }
 
+/// CubeCL gives a literal such as `-2.0` no type, so Rust takes it for an f64.
+impl From<NativeExpand<f64>> for TileOrScalarExpand {
+    fn from(literal: NativeExpand<f64>) -> Self {
+        let bits = move |scope: &Scope| {
+            let float = f32::__expand_cast_from(scope, literal);
+            u32::__expand_reinterpret(scope, float).read_value(scope)
+        };
+        Self(match literal.constant() {
+            Some(constant) => Term::Constant(constant.as_f64(), Format::F32),
+            None => Term::Scalar(Box::new(bits), Format::F32),
+        })
+    }
+}
+
 impl Term {
     /// Whether `format` holds it exactly. An integer constant suits every format that can.
     fn is_exact_in(&self, format: Format) -> bool {
