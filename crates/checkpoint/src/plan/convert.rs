@@ -44,7 +44,7 @@ impl Convert {
             );
             ensure!(
                 Format::ALL.contains(&self.to),
-                "{} holds only scales",
+                "{} holds only scales or integers; convert to a float type",
                 self.to
             );
             refuse_scales(input, &model)?;

@@ -30,7 +30,10 @@ pub struct Dequantize {
 impl Dequantize {
     /// The fp8 tensors become `to`, which is f32, f16 or bf16.
     pub fn new(to: Format) -> Result<Self> {
-        ensure!(to != Format::E8m0, "{to} holds only scales");
+        ensure!(
+            Format::ALL.contains(&to),
+            "{to} holds only scales or integers; dequantise to a float type"
+        );
         ensure!(
             to.fp8_family().is_none(),
             "{to} is an fp8 type; dequantise to f32, f16 or bf16"

@@ -125,7 +125,7 @@ impl Tiling {
             }
         }
         // Each read of LDS is at least a word.
-        let word = 4 / narrower;
+        let word = 4usize.div_ceil(narrower);
         let per_thread = (down * word).max(16);
         while height * width < THREADS * per_thread {
             *if rows / height >= columns / width {

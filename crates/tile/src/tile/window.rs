@@ -358,7 +358,17 @@ impl WindowExpand {
     /// blocks' values NaN, since they would otherwise be paired with the wrong elements.
     fn nan_if_blocks_are_cut(&self, emitter: &Emitter<'_>, mut tile: Contents) -> Contents {
         let (scope, lines_up) = (emitter.scope, self.position.lines_up_with_blocks(emitter));
-        if lines_up != Condition::Always {
+        if lines_up != Condition::Always && tile.format.is_integer() {
+            refuse(
+                scope,
+                format!(
+                    "only the device can tell whether this tile lines up with its blocks, and {} \
+                     has no NaN to mark one that does not; write its origin as a multiple of the \
+                     block, as in `step * 128`",
+                    tile.format
+                ),
+            );
+        } else if lines_up != Condition::Always {
             let nans = Tile::__expand_splat(scope, tile.distribution, f32::NAN.into()).read(scope);
             let nans = nans.converted(scope, tile.format, Overflow::default());
             for (word, nan) in tile.words.iter_mut().zip(nans.words) {
