@@ -66,14 +66,14 @@ PYTORCH: dict[str, Kernel] = {
 }
 
 
-def ensure_close(found: Any, expected: Any) -> None:
+def ensure_close(found: Any, expected: Any, tolerance: float = 0.01) -> None:
     """Fails for a peer that does not do its job. An approximate quotient changes a few codes."""
     if isinstance(expected, tuple):
         for pair in zip(found, expected, strict=True):
-            ensure_close(*pair)
+            ensure_close(pair[0], pair[1], tolerance)
         return
     found, expected = found.float().flatten(), expected.float().flatten()
-    if not (found - expected).norm() <= 0.01 * expected.norm():
+    if not (found - expected).norm() <= tolerance * expected.norm():
         raise ValueError("its result is not PyTorch's")
 
 

@@ -13,6 +13,7 @@ mod matrices;
 mod planted;
 mod quantize;
 mod report;
+mod rows;
 mod solver;
 mod sweep;
 mod timing;
@@ -60,6 +61,12 @@ enum Command {
         /// How many to draw.
         #[arg(long, default_value_t = 18, requires = "seed")]
         cases: usize,
+    },
+    /// The softmax and RMSNorm examples.
+    Rows {
+        /// Also times other numbers of waves, and other vector widths.
+        #[arg(long)]
+        tune: bool,
     },
     /// Window kernels beside the same kernels indexed by hand.
     Windows,
@@ -124,6 +131,7 @@ fn main() -> Result<ExitCode> {
         }
         Command::Convert { tune } => convert::run(&bench()?, tune),
         Command::Quantize { seed, cases } => quantize::run(&bench()?, seed, cases),
+        Command::Rows { tune } => rows::run(&bench()?, tune),
         Command::Windows => windows::run(&bench()?),
         Command::Sweep { seed, cases, tune } => sweep::run(&bench()?, seed, cases, tune),
         Command::Gemm {

@@ -2,6 +2,7 @@
 //!
 //! Run it with `cargo run -p wavetile-kernels --example swiglu`.
 
+mod random;
 mod scaled;
 
 use cubecl::prelude::*;
@@ -10,7 +11,8 @@ use wavetile::{
     quant::{Block, QuantizedTensor, QuantizedView, Recipe, Scheme},
 };
 
-use scaled::{Result, check, random};
+use random::{Result, random};
+use scaled::check;
 
 #[cube(launch, address_type = "dynamic")]
 fn swiglu(

@@ -1,21 +1,9 @@
-//! What the RMSNorm and SwiGLU examples share: bf16 inputs, and the check of a scaled e4m3 output.
-
-use std::error::Error;
+//! What the RMSNorm and SwiGLU examples share: the check of a scaled e4m3 output.
 
 use cubecl::client::Client;
-use wavetile::{TensorView, half::bf16, quant::QuantizedTensor};
+use wavetile::quant::QuantizedTensor;
 
-pub type Result<T> = std::result::Result<T, Box<dyn Error>>;
-
-/// A bf16 tensor of seeded random values, and a copy of them for the host.
-pub fn random(client: &Client, lengths: &[usize], seed: u64) -> Result<(TensorView, Vec<f64>)> {
-    let mut rng = fastrand::Rng::with_seed(seed);
-    let values: Vec<_> = (0..lengths.iter().product())
-        .map(|_: usize| bf16::from_f32(8.0 * rng.f32() - 4.0))
-        .collect();
-    let tensor = TensorView::from_slice(client, &values, lengths)?;
-    Ok((tensor, values.into_iter().map(f64::from).collect()))
-}
+use super::random::Result;
 
 /// Compares each scale and each dequantised code with the matrix `expected`. The codes are e4m3,
 /// and their blocks are one row high.

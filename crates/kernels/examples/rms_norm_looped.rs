@@ -1,7 +1,8 @@
-//! RMSNorm of bf16 rows of any length, to e4m3 with a scale for each row.
+//! RMSNorm of bf16 rows that are too long for a workgroup to hold, to e4m3 with a scale for each row.
 //!
-//! Run it with `cargo run -p wavetile-kernels --example rms_norm`.
+//! Run it with `cargo run -p wavetile-kernels --example rms_norm_looped`.
 
+mod random;
 mod scaled;
 
 use cubecl::prelude::*;
@@ -10,7 +11,8 @@ use wavetile::{
     quant::{Block, QuantizedTensor, QuantizedView, Recipe, Scales, Scheme},
 };
 
-use scaled::{Result, check, random};
+use random::{Result, random};
+use scaled::check;
 
 const EPSILON: f32 = 1e-5;
 
@@ -32,16 +34,16 @@ fn rms_norm(
     for _ in 0..source.steps(Axis::Columns) {
         let tile = source.load();
         squares.accumulate(&tile, |sum, x| sum + x * x);
-        peaks.accumulate_by(&tile.zip(&weight.load(), |x, w| x * w), Reduction::AbsMax);
+        peaks.accumulate_by(&(tile * weight.load()), Reduction::AbsMax);
         source.step(0, 1);
         weight.step(0, 1);
     }
 
     let length = input.length(Axis::Columns) as f32;
     let sums = squares.reduce(Axis::Columns, Reduction::Sum);
-    let factors = sums.map(|sum| 1.0 / (sum / length + epsilon).sqrt());
+    let factors = (sums / length + epsilon).rsqrt();
     // A row has one factor, so its greatest element before that is its greatest after.
-    let amax = peaks.amax(Block::Row).zip(&factors, |peak, f| peak * f);
+    let amax = peaks.amax(Block::Row) * &factors;
     let row_scales = Scales::from_amax(&amax, scheme);
     row_scales.store(output, &origin);
 
@@ -49,8 +51,7 @@ fn rms_norm(
     let mut weight = weights.block_window(held, &origin, Block::Column);
     let mut target = output.codes().window(held, &origin);
     for _ in 0..source.steps(Axis::Columns) {
-        let weighted = source.load().zip(&weight.load(), |x, w| x * w);
-        let normalised = weighted.zip(&factors, |y, f| y * f);
+        let normalised = source.load() * weight.load() * &factors;
         target.store(&normalised.quantize_with(&row_scales, scheme));
         source.step(0, 1);
         weight.step(0, 1);
