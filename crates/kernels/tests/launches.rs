@@ -3,37 +3,144 @@
 use std::collections::HashSet;
 
 use cubecl::{prelude::*, server::Handle};
-use wavetile::{Arch, Descriptor, Format, Overflow, Plan, TensorView};
+use wavetile::{
+    Arch, Descriptor, Error, Format, Overflow, Plan, TensorView,
+    quant::{Block, QuantizedTensor, Recipe, Scheme},
+};
 use wavetile_emu::Emulator;
-use wavetile_kernels::convert;
+use wavetile_kernels::{
+    Amax, Extras, amax, convert, dequantize, quantize, quantize_both, quantize_with,
+};
+
+/// The most rows or columns of a random shape.
+const LONGEST: usize = 8192;
+
+/// How many kernels `call` needs for a thousand random shapes.
+fn kernels_for_random_shapes(
+    arch: Arch,
+    call: impl Fn(&Client, &Memory, [usize; 2]) -> Result<(), Error>,
+) -> usize {
+    let emulator = Emulator::new(arch).recording();
+    let (client, mut rng) = (emulator.client(), fastrand::Rng::with_seed(8));
+    let memory = Memory(client.empty(1));
+    for _ in 0..1000 {
+        call(&client, &memory, [(); 2].map(|()| rng.usize(1..=LONGEST))).unwrap();
+    }
+    let launches = emulator.take_launches();
+    assert!(launches.len() >= 1000);
+    let kernels: HashSet<_> = launches.iter().map(|launch| launch.kernel.id()).collect();
+    kernels.len()
+}
+
+/// Makes tensors on the device of a handle. Nothing runs there, so they have no memory behind them.
+struct Memory(Handle);
+
+impl Memory {
+    fn tensor(&self, format: Format, lengths: &[usize]) -> TensorView {
+        let bytes = lengths.iter().product::<usize>() * format.bytes();
+        let handle = Handle::new(self.0.service, self.0.stream, bytes as u64);
+        TensorView::dense(&handle, format, lengths).unwrap()
+    }
+
+    fn quantized(&self, block: Block, lengths: [usize; 2]) -> QuantizedTensor {
+        let scheme = Scheme::new(Format::E4m3, block, Recipe::default_for(block)).unwrap();
+        let scales = self.tensor(scheme.scale_format(), &block.scale_lengths(&lengths));
+        QuantizedTensor::new(&self.tensor(Format::E4m3, &lengths), &scales, scheme).unwrap()
+    }
+}
 
 #[test]
 fn a_thousand_dense_shapes_compile_at_most_12_kernels() {
-    const LONGEST: usize = 8192;
-    for (arch, transposes) in [Arch::Gfx942, Arch::Sm90]
-        .into_iter()
-        .flat_map(|arch| [(arch, false), (arch, true)])
-    {
-        let emulator = Emulator::new(arch).recording();
-        let client = emulator.client();
-        let [input, output] = [2, 1].map(|size| client.empty(size * LONGEST * LONGEST));
-        let mut rng = fastrand::Rng::with_seed(8);
-        for _ in 0..1000 {
-            let [rows, columns] = [(); 2].map(|()| rng.usize(1..=LONGEST));
-            let source = TensorView::dense(&input, Format::Bf16, &[rows, columns]).unwrap();
-            let source = if transposes {
-                source.transpose().unwrap()
-            } else {
-                source
-            };
-            let lengths: Vec<_> = source.descriptor().lengths().collect();
-            let destination = TensorView::dense(&output, Format::E4m3, &lengths).unwrap();
-            convert(&client, &source, &destination, Overflow::Saturate).unwrap();
+    for arch in [Arch::Gfx942, Arch::Sm90] {
+        for transposes in [false, true] {
+            let kernels = kernels_for_random_shapes(arch, |client, memory, [rows, columns]| {
+                let source = match transposes {
+                    true => memory.tensor(Format::Bf16, &[rows, columns]).transpose()?,
+                    false => memory.tensor(Format::Bf16, &[rows, columns]),
+                };
+                let destination = memory.tensor(Format::E4m3, &source.matrix_lengths());
+                convert(client, &source, &destination, Overflow::Saturate)
+            });
+            assert!(kernels <= 12, "{kernels} kernels on {arch}");
         }
-        let launches = emulator.take_launches();
-        let kernels: HashSet<_> = launches.iter().map(|launch| launch.kernel.id()).collect();
-        assert_eq!(launches.len(), 1000);
-        assert!(kernels.len() <= 12, "{} kernels on {arch}", kernels.len());
+    }
+}
+
+/// Checks that for each of `blocks`, `call` needs at most `most` kernels. It gets a bf16 matrix,
+/// and quantised tensors for that matrix and for its transpose.
+fn assert_few_kernels(
+    blocks: &[Block],
+    most: usize,
+    call: impl Fn(&Client, &Memory, &TensorView, [QuantizedTensor; 2]) -> Result<(), Error>,
+) {
+    for arch in [Arch::Gfx942, Arch::Sm90] {
+        for &block in blocks {
+            let kernels = kernels_for_random_shapes(arch, |client, memory, [m, n]| {
+                let quantized = [[m, n], [n, m]].map(|lengths| memory.quantized(block, lengths));
+                call(
+                    client,
+                    memory,
+                    &memory.tensor(Format::Bf16, &[m, n]),
+                    quantized,
+                )
+            });
+            assert!(kernels <= most, "{kernels} kernels for `{block}` on {arch}");
+        }
+    }
+}
+
+#[test]
+fn a_thousand_shapes_quantise_with_at_most_12_kernels() {
+    assert_few_kernels(&Block::NAMED, 12, |client, _, wide, [output, _]| {
+        quantize(client, wide, &output)
+    });
+}
+
+#[test]
+fn a_thousand_shapes_dequantise_with_at_most_12_kernels() {
+    assert_few_kernels(&Block::NAMED, 12, |client, _, wide, [source, _]| {
+        dequantize(client, &source, wide)
+    });
+}
+
+#[test]
+fn a_thousand_shapes_take_supplied_scales_with_at_most_12_kernels() {
+    assert_few_kernels(&Block::NAMED, 12, |client, _, wide, [output, _]| {
+        quantize_with(client, wide, &output, Extras::default())
+    });
+    assert_few_kernels(
+        &Block::NAMED,
+        12,
+        |client, memory, wide, [output, other]| {
+            let largest = memory.tensor(Format::F32, &[1]);
+            let extras = Extras {
+                transposed: Some(other.codes()),
+                amax: Some(Amax::Reset(&largest)),
+                ..Extras::default()
+            };
+            quantize_with(client, wide, &output, extras)
+        },
+    );
+}
+
+#[test]
+fn a_thousand_shapes_give_their_amax_with_at_most_12_kernels() {
+    assert_few_kernels(&Block::NAMED, 12, |client, memory, wide, [like, _]| {
+        let block = like.scheme().block();
+        let largest = memory.tensor(Format::F32, &block.scale_lengths(&wide.matrix_lengths()));
+        amax(client, wide, Amax::Reset(&largest), block)
+    });
+}
+
+/// No tile holds both whole rows and whole columns. So a scale for each row takes the kernels of
+/// two quantisations, one along memory and one across it.
+#[test]
+fn a_thousand_shapes_quantise_both_ways_with_at_most_12_kernels_or_26_for_rows() {
+    let blocks = [Block::Tensor, Block::ROW_128, Block::SQUARE_128, Block::MX];
+    for (blocks, most) in [(&blocks[..], 12), (&[Block::Row], 26)] {
+        assert_few_kernels(blocks, most, |client, _, wide, [output, transposed]| {
+            quantize_both(client, wide, &output, &transposed)
+        });
     }
 }
 

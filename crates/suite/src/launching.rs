@@ -170,12 +170,17 @@ fn a_kernel_that_assumes_less_of_its_views_gives_the_same_result(
 ) -> Result<Outcome> {
     let values: Vec<_> = (0..256_u16).map(f32::from).collect();
     let source = TensorView::from_slice(client, &values, &[8, 32])?;
-    let source = source.with_descriptor(Descriptor::dense_static(&[8, 32])?)?;
-    for assume in [Assume::Alignment, Assume::Contiguity, Assume::Nothing] {
+    let fixed = source.with_descriptor(Descriptor::dense_static(&[8, 32])?)?;
+    for assume in [
+        Assume::Vectors,
+        Assume::Alignment,
+        Assume::Contiguity,
+        Assume::Nothing,
+    ] {
         let target = TensorView::empty(client, F32, &[8, 32])?;
         let mut plan = Plan::new(client, [8, 32], 1)?;
         let [input, output] =
-            [plan.input(&source)?, plan.output(&target)?].map(|it| it.assuming(assume));
+            [plan.input(&fixed)?, plan.output(&target)?].map(|it| it.assuming(assume));
         launch!(
             plan,
             copy(input, output, plan.grid([8, 32])?, plan.raked(4)?)

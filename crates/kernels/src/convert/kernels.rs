@@ -1,42 +1,27 @@
-//! One kernel for each form of conversion.
+//! The kernels of a conversion.
 
 use cubecl::prelude::*;
 use wavetile::{Axis, Distribution, Grid, Lds, LdsLayout, Overflow, View};
 
+/// Loads a tile as `read`. If the destination runs down the columns, it is stored as `written`.
 #[cube(launch, address_type = "dynamic")]
-pub(super) fn convert_direct(
+pub(super) fn convert_tile(
     source: &View,
     destination: &mut View,
     grid: &Grid,
-    #[comptime] held: Distribution,
+    #[comptime] read: Distribution,
+    #[comptime] written: Option<Distribution>,
     #[comptime] overflow: Overflow,
 ) {
-    let origin = grid.origin();
-    let tile = source.window(held, &origin).load();
+    let (origin, from, to) = (grid.origin(), source.format(), destination.format());
+    let written = comptime!(written.unwrap_or(read));
+    // The tile moves in the narrower of the two formats.
+    let narrower = comptime!(if to.bits() <= from.bits() { to } else { from });
+    let tile = source.window(read, &origin).load();
+    let tile = tile.convert_with(narrower, overflow).redistribute(written);
     destination
-        .window(held, &origin)
-        .store(&tile.convert_with(destination.format(), overflow));
-}
-
-#[cube(launch, address_type = "dynamic")]
-pub(super) fn convert_transposing(
-    source: &View,
-    staging: &mut View,
-    destination: &mut View,
-    grid: &Grid,
-    #[comptime] along_rows: Distribution,
-    #[comptime] along_columns: Distribution,
-    #[comptime] overflow: Overflow,
-) {
-    let origin = grid.origin();
-    let tile = source.window(along_rows, &origin).load();
-    staging
-        .first_window(along_rows)
-        .store(&tile.convert_with(staging.format(), overflow));
-    sync_cube();
-    let tile = staging.first_window(along_columns).load();
-    let tile = tile.convert_with(destination.format(), overflow);
-    destination.window(along_columns, &origin).store(&tile);
+        .window(written, &origin)
+        .store(&tile.convert_with(to, overflow));
 }
 
 /// Short rows would be stored in parts of a sector. They are laid end to end in LDS instead, and

@@ -11,7 +11,7 @@ use wavetile::{
 
 use crate::lanes::down_columns;
 use arrange::{Arranged, Form};
-use kernels::{Staged, convert_direct, convert_packing, convert_transposing};
+use kernels::{Staged, convert_packing, convert_tile};
 pub use tiling::Tiling;
 
 /// Writes each element of `source` to the same index of `destination`, in its format.
@@ -68,7 +68,6 @@ pub fn convert_tiled(
     if form == Form::Crossed {
         plan = plan.overlapping([overlap, 0])?;
     }
-    let (from, to) = (source.format(), destination.format());
     if let Form::Packed(_) = form {
         destination = as_lines(&destination)?;
     }
@@ -78,22 +77,17 @@ pub fn convert_tiled(
         _ => plan.grid(source.descriptor().lengths())?,
     };
     match form {
-        Form::Alike => {
-            let held = plan.raked(vector)?;
-            launch!(plan, convert_direct(input, output, grid, held, overflow))
-        }
-        Form::Crossed => {
-            let (read, written) = (plan.raked(vector)?, down_columns(&plan, block)?);
-            // LDS holds the narrower of the two formats.
-            let format = if to.bytes() <= from.bytes() { to } else { from };
-            let lds = plan.lds_tile(format, &read, &written)?;
+        Form::Alike | Form::Crossed => {
+            let written = (form == Form::Crossed).then(|| down_columns(&plan, block));
+            let (read, written) = (plan.raked(vector)?, written.transpose()?);
             launch!(
                 plan,
-                convert_transposing(input, lds, output, grid, read, written, overflow)
+                convert_tile(input, output, grid, read, written, overflow)
             )
         }
         Form::Packed(along) => {
             let ([height, width], [_, columns]) = (tile, source.matrix_lengths());
+            let to = destination.format();
             if width < columns {
                 let reason = format!("a tile of {tile:?} cannot pack rows of {columns}");
                 return Err(Error::Tiling { reason });

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use wavetile::{Axis, Error, TensorView, WIDEST_ACCESS, quant::Block};
 
-use super::tiling::{has_small_matrices, is_narrow, is_small};
+use super::tiling::{has_small_matrices, is_narrow, is_small, is_tall};
 
 /// Views that still pair up as they did: element with element, and block with scale.
 #[derive(Clone)]
@@ -142,10 +142,12 @@ impl Operands {
 
     /// Merges the axes that continue in memory, wherever no block would straddle the join.
     fn merge(&mut self) {
-        // Few rows of some length gain less on the device than merging costs the host.
+        // A small matrix gains less on the device than merging costs the host, unless its rows are
+        // short. Under one scale every dense matrix merges, so all of them share kernels.
         if self.source.descriptor().rank() == 2
+            && self.block != Block::Tensor
             && is_small(&self.source)
-            && self.source.matrix_lengths()[1] >= 512
+            && !is_tall(&self.source)
         {
             return;
         }
@@ -202,8 +204,8 @@ pub(super) fn runs_down(view: &TensorView) -> bool {
     rows > 1 && (columns == 1 || view.runs_along() == Axis::Rows)
 }
 
-/// Whether a tile should turn in LDS on its way to `destination`. Small matrices would fill too
-/// little of such a tile.
-pub(super) fn needs_turning(destination: &TensorView) -> bool {
+/// Whether a tile should be redistributed through LDS on its way to `destination`. Small matrices
+/// would fill too little of such a tile.
+pub(super) fn needs_transposing(destination: &TensorView) -> bool {
     runs_down(destination) && !has_small_matrices(destination) && !is_narrow(destination)
 }

@@ -2,55 +2,46 @@
 
 use cubecl::prelude::*;
 use wavetile::{
-    Distribution, Error, Format, Grid, Plan, Target, TensorView, View, launch,
-    quant::{QuantizedArg, QuantizedTensor, QuantizedView, Scheme},
+    Distribution, Error, Format, Grid, Overflow, Plan, Target, TensorView, View, launch,
+    quant::{Block, QuantizedArg, QuantizedTensor, QuantizedView, Scheme},
 };
 
 use super::{
     Amax,
-    arrange::{Operands, needs_turning, runs_down},
+    arrange::{Operands, needs_transposing, runs_down},
     check_apart, maxima,
     rescale::{self, Rescaling},
     tiling::{Tiling, has_small_matrices},
 };
+use crate::convert;
 
+/// Quantises each tile into `output`, which is stored as `written` if it runs down the columns.
+/// Before that, any `direct` output gets the tile as it was `read`.
 #[cube(launch, address_type = "dynamic")]
-fn quantize_direct(
+fn quantize_tile(
     source: &View,
+    direct: &mut ComptimeOption<QuantizedView>,
     output: &mut QuantizedView,
     grid: &Grid,
-    #[comptime] held: Distribution,
+    #[comptime] read: Distribution,
+    #[comptime] written: Option<Distribution>,
 ) {
     let origin = grid.origin();
     // The zeros beyond the edges raise no amax, so they need no mask.
-    output.store(&source.window(held, &origin).load().unmasked(), &origin);
-}
-
-#[cube(launch, address_type = "dynamic")]
-fn quantize_turning(
-    source: &View,
-    staging: &mut View,
-    direct: &mut ComptimeOption<QuantizedView>,
-    turned: &mut QuantizedView,
-    grid: &Grid,
-    #[comptime] along_rows: Distribution,
-    #[comptime] along_columns: Distribution,
-) {
-    let origin = grid.origin();
-    let tile = source.window(along_rows, &origin).load().unmasked();
-    staging.first_window(along_rows).store(&tile);
+    let tile = source.window(read, &origin).load().unmasked();
     #[comptime]
     if let ComptimeOption::Some(direct) = direct {
         direct.store(&tile, &origin);
     }
-    sync_cube();
-    turned.store(&staging.first_window(along_columns).load(), &origin);
+    output.store(
+        &tile.redistribute(comptime!(written.unwrap_or(read))),
+        &origin,
+    );
 }
 
 /// How one tensor is quantised. It is chosen before anything is queued, since it may be refused.
 enum Way {
-    Direct(Tiling, Operands),
-    Turning(Tiling, Operands),
+    OneRead(Tiling, Operands),
     TwoReads(Operands),
     Empty,
 }
@@ -68,12 +59,12 @@ impl Way {
         let arranged = Operands::new(source, &[codes], scales, block)?;
         if source.descriptor().elements() > 0 {
             let down = (&arranged.destinations[0], arranged.block);
-            if needs_turning(down.0) {
-                if let Some(tiling) = Tiling::turning_blocks(target, source.format(), None, down) {
-                    return Ok(Way::Turning(tiling, arranged));
-                }
-            } else if let Some(tiling) = Tiling::holding(target, &arranged.source, arranged.block) {
-                return Ok(Way::Direct(tiling, arranged));
+            let tiling = match needs_transposing(down.0) {
+                true => Tiling::transposing_blocks(target, &arranged.source, None, down),
+                false => Tiling::holding(target, &arranged),
+            };
+            if let Some(tiling) = tiling {
+                return Ok(Way::OneRead(tiling, arranged));
             }
             // Two reads would be faster than one across memory, but these scales cannot hold an amax.
             if scales.format() != Format::F32 {
@@ -81,8 +72,8 @@ impl Way {
                 let fitted = unmerged().with_fitted_block()?.into_one_row();
                 let turned = fitted.clone().transposed().ok();
                 for it in [unmerged(), fitted].into_iter().chain(turned) {
-                    if let Some(tiling) = Tiling::holding(target, &it.source, it.block) {
-                        return Ok(Way::Direct(tiling, it));
+                    if let Some(tiling) = Tiling::holding(target, &it) {
+                        return Ok(Way::OneRead(tiling, it));
                     }
                 }
             }
@@ -103,14 +94,7 @@ impl Way {
 
     fn run(&self, client: &Client, target: &Target, scheme: Scheme) -> Result<(), Error> {
         match self {
-            Way::Direct(tiling, it) => {
-                let mut plan = tiling.plan(client, target)?;
-                let (input, output) = (plan.input(&it.source)?, bind(&mut plan, (it, scheme))?);
-                let grid = plan.grid(it.source.descriptor().lengths())?;
-                let held = tiling.along_rows(&plan)?;
-                launch!(plan, quantize_direct(input, output, grid, held))
-            }
-            Way::Turning(tiling, it) => turning(client, target, *tiling, None, (it, scheme)),
+            Way::OneRead(tiling, it) => in_one_read(client, target, *tiling, None, (it, scheme)),
             Way::TwoReads(it) => in_two_reads(client, target, it, scheme.with_block(it.block)?),
             Way::Empty => Ok(()),
         }
@@ -157,39 +141,53 @@ pub(super) fn both(
         !runs_down(output.codes()) && !runs_down(transposed.codes()) && !has_small_matrices(source);
     let turned = turned.transposed()?;
     let down = (&turned.destinations[0], turned.block);
-    let tiling = Tiling::turning_blocks(&target, source.format(), Some(direct.block), down);
+    let first = Some((&direct.destinations[0], direct.block));
+    let tiling = Tiling::transposing_blocks(&target, &direct.source, first, down);
     if let Some(tiling) = tiling.filter(|_| plain && source.descriptor().elements() > 0) {
         let (direct, turned) = ((&direct, schemes[0]), (&turned, schemes[1]));
-        return turning(client, &target, tiling, Some(direct), turned);
+        return in_one_read(client, &target, tiling, Some(direct), turned);
     }
     let outputs = [output, transposed].map(|it| [it.codes(), it.scales()]);
     check_apart(target, source, outputs.as_flattened())?;
     let [first, second] = sides.map(|(source, output)| Way::choose(&target, source, output));
-    let mut ways = [first?, second?].into_iter().zip(schemes);
+    let ways = [first?, second?];
+    if let [Way::TwoReads(_), Way::TwoReads(_)] = ways
+        && schemes[0] == schemes[1]
+        && schemes[0].block() == Block::Tensor
+    {
+        // The two have the same scale and the same codes.
+        let (scale, copy) = (output.scales(), transposed.codes().transpose()?);
+        let operands = Operands::new(source, &[output.codes(), &copy], scale, Block::Tensor)?;
+        in_two_reads(client, &target, &operands, schemes[0])?;
+        return convert(client, scale, transposed.scales(), Overflow::Saturate);
+    }
+    let mut ways = ways.into_iter().zip(schemes);
     ways.try_for_each(|(way, scheme)| way.run(client, &target, scheme))
 }
 
-fn turning(
+fn in_one_read(
     client: &Client,
     target: &Target,
     tiling: Tiling,
     direct: Option<Output<'_>>,
-    turned: Output<'_>,
+    output: Output<'_>,
 ) -> Result<(), Error> {
-    let (mut plan, source) = (tiling.plan(client, target)?, &turned.0.source);
-    let (input, staging) = (
-        plan.input(source)?,
-        tiling.staging(&mut plan, source.format())?,
-    );
-    let direct = direct.map(|it| bind(&mut plan, it)).transpose()?.into();
-    let (turned, grid) = (
-        bind(&mut plan, turned)?,
-        plan.grid(source.descriptor().lengths())?,
-    );
-    let (rows, columns) = (tiling.along_rows(&plan)?, tiling.along_columns(&plan)?);
+    let (mut plan, source) = (tiling.plan(client, target)?, &output.0.source);
+    let (read, written) = (tiling.along_rows(&plan)?, tiling.along_columns(&plan)?);
+    let input = tiling.shared(plan.input(source)?);
+    let mut along_rows = |it| {
+        let arg = bind(&mut plan, it)?;
+        Ok::<_, Error>(tiling.assume.into_iter().fold(arg, QuantizedArg::assuming))
+    };
+    let direct = direct.map(&mut along_rows).transpose()?.into();
+    let output = match written {
+        None => along_rows(output)?,
+        Some(_) => bind(&mut plan, output)?,
+    };
+    let grid = plan.grid(source.descriptor().lengths())?;
     launch!(
         plan,
-        quantize_turning(input, staging, direct, turned, grid, rows, columns)
+        quantize_tile(input, direct, output, grid, read, written)
     )
 }
 

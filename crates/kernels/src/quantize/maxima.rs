@@ -6,24 +6,30 @@ use wavetile::{
     quant::{Block, Scales, Scheme},
 };
 
-use super::{Amax, arrange::Operands, check_apart, check_block, tiling::Tiling};
+use super::{
+    Amax,
+    arrange::Operands,
+    check_apart, check_block,
+    tiling::{Tiling, per_block},
+};
 
 #[cube(launch, address_type = "dynamic")]
 fn gather_amax(
     source: &View,
     amax: &mut View,
     grid: &Grid,
+    is_atomic: u32,
     #[comptime] held: Distribution,
     #[comptime] block: Block,
-    #[comptime] is_atomic: bool,
 ) {
     let origin = grid.origin();
     let tile = source.window(held, &origin).load().unmasked();
     let window = amax.block_window(held, &origin, block);
-    if is_atomic {
-        window.store_max(&tile.amax(block));
+    let greatest = tile.amax(block);
+    if is_atomic != 0 {
+        window.store_max(&greatest);
     } else {
-        window.store(&tile.amax(block));
+        window.store(&greatest);
     }
 }
 
@@ -63,7 +69,7 @@ pub(super) fn run(
 /// The amax goes to the scales of `operands`, which are some or all of the elements of `amax`.
 fn gather(client: &Client, operands: &Operands, amax: Amax<'_>) -> Result<(), Error> {
     let (target, source, block) = (Target::of(client)?, &operands.source, operands.block);
-    let tiling = Tiling::streaming(&target, source, source.format().bytes());
+    let tiling = Tiling::streaming(&target, source, None);
     // A block that lies within one tile has one writer, so its amax needs no clearing.
     let is_within = |axis: usize| {
         let length = source.matrix_lengths()[axis];
@@ -74,7 +80,7 @@ fn gather(client: &Client, operands: &Operands, amax: Amax<'_>) -> Result<(), Er
     let is_atomic = !has_one_writer || matches!(amax, Amax::Accumulate(_));
 
     let mut plan = tiling.plan(client, &target)?;
-    let input = plan.input(source)?;
+    let input = tiling.shared(plan.input(source)?);
     let output = match is_atomic {
         true => amax.bind(&mut plan, &operands.scales)?,
         false => plan.output(&operands.scales)?,
@@ -85,7 +91,14 @@ fn gather(client: &Client, operands: &Operands, amax: Amax<'_>) -> Result<(), Er
     );
     launch!(
         plan,
-        gather_amax(input, output, grid, held, block, is_atomic)
+        gather_amax(
+            input,
+            per_block(output, block),
+            grid,
+            is_atomic.into(),
+            held,
+            block
+        )
     )
 }
 
@@ -94,11 +107,11 @@ pub(super) fn into_scales(client: &Client, amax: &TensorView, scheme: Scheme) ->
         Target::of(client)?,
         &Operands::new(amax, &[], amax, Block::Tensor)?.source,
     );
-    let tiling = Tiling::streaming(&target, amax, amax.format().bytes());
+    let tiling = Tiling::streaming(&target, amax, None);
     let mut plan = tiling.plan(client, &target)?;
     let (view, grid) = (plan.output(amax)?, plan.grid(amax.descriptor().lengths())?);
     launch!(
         plan,
-        scale_amax(view, grid, tiling.along_rows(&plan)?, scheme)
+        scale_amax(tiling.shared(view), grid, tiling.along_rows(&plan)?, scheme)
     )
 }

@@ -7,6 +7,7 @@ mod computed;
 mod maxima;
 mod reencode;
 mod rescale;
+mod rows;
 mod tiling;
 
 use cubecl::prelude::*;

@@ -67,7 +67,7 @@ fn reencode_one(
         destinations,
         ..
     } = Operands::new(source, &[output], source, Block::Tensor)?;
-    let tiling = Tiling::streaming(&target, &source, output.format().bytes());
+    let tiling = Tiling::streaming(&target, &source, Some(&destinations[0]));
     let mut plan = tiling.plan(client, &target)?;
     let (input, output) = (
         plan.elementwise_input(&source)?,
@@ -77,5 +77,8 @@ fn reencode_one(
         plan.grid(source.descriptor().lengths())?,
         tiling.along_rows(&plan)?,
     );
-    launch!(plan, reencode(input, output, grid, held))
+    launch!(
+        plan,
+        reencode(tiling.shared(input), tiling.shared(output), grid, held)
+    )
 }

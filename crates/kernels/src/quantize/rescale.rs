@@ -8,9 +8,9 @@ use wavetile::{
 
 use super::{
     Amax,
-    arrange::{Operands, needs_turning},
+    arrange::{Operands, needs_transposing},
     check_apart,
-    tiling::Tiling,
+    tiling::{Tiling, per_block},
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -20,22 +20,12 @@ pub(super) enum Rescaling {
     Dequantize(Format),
 }
 
-impl Rescaling {
-    fn format(self) -> Format {
-        match self {
-            Rescaling::Divide(scheme) | Rescaling::Multiply(scheme) => scheme.format(),
-            Rescaling::Dequantize(format) => format,
-        }
-    }
-}
-
-/// An output that runs down the columns, and the way there.
+/// An output that runs down the columns, and the distribution in which it is stored.
 #[derive(CubeType, CubeLaunch)]
-struct Turned {
-    staging: View,
+struct Transposed {
     destination: View,
     #[cube(comptime)]
-    along_columns: Distribution,
+    written: Distribution,
 }
 
 #[cube(launch, address_type = "dynamic")]
@@ -43,7 +33,7 @@ fn rescale(
     source: &View,
     scales: &View,
     direct: &mut ComptimeOption<View>,
-    turned: &mut ComptimeOption<Turned>,
+    transposed: &mut ComptimeOption<Transposed>,
     amax: &mut ComptimeOption<View>,
     grid: &Grid,
     #[comptime] held: Distribution,
@@ -67,14 +57,9 @@ fn rescale(
         destination.window(held, &origin).store(&result);
     }
     #[comptime]
-    if let ComptimeOption::Some(turned) = turned {
-        turned.staging.first_window(held).store(&result);
-        sync_cube();
-        let result = turned.staging.first_window(turned.along_columns).load();
-        turned
-            .destination
-            .window(turned.along_columns, &origin)
-            .store(&result);
+    if let ComptimeOption::Some(transposed) = transposed {
+        let window = transposed.destination.window(transposed.written, &origin);
+        window.store(&result.redistribute(transposed.written));
     }
 }
 
@@ -90,12 +75,12 @@ pub(super) fn run(
         block,
         ..
     } = operands;
-    let (target, format) = (Target::of(client)?, rescaling.format());
-    let (turned, direct): (Vec<_>, Vec<_>) = operands
+    let target = Target::of(client)?;
+    let (transposed, direct): (Vec<_>, Vec<_>) = operands
         .destinations
         .iter()
-        .partition(|it| needs_turning(it));
-    if let ([first, second], _) | (_, [first, second]) = (&direct[..], &turned[..]) {
+        .partition(|it| needs_transposing(it));
+    if let ([first, second], _) | (_, [first, second]) = (&direct[..], &transposed[..]) {
         // The kernel has one output of each kind.
         let outputs: Vec<_> = [*first, *second]
             .into_iter()
@@ -108,38 +93,32 @@ pub(super) fn run(
         return run(client, &only(second), None, rescaling);
     }
 
-    let tiling = match turned.first() {
-        None => Tiling::streaming(&target, source, format.bytes()),
-        Some(destination) => Tiling::turning(source.format(), destination, *block),
+    let (direct, transposed) = (direct.first().copied(), transposed.first().copied());
+    let tiling = match transposed {
+        None => Tiling::streaming(&target, source, direct),
+        Some(destination) => Tiling::transposing(source, direct, (destination, *block)),
     };
     let mut plan = tiling.plan(client, &target)?;
-    let (input, scales) = (plan.input(source)?, plan.input(scales)?);
-    let direct = direct.first().map(|it| plan.output(it)).transpose()?;
-    let turned = turned.first().map(|destination| {
-        let (staging, output) = (
-            tiling.staging(&mut plan, format)?,
-            plan.output(destination)?,
-        );
-        Ok::<_, Error>(TurnedLaunch::new(
-            staging,
-            output,
-            tiling.along_columns(&plan)?,
-        ))
-    });
-    let turned = turned.transpose()?;
-    let maximum = amax.map(|it| it.bind(&mut plan, it.view())).transpose()?;
+    let (input, scales) = (
+        tiling.shared(plan.input(source)?),
+        per_block(plan.input(scales)?, *block),
+    );
+    let direct = direct.map(|it| plan.output(it)).transpose()?;
+    let direct = direct.map(|it| tiling.shared(it)).into();
+    let transposed = match transposed.zip(tiling.along_columns(&plan)?) {
+        Some((destination, written)) => {
+            Some(TransposedLaunch::new(plan.output(destination)?, written))
+        }
+        None => None,
+    };
+    let amax = amax.map(|it| it.bind(&mut plan, it.view())).transpose()?;
     let (grid, held) = (
         plan.grid(source.descriptor().lengths())?,
         tiling.along_rows(&plan)?,
     );
-    let (direct, turned, maximum, how) = (
-        direct.into(),
-        turned.into(),
-        maximum.into(),
-        (*block, rescaling),
-    );
+    let (transposed, amax, how) = (transposed.into(), amax.into(), (*block, rescaling));
     launch!(
         plan,
-        rescale(input, scales, direct, turned, maximum, grid, held, how)
+        rescale(input, scales, direct, transposed, amax, grid, held, how)
     )
 }

@@ -2,28 +2,26 @@
 
 use cubecl::client::Client;
 use wavetile::{
-    Distribution, Error, Format, Plan, SECTOR, Target, TensorView, ViewArg, WIDEST_ACCESS,
+    Assume, Distribution, Error, Plan, SECTOR, Target, TensorView, ViewArg, WIDEST_ACCESS,
     quant::Block,
 };
 
+use super::{arrange::Operands, rows};
 use crate::{
     SMALL,
     lanes::{down_columns, run_between},
 };
 
-const THREADS: usize = 256;
-/// In a workgroup of a kernel that turns its tile.
-const MOST_WAVES: usize = 16;
+pub(super) const THREADS: usize = 256;
 /// The most elements of a block that one workgroup takes, unless the block is a row.
 const LARGEST_TILE: usize = SIDE * SIDE;
 const SIDE: usize = 128;
 /// With fewer matrices than this, a tile that fits them is not worth another kernel.
 const MANY: usize = 64;
 /// The fp8 elements in the widest access.
-const CODES: usize = WIDEST_ACCESS;
-/// The elements that a lane usually holds, and the most bytes of a row that it may.
-const HELD: usize = 32;
-const MOST_HELD_BYTES: usize = 128;
+pub(super) const CODES: usize = WIDEST_ACCESS;
+/// The elements that a lane usually holds.
+pub(super) const HELD: usize = 32;
 
 /// How a kernel's work is cut up. The source's finest axis is the columns.
 #[derive(Clone, Copy, Debug)]
@@ -32,11 +30,16 @@ pub(super) struct Tiling {
     threads: usize,
     /// The neighbours in a row that each lane loads.
     run: usize,
-    /// The block that each lane takes from LDS, for an output that runs down the columns.
-    turned: [usize; 2],
+    /// The block that each lane stores, if an output runs down the columns.
+    transposed: Option<[usize; 2]>,
     /// The rows that a tile shares with the one below.
     overlap: usize,
+    /// The most that the kernel relies on in the views that run along the rows.
+    pub assume: Option<Assume>,
 }
+
+/// An output that runs down the columns, and the block that shares a scale there.
+type Output<'a> = (&'a TensorView, Block);
 
 impl Tiling {
     fn new(tile: [usize; 2], threads: usize, run: usize) -> Self {
@@ -44,15 +47,56 @@ impl Tiling {
             tile,
             threads,
             run,
-            turned: [CODES, 4],
+            transposed: None,
             overlap: 0,
+            assume: None,
         }
     }
 
-    /// For a kernel that needs no whole block, and stores elements of `size` bytes.
-    pub fn streaming(target: &Target, source: &TensorView, size: usize) -> Self {
-        let run = run_between(source.format().bytes(), size);
-        Self::flat(source, run).fitted(target, source, [1, 1])
+    /// For a kernel that needs no whole block, and may store to a `destination` along its rows.
+    pub fn streaming(
+        target: &Target,
+        source: &TensorView,
+        destination: Option<&TensorView>,
+    ) -> Self {
+        let sizes = [source, destination.unwrap_or(source)].map(|it| it.format().bytes());
+        let tiling = Self::flat(
+            source,
+            run_between(sizes[0], sizes[1]),
+            is_brief(source, destination),
+        );
+        tiling
+            .fitted(target, source, [1, 1])
+            .with_classes(source, destination)
+    }
+
+    /// Leaves out of the JIT key what gains little, so that shapes share kernels.
+    fn with_classes(self, source: &TensorView, destination: Option<&TensorView>) -> Self {
+        let ([rows, columns], other) = (source.matrix_lengths(), destination.unwrap_or(source));
+        let [narrow, wide] = match source.format().bytes() < other.format().bytes() {
+            true => [source, other],
+            false => [other, source],
+        };
+        let ends_on_vector =
+            |view: &TensorView| columns.is_multiple_of(WIDEST_ACCESS / view.format().bytes());
+        let assume = if !ends_on_vector(narrow) {
+            // One side is realigned anyway, and realigning the other as well costs little.
+            match ends_on_vector(wide) && !narrow.is_aligned(WIDEST_ACCESS) {
+                true => Some(Assume::Contiguity),
+                false => Some(Assume::Alignment),
+            }
+        } else if !is_brief(source, destination) {
+            // One long row has a single ragged tile, whose masks cost nothing overall.
+            (rows == 1 && !columns.is_multiple_of(self.tile[1])).then_some(Assume::Alignment)
+        } else {
+            Some(Assume::Vectors)
+        };
+        Tiling { assume, ..self }
+    }
+
+    /// The argument of a view that runs along the rows, for the kernel that this class shares.
+    pub fn shared(&self, view: ViewArg) -> ViewArg {
+        self.assume.into_iter().fold(view, ViewArg::assuming)
     }
 
     /// Shrinks a tile that is much larger than the matrices, though not below `least`. Its sides
@@ -70,90 +114,82 @@ impl Tiling {
         Self::new([height, width], threads, run)
     }
 
-    fn flat(source: &TensorView, run: usize) -> Self {
+    fn flat(source: &TensorView, run: usize, is_brief: bool) -> Self {
         let [rows, columns] = source.matrix_lengths();
         let (threads, held) = match rows {
-            _ if is_small(source) => (THREADS, run),
+            _ if is_brief => (THREADS, run),
             1 => (2 * THREADS, HELD / 2),
             _ => (THREADS, HELD),
         };
+        let padded = |width| columns.next_multiple_of(width);
+        let fills = |&width: &usize| padded(width) * 5 <= padded(SIDE) * 6;
+        // Where rows are not aligned, each edge of a tile splits a sector, so width counts for more.
+        let wider: &[usize] = match (columns.is_multiple_of(run), is_brief) {
+            (true, _) => &[512],
+            (false, false) => &[512, 256],
+            (false, true) => &[],
+        };
         let width = match columns {
             _ if rows == 1 => threads * held,
-            ..=32 => 32,
-            _ => {
-                let padded = |width| columns.next_multiple_of(width);
-                let fills = |&width: &usize| padded(width) * 5 <= padded(128) * 6;
-                [512, 256].into_iter().find(fills).unwrap_or(128)
-            }
+            ..=32 if is_tall(source) => 32,
+            _ => wider.iter().copied().find(fills).unwrap_or(SIDE),
         };
         Self::new([threads * held / width, width], threads, run)
     }
 
     /// One whose tile holds whole blocks, if a workgroup can.
-    pub fn holding(target: &Target, source: &TensorView, block: Block) -> Option<Self> {
-        let (rows, columns) = match block {
+    pub fn holding(target: &Target, operands: &Operands) -> Option<Self> {
+        let (source, destination) = (&operands.source, Some(&operands.destinations[0]));
+        let (rows, columns) = match operands.block {
             Block::Of(rows, columns) => (rows, columns),
             Block::Row if is_narrow(source) => (1, source.matrix_lengths()[1].next_power_of_two()),
-            Block::Row => return Self::rows(target, source),
+            Block::Row => {
+                let (tile, threads, run) = rows::choose(target, source)?;
+                let mut tiling = Self::new(tile, threads, run).with_classes(source, destination);
+                tiling.assume = match source.matrix_lengths() {
+                    [_, columns] if columns.is_multiple_of(CODES) => Some(Assume::Vectors),
+                    [1, _] => Some(Assume::Contiguity),
+                    _ => tiling.assume,
+                };
+                return Some(tiling);
+            }
             Block::Tensor | Block::Column => return None,
         };
         // A long run spreads the cost of realigning, which one long row seldom needs.
-        let run = CODES
-            / if source.matrix_lengths()[0] == 1 {
-                2
-            } else {
-                1
-            };
-        let flat = Self::flat(source, run);
+        let run = match source.matrix_lengths() {
+            [1, _] => CODES / 2,
+            _ => CODES,
+        };
+        let flat = Self::flat(source, run, is_brief(source, destination));
         let area = flat.tile[0] * flat.tile[1];
         let width = flat.tile[1].min((area / rows).max(128)).max(columns);
         let tile = [rows.max(area / width), width];
         let area = tile[0].saturating_mul(width);
         let tiling = Self::new(tile, flat.threads.max(area / HELD), run);
-        (area <= LARGEST_TILE).then(|| tiling.fitted(target, source, [rows, columns]))
+        let tiling = (area <= LARGEST_TILE).then(|| tiling.fitted(target, source, [rows, columns]));
+        Some(tiling?.with_classes(source, destination))
     }
 
-    /// The widths are 5 to 8 times a power of two, so that few kernels waste few lanes.
-    fn rows(target: &Target, source: &TensorView) -> Option<Self> {
-        let (columns, wave) = (source.matrix_lengths()[1], target.wave_size);
-        let runs = columns.div_ceil(CODES).max(1);
-        let power = runs.checked_next_power_of_two()?;
-        let runs = runs.next_multiple_of(if power > 32 {
-            (power / 8).max(32)
-        } else {
-            power.min(8)
-        });
-        let lanes = wave.min(1 << runs.trailing_zeros());
-        let usual = if is_small(source) { 1 } else { HELD / CODES };
-        let most = MOST_HELD_BYTES / source.format().bytes() / CODES;
-        let (mut waves, mut loads) = if runs < 32 {
-            (1, runs / lanes)
-        } else {
-            (runs / lanes, 1)
-        };
-        while waves % 2 == 0 && (loads < usual || (loads < most && waves * wave > 2 * THREADS)) {
-            (waves, loads) = (waves / 2, loads * 2);
-        }
-        let stacked = (THREADS / 2 / (waves * wave)).max(1);
-        let tile = [wave / lanes * stacked * usual.div_ceil(loads), runs * CODES];
-        // A wave pays once for the ragged ends of all its rows, so it takes more if they are short.
-        let run = match runs {
-            16 | 32 | 64 if !columns.is_multiple_of(CODES) => usual * CODES,
-            _ => CODES,
-        };
-        let threads = stacked * waves * wave;
-        (threads <= target.max_threads).then(|| Self::new(tile, threads, run))
-    }
-
-    /// For a kernel that writes `destination` down its columns, under scales for each `block`.
-    pub fn turning(source: Format, destination: &TensorView, block: Block) -> Self {
-        let size = destination.format().bytes();
-        let (down, run) = (WIDEST_ACCESS / size, run_between(source.bytes(), size));
+    /// For a kernel that writes an `output` down its columns, under scales that it loads, and may
+    /// write a `direct` one along its rows.
+    pub fn transposing(
+        source: &TensorView,
+        direct: Option<&TensorView>,
+        output: Output<'_>,
+    ) -> Self {
+        let size = output.0.format().bytes();
+        let (down, run) = (
+            WIDEST_ACCESS / size,
+            run_between(source.format().bytes(), size),
+        );
         let tiling = Tiling {
-            turned: [down, 4 / size],
+            transposed: Some([down, 4 / size]),
             ..Self::new([(8 * down).max(64), 128], THREADS, run)
         };
-        tiling.for_columns_of(destination, block.lengths()[0].unwrap_or(1))
+        let block_rows = output.1.lengths()[0].unwrap_or(1);
+        tiling
+            .for_columns_of(output.0, block_rows)
+            .with_classes(source, direct)
     }
 
     /// Where the columns are off alignment, tiles overlap so that each sector has one writer. They
@@ -167,31 +203,41 @@ impl Tiling {
         }
     }
 
-    /// For a kernel that passes `source` through LDS, with whole `direct` blocks before and whole
-    /// `turned` blocks after, if they fit.
-    pub fn turning_blocks(
+    /// As [`transposing`](Self::transposing), for a kernel that computes the scales of both
+    /// outputs, if a tile can hold their blocks.
+    pub fn transposing_blocks(
         target: &Target,
-        source: Format,
-        direct: Option<Block>,
-        (destination, turned): (&TensorView, Block),
+        source: &TensorView,
+        direct: Option<Output<'_>>,
+        output: Output<'_>,
     ) -> Option<Self> {
-        let lds_bytes = |[height, width]: [usize; 2]| {
-            let before = direct.map_or(Some(0), |block| scratch([height, width], block))?;
-            let after = scratch([width, height], turned.transposed())?;
-            Some(height * width * source.bytes() + before + after)
+        let mut block = [1, 1];
+        for (_, own) in direct.into_iter().chain([output]) {
+            let [rows, columns] = own.lengths();
+            block = [block[0].max(rows?), block[1].max(columns?)];
+        }
+        let fits = |[height, width]: [usize; 2], lds| {
+            block[0] <= height
+                && block[1] <= width
+                && height * width * source.format().bytes() <= lds
         };
-        let fits = |tile, limit| lds_bytes(tile).is_some_and(|bytes| bytes <= limit);
-        let rows = |block: Block| block.lengths()[0].unwrap_or(usize::MAX);
-        let tallest = rows(turned).max(direct.map_or(1, rows));
         // Tiles that cannot overlap split fewer sectors if they are taller.
         let tall = Some([256, 128]).filter(|&tile| {
-            tallest > SECTOR
-                && splits_sectors(destination, tile[0])
+            block[0] > SECTOR
+                && splits_sectors(output.0, tile[0])
                 && fits(tile, target.lds_limit / 2)
         });
         let mut usual = [[128, 128], [128, 64], [64, 128], [64, 64]].into_iter();
         let tile = tall.or_else(|| usual.find(|&tile| fits(tile, target.lds_limit)))?;
-        Some(Self::new(tile, tile[0] * tile[1] / 64, CODES).for_columns_of(destination, tallest))
+        let tiling = Tiling {
+            transposed: Some([CODES, 4]),
+            ..Self::new(tile, tile[0] * tile[1] / 64, CODES)
+        };
+        Some(
+            tiling
+                .for_columns_of(output.0, block[0])
+                .with_classes(source, direct.map(|it| it.0)),
+        )
     }
 
     pub fn plan(&self, client: &Client, target: &Target) -> Result<Plan, Error> {
@@ -206,27 +252,21 @@ impl Tiling {
         plan.raked(self.run)
     }
 
-    pub fn along_columns(&self, plan: &Plan) -> Result<Distribution, Error> {
-        down_columns(plan, self.turned)
-    }
-
-    /// The LDS in which a tile of `format` turns.
-    pub fn staging(&self, plan: &mut Plan, format: Format) -> Result<ViewArg, Error> {
-        let (writer, reader) = (self.along_rows(plan)?, self.along_columns(plan)?);
-        plan.lds_tile(format, &writer, &reader)
+    /// The distribution in which an output that runs down the columns is stored, if there is one.
+    pub fn along_columns(&self, plan: &Plan) -> Result<Option<Distribution>, Error> {
+        self.transposed
+            .map(|block| down_columns(plan, block))
+            .transpose()
     }
 }
 
-/// The most LDS that the amax of a tile's blocks takes while lanes lie along its rows, if it holds
-/// whole blocks. Each wave that a block spans adds a word.
-fn scratch([height, width]: [usize; 2], block: Block) -> Option<usize> {
-    match block {
-        Block::Of(rows, columns) if rows <= height && columns <= width => {
-            let waves = if rows == 1 { 0 } else { rows.min(MOST_WAVES) };
-            Some(height / rows * (width / columns) * waves * size_of::<f32>())
-        }
-        _ => None,
-    }
+/// The argument of a view with one element for each `block`. Unless blocks are narrower than a
+/// lane's run, no lane has neighbouring elements of it, so all its layouts share a kernel.
+pub(super) fn per_block(view: ViewArg, block: Block) -> ViewArg {
+    view.assuming(match block.lengths()[1] {
+        Some(..CODES) => Assume::Alignment,
+        _ => Assume::Nothing,
+    })
 }
 
 /// Whether tiles of `height` rows meet off alignment in the columns of `destination`.
@@ -249,6 +289,18 @@ pub(super) fn has_small_matrices(view: &TensorView) -> bool {
 pub(super) fn is_narrow(view: &TensorView) -> bool {
     let [rows, columns] = view.matrix_lengths();
     (1..CODES).contains(&columns) && rows >= MANY * SIDE
+}
+
+/// Whether it has so many rows that a tile much wider than they are would take noticeably longer.
+pub(super) fn is_tall(view: &TensorView) -> bool {
+    let [_, columns] = view.matrix_lengths();
+    view.descriptor().elements() > columns.saturating_mul(MANY * SIDE)
+}
+
+/// Whether a kernel is over so soon that each lane should do as little as it can. The amax of one
+/// row gains nothing from that, since each further workgroup adds an atomic update.
+fn is_brief(source: &TensorView, destination: Option<&TensorView>) -> bool {
+    is_small(source) && (destination.is_some() || source.matrix_lengths()[0] > 1)
 }
 
 pub(super) fn is_small(source: &TensorView) -> bool {

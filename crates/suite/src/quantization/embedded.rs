@@ -1,7 +1,7 @@
 //! The tile operations inside kernels such as users write.
 
 use anyhow::Result;
-use cubecl::prelude::*;
+use cubecl::{future::block_on, prelude::*};
 use fastrand::Rng;
 use wavetile::{
     Distribution, Error, Format, Grid, Plan, View, launch,
@@ -119,6 +119,8 @@ fn one_kernel_requantises_under_computed_or_supplied_scales(client: &Client) -> 
         run([4, 64], Plan::quantized_input, &supplied.tensor),
         "stores to an input",
     )?;
+    // That launch had no output to carry its failure, so an emulator reports it at the next wait.
+    let _ = block_on(client.sync());
     refused(
         run([4, 256], Plan::quantized_output, &source.tensor),
         "overlaps",

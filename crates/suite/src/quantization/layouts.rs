@@ -259,14 +259,22 @@ fn large_tensors_quantise_and_dequantise_as_the_reference_does(client: &Client) 
 }
 
 fn rows_of_every_class_of_length_are_quantised(client: &Client) -> Result<Outcome> {
-    for columns in [33, 130, 301, 777, 896, 1536, 2047, 4099, 7168, 28672, 65537] {
+    let few = [
+        33, 301, 777, 896, 1536, 2047, 2049, 4099, 7168, 8193, 28672, 65537,
+    ];
+    // Only a great many rows get a tile that is narrower than 512.
+    for [rows, columns] in few
+        .map(|columns| [3, columns])
+        .into_iter()
+        .chain([[8200, 24], [8200, 48]])
+    {
         let rng = &mut Rng::with_seed(columns as u64);
         let Draw {
             lengths,
             source,
             values,
             scheme,
-        } = draw(client, rng, Block::Row, &[3, columns])?;
+        } = draw(client, rng, Block::Row, &[rows, columns])?;
         let pair = Pair::new(client, &lengths, scheme, dense)?;
         quantize(client, &source.view, &pair.tensor)?;
         pair.expect(&values)

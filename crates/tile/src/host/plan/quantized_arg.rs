@@ -25,6 +25,15 @@ pub struct Parts<V> {
     holds_blocks: bool,
 }
 
+impl QuantizedArg {
+    /// [`ViewArg::assuming`] for its codes.
+    #[must_use]
+    pub fn assuming(mut self, assume: Assume) -> Self {
+        self.0.codes = self.0.codes.assuming(assume);
+        self
+    }
+}
+
 impl Plan {
     /// The argument for a [`QuantizedView`] whose codes and scales the kernel writes.
     pub fn quantized_output(&mut self, tensor: &QuantizedTensor) -> Result<QuantizedArg, Error> {

@@ -35,9 +35,12 @@ pub struct ViewArg {
 }
 
 /// The most that a kernel may rely on in a view, for [`ViewArg::assuming`]. Without it, a kernel
-/// is also specialised for whether the tensor ends on a whole tile or a whole vector.
+/// is also specialised for whether the tensor ends on a whole tile.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Assume {
+    /// Which axis is contiguous, whether the rows are aligned, and whether they end on a whole
+    /// vector of 16 bytes.
+    Vectors,
     /// Which axis is contiguous, and whether the rows are aligned to 16 bytes.
     Alignment,
     /// Only which axis is contiguous.
@@ -140,6 +143,11 @@ impl ViewArg {
         };
         let parts = classes.parts().iter().map(|part| Part {
             length: match part.length {
+                Class::MultipleOf(elements)
+                    if assume == Assume::Vectors && part.stride == Class::Static(size) =>
+                {
+                    Class::MultipleOf(elements.min(WIDEST_ACCESS / size))
+                }
                 Class::MultipleOf(_) => Class::MultipleOf(1),
                 length => length,
             },
