@@ -104,8 +104,11 @@ fn length(axes: &[Axis]) -> usize {
 }
 
 /// One or more axes, from the destination's innermost out, merged wherever both sides allow; `None`
-/// if a view has an uneven merge of its own.
+/// if a view has padding or an uneven merge of its own.
 fn simplest_axes(source: &Descriptor, destination: &Descriptor) -> Option<Vec<Axis>> {
+    if source.is_padded() || destination.is_padded() {
+        return None;
+    }
     let mut axes = Vec::with_capacity(source.rank());
     for (axis, length) in source
         .lengths()

@@ -51,7 +51,11 @@ impl Tiling {
             descriptor.stride(descriptor.rank() - back) == Some(1)
         };
         match arranged.form {
-            Form::Alike if views.iter().all(|view| is_contiguous(view, Axis::Columns)) => {
+            Form::Alike
+                if views
+                    .iter()
+                    .all(|view| view.has_vectors_along(Axis::Columns)) =>
+            {
                 let vector = run_between(sizes[0], sizes[1]);
                 let repeats = if vector * sizes[0] < 8 { 2 } else { 1 };
                 match rows == 1 || columns >= vector {

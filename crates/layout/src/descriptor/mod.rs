@@ -1,12 +1,18 @@
 //! Descriptors: where each element of a tensor lies.
 
 mod overlap;
+mod padding;
 mod strided;
 mod transform;
 
-use std::{fmt, ops::Mul};
+use std::{
+    fmt,
+    hash::{Hash, Hasher},
+    ops::Mul,
+};
 
 pub use overlap::share_bytes;
+pub use padding::{MAX_PADDED, Padding};
 pub use strided::MAX_RANK;
 pub use strided::{Arithmetic, Host, Part, Strided};
 
@@ -84,11 +90,22 @@ impl fmt::Display for Extent {
 /// assert_eq!(transposed.offsets().collect::<Vec<_>>(), [0, 3, 1, 4, 2, 5]);
 /// # Ok::<(), wavetile_layout::Error>(())
 /// ```
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Descriptor {
     pub(crate) strided: Strided<Extent>,
     elements: usize,
     span: usize,
+    /// The first `padded` of them are in use, and the others are zero.
+    padding: [Padding<usize>; MAX_PADDED],
+    padded: u8,
+}
+
+/// The counts follow from the rest.
+impl Hash for Descriptor {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.strided.hash(state);
+        Hash::hash_slice(self.padding(), state);
+    }
 }
 
 impl Descriptor {
@@ -114,14 +131,12 @@ impl Descriptor {
 
     fn row_major(lengths: &[usize], kind: fn(usize) -> Extent) -> Result<Self, Error> {
         check_rank(lengths.len())?;
-        let parts = lengths.iter().enumerate().map(|(axis, &length)| Part {
-            axis: axis as u8,
-            length: kind(length),
-            stride: lengths[axis + 1..]
-                .iter()
-                .fold(Extent::Static(1), |s, &n| s * kind(n)),
+        let parts = lengths.iter().enumerate().map(|(axis, &length)| {
+            let inner = lengths[axis + 1..].iter();
+            let stride = inner.fold(Extent::Static(1), |s, &n| s * kind(n));
+            Part::new(axis as u8, kind(length), stride)
         });
-        Self::checked(Strided::new(Extent::Static(0), parts))
+        Self::checked(Strided::new(Extent::Static(0), parts), Default::default())
     }
 
     fn from_lists<T: Copy + Into<Extent>>(lengths: &[T], strides: &[T]) -> Result<Self, Error> {
@@ -137,40 +152,32 @@ impl Descriptor {
             .iter()
             .zip(strides)
             .zip(0..)
-            .map(|((&length, &stride), axis)| Part {
-                axis,
-                length: length.into(),
-                stride: stride.into(),
-            });
-        Self::checked(Strided::new(Extent::Static(0), parts))
+            .map(|((&length, &stride), axis)| Part::new(axis, length.into(), stride.into()));
+        Self::checked(Strided::new(Extent::Static(0), parts), Default::default())
     }
 
     /// Every descriptor is made here, so no later offset can overflow.
-    fn checked(strided: Strided<Extent>) -> Result<Self, Error> {
-        /// Leaves room to count bytes and to round up to a tile.
-        const LIMIT: usize = usize::MAX / 16;
-        let (mut nonzero, mut empty, mut last) = (1_usize, false, strided.start.get());
-        for part in strided.parts() {
-            let length = part.length.get();
-            empty |= length == 0;
-            nonzero = nonzero.saturating_mul(length.max(1));
-            last = last.saturating_add(length.saturating_sub(1).saturating_mul(part.stride.get()));
-        }
-        let (elements, span) = if empty {
-            (0, 0)
-        } else {
-            (nonzero, last.saturating_add(1))
-        };
-        let this = Descriptor {
+    fn checked(
+        strided: Strided<Extent>,
+        padding: [Padding<usize>; MAX_PADDED],
+    ) -> Result<Self, Error> {
+        let counts = Counts::of(&strided);
+        let padded = strided.parts().iter().map(|part| part.padding).max();
+        let mut this = Descriptor {
             strided,
-            elements,
-            span,
+            elements: if counts.is_empty { 0 } else { counts.nonzero },
+            span: counts.span(),
+            padding,
+            padded: padded.unwrap_or(0),
         };
-        if nonzero > LIMIT || last > LIMIT {
+        if counts.nonzero.max(counts.last) > Counts::LIMIT {
             return Err(Error::TooLarge {
                 descriptor: this.to_string(),
-                limit: LIMIT,
+                limit: Counts::LIMIT,
             });
+        }
+        if this.is_padded() && !counts.is_empty {
+            this.span = Counts::of(&this.footprint()).span();
         }
         Ok(this)
     }
@@ -192,25 +199,26 @@ impl Descriptor {
         self.lengths().nth(axis).unwrap_or(1)
     }
 
-    /// The stride of an axis, unless it is an uneven merge, which has several.
+    /// The stride of an axis, unless it is an uneven merge, which has several, or is padded.
     pub fn stride(&self, axis: usize) -> Option<usize> {
         match self.strided.axis(axis) {
-            [part] => Some(part.stride.get()),
+            [part] if part.padding == 0 => Some(part.stride.get()),
             _ => None,
         }
     }
 
-    /// The product of the lengths.
+    /// The product of the lengths, so padding counts.
     pub fn elements(&self) -> usize {
         self.elements
     }
 
-    /// The offset of the first element.
+    /// The offset of the first element. If it is padded, no element lies before this offset.
     pub fn start(&self) -> usize {
         self.strided.start.get()
     }
 
-    /// The elements that a buffer must hold: the largest offset plus one, or 0 when empty.
+    /// The elements that a buffer must hold: the largest offset plus one, or 0 when empty. If it
+    /// is padded, this may be more, but never more than before it was padded.
     pub fn span(&self) -> usize {
         self.span
     }
@@ -219,6 +227,7 @@ impl Descriptor {
     pub fn is_static(&self) -> bool {
         let parts = self.strided.parts();
         self.strided.start.is_static()
+            && !self.is_padded()
             && parts
                 .iter()
                 .all(|part| part.length.is_static() && part.stride.is_static())
@@ -238,21 +247,69 @@ impl Descriptor {
         }
     }
 
-    /// The offset of the element at `index`, if it has one there.
+    /// The offset of the element at `index`, unless that is padding or outside the lengths.
     pub fn offset(&self, index: &[usize]) -> Option<usize> {
         let inside = index.len() == self.rank() && self.lengths().zip(index).all(|(n, &i)| i < n);
-        inside.then(|| self.strided.map(Extent::get).offset(&Host, index))
+        inside.then(|| self.locate(&self.strided.map(Extent::get), index))?
     }
 
-    /// The offset of every element, in row-major order of the indices.
-    pub fn offsets(&self) -> impl Iterator<Item = usize> + use<> {
+    /// The [`offset`](Self::offset) at every index, in row-major order. Padding gives `None`.
+    pub fn places(&self) -> impl Iterator<Item = Option<usize>> + use<> {
         let parts = self.strided.parts().iter();
         let flat = Strided::new(
             self.strided.start,
             parts.map(|part| Part { axis: 0, ..*part }),
         );
-        let flat = flat.map(Extent::get);
-        (0..self.elements).map(move |position| flat.offset(&Host, &[position]))
+        let (this, flat) = (*self, flat.map(Extent::get));
+        (0..self.elements).map(move |position| this.locate(&flat, &[position]))
+    }
+
+    /// The offset of every element, in row-major order of the indices. It leaves out padding.
+    pub fn offsets(&self) -> impl Iterator<Item = usize> + use<> {
+        self.places().flatten()
+    }
+
+    fn locate(&self, strided: &Strided<usize>, index: &[usize]) -> Option<usize> {
+        let (offset, distances) = strided.locate(&Host, index, self.padding());
+        let mut padded = self.padding().iter().zip(distances);
+        let is_data = padded.all(|(padding, distance)| distance < padding.extent);
+        is_data.then_some(offset)
+    }
+}
+
+/// How many indices some lengths and strides have, and how far they reach. The numbers saturate.
+struct Counts {
+    /// The product of the lengths that are not 0.
+    nonzero: usize,
+    is_empty: bool,
+    /// The largest offset.
+    last: usize,
+}
+
+impl Counts {
+    /// Leaves room to count bytes and to round up to a tile.
+    const LIMIT: usize = usize::MAX / 16;
+
+    fn of(strided: &Strided<Extent>) -> Self {
+        let (mut nonzero, mut is_empty, mut last) = (1_usize, false, strided.start.get());
+        for part in strided.parts() {
+            let length = part.length.get();
+            is_empty |= length == 0;
+            nonzero = nonzero.saturating_mul(length.max(1));
+            last = last.saturating_add(length.saturating_sub(1).saturating_mul(part.stride.get()));
+        }
+        Counts {
+            nonzero,
+            is_empty,
+            last,
+        }
+    }
+
+    fn span(&self) -> usize {
+        match self.is_empty {
+            true => 0,
+            false => self.last.saturating_add(1),
+        }
     }
 }
 
@@ -264,28 +321,33 @@ fn check_rank(rank: usize) -> Result<(), Error> {
 }
 
 /// Such as `[4, 8]:[8, #1]+16`. The parts of an uneven merge are joined by `x`.
+///
+/// The strides of a padded axis have a letter. In `[4, 8]:[6, #1a] with a in 1..7`, an index is
+/// padding unless the sum of its coordinates times the strides marked `a` is from 1 to 6.
 impl fmt::Display for Descriptor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let list = |number: fn(&Part<Extent>) -> Extent| {
-            let axis = |parts: &[Part<Extent>]| {
-                parts
-                    .iter()
-                    .map(|part| number(part).to_string())
-                    .collect::<Vec<_>>()
-                    .join("x")
-            };
+        const MARKS: [&str; MAX_PADDED] = ["a", "b", "c"];
+        let list = |text: fn(&Part<Extent>) -> String| {
+            let axis = |parts: &[_]| parts.iter().map(text).collect::<Vec<_>>().join("x");
             self.strided.axes().map(axis).collect::<Vec<_>>().join(", ")
         };
-        write!(
-            f,
-            "[{}]:[{}]",
-            list(|part| part.length),
-            list(|part| part.stride)
-        )?;
-        match self.start() {
-            0 => Ok(()),
-            _ => write!(f, "+{}", self.strided.start),
+        let lengths = list(|part| part.length.to_string());
+        let strides = list(|part| {
+            let mark = part.padded_by().map_or("", |number| MARKS[number]);
+            format!("{}{mark}", part.stride)
+        });
+        write!(f, "[{lengths}]:[{strides}]")?;
+        if self.start() != 0 {
+            write!(f, "+{}", self.strided.start)?;
         }
+        for (&Padding { before, extent }, mark) in self.padding().iter().zip(MARKS) {
+            write!(
+                f,
+                " with {mark} in {before}..{}",
+                before.saturating_add(extent)
+            )?;
+        }
+        Ok(())
     }
 }
 

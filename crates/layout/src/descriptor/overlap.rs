@@ -3,7 +3,7 @@
 //! Both questions ask if a sum of strides, each taken a bounded number of times, can land in a
 //! range. Real layouts nest, so a search from the largest stride down ends at once.
 
-use super::{Descriptor, MAX_RANK};
+use super::{Descriptor, Extent, MAX_RANK, Part};
 
 /// A search that takes more steps than this counts as an overlap.
 const STEP_LIMIT: usize = 100_000;
@@ -14,44 +14,55 @@ type Term = (i128, i128, i128);
 impl Descriptor {
     /// Whether two indices may have the same offset. Such a descriptor cannot be stored to.
     pub fn overlaps_itself(&self) -> bool {
-        if self.elements() == 0 {
+        if self.span() == 0 {
             return false;
         }
-        let mut axes = [(0, 0); MAX_RANK];
-        for (axis, part) in axes.iter_mut().zip(self.strided.parts()) {
-            *axis = (part.stride.get(), part.length.get() - 1);
+        if !self.is_padded() {
+            return collide(self.strided.parts());
         }
-        axes.sort_unstable();
-        let mut reach = 0;
-        (0..MAX_RANK).any(|outer| {
-            let (stride, most) = axes[outer];
-            let nests = most == 0 || stride > reach;
-            reach += stride * most;
-            // Can steps forward on this axis be undone by steps on the smaller ones?
-            !nests && {
-                let smaller = axes[..outer].iter();
-                let terms = smaller.map(|&(s, n)| (s as i128, -(n as i128), n as i128));
-                lands(
-                    terms.chain([(stride as i128, 1, most as i128)]).collect(),
-                    0,
-                    0,
-                )
-            }
-        })
+        let along_padded_axis = |number| collide(self.parts_padded_by(number));
+        collide(self.footprint().parts()) || (0..self.padding().len()).any(along_padded_axis)
     }
+}
+
+/// Whether two indices of `parts`, none of which is empty, may have the same offset.
+fn collide<'a>(parts: impl IntoIterator<Item = &'a Part<Extent>>) -> bool {
+    let mut axes = [(0, 0); MAX_RANK];
+    for (axis, part) in axes.iter_mut().zip(parts) {
+        *axis = (part.stride.get(), part.length.get() - 1);
+    }
+    axes.sort_unstable();
+    let mut reach = 0;
+    (0..MAX_RANK).any(|outer| {
+        let (stride, most) = axes[outer];
+        let nests = most == 0 || stride > reach;
+        reach += stride * most;
+        // Can steps forward on this axis be undone by steps on the smaller ones?
+        !nests && {
+            let smaller = axes[..outer].iter();
+            let terms = smaller.map(|&(s, n)| (s as i128, -(n as i128), n as i128));
+            lands(
+                terms.chain([(stride as i128, 1, most as i128)]).collect(),
+                0,
+                0,
+            )
+        }
+    })
 }
 
 /// Whether two tensors may share a byte. Each is a descriptor, the size of its elements, and the
 /// address of its offset 0.
 pub fn share_bytes(a: (&Descriptor, usize, usize), b: (&Descriptor, usize, usize)) -> bool {
-    if a.0.elements() == 0 || b.0.elements() == 0 {
+    if a.0.span() == 0 || b.0.span() == 0 {
         return false;
     }
     let mut terms = Vec::new();
     let mut distance = 0;
     for ((descriptor, size, base), sign) in [(a, 1), (b, -1)] {
-        distance += sign * (base + descriptor.start() * size) as i128;
-        for part in descriptor.strided.parts() {
+        let footprint = descriptor.is_padded().then(|| descriptor.footprint());
+        let strided = footprint.as_ref().unwrap_or(&descriptor.strided);
+        distance += sign * (base + strided.start.get() * size) as i128;
+        for part in strided.parts() {
             let steps = sign * (part.length.get() as i128 - 1);
             terms.push((
                 part.stride.get() as i128 * size as i128,

@@ -1,5 +1,7 @@
 //! Lengths and strides over any kind of number, and the one offset function.
 
+use super::padding::{MAX_PADDED, Padding};
+
 /// The most axes that a descriptor has.
 pub const MAX_RANK: usize = 6;
 /// One spare, for the row axis that a window adds to a view of rank 1.
@@ -8,17 +10,19 @@ const CAPACITY: usize = MAX_RANK + 1;
 /// The arithmetic of offsets: on numbers for the host, on kernel values during expansion.
 pub trait Arithmetic {
     /// The kind of number.
-    type Number: Copy;
+    type Number: Copy + From<usize>;
 
     /// The value of a number that is known now.
     fn known(&self, number: Self::Number) -> Option<usize>;
     /// `sum + a * b`.
     fn mul_add(&self, sum: Self::Number, a: Self::Number, b: Self::Number) -> Self::Number;
+    /// `a - b`, which may wrap.
+    fn sub(&self, a: Self::Number, b: Self::Number) -> Self::Number;
     /// The quotient and the remainder of `a / b`.
     fn div_rem(&self, a: Self::Number, b: Self::Number) -> (Self::Number, Self::Number);
 }
 
-/// Plain arithmetic. A descriptor's constructor has proved that its offsets do not overflow.
+/// Plain arithmetic. A descriptor's constructor has proved that only padding makes a sum wrap.
 pub struct Host;
 
 impl Arithmetic for Host {
@@ -29,7 +33,11 @@ impl Arithmetic for Host {
     }
 
     fn mul_add(&self, sum: usize, a: usize, b: usize) -> usize {
-        sum + a * b
+        sum.wrapping_add(a * b)
+    }
+
+    fn sub(&self, a: usize, b: usize) -> usize {
+        a.wrapping_sub(b)
     }
 
     fn div_rem(&self, a: usize, b: usize) -> (usize, usize) {
@@ -46,6 +54,35 @@ pub struct Part<T> {
     pub length: T,
     /// The distance from one value to the next.
     pub stride: T,
+    /// The number of the [`Padding`] that it moves through, counted from 1; or 0 if it has none.
+    pub padding: u8,
+}
+
+impl<T: Copy> Part<T> {
+    /// A part with no padding.
+    pub fn new(axis: u8, length: T, stride: T) -> Self {
+        Part {
+            axis,
+            length,
+            stride,
+            padding: 0,
+        }
+    }
+
+    /// The same part with other numbers.
+    pub fn with<U>(&self, length: U, stride: U) -> Part<U> {
+        Part {
+            axis: self.axis,
+            length,
+            stride,
+            padding: self.padding,
+        }
+    }
+
+    /// Its place in the descriptor's list of [`Padding`], if it is padded.
+    pub fn padded_by(&self) -> Option<usize> {
+        usize::from(self.padding).checked_sub(1)
+    }
 }
 
 /// The parts of every axis, outermost first, and the offset of the first element.
@@ -60,11 +97,7 @@ pub struct Strided<T> {
 impl<T: Copy> Strided<T> {
     /// The caller gives at most `CAPACITY` parts, in the order of their axes.
     pub fn new(start: T, parts: impl IntoIterator<Item = Part<T>>) -> Self {
-        let unused = Part {
-            axis: 0,
-            length: start,
-            stride: start,
-        };
+        let unused = Part::new(0, start, start);
         let mut this = Strided {
             start,
             parts: [unused; CAPACITY],
@@ -100,9 +133,9 @@ impl<T: Copy> Strided<T> {
     }
 
     /// Whether neighbours along the rows or the columns, which are the last two axes, are
-    /// neighbours in memory. `is_element` says whether a stride is known to be one element.
+    /// neighbours in memory, with no padding. `is_element` says whether a stride is known to be one element.
     pub fn is_contiguous(&self, axis: crate::Axis, is_element: impl Fn(T) -> bool) -> bool {
-        matches!(self.axis(self.rank() - 2 + axis.index()), [part] if is_element(part.stride))
+        matches!(self.axis(self.rank() - 2 + axis.index()), [part] if part.padding == 0 && is_element(part.stride))
     }
 
     /// The same structure over other numbers. `number` sees the start, then each length and stride.
@@ -110,11 +143,7 @@ impl<T: Copy> Strided<T> {
         let start = number(self.start);
         Strided::new(
             start,
-            self.parts().iter().map(|part| Part {
-                axis: part.axis,
-                length: number(part.length),
-                stride: number(part.stride),
-            }),
+            (self.parts().iter()).map(|part| part.with(number(part.length), number(part.stride))),
         )
     }
 
@@ -134,33 +163,58 @@ impl<T: Copy> Strided<T> {
             axis: part.axis + 1,
             ..*part
         });
-        let first = Part {
-            axis: 0,
-            length,
-            stride,
-        };
+        let first = Part::new(0, length, stride);
         Strided::new(self.start, [first].into_iter().chain(shifted))
     }
 
+    /// Where the element at `index` lies, if no part is padded.
+    pub fn offset<A: Arithmetic<Number = T>>(&self, arithmetic: &A, index: &[T]) -> T
+    where
+        T: From<usize>,
+    {
+        self.locate(arithmetic, index, &[]).0
+    }
+
     /// Where the element at `index` lies. Every address in wavetile comes from here.
-    pub fn offset<A: Arithmetic<Number = T>>(&self, arithmetic: &A, index: &[T]) -> T {
+    ///
+    /// For each `padding` it also gives the element's distance from the first element of the axis
+    /// that was padded. The element exists only if each distance, as an unsigned number, is less
+    /// than that padding's [`extent`](Padding::extent).
+    pub fn locate<A: Arithmetic<Number = T>>(
+        &self,
+        arithmetic: &A,
+        index: &[T],
+        padding: &[Padding<T>],
+    ) -> (T, [T; MAX_PADDED])
+    where
+        T: From<usize>,
+    {
         let mut terms = Vec::with_capacity(CAPACITY);
         for (parts, &coordinate) in self.axes().zip(index) {
             let mut outer = coordinate;
             for part in parts[1..].iter().rev() {
                 let (quotient, inner) = arithmetic.div_rem(outer, part.length);
-                terms.push((inner, part.stride));
+                terms.push((inner, part));
                 outer = quotient;
             }
-            terms.push((outer, parts[0].stride));
+            terms.push((outer, &parts[0]));
         }
         // With runtime strides last, the accesses of a lane share all but their final addition.
-        terms.sort_by_key(|&(_, stride)| arithmetic.known(stride).is_none());
-        terms
-            .into_iter()
-            .fold(self.start, |sum, (coordinate, stride)| {
-                arithmetic.mul_add(sum, coordinate, stride)
-            })
+        terms.sort_by_key(|&(_, part)| arithmetic.known(part.stride).is_none());
+
+        let (mut offset, mut distances) = (self.start, [0.into(); MAX_PADDED]);
+        for (distance, padding) in distances.iter_mut().zip(padding) {
+            *distance = arithmetic.sub(*distance, padding.before);
+            offset = arithmetic.sub(offset, padding.before);
+        }
+        for (coordinate, part) in terms {
+            offset = arithmetic.mul_add(offset, coordinate, part.stride);
+            if let Some(number) = part.padded_by() {
+                let distance = &mut distances[..padding.len()][number];
+                *distance = arithmetic.mul_add(*distance, coordinate, part.stride);
+            }
+        }
+        (offset, distances)
     }
 }
 

@@ -1,4 +1,4 @@
-//! New descriptors from old: slice, permute, split, merge and broadcast.
+//! New descriptors from old: slice, permute, split, embed, merge and broadcast.
 
 use std::ops::Range;
 
@@ -10,7 +10,7 @@ impl Descriptor {
     pub fn offset_by(&self, elements: usize) -> Result<Self, Error> {
         let mut strided = self.strided;
         strided.start = Extent::Runtime(self.start().saturating_add(elements));
-        Self::checked(strided)
+        Self::checked(strided, self.padding)
     }
 
     /// Keeps `range` of one axis. The new length and start are runtime values.
@@ -25,7 +25,7 @@ impl Descriptor {
             ..part
         };
         self.splice(axis..axis + 1, &[kept], 1)?
-            .offset_by(range.start.saturating_mul(part.stride.get()))
+            .advanced(part, range.start)
     }
 
     /// Axis `i` of the result is axis `order[i]`.
@@ -60,23 +60,43 @@ impl Descriptor {
             return Err(self.refuse("split", reason));
         }
         let length = part.length.derive(inner, part.length.get() / inner.get());
-        let outer = Part {
-            axis: part.axis,
-            length,
-            stride: part.stride * inner,
-        };
-        let inner = Part {
-            axis: part.axis + 1,
-            length: inner,
-            stride: part.stride,
-        };
-        self.splice(axis..axis + 1, &[outer, inner], 2)
+        self.embed(axis, &[length, inner], &[inner, Extent::Static(1)])
+    }
+
+    /// Replaces one axis by several, with these `lengths`. The old coordinate is the sum of each
+    /// new coordinate times its step, so several indices may name the same element.
+    ///
+    /// A filter of `taps` that slides along an axis is
+    /// `embed(axis, &[positions, taps], &[stride, dilation])`.
+    pub fn embed<T: Copy + Into<Extent>>(
+        &self,
+        axis: usize,
+        lengths: &[T],
+        steps: &[T],
+    ) -> Result<Self, Error> {
+        let part = self.even_axis("embed", axis)?;
+        let new = Self::from_lists(lengths, steps)?;
+        if new.span() > part.length.get() {
+            let (last, length) = (new.span() - 1, part.length.get());
+            let reason = format!(
+                "{new} reaches coordinate {last}, but axis {axis} has {length}; pad it first, or \
+                 shorten the new axes"
+            );
+            return Err(self.refuse("embed", reason));
+        }
+        let parts = new.strided.parts().iter().map(|new| Part {
+            axis: part.axis + new.axis,
+            ..part.with(new.length, part.stride * new.stride)
+        });
+        let parts = Strided::new(self.strided.start, parts);
+        self.splice(axis..axis + 1, parts.parts(), lengths.len())
     }
 
     /// Makes one axis of `axis` and the next.
     ///
     /// Where the first does not continue the second in memory the merge is *uneven*: the axis
-    /// keeps both strides, costs a division per access, and cannot be sliced or split.
+    /// keeps both strides, costs a division per access, and cannot be sliced, split, embedded or
+    /// padded. A padded axis always merges unevenly with another.
     pub fn merge(&self, axis: usize) -> Result<Self, Error> {
         self.existing_axis("merge", axis.saturating_add(1))?;
         let both = self
@@ -90,11 +110,16 @@ impl Descriptor {
                 axis: axis as u8,
                 ..part
             };
+            // A part of length 1 adds nothing to an offset, but the mark of its padding must stay.
+            let vanishes = |part: &Part<Extent>, into: &Part<Extent>| {
+                part.length.get() == 1 && [0, into.padding].contains(&part.padding)
+            };
             match parts.last_mut() {
-                Some(outer) if part.length.get() == 1 => outer.length = outer.length * part.length,
+                Some(outer) if vanishes(&part, outer) => outer.length = outer.length * part.length,
                 Some(outer)
-                    if outer.length.get() == 1
-                        || outer.stride.get() == (part.stride * part.length).get() =>
+                    if vanishes(outer, &part)
+                        || (outer.stride.get(), outer.padding)
+                            == ((part.stride * part.length).get(), part.padding) =>
                 {
                     *outer = Part {
                         length: outer.length * part.length,
@@ -112,16 +137,17 @@ impl Descriptor {
         if axis > self.rank() {
             return Err(self.refuse("broadcast", format!("a new axis cannot be number {axis}")));
         }
-        let part = Part {
-            axis: axis as u8,
-            length: length.into(),
-            stride: Extent::Static(0),
-        };
+        let part = Part::new(axis as u8, length.into(), Extent::Static(0));
         self.splice(axis..axis, &[part], 1)
     }
 
     /// Replaces the axes `old` by `new`, which are the parts of `axes` axes.
-    fn splice(&self, old: Range<usize>, new: &[Part<Extent>], axes: usize) -> Result<Self, Error> {
+    pub(super) fn splice(
+        &self,
+        old: Range<usize>,
+        new: &[Part<Extent>],
+        axes: usize,
+    ) -> Result<Self, Error> {
         let all = self.strided.parts().iter().copied();
         let before = all
             .clone()
@@ -134,7 +160,7 @@ impl Descriptor {
             });
         let parts = before.chain(new.iter().copied()).chain(after);
         check_rank(parts.clone().count())?;
-        Self::checked(Strided::new(self.strided.start, parts))
+        Self::checked(Strided::new(self.strided.start, parts), self.padding)
     }
 
     fn existing_axis(&self, action: &'static str, axis: usize) -> Result<&[Part<Extent>], Error> {
@@ -144,7 +170,11 @@ impl Descriptor {
         }
     }
 
-    fn even_axis(&self, action: &'static str, axis: usize) -> Result<Part<Extent>, Error> {
+    pub(super) fn even_axis(
+        &self,
+        action: &'static str,
+        axis: usize,
+    ) -> Result<Part<Extent>, Error> {
         match self.existing_axis(action, axis)? {
             [part] => Ok(*part),
             _ => Err(self.refuse(
@@ -154,7 +184,7 @@ impl Descriptor {
         }
     }
 
-    fn refuse(&self, action: &'static str, reason: String) -> Error {
+    pub(super) fn refuse(&self, action: &'static str, reason: String) -> Error {
         Error::Transform {
             action,
             descriptor: self.to_string(),

@@ -34,7 +34,7 @@ impl LdsLayout {
 
     /// Any static descriptor.
     pub fn new(format: Format, descriptor: Descriptor) -> Result<Self, Error> {
-        if !descriptor.is_static() {
+        if !descriptor.is_static() && !descriptor.is_padded() {
             let reason = "has runtime numbers; use `LdsLayout::with_capacity`";
             return Err(refuse(format, &descriptor, reason));
         }
@@ -56,6 +56,9 @@ impl LdsLayout {
     ) -> Result<Self, Error> {
         let refuse = |reason: &str| Err(refuse(format, &descriptor, reason));
         let size = format.bytes();
+        if descriptor.is_padded() {
+            return refuse("has indices with no memory; to leave gaps in LDS, use a longer stride");
+        }
         if descriptor.overlaps_itself() {
             return refuse("puts two elements in one place");
         }

@@ -3,7 +3,7 @@
 use super::{Banks, Direction, InstructionCost, LdsLayout};
 use crate::{
     Axis, Distribution, Error, Extent, WIDEST_ACCESS,
-    descriptor::{Host, Part, Strided},
+    descriptor::{Host, Strided},
     distribution::Runs,
 };
 
@@ -192,11 +192,8 @@ fn least_aligned(strided: &Strided<Extent>, alignment: usize) -> Strided<usize> 
         Extent::Static(value) => value,
         Extent::Runtime(_) => alignment,
     };
-    let parts = strided.parts().iter().map(|part| Part {
-        axis: part.axis,
-        length: part.length.get(),
-        stride: promised(part.stride),
-    });
+    let parts = strided.parts().iter();
+    let parts = parts.map(|part| part.with(part.length.get(), promised(part.stride)));
     Strided::new(promised(strided.start), parts)
 }
 

@@ -71,6 +71,23 @@ pub(crate) fn matrix(
     Ok((handle, view))
 }
 
+/// The numbers from 1 on, so that none looks like a masked element.
+pub(crate) fn counting(count: usize) -> Vec<f32> {
+    (1..=count).map(|n| n as f32).collect()
+}
+
+/// A dense f32 tensor that holds [`counting`].
+pub(crate) fn counted(client: &Client, lengths: &[usize]) -> Result<TensorView> {
+    let values = counting(lengths.iter().product());
+    Ok(TensorView::from_slice(client, &values, lengths)?)
+}
+
+/// A dense f32 tensor that holds [`UNWRITTEN`].
+pub(crate) fn unwritten(client: &Client, lengths: &[usize]) -> Result<TensorView> {
+    let junk = vec![UNWRITTEN; lengths.iter().product()];
+    Ok(TensorView::from_slice(client, &junk, lengths)?)
+}
+
 /// What the output holds where a kernel has not written it.
 pub(crate) const UNWRITTEN: f32 = -777.0;
 

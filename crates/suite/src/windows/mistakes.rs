@@ -3,11 +3,11 @@
 use anyhow::Result;
 use cubecl::prelude::*;
 use wavetile::{
-    Axis, Descriptor, Distribution, Format::F32, Grid, Lds, LdsLayout, Origin, Plan, Reduction,
-    View, launch, quant::Block,
+    Axis, Distribution, Format::F32, Grid, Lds, LdsLayout, Origin, Plan, Reduction, View, launch,
+    quant::Block,
 };
 
-use super::harness::{Setup, expect, launch_refused, matrix, refused, result, run};
+use super::harness::{Setup, counting, expect, launch_refused, matrix, refused, result, run};
 use crate::{Case, Outcome, case::case};
 
 pub(super) fn cases() -> Vec<Case> {
@@ -16,15 +16,11 @@ pub(super) fn cases() -> Vec<Case> {
         case!(a_square_matrix_is_transposed_in_place),
         case!(a_refused_launch_fails_the_read_however_its_output_is_declared),
         case!(a_batch_number_is_used_or_refused),
-        case!(empty_blocks_and_cuts_of_uneven_merges_are_refused),
+        case!(empty_blocks_are_refused),
         case!(a_launch_counts_the_lds_of_its_reductions),
         case!(a_refused_launch_leaves_its_inputs_for_the_next_try),
         case!(a_launch_needs_a_plan_with_a_client_and_one_grid),
     ]
-}
-
-fn counting(count: usize) -> Vec<f32> {
-    (0..count).map(|n| n as f32).collect()
 }
 
 fn transposed(values: &[f32], [rows, columns]: [usize; 2]) -> Vec<f32> {
@@ -176,15 +172,10 @@ fn misuse(
 ) {
     let (origin, empty) = (grid.origin(), comptime!(Block::Of(0, 4)));
     let tile = if comptime!(mistake == 0) {
-        input
-            .until(Axis::Columns, origin.column() + 5)
-            .window(held, &origin)
-            .load()
-    } else if comptime!(mistake == 1) {
         input.window(held, &origin.per_block(0usize, 4usize)).load()
-    } else if comptime!(mistake == 2) {
+    } else if comptime!(mistake == 1) {
         input.block_window(held, &origin, empty).load()
-    } else if comptime!(mistake == 3) {
+    } else if comptime!(mistake == 2) {
         input.window(held, &origin).load().amax(empty)
     } else {
         input
@@ -195,18 +186,11 @@ fn misuse(
     output.window(held, &Origin::at(0, 0)).store(&tile);
 }
 
-fn empty_blocks_and_cuts_of_uneven_merges_are_refused(client: &Client) -> Result<Outcome> {
+fn empty_blocks_are_refused(client: &Client) -> Result<Outcome> {
     let (_, dense) = matrix(client, F32, &[8, 64], &counting(512))?;
-    let merged = dense.with_descriptor(Descriptor::new(&[8, 4, 8], &[64, 16, 1])?.merge(1)?)?;
-    let causes = [
-        "uneven merge",
-        "empty block of 0 x 4",
-        "0x4 is empty",
-        "[0, 4]",
-        "[4, 0]",
-    ];
+    let causes = ["empty block of 0 x 4", "0x4 is empty", "[0, 4]", "[4, 0]"];
     for (mistake, cause) in causes.into_iter().enumerate() {
-        let setup = Setup::new(client, [8, 32], &merged, &[8, 32])?;
+        let setup = Setup::new(client, [8, 32], &dense, &[8, 32])?;
         let (launched, target) = run!(setup, misuse(mistake));
         launch_refused(client, launched, target, cause)?;
     }

@@ -70,7 +70,7 @@ pub fn kernels() -> [Kernel; 3] {
 }
 
 /// There is an access of each of the `expected` widths, and of no other.
-fn moves_only(mut widths: Vec<usize>, expected: &[usize]) -> Result<()> {
+pub fn moves_only(mut widths: Vec<usize>, expected: &[usize]) -> Result<()> {
     widths.sort_unstable();
     widths.dedup();
     ensure!(

@@ -13,6 +13,7 @@ mod instructions;
 mod quantize;
 mod rounding;
 mod shuffle;
+mod windows;
 
 use std::{process::ExitCode, sync::Arc};
 
@@ -31,6 +32,7 @@ fn kernels() -> Vec<Kernel> {
     kernels.extend(shuffle::kernels());
     kernels.extend(quantize::kernels());
     kernels.extend(rounding::kernels());
+    kernels.extend(windows::kernels());
     kernels
 }
 

@@ -86,6 +86,17 @@ impl Index {
         Emitter::new(scope).expand(self)
     }
 
+    /// The same number, which the caller knows to be a multiple of the power of two `alignment`.
+    pub fn aligned_to(self, alignment: usize) -> Self {
+        match self.variable {
+            Some((value, facts)) if self.constant == 0 => {
+                let bits = facts.bits & !(alignment - 1);
+                Index::variable(value, Facts { bits, ..facts })
+            }
+            _ => self,
+        }
+    }
+
     /// Whether it comes from an axis along which the tiles of a grid overlap.
     pub fn is_on_overlapping_grid(self, scope: &Scope) -> bool {
         self.spacing(scope).is_some_and(Spacing::overlaps)

@@ -102,6 +102,11 @@ impl Block {
         use Format::{Bf16, E8m0, F16, F32};
         self.check()?;
         scales.check_format("tensor of scales", &[F32, F16, Bf16, E8m0])?;
+        if scales.descriptor().is_padded() {
+            return Err(Error::Quantization {
+                reason: format!("the scales {scales} are padded, but every block needs a scale"),
+            });
+        }
         let tensor = tensor.descriptor();
         let expected = || self.counts(tensor.rank(), tensor.lengths());
         if scales.descriptor().lengths().eq(expected()) {

@@ -127,6 +127,36 @@ impl TensorView {
         self.with_descriptor(self.descriptor.transpose()?)
     }
 
+    /// See [`Descriptor::split`].
+    pub fn split(&self, axis: usize, inner: impl Into<Extent>) -> Result<Self, Error> {
+        self.with_descriptor(self.descriptor.split(axis, inner)?)
+    }
+
+    /// See [`Descriptor::merge`].
+    pub fn merge(&self, axis: usize) -> Result<Self, Error> {
+        self.with_descriptor(self.descriptor.merge(axis)?)
+    }
+
+    /// See [`Descriptor::broadcast`].
+    pub fn broadcast(&self, axis: usize, length: impl Into<Extent>) -> Result<Self, Error> {
+        self.with_descriptor(self.descriptor.broadcast(axis, length)?)
+    }
+
+    /// See [`Descriptor::pad`].
+    pub fn pad(&self, axis: usize, before: usize, after: usize) -> Result<Self, Error> {
+        self.with_descriptor(self.descriptor.pad(axis, before, after)?)
+    }
+
+    /// See [`Descriptor::embed`].
+    pub fn embed<T: Copy + Into<Extent>>(
+        &self,
+        axis: usize,
+        lengths: &[T],
+        steps: &[T],
+    ) -> Result<Self, Error> {
+        self.with_descriptor(self.descriptor.embed(axis, lengths, steps)?)
+    }
+
     /// The lengths of its last two axes. A vector is one row.
     pub fn matrix_lengths(&self) -> [usize; 2] {
         let mut lengths = self.descriptor.lengths().rev();
@@ -136,15 +166,24 @@ impl TensorView {
 
     /// Of its last two axes, the one along which its elements lie closest.
     pub fn runs_along(&self) -> Axis {
-        let [rows, columns] = [2, 1].map(|back| {
-            let axis = self.descriptor.rank().checked_sub(back)?;
-            let stride = self.descriptor.stride(axis)?;
+        let [rows, columns] = Axis::BOTH.map(|side| {
+            let axis = (self.descriptor.rank() + side.index()).checked_sub(2)?;
+            let stride = self.descriptor.stride(axis);
+            let stride = stride.or_else(|| self.has_vectors_along(side).then_some(1))?;
             Some((stride != 1, self.descriptor.length(axis) == 1, stride))
         });
         match rows.is_some() && (columns.is_none() || rows < columns) {
             true => Axis::Rows,
             false => Axis::Columns,
         }
+    }
+
+    /// Whether a window can move neighbours along `axis` together. That needs a stride of one
+    /// element; in an uneven merge, that of the innermost part.
+    pub fn has_vectors_along(&self, axis: Axis) -> bool {
+        let strided = self.descriptor.in_bytes(self.format);
+        let parts = strided.axis(strided.rank() - 2 + axis.index());
+        super::plan::class::has_vectors(parts, self.format.bytes())
     }
 
     /// Checks that it has `lengths`, or only the last two or more of them, so that a batch shares
@@ -193,8 +232,10 @@ impl TensorView {
             .iter()
             .filter(|part| part.length > 1)
             .map(|part| part.stride);
+        let padding = self.descriptor.padding().iter();
         let mut places = steps
             .filter(|&stride| stride != self.format.bytes())
+            .chain(padding.map(|it| it.before * self.format.bytes()))
             .chain([self.base() + strided.start]);
         places.all(|place| place.is_multiple_of(bytes))
     }

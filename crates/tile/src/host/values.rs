@@ -37,7 +37,7 @@ impl TensorView {
     }
 
     /// Waits for the kernels that write the tensor, and returns its elements in row-major order of
-    /// their indices, whatever its strides are.
+    /// their indices, whatever its strides are. Padding reads as zero bits.
     ///
     /// `T` is the type of its format. A tensor of any float format can also be read as `f32`.
     pub fn to_vec<T: Element>(&self, client: &Client) -> Result<Vec<T>, Error> {
@@ -53,19 +53,24 @@ impl TensorView {
                 ),
             });
         }
-        if descriptor.elements() == 0 {
-            return Ok(Vec::new());
+        if descriptor.span() == 0 {
+            return Ok((0..descriptor.elements())
+                .map(|_| T::from_word(0))
+                .collect());
         }
         let (bytes, size) = (self.read_span(client)?, format.bytes());
         let bytes = &bytes[..];
-        let element = |offset: usize| {
+        let element = |place: Option<usize>| {
             let mut word = [0; 8];
-            word[..size].copy_from_slice(&bytes[(offset - descriptor.start()) * size..][..size]);
+            if let Some(offset) = place {
+                let first = (offset - descriptor.start()) * size;
+                word[..size].copy_from_slice(&bytes[first..][..size]);
+            }
             let word = u64::from_le_bytes(word);
             let wide = widens.then(|| format.value_of(word as u32)).flatten();
             T::from_word(wide.map_or(word, Element::into_word))
         };
-        Ok(descriptor.offsets().map(element).collect())
+        Ok(descriptor.places().map(element).collect())
     }
 
     /// The bytes from its first element to the end of its last.

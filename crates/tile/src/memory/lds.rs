@@ -84,16 +84,8 @@ impl Lds {
                 emitter.min(Index::of(scope, columns), shape[1].into()),
             );
             let parts = [
-                Part {
-                    axis: 0,
-                    length: shape[0].into(),
-                    stride: emitter.mul(columns, size),
-                },
-                Part {
-                    axis: 1,
-                    length: columns,
-                    stride: size,
-                },
+                Part::new(0, shape[0].into(), emitter.mul(columns, size)),
+                Part::new(1, columns, size),
             ];
             ViewExpand {
                 strided: Strided::new(0.into(), parts),
@@ -139,6 +131,7 @@ impl LdsExpand {
             },
             format,
             strided: strided.map(|number| number.get().into()),
+            padding: Vec::new(),
             divisors: Vec::new(),
             selection: Default::default(),
             writable: true,

@@ -1,5 +1,6 @@
 //! Views of global memory and of LDS, and the transfers between them and registers.
 
+mod address;
 pub(crate) mod arena;
 pub(crate) mod edge;
 pub(crate) mod instructions;

@@ -8,7 +8,7 @@ use crate::algebra::{
     arch::kernel_type,
     emit::{
         emitter::Emitter,
-        index::{Facts, Index},
+        index::Index,
         variable::{Conflict, Variable},
     },
 };
@@ -173,11 +173,7 @@ impl OriginExpand {
         // Outside all the loops that assign it, every value that it can have is known.
         if self.coordinates.is_at_home(scope) {
             for (coordinate, &alignment) in coordinates.iter_mut().zip(&self.alignments) {
-                if let Some((value, _)) = coordinate.variable
-                    && coordinate.alignment() < alignment
-                {
-                    *coordinate = Index::variable(value, Facts::multiple_of(alignment));
-                }
+                *coordinate = coordinate.aligned_to(alignment);
             }
         }
         coordinates

@@ -115,7 +115,7 @@ impl Position {
         view: &ViewExpand,
         index: &[Index],
     ) -> Option<(Condition, Vec<Index>)> {
-        let mut contiguous = Axis::BOTH.into_iter().filter(|&it| view.is_contiguous(it));
+        let mut contiguous = Axis::BOTH.into_iter().filter(|&it| view.has_runs(it));
         let axis = view.number_of(contiguous.next_back().filter(|_| self.is_from_variable)?);
         let (coordinate, vector) = (index[axis], WIDEST_ACCESS / view.format.bytes());
         if coordinate.varying().alignment() >= vector {

@@ -14,11 +14,11 @@ use crate::{
         arch::kernel_type,
         emit::{
             emitter::{Condition, Emitter},
-            index::{Facts, Index},
+            index::Index,
         },
     },
 };
-use wavetile_layout::descriptor::{Arithmetic, Strided};
+use wavetile_layout::descriptor::{Padding, Strided};
 
 kernel_type! {
     /// A tensor in global memory or in LDS, as a kernel sees it.
@@ -31,6 +31,8 @@ kernel_type! {
         pub(crate) format: Format,
         /// Of rank 2 or more, with its start and strides in bytes.
         pub(crate) strided: Strided<Index>,
+        /// In bytes too.
+        pub(crate) padding: Vec<Padding<Index>>,
         /// For each runtime length that an uneven merge divides by.
         pub(crate) divisors: Vec<(Value, FastDivmodExpand<usize>)>,
         pub(crate) selection: Selection,
@@ -138,7 +140,8 @@ impl View {
         intrinsic!(|_| self.rank() - 2)
     }
 
-    /// Whether all neighbours along `axis` are known to be neighbours in memory.
+    /// Whether all neighbours along `axis` are known to be neighbours in memory. That is false for
+    /// a padded axis and for an uneven merge, although windows may still use wide accesses there.
     pub fn is_contiguous(&self, #[comptime] axis: Axis) -> comptime_type!(bool) {
         intrinsic!(|_| self.is_contiguous(axis))
     }
@@ -202,17 +205,6 @@ impl ViewExpand {
         slice.map_or(coordinate, |slice| emitter.add(slice.first, coordinate))
     }
 
-    /// In bytes.
-    pub(crate) fn offset(&self, emitter: &Emitter<'_>, index: &[Index]) -> Index {
-        let mut index = index.to_vec();
-        for axis in Axis::BOTH {
-            let coordinate = &mut index[self.number_of(axis)];
-            *coordinate = self.unsliced(emitter, axis, *coordinate);
-        }
-        let divisors = &self.divisors;
-        self.strided.offset(&Live { emitter, divisors }, &index)
-    }
-
     /// The edges of a tile of `shape` at `origin`.
     pub(crate) fn edges(
         &self,
@@ -237,38 +229,5 @@ impl ViewExpand {
             edges[0] = Some(Edge { end, ..rows });
         }
         edges
-    }
-}
-
-/// The offset function's arithmetic on a kernel's values.
-struct Live<'a> {
-    emitter: &'a Emitter<'a>,
-    divisors: &'a [(Value, FastDivmodExpand<usize>)],
-}
-
-impl Arithmetic for Live<'_> {
-    type Number = Index;
-
-    fn known(&self, number: Index) -> Option<usize> {
-        number.known()
-    }
-
-    fn mul_add(&self, sum: Index, a: Index, b: Index) -> Index {
-        let emitter = self.emitter;
-        let shared = emitter.add(sum, emitter.mul(a.varying(), b));
-        emitter.add(shared, emitter.mul(a.constant.into(), b))
-    }
-
-    fn div_rem(&self, a: Index, b: Index) -> (Index, Index) {
-        let emitter = self.emitter;
-        let Some((length, _)) = b.variable else {
-            let length = b.constant.max(1);
-            return (emitter.div(a, length), emitter.rem(a, length));
-        };
-        let divisor = self.divisors.iter().find(|divisor| divisor.0 == length);
-        let (_, divisor) = divisor.expect("every inner runtime length has its divisor");
-        let quotient = divisor.__expand_div_method(emitter.scope, emitter.value(a).into());
-        let quotient = Index::variable(quotient.value(emitter.scope), Facts::multiple_of(1));
-        (quotient, emitter.sub(a, emitter.mul(quotient, b)))
     }
 }

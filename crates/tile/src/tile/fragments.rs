@@ -152,7 +152,7 @@ impl FragmentsExpand {
                 emitter,
                 self.view
                     .memory
-                    .address(emitter, self.view.offset(emitter, &corner)),
+                    .address(emitter, self.view.locate(emitter, &corner).0),
             );
         });
     }

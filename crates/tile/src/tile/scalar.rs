@@ -73,7 +73,7 @@ impl ViewExpand {
             let is_inside = emitter.less(index[axis], self.length(emitter, axis));
             emitter.both(so_far, is_inside)
         });
-        let offset = self.offset(emitter, &index);
+        let (offset, is_data) = self.locate(emitter, &index);
         let width = size.min(offset.alignment()).min(self.memory.widest());
         let load = |emitter: &Emitter<'_>| {
             let piece = |first| {
@@ -85,7 +85,9 @@ impl ViewExpand {
             words::pack(emitter.scope, &bytes)
         };
         let count = size.div_ceil(WORD);
-        let words = emitter.choose(is_inside, count, load, |it| vec![it.word(0); count]);
+        let words = emitter.choose(emitter.both(is_inside, is_data), count, load, |it| {
+            vec![it.word(0); count]
+        });
         (words, is_inside)
     }
 

@@ -243,7 +243,7 @@ impl Plan {
             tile[axis.other().index()],
         ) = (1, 1);
         let descriptor = tensor.descriptor();
-        let matrix = if descriptor.elements() == 1 {
+        let matrix = if descriptor.elements() == 1 && !descriptor.is_padded() {
             Descriptor::new(&expected[rows..], &[0, 0])?.offset_by(descriptor.start())?
         } else if descriptor.rank() == 1 {
             descriptor.broadcast(axis.other().index(), 1)?

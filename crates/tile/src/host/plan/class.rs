@@ -1,7 +1,7 @@
 //! Splits a descriptor into the classes that specialise a kernel and the values that do not.
 
 use crate::{Extent, Format, WIDEST_ACCESS};
-use wavetile_layout::descriptor::{Part, Strided};
+use wavetile_layout::descriptor::{Padding, Part, Strided};
 
 /// All that a kernel knows of a length, stride or start.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -20,37 +20,45 @@ impl Class {
     }
 }
 
-/// The classes of a tensor in global memory, whose start and strides are in bytes.
+/// Whether a window can move whole vectors along an axis of these `parts`, whose strides are in
+/// bytes. In an uneven merge, the innermost part must hold whole vectors or have a static length.
+pub(crate) fn has_vectors(parts: &[Part<Extent>], size: usize) -> bool {
+    match parts {
+        [] => false,
+        [only] => only.stride.get() == size,
+        [.., inner] => {
+            let bytes = inner.length.get() * size;
+            inner.stride.get() == size
+                && (inner.length.is_static() || bytes.is_multiple_of(WIDEST_ACCESS))
+        }
+    }
+}
+
+/// The classes of a tensor in global memory, whose start, strides and padding are in bytes.
 ///
 /// There are few, so that many shapes share a kernel: which of the last two axes is contiguous,
 /// whether all its vectors are aligned, and whether it ends on a whole tile, a whole vector, or
 /// anywhere.
 pub(super) fn classify(
     strided: &Strided<Extent>,
+    padding: &[Padding<usize>],
     format: Format,
     tile: [usize; 2],
-) -> Strided<Class> {
+) -> (Strided<Class>, Vec<Padding<Class>>) {
     let (size, rows) = (format.bytes(), strided.rank() - 2);
-    // Each of the last two axes, unless it is an uneven merge.
-    let even = [rows, rows + 1].map(|axis| match strided.axis(axis) {
-        [part] => Some(part),
-        _ => None,
-    });
+    let axes = [rows, rows + 1].map(|axis| strided.axis(axis));
     // An axis of one element is contiguous whatever its stride, so the longer axis wins.
-    let contiguous = even
-        .into_iter()
-        .flatten()
-        .filter(|part| part.stride.get() == size);
-    let contiguous = contiguous
-        .max_by_key(|part| part.length.get() > 1)
-        .map(|part| part.axis);
-    let is_unit = |part: &Part<Extent>| Some(part.axis) == contiguous;
+    let unit = (axes.into_iter().filter(|parts| has_vectors(parts, size)))
+        .map(|parts| (&parts[parts.len() - 1], parts.len() == 1))
+        .max_by_key(|&(inner, is_even)| (inner.length.get() > 1, is_even))
+        .map(|(inner, _)| inner);
+    let is_unit = |part: &Part<Extent>| unit.is_some_and(|unit| std::ptr::eq(unit, part));
 
-    let stepped = strided
-        .parts()
-        .iter()
-        .filter(|part| !is_unit(part) && part.length.get() > 1);
-    let bits = stepped.fold(strided.start.get(), |bits, part| bits | part.stride.get());
+    let stepped = (strided.parts().iter())
+        .filter(|part| !is_unit(part) && part.length.get() > 1)
+        .map(|part| part.stride.get());
+    let distances = stepped.chain(padding.iter().map(|it| it.before));
+    let bits = distances.fold(strided.start.get(), |bits, distance| bits | distance);
     let alignment = [WIDEST_ACCESS, size]
         .into_iter()
         .find(|&n| bits.is_multiple_of(n))
@@ -58,7 +66,7 @@ pub(super) fn classify(
 
     let tile = tile.map(|length| 1_usize << length.trailing_zeros());
     let whole = (0..2)
-        .all(|axis| even[axis].is_some_and(|part| part.length.get().is_multiple_of(tile[axis])));
+        .all(|axis| matches!(axes[axis], [part] if part.length.get().is_multiple_of(tile[axis])));
     let parts = strided.parts().iter().map(|part| {
         let vector = WIDEST_ACCESS / size;
         let multiple = match usize::from(part.axis).checked_sub(rows) {
@@ -66,15 +74,20 @@ pub(super) fn classify(
             _ if is_unit(part) && part.length.get().is_multiple_of(vector) => vector,
             _ => 1,
         };
-        Part {
-            axis: part.axis,
-            length: Class::of(part.length, multiple),
-            stride: if is_unit(part) {
-                Class::Static(size)
-            } else {
-                Class::of(part.stride, alignment)
-            },
+        let stride = match is_unit(part) {
+            true => Class::Static(size),
+            false => Class::of(part.stride, alignment),
+        };
+        part.with(Class::of(part.length, multiple), stride)
+    });
+    let padding = padding.iter().enumerate().map(|(number, padding)| {
+        let ends_on_vector = unit.is_some_and(|unit| unit.padded_by() == Some(number))
+            && padding.extent.is_multiple_of(WIDEST_ACCESS);
+        Padding {
+            before: Class::MultipleOf(alignment),
+            extent: Class::MultipleOf(if ends_on_vector { WIDEST_ACCESS } else { 1 }),
         }
     });
-    Strided::new(Class::of(strided.start, alignment), parts)
+    let start = Class::of(strided.start, alignment);
+    (Strided::new(start, parts), padding.collect())
 }

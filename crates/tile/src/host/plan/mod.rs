@@ -1,7 +1,7 @@
 //! Launch plans: one source for a kernel's distributions, arguments and launch size.
 
 mod binding;
-mod class;
+pub(super) mod class;
 mod grid;
 mod launch;
 mod quantized_arg;
@@ -314,7 +314,11 @@ fn same_elements(a: &TensorView, b: &TensorView) -> bool {
             .in_bytes(tensor.format())
             .map(crate::Extent::get);
         strided.start += tensor.base();
-        (strided, tensor.format().bytes())
+        (
+            strided,
+            tensor.descriptor().padding(),
+            tensor.format().bytes(),
+        )
     });
     x == y
 }

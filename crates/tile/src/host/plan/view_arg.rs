@@ -23,7 +23,7 @@ use crate::{
         },
     },
 };
-use wavetile_layout::descriptor::{Part, Strided};
+use wavetile_layout::descriptor::{Padding, Part, Strided};
 
 /// The launch argument for a [`View`], from a [`Plan`](crate::Plan).
 #[derive(Clone, Debug)]
@@ -31,6 +31,7 @@ pub struct ViewArg {
     stamp: Arc<Stamp>,
     binding: Option<Binding>,
     values: Strided<usize>,
+    padding: Vec<Padding<usize>>,
     shape: Shape,
 }
 
@@ -54,6 +55,7 @@ pub enum Assume {
 struct Shape {
     format: Format,
     classes: Strided<Class>,
+    padding: Vec<Padding<Class>>,
     place: Place,
 }
 
@@ -108,10 +110,21 @@ impl ViewArg {
         let writable = role == Role::Output;
         stamp.has_output.fetch_or(writable, Relaxed);
 
-        let classes = classify(&strided, format, tile);
+        let in_bytes = |padding: &Padding<usize>| padding.map(|it| it * format.bytes());
+        let padding: Vec<_> = descriptor.padding().iter().map(in_bytes).collect();
+        if !padding.is_empty() {
+            // An index in the padding must not wrap round into the data.
+            let steps = strided.parts().iter();
+            let steps = steps.map(|part| part.length.get().saturating_mul(part.stride.get()));
+            let distances = steps.chain(padding_numbers(&padding));
+            stamp.reach(distances.fold(0, usize::saturating_add));
+        }
+
+        let (classes, padding_classes) = classify(&strided, &padding, format, tile);
         let shape = Shape {
             format,
             classes,
+            padding: padding_classes,
             place: Place::Global { writable },
         };
         ViewArg {
@@ -122,6 +135,7 @@ impl ViewArg {
                 role,
             }),
             values: strided.map(Extent::get),
+            padding,
             shape,
         }
     }
@@ -155,19 +169,22 @@ impl ViewArg {
             ..*part
         });
         self.shape.classes = Strided::new(stride(classes.start), parts);
+        for padding in &mut self.shape.padding {
+            *padding = padding.map(stride);
+        }
         self
     }
 
     pub(super) fn lds(stamp: &Arc<Stamp>, layout: &LdsLayout) -> Self {
         let strided = layout.descriptor().in_bytes(layout.format());
-        let parts = strided.parts().iter().map(|part| Part {
-            axis: part.axis,
-            length: Class::of(part.length, 1),
-            stride: Class::of(part.stride, layout.alignment()),
+        let parts = strided.parts().iter().map(|part| {
+            let stride = Class::of(part.stride, layout.alignment());
+            part.with(Class::of(part.length, 1), stride)
         });
         let shape = Shape {
             format: layout.format(),
             classes: Strided::new(Class::of(strided.start, layout.alignment()), parts),
+            padding: Vec::new(),
             place: Place::Lds {
                 bytes: layout.bytes(),
                 swizzle: *layout.swizzle(),
@@ -177,6 +194,7 @@ impl ViewArg {
             stamp: stamp.clone(),
             binding: None,
             values: strided.map(Extent::get),
+            padding: Vec::new(),
             shape,
         }
     }
@@ -189,6 +207,11 @@ fn numbers<T: Copy>(strided: &Strided<T>) -> impl Iterator<Item = T> {
         .iter()
         .flat_map(|part| [part.length, part.stride]);
     std::iter::once(strided.start).chain(parts)
+}
+
+/// The numbers of any padding, which are passed next.
+fn padding_numbers<T: Copy>(padding: &[Padding<T>]) -> impl Iterator<Item = T> {
+    padding.iter().flat_map(|it| [it.before, it.extent])
 }
 
 /// The lengths that the offset function divides by.
@@ -214,6 +237,9 @@ impl LaunchArg for View {
             .zip(numbers(&arg.values))
             .filter(is_runtime)
         {
+            <usize as LaunchArg>::register(value, launcher);
+        }
+        for value in padding_numbers(&arg.padding) {
             <usize as LaunchArg>::register(value, launcher);
         }
         let divisors = inner_lengths(classes)
@@ -269,7 +295,7 @@ impl LaunchArg for View {
                 )
             }
         };
-        let strided = shape.classes.map(|class| match class {
+        let mut number = |class| match class {
             Class::Static(value) => value.into(),
             Class::MultipleOf(alignment) => {
                 let value = <usize as LaunchArg>::expand(&(), builder).read_value(&builder.scope);
@@ -277,7 +303,9 @@ impl LaunchArg for View {
                 number.note_non_negative(&builder.scope, None);
                 number
             }
-        });
+        };
+        let strided = shape.classes.map(&mut number);
+        let padding = shape.padding.iter().map(|it| it.map(&mut number)).collect();
         let divisors = inner_lengths(&strided)
             .filter_map(|length| length.variable)
             .zip(divisors)
@@ -288,6 +316,7 @@ impl LaunchArg for View {
             memory,
             format: shape.format,
             strided,
+            padding,
             divisors,
             selection: Default::default(),
             writable,

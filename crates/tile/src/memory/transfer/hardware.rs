@@ -49,18 +49,18 @@ impl Transfer {
             .is_some()
             && matches!(self.memory.space, Space::Global { .. })
             && (self.aligned, self.axis) == (WIDEST_ACCESS, to.axis)
+            && self.edges[self.axis.index()]
+                .is_none_or(|edge| edge.first.alignment() >= WIDEST_ACCESS / self.size)
             && to.is_whole_chunks_of_lds();
         if !possible {
             return false;
         }
         let copy = |emitter: &Emitter<'_>, cached| {
-            for (run, target) in self.runs.iter().zip(&to.runs) {
-                for first in (0..self.run_bytes()).step_by(WIDEST_ACCESS) {
-                    let bytes = emitter.as_word(self.bytes_inside(emitter, run, first));
-                    let from = self.chunk(emitter, run.offset.plus(first));
-                    let mut to = to.chunk(emitter, target.offset.plus(first));
-                    emit_copy::expand(emitter.scope, &mut to, &from, bytes.into(), cached);
-                }
+            for ((run, first), (target, into)) in self.chunks().zip(to.chunks()) {
+                let bytes = emitter.as_word(self.bytes_inside(emitter, run, first));
+                let from = self.chunk(emitter, run.offset.plus(first));
+                let mut to = to.chunk(emitter, target.offset.plus(into));
+                emit_copy::expand(emitter.scope, &mut to, &from, bytes.into(), cached);
             }
         };
         // Lines that start in the middle of a 32-byte sector come far faster through the cache.
@@ -79,6 +79,12 @@ impl Transfer {
         true
     }
 
+    /// Each run, with the first byte of each of its chunks.
+    fn chunks(&self) -> impl Iterator<Item = (&super::Run, usize)> {
+        let firsts = (0..self.run_bytes()).step_by(WIDEST_ACCESS);
+        (self.runs.iter()).flat_map(move |run| firsts.clone().map(move |first| (run, first)))
+    }
+
     fn is_whole_chunks_of_lds(&self) -> bool {
         matches!(self.memory.space, Space::Lds { .. })
             && self.aligned == WIDEST_ACCESS
@@ -94,7 +100,7 @@ impl Transfer {
 
     /// How much of the chunk at byte `first` of `run` is inside the view.
     fn bytes_inside(&self, emitter: &Emitter<'_>, run: &super::Run, first: usize) -> Index {
-        // The chunk is aligned, so the view never starts inside it.
+        // `start_copies` has checked that the view never starts inside a chunk.
         let [any, all] = [Cover::Any, Cover::All]
             .map(|cover| self.covers(emitter, cover, run, first..first + WIDEST_ACCESS));
         let mut elements = Index::from(WIDEST_ACCESS / self.size);

@@ -33,6 +33,8 @@ struct Run {
     registers: Vec<usize>,
     /// Of the first, in bytes.
     offset: Index,
+    /// Whether it is not padding.
+    is_data: Condition,
 }
 
 /// One load or store of a window.
@@ -61,17 +63,30 @@ impl Transfer {
     ) -> Self {
         let placement = Placement::new(emitter, distribution);
         let size = view.format.bytes();
-        let groups = distribution.longest_runs(|axis| view.is_contiguous(axis));
-        let (axis, widest) = (groups.axis, groups.widest(size, view.memory.widest()));
-        let mut index = origin.to_vec();
-        let rows = origin.len() - 2;
-        let run = |registers: Vec<usize>| {
-            for (axis, within) in placement.position(registers[0]).into_iter().enumerate() {
-                index[rows + axis] = emitter.add(origin[rows + axis], within);
+        let index_of = |register: usize| {
+            let mut index = origin.to_vec();
+            let corner = index.iter_mut().skip(origin.len() - 2);
+            for (coordinate, within) in corner.zip(placement.position(register)) {
+                *coordinate = emitter.add(*coordinate, within);
             }
+            index
+        };
+        let mut groups = distribution.longest_runs(|axis| view.has_runs(axis));
+        let axis = groups.axis;
+        if groups.length() > 1 && !view.is_contiguous(axis) {
+            let limit = |run: &Vec<usize>| view.run_limit(emitter, axis, &index_of(run[0]));
+            let limits = groups.registers.iter().filter_map(limit);
+            let length = limits.fold(groups.length(), num_integer::gcd);
+            let shorter = groups.registers.iter().flat_map(|run| run.chunks(length));
+            groups.registers = shorter.map(<[usize]>::to_vec).collect();
+        }
+        let widest = groups.widest(size, view.memory.widest());
+        let run = |registers: Vec<usize>| {
+            let (offset, is_data) = view.locate(emitter, &index_of(registers[0]));
             Run {
                 registers,
-                offset: view.offset(emitter, &index),
+                offset,
+                is_data,
             }
         };
         let runs: Vec<_> = groups.registers.into_iter().map(run).collect();
@@ -150,7 +165,7 @@ impl Transfer {
         self.size.min(self.aligned)
     }
 
-    /// Whether all or any of the `bytes` of `run` are inside the view.
+    /// Whether all or any of the `bytes` of `run` are inside the view, and are not padding.
     fn covers(
         &self,
         emitter: &Emitter<'_>,
@@ -159,7 +174,9 @@ impl Transfer {
         bytes: Range<usize>,
     ) -> Condition {
         let registers = [bytes.start, bytes.end - 1].map(|byte| run.registers[byte / self.size]);
-        self.placement
-            .covers(emitter, &self.edges, cover, registers)
+        let inside = self
+            .placement
+            .covers(emitter, &self.edges, cover, registers);
+        emitter.both(inside, run.is_data)
     }
 }

@@ -211,7 +211,7 @@ impl Transfer {
             let across = self.axis.other().index();
             let line = [position[across]; 2];
             let wanted = emitter.both(
-                stores,
+                emitter.both(stores, run.is_data),
                 covers(emitter, self.edges[across], Cover::All, line),
             );
             let bytes = |elements| emitter.mul(elements, self.size.into());

@@ -1,0 +1,116 @@
+//! Where an element of a view lies, and how many of its neighbours follow it in memory.
+
+use cubecl::{prelude::*, std::FastDivmodExpand};
+use pliron::value::Value;
+use wavetile_layout::descriptor::{Arithmetic, MAX_PADDED, Part};
+
+use super::{space::Space, view::ViewExpand};
+use crate::{
+    Axis,
+    algebra::emit::{
+        emitter::{Condition, Emitter},
+        index::{Facts, Index},
+    },
+};
+
+impl ViewExpand {
+    /// The offset of the element at `index` in bytes, and whether that element is not padding.
+    /// Both mean something only for an index within the view's lengths.
+    pub(crate) fn locate(&self, emitter: &Emitter<'_>, index: &[Index]) -> (Index, Condition) {
+        let (offset, distances) = self.distances(emitter, index);
+        let padded = self.padding.iter().zip(distances);
+        let is_data = padded.fold(Condition::Always, |so_far, (padding, distance)| {
+            emitter.both(so_far, emitter.less(distance, padding.extent))
+        });
+        (offset, is_data)
+    }
+
+    fn distances(&self, emitter: &Emitter<'_>, index: &[Index]) -> (Index, [Index; MAX_PADDED]) {
+        let mut index = index.to_vec();
+        for axis in Axis::BOTH {
+            let coordinate = &mut index[self.number_of(axis)];
+            *coordinate = self.unsliced(emitter, axis, *coordinate);
+        }
+        let divisors = &self.divisors;
+        (self.strided).locate(&Live { emitter, divisors }, &index, &self.padding)
+    }
+
+    /// Whether some neighbours along `axis` can move in one access.
+    pub(crate) fn has_runs(&self, axis: Axis) -> bool {
+        let (inner, is_merged) = self.innermost(axis);
+        // The bank model takes an uneven merge in LDS to move one element at a time.
+        let is_global = matches!(self.memory.space, Space::Global { .. });
+        inner.stride.known() == Some(self.format.bytes())
+            && (!is_merged || is_global && inner.length.alignment() > 1)
+    }
+
+    /// On an axis that [has runs](Self::has_runs): a power of two such that runs of that many
+    /// elements, from `index` on, never cross a jump in memory or the border of any padding.
+    /// With `None`, a run can have any length.
+    pub(super) fn run_limit(
+        &self,
+        emitter: &Emitter<'_>,
+        axis: Axis,
+        index: &[Index],
+    ) -> Option<usize> {
+        let (inner, is_merged) = self.innermost(axis);
+        let within_part = is_merged.then(|| {
+            let first = self.unsliced(emitter, axis, index[self.number_of(axis)]);
+            first.alignment().min(inner.length.alignment())
+        });
+        let within_data = inner.padded_by().map(|number| {
+            let distance = self.distances(emitter, index).1[number];
+            let bytes = distance
+                .alignment()
+                .min(self.padding[number].extent.alignment());
+            (bytes / self.format.bytes()).max(1)
+        });
+        within_part.into_iter().chain(within_data).min()
+    }
+
+    /// The part of `axis` whose coordinate changes fastest, and whether there are others.
+    fn innermost(&self, axis: Axis) -> (Part<Index>, bool) {
+        let parts = self.strided.axis(self.number_of(axis));
+        (parts[parts.len() - 1], parts.len() > 1)
+    }
+}
+
+/// The offset function's arithmetic on a kernel's values.
+struct Live<'a> {
+    emitter: &'a Emitter<'a>,
+    divisors: &'a [(Value, FastDivmodExpand<usize>)],
+}
+
+impl Arithmetic for Live<'_> {
+    type Number = Index;
+
+    fn known(&self, number: Index) -> Option<usize> {
+        number.known()
+    }
+
+    fn mul_add(&self, sum: Index, a: Index, b: Index) -> Index {
+        let emitter = self.emitter;
+        let shared = emitter.add(sum, emitter.mul(a.varying(), b));
+        emitter.add(shared, emitter.mul(a.constant.into(), b))
+    }
+
+    fn sub(&self, a: Index, b: Index) -> Index {
+        self.emitter.sub(a, b)
+    }
+
+    fn div_rem(&self, a: Index, b: Index) -> (Index, Index) {
+        let emitter = self.emitter;
+        let Some((length, _)) = b.variable else {
+            let length = b.constant.max(1);
+            let remainder = emitter
+                .rem(a, length)
+                .aligned_to(a.alignment().min(b.alignment()));
+            return (emitter.div(a, length), remainder);
+        };
+        let divisor = self.divisors.iter().find(|divisor| divisor.0 == length);
+        let (_, divisor) = divisor.expect("every inner runtime length has its divisor");
+        let quotient = divisor.__expand_div_method(emitter.scope, emitter.value(a).into());
+        let quotient = Index::variable(quotient.value(emitter.scope), Facts::multiple_of(1));
+        (quotient, emitter.sub(a, emitter.mul(quotient, b)))
+    }
+}
