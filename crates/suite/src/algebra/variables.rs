@@ -195,14 +195,27 @@ fn an_online_softmax_starts_from_splat(client: &Client) -> Result<Outcome> {
 fn one_turn_late(input: &View, output: &mut View, grid: &Grid, #[comptime] held: Distribution) {
     let mut window = input.window(held, &grid.origin());
     let mut previous = Tile::splat(held, 2.0);
+    let (ones, factors) = (
+        Tile::splat(held, 1.0),
+        window.load().less(0.0).select(-2.0, 9.0),
+    );
+    let mut decayed = Tile::splat(held, 0.0);
     let mut total = Tile::splat(comptime!(held.reduced(Axis::Columns)), 0.0);
     for _ in 0..window.steps(Axis::Columns) + 1 {
         total = &total + previous.reduce(Axis::Columns, Reduction::Sum).unmasked();
+        decayed.accumulate_by(&ones, Reduction::Sum);
+        decayed = &decayed * &factors;
         previous = window.load_as(Format::F32);
         previous = &previous * 2.0 + window.load() + 1.0;
         window.step(0, 1);
     }
     put(output, 0usize, &total, held);
+    put(
+        output,
+        1usize,
+        &decayed.reduce(Axis::Rows, Reduction::Max),
+        held,
+    );
 }
 
 fn a_loop_gives_edges_to_a_tile_that_it_has_used_without(client: &Client) -> Result<Outcome> {
@@ -210,9 +223,10 @@ fn a_loop_gives_edges_to_a_tile_that_it_has_used_without(client: &Client) -> Res
     let source = matrix(client, Format::Bf16, [ROWS, columns], |r, c| x(r, c).into())?;
     let found = result(
         client,
-        run!(setup(client, TILE, &source, 1)?, one_turn_late()),
+        run!(setup(client, TILE, &source, 2)?, one_turn_late()),
     )?;
     let total = |r, _| 64.0 + (0..columns).map(|c| 3.0 * x(r, c) + 1.0).sum::<f32>();
-    check(&found, TILE, ROWS, &[&total])?;
+    let decayed = (0..4).fold(0.0, |sum, _| (sum + 1.0) * -2.0);
+    check(&found, TILE, ROWS, &[&total, &|_, _| decayed])?;
     Ok(Outcome::Passed)
 }

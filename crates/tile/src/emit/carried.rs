@@ -62,28 +62,32 @@ impl Carried {
         self.cells.extend(cells.iter().map(|&it| (it, are_bounds)));
     }
 
-    /// Checks an `assignment` in `block`, now and after each later write.
-    pub fn watch(scope: &Scope, assignment: Assignment, block: Block) {
+    /// Checks an `assignment` in `block`, now and after each later write. It returns whether the
+    /// new values are computed from the old.
+    pub fn watch(scope: &Scope, assignment: Assignment, block: Block) -> bool {
         Self::checked(scope, |this| {
             let key = (assignment.cells[0], block);
-            if !this.sources(scope, &assignment).own_cells {
+            let is_own = this.sources(scope, &assignment).own_cells;
+            if !is_own {
                 this.replaced.insert(key);
             } else if !this.replaced.contains(&key) {
                 this.watched.push(assignment);
             }
-        });
+            is_own
+        })
     }
 
     /// Makes a `change`, and then checks every watched assignment.
-    pub fn checked(scope: &Scope, change: impl FnOnce(&mut Self)) {
+    pub fn checked<T>(scope: &Scope, change: impl FnOnce(&mut Self) -> T) -> T {
         // The context owns this state, and the checks read the context.
         let mut this = Self::with(scope, std::mem::take);
-        change(&mut this);
+        let result = change(&mut this);
         let is_wrong = |it: &&Assignment| this.sources(scope, it).changing;
         if let Some(wrong) = this.watched.iter().find(is_wrong) {
             refuse(scope, wrong.mistake);
         }
         Self::with(scope, |state| *state = this);
+        result
     }
 
     /// Whether `block` is known to lie outside the unfinished loops and branches of `home`. CubeCL

@@ -101,15 +101,21 @@ impl Variable {
 
     /// Its present numbers.
     pub fn read(&self, scope: &Scope) -> Vec<Index> {
+        let count = self.0.borrow().writes[0].numbers.len();
+        self.read_first(scope, count)
+    }
+
+    /// The first `count` of its present numbers.
+    pub fn read_first(&self, scope: &Scope, count: usize) -> Vec<Index> {
         let is_at_home = self.is_at_home(scope);
         let state = &mut *self.0.borrow_mut();
         if !is_at_home {
             state.readers.push(block(scope));
         }
-        let defined = &state.writes[0].numbers;
+        let defined = &state.writes[0].numbers[..count];
         let (values, alignments): (Vec<_>, _) = match (&state.cells, &state.alignments) {
             (Some(cells), Some(alignments)) => {
-                let values = cells.iter().map(|&cell| read_value(scope, cell));
+                let values = cells[..count].iter().map(|&cell| read_value(scope, cell));
                 (values.collect(), alignments)
             }
             (None, Some(alignments)) if !is_at_home => {
@@ -122,7 +128,7 @@ impl Variable {
                 state.copies.push(copies.clone());
                 (copies, alignments)
             }
-            _ => return defined.clone(),
+            _ => return defined.to_vec(),
         };
         let number = |(value, &alignment)| Index::variable(value, Facts::multiple_of(alignment));
         values.into_iter().zip(alignments).map(number).collect()
@@ -169,36 +175,27 @@ impl Variable {
         Carried::checked(scope, |_| {});
     }
 
-    /// As [`write`](Self::write), for a variable whose first `bounds` numbers are the bounds of
-    /// ranges. If a loop narrows those of one of the `guarded` ranges anew in every turn, the kernel
-    /// fails for `mistake`.
-    pub fn write_bounded(
-        &self,
-        scope: &Scope,
-        numbers: Vec<Index>,
-        bounds: usize,
-        guarded: impl Iterator<Item = Range<usize>>,
-        mistake: &'static str,
-    ) {
-        let (cells, home) = {
-            let state = &mut *self.0.borrow_mut();
-            if state.cells.is_none() {
-                state.make_cells(scope);
-            }
-            (state.cells.clone().unwrap_or_default(), state.home(scope))
+    /// Notes that its first `count` numbers are the bounds of ranges, after a write.
+    pub fn note_bounds(&self, scope: &Scope, count: usize) {
+        let cells = self.0.borrow().cells.clone().unwrap_or_default();
+        Carried::with(scope, |carried| carried.note_cells(&cells[..count], true));
+    }
+
+    /// Whether the latest write computed these `bounds` from their own earlier values. If it narrows
+    /// them anew in every turn of a loop, the kernel fails for `mistake`.
+    pub fn guard(&self, scope: &Scope, bounds: Range<usize>, mistake: &'static str) -> bool {
+        let state = self.0.borrow();
+        let written = &state.writes[state.writes.len() - 1].numbers[bounds.clone()];
+        let assignment = Assignment {
+            home: state.home(scope),
+            cells: state.cells.as_ref().expect("a write makes cells")[bounds].to_vec(),
+            values: written
+                .iter()
+                .filter_map(|it| Some(it.variable?.0))
+                .collect(),
+            mistake,
         };
-        Carried::with(scope, |carried| carried.note_cells(&cells[..bounds], true));
-        self.write(scope, numbers.clone());
-        for range in guarded {
-            let values = numbers[range.clone()].iter().filter_map(|it| it.variable);
-            let assignment = Assignment {
-                home,
-                cells: cells[range].to_vec(),
-                values: values.map(|(value, _)| value).collect(),
-                mistake,
-            };
-            Carried::watch(scope, assignment, block(scope));
-        }
+        Carried::watch(scope, assignment, block(scope))
     }
 
     /// Whether a loop or a branch may change it. If the change `breaks_reads`, no earlier read may

@@ -33,8 +33,8 @@ enum Room {
     /// The tile has had no edge so far. A loop reads the bounds all the same, since it may assign an
     /// edge further down.
     Spare,
-    /// The tile has no edge, and an update has relied on that.
-    Unused,
+    /// As `Spare`, but an update such as `accumulate` has left the bounds out, to cost nothing.
+    Ignored,
     Used,
 }
 
@@ -107,8 +107,12 @@ impl Form {
     /// Alignments that any tile of this form has.
     fn unaligned(self) -> Vec<usize> {
         let bytes = self.distribution.registers() * self.format.bytes();
-        let edges = self.has_edges.into_iter().filter(|&it| it).count();
-        vec![1; 2 * edges + bytes.div_ceil(WORD)]
+        vec![1; self.bounds() + bytes.div_ceil(WORD)]
+    }
+
+    /// How many of its numbers are the bounds of edges.
+    fn bounds(self) -> usize {
+        2 * self.has_edges.into_iter().filter(|&it| it).count()
     }
 }
 
@@ -162,7 +166,7 @@ impl TileExpand {
         let TileVariable { numbers, edges } = &self.variable;
         let mut contents = self.form().contents(&numbers.read(scope));
         for (edge, &room) in contents.edges.iter_mut().zip(edges) {
-            if room == Room::Unused || room == Room::Spare && numbers.is_at_home(scope) {
+            if room != Room::Used && numbers.is_at_home(scope) {
                 *edge = None;
             }
         }
@@ -182,55 +186,77 @@ impl TileExpand {
             let _ = self.variable.numbers.allow(scope, &form.unaligned());
             for room in &mut self.variable.edges {
                 if *room == Room::Spare {
-                    *room = Room::Unused;
+                    *room = Room::Ignored;
                 }
             }
         }
-        Some(self.read(scope))
+        let contents = self.read(scope);
+        let edge =
+            |axis: usize| contents.edges[axis].filter(|_| self.variable.edges[axis] == Room::Used);
+        Some(Contents {
+            edges: [0, 1].map(edge),
+            ..contents
+        })
     }
 
-    /// Makes it hold `contents` from here on, after an update that has chosen their edges.
+    /// Makes it hold `contents` from here on, after [`read_to_update`](Self::read_to_update).
     pub(crate) fn assign(&mut self, scope: &Scope, contents: &Contents) {
-        self.write(scope, contents, false);
+        let (mut contents, rooms) = (contents.clone(), self.variable.edges);
+        let is_ignored =
+            [0, 1].map(|axis| rooms[axis] == Room::Ignored && contents.edges[axis].is_none());
+        if is_ignored.contains(&true) && !self.variable.numbers.is_at_home(scope) {
+            let form = self.form();
+            let kept = form.contents(&self.variable.numbers.read_first(scope, form.bounds()));
+            for axis in (0..2).filter(|&axis| is_ignored[axis]) {
+                contents.edges[axis] = kept.edges[axis];
+            }
+        }
+        if self.write(scope, &contents) {
+            for axis in (0..2).filter(|&axis| is_ignored[axis]) {
+                self.variable.edges[axis] = Room::Ignored;
+            }
+        }
     }
 
-    /// If it `guards_edges`, the kernel fails if a loop narrows them anew in every turn.
-    fn write(&mut self, scope: &Scope, contents: &Contents, guards_edges: bool) {
+    /// Makes it hold `contents`, and says whether that took a write from a loop or a branch.
+    fn write(&mut self, scope: &Scope, contents: &Contents) -> bool {
         if self.variable.numbers.is_at_home(scope) {
             *self = contents.mutable_tile(scope);
-            return;
+            return false;
         }
         self.history = History::Unknown;
         let form = self.form_for(scope, contents);
         let Some(form) = form.filter(|&form| self.reshape(scope, form).is_some()) else {
-            return;
+            return false;
         };
         let TileVariable { numbers, edges } = &mut self.variable;
-        let mut allowed = Ok(());
-        for (room, edge) in edges.iter_mut().zip(contents.edges) {
-            if edge.is_some() {
-                allowed = allowed.and(numbers.check(scope, *room == Room::Unused));
-                *room = Room::Used;
-            }
+        if let Err(conflict) = numbers.allow(scope, &form.alignments(contents)) {
+            refuse(scope, conflict_of_edges(conflict));
+            return false;
         }
-        if allowed == Err(Conflict::AlreadyRead) {
-            refuse(
-                scope,
-                "a loop accumulates into a tile in which every element counts, and then assigns \
-                 it one that may hang over the edge of a tensor; call `fill` or `unmasked` on the \
-                 new value",
-            );
+        numbers.write(scope, form.numbers(scope, contents));
+        numbers.note_bounds(scope, form.bounds());
+        for axis in (0..2).filter(|&axis| contents.edges[axis].is_some()) {
+            edges[axis] = Room::Used;
         }
-        match numbers.allow(scope, &form.alignments(contents)) {
-            Ok(()) => {
-                let count = form.edges(contents).count();
-                let guarded = (0..count)
-                    .filter(|_| guards_edges)
-                    .map(|it| 2 * it..2 * it + 2);
-                let written = form.numbers(scope, contents);
-                numbers.write_bounded(scope, written, 2 * count, guarded, NARROWED);
+        true
+    }
+
+    /// Fails the kernel if the edges that a loop has just assigned would leave out good elements.
+    /// Its rooms were `before` that.
+    fn guard_edges(&self, scope: &Scope, before: [Room; 2]) {
+        let TileVariable { numbers, edges } = &self.variable;
+        for (place, axis) in (0..2).filter(|&axis| edges[axis] != Room::None).enumerate() {
+            let is_own = numbers.guard(scope, 2 * place..2 * place + 2, NARROWED);
+            let was_ignored = (before[axis], edges[axis]) == (Room::Ignored, Room::Used);
+            if was_ignored && !is_own && numbers.check(scope, true).is_err() {
+                refuse(
+                    scope,
+                    "a loop accumulates into a tile in which every element counts, and then \
+                     replaces it by one that may hang over the edge of a tensor; call `fill` or \
+                     `unmasked` on the new value",
+                );
             }
-            Err(conflict) => refuse(scope, conflict_of_edges(conflict)),
         }
     }
 
@@ -316,7 +342,10 @@ impl Assign for TileExpand {
     fn __expand_assign_method(&mut self, scope: &Scope, value: Self) {
         let (contents, histories) = (value.read(scope), [self.history, value.history]);
         drop(value);
-        self.write(scope, &contents, true);
+        let rooms = self.variable.edges;
+        if self.write(scope, &contents) {
+            self.guard_edges(scope, rooms);
+        }
         if histories[0] == histories[1] {
             self.history = histories[0];
         }
