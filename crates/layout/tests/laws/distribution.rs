@@ -33,6 +33,14 @@ fn holders(distribution: &Distribution) -> Vec<Vec<usize>> {
     indices(&[waves, wave_size, distribution.registers()])
 }
 
+/// The wave, lane, row and column of every element that is held, in order.
+fn elements_of_lanes(distribution: &Distribution) -> Vec<([usize; 2], [usize; 2])> {
+    let element = |at: Vec<usize>| ([at[0], at[1]], distribution.position(at[0], at[1], at[2]));
+    let mut elements: Vec<_> = holders(distribution).into_iter().map(element).collect();
+    elements.sort();
+    elements
+}
+
 fn assert_one_storing_owner(distribution: &Distribution, shape: [usize; 2]) {
     let storing = holders(distribution)
         .into_iter()
@@ -53,6 +61,26 @@ proptest! {
         assert_one_storing_owner(&distribution.transposed(), [columns, rows]);
         assert_one_storing_owner(&distribution.reduced(Axis::Rows), [1, columns]);
         assert_one_storing_owner(&distribution.reduced(Axis::Columns), [rows, 1]);
+    }
+
+    #[test]
+    fn a_column_and_a_row_pair_to_the_tile_that_they_come_from((whole, _) in blocked()) {
+        let [row, column] = Axis::BOTH.map(|axis| whole.reduced(axis));
+        prop_assert_eq!(column.paired_with(&whole), Some(whole));
+        let paired = column.paired_with(&row).expect("they come from one tile");
+        prop_assert_eq!(row.paired_with(&column), Some(paired));
+        prop_assert_eq!(elements_of_lanes(&paired), elements_of_lanes(&whole));
+    }
+
+    #[test]
+    fn two_tiles_of_one_shape_pair_only_if_each_lane_holds_the_same_elements(
+        (first, shape) in blocked(),
+        block in prop::array::uniform2(1..3_usize),
+    ) {
+        if let Ok(second) = Distribution::blocked(first.workgroup(), shape, block) {
+            let are_alike = elements_of_lanes(&first) == elements_of_lanes(&second);
+            prop_assert_eq!(first.paired_with(&second), are_alike.then_some(first));
+        }
     }
 
     #[test]
