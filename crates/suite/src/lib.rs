@@ -8,6 +8,7 @@ mod device;
 mod gemm;
 mod instructions;
 mod launching;
+mod products;
 mod quantization;
 mod random;
 pub mod redistribution;
@@ -31,6 +32,7 @@ pub fn cases() -> Vec<Case> {
     cases.extend(redistribution::cases());
     cases.extend(barriers::cases());
     cases.extend(gemm_cases());
+    cases.extend(products::other_cases());
     cases.extend(shuffle::cases());
     cases.extend(quantization::cases());
     cases
@@ -43,6 +45,7 @@ pub fn instruction_cases() -> Vec<Case> {
         conversion::cases(),
         instructions::cases(),
         gemm::instruction_cases(),
+        products::instruction_cases(),
         windows::instruction_cases(),
     ]
     .concat()

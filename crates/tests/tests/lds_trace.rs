@@ -6,8 +6,8 @@ use anyhow::Result;
 use cubecl::prelude::*;
 use proptest::{prelude::*, test_runner::RngSeed};
 use wavetile::{
-    Arch, Banks, Descriptor, Distribution, Extent, Format, LdsAccess, LdsLayout, Overflow, Plan,
-    Swizzle, Target, TensorView, Tile, View, lds::Direction,
+    Arch, Banks, Descriptor, Distribution, Extent, Format, LdsAccess, LdsLayout, Operand, Overflow,
+    Plan, Product, Swizzle, Target, TensorView, Tile, View, lds::Direction,
 };
 use wavetile_emu::{AccessKind, Emulator};
 use wavetile_suite::shuffle::{Choice, Loops, Offsets, Shuffle};
@@ -50,7 +50,7 @@ fn assert_as_modelled(
 ) -> Result<()> {
     let arch = emulator.arch();
     for (found, access) in recorded(emulator).iter().zip(accesses) {
-        let model = access.instructions(layout)?;
+        let model = Banks::of(arch).instructions(layout, &access)?;
         let instructions = model
             .addresses
             .into_iter()
@@ -188,6 +188,48 @@ fn round_trip(lds: &mut View, #[comptime] writer: Distribution, #[comptime] read
     lds.first_window(writer).store(&Tile::splat(writer, 1.0f32));
     sync_cube();
     lds.first_window(reader).load();
+}
+
+/// Runs one workgroup that writes and reads `layout`, and checks it against the model.
+fn assert_round_trip(
+    emulator: &Emulator,
+    mut plan: Plan,
+    layout: &LdsLayout,
+    [writer, reader]: [Distribution; 2],
+) -> Result<()> {
+    let lds = plan.lds(layout)?;
+    plan.grid([1, 1])?;
+    wavetile::launch!(plan, round_trip(lds, writer, reader))?;
+    let accesses = [LdsAccess::store(writer), LdsAccess::load(reader)];
+    assert_as_modelled(emulator, layout, accesses, 1)
+}
+
+#[test]
+fn the_model_counts_ldmatrix_just_where_a_window_takes_it_and_the_solver_suits_it() -> Result<()> {
+    let emulator = Emulator::new(Arch::Sm90).tracing_lds();
+    let (client, banks) = (emulator.client(), Banks::of(Arch::Sm90));
+    let plan = || Plan::new(&client, [64, 64], 4);
+    for format in [Format::Bf16, Format::E4m3] {
+        let product = Product::with_shape(&plan()?, [64; 3], [2, 2], [format; 2])?;
+        let writer = plan()?.raked(16 / format.bytes())?;
+        for operand in Operand::BOTH {
+            let reader = product.operand(operand);
+            let solved = LdsLayout::solve(plan()?.target(), format, &writer, &reader)?;
+            // Rows that are off alignment rule the instruction out.
+            let unaligned = LdsLayout::padded(format, [64, 64], 4)?;
+            let [fast, slow] = [solved, unaligned].map(|layout| {
+                assert_round_trip(&emulator, plan()?, &layout, [writer, reader])?;
+                anyhow::Ok(banks.conflicts(&layout, &LdsAccess::load(reader))?)
+            });
+            let (fast, slow) = (fast?, slow?);
+            assert!(slow.width <= 4, "{format} {operand:?}");
+            // It cannot transpose single bytes.
+            if (format, operand) != (Format::E4m3, Operand::B) {
+                assert_eq!((fast.width, fast.ways()), (16, 1), "{format} {operand:?}");
+            }
+        }
+    }
+    Ok(())
 }
 
 /// A layout with `padding` after each row, which is static, runtime or swizzled by `kind`.

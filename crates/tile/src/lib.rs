@@ -25,8 +25,8 @@ pub use algebra::{
     memory::{Lds, LdsExpand, Origin, OriginExpand, View, ViewExpand},
     tile::{
         Fragments, FragmentsExpand, Indexed, IndexedExpand, PendingCopy, PendingCopyExpand,
-        Product, Reduction, Tile, TileExpand, TileOrScalar, TileOrScalarExpand, Window,
-        WindowExpand,
+        PendingProduct, PendingProductExpand, Product, Reduction, Tile, TileExpand, TileOrScalar,
+        TileOrScalarExpand, TileOrView, Window, WindowExpand, sync_operands,
     },
 };
 pub use blocks::{
@@ -34,7 +34,7 @@ pub use blocks::{
         Activation, Epilogue, EpilogueArg, EpilogueExpand, EpilogueSpec, Output, PendingEpilogue,
         PendingEpilogueExpand,
     },
-    pipeline::{PendingProduct, PendingProductExpand, Stage, StageExpand, Staging},
+    pipeline::{Stage, StageExpand, Staging},
 };
 pub use float8;
 pub use half;
@@ -42,7 +42,7 @@ pub use num_traits;
 pub use wavetile_layout::{
     Accumulator, Arch, Axis, Banks, Descriptor, Digit, Distribution, Error, Extent, Format, Layout,
     LdsAccess, LdsLayout, MAX_RANK, Mode, Overflow, Route, SECTOR, Swizzle, WIDEST_ACCESS,
-    Workgroup,
+    Workgroup, atom::Operand,
 };
 
 /// Descriptors: where each element of a tensor lies.
@@ -71,12 +71,12 @@ pub mod format {
 /// hardware path puts a [`HardwareOp`](isa::HardwareOp) in the kernel, which both of CubeCL's back
 /// ends lower and the emulator executes.
 pub mod isa {
-    pub use wavetile_layout::atom::{MatrixInstruction, MatrixProperties};
+    pub use wavetile_layout::atom::{GroupInstruction, MatrixInstruction, MatrixProperties};
 
     pub use crate::algebra::{
         arch::{
-            GroupInstruction, HardwareOp, Instruction, InstructionAttr, Operation,
-            approximate_exp2, approximate_reciprocal, approximate_tanh, has,
+            HardwareOp, Instruction, InstructionAttr, Operation, approximate_exp2,
+            approximate_reciprocal, approximate_tanh, has,
         },
         emit::{max_halves, permute_bytes, shift_bytes},
         memory::{Chunk, await_copies, commit_copies, load_matrices, start_copy},

@@ -11,13 +11,19 @@ use crate::{
 };
 
 const LANES: usize = 32;
-const SIDE: usize = GroupInstruction::SIDE;
+// These are spelled out here, so that the emulator is a witness against the library's table.
+const WAVES: usize = 4;
+/// The lines in a block, and the elements in a line. It is also M and K.
+const SIDE: usize = 64;
+/// The bytes in a line, and in a block.
+const LINE: usize = 2 * SIDE;
+const BLOCK: usize = SIDE * LINE;
 /// The bytes that a wave loads at once.
 const SWEEP: usize = 16 * LANES;
 
 impl Compiler<'_> {
     pub(super) fn group_matrix(&mut self, node: &Node, group: GroupInstruction) -> Lowered {
-        let [lane, wave] = [(1, LANES), (LANES, GroupInstruction::WAVES)].map(|(step, count)| {
+        let [lane, wave] = [(1, LANES), (LANES, WAVES)].map(|(step, count)| {
             self.code.preset(Preset::Thread {
                 step: step as u32,
                 count: count as u32,
@@ -25,7 +31,7 @@ impl Compiler<'_> {
         });
         let mut ins = [vec![wave], node.args[2..].concat()].concat();
         for (operand, blocks) in [1, group.columns / SIDE].into_iter().enumerate() {
-            let bytes = blocks * GroupInstruction::BLOCK;
+            let bytes = blocks * BLOCK;
             for first in (0..bytes).step_by(SWEEP) {
                 let swizzled = binary(move |start: u64, lane: u32| {
                     let address = start + first as u64 + 16 * u64::from(lane);
@@ -58,9 +64,7 @@ fn multiply(group: GroupInstruction) -> WaveFn {
         } else {
             (line % SIDE, k)
         };
-        let byte = (side + line / SIDE) * GroupInstruction::BLOCK
-            + down * GroupInstruction::LINE
-            + 2 * across;
+        let byte = (side + line / SIDE) * BLOCK + down * LINE + 2 * across;
         [
             byte / SWEEP * 4 + byte / 4 % 4,
             byte / 16 % LANES,

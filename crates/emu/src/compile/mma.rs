@@ -5,13 +5,13 @@ use cubecl::ir::{
     prelude::{OperationPtrExt, Typed},
     types::{MatrixShape, matrix::MatrixIdent},
 };
-use wavetile::{Format, isa::MatrixInstruction};
+use wavetile::{Arch, Format, isa::MatrixInstruction};
 
 use super::{Compiler, Lowered, Node, cmma::operand_format};
 use crate::{
     Fault,
     lanes::{JUNK, binary},
-    matrix::matrix_multiply,
+    matrix::{matrix_multiply, places},
     program::{Action, WaveAction},
     runtime::matrix_features,
 };
@@ -76,16 +76,27 @@ impl Compiler<'_> {
         let matrix = *matrix.deref(ctx);
         // f16 and bf16 have the same layouts.
         let instruction = self.instruction(node, matrix.shape, Format::F16)?;
-        let layout = match matrix.ident {
-            MatrixIdent::A => instruction.a_layout(),
-            MatrixIdent::B => instruction.b_layout(),
-            MatrixIdent::Accumulator => instruction.accumulator_layout(),
+        let (ident, [a_words, b_words]) = (matrix.ident, instruction.operand_words());
+        let elements = match ident {
+            MatrixIdent::A => 2 * a_words,
+            MatrixIdent::B => 2 * b_words,
+            MatrixIdent::Accumulator => instruction.accumulators(),
         };
+        let is_rdna4 = matches!(self.settings.arch, Arch::Gfx1201 | Arch::Gfx1250);
         let coordinate = binary(move |lane: u32, element: u32| {
             let (lane, element) = (lane as usize, element as usize);
-            match lane < instruction.wave_size && element < layout.registers() {
-                true => layout.position(0, lane, element)[axis] as u32,
-                false => JUNK,
+            // On RDNA 4, CubeCL numbers K so that a lane has one run. The sums are the same.
+            let operand = |is_a| match is_rdna4 {
+                true => [lane % 16, lane / 16 * elements + element],
+                false => places::operand(instruction, is_a, lane, element),
+            };
+            match ident {
+                _ if lane >= instruction.wave_size || element >= elements => JUNK,
+                MatrixIdent::A => operand(true)[axis] as u32,
+                MatrixIdent::B => operand(false)[1 - axis] as u32,
+                MatrixIdent::Accumulator => {
+                    places::accumulator(instruction, lane, element)[axis] as u32
+                }
             }
         });
         Ok(self.code.compute(coordinate, &node.args.concat()))

@@ -1,8 +1,9 @@
 //! The matrix instructions: where their operands lie in a wave's registers.
 
 mod arithmetic;
+pub(crate) mod places;
 
-use wavetile::{Arch, Distribution, Format, isa::MatrixInstruction};
+use wavetile::{Arch, Format, isa::MatrixInstruction};
 
 pub(crate) use self::arithmetic::Arithmetic;
 use crate::hardware::{Fp8, WaveFn, halves, join, widen_f16};
@@ -13,9 +14,19 @@ pub(crate) fn matrix_multiply(arch: Arch, instruction: MatrixInstruction) -> Wav
     let arithmetic = Arithmetic::of(arch, instruction.formats[0]);
     let [m, n, k] = instruction.shape;
     let [a_words, b_words] = instruction.operand_words();
-    let a = Operand::new(instruction.a_layout(), instruction.formats[0]);
-    let b = Operand::new(instruction.b_layout(), instruction.formats[1]);
-    let c = Operand::new(instruction.accumulator_layout(), Format::F32);
+    let (lanes, [a_format, b_format]) = (instruction.wave_size, instruction.formats);
+    let a = Operand::new(a_format, lanes, a_words, |lane, element| {
+        let [row, step] = places::operand(instruction, true, lane, element);
+        row * k + step
+    });
+    let b = Operand::new(b_format, lanes, b_words, |lane, element| {
+        let [column, step] = places::operand(instruction, false, lane, element);
+        step * n + column
+    });
+    let c = Operand::new(Format::F32, lanes, m * n / lanes, |lane, element| {
+        let [row, column] = places::accumulator(instruction, lane, element);
+        row * n + column
+    });
     Box::new(move |operands, results| {
         let (a_registers, rest) = operands.split_at(a_words);
         let (b_registers, c_registers) = rest.split_at(b_words);
@@ -58,17 +69,20 @@ struct Operand {
 }
 
 impl Operand {
-    fn new(layout: Distribution, format: Format) -> Self {
-        let (lanes, columns) = (layout.workgroup().wave_size, layout.shape()[1]);
-        let index = |i: usize| {
-            let [row, column] = layout.position(0, i % lanes, i / lanes);
-            (row * columns + column) as u32
-        };
+    /// For `words` in each lane. `index` takes a lane and one of its elements to a row-major index.
+    fn new(
+        format: Format,
+        lanes: usize,
+        words: usize,
+        index: impl Fn(usize, usize) -> usize,
+    ) -> Self {
+        let count = lanes * words * 4 / format.bytes();
+        let indices = Vec::from_iter((0..count).map(|i| index(i % lanes, i / lanes) as u32));
         Operand {
             format,
             lanes,
-            indices: (0..lanes * layout.registers()).map(index).collect(),
-            has_copies: (0..lanes).any(|lane| !layout.stores(0, lane)),
+            has_copies: indices.iter().all(|&index| index as usize + 1 < count),
+            indices,
             fp8_values: match format.bytes() {
                 1 => std::array::from_fn(|code| Fp8::new(format).decode(code as u8)),
                 _ => [f32::NAN; 256],

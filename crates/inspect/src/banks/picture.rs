@@ -83,7 +83,7 @@ impl Comparison {
     }
 
     fn worst(&self, candidate: &Candidate, access: &LdsAccess) -> Result<Worst, Error> {
-        let instructions = access.instructions(&candidate.layout)?;
+        let instructions = Banks::of(self.arch).instructions(&candidate.layout, access)?;
         let width = instructions.width;
         let rule = Banks::of(self.arch).rule(access.direction(), width);
         let groups = rule.groups(access.distribution().workgroup().wave_size);

@@ -1,9 +1,17 @@
-//! The matrix instructions of each architecture.
+//! The matrix instructions that one wave runs on operands in its registers.
 
 use std::{fmt, ops::Deref};
 
-use super::operands::{PORTABLE_BLOCK, PORTABLE_DEPTH, portable_lanes};
-use crate::{Arch, Chip, Error, Format};
+use super::{
+    Operand,
+    table::{self, FLUSH_SUBNORMALS, Inputs, Kind, Operands, Row},
+};
+use crate::{Arch, Chip, Digit, Distribution, Error, Format};
+
+/// A lane of the portable form sums a square of this many rows and columns.
+pub const PORTABLE_BLOCK: usize = 2;
+/// K of the portable form: 16 bytes of a 16-bit format.
+const PORTABLE_DEPTH: usize = 8;
 
 /// An instruction by which a wave adds the product of an M x K and a K x N matrix to an M x N
 /// matrix of f32.
@@ -19,12 +27,7 @@ use crate::{Arch, Chip, Error, Format};
 /// | sm_90 | `mma.sync` 16x8x16 | `mma.sync` 16x8x32 |
 ///
 /// The two fp8 formats of a family may be mixed. gfx90a takes subnormal inputs for zero, and
-/// gfx1100 is inexact even on small integers. The lane layouts follow these sources:
-///
-/// - gfx90a, gfx942, gfx1100 and gfx1201: AMD's matrix instruction calculator 1.3.1
-///   (ROCm/amd_matrix_instruction_calculator, e7603ec), which lacks gfx950 and gfx1250.
-/// - All six AMD targets: `getSingleSubgroupLayout` in `IREEGPUAttrs.cpp` (iree-org/iree, 009c008).
-/// - sm_90: `row_index` and `col_index` in CubeCL 0.11.4.
+/// gfx1100 is inexact even on small integers. The layouts are in the hardware's own order.
 ///
 /// Its [fields](MatrixProperties) can be read but not changed, so every instruction is a real one:
 ///
@@ -58,20 +61,6 @@ pub struct MatrixProperties {
     pub formats: [Format; 2],
 }
 
-/// The shapes for operands of `bytes` bytes, the one with fewest accumulators first.
-fn shapes(arch: Arch, bytes: usize) -> &'static [[usize; 3]] {
-    match (arch, bytes) {
-        (Arch::Gfx90a | Arch::Gfx942, 2) => &[[16, 16, 16], [32, 32, 8]],
-        (Arch::Gfx942, 1) | (Arch::Gfx950, 1 | 2) => &[[16, 16, 32], [32, 32, 16]],
-        (Arch::Gfx1100, 2) | (Arch::Gfx1201, 1 | 2) => &[[16, 16, 16]],
-        (Arch::Gfx1250, 2) => &[[16, 16, 32]],
-        (Arch::Gfx1250, 1) => &[[16, 16, 64]],
-        (Arch::Sm90, 2) => &[[16, 8, 16]],
-        (Arch::Sm90, 1) => &[[16, 8, 32]],
-        _ => &[],
-    }
-}
-
 impl MatrixInstruction {
     /// Every instruction of `arch`, at its usual wave size.
     pub fn all(arch: Arch) -> impl Iterator<Item = Self> {
@@ -82,24 +71,21 @@ impl MatrixInstruction {
     }
 
     fn with_formats(arch: Arch, formats: [Format; 2]) -> impl Iterator<Item = Self> {
-        let info = arch.info();
-        let exists = match formats.map(Format::fp8_family) {
-            [None, None] => formats[0] == formats[1] && formats[0].bytes() == 2,
-            families => families == [info.native_fp8; 2],
-        };
-        let shapes = if exists {
-            shapes(arch, formats[0].bytes())
-        } else {
-            &[]
-        };
-        shapes.iter().map(move |&shape| {
+        let in_registers = |row: &&Row| matches!(row.operands, Operands::Registers(_));
+        let rows = table::rows(arch, formats).filter(in_registers);
+        rows.map(move |row| {
             MatrixInstruction(MatrixProperties {
                 arch: Some(arch),
-                wave_size: info.usual_wave_size,
-                shape,
+                wave_size: arch.info().usual_wave_size,
+                shape: row.shape,
                 formats,
             })
         })
+    }
+
+    /// Its row of the table. The portable form has none.
+    fn row(&self) -> Option<&'static Row> {
+        table::rows(self.arch?, self.formats).find(|row| row.shape == self.shape)
     }
 
     /// The smallest hardware instruction that `target` can run on these formats of A and B. With
@@ -110,12 +96,22 @@ impl MatrixInstruction {
 
     /// Plain multiply-adds behind the same interface, for any device and any formats.
     pub fn portable(target: &Chip, formats: [Format; 2]) -> Self {
-        let [rows, columns] = portable_lanes(target.wave_size).map(|lanes| lanes * PORTABLE_BLOCK);
+        let lane_columns = target.wave_size.clamp(1, 8);
+        let [rows, columns] =
+            [target.wave_size / lane_columns, lane_columns].map(|lanes| lanes * PORTABLE_BLOCK);
         MatrixInstruction(MatrixProperties {
             arch: None,
             wave_size: target.wave_size,
             shape: [rows, columns, PORTABLE_DEPTH],
             formats,
+        })
+    }
+
+    /// The instruction of the same shape that takes A in B's format, and B in A's.
+    pub fn with_swapped_formats(&self) -> Self {
+        MatrixInstruction(MatrixProperties {
+            formats: [self.formats[1], self.formats[0]],
+            ..self.0
         })
     }
 
@@ -133,16 +129,57 @@ impl MatrixInstruction {
         for (from, to) in formats.into_iter().zip(self.formats) {
             let has_subnormals =
                 from.fp8_family().is_some() && from.bias() + from.mantissa_bits() > to.bias();
-            if self.arch == Some(Arch::Gfx90a) && has_subnormals {
+            let flushing = self.arch.filter(|arch| FLUSH_SUBNORMALS.contains(arch));
+            if let Some(arch) = flushing.filter(|_| has_subnormals) {
                 return Err(Error::Product {
                     reason: format!(
-                        "the smallest {from} values are subnormal as {to}, and gfx90a's {self} \
+                        "the smallest {from} values are subnormal as {to}, and {arch}'s {self} \
                          takes those for zero; let `Product::new` choose the instruction"
                     ),
                 });
             }
         }
         Ok(())
+    }
+
+    /// The M x K matrix A, in one wave.
+    pub fn a_layout(&self) -> Distribution {
+        self.along_rows(Operand::A)
+    }
+
+    /// The K x N matrix B, in one wave.
+    pub fn b_layout(&self) -> Distribution {
+        self.along_rows(Operand::B).transposed()
+    }
+
+    /// A, or the transpose of B.
+    fn along_rows(&self, operand: Operand) -> Distribution {
+        if let Some(Operands::Registers(held)) = self.row().map(|row| row.operands) {
+            let [registers, lanes] = held[operand.index()];
+            return wave(registers, lanes);
+        }
+        // A lane of the portable form holds the whole rows and columns that its sums need.
+        let [m_lanes, n_lanes] = [0, 1].map(|axis| self.shape[axis] / PORTABLE_BLOCK);
+        let lanes = match operand {
+            Operand::A => [Digit::copies(n_lanes), Digit::rows(m_lanes, PORTABLE_BLOCK)],
+            Operand::B => [Digit::rows(n_lanes, PORTABLE_BLOCK), Digit::copies(m_lanes)],
+        };
+        let line = Digit::columns(PORTABLE_DEPTH, 1);
+        wave(&[line, Digit::rows(PORTABLE_BLOCK, 1)], &lanes)
+    }
+
+    /// The M x N accumulators, in one wave.
+    pub fn accumulator_layout(&self) -> Distribution {
+        if let Some(row) = self.row() {
+            return row.accumulators.wave();
+        }
+        let [m_lanes, n_lanes] = [0, 1].map(|axis| self.shape[axis] / PORTABLE_BLOCK);
+        let registers = [Digit::columns, Digit::rows].map(|digit| digit(PORTABLE_BLOCK, 1));
+        let lanes = [
+            Digit::columns(n_lanes, PORTABLE_BLOCK),
+            Digit::rows(m_lanes, PORTABLE_BLOCK),
+        ];
+        wave(&registers, &lanes)
     }
 
     /// The words of A and of B that each lane passes.
@@ -159,21 +196,26 @@ impl MatrixInstruction {
     /// Its mnemonic.
     pub fn name(&self) -> String {
         let ([m, n, k], [a, b]) = (self.shape, self.formats);
-        let kind = match self.arch {
-            None => return format!("multiply-add {m}x{n}x{k} of {a} and {b}"),
-            Some(Arch::Sm90) => {
+        let Some(row) = self.row() else {
+            return format!("multiply-add {m}x{n}x{k} of {a} and {b}");
+        };
+        let kind = match row.kind {
+            Kind::Mfma => "mfma",
+            Kind::Wmma => "wmma",
+            Kind::MmaSync | Kind::Wgmma => {
                 return format!("mma.sync.aligned.m{m}n{n}k{k}.row.col.f32.{a}.{b}.f32");
             }
-            Some(Arch::Gfx90a | Arch::Gfx942 | Arch::Gfx950) => "mfma",
-            Some(Arch::Gfx1100 | Arch::Gfx1201 | Arch::Gfx1250) => "wmma",
         };
-        let second = if a.bytes() == 1 {
-            format!("_{}", b.amd_name())
-        } else {
-            String::new()
+        let second = match row.inputs {
+            Inputs::Half => String::new(),
+            Inputs::Fp8 => format!("_{}", b.amd_name()),
         };
         format!("v_{kind}_f32_{m}x{n}x{k}_{}{second}", a.amd_name())
     }
+}
+
+fn wave(registers: &[Digit], lanes: &[Digit]) -> Distribution {
+    Distribution::new(registers, lanes, &[]).expect("every row of the table covers its matrix")
 }
 
 impl fmt::Display for MatrixInstruction {

@@ -1,7 +1,39 @@
 //! Hardware instructions as data: their shapes, formats and layouts.
 
+mod copy;
+mod group;
 mod matrix;
-mod operands;
+mod table;
 
-pub use matrix::{MatrixInstruction, MatrixProperties};
-pub use operands::PORTABLE_BLOCK;
+pub use copy::{CopyInstruction, CopyKind};
+pub use group::GroupInstruction;
+pub use matrix::{MatrixInstruction, MatrixProperties, PORTABLE_BLOCK};
+
+use crate::Axis;
+
+/// One of the two matrices of a product.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Operand {
+    /// The left one, of M rows and K columns.
+    A,
+    /// The right one, of K rows and N columns.
+    B,
+}
+
+impl Operand {
+    /// A, then B: the order of every pair of formats or layouts.
+    pub const BOTH: [Operand; 2] = [Operand::A, Operand::B];
+
+    /// Its place in such a pair.
+    pub const fn index(self) -> usize {
+        self as usize
+    }
+
+    /// The axis that K lies along.
+    pub const fn k_axis(self) -> Axis {
+        match self {
+            Operand::A => Axis::Columns,
+            Operand::B => Axis::Rows,
+        }
+    }
+}

@@ -17,7 +17,6 @@
 mod accumulator;
 mod digits;
 mod forms;
-mod matrix_rows;
 mod pairs;
 mod repeat;
 mod route;

@@ -25,7 +25,7 @@ impl fmt::Display for Direction {
 /// The LDS banks of one architecture: the entry to the bank model and the layout solver.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Banks {
-    pub(super) arch: Option<Arch>,
+    pub(super) chip: Chip,
 }
 
 /// How the banks serve one kind of instruction. Its [fields](BankProperties) are read-only.
@@ -104,17 +104,17 @@ impl Banks {
 
     /// Those of `arch`.
     pub const fn of(arch: Arch) -> Self {
-        Banks { arch: Some(arch) }
+        Self::of_target(&Chip::of(arch))
     }
 
     /// Those of a device. One that is not in the table is assumed to have the commonest kind.
     pub const fn of_target(target: &Chip) -> Self {
-        Banks { arch: target.arch }
+        Banks { chip: *target }
     }
 
     /// The rule for an access of `width` bytes. Less than a word is assumed to go like a word.
     pub fn rule(self, direction: Direction, width: usize) -> BankRule {
-        let (banks, groups) = row(self.arch, direction);
+        let (banks, groups) = row(self.chip.arch, direction);
         let (span, assumed) = groups[match width {
             ..=4 => 0,
             5..=8 => 1,

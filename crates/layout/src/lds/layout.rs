@@ -15,6 +15,7 @@ pub struct LdsLayout {
     capacity: usize,
     /// Divides, in bytes, the runtime start and each runtime stride.
     alignment: usize,
+    is_operand: bool,
 }
 
 impl LdsLayout {
@@ -88,6 +89,7 @@ impl LdsLayout {
             swizzle: Swizzle::NONE,
             capacity,
             alignment,
+            is_operand: false,
         })
     }
 
@@ -101,6 +103,23 @@ impl LdsLayout {
             swizzle: self.swizzle.then(&swizzle),
             ..*self
         })
+    }
+
+    /// The same layout, marked as that of a matrix product's operand.
+    ///
+    /// LDS keeps no edges, and a product sums all that it finds there. So a window on such a layout
+    /// stores zeros for the elements beyond a tile's edges, whatever a map has made of them. Its LDS
+    /// is also aligned for `wgmma`.
+    pub fn as_operand(&self) -> Self {
+        LdsLayout {
+            is_operand: true,
+            ..*self
+        }
+    }
+
+    /// Whether it is marked [as an operand](Self::as_operand).
+    pub fn is_operand(&self) -> bool {
+        self.is_operand
     }
 
     /// The format of its elements.

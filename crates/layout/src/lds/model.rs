@@ -2,7 +2,8 @@
 
 use super::{Banks, Direction, InstructionCost, LdsLayout};
 use crate::{
-    Axis, Distribution, Error, Extent, WIDEST_ACCESS,
+    Axis, Distribution, Error, Extent, Format, WIDEST_ACCESS,
+    atom::CopyInstruction,
     descriptor::{Host, Strided},
     distribution::Runs,
 };
@@ -60,7 +61,7 @@ impl Conflicts {
 impl Banks {
     /// The conflicts of `access` on `layout`.
     pub fn conflicts(self, layout: &LdsLayout, access: &LdsAccess) -> Result<Conflicts, Error> {
-        let LdsInstructions { width, addresses } = access.instructions(layout)?;
+        let LdsInstructions { width, addresses } = self.instructions(layout, access)?;
         let rule = self.rule(access.direction, width);
         let misaligned = |address: &usize| !address.is_multiple_of(width);
         let costs = addresses.iter().map(|lanes| rule.cost(width, lanes));
@@ -70,11 +71,47 @@ impl Banks {
             assumed: rule.assumed || addresses.iter().flatten().flatten().any(misaligned),
         })
     }
+
+    /// The instructions that `access` makes on the last two axes of `layout`. For `ldmatrix` they
+    /// are the rows of 16 bytes whose addresses the lanes pass.
+    pub fn instructions(
+        self,
+        layout: &LdsLayout,
+        access: &LdsAccess,
+    ) -> Result<LdsInstructions, Error> {
+        let (plain, format) = (access.plain_instructions(layout)?, layout.format());
+        let strided = layout.descriptor().in_bytes(format);
+        let is_element = |stride| stride == Extent::Static(format.bytes());
+        let mut axes = Axis::BOTH.into_iter();
+        let axis = axes.find(|&axis| strided.is_contiguous(axis, is_element));
+        let Some((copy, rows)) = axis.and_then(|axis| self.copy_for(access, format, axis)) else {
+            return Ok(plain);
+        };
+        let copied = rows.plain_instructions(layout)?;
+        Ok(if copied.width == copy.bytes {
+            copied
+        } else {
+            plain
+        })
+    }
+
+    /// The copy instruction that a window takes for `access`, if memory runs along `axis` and is
+    /// aligned for it, and the addresses that the lanes then pass.
+    pub(super) fn copy_for(
+        self,
+        access: &LdsAccess,
+        format: Format,
+        axis: Axis,
+    ) -> Option<(CopyInstruction, LdsAccess)> {
+        (*access == LdsAccess::load(access.distribution)).then_some(())?;
+        let (copy, rows) =
+            CopyInstruction::for_load(&self.chip, &access.distribution, format, axis)?;
+        Some((copy, LdsAccess::load(rows)))
+    }
 }
 
 impl LdsAccess {
-    /// What `Window::load` does. For
-    /// `load_transposed`, transpose the distribution.
+    /// What `Window::load` does. For `load_transposed`, transpose the distribution.
     pub const fn load(distribution: Distribution) -> Self {
         LdsAccess {
             distribution,
@@ -115,8 +152,8 @@ impl LdsAccess {
         self.direction
     }
 
-    /// The instructions that it makes on the last two axes of `layout`.
-    pub fn instructions(&self, layout: &LdsLayout) -> Result<LdsInstructions, Error> {
+    /// Its instructions if each lane moves its own elements.
+    fn plain_instructions(&self, layout: &LdsLayout) -> Result<LdsInstructions, Error> {
         let (size, descriptor) = (layout.format().bytes(), layout.descriptor());
         let strided = descriptor.in_bytes(layout.format());
         let rows = strided.rank() - 2;

@@ -13,12 +13,14 @@ use super::{
     linear::{Demand, best_swizzle},
     model::Sweep,
 };
-use crate::{
-    Axis, Chip, Descriptor, Distribution, Error, Extent, Format, WIDEST_ACCESS, distribution::Runs,
-};
+use crate::{Axis, Chip, Descriptor, Distribution, Error, Extent, Format, WIDEST_ACCESS};
 
 /// The most groups of lanes of one access that a candidate is tried on. This bounds the time.
 const SAMPLE: usize = 128;
+
+/// The cycles that an instruction costs besides those in the banks, for its issue, its address and
+/// the packing of its elements. Without it, twice the instructions would be taken to save one cycle.
+const ISSUE: usize = 4;
 
 type Solutions = HashMap<Box<[LdsAccess]>, Vec<(Banks, LdsLayout)>>;
 static SOLVED: LazyLock<RwLock<Solutions>> = LazyLock::new(RwLock::default);
@@ -38,11 +40,12 @@ impl LdsLayout {
 }
 
 impl Banks {
-    /// The layout with the fewest conflicts for `accesses`, then the least LDS, then the fewest
+    /// The layout in which `accesses` take the fewest cycles, then the least LDS, then the fewest
     /// [terms](Swizzle::terms). Vectors stay whole and aligned. The result is cached.
     ///
-    /// The tile is the smallest that every access covers in whole steps. It is row-major, unless
-    /// column-major makes one access wider and none narrower, and costs no more.
+    /// The tile is the smallest that every access covers in whole steps. It is column-major if that
+    /// has the lower total cost: its cycles, and four more for each instruction. It takes more LDS
+    /// than row-major only to save cycles.
     pub fn solve(self, format: Format, accesses: &[LdsAccess]) -> Result<LdsLayout, Error> {
         let known = |solved: &Solutions| {
             let mut layouts = solved.get(accesses)?.iter();
@@ -79,33 +82,20 @@ impl Banks {
         linear_sample: usize,
         choose: impl Fn(&Problem) -> Result<LdsLayout, Error>,
     ) -> Result<LdsLayout, Error> {
-        let along = |axis| {
-            let problem = Problem::new(self, format, accesses, axis, linear_sample)?;
-            let layout = choose(&problem)?;
-            Ok::<_, Error>((problem.cost(&layout), layout))
-        };
-        let (cost, row_major) = along(Axis::Columns)?;
-        let [down, across] = Axis::BOTH.map(|axis| {
-            let width = |access| runs(access, format, axis).1;
-            accesses.iter().map(width).collect::<Vec<_>>()
-        });
-        if down == across || down.iter().zip(&across).any(|(down, across)| down < across) {
+        let problem = |axis| Problem::new(self, format, accesses, axis, linear_sample);
+        let (rows, columns) = (problem(Axis::Columns)?, problem(Axis::Rows)?);
+        let row_major = choose(&rows)?;
+        let cycles = rows.cycles(&row_major);
+        let cost = cycles + rows.issue();
+        if columns.least_cycles() + columns.issue() >= cost {
             return Ok(row_major);
         }
-        let (other_cost, column_major) = along(Axis::Rows)?;
-        Ok(if other_cost <= cost {
-            column_major
-        } else {
-            row_major
-        })
+        let column_major = choose(&columns)?;
+        let other_cycles = columns.cycles(&column_major);
+        let is_better = other_cycles + columns.issue() < cost
+            && (other_cycles < cycles || column_major.bytes() <= row_major.bytes());
+        Ok(if is_better { column_major } else { row_major })
     }
-}
-
-/// The runs of an access where lines lie along `axis`, and the bytes that it moves at a time.
-fn runs(access: &LdsAccess, format: Format, axis: Axis) -> (Runs, usize) {
-    let runs = access.distribution().longest_runs(|along| along == axis);
-    let width = access.widest(&runs, format.bytes(), WIDEST_ACCESS);
-    (runs, width)
 }
 
 /// A tile as lines of neighbours in memory, with the passes over it.
@@ -126,6 +116,7 @@ struct Problem {
 struct Pass {
     width: usize,
     banks: usize,
+    instructions: usize,
     /// Some of its groups, and how many each stands for, times [`SAMPLE`].
     sample: Vec<Group>,
     weight: usize,
@@ -162,15 +153,23 @@ impl Problem {
         };
         first.check_covers(shape, bytes, name)?;
 
-        let runs: Vec<_> = accesses.iter().map(|one| runs(one, format, axis)).collect();
-        let vector = runs.iter().fold(size, |widest, one| one.1.max(widest));
+        // Each access as the addresses that its lanes pass, with its runs and its width.
+        let addressed = accesses.iter().map(|access| {
+            let copy = banks.copy_for(access, format, axis);
+            let access = copy.map_or(*access, |(_, rows)| rows);
+            let runs = access.distribution().longest_runs(|along| along == axis);
+            let width = access.widest(&runs, size, WIDEST_ACCESS);
+            (access, runs, width)
+        });
+        let addressed: Vec<_> = addressed.collect();
+        let vector = addressed.iter().fold(size, |widest, one| one.2.max(widest));
         let mut this = Problem {
             format,
             shape,
             axis,
             line: shape[axis.index()] * size,
             vector,
-            room: (banks.arch).map_or(usize::MAX, |arch| arch.info().lds_per_workgroup),
+            room: (banks.chip.arch).map_or(usize::MAX, |arch| arch.info().lds_per_workgroup),
             passes: Vec::new(),
         };
         let sample = if this.is_linear() {
@@ -178,8 +177,8 @@ impl Problem {
         } else {
             SAMPLE
         };
-        for (access, (runs, width)) in accesses.iter().zip(runs) {
-            let sweep = Sweep::new(access, shape, &runs, width / size);
+        for (access, runs, width) in addressed {
+            let sweep = Sweep::new(&access, shape, &runs, width / size);
             let rule = banks.rule(access.direction(), width);
             this.passes.push(this.pass(rule, &sweep, width, sample));
         }
@@ -220,6 +219,7 @@ impl Problem {
         Pass {
             width,
             banks: rule.banks,
+            instructions: sweep.instructions(),
             weight: count * SAMPLE / count.min(sample),
             sample: visits.map(group).collect(),
         }
@@ -338,20 +338,27 @@ impl Problem {
         Some(excess)
     }
 
-    /// The cycles of one of its layouts, those of them that conflicts cause, and its bytes.
-    fn cost(&self, layout: &LdsLayout) -> [usize; 3] {
+    /// The cycles that its instructions cost outside the banks, times [`SAMPLE`].
+    fn issue(&self) -> usize {
+        let instructions = self.passes.iter().map(|pass| pass.instructions);
+        instructions.sum::<usize>() * ISSUE * SAMPLE
+    }
+
+    /// The cycles that no layout can avoid, times [`SAMPLE`].
+    fn least_cycles(&self) -> usize {
+        let cycles = |pass: &Pass| {
+            let ways = pass.sample.iter().map(|group| group.least_ways);
+            ways.sum::<usize>() * pass.weight
+        };
+        self.passes.iter().map(cycles).sum()
+    }
+
+    /// The cycles of one of its layouts, times [`SAMPLE`].
+    fn cycles(&self, layout: &LdsLayout) -> usize {
         let stride = layout.descriptor().stride(self.axis.other().index());
         let pitch = stride.map_or(self.line, |stride| stride * self.format.bytes());
         let excess = self.excess(pitch, &layout.swizzle().terms(), usize::MAX);
-        let excess = excess.expect("nothing is past this limit");
-        let mut cost = [excess, excess, layout.bytes()];
-        for pass in &self.passes {
-            for group in &pass.sample {
-                cost[0] += group.least_ways * pass.weight;
-                cost[1] += (group.least_ways - 1) * pass.weight;
-            }
-        }
-        cost
+        self.least_cycles() + excess.expect("nothing is past this limit")
     }
 
     fn layout(&self, pitch: usize, swizzle: Swizzle) -> Result<LdsLayout, Error> {

@@ -62,7 +62,12 @@ fn lanes_in_one_word_do_not_conflict_and_copies_do_not_store() {
 
 #[test]
 fn a_window_narrows_to_what_padding_swizzle_and_runtime_strides_allow() {
-    let width = |layout: LdsLayout| lane_per_row(4).instructions(&layout).unwrap().width;
+    let width = |layout: LdsLayout| {
+        NVIDIA
+            .instructions(&layout, &lane_per_row(4))
+            .unwrap()
+            .width
+    };
     let padded = |padding| LdsLayout::padded(Format::F32, [32, 4], padding).unwrap();
     assert_eq!([0, 1, 2, 4].map(padded).map(width), [16, 4, 8, 16]);
     let swizzle = Swizzle::xor(7, 3, 1).unwrap();

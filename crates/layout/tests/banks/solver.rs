@@ -21,7 +21,7 @@ fn judge(arch: Arch, layout: &LdsLayout, accesses: &[LdsAccess]) -> Vec<[usize; 
     assert!(offsets.iter().all(|offset| offset + size <= layout.bytes()));
     let plain = LdsLayout::plain(layout.format(), shape).unwrap();
     let count = |access: &LdsAccess| {
-        let width = access.instructions(&plain).unwrap().width;
+        let width = Banks::of(arch).instructions(&plain, access).unwrap().width;
         for vector in offsets.chunks(width / size) {
             let whole = (vector[0]..).step_by(size).take(vector.len());
             assert!(vector[0].is_multiple_of(width) && whole.eq(vector.iter().copied()));
@@ -75,10 +75,42 @@ fn the_wave32_accumulators_are_conflict_free_too() {
                 let reader = Distribution::cshuffle(writer.workgroup(), writer.shape(), format);
                 let accesses = [LdsAccess::store(writer), LdsAccess::load(reader.unwrap())];
                 let layout = Banks::of(arch).solve(format, &accesses).unwrap();
+                let (layout, accesses) = in_rows(layout, accesses);
                 assert_conflict_free(arch, &layout, &accesses);
             }
         }
     }
+}
+
+/// The same problem, transposed if `layout` is column-major. The reference counts along rows.
+fn in_rows(layout: LdsLayout, [store, load]: [LdsAccess; 2]) -> (LdsLayout, [LdsAccess; 2]) {
+    if layout.descriptor().stride(1) == Some(1) {
+        return (layout, [store, load]);
+    }
+    let rows = LdsLayout::new(layout.format(), layout.descriptor().transpose().unwrap());
+    let [writer, reader] = [store, load].map(|access| access.distribution().transposed());
+    (
+        rows.unwrap().swizzled(*layout.swizzle()).unwrap(),
+        [LdsAccess::store(writer), LdsAccess::load(reader)],
+    )
+}
+
+#[test]
+fn a_tile_that_is_read_as_b_is_column_major_although_that_narrows_its_stores() {
+    let (wave_size, waves) = (64, 4);
+    let writer = Distribution::blocked(Workgroup { wave_size, waves }, [64, 128], [4, 8]).unwrap();
+    let registers = [Digit::rows(8, 1), Digit::columns(8, 16), Digit::rows(2, 32)];
+    let lanes = [Digit::columns(16, 1), Digit::rows(4, 8)];
+    let reader = Distribution::new(&registers, &lanes, &[Digit::copies(waves)]).unwrap();
+    let accesses = [LdsAccess::store(writer), LdsAccess::load(reader)];
+    let solved = Banks::of(Arch::Gfx942).solve(Format::Bf16, &accesses);
+    let (layout, accesses) = in_rows(solved.unwrap(), accesses);
+    assert_eq!(layout.descriptor().length(0), 128);
+    // Each of the four waves reads 16 KiB, at 128 bytes a cycle.
+    let [store, load] = judge(Arch::Gfx942, &layout, &accesses)[..] else {
+        panic!("there are two accesses");
+    };
+    assert_eq!((store[1] + load[1], load), (768, [1, 512]));
 }
 
 /// One wave of 32 lanes stores `shape` in vectors, and loads it with one lane to a row.

@@ -29,6 +29,8 @@ enum Form {
     /// Also right: CubeCL's own fence, after the barrier.
     OwnFence,
     NoFence,
+    /// It never calls `sync`, so the product brings its own fence.
+    PlainBarriers,
     RefillBeforeFinish,
     BarrierBeforeFinish,
 }
@@ -57,11 +59,14 @@ fn main_loop(
     );
     let mut sums = Tile::splat(held, 0.0);
     fill(&stage, operand, staging);
+    if comptime!(form != Form::PlainBarriers) {
+        stage.sync();
+    }
     for _ in 0..STEPS {
         if comptime!(form == Form::OwnFence) {
             sync_cube();
             sync_async_proxy_shared();
-        } else if comptime!(form == Form::NoFence) {
+        } else if comptime!(matches!(form, Form::NoFence | Form::PlainBarriers)) {
             sync_cube();
         } else {
             stage.sync();
@@ -123,7 +128,7 @@ fn a_stage_refilled_before_a_product_that_waits_for_finish_is_refused() -> Resul
 }
 
 fn a_main_loop_with_all_its_waits_is_clean() -> Result<()> {
-    for form in [Form::Right, Form::OwnFence] {
+    for form in [Form::Right, Form::OwnFence, Form::PlainBarriers] {
         let faults = faults(form)?;
         ensure!(faults.is_empty(), "{form:?}: {faults:?}");
     }

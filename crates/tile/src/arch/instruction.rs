@@ -2,8 +2,9 @@
 
 use std::fmt;
 
-use super::GroupInstruction;
-use crate::{Arch, Format, isa::MatrixInstruction};
+use wavetile_layout::atom::{CopyInstruction, CopyKind, GroupInstruction, MatrixInstruction};
+
+use crate::{Arch, Format};
 
 /// An operation as one architecture performs it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -97,6 +98,7 @@ impl Operation {
         let native = |format: Format| {
             format.fp8_family().is_some() && format.fp8_family() == arch.info().native_fp8
         };
+        let copies = |kind| CopyInstruction::find(arch, kind).is_some();
         match self {
             Self::PermuteBytes
             | Self::ShiftBytes
@@ -109,6 +111,12 @@ impl Operation {
             | Self::Overfetch
             | Self::UseBytes => true,
             Self::Matrix(instruction) => instruction.arch == Some(arch),
+            Self::StartGroupMatrix(group) | Self::FinishGroupMatrix(group) => group.arch == arch,
+            Self::FenceLds => GroupInstruction::exists_on(arch),
+            Self::LoadMatrices { transposed, .. } => copies(CopyKind::LoadMatrices { transposed }),
+            Self::StartCopy { .. } | Self::CommitCopies | Self::AwaitCopies { .. } => {
+                copies(CopyKind::Asynchronous)
+            }
             Self::Median => arch.is_amd(),
             Self::Pack(format) => {
                 format == Format::Bf16 && matches!(arch, Arch::Gfx950 | Arch::Sm90)
@@ -116,16 +124,7 @@ impl Operation {
             Self::EncodeFp8(format) => native(format),
             Self::DecodeFp8(format) => native(format) && arch.is_amd(),
             Self::EncodeFp8FromF16(format) => native(format) && !arch.is_amd(),
-            Self::DecodeE4m3ToF16
-            | Self::MaxMagnitudes
-            | Self::Tanh
-            | Self::LoadMatrices { .. }
-            | Self::StartCopy { .. }
-            | Self::CommitCopies
-            | Self::StartGroupMatrix(_)
-            | Self::FinishGroupMatrix(_)
-            | Self::FenceLds
-            | Self::AwaitCopies { .. } => !arch.is_amd(),
+            Self::DecodeE4m3ToF16 | Self::MaxMagnitudes | Self::Tanh => !arch.is_amd(),
         }
     }
 

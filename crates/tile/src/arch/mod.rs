@@ -6,7 +6,7 @@
 pub(crate) mod agreement;
 mod approximate;
 pub(crate) mod build;
-mod group;
+pub(crate) mod group;
 mod instruction;
 mod kernel_type;
 mod lower;
@@ -15,7 +15,6 @@ mod target;
 
 pub use approximate::{approximate_exp2, approximate_reciprocal, approximate_tanh};
 use cubecl::prelude::*;
-pub use group::GroupInstruction;
 pub use instruction::{Instruction, Operation};
 pub(crate) use kernel_type::kernel_type;
 pub use op::{HardwareOp, InstructionAttr};

@@ -58,6 +58,7 @@ fn memory(array: Value, start: usize) -> Memory {
         space: Space::Lds {
             start: start.into(),
             swizzle: Swizzle::NONE,
+            is_operand: false,
         },
     }
 }

@@ -8,10 +8,10 @@ use super::{
     view::{View, ViewExpand},
 };
 use crate::{
-    Extent, LdsLayout, WIDEST_ACCESS,
+    Extent, LdsLayout,
     algebra::{
         arch::kernel_type,
-        arch::{self, GroupInstruction, Operation, build::refuse},
+        arch::{build::refuse, group},
         emit::{emitter::Emitter, index::Index},
     },
 };
@@ -38,10 +38,7 @@ impl Lds {
     /// Allocates `bytes` for the workgroup.
     pub fn new(#[comptime] bytes: usize) -> Lds {
         intrinsic!(|scope| {
-            let alignment = match arch::host_of(scope, Operation::FenceLds) {
-                Some(_) => GroupInstruction::ALIGNMENT,
-                None => WIDEST_ACCESS,
-            };
+            let alignment = group::operand_alignment(scope);
             LdsExpand {
                 memory: super::arena::block(scope, bytes, alignment),
                 bytes,
@@ -123,6 +120,7 @@ impl LdsExpand {
         let space = Space::Lds {
             start: self.memory.address(&Emitter::new(scope), start),
             swizzle: *layout.swizzle(),
+            is_operand: layout.is_operand(),
         };
         ViewExpand {
             memory: Memory {

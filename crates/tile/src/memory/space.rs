@@ -30,6 +30,8 @@ pub(crate) enum Space {
     Lds {
         start: Index,
         swizzle: Swizzle,
+        /// See [`LdsLayout::as_operand`](crate::LdsLayout::as_operand).
+        is_operand: bool,
     },
 }
 
@@ -53,7 +55,7 @@ impl Memory {
     pub fn widest(&self) -> usize {
         match self.space {
             Space::Global { .. } => WIDEST_ACCESS,
-            Space::Lds { start, swizzle } => WIDEST_ACCESS
+            Space::Lds { start, swizzle, .. } => WIDEST_ACCESS
                 .min(swizzle.kept_bytes())
                 .min(start.alignment()),
         }
@@ -61,7 +63,7 @@ impl Memory {
 
     /// Where the byte at a descriptor's `offset` lies in the array.
     pub fn address(&self, emitter: &Emitter<'_>, offset: Index) -> Index {
-        let Space::Lds { start, swizzle } = self.space else {
+        let Space::Lds { start, swizzle, .. } = self.space else {
             return offset;
         };
         if swizzle == Swizzle::NONE {

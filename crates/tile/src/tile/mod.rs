@@ -23,7 +23,9 @@ pub use convert::convert_words;
 pub use copy::{PendingCopy, PendingCopyExpand};
 pub use fragments::{Fragments, FragmentsExpand};
 pub use indexed::{Indexed, IndexedExpand};
-pub use multiply::{Product, matrix_multiply};
+pub use multiply::{
+    PendingProduct, PendingProductExpand, Product, TileOrView, matrix_multiply, sync_operands,
+};
 pub use reduce::Reduction;
 pub use scale::{
     InverseScales, InverseScalesExpand, Quantized, QuantizedExpand, QuantizedView,

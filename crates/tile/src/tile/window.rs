@@ -74,6 +74,7 @@ impl Window {
             let loaded = self.load(scope, false);
             loaded
                 .converted(scope, format, Overflow::default())
+                .noted_as_loaded(scope)
                 .tile(scope)
                 .known_as(History::Loaded)
         })
@@ -288,7 +289,7 @@ impl WindowExpand {
             words,
             edges,
         };
-        self.nan_if_blocks_are_cut(&emitter, loaded)
+        self.nan_if_blocks_are_cut(&emitter, loaded.noted_as_loaded(scope))
     }
 
     /// A transposed load from a tile in LDS that has the window's own shape would miss half of it.
@@ -325,11 +326,22 @@ impl WindowExpand {
         {
             refuse(
                 scope,
-                "a stage is written between `start_product` and `finish`, so the product would \
-                 read the new operands; call `finish` first, or write to another stage",
+                "an operand in LDS is written between `start_product` and `finish`, so the product \
+                 would read the new values; call `finish` first, or write to another stage",
             );
         }
-        let Some(contents) = tile.read(scope).renamed(scope, self.distribution) else {
+        let mut contents = tile.read(scope);
+        let is_operand = matches!(
+            self.view.memory.space,
+            Space::Lds {
+                is_operand: true,
+                ..
+            }
+        );
+        if is_operand && !contents.is_as_loaded(scope) {
+            contents = contents.clone().zeroed_beyond(scope, contents.edges);
+        }
+        let Some(contents) = contents.renamed(scope, self.distribution) else {
             refuse(
                 scope,
                 format!(

@@ -8,8 +8,8 @@ use pliron::builtin::types::FP32Type;
 
 use crate::{
     Format,
-    algebra::arch::{GroupInstruction, Operation},
-    isa::MatrixInstruction,
+    algebra::arch::Operation,
+    isa::{GroupInstruction, MatrixInstruction},
 };
 
 /// The kind of register that an operand or a result takes.
@@ -126,12 +126,13 @@ fn start_group(group: GroupInstruction) -> String {
             format,
             columns,
             transposed,
+            ..
         },
         sums,
     ) = (group, group.accumulators());
     // A descriptor counts in 16 bytes: the start, the stride of blocks, and that of eight lines.
     let [block, eight_lines] =
-        [GroupInstruction::BLOCK, 8 * GroupInstruction::LINE].map(|bytes| bytes / 16);
+        [group.block_bytes(), 8 * group.line_bytes()].map(|bytes| bytes / 16);
     let (low, high) = (block << 16, eight_lines | 1 << 30);
     let [a_flag, b_flag] = transposed.map(u8::from);
     let step = |number: usize| {
@@ -151,9 +152,7 @@ fn start_group(group: GroupInstruction) -> String {
          bfe.u32 start_b, ${}, 4, 14; {}wgmma.fence.sync.aligned; {}wgmma.commit_group.sync.aligned; }}",
         sums + 1,
         moves(sums, sums + 2),
-        (0..GroupInstruction::SIDE / 16)
-            .map(step)
-            .collect::<String>()
+        (0..group.shape()[2] / 16).map(step).collect::<String>()
     )
 }
 

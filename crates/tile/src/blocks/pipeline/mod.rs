@@ -3,5 +3,5 @@
 mod stage;
 mod staging;
 
-pub use stage::{PendingProduct, PendingProductExpand, Stage, StageExpand};
+pub use stage::{Stage, StageExpand};
 pub use staging::Staging;

@@ -13,7 +13,7 @@ use crate::algebra::memory::notes::Notes;
 use crate::{
     Extent, Format, Lds, LdsLayout, SECTOR, Swizzle, TensorView, View, WIDEST_ACCESS,
     algebra::{
-        arch::build::PerKernel,
+        arch::{build::PerKernel, group},
         emit::index::{Facts, Index},
         memory::{
             arena,
@@ -61,8 +61,14 @@ struct Shape {
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 enum Place {
-    Global { writable: bool },
-    Lds { bytes: usize, swizzle: Swizzle },
+    Global {
+        writable: bool,
+    },
+    Lds {
+        bytes: usize,
+        swizzle: Swizzle,
+        is_operand: bool,
+    },
 }
 
 /// All of a view that is in its kernel's JIT key.
@@ -188,6 +194,7 @@ impl ViewArg {
             place: Place::Lds {
                 bytes: layout.bytes(),
                 swizzle: *layout.swizzle(),
+                is_operand: layout.is_operand(),
             },
         };
         ViewArg {
@@ -281,15 +288,24 @@ impl LaunchArg for View {
                 });
                 (memory, writable)
             }
-            Place::Lds { bytes, swizzle } => {
+            Place::Lds {
+                bytes,
+                swizzle,
+                is_operand,
+            } => {
+                let alignment = match is_operand {
+                    true => group::operand_alignment(&builder.scope),
+                    false => WIDEST_ACCESS,
+                };
                 let space = Space::Lds {
                     start: 0.into(),
                     swizzle,
+                    is_operand,
                 };
                 (
                     Memory {
                         space,
-                        ..arena::block(&builder.scope, bytes, WIDEST_ACCESS)
+                        ..arena::block(&builder.scope, bytes, alignment)
                     },
                     true,
                 )

@@ -2,6 +2,7 @@
 
 use cubecl::prelude::*;
 use pliron::value::Value;
+use wavetile_layout::atom::{CopyInstruction, CopyKind};
 
 use super::Transfer;
 use crate::{
@@ -24,14 +25,16 @@ impl Transfer {
         origin: &[Index],
         distribution: Distribution,
     ) -> Option<Vec<Value>> {
-        let (scope, count) = (emitter.scope, 4);
-        let axis = Axis::BOTH
-            .into_iter()
-            .find(|&axis| view.is_contiguous(axis))?;
-        let matrices = distribution.matrix_rows(view.format, axis)?;
-        let transposed = matrices.transposed;
-        arch::host_of(scope, Operation::LoadMatrices { count, transposed })?;
-        let rows = Transfer::new(emitter, view, origin, matrices.rows);
+        view.memory.lds_place()?;
+        let (scope, mut axes) = (emitter.scope, Axis::BOTH.into_iter());
+        let axis = axes.find(|&axis| view.is_contiguous(axis))?;
+        let (copy, addressed) =
+            CopyInstruction::for_load(&*arch::target(scope)?, &distribution, view.format, axis)?;
+        let CopyKind::LoadMatrices { transposed } = copy.kind else {
+            return None;
+        };
+        let count = copy.bytes / words::WORD;
+        let rows = Transfer::new(emitter, view, origin, addressed);
         let load = |run: &super::Run| {
             let row = rows.chunk(emitter, run.offset);
             words::values(

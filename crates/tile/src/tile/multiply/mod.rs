@@ -1,103 +1,214 @@
-//! Multiplies two tiles into a third, one matrix instruction at a time.
+//! Adds the product of two matrices to a tile, at once or while the kernel goes on.
 
+#![allow(missing_docs, reason = "`#[cube]` adds a module with no docs")]
+
+mod factors;
 mod instruction;
+mod layouts;
 mod product;
+mod zeros;
 
-use cubecl::prelude::*;
+use cubecl::{prelude::*, unexpanded};
+pub use factors::TileOrView;
+use factors::{Factors, Source};
 pub use instruction::matrix_multiply;
+use pliron::value::Value;
 pub use product::Product;
 
+use super::contents::Contents;
 use crate::{
-    Distribution, Overflow, Tile, TileExpand,
-    algebra::{arch::build::refuse, emit::words},
+    Tile, TileExpand,
+    algebra::{
+        arch::{
+            build::{PerKernel, refuse},
+            group, kernel_type,
+        },
+        emit::index::Index,
+        memory::notes::Notes,
+    },
+    isa::GroupInstruction,
 };
 
+kernel_type! {
+    /// A product that [`Tile::start_product`] began. Its operands in LDS may be written again after
+    /// [`finish`](Self::finish) and then a barrier.
+    #[must_use = "only `finish` gives the sums"]
+    PendingProduct => PendingProductExpand {
+        /// The accumulators before the product, for their distribution and edges.
+        before: Contents,
+        /// Their f32 values, which `wgmma` may be at work on.
+        sums: Vec<Value>,
+        work: Work,
+    }
+}
+
+/// What is left for the finish.
+#[derive(Clone)]
+enum Work {
+    Wait(GroupInstruction),
+    Multiply(Box<Factors>),
+    /// The kernel has been refused.
+    Nothing,
+}
+
+impl IntoMut for PendingProductExpand {
+    fn into_mut(self, _: &Scope) -> Self {
+        self
+    }
+}
+
+/// Whether the kernel has called [`sync_operands()`].
+#[derive(Default)]
+struct SyncsOperands(bool);
+
+impl PerKernel for SyncsOperands {}
+
+/// A barrier like `sync_cube`, after which [`Tile::start_product`] sees all that the workgroup has
+/// written to LDS. On Hopper it includes the fence that `wgmma` needs.
 #[cube]
+pub fn sync_operands() {
+    intrinsic!(|scope| {
+        SyncsOperands::with(scope, |it| it.0 = true);
+        group::fence(scope);
+        sync_cube::expand(scope);
+    })
+}
+
+#[allow(unused_variables, reason = "only the expanded forms run")]
 impl Tile {
-    /// Adds the matrix product of `a` and `b` to this tile, in f32. The three are held as
-    /// [`Product::accumulators`], [`Product::a`] and [`Product::b`]. Whole waves must call it.
-    pub fn multiply_accumulate(&mut self, a: &Tile, b: &Tile, #[comptime] product: Product) {
-        intrinsic!(|scope| self.multiply_accumulate(scope, [a, b], &product))
+    /// Adds the product of `a`, which is M x K, and `b`, which is K x N, to this tile, in f32. This
+    /// tile has the distribution [`Product::accumulators`]. K is any multiple of the instruction's.
+    ///
+    /// Each operand is a [`Tile`] or a [`View`](crate::View) of LDS, in any format. A tile in
+    /// another distribution than [`Product::a`] or [`Product::b`] is
+    /// [redistributed](Self::redistribute). Put a barrier between the stores to a view and this call.
+    /// What lies beyond an operand's edges along K adds nothing, whatever a map has made of it.
+    ///
+    /// Whole waves must call it, and the whole workgroup if an operand is in LDS or passes through it.
+    pub fn multiply_accumulate(
+        &mut self,
+        a: &impl TileOrView,
+        b: &impl TileOrView,
+        product: Product,
+    ) {
+        unexpanded!()
+    }
+
+    /// Starts what [`multiply_accumulate`](Self::multiply_accumulate) does, but leaves this tile
+    /// as it is: [`PendingProduct::finish`] gives the sums. Where the product
+    /// [is asynchronous](Product::is_asynchronous), it runs while the kernel does other work.
+    ///
+    /// Put [`sync_operands()`] between the stores to its operands and this call. A kernel that has
+    /// only `sync_cube` before its first product gets a fence at the start of the product instead.
+    pub fn start_product(
+        &self,
+        a: &impl TileOrView,
+        b: &impl TileOrView,
+        product: Product,
+    ) -> PendingProduct {
+        unexpanded!()
     }
 }
 
+#[doc(hidden)]
 impl TileExpand {
-    fn multiply_accumulate(&mut self, scope: &Scope, operands: [&Self; 2], product: &Product) {
-        let Product {
-            instruction,
-            repeats: [rows, columns, depth],
-            ..
-        } = *product;
-        let roles = [
-            (operands[0], "a", product.a),
-            (operands[1], "b", product.b),
-            (&*self, "accumulators", product.accumulators),
-        ];
-        if !roles
-            .into_iter()
-            .all(|(tile, role, needed)| check_held(scope, tile, role, needed))
-        {
-            return;
+    pub fn __expand_multiply_accumulate_method(
+        &mut self,
+        scope: &Scope,
+        a: Source,
+        b: Source,
+        product: Product,
+    ) {
+        let sources = [a.read(scope), b.read(scope)];
+        if let Some(before) = self.read_to_update(scope) {
+            let pending = PendingProductExpand::start(scope, before, sources, &product, false);
+            self.assign(scope, &pending.sums(scope));
         }
-        let Some(before) = self.read_to_update(scope) else {
-            return;
-        };
-        if let Err(error) = instruction.check_widening(operands.map(|tile| tile.format)) {
-            return scope.push_error(error.to_string());
-        }
-        let [a, b] = [0, 1].map(|side| {
-            operands[side]
-                .read(scope)
-                .converted(scope, instruction.formats[side], Overflow::default())
-                .words
-        });
-        let [a_words, b_words] = instruction.operand_words();
-        let (a, b): (Vec<_>, Vec<_>) = (a.chunks(a_words).collect(), b.chunks(b_words).collect());
-        let mut sums = before.floats(scope);
-        for k in 0..depth {
-            for row in 0..rows {
-                for step in 0..columns {
-                    // To and fro, so that every instruction shares an operand with the last.
-                    let column = if row % 2 == 0 {
-                        step
-                    } else {
-                        columns - 1 - step
-                    };
-                    let count = instruction.accumulators();
-                    let own = &mut sums[(row * columns + column) * count..][..count];
-                    let before: Vec<_> = own.iter().map(|sum| sum.value(scope)).collect();
-                    let after = matrix_multiply::expand(
-                        scope,
-                        instruction,
-                        &words::sequence(scope, a[row * depth + k]),
-                        &words::sequence(scope, b[column * depth + k]),
-                        &words::sequence(scope, &before),
-                    );
-                    own.iter_mut()
-                        .zip(after.iter_cloned())
-                        .for_each(|(sum, new)| *sum = new);
-                }
-            }
-        }
-        self.assign(scope, &before.with_floats(scope, sums));
+    }
+
+    pub fn __expand_start_product_method(
+        &self,
+        scope: &Scope,
+        a: Source,
+        b: Source,
+        product: Product,
+    ) -> PendingProductExpand {
+        let sources = [a.read(scope), b.read(scope)];
+        let is_fenced = SyncsOperands::with(scope, |it| it.0);
+        PendingProductExpand::start(scope, self.read(scope), sources, &product, is_fenced)
     }
 }
 
-/// Whether `tile` is held as a product needs it in that `role`. If not, the kernel fails.
-pub(crate) fn check_held(
-    scope: &Scope,
-    tile: &TileExpand,
-    role: &str,
-    needed: Distribution,
-) -> bool {
-    let held = tile.distribution;
-    if held != needed {
-        refuse(
-            scope,
-            format!(
-                "a tile held as {held} is multiplied as one held as {needed}; make it with `Product::{role}`"
-            ),
-        );
+#[cube]
+impl PendingProduct {
+    /// The sums, with the product added.
+    pub fn finish(&self) -> Tile {
+        intrinsic!(|scope| self.sums(scope).tile(scope))
     }
-    held == needed
+}
+
+impl PendingProductExpand {
+    fn start(
+        scope: &Scope,
+        before: Contents,
+        sources: [Source; 2],
+        product: &Product,
+        is_fenced: bool,
+    ) -> Self {
+        let mut sums = Vec::from_iter(before.floats(scope).iter().map(|sum| sum.value(scope)));
+        let (held, needed) = (before.distribution, product.accumulators());
+        let factors = match held == needed {
+            true => Factors::new(scope, product, sources),
+            false => product::refuse(format!(
+                "the accumulators have the distribution {held}, but the product needs {needed}; \
+                 make them with `Product::accumulators`, after any `Product::chain`"
+            )),
+        };
+        let work = match factors.map(|factors| (factors.group(scope), factors)) {
+            Ok((Some(group), factors)) => {
+                if !is_fenced {
+                    group::fence(scope);
+                }
+                sums = factors.start(scope, group, sums);
+                Work::Wait(group)
+            }
+            Ok((None, factors)) => {
+                // The product is computed in the finish. An early write would then be no race, so
+                // the emulator's checker could not report it.
+                Notes::with(scope, |notes| notes.awaited_lds.extend(places(&factors)));
+                Work::Multiply(Box::new(factors))
+            }
+            Err(error) => {
+                refuse(scope, error);
+                Work::Nothing
+            }
+        };
+        PendingProductExpand { before, sums, work }
+    }
+
+    fn sums(&self, scope: &Scope) -> Contents {
+        let mut sums = self.sums.clone();
+        match &self.work {
+            Work::Wait(group) => sums = group::finish(scope, *group, &sums),
+            Work::Multiply(factors) => {
+                // Another pending product may be waiting for the same operand.
+                Notes::with(scope, |notes| {
+                    for place in places(factors) {
+                        let found = notes.awaited_lds.iter().position(|&it| it == place);
+                        found.map(|number| notes.awaited_lds.remove(number));
+                    }
+                });
+                factors.add_to(scope, &mut sums);
+            }
+            Work::Nothing => {}
+        }
+        let sums = sums.into_iter().map(Into::into).collect();
+        self.before.with_floats(scope, sums)
+    }
+}
+
+/// The array and the start of each operand that is in LDS.
+fn places(factors: &Factors) -> impl Iterator<Item = (Value, Index)> + '_ {
+    let sources = factors.sources.iter();
+    sources.filter_map(|source| source.view()?.memory.lds_place())
 }

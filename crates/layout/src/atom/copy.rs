@@ -1,0 +1,127 @@
+//! The table of copy instructions, and whether one of them can deliver a distribution.
+
+use crate::{Arch, Axis, Chip, Distribution, Error, Format, Layout, Mode};
+
+/// What a [`CopyInstruction`] does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum CopyKind {
+    /// `ldmatrix.x4`: four 8 x 8 matrices of 16-bit elements, from LDS to registers.
+    LoadMatrices {
+        /// Whether each matrix is transposed on the way.
+        transposed: bool,
+    },
+    /// `cp.async`: from global memory to LDS, while the kernel goes on.
+    Asynchronous,
+}
+
+/// An instruction in which each lane passes the address of some aligned bytes. Those bytes may
+/// arrive in other lanes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub struct CopyInstruction {
+    /// What it does.
+    pub kind: CopyKind,
+    /// The bytes at each lane's address.
+    pub bytes: usize,
+    archs: &'static [Arch],
+    /// The bits of the widest element that windows use it for.
+    widest_element: usize,
+    /// From a byte that arrives and its lane, to the lane that addressed it and its byte there.
+    sources: [&'static [Mode]; 2],
+}
+
+/// The inputs and outputs of an exchange. They are also the inputs of a distribution's layout.
+const BYTE: usize = 0;
+const LANE: usize = 1;
+const WAVE: usize = 2;
+
+const fn byte(size: usize, step: usize) -> Mode {
+    Mode::new(size, step, BYTE)
+}
+
+const fn lane(size: usize, step: usize) -> Mode {
+    Mode::new(size, step, LANE)
+}
+
+#[rustfmt::skip]
+const ROWS: &[CopyInstruction] = &[
+    // Lane `8 m + r` addresses row `r` of matrix `m`. Word `m` of lane `l` is word `l % 4` of row `l / 4`.
+    CopyInstruction {
+        kind: CopyKind::LoadMatrices { transposed: false },
+        bytes: 16, archs: &[Arch::Sm90], widest_element: 16,
+        sources: [&[byte(4, 1), lane(4, 8)], &[byte(4, 4), lane(8, 1)]],
+    },
+    // Here that word is element `l / 4` of rows `2 (l % 4)` and the next.
+    CopyInstruction {
+        kind: CopyKind::LoadMatrices { transposed: true },
+        bytes: 16, archs: &[Arch::Sm90], widest_element: 16,
+        sources: [&[byte(2, 1), lane(2, 1), lane(4, 8)], &[lane(4, 2), byte(8, 2)]],
+    },
+    CopyInstruction {
+        kind: CopyKind::Asynchronous,
+        bytes: 16, archs: &[Arch::Sm90], widest_element: 64,
+        sources: [&[byte(16, 1)], &[lane(32, 1)]],
+    },
+];
+
+impl CopyInstruction {
+    /// The instruction of this `kind`, if `arch` has one.
+    pub fn find(arch: Arch, kind: CopyKind) -> Option<Self> {
+        Self::all(arch).find(|copy| copy.kind == kind)
+    }
+
+    fn all(arch: Arch) -> impl Iterator<Item = Self> {
+        let rows = ROWS.iter().copied();
+        rows.filter(move |copy| copy.archs.contains(&arch))
+    }
+
+    /// The instruction by which a window loads a tile in the `wanted` distribution from LDS that
+    /// runs along `axis`, if `chip` has one that fits and beats plain loads.
+    ///
+    /// It comes with the distribution that the lanes address. Each run of that is one instruction,
+    /// which yields the next registers of `wanted`. Windows and the bank model both ask here.
+    pub fn for_load(
+        chip: &Chip,
+        wanted: &Distribution,
+        format: Format,
+        axis: Axis,
+    ) -> Option<(Self, Distribution)> {
+        let mut loads = Self::all(chip.instruction_set()?).filter(|copy| {
+            copy.kind != CopyKind::Asynchronous && 8 * format.bytes() <= copy.widest_element
+        });
+        loads.find_map(|copy| {
+            let addressed = copy.addressed(wanted, format).ok()?;
+            let (elements, run) = (copy.bytes / format.bytes(), addressed.runs(axis).remove(0));
+            // Where neighbouring lanes read along one line, plain loads serve as well.
+            let is_another_line = |lane| {
+                let position = addressed.position(0, lane, 0);
+                position[axis.index()] == 0 && position != [0, 0]
+            };
+            let fits =
+                run.into_iter().eq(0..elements) && [1, 2, 4].into_iter().all(is_another_line);
+            fits.then_some((copy, addressed))
+        })
+    }
+
+    /// The elements at the lanes' addresses, if they are to arrive in the `wanted` distribution: the
+    /// inverse of the exchange, and then `wanted`.
+    fn addressed(&self, wanted: &Distribution, format: Format) -> Result<Distribution, Error> {
+        let (size, workgroup) = (format.bytes(), wanted.workgroup());
+        let elements = self.bytes / size;
+        let as_bytes = Layout::<2, 2>::new([
+            vec![byte(elements, size)],
+            vec![lane(workgroup.wave_size, 1)],
+        ])?;
+        let exchange = as_bytes
+            .then(&Layout::<2, 2>::new(self.sources.map(<[Mode]>::to_vec))?)?
+            .then(&as_bytes.inverse()?)?;
+        let repeats = Mode::new(wanted.registers().div_ceil(elements), elements, BYTE);
+        let repeated = Layout::<3, 3>::new([
+            [exchange.modes(BYTE), &[repeats]].concat(),
+            exchange.modes(LANE).to_vec(),
+            vec![Mode::new(workgroup.waves, 1, WAVE)],
+        ])?;
+        Distribution::from_layout(&repeated.inverse()?.then(&wanted.layout())?)
+    }
+}

@@ -1,0 +1,141 @@
+//! The table of matrix instructions. Every layout is in the hardware's own order, from these sources:
+//!
+//! - gfx90a, gfx942, gfx1100 and gfx1201: AMD's matrix instruction calculator 1.3.1
+//!   (ROCm/amd_matrix_instruction_calculator, e7603ec), which lacks gfx950 and gfx1250.
+//! - gfx950: `getSingleSubgroupLayout` in `IREEGPUAttrs.cpp` (iree-org/iree, 009c008).
+//! - gfx1250: `GFX1250/MmaAtom.cpp` (ROCm/FlyDSL, aa88bf0).
+//! - `mma.sync`: `row_index` and `col_index` in CubeCL 0.11.4.
+//! - `wgmma`: `make_gmma_desc` in CUTLASS's `mma_traits_sm90_gmma.hpp`.
+
+use crate::{
+    Accumulator::{self, Mfma16x16, Mfma32x32, Mma16x8, WmmaRdna3, WmmaRdna4},
+    Arch::{self, Gfx90a, Gfx942, Gfx950, Gfx1100, Gfx1201, Gfx1250, Sm90},
+    Digit, Format,
+};
+use Inputs::{Fp8, Half};
+use Kind::{Mfma, MmaSync, Wgmma, Wmma};
+
+/// One instruction, for each pair of formats that its `inputs` allow.
+pub(super) struct Row {
+    pub archs: &'static [Arch],
+    pub kind: Kind,
+    pub inputs: Inputs,
+    /// M, N and K.
+    pub shape: [usize; 3],
+    /// How one wave holds its part of the result.
+    pub accumulators: Accumulator,
+    pub operands: Operands,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Kind {
+    Mfma,
+    Wmma,
+    MmaSync,
+    Wgmma,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Inputs {
+    /// Two of f16, or two of bf16.
+    Half,
+    /// Any two formats of the architecture's own fp8 family.
+    Fp8,
+}
+
+/// Where an instruction finds A and B.
+#[derive(Clone, Copy)]
+pub(super) enum Operands {
+    /// In the registers of one wave: A, and the transpose of B.
+    Registers([Held; 2]),
+    Lds(Blocks),
+}
+
+/// The digits of a register number, and those of a lane number.
+pub(super) type Held = [&'static [Digit]; 2];
+
+/// Operands in LDS, as blocks of M x K or N x K elements. A block is dense lines along either axis.
+#[derive(Clone, Copy)]
+pub(super) struct Blocks {
+    /// The waves that run the instruction together, one above another.
+    pub waves: usize,
+    /// The most blocks of B that one instruction takes.
+    pub most_of_b: usize,
+    /// The arguments of the `Swizzle::xor` that the hardware applies to addresses.
+    pub swizzle: [usize; 3],
+}
+
+/// A digit along M, or along N in the transpose of B.
+const fn m(size: usize, step: usize) -> Digit {
+    Digit::rows(size, step)
+}
+
+const fn k(size: usize, step: usize) -> Digit {
+    Digit::columns(size, step)
+}
+
+/// A and the transpose of B are held in the same way.
+const fn alike(registers: &'static [Digit], lanes: &'static [Digit]) -> Operands {
+    Operands::Registers([[registers, lanes]; 2])
+}
+
+const fn row(
+    archs: &'static [Arch],
+    kind: Kind,
+    inputs: Inputs,
+    shape: [usize; 3],
+    accumulators: Accumulator,
+    operands: Operands,
+) -> Row {
+    Row {
+        archs,
+        kind,
+        inputs,
+        shape,
+        accumulators,
+        operands,
+    }
+}
+
+/// For each architecture and kind of input, the row with the fewest accumulators comes first.
+#[rustfmt::skip]
+const ROWS: &[Row] = &[
+    row(&[Gfx90a, Gfx942], Mfma, Half, [16, 16, 16], Mfma16x16, alike(&[k(4, 1)], &[m(16, 1), k(4, 4)])),
+    row(&[Gfx90a, Gfx942], Mfma, Half, [32, 32, 8], Mfma32x32, alike(&[k(4, 1)], &[m(32, 1), k(2, 4)])),
+    row(&[Gfx950], Mfma, Half, [16, 16, 32], Mfma16x16, alike(&[k(8, 1)], &[m(16, 1), k(4, 8)])),
+    row(&[Gfx950], Mfma, Half, [32, 32, 16], Mfma32x32, alike(&[k(8, 1)], &[m(32, 1), k(2, 8)])),
+    row(&[Gfx942, Gfx950], Mfma, Fp8, [16, 16, 32], Mfma16x16, alike(&[k(8, 1)], &[m(16, 1), k(4, 8)])),
+    row(&[Gfx942, Gfx950], Mfma, Fp8, [32, 32, 16], Mfma32x32, alike(&[k(8, 1)], &[m(32, 1), k(2, 8)])),
+    row(&[Gfx1100], Wmma, Half, [16, 16, 16], WmmaRdna3, alike(&[k(16, 1)], &[m(16, 1), Digit::copies(2)])),
+    row(&[Gfx1201], Wmma, Half, [16, 16, 16], WmmaRdna4, alike(&[k(4, 1), k(2, 8)], &[m(16, 1), k(2, 4)])),
+    row(&[Gfx1201], Wmma, Fp8, [16, 16, 16], WmmaRdna4, alike(&[k(8, 1)], &[m(16, 1), k(2, 8)])),
+    row(&[Gfx1250], Wmma, Half, [16, 16, 32], WmmaRdna4, alike(&[k(8, 1), k(2, 16)], &[m(16, 1), k(2, 8)])),
+    row(&[Gfx1250], Wmma, Fp8, [16, 16, 64], WmmaRdna4, alike(&[k(8, 1), k(4, 16)], &[m(16, 1), k(2, 8)])),
+    row(&[Sm90], MmaSync, Half, [16, 8, 16], Mma16x8, Operands::Registers([
+        [&[k(2, 1), m(2, 8), k(2, 8)], &[k(4, 2), m(8, 1)]],
+        [&[k(2, 1), k(2, 8)], &[k(4, 2), m(8, 1)]],
+    ])),
+    row(&[Sm90], MmaSync, Fp8, [16, 8, 32], Mma16x8, Operands::Registers([
+        [&[k(4, 1), m(2, 8), k(2, 16)], &[k(4, 4), m(8, 1)]],
+        [&[k(4, 1), k(2, 16)], &[k(4, 4), m(8, 1)]],
+    ])),
+    // Four instructions of K = 16 in a row, which use up one line of the swizzle.
+    row(&[Sm90], Wgmma, Half, [64, 64, 64], Mma16x8, Operands::Lds(Blocks {
+        waves: 4, most_of_b: 4, swizzle: [7, 4, 3],
+    })),
+];
+
+/// The architectures whose matrix instructions take subnormal operands for zero.
+pub(super) const FLUSH_SUBNORMALS: &[Arch] = &[Gfx90a];
+
+/// The rows of `arch` that take these formats of A and B.
+pub(super) fn rows(arch: Arch, formats: [Format; 2]) -> impl Iterator<Item = &'static Row> {
+    let inputs = match formats {
+        [Format::F16, Format::F16] | [Format::Bf16, Format::Bf16] => Some(Half),
+        _ => (arch.info().native_fp8)
+            .filter(|&family| formats.map(Format::fp8_family) == [Some(family); 2])
+            .map(|_| Fp8),
+    };
+    ROWS.iter()
+        .filter(move |row| row.archs.contains(&arch) && Some(row.inputs) == inputs)
+}

@@ -1,0 +1,294 @@
+//! The two operands of one multiplication, wherever they lie, and the instructions that multiply them.
+
+use cubecl::prelude::*;
+use pliron::value::Value;
+
+use super::{
+    matrix_multiply,
+    product::{Product, refuse},
+};
+use crate::{
+    Axis, Descriptor, Error, Extent, LdsLayout, Operand, OriginExpand, Overflow, Route, Tile,
+    TileExpand, View, ViewExpand,
+    algebra::{
+        arch::group,
+        emit::{emitter::Emitter, index::Index, words},
+        memory::{edge::Edge, space::Space},
+        tile::contents::Contents,
+    },
+    isa::GroupInstruction,
+};
+
+/// What a product multiplies: a [`Tile`] in registers, or a [`View`] of a tile in LDS.
+#[diagnostic::on_unimplemented(
+    note = "an operand is a `Tile` or a `View` of LDS; call `load` on a `Window`"
+)]
+pub trait TileOrView {}
+
+impl TileOrView for Tile {}
+impl TileOrView for View {}
+
+/// The twin of a [`TileOrView`], as a kernel is built. `#[cube]` converts each argument with `into`.
+#[doc(hidden)]
+#[derive(Clone)]
+pub enum Source {
+    Registers(TileExpand),
+    Lds(ViewExpand),
+}
+
+impl From<&TileExpand> for Source {
+    fn from(tile: &TileExpand) -> Self {
+        Source::Registers(tile.clone())
+    }
+}
+
+impl From<&mut TileExpand> for Source {
+    fn from(tile: &mut TileExpand) -> Self {
+        Source::Registers(tile.clone())
+    }
+}
+
+impl From<&ViewExpand> for Source {
+    fn from(view: &ViewExpand) -> Self {
+        Source::Lds(view.clone())
+    }
+}
+
+impl From<&mut ViewExpand> for Source {
+    fn from(view: &mut ViewExpand) -> Self {
+        Source::Lds(view.clone())
+    }
+}
+
+impl Source {
+    /// What it holds now. A later assignment does not change that.
+    pub(super) fn read(self, scope: &Scope) -> Self {
+        match self {
+            Source::Registers(tile) => Source::Registers(tile.read(scope).tile(scope)),
+            view => view,
+        }
+    }
+
+    /// Its rows and columns. A view that the kernel has cut counts with its greatest lengths.
+    fn shape(&self, scope: &Scope, operand: Operand) -> Result<[usize; 2], Error> {
+        match self {
+            Source::Registers(tile) => Ok(tile.distribution.shape()),
+            Source::Lds(view) => {
+                let shape = lengths(scope, view).map(|length| length.facts().max);
+                if view.memory.lds_place().is_none() || shape.contains(&usize::MAX) {
+                    return refuse(format!(
+                        "operand {operand:?} is a view of global memory, or one with runtime \
+                         lengths; load a tile from it through a window, and multiply that"
+                    ));
+                }
+                Ok(shape)
+            }
+        }
+    }
+
+    pub(super) fn view(&self) -> Option<&ViewExpand> {
+        match self {
+            Source::Registers(_) => None,
+            Source::Lds(view) => Some(view),
+        }
+    }
+}
+
+fn lengths(scope: &Scope, view: &ViewExpand) -> [Index; 2] {
+    let (emitter, first) = (Emitter::new(scope), view.strided.rank() - 2);
+    [first, first + 1].map(|axis| view.length(&emitter, axis))
+}
+
+/// The layout of a view that is a whole static operand, and is aligned for `wgmma`.
+fn static_layout(scope: &Scope, view: &ViewExpand) -> Option<LdsLayout> {
+    let Space::Lds {
+        start,
+        swizzle,
+        is_operand: true,
+    } = view.memory.space
+    else {
+        return None;
+    };
+    let ([rows, columns], size) = (view.strided.parts(), view.format.bytes()) else {
+        return None;
+    };
+    let first = view.offset(&Emitter::new(scope), &[0.into(); 2]);
+    (start.alignment() >= GroupInstruction::ALIGNMENT && first.known() == Some(0)).then_some(())?;
+    let [height, width] = lengths(scope, view).map(|length| length.known());
+    let strides = [rows.stride.known()? / size, columns.stride.known()? / size];
+    let [shape, strides] = [[height?, width?], strides].map(|pair| pair.map(Extent::Static));
+    let layout = LdsLayout::new(view.format, Descriptor::mixed(&shape, &strides).ok()?).ok()?;
+    Some(layout.swizzled(swizzle).ok()?.as_operand())
+}
+
+/// A and B, checked against their product. Those in registers have the product's distribution.
+#[derive(Clone)]
+pub(super) struct Factors {
+    /// The product of one slice of K.
+    slice: Product,
+    depth: usize,
+    pub sources: [Source; 2],
+    /// Whether each is zero beyond its edges, as a window loads it.
+    are_as_loaded: [bool; 2],
+}
+
+impl Factors {
+    pub fn new(scope: &Scope, product: &Product, mut sources: [Source; 2]) -> Result<Self, Error> {
+        let tiling = product.tiling;
+        let [a, b] = Operand::BOTH.map(|operand| {
+            tiling.depth_of(operand, sources[operand.index()].shape(scope, operand)?)
+        });
+        let (depth, b_depth) = (a?, b?);
+        if depth != b_depth {
+            return refuse(format!(
+                "A has {depth} columns and B has {b_depth} rows, but both are K; take their \
+                 distributions from one `Product`, or `slice` the longer"
+            ));
+        }
+        tiling
+            .instruction
+            .check_widening(sources.each_ref().map(|source| match source {
+                Source::Registers(tile) => tile.format,
+                Source::Lds(view) => view.format,
+            }))?;
+        let slice = tiling.slice_of(depth)?;
+        let mut are_as_loaded = [true; 2];
+        for operand in Operand::BOTH {
+            let Source::Registers(tile) = &mut sources[operand.index()] else {
+                continue;
+            };
+            are_as_loaded[operand.index()] = tile.read(scope).is_as_loaded(scope);
+            let (wanted, format) = (
+                tiling.product(depth)?.operand(operand),
+                slice.format(operand),
+            );
+            // Narrow elements cost less to move between lanes, and more to pick out of their words.
+            let changes_lanes = tile.distribution.route_to(&wanted)? > Route::Registers;
+            if changes_lanes == (format.bytes() < tile.format.bytes()) {
+                *tile = tile.__expand_convert_method(scope, format);
+            }
+            *tile = tile.__expand_redistribute_method(scope, wanted);
+        }
+        Ok(Factors {
+            slice,
+            depth,
+            sources,
+            are_as_loaded,
+        })
+    }
+
+    /// The instruction that reads both operands from LDS by itself, if there is one.
+    pub fn group(&self, scope: &Scope) -> Option<GroupInstruction> {
+        let [a, b] = (self.sources.each_ref()).map(|source| static_layout(scope, source.view()?));
+        self.slice.tiling.group_for(&[a?, b?])
+    }
+
+    /// Starts to add the product to `sums` by that instruction. Only its `finish` may take the result.
+    pub fn start(
+        &self,
+        scope: &Scope,
+        group: GroupInstruction,
+        mut sums: Vec<Value>,
+    ) -> Vec<Value> {
+        let (emitter, workgroup) = (Emitter::new(scope), self.slice.accumulators().workgroup());
+        let [a, b] = (self.sources.each_ref())
+            .map(|source| source.view().expect("both operands are in LDS").memory);
+        let thread = emitter.thread(workgroup.threads());
+        let own_block = emitter.div(thread, group.waves() * workgroup.wave_size);
+        let groups = workgroup.waves / group.waves();
+        for step in 0..self.depth / group.shape()[2] {
+            if step > 0 {
+                sums = group::finish(scope, group, &sums);
+            }
+            let [a_start, b_start] =
+                (self.slice.tiling.shape).map(|lines| step * lines * group.line_bytes());
+            let b = b.chunk_before_swizzle(&emitter, b_start.into());
+            let start = |(repeat, sums): (usize, &[Value])| {
+                let block = own_block.plus(repeat * groups);
+                let offset = emitter.mul(block, group.block_bytes().into()).plus(a_start);
+                let a = a.chunk_before_swizzle(&emitter, offset);
+                group::start(scope, group, [a, b], sums)
+            };
+            let repeats = sums.chunks(group.accumulators()).enumerate();
+            sums = repeats.flat_map(start).collect();
+        }
+        sums
+    }
+
+    /// Adds the product to `sums`, one slice of K and one instruction at a time.
+    pub fn add_to(&self, scope: &Scope, sums: &mut [Value]) {
+        let emitter = Emitter::new(scope);
+        for first in (0..self.depth).step_by(self.slice.depth()) {
+            let tiles = Operand::BOTH.map(|operand| self.slice_from(scope, operand, first));
+            let [a_edge, b_edge] =
+                Operand::BOTH.map(|it| tiles[it.index()].edges[it.k_axis().index()]);
+            let words = Operand::BOTH.map(|operand| {
+                let mut edges = [None; 2];
+                // A computed tile may hold anything beyond K, and even zero times infinity is NaN.
+                if !self.are_as_loaded[operand.index()] {
+                    edges[operand.k_axis().index()] = Edge::intersection(&emitter, a_edge, b_edge);
+                }
+                let (tile, format) = (&tiles[operand.index()], self.slice.format(operand));
+                let tile = tile.converted(scope, format, Overflow::default());
+                tile.zeroed_beyond(scope, edges).words
+            });
+            self.add_slice(scope, &words, sums);
+        }
+    }
+
+    /// The slice of an operand that begins at `first` of K.
+    fn slice_from(&self, scope: &Scope, operand: Operand, first: usize) -> Contents {
+        let k = operand.k_axis();
+        let tile = match &self.sources[operand.index()] {
+            Source::Registers(tile) if self.depth == self.slice.depth() => tile.clone(),
+            Source::Registers(tile) => {
+                tile.__expand_slice_method(scope, k, first, self.slice.depth())
+            }
+            Source::Lds(view) => {
+                let corner = Axis::BOTH.map(|axis| if axis == k { first } else { 0 }.into());
+                let origin = OriginExpand::new(scope, corner.into());
+                let window =
+                    view.__expand_window_method(scope, self.slice.operand(operand), &origin);
+                window.__expand_load_method(scope)
+            }
+        };
+        tile.read(scope)
+    }
+
+    fn add_slice(&self, scope: &Scope, words: &[Vec<Value>; 2], sums: &mut [Value]) {
+        let tiling = self.slice.tiling;
+        let (instruction, [rows, columns]) = (tiling.issued(), tiling.repeats());
+        let (depth, count) = (
+            self.slice.depth() / instruction.shape[2],
+            instruction.accumulators(),
+        );
+        // The words of one instruction, by its repeat along M or N and along K.
+        let part = |side: usize, repeat: usize, k: usize| {
+            let length = words[side].len() / [rows, columns][side] / depth;
+            words::sequence(
+                scope,
+                &words[side][(repeat * depth + k) * length..][..length],
+            )
+        };
+        for k in 0..depth {
+            for row in 0..rows {
+                for step in 0..columns {
+                    // To and fro, so that every instruction shares an operand with the last.
+                    let column = if row % 2 == 0 {
+                        step
+                    } else {
+                        columns - 1 - step
+                    };
+                    let mut operands = [part(0, row, k), part(1, column, k)];
+                    if tiling.swapped {
+                        operands.reverse();
+                    }
+                    let own = &mut sums[(row * columns + column) * count..][..count];
+                    let ([a, b], before) = (&operands, words::sequence(scope, own));
+                    let after = matrix_multiply::expand(scope, instruction, a, b, &before);
+                    own.copy_from_slice(&words::values(scope, &after));
+                }
+            }
+        }
+    }
+}
