@@ -105,6 +105,14 @@ impl LdsLayout {
         })
     }
 
+    /// The same memory with the last two axes swapped.
+    pub fn transposed(&self) -> Result<Self, Error> {
+        Ok(LdsLayout {
+            descriptor: self.descriptor.transpose()?,
+            ..*self
+        })
+    }
+
     /// The same layout, marked as that of a matrix product's operand.
     ///
     /// LDS keeps no edges, and a product sums all that it finds there. So a window on such a layout

@@ -43,9 +43,9 @@ impl Banks {
     /// The layout in which `accesses` take the fewest cycles, then the least LDS, then the fewest
     /// [terms](Swizzle::terms). Vectors stay whole and aligned. The result is cached.
     ///
-    /// The tile is the smallest that every access covers in whole steps. It is column-major if that
-    /// has the lower total cost: its cycles, and four more for each instruction. It takes more LDS
-    /// than row-major only to save cycles.
+    /// The tile is the smallest that every access covers in whole steps. It is row-major, unless
+    /// column-major has the lower total cost, which is the cycles and four more for each instruction.
+    /// Instructions are never saved at the price of more cycles or more LDS.
     pub fn solve(self, format: Format, accesses: &[LdsAccess]) -> Result<LdsLayout, Error> {
         let known = |solved: &Solutions| {
             let mut layouts = solved.get(accesses)?.iter();
@@ -86,15 +86,17 @@ impl Banks {
         let (rows, columns) = (problem(Axis::Columns)?, problem(Axis::Rows)?);
         let row_major = choose(&rows)?;
         let cycles = rows.cycles(&row_major);
-        let cost = cycles + rows.issue();
-        if columns.least_cycles() + columns.issue() >= cost {
+        let is_cheaper = |other| other <= cycles && other + columns.issue() < cycles + rows.issue();
+        if !is_cheaper(columns.least_cycles()) {
             return Ok(row_major);
         }
         let column_major = choose(&columns)?;
-        let other_cycles = columns.cycles(&column_major);
-        let is_better = other_cycles + columns.issue() < cost
-            && (other_cycles < cycles || column_major.bytes() <= row_major.bytes());
-        Ok(if is_better { column_major } else { row_major })
+        let other = columns.cycles(&column_major);
+        let is_worth_its_lds = other < cycles || column_major.bytes() <= row_major.bytes();
+        Ok(match is_cheaper(other) && is_worth_its_lds {
+            true => column_major,
+            false => row_major,
+        })
     }
 }
 

@@ -87,10 +87,9 @@ fn in_rows(layout: LdsLayout, [store, load]: [LdsAccess; 2]) -> (LdsLayout, [Lds
     if layout.descriptor().stride(1) == Some(1) {
         return (layout, [store, load]);
     }
-    let rows = LdsLayout::new(layout.format(), layout.descriptor().transpose().unwrap());
     let [writer, reader] = [store, load].map(|access| access.distribution().transposed());
     (
-        rows.unwrap().swizzled(*layout.swizzle()).unwrap(),
+        layout.transposed().unwrap(),
         [LdsAccess::store(writer), LdsAccess::load(reader)],
     )
 }

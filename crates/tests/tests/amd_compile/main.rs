@@ -4,6 +4,7 @@
 //! Each kernel goes through the LLVM back end (with the `hip` feature) and, as HIP source, through
 //! hipRTC or clang. What is not installed is skipped, or fails if `WAVETILE_NO_SKIP` is set.
 
+mod chains;
 mod common;
 mod convert;
 mod every_instruction;
@@ -29,6 +30,7 @@ fn kernels() -> Vec<Kernel> {
     kernels.push(in_place::kernel());
     kernels.push(instructions::kernel());
     kernels.extend(gemm::kernels());
+    kernels.extend(chains::kernels());
     kernels.extend(shuffle::kernels());
     kernels.extend(quantize::kernels());
     kernels.extend(rounding::kernels());

@@ -112,7 +112,7 @@ fn static_layout(scope: &Scope, view: &ViewExpand) -> Option<LdsLayout> {
     let ([rows, columns], size) = (view.strided.parts(), view.format.bytes()) else {
         return None;
     };
-    let first = view.offset(&Emitter::new(scope), &[0.into(); 2]);
+    let (first, _) = view.locate(&Emitter::new(scope), &[0.into(); 2]);
     (start.alignment() >= GroupInstruction::ALIGNMENT && first.known() == Some(0)).then_some(())?;
     let [height, width] = lengths(scope, view).map(|length| length.known());
     let strides = [rows.stride.known()? / size, columns.stride.known()? / size];

@@ -32,12 +32,18 @@ impl Product {
         let transposed = writer.longest_runs(|_| true).axis != operand.k_axis();
         let group = self.tiling.group([transposed; 2], depth);
         let for_group = group.and_then(|group| self.tiling.group_layout(group, operand, depth));
-        match for_group.filter(|layout| layout.swizzle().kept_bytes() >= WIDEST_ACCESS) {
-            Some(layout) => Ok(layout),
-            None => {
-                Ok(LdsLayout::solve(target, self.format(operand), writer, &reader)?.as_operand())
-            }
+        if let Some(layout) = for_group.filter(|it| it.swizzle().kept_bytes() >= WIDEST_ACCESS) {
+            return Ok(layout);
         }
+        // The solver leans to row-major, and a product to lines along K.
+        let solve = |[writer, reader]: [Distribution; 2]| {
+            LdsLayout::solve(target, self.format(operand), &writer, &reader)
+        };
+        let solved = match operand {
+            Operand::A => solve([*writer, reader])?,
+            Operand::B => solve([writer.transposed(), reader.transposed()])?.transposed()?,
+        };
+        Ok(solved.as_operand())
     }
 
     /// Whether a product of A and B in these `layouts` runs between its
