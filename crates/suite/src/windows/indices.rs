@@ -54,7 +54,8 @@ fn a_scalar_is_read_as_f32_and_is_zero_outside(client: &Client) -> Result<Outcom
 
 const PAGE: usize = 8;
 
-/// Gathers the same pages in four ways, one into each matrix of the output.
+/// Gathers the same pages in four ways, one into each matrix of the output. `CUBE_POS_Z` is 0,
+/// and only puts another operation between the load and the product.
 #[cube(launch, address_type = "dynamic")]
 fn gather_pages(
     rows: &View,
@@ -70,7 +71,13 @@ fn gather_pages(
     stepped.step(page, 0usize);
     let mut windows = Sequence::<Window>::new();
     windows.push(pages.pick(0usize, page).first_window(held));
-    windows.push(rows.window(held, &Origin::at(page * pages.length(Axis::Rows), 0usize)));
+    windows.push(rows.window(
+        held,
+        &Origin::at(
+            (page ^ CUBE_POS_Z as usize) * pages.length(Axis::Rows),
+            0usize,
+        ),
+    ));
     windows.push(
         rows.slice(Axis::Rows, page << 3, (page + 1) * PAGE)
             .first_window(held),

@@ -8,10 +8,11 @@ use wavetile::{
     half::f16,
     isa::{Operation, await_copies, commit_copies},
     launch,
+    quant::{Block, QuantizedTensor, Recipe, Scheme},
 };
-use wavetile_kernels::{Gemm, convert};
+use wavetile_kernels::{Gemm, convert, quantize};
 
-use super::harness::{Setup, UNWRITTEN, counted, expect, result, run, unwritten};
+use super::harness::{Setup, UNWRITTEN, counted, expect, refused, result, run, unwritten};
 use crate::{Case, Outcome, case::case, device::integer_tolerance};
 
 pub(super) fn cases() -> Vec<Case> {
@@ -20,6 +21,7 @@ pub(super) fn cases() -> Vec<Case> {
         case!(padding_counts_in_a_reduction),
         case!(padding_beyond_four_gibibytes_does_not_wrap_into_the_data),
         case!(convert_reads_and_writes_padded_views),
+        case!(a_padded_view_is_quantised_like_its_dense_copy),
     ]
 }
 
@@ -113,6 +115,37 @@ fn convert_reads_and_writes_padded_views(client: &Client) -> Result<Outcome> {
     check_copies(client, &transforms, |from, to| {
         Ok(convert(client, from, to, Overflow::Saturate)?)
     })?;
+    Ok(Outcome::Passed)
+}
+
+fn a_padded_view_is_quantised_like_its_dense_copy(client: &Client) -> Result<Outcome> {
+    let blocks = [Block::Row, Block::Of(4, 4), Block::Column, Block::Tensor];
+    for (block, transform) in blocks
+        .into_iter()
+        .zip([0, 4, 5, 1].map(|it| TRANSFORMS[it]))
+    {
+        let padded = transform(&counted(client, &[6, 8, 12])?)?;
+        let lengths: Vec<_> = padded.descriptor().lengths().collect();
+        let dense = TensorView::from_slice(client, &elements(&padded), &lengths)?;
+        let scheme = Scheme::new(Format::E4m3, block, Recipe::DEFAULT)?;
+        let quantised = |source| -> Result<Vec<f32>> {
+            let output = QuantizedTensor::empty(client, scheme, &lengths)?;
+            quantize(client, source, &output)?;
+            Ok([
+                output.codes().to_vec(client)?,
+                output.scales().to_vec(client)?,
+            ]
+            .concat())
+        };
+        expect(&quantised(&padded)?, &quantised(&dense)?).with_context(|| format!("{block}"))?;
+    }
+    let scheme = Scheme::new(Format::E4m3, Block::Row, Recipe::DEFAULT)?;
+    let codes = TensorView::empty(client, Format::E4m3, &[3, 8])?;
+    let scales = counted(client, &[2, 1])?.pad(0, 1, 0)?;
+    refused(
+        QuantizedTensor::new(&codes, &scales, scheme),
+        "every block needs a scale",
+    )?;
     Ok(Outcome::Passed)
 }
 

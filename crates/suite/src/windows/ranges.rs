@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use cubecl::prelude::*;
-use wavetile::{Axis, Distribution, Grid, Origin, Plan, TensorView, View, launch};
+use wavetile::{Axis, Distribution, Grid, Origin, Plan, View, launch};
 
 use super::harness::{UNWRITTEN, counted, expect, refused, unwritten};
 use crate::{Case, Outcome, case::case};
@@ -106,7 +106,8 @@ fn spread_heads(
     #[comptime] held: Distribution,
 ) {
     let origin = grid.origin();
-    let group = by_origin.batch_length(1usize) / keys.batch_length(1usize);
+    let axes = keys.batch_axes();
+    let group = by_origin.batch_length(1usize) / keys.batch_length(comptime!(axes - 1));
     let (sequence, head) = (
         origin.batch(0usize) + shift as usize,
         origin.batch(1usize) / group,
@@ -182,7 +183,7 @@ fn a_batch_axis_that_does_not_exist_is_refused(client: &Client) -> Result<Outcom
         "the view has no batch axis 0; it has 0 before",
     ];
     for (mistake, cause) in causes.into_iter().enumerate() {
-        let tensor: TensorView = unwritten(client, &[2, 8, 32])?;
+        let tensor = unwritten(client, &[2, 8, 32])?;
         let mut plan = Plan::new(client, [8, 32], 2)?;
         let (view, grid) = (plan.output(&tensor)?, plan.grid([2, 8, 32])?);
         let launched = launch!(plan, name_a_batch_axis(view, grid, mistake, plan.raked(4)?));

@@ -97,7 +97,7 @@ impl Facts {
 
     /// Reads them off the operations that made `value`, such as `k * 32` or `k % 2`.
     pub fn of(scope: &Scope, value: Value, depth: usize) -> Self {
-        if let Some(facts) = noted_facts(scope, value) {
+        if let Some(facts) = noted_facts(scope, value).filter(|_| depth > 0) {
             return facts;
         }
         let (ctx, unknown) = (scope.ctx(), Facts::multiple_of(1));
@@ -176,6 +176,9 @@ impl Index {
     fn of_value(scope: &Scope, value: Value) -> Self {
         if let Some(number) = constant(scope, value) {
             return sign_extended(scope, number).into();
+        }
+        if let Some(facts) = noted_facts(scope, value) {
+            return Index::variable(value, facts);
         }
         let ctx = scope.ctx();
         let split = value.defining_op().and_then(|op| {

@@ -28,7 +28,7 @@ use super::{
 use crate::algebra::arch::build::PerKernel;
 
 /// How many operations back from a coordinate a loaded index is looked for.
-const DEPTH: usize = 10;
+const DEPTH: usize = 8;
 
 /// Each loaded index, and each coordinate that has been checked, with its value before the check.
 #[derive(Default)]
@@ -91,11 +91,19 @@ fn last_step(scope: &Scope, value: Value, depth: usize) -> Option<(Arithmetic, [
     ];
     let kind = kinds.into_iter().flatten().next()?;
     let operands = [0, 1].map(|number| op.deref(ctx).get_operand(number));
-    let is_derived = |&operand: &Value| {
-        Loaded::with(scope, |loaded| loaded.0.contains_key(&operand))
-            || last_step(scope, operand, depth - 1).is_some()
+    is_derived(scope, value, depth).then_some((kind, operands))
+}
+
+/// Whether `value` is a loaded index, or comes from one by at most `depth` operations of any kind.
+fn is_derived(scope: &Scope, value: Value, depth: usize) -> bool {
+    let operands = || -> Vec<Value> {
+        let op = value.defining_op().filter(|_| depth > 0);
+        op.map_or_else(Vec::new, |op| op.deref(scope.ctx()).operands().collect())
     };
-    operands.iter().any(is_derived).then_some((kind, operands))
+    Loaded::with(scope, |loaded| loaded.0.contains_key(&value))
+        || operands()
+            .into_iter()
+            .any(|it| is_derived(scope, it, depth - 1))
 }
 
 /// `value` as a signed number, with up to `depth` of its last operations done in f32.

@@ -181,6 +181,13 @@ impl TensorView {
     /// Whether a window can move neighbours along `axis` together. That needs a stride of one
     /// element; in an uneven merge, that of the innermost part.
     pub fn has_vectors_along(&self, axis: Axis) -> bool {
+        let Some(number) = (self.descriptor.rank() + axis.index()).checked_sub(2) else {
+            return false;
+        };
+        // Every launch asks this, and the plain case needs no copy of the descriptor.
+        if let Some(stride) = self.descriptor.stride(number) {
+            return stride == 1;
+        }
         let strided = self.descriptor.in_bytes(self.format);
         let parts = strided.axis(strided.rank() - 2 + axis.index());
         super::plan::class::has_vectors(parts, self.format.bytes())

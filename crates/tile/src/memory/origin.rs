@@ -246,7 +246,7 @@ impl OriginExpand {
                 self.coordinates.write(scope, new);
                 Ok(())
             }
-            Err(Conflict::Shared) => Err(Conflict::shared("origin")),
+            Err(Conflict::Shared) => Err(Conflict::shared("window origin")),
             Err(Conflict::AlreadyRead) => Err(
                 "a loop uses an origin and then assigns it, but the origin did not come from a \
                  `let mut` binding; bind it with `let mut`, and then move it into the sequence or \

@@ -30,13 +30,14 @@ impl View {
 
     /// The element at `origin` of a view of integers, as a coordinate or a bound: a page number,
     /// an expert, or the offset of a group. Outside the view it is -1, which is no valid index.
+    /// In padding it is 0, like any other element there.
     ///
     /// A negative element gives a negative coordinate, that is, a `usize` that has wrapped. An
     /// element that is too large for the kernel's addresses gives a number beyond every view.
     ///
     /// If you multiply the result or add to it, as in `page * 16 + slot`, and that overflows, the
-    /// coordinate lies outside every view. This check follows the expression, so it does not see
-    /// through a `let mut` variable or a `select`.
+    /// coordinate lies outside every view. The check covers the sums, products and shifts that
+    /// end the coordinate's expression. It does not see through a `let mut` number.
     pub fn load_index(&self, origin: &Origin) -> usize {
         intrinsic!(|scope| {
             if !self.format.is_integer() {
