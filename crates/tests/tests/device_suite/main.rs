@@ -5,6 +5,7 @@
 mod barriers;
 mod chips;
 mod races;
+mod transforms;
 
 use cubecl::{client::Client, future::block_on};
 use libtest_mimic::{Arguments, Completion, Failed, Trial};
@@ -37,6 +38,7 @@ fn main() -> std::process::ExitCode {
     trials.extend(barriers::trials());
     trials.extend(chips::trials());
     trials.extend(races::trials());
+    trials.extend(transforms::trials());
     trials.extend(trials![
         many_random_tiles_are_redistributed_sliced_and_joined
     ]);
