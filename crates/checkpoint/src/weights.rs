@@ -30,10 +30,6 @@ pub struct Weights {
 
 /// A tensor on a device. A linear layer's weight is N x K, so a GEMM takes its transpose.
 #[derive(Clone, Debug)]
-#[allow(
-    clippy::large_enum_variant,
-    reason = "few are made, and a box would hinder matching"
-)]
 pub enum Weight {
     /// A tensor with no scales, in the format of the file. A scalar has the lengths `[1]`.
     Plain(TensorView),

@@ -9,7 +9,8 @@ use wavetile::{
 };
 use wavetile_emu::Emulator;
 use wavetile_kernels::{
-    Amax, Extras, amax, convert, dequantize, quantize, quantize_both, quantize_with,
+    Amax, Extras, Tiling, amax, convert, convert_tiled, dequantize, quantize, quantize_both,
+    quantize_with,
 };
 
 /// The most rows or columns of a random shape.
@@ -194,4 +195,42 @@ fn every_shape_gets_a_tiling_that_its_device_can_launch() {
         }
         assert_eq!(emulator.take_launches().len(), 400);
     }
+}
+
+#[test]
+fn a_view_that_is_kept_gets_the_kernel_that_a_new_one_would() {
+    let emulator = Emulator::new(Arch::Gfx942).recording();
+    let (client, memory) = (emulator.client(), Memory(emulator.client().empty(1)));
+    let tensors = || [Format::Bf16, Format::E4m3].map(|it| memory.tensor(it, &[96, 320]));
+    let kept = tensors();
+    for tile in [[32, 64], [64, 64], [16, 128], [32, 64]] {
+        for [source, destination] in [kept.clone(), tensors()] {
+            let [source, destination] =
+                [source, destination].map(|it| it.slice(1, 0..192).unwrap());
+            let usual = Tiling::usual(&client, &source, &destination).unwrap();
+            let tiling = Some(Tiling { tile, ..usual });
+            convert_tiled(&client, &source, &destination, Overflow::Saturate, tiling).unwrap();
+        }
+        let ids = Vec::from_iter(emulator.take_launches().iter().map(|it| it.kernel.id()));
+        assert!(ids.len() == 2 && ids[0] == ids[1], "{tile:?}");
+    }
+}
+
+#[test]
+fn a_long_chain_of_slices_is_freed_without_deep_recursion() {
+    let client = Emulator::new(Arch::Gfx942).recording().client();
+    let whole = Memory(client.empty(1)).tensor(Format::U8, &[100_001]);
+    let shorter = |view: TensorView, length| view.slice(0, 1..length).unwrap();
+    let last = (2..=100_001).rev().fold(whole.clone(), shorter);
+    assert_eq!(last.descriptor().start(), 100_000);
+}
+
+#[test]
+fn a_tensor_of_another_device_is_refused() {
+    let [own, other] = [Arch::Gfx942, Arch::Gfx1201].map(|arch| Emulator::new(arch).client());
+    let source = TensorView::from_slice(&other, &[1.0_f32; 4], &[4]).unwrap();
+    let destination = TensorView::empty(&own, Format::Bf16, &[4]).unwrap();
+    let launched = convert(&own, &source, &destination, Overflow::Saturate);
+    assert!(launched.unwrap_err().to_string().contains("another device"));
+    assert!(source.to_vec::<f32>(&own).is_err());
 }

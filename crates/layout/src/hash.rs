@@ -34,6 +34,7 @@ impl<H: Hasher> Hasher for Gathered<'_, H> {
         self.state.finish()
     }
 
+    #[inline]
     fn write(&mut self, bytes: &[u8]) {
         if bytes.len() > CAPACITY - self.count {
             self.flush();
@@ -44,6 +45,7 @@ impl<H: Hasher> Hasher for Gathered<'_, H> {
     }
 
     /// Most numbers are small, and take one byte.
+    #[inline]
     fn write_usize(&mut self, number: usize) {
         let byte = u8::try_from(number).unwrap_or(u8::MAX);
         self.write(&[byte]);

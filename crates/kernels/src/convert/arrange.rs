@@ -168,8 +168,10 @@ fn regroup(view: &TensorView, groups: &[Vec<Axis>; 3], side: usize) -> Result<Te
         (lengths[rank], strides[rank]) = (axis.length, axis.strides[side]);
         rank += 1;
     }
-    let mut descriptor = Descriptor::new(&lengths[..rank], &strides[..rank])?
-        .offset_by(view.descriptor().start())?;
+    let mut descriptor = Descriptor::new(&lengths[..rank], &strides[..rank])?;
+    if let start @ 1.. = view.descriptor().start() {
+        descriptor = descriptor.offset_by(start)?;
+    }
     for (axis, group) in groups.iter().filter(|group| !group.is_empty()).enumerate() {
         for _ in 1..group.len() {
             descriptor = descriptor.merge(axis)?;

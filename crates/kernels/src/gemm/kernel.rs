@@ -50,7 +50,7 @@ pub(super) fn gemm(
 #[cube]
 fn stage(lds: &Lds, step: usize, #[comptime] pipeline: Pipeline) -> Stage {
     lds.stage(
-        comptime!(pipeline.staging),
+        comptime!(*pipeline.staging),
         step % comptime!(pipeline.stages),
     )
 }

@@ -1,11 +1,12 @@
 //! What specialises the main loop, worked out once for each class of problem.
 
 use std::{
-    collections::HashMap,
     hash::{Hash, Hasher},
     sync::{LazyLock, Mutex, PoisonError},
 };
 
+use cubecl_common::hash::{StableHash, StableHasher};
+use cubecl_environment::collections::HashMap;
 use wavetile::{Axis, Error, Format, Plan, Product, Staging, Target, TensorView};
 
 use super::GemmTiling;
@@ -15,25 +16,26 @@ type Class = (Target, GemmTiling, [(Format, Axis); 2], Option<Format>);
 
 static KNOWN: LazyLock<Mutex<HashMap<Class, Pipeline>>> = LazyLock::new(Mutex::default);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// Every launch copies, hashes and compares it several times, so it is small.
+#[derive(Clone, Copy, Debug, Eq)]
 pub(super) struct Pipeline {
-    class: Class,
-    pub staging: Staging,
+    /// The hash of its class, from which the staging and the stages follow.
+    class: StableHash,
+    pub staging: &'static Staging,
     pub stages: usize,
     /// Whether the stages hold all of K, so that none is filled twice.
     pub holds_all: bool,
 }
 
-/// Every launch hashes it, and the class is far shorter than what follows from it.
+impl PartialEq for Pipeline {
+    fn eq(&self, other: &Self) -> bool {
+        (self.class, self.holds_all) == (other.class, other.holds_all)
+    }
+}
+
 impl Hash for Pipeline {
     fn hash<H: Hasher>(&self, state: &mut H) {
-        let Pipeline {
-            class,
-            holds_all,
-            staging: _,
-            stages: _,
-        } = self;
-        (class, holds_all).hash(state);
+        (self.class, self.holds_all).hash(state);
     }
 }
 
@@ -74,8 +76,8 @@ impl Pipeline {
         }
         let staging = Staging::new(plan.target(), product, operands, tiling.depth)?;
         let pipeline = Pipeline {
-            class,
-            staging,
+            class: StableHasher::hash_one(&class),
+            staging: Box::leak(Box::new(staging)),
             stages: tiling.stages,
             holds_all,
         };

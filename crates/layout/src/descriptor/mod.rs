@@ -187,6 +187,12 @@ impl Descriptor {
         self.strided.rank()
     }
 
+    /// Each length with its stride. An axis has one part, or several after an uneven merge.
+    #[inline]
+    pub fn parts(&self) -> &[Part<Extent>] {
+        self.strided.parts()
+    }
+
     /// The length of each axis.
     pub fn lengths(&self) -> impl DoubleEndedIterator<Item = usize> + '_ {
         self.strided

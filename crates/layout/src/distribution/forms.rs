@@ -40,7 +40,7 @@ impl Distribution {
             Digit::columns(shape[1] / covered[1], covered[1]),
             Digit::rows(shape[0] / covered[0], covered[0]),
         ];
-        Self::new(&registers, &lanes, &waves)
+        Self::of_covering(&registers, &lanes, &waves)
     }
 
     /// The same registers with rows and columns swapped.

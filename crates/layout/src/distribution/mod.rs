@@ -76,6 +76,24 @@ impl Distribution {
     /// From the digits of the register, lane and wave numbers, each least significant first.
     /// Along each axis the digits must reach every coordinate exactly once.
     pub fn new(registers: &[Digit], lanes: &[Digit], waves: &[Digit]) -> Result<Self, Error> {
+        let this = Self::of_covering(registers, lanes, waves)?;
+        for axis in Axis::BOTH {
+            let all = registers.iter().chain(lanes).chain(waves);
+            let along = all.filter(|digit| digit.axis == Some(axis) && digit.size > 1);
+            let mut step = 1;
+            for _ in along.clone() {
+                let next = along.clone().find(|digit| digit.step == step);
+                let next = next.ok_or_else(|| Error::Distribution {
+                    reason: format!("no digit moves along the {axis} by {step}, in {this}"),
+                });
+                step *= next?.size;
+            }
+        }
+        Ok(this)
+    }
+
+    /// As [`Distribution::new`], for digits that are known to reach every coordinate once.
+    fn of_covering(registers: &[Digit], lanes: &[Digit], waves: &[Digit]) -> Result<Self, Error> {
         let this = Distribution {
             registers: Digits::new(registers)?,
             lanes: Digits::new(lanes)?,
@@ -97,17 +115,6 @@ impl Distribution {
             return refuse(format!(
                 "a lane would hold {held} elements, and {most} is the most"
             ));
-        }
-        for axis in Axis::BOTH {
-            let all = registers.iter().chain(lanes).chain(waves);
-            let along = all.filter(|digit| digit.axis == Some(axis) && digit.size > 1);
-            let mut step = 1;
-            for _ in along.clone() {
-                match along.clone().find(|digit| digit.step == step) {
-                    Some(digit) => step *= digit.size,
-                    None => return refuse(format!("no digit moves along the {axis} by {step}")),
-                }
-            }
         }
         Ok(this)
     }

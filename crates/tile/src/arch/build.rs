@@ -1,9 +1,14 @@
 //! What is known of the kernel that is being built, and how a mistake in it is reported.
 
 use std::{
+    collections::BTreeMap,
     fmt::{self, Display},
     hash::{Hash, Hasher},
-    sync::{Arc, OnceLock},
+    num::NonZeroU64,
+    sync::{
+        Mutex, PoisonError,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
 };
 
 use cubecl::prelude::*;
@@ -33,14 +38,15 @@ impl PerKernel for Build {}
 
 impl Build {
     /// Sends the kernel's mistake to `mailbox` too, whether it has been found yet or not.
-    pub fn report_to(&mut self, mailbox: &Mailbox) {
-        self.mailbox = mailbox.clone();
+    pub fn report_to(&mut self, mailbox: Mailbox) {
+        self.mailbox = mailbox;
         self.deliver();
     }
 
     fn deliver(&self) {
-        if let (Some(mailbox), Some(mistake)) = (&self.mailbox.0, &self.mistake) {
-            mailbox.get_or_init(|| mistake.clone());
+        if let (Some(number), Some(mistake)) = (self.mailbox.0, &self.mistake) {
+            let mut mistakes = MISTAKES.lock().unwrap_or_else(PoisonError::into_inner);
+            mistakes.entry(number).or_insert_with(|| mistake.clone());
         }
     }
 }
@@ -73,20 +79,25 @@ pub(crate) fn refuse(scope: &Scope, reason: impl Display) {
 ///
 /// It travels inside the JIT key but is no part of it: all mailboxes are equal. The default one
 /// belongs to a caller who does not wait for mistakes.
-#[derive(Clone, Default)]
-pub(crate) struct Mailbox(Option<Arc<OnceLock<String>>>);
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Mailbox(Option<NonZeroU64>);
+
+/// The mistakes that their callers have not taken yet, by the number of the mailbox.
+static MISTAKES: Mutex<BTreeMap<NonZeroU64, String>> = Mutex::new(BTreeMap::new());
 
 impl Mailbox {
     pub fn open() -> Self {
-        Mailbox(Some(Arc::default()))
+        static NEXT: AtomicU64 = AtomicU64::new(1);
+        Mailbox(NonZeroU64::new(NEXT.fetch_add(1, Relaxed)))
     }
 
     pub fn is_open(&self) -> bool {
         self.0.is_some()
     }
 
-    pub fn mistake(&self) -> Option<&str> {
-        Some(self.0.as_ref()?.get()?)
+    pub fn take_mistake(self) -> Option<String> {
+        let mut mistakes = MISTAKES.lock().unwrap_or_else(PoisonError::into_inner);
+        mistakes.remove(&self.0?)
     }
 }
 

@@ -1,6 +1,9 @@
 //! A tensor on a device, as the host names it.
 
-use std::{ops::Range, sync::Arc};
+use std::{
+    ops::Range,
+    sync::{Arc, OnceLock},
+};
 
 use cubecl::{
     prelude::TensorBinding,
@@ -8,16 +11,32 @@ use cubecl::{
     std::tensor::TensorHandle,
 };
 
-use super::Dtype;
+use super::{Dtype, plan::Numbers};
 use crate::{Axis, Descriptor, Error, Extent, Format};
 
 /// A buffer, the format of its elements and where they lie. It never reaches past its buffer.
-#[derive(Clone, Debug)]
-pub struct TensorView {
-    pub(crate) buffer: Arc<Buffer>,
+///
+/// A clone is cheap and shares the buffer. A view remembers what plans have worked out about it, so
+/// a repeated call takes less host time if you keep its views.
+#[derive(Clone)]
+pub struct TensorView(Arc<Inner>);
+
+struct Inner {
+    buffer: Arc<Buffer>,
     format: Format,
     descriptor: Descriptor,
+    matrix_lengths: [usize; 2],
+    runs_along: OnceLock<Axis>,
+    overlaps_itself: OnceLock<bool>,
+    numbers: OnceLock<Arc<Numbers>>,
+    /// The first view that was made from it, such as its transpose.
+    derived: OnceLock<TensorView>,
+    /// How many views in a row led to this one.
+    depth: usize,
 }
+
+/// A view of this depth keeps no derived one, or a loop of slices would build a chain without end.
+const DEEPEST: usize = 3;
 
 /// The memory that views share.
 #[derive(Debug)]
@@ -42,7 +61,7 @@ impl TensorView {
     /// The elements that `descriptor` picks from `handle`, which may start at any byte.
     pub fn new(handle: &Handle, format: Format, descriptor: Descriptor) -> Result<Self, Error> {
         let (binding, handle) = (handle.clone().binding(), Some(handle.clone()));
-        Self::checked(Arc::new(Buffer { binding, handle }), format, descriptor)
+        Self::checked(Arc::new(Buffer { binding, handle }), format, descriptor, 0)
     }
 
     /// A row-major tensor with no gaps.
@@ -70,10 +89,15 @@ impl TensorView {
             false => Descriptor::new(&tensor.shape, &tensor.strides),
         };
         let binding = tensor.handle;
-        Self::checked(Arc::new(Buffer { binding, handle }), format, descriptor?)
+        Self::checked(Arc::new(Buffer { binding, handle }), format, descriptor?, 0)
     }
 
-    fn checked(buffer: Arc<Buffer>, format: Format, descriptor: Descriptor) -> Result<Self, Error> {
+    fn checked(
+        buffer: Arc<Buffer>,
+        format: Format,
+        descriptor: Descriptor,
+        depth: usize,
+    ) -> Result<Self, Error> {
         let (needed, held) = (
             descriptor.span() * format.bytes(),
             buffer.binding.size_in_used() as usize,
@@ -85,66 +109,88 @@ impl TensorView {
                 held,
             });
         }
-        Ok(TensorView {
+        let lengths = descriptor.lengths();
+        Ok(TensorView(Arc::new(Inner {
+            matrix_lengths: lengths.fold([1, 1], |[_, before], length| [before, length]),
             buffer,
             format,
             descriptor,
-        })
+            runs_along: OnceLock::new(),
+            overlaps_itself: OnceLock::new(),
+            numbers: OnceLock::new(),
+            derived: OnceLock::new(),
+            depth,
+        })))
     }
 
     /// The format of its elements.
     pub fn format(&self) -> Format {
-        self.format
+        self.0.format
     }
 
     /// Where its elements lie.
     pub fn descriptor(&self) -> &Descriptor {
-        &self.descriptor
+        &self.0.descriptor
     }
 
     /// Other elements of the same buffer.
     pub fn with_descriptor(&self, descriptor: Descriptor) -> Result<Self, Error> {
-        Self::checked(self.buffer.clone(), self.format, descriptor)
+        let mut known = [self].into_iter().chain(self.0.derived.get());
+        if let Some(view) = known.find(|view| view.0.descriptor == descriptor) {
+            return Ok(view.clone());
+        }
+        let Inner {
+            buffer,
+            format,
+            derived,
+            depth,
+            ..
+        } = &*self.0;
+        let view = Self::checked(buffer.clone(), *format, descriptor, DEEPEST.min(depth + 1))?;
+        if *depth < DEEPEST {
+            derived.get_or_init(|| view.clone());
+        }
+        Ok(view)
     }
 
     /// The same buffer and descriptor, read in another format.
     pub fn with_format(&self, format: Format) -> Result<Self, Error> {
-        Self::checked(self.buffer.clone(), format, self.descriptor)
+        Self::checked(self.0.buffer.clone(), format, self.0.descriptor, 0)
     }
 
     /// See [`Descriptor::slice`].
     pub fn slice(&self, axis: usize, range: Range<usize>) -> Result<Self, Error> {
-        self.with_descriptor(self.descriptor.slice(axis, range)?)
+        self.with_descriptor(self.0.descriptor.slice(axis, range)?)
     }
 
     /// See [`Descriptor::permute`].
     pub fn permute(&self, order: &[usize]) -> Result<Self, Error> {
-        self.with_descriptor(self.descriptor.permute(order)?)
+        self.with_descriptor(self.0.descriptor.permute(order)?)
     }
 
     /// See [`Descriptor::transpose`].
     pub fn transpose(&self) -> Result<Self, Error> {
-        self.with_descriptor(self.descriptor.transpose()?)
+        self.with_descriptor(self.0.descriptor.transpose()?)
     }
 
     /// See [`Descriptor::split`].
     pub fn split(&self, axis: usize, inner: impl Into<Extent>) -> Result<Self, Error> {
-        self.with_descriptor(self.descriptor.split(axis, inner)?)
+        self.with_descriptor(self.0.descriptor.split(axis, inner)?)
     }
 
     /// See [`Descriptor::merge`].
     pub fn merge(&self, axis: usize) -> Result<Self, Error> {
-        self.with_descriptor(self.descriptor.merge(axis)?)
+        self.with_descriptor(self.0.descriptor.merge(axis)?)
     }
 
     /// See [`Descriptor::broadcast`].
     pub fn broadcast(&self, axis: usize, length: impl Into<Extent>) -> Result<Self, Error> {
-        self.with_descriptor(self.descriptor.broadcast(axis, length)?)
+        self.with_descriptor(self.0.descriptor.broadcast(axis, length)?)
     }
 
     /// See [`Descriptor::pad`].
     pub fn pad(&self, axis: usize, before: usize, after: usize) -> Result<Self, Error> {
-        self.with_descriptor(self.descriptor.pad(axis, before, after)?)
+        self.with_descriptor(self.0.descriptor.pad(axis, before, after)?)
     }
 
     /// See [`Descriptor::embed`].
@@ -154,23 +200,25 @@ impl TensorView {
         lengths: &[T],
         steps: &[T],
     ) -> Result<Self, Error> {
-        self.with_descriptor(self.descriptor.embed(axis, lengths, steps)?)
+        self.with_descriptor(self.0.descriptor.embed(axis, lengths, steps)?)
     }
 
     /// The lengths of its last two axes. A vector is one row.
     pub fn matrix_lengths(&self) -> [usize; 2] {
-        let mut lengths = self.descriptor.lengths().rev();
-        let [columns, rows] = [(); 2].map(|()| lengths.next().unwrap_or(1));
-        [rows, columns]
+        self.0.matrix_lengths
     }
 
     /// Of its last two axes, the one along which its elements lie closest.
     pub fn runs_along(&self) -> Axis {
+        *self.0.runs_along.get_or_init(|| self.closest_axis())
+    }
+
+    fn closest_axis(&self) -> Axis {
         let [rows, columns] = Axis::BOTH.map(|side| {
-            let axis = (self.descriptor.rank() + side.index()).checked_sub(2)?;
-            let stride = self.descriptor.stride(axis);
+            let axis = (self.0.descriptor.rank() + side.index()).checked_sub(2)?;
+            let stride = self.0.descriptor.stride(axis);
             let stride = stride.or_else(|| self.has_vectors_along(side).then_some(1))?;
-            Some((stride != 1, self.descriptor.length(axis) == 1, stride))
+            Some((stride != 1, self.0.descriptor.length(axis) == 1, stride))
         });
         match rows.is_some() && (columns.is_none() || rows < columns) {
             true => Axis::Rows,
@@ -181,41 +229,45 @@ impl TensorView {
     /// Whether a window can move neighbours along `axis` together. That needs a stride of one
     /// element; in an uneven merge, that of the innermost part.
     pub fn has_vectors_along(&self, axis: Axis) -> bool {
-        let Some(number) = (self.descriptor.rank() + axis.index()).checked_sub(2) else {
+        let Some(number) = (self.0.descriptor.rank() + axis.index()).checked_sub(2) else {
             return false;
         };
         // Every launch asks this, and the plain case needs no copy of the descriptor.
-        if let Some(stride) = self.descriptor.stride(number) {
+        if let Some(stride) = self.0.descriptor.stride(number) {
             return stride == 1;
         }
-        let strided = self.descriptor.in_bytes(self.format);
+        let strided = self.0.descriptor.in_bytes(self.0.format);
         let parts = strided.axis(strided.rank() - 2 + axis.index());
-        super::plan::class::has_vectors(parts, self.format.bytes())
+        super::plan::class::has_vectors(parts, self.0.format.bytes())
     }
 
     /// Checks that it has `lengths`, or only the last two or more of them, so that a batch shares
     /// it. `what` names it in the error.
     pub fn check_shared_by(&self, what: &'static str, lengths: &[usize]) -> Result<(), Error> {
-        let found: Vec<_> = self.descriptor.lengths().collect();
-        if found.len() >= 2 && lengths.ends_with(&found) {
+        let (found, rank) = (|| self.0.descriptor.lengths(), self.0.descriptor.rank());
+        let shared = lengths
+            .len()
+            .checked_sub(rank)
+            .map(|first| &lengths[first..]);
+        if rank >= 2 && shared.is_some_and(|shared| found().eq(shared.iter().copied())) {
             return Ok(());
         }
         Err(Error::Lengths {
             what,
-            found,
+            found: found().collect(),
             expected: lengths.to_vec(),
         })
     }
 
     /// Checks that it has one of `formats`. `what` names it in the error.
     pub fn check_format(&self, what: &'static str, formats: &[Format]) -> Result<(), Error> {
-        if formats.contains(&self.format) {
+        if formats.contains(&self.0.format) {
             return Ok(());
         }
         let names: Vec<_> = formats.iter().map(|format| format.name()).collect();
         Err(Error::Format {
             what,
-            found: self.format,
+            found: self.0.format,
             expected: names.join(" or "),
         })
     }
@@ -223,7 +275,7 @@ impl TensorView {
     /// Checks that a kernel can update its elements atomically, for which each must be aligned.
     /// `what` names it in the error.
     pub fn check_atomic(&self, what: &'static str) -> Result<(), Error> {
-        let bytes = self.format.bytes();
+        let bytes = self.0.format.bytes();
         if self.is_aligned(bytes) {
             return Ok(());
         }
@@ -233,35 +285,52 @@ impl TensorView {
 
     /// Whether it starts on a multiple of `bytes`, and every stride of more than one element is one.
     pub fn is_aligned(&self, bytes: usize) -> bool {
-        let strided = self.descriptor.in_bytes(self.format).map(Extent::get);
-        let steps = strided
+        let (descriptor, size) = (&self.0.descriptor, self.0.format.bytes());
+        let parts = descriptor
             .parts()
             .iter()
-            .filter(|part| part.length > 1)
-            .map(|part| part.stride);
-        let padding = self.descriptor.padding().iter();
-        let mut places = steps
-            .filter(|&stride| stride != self.format.bytes())
-            .chain(padding.map(|it| it.before * self.format.bytes()))
-            .chain([self.base() + strided.start]);
+            .filter(|part| part.length.get() > 1);
+        let steps = parts
+            .map(|part| part.stride.get())
+            .filter(|&stride| stride != 1);
+        let steps = steps.chain(descriptor.padding().iter().map(|it| it.before));
+        let start = self.base() + descriptor.start() * size;
+        let mut places = steps.map(|step| step.saturating_mul(size)).chain([start]);
         places.all(|place| place.is_multiple_of(bytes))
+    }
+
+    pub(crate) fn buffer(&self) -> &Buffer {
+        &self.0.buffer
+    }
+
+    /// [`Descriptor::overlaps_itself`], asked once.
+    pub(crate) fn overlaps_itself(&self) -> bool {
+        *(self.0.overlaps_itself).get_or_init(|| self.0.descriptor.overlaps_itself())
+    }
+
+    /// What the first plan that bound it worked out.
+    pub(crate) fn numbers(&self) -> &OnceLock<Arc<Numbers>> {
+        &self.0.numbers
     }
 
     /// The byte of its allocation at which offset 0 lies.
     pub(crate) fn base(&self) -> usize {
-        self.buffer.binding.range().start as usize
+        self.0.buffer.binding.range().start as usize
     }
 
     /// The bytes of its allocation, from its first element to the end of its last.
     pub(crate) fn span(&self) -> Range<usize> {
-        let [first, end] = [self.descriptor.start(), self.descriptor.span()]
-            .map(|offset| self.base() + offset * self.format.bytes());
+        let [first, end] = [self.0.descriptor.start(), self.0.descriptor.span()]
+            .map(|offset| self.base() + offset * self.0.format.bytes());
         first.min(end)..end
     }
 
     /// A handle for its [`span`](Self::span), unless it was made from a binding.
     pub(crate) fn handle(&self) -> Option<Handle> {
-        let (mut handle, bytes) = (self.buffer.handle.clone()?, self.buffer.bytes(self.span()));
+        let (mut handle, bytes) = (
+            self.0.buffer.handle.clone()?,
+            self.0.buffer.bytes(self.span()),
+        );
         (handle.offset_start, handle.offset_end) = (bytes.offset_start, bytes.offset_end);
         Some(handle)
     }
@@ -287,6 +356,12 @@ impl TryFrom<&TensorHandle> for TensorView {
 
 impl std::fmt::Display for TensorView {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "{} {}", self.format, self.descriptor)
+        write!(f, "{} {}", self.0.format, self.0.descriptor)
+    }
+}
+
+impl std::fmt::Debug for TensorView {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{self} in {:?}", self.0.buffer.binding)
     }
 }

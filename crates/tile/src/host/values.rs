@@ -77,7 +77,7 @@ impl TensorView {
     fn read_span(&self, client: &Client) -> Result<Bytes, Error> {
         let span = self.span();
         let (shape, strides) = ([span.len()].into(), [1].into());
-        let copy = CopyDescriptor::new(self.buffer.bytes(span), shape, strides, 1);
+        let copy = CopyDescriptor::new(self.buffer().bytes(span), shape, strides, 1);
         let read = client.read_tensor(vec![copy]).map_err(|error| Error::Read {
             view: self.to_string(),
             reason: error.to_string(),

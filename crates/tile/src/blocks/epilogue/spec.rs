@@ -12,10 +12,6 @@ pub struct Output {
 
 /// An output that is a plain tensor `V` or a quantised one `Q`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-#[allow(
-    clippy::large_enum_variant,
-    reason = "a box would cost each launch an allocation"
-)]
 pub enum Destination<V, Q> {
     Plain(V),
     /// Its scales are on the device already.

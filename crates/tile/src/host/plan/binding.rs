@@ -24,7 +24,6 @@ pub(super) struct Binding {
     pub buffer: BufferBinding,
     /// From the start of `buffer` to the end of the view, counted within the allocation.
     pub bytes: Range<usize>,
-    pub role: Role,
 }
 
 impl Binding {
@@ -34,16 +33,13 @@ impl Binding {
     /// The kernel must reach both views through the earlier buffer. CubeCL promises its compilers
     /// that two buffers never overlap, and LLVM would then move a load below a barrier on AMD.
     pub fn register(
-        self,
+        &self,
         launcher: &mut KernelLauncher,
+        role: Role,
         is_reported: bool,
         plan_has_output: bool,
     ) -> Option<usize> {
-        let Binding {
-            buffer,
-            bytes,
-            role,
-        } = self;
+        let (buffer, bytes) = (self.buffer.clone(), self.bytes.clone());
         let id = buffer.memory.id().value;
         let alias = BOUND.with_borrow_mut(|bound| {
             if !launcher.settings.kernel_name.ends_with(NOTED) {

@@ -37,13 +37,12 @@ pub(crate) fn has_vectors(parts: &[Part<Extent>], size: usize) -> bool {
 /// The classes of a tensor in global memory, whose start, strides and padding are in bytes.
 ///
 /// There are few, so that many shapes share a kernel: which of the last two axes is contiguous,
-/// whether all its vectors are aligned, and whether it ends on a whole tile, a whole vector, or
-/// anywhere.
+/// whether all its vectors are aligned, and whether it ends on a whole vector. The plan adds
+/// whether it ends on a whole tile.
 pub(super) fn classify(
     strided: &Strided<Extent>,
     padding: &[Padding<usize>],
     format: Format,
-    tile: [usize; 2],
 ) -> (Strided<Class>, Vec<Padding<Class>>) {
     let (size, rows) = (format.bytes(), strided.rank() - 2);
     let axes = [rows, rows + 1].map(|axis| strided.axis(axis));
@@ -64,16 +63,10 @@ pub(super) fn classify(
         .find(|&n| bits.is_multiple_of(n))
         .unwrap_or(1);
 
-    let tile = tile.map(|length| 1_usize << length.trailing_zeros());
-    let whole = (0..2)
-        .all(|axis| matches!(axes[axis], [part] if part.length.get().is_multiple_of(tile[axis])));
     let parts = strided.parts().iter().map(|part| {
         let vector = WIDEST_ACCESS / size;
-        let multiple = match usize::from(part.axis).checked_sub(rows) {
-            Some(axis) if whole => tile[axis],
-            _ if is_unit(part) && part.length.get().is_multiple_of(vector) => vector,
-            _ => 1,
-        };
+        let ends_on_vector = is_unit(part) && part.length.get().is_multiple_of(vector);
+        let multiple = if ends_on_vector { vector } else { 1 };
         let stride = match is_unit(part) {
             true => Class::Static(size),
             false => Class::of(part.stride, alignment),

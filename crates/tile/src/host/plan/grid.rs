@@ -8,7 +8,8 @@ use cubecl::{
 };
 
 use super::{
-    Divisor, DivisorKey, Plan, Stamp, StampKey,
+    Plan, Stamp, StampKey,
+    scalars::{self, Scalars},
     stamp::{Count, NARROW_LIMIT},
 };
 use crate::algebra::{arch::build::PerKernel, memory::notes::Notes};
@@ -50,9 +51,9 @@ fn workgroup_number() -> usize {
 }
 
 /// The rows of tiles of a matrix, in bands that are equally high, apart from the last.
-#[derive(Clone, CubeType, CubeLaunch)]
+#[derive(Clone, CubeType)]
 #[expand(derive(Clone))]
-pub struct Bands {
+struct Bands {
     /// The tiles in one band.
     tiles: FastDivmod<usize>,
     /// The tiles down one band, as a number and as a divisor.
@@ -125,13 +126,13 @@ pub struct GridArg {
 }
 
 /// All of a grid that is in its kernel's JIT key.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct GridKey {
     stamp: StampKey,
     tile: [usize; 2],
     step: [usize; 2],
-    divisors: Vec<DivisorKey>,
-    bands: Option<<Bands as LaunchArg>::CompilationArg>,
+    divisors: usize,
+    is_banded: bool,
 }
 
 impl std::hash::Hash for GridKey {
@@ -141,9 +142,9 @@ impl std::hash::Hash for GridKey {
             tile,
             step,
             divisors,
-            bands,
+            is_banded,
         } = self;
-        wavetile_layout::hash::in_one_piece((stamp, tile, step, divisors, bands), state);
+        wavetile_layout::hash::in_one_piece((stamp, tile, step, divisors, is_banded), state);
     }
 }
 
@@ -167,7 +168,8 @@ impl GridArg {
         }
         let bands = band.map(|most| {
             let matrix = [counts[rows], counts[rows + 1]];
-            counts.splice(rows.., [matrix[0].saturating_mul(matrix[1])]);
+            counts.pop();
+            counts[rows] = matrix[0].saturating_mul(matrix[1]);
             (most, matrix)
         });
         let workgroups = counts
@@ -212,25 +214,27 @@ impl LaunchArg for Grid {
     type CompilationArg = GridKey;
 
     fn register(arg: GridArg, launcher: &mut KernelLauncher) -> GridKey {
-        let divisors = arg.counts[1..]
-            .iter()
-            .map(|&count| Divisor::register(count.max(1), launcher));
-        let divisors = divisors.collect();
-        let bands = arg.bands.map(|(most, matrix)| {
-            let [rows, columns] = matrix.map(|count| count.max(1));
+        let mut scalars = Scalars::new(launcher);
+        for &count in &arg.counts[1..] {
+            scalars.push_divisor(count);
+        }
+        if let Some((most, [rows, columns])) = arg.bands {
+            let rows = rows.max(1);
             // Bands of nearly equal height leave no thin one at the end.
             let height = rows.div_ceil(rows.div_ceil(most.max(1)));
             let last = (rows - 1) / height;
-            let (tiles, last_height) = (height * columns, rows - last * height);
-            let bands = BandsLaunch::new(tiles, height, height, last, last_height);
-            Bands::register(bands, launcher)
-        });
+            scalars.push_divisor(height * columns);
+            scalars.push(height);
+            scalars.push_divisor(height);
+            scalars.push(last);
+            scalars.push_divisor(rows - last * height);
+        }
         GridKey {
             stamp: arg.stamp.key(),
             tile: arg.tile,
             step: arg.step,
-            divisors,
-            bands,
+            divisors: arg.counts.len() - 1,
+            is_banded: arg.bands.is_some(),
         }
     }
 
@@ -239,12 +243,14 @@ impl LaunchArg for Grid {
         GridExpand {
             tile: key.tile,
             step: key.step,
-            counts: key
-                .divisors
-                .iter()
-                .map(|key| Divisor::expand(key, builder))
-                .collect(),
-            bands: key.bands.as_ref().map(|key| Bands::expand(key, builder)),
+            counts: Vec::from_iter((0..key.divisors).map(|_| scalars::divisor(builder))),
+            bands: key.is_banded.then(|| BandsExpand {
+                tiles: scalars::divisor(builder),
+                rows: scalars::number(builder),
+                height: scalars::divisor(builder),
+                last: scalars::number(builder),
+                last_height: scalars::divisor(builder),
+            }),
         }
     }
 }

@@ -1,7 +1,6 @@
 //! Launches a kernel as it was planned, and returns what is wrong with it.
 
 use std::{
-    collections::HashSet,
     fmt,
     sync::{LazyLock, PoisonError, RwLock, atomic::Ordering::Relaxed},
 };
@@ -12,6 +11,7 @@ use cubecl::{
     server::{LaunchError, ResourceLimitError, ServerError},
 };
 use cubecl_common::{device::ServiceId, hash::StableHash};
+use cubecl_environment::collections::HashSet;
 
 use super::{Plan, Role, stamp::Count, zero};
 use crate::{Error, algebra::arch::build::Mailbox};
@@ -106,7 +106,7 @@ impl Plan {
         }
         let device = client.service_id();
         let mut tensors = self.tensors.iter().map(|(tensor, _)| tensor);
-        if let Some(tensor) = tensors.find(|it| it.buffer.binding.service != device) {
+        if let Some(tensor) = tensors.find(|it| it.buffer().binding.service != device) {
             return Err(refusal(&format!(
                 "the tensor {tensor} is on another device; make it with the plan's client"
             )));
@@ -122,7 +122,7 @@ impl Plan {
         // this one is new, and so whether that thread is worth waiting for.
         let (launched, mailbox) = (LaunchedKernels::new(), Mailbox::open());
         let count = CubeCount::Static(across, down, 1);
-        self.stamp.launching(&mailbox, || {
+        self.stamp.launching(mailbox, || {
             launch(client, count, self.cube_dim(), self.address_type())
         });
         let launched = launched.finish();
@@ -136,8 +136,8 @@ impl Plan {
             .check([])
             .map_err(|error| refusal(&error.to_string()))?;
         let by_runtime = self.refusal_by_runtime(client);
-        if let Some(reason) = mailbox.mistake().or(by_runtime.as_deref()) {
-            return Err(refusal(reason));
+        if let Some(reason) = mailbox.take_mistake().or(by_runtime) {
+            return Err(refusal(&reason));
         }
         // The list has the launches of other threads too, of which this call knows nothing.
         if launched.len() == 1 {

@@ -3,8 +3,11 @@
 mod binding;
 pub(super) mod class;
 mod grid;
+mod interned;
 mod launch;
 mod quantized_arg;
+mod scalars;
+mod shape;
 mod stamp;
 mod view_arg;
 mod zero;
@@ -15,14 +18,13 @@ use cubecl::prelude::*;
 
 pub use grid::{Grid, GridArg, GridExpand};
 pub use quantized_arg::QuantizedArg;
+pub use shape::Assume;
 use stamp::{Stamp, StampKey};
-pub use view_arg::{Assume, LdsArg, ViewArg};
+pub(super) use view_arg::Numbers;
+pub use view_arg::{LdsArg, ViewArg};
 
 use crate::{Distribution, Error, Format, LdsLayout, Target, TensorView, Workgroup};
 use wavetile_layout::{descriptor::share_bytes, lds::Arena};
-
-type Divisor = cubecl::std::FastDivmod<usize>;
-type DivisorKey = <Divisor as LaunchArg>::CompilationArg;
 
 /// Plans one launch, in which each workgroup works on tiles of one shape.
 ///
@@ -166,7 +168,7 @@ impl Plan {
     /// The argument for a [`View`](crate::View) that the kernel stores to. It must overlap neither
     /// itself nor another tensor of this plan.
     pub fn output(&mut self, tensor: &TensorView) -> Result<ViewArg, Error> {
-        if tensor.descriptor().overlaps_itself() {
+        if tensor.overlaps_itself() {
             return Err(Error::OverlapsItself {
                 output: tensor.to_string(),
             });
@@ -303,8 +305,11 @@ fn overlap_error(output: &TensorView, other: &TensorView) -> Error {
 }
 
 fn overlap(a: &TensorView, b: &TensorView) -> bool {
-    let [x, y] = [a, b].map(|tensor| (tensor.descriptor(), tensor.format().bytes(), tensor.base()));
-    a.buffer.binding.memory.id() == b.buffer.binding.memory.id() && share_bytes(x, y)
+    fn place(tensor: &TensorView) -> (&crate::Descriptor, usize, usize) {
+        (tensor.descriptor(), tensor.format().bytes(), tensor.base())
+    }
+    a.buffer().binding.memory.id() == b.buffer().binding.memory.id()
+        && share_bytes(place(a), place(b))
 }
 
 fn same_elements(a: &TensorView, b: &TensorView) -> bool {

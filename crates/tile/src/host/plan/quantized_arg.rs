@@ -16,13 +16,27 @@ const LARGE_BLOCK: usize = 32;
 pub struct QuantizedArg(Parts<ViewArg>);
 
 /// A quantised tensor's views `V`, which are first launch arguments and then a JIT key.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Parts<V> {
     codes: V,
     scales: V,
     scheme: Scheme,
     tile: [usize; 2],
     holds_blocks: bool,
+}
+
+impl std::hash::Hash for Parts<ViewKey> {
+    fn hash<H: std::hash::Hasher>(&self, state: &mut H) {
+        let Parts {
+            codes,
+            scales,
+            scheme,
+            tile,
+            holds_blocks,
+        } = self;
+        (codes, scales).hash(state);
+        wavetile_layout::hash::in_one_piece((scheme, tile, holds_blocks), state);
+    }
 }
 
 impl QuantizedArg {

@@ -1,7 +1,7 @@
 //! What a plan shares with the arguments that it makes.
 
 use std::{
-    cell::RefCell,
+    cell::Cell,
     sync::{
         Arc, OnceLock,
         atomic::{AtomicBool, Ordering::Relaxed},
@@ -23,7 +23,7 @@ pub(super) const NARROW_LIMIT: usize = 1 << 31;
 
 thread_local! {
     /// The plan whose `launch!` is running on this thread, and where it looks for mistakes.
-    static LAUNCHING: RefCell<Option<(*const Stamp, Mailbox)>> = const { RefCell::new(None) };
+    static LAUNCHING: Cell<Option<(*const Stamp, Mailbox)>> = const { Cell::new(None) };
 }
 
 /// Every argument of a plan carries this to the launch. It is shared, because a later argument
@@ -78,7 +78,7 @@ impl Stamp {
     }
 
     /// Runs `launch`, whose arguments must be this plan's, and must report to `mailbox`.
-    pub fn launching(self: &Arc<Self>, mailbox: &Mailbox, launch: impl FnOnce()) {
+    pub fn launching(self: &Arc<Self>, mailbox: Mailbox, launch: impl FnOnce()) {
         /// Ends the launch also when it panics.
         struct Launching;
         impl Drop for Launching {
@@ -86,14 +86,14 @@ impl Stamp {
                 LAUNCHING.set(None);
             }
         }
-        LAUNCHING.set(Some((Arc::as_ptr(self), mailbox.clone())));
+        LAUNCHING.set(Some((Arc::as_ptr(self), mailbox)));
         let _launching = Launching;
         launch();
     }
 
     /// For an argument that is being added to a launch.
     pub fn key(&self) -> StampKey {
-        let launching = LAUNCHING.with_borrow(Clone::clone);
+        let launching = LAUNCHING.get();
         StampKey {
             workgroup: self.workgroup,
             address_type: self.address_type(),
@@ -107,7 +107,7 @@ impl Stamp {
 }
 
 /// The part of a stamp that reaches the kernel, which checks its launch against it.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct StampKey {
     workgroup: Workgroup,
     address_type: AddressType,
@@ -125,7 +125,7 @@ impl StampKey {
     }
 
     pub fn check(&self, scope: &Scope) {
-        Build::with(scope, |build| build.report_to(&self.mailbox));
+        Build::with(scope, |build| build.report_to(self.mailbox));
         if self.is_foreign {
             refuse(
                 scope,

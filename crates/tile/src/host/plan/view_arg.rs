@@ -5,13 +5,16 @@ use std::sync::{Arc, atomic::Ordering::Relaxed};
 use cubecl::prelude::*;
 
 use super::{
-    Divisor, DivisorKey, Role, Stamp, StampKey,
+    Assume, Role, Stamp, StampKey,
     binding::Binding,
     class::{Class, classify},
+    interned::Interned,
+    scalars::{self, Scalars},
+    shape::{Place, Shape},
 };
 use crate::algebra::memory::notes::Notes;
 use crate::{
-    Extent, Format, Lds, LdsLayout, SECTOR, Swizzle, TensorView, View, WIDEST_ACCESS,
+    Extent, Lds, LdsLayout, SECTOR, TensorView, View, WIDEST_ACCESS,
     algebra::{
         arch::{build::PerKernel, group},
         emit::index::{Facts, Index},
@@ -23,60 +26,37 @@ use crate::{
         },
     },
 };
-use wavetile_layout::descriptor::{Padding, Part, Strided};
+use wavetile_layout::descriptor::{Padding, Strided};
 
 /// The launch argument for a [`View`], from a [`Plan`](crate::Plan).
 #[derive(Clone, Debug)]
 pub struct ViewArg {
     stamp: Arc<Stamp>,
-    binding: Option<Binding>,
+    numbers: Arc<Numbers>,
+    shape: Interned<Shape>,
+    /// A view of LDS counts as an output.
+    role: Role,
+}
+
+/// All of a view that does not depend on its plan. A tensor keeps this, so that it is worked out
+/// once for all its launches.
+#[derive(Debug)]
+pub(crate) struct Numbers {
+    shape: Interned<Shape>,
+    /// In bytes, as is the padding.
     values: Strided<usize>,
     padding: Vec<Padding<usize>>,
-    shape: Shape,
-}
-
-/// The most that a kernel may rely on in a view, for [`ViewArg::assuming`]. Without it, a kernel
-/// is also specialised for whether the tensor ends on a whole tile.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Assume {
-    /// Which axis is contiguous, whether the rows are aligned, and whether they end on a whole
-    /// vector of 16 bytes.
-    Vectors,
-    /// Which axis is contiguous, and whether the rows are aligned to 16 bytes.
-    Alignment,
-    /// Only which axis is contiguous.
-    Contiguity,
-    /// Neither, so the kernel accesses one element at a time. That suits a small view of scales.
-    Nothing,
-}
-
-/// The static part of a view.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-struct Shape {
-    format: Format,
-    classes: Strided<Class>,
-    padding: Vec<Padding<Class>>,
-    place: Place,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-enum Place {
-    Global {
-        writable: bool,
-    },
-    Lds {
-        bytes: usize,
-        swizzle: Swizzle,
-        is_operand: bool,
-    },
+    binding: Option<Binding>,
+    /// The greatest index that a kernel may compute for it.
+    reach: usize,
 }
 
 /// All of a view that is in its kernel's JIT key.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ViewKey {
     stamp: StampKey,
-    shape: Shape,
-    divisors: Vec<DivisorKey>,
+    shape: Interned<Shape>,
+    writable: bool,
     /// The earlier view of global memory whose buffer this one uses.
     alias: Option<usize>,
 }
@@ -86,10 +66,59 @@ impl std::hash::Hash for ViewKey {
         let ViewKey {
             stamp,
             shape,
-            divisors,
+            writable,
             alias,
         } = self;
-        wavetile_layout::hash::in_one_piece((stamp, shape, divisors, alias), state);
+        wavetile_layout::hash::in_one_piece((stamp, shape, writable, alias), state);
+    }
+}
+
+impl Numbers {
+    fn global(tensor: &TensorView) -> Arc<Self> {
+        let (format, descriptor) = (tensor.format(), tensor.descriptor());
+        let mut strided = descriptor.in_bytes(format);
+        // Bind only the aligned bytes round the view, so that its span alone decides the address
+        // width, and a start off alignment is the descriptor's to know.
+        let range = tensor.buffer().binding.range();
+        let last = tensor.base() + descriptor.span() * format.bytes();
+        let end = last.next_multiple_of(WIDEST_ACCESS).min(range.end as usize);
+        let first = (tensor.base() + strided.start.get()).min(end);
+        let base = first - first % SECTOR;
+        strided.start = Extent::Runtime(first - base);
+        let mut reach = descriptor.lengths().fold(end - base, usize::max);
+
+        let in_bytes = |padding: &Padding<usize>| padding.map(|it| it * format.bytes());
+        let padding: Vec<_> = descriptor.padding().iter().map(in_bytes).collect();
+        if !padding.is_empty() {
+            // An index in the padding must not wrap round into the data.
+            let steps = strided.parts().iter();
+            let steps = steps.map(|part| part.length.get().saturating_mul(part.stride.get()));
+            let distances = steps.chain(padding_numbers(&padding));
+            reach = reach.max(distances.fold(0, usize::saturating_add));
+        }
+
+        let classes = classify(&strided, &padding, format);
+        Arc::new(Numbers {
+            shape: Shape::new(format, classes, Place::Global),
+            values: strided.map(Extent::get),
+            padding,
+            binding: Some(Binding {
+                buffer: tensor.buffer().bytes(base..end),
+                bytes: base..last,
+            }),
+            reach,
+        })
+    }
+
+    /// Whether tiles of this shape fill its last two axes, neither of which is an uneven merge.
+    fn is_whole_tiles(&self, tile: [usize; 2]) -> bool {
+        let [before @ .., rows, columns] = self.values.parts() else {
+            return false;
+        };
+        rows.axis != columns.axis
+            && before.last().is_none_or(|part| part.axis != rows.axis)
+            && rows.length.is_multiple_of(tile[0])
+            && columns.length.is_multiple_of(tile[1])
     }
 }
 
@@ -100,49 +129,24 @@ impl ViewArg {
         tile: [usize; 2],
         role: Role,
     ) -> Self {
-        let (format, descriptor) = (tensor.format(), tensor.descriptor());
-        let mut strided = descriptor.in_bytes(format);
-        // Bind only the aligned bytes round the view, so that its span alone decides the address
-        // width, and a start off alignment is the descriptor's to know.
-        let range = tensor.buffer.binding.range();
-        let last = tensor.base() + descriptor.span() * format.bytes();
-        let end = last.next_multiple_of(WIDEST_ACCESS).min(range.end as usize);
-        let first = (tensor.base() + strided.start.get()).min(end);
-        let base = first - first % SECTOR;
-        strided.start = Extent::Runtime(first - base);
-        let buffer = tensor.buffer.bytes(base..end);
-        stamp.reach(descriptor.lengths().fold(end - base, usize::max));
-
-        let writable = role == Role::Output;
-        stamp.has_output.fetch_or(writable, Relaxed);
-
-        let in_bytes = |padding: &Padding<usize>| padding.map(|it| it * format.bytes());
-        let padding: Vec<_> = descriptor.padding().iter().map(in_bytes).collect();
-        if !padding.is_empty() {
-            // An index in the padding must not wrap round into the data.
-            let steps = strided.parts().iter();
-            let steps = steps.map(|part| part.length.get().saturating_mul(part.stride.get()));
-            let distances = steps.chain(padding_numbers(&padding));
-            stamp.reach(distances.fold(0, usize::saturating_add));
-        }
-
-        let (classes, padding_classes) = classify(&strided, &padding, format, tile);
-        let shape = Shape {
-            format,
-            classes,
-            padding: padding_classes,
-            place: Place::Global { writable },
+        let numbers = tensor
+            .numbers()
+            .get_or_init(|| Numbers::global(tensor))
+            .clone();
+        let tile = tile.map(|length| 1_usize << length.trailing_zeros());
+        let shape = match numbers.is_whole_tiles(tile) {
+            true => numbers.shape.in_whole_tiles(tile),
+            false => numbers.shape,
         };
+        stamp.reach(numbers.reach);
+        if role == Role::Output {
+            stamp.has_output.store(true, Relaxed);
+        }
         ViewArg {
             stamp: stamp.clone(),
-            binding: Some(Binding {
-                buffer,
-                bytes: base..last,
-                role,
-            }),
-            values: strided.map(Extent::get),
-            padding,
             shape,
+            numbers,
+            role,
         }
     }
 
@@ -150,33 +154,8 @@ impl ViewArg {
     /// shapes then share one compiled kernel, which may use narrower accesses or more masks.
     #[must_use]
     pub fn assuming(mut self, assume: Assume) -> Self {
-        if self.binding.is_none() {
-            return self;
-        }
-        let (classes, size) = (&self.shape.classes, self.shape.format.bytes());
-        let stride = |class| match (class, assume) {
-            (Class::MultipleOf(bytes), Assume::Contiguity | Assume::Nothing) => {
-                Class::MultipleOf(bytes.min(size))
-            }
-            (Class::Static(_), Assume::Nothing) => Class::MultipleOf(size),
-            _ => class,
-        };
-        let parts = classes.parts().iter().map(|part| Part {
-            length: match part.length {
-                Class::MultipleOf(elements)
-                    if assume == Assume::Vectors && part.stride == Class::Static(size) =>
-                {
-                    Class::MultipleOf(elements.min(WIDEST_ACCESS / size))
-                }
-                Class::MultipleOf(_) => Class::MultipleOf(1),
-                length => length,
-            },
-            stride: stride(part.stride),
-            ..*part
-        });
-        self.shape.classes = Strided::new(stride(classes.start), parts);
-        for padding in &mut self.shape.padding {
-            *padding = padding.map(stride);
+        if self.shape.place == Place::Global {
+            self.shape = self.shape.assuming(assume);
         }
         self
     }
@@ -187,46 +166,38 @@ impl ViewArg {
             let stride = Class::of(part.stride, layout.alignment());
             part.with(Class::of(part.length, 1), stride)
         });
-        let shape = Shape {
-            format: layout.format(),
-            classes: Strided::new(Class::of(strided.start, layout.alignment()), parts),
+        let classes = Strided::new(Class::of(strided.start, layout.alignment()), parts);
+        let place = Place::Lds {
+            bytes: layout.bytes(),
+            swizzle: *layout.swizzle(),
+            is_operand: layout.is_operand(),
+        };
+        let shape = Shape::new(layout.format(), (classes, Vec::new()), place);
+        let numbers = Numbers {
+            shape,
+            values: strided.map(Extent::get),
             padding: Vec::new(),
-            place: Place::Lds {
-                bytes: layout.bytes(),
-                swizzle: *layout.swizzle(),
-                is_operand: layout.is_operand(),
-            },
+            binding: None,
+            reach: 0,
         };
         ViewArg {
             stamp: stamp.clone(),
-            binding: None,
-            values: strided.map(Extent::get),
-            padding: Vec::new(),
+            numbers: Arc::new(numbers),
             shape,
+            role: Role::Output,
         }
     }
 }
 
-/// The start, then each length and stride: the order in which they are passed.
-fn numbers<T: Copy>(strided: &Strided<T>) -> impl Iterator<Item = T> {
-    let parts = strided
-        .parts()
-        .iter()
-        .flat_map(|part| [part.length, part.stride]);
-    std::iter::once(strided.start).chain(parts)
-}
-
-/// The numbers of any padding, which are passed next.
+/// The numbers of any padding, which are passed after the lengths and the strides.
 fn padding_numbers<T: Copy>(padding: &[Padding<T>]) -> impl Iterator<Item = T> {
     padding.iter().flat_map(|it| [it.before, it.extent])
 }
 
 /// The lengths that the offset function divides by.
 fn inner_lengths<T: Copy>(strided: &Strided<T>) -> impl Iterator<Item = T> {
-    strided
-        .axes()
-        .flat_map(|parts| &parts[1..])
-        .map(|part| part.length)
+    let pairs = strided.parts().windows(2);
+    pairs.filter_map(|pair| (pair[0].axis == pair[1].axis).then_some(pair[1].length))
 }
 
 impl LaunchArg for View {
@@ -235,45 +206,54 @@ impl LaunchArg for View {
 
     fn register(arg: ViewArg, launcher: &mut KernelLauncher) -> ViewKey {
         let (stamp, has_output) = (arg.stamp.key(), arg.stamp.has_output.load(Relaxed));
-        let alias = arg
-            .binding
-            .and_then(|it| it.register(launcher, stamp.is_reported(), has_output));
-        let classes = &arg.shape.classes;
-        let is_runtime = |&(class, _): &(Class, usize)| matches!(class, Class::MultipleOf(_));
-        for (_, value) in numbers(classes)
-            .zip(numbers(&arg.values))
-            .filter(is_runtime)
-        {
-            <usize as LaunchArg>::register(value, launcher);
+        let (
+            Numbers {
+                values,
+                padding,
+                binding,
+                ..
+            },
+            classes,
+        ) = (&*arg.numbers, &arg.shape.classes);
+        let bind = |it: &Binding| it.register(launcher, arg.role, stamp.is_reported(), has_output);
+        let alias = binding.as_ref().and_then(bind);
+
+        // In the order in which `Strided::map` visits them.
+        let mut scalars = Scalars::new(launcher);
+        let mut pass = |class, value| {
+            if let Class::MultipleOf(_) = class {
+                scalars.push(value);
+            }
+        };
+        pass(classes.start, values.start);
+        for (class, value) in classes.parts().iter().zip(values.parts()) {
+            pass(class.length, value.length);
+            pass(class.stride, value.stride);
         }
-        for value in padding_numbers(&arg.padding) {
-            <usize as LaunchArg>::register(value, launcher);
+        padding_numbers(padding).for_each(|value| scalars.push(value));
+        for (class, length) in inner_lengths(classes).zip(inner_lengths(values)) {
+            if let Class::MultipleOf(_) = class {
+                scalars.push_divisor(length);
+            }
         }
-        let divisors = inner_lengths(classes)
-            .zip(inner_lengths(&arg.values))
-            .filter(is_runtime)
-            .map(|(_, length)| Divisor::register(length.max(1), launcher))
-            .collect();
         ViewKey {
             stamp,
             shape: arg.shape,
-            divisors,
+            writable: arg.role == Role::Output,
             alias,
         }
     }
 
-    fn expand(
-        ViewKey {
+    fn expand(key: &ViewKey, builder: &mut KernelBuilder) -> ViewExpand {
+        let ViewKey {
             stamp,
             shape,
-            divisors,
+            writable,
             alias,
-        }: &ViewKey,
-        builder: &mut KernelBuilder,
-    ) -> ViewExpand {
+        } = *key;
         stamp.check(&builder.scope);
-        let (memory, writable) = match shape.place {
-            Place::Global { writable } => {
+        let memory = match shape.place {
+            Place::Global => {
                 let slice = <[u8]>::expand(&BufferCompilationArg { inplace: None }, builder);
                 let bytes = Index::of(&builder.scope, slice.__extract_length(&builder.scope));
                 let array = slice.__extract_list(&builder.scope);
@@ -281,12 +261,11 @@ impl LaunchArg for View {
                     array,
                     space: Space::Global { bytes },
                 };
-                let memory = Notes::with(&builder.scope, |notes| {
+                Notes::with(&builder.scope, |notes| {
                     let memory = alias.map_or(own, |earlier| notes.buffers[earlier]);
                     notes.buffers.push(memory);
                     memory
-                });
-                (memory, writable)
+                })
             }
             Place::Lds {
                 bytes,
@@ -302,19 +281,16 @@ impl LaunchArg for View {
                     swizzle,
                     is_operand,
                 };
-                (
-                    Memory {
-                        space,
-                        ..arena::block(&builder.scope, bytes, alignment)
-                    },
-                    true,
-                )
+                Memory {
+                    space,
+                    ..arena::block(&builder.scope, bytes, alignment)
+                }
             }
         };
         let mut number = |class| match class {
             Class::Static(value) => value.into(),
             Class::MultipleOf(alignment) => {
-                let value = <usize as LaunchArg>::expand(&(), builder).read_value(&builder.scope);
+                let value = scalars::number(builder).read_value(&builder.scope);
                 let number = Index::variable(value, Facts::multiple_of(alignment));
                 number.note_non_negative(&builder.scope, None);
                 number
@@ -324,8 +300,7 @@ impl LaunchArg for View {
         let padding = shape.padding.iter().map(|it| it.map(&mut number)).collect();
         let divisors = inner_lengths(&strided)
             .filter_map(|length| length.variable)
-            .zip(divisors)
-            .map(|((length, _), key)| (length, Divisor::expand(key, builder)))
+            .map(|(length, _)| (length, scalars::divisor(builder)))
             .collect();
         Notes::note_rank(&builder.scope, strided.rank());
         ViewExpand {

@@ -1,0 +1,173 @@
+//! The static part of a view, for which its kernel is compiled.
+
+use std::sync::{PoisonError, RwLock};
+
+use wavetile_layout::descriptor::{Padding, Part, Strided};
+
+use super::{
+    class::Class,
+    interned::{Interned, Interner},
+};
+use crate::{Format, Swizzle, WIDEST_ACCESS};
+
+/// The most that a kernel may rely on in a view, for [`ViewArg::assuming`]. Without it, a kernel
+/// is also specialised for whether the tensor ends on a whole tile.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Assume {
+    /// Which axis is contiguous, whether the rows are aligned, and whether they end on a whole
+    /// vector of 16 bytes.
+    Vectors,
+    /// Which axis is contiguous, and whether the rows are aligned to 16 bytes.
+    Alignment,
+    /// Only which axis is contiguous.
+    Contiguity,
+    /// Neither, so the kernel accesses one element at a time. That suits a small view of scales.
+    Nothing,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Shape {
+    pub format: Format,
+    pub classes: Strided<Class>,
+    pub padding: Vec<Padding<Class>>,
+    pub place: Place,
+    changed: Changed,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Place {
+    Global,
+    Lds {
+        bytes: usize,
+        swizzle: Swizzle,
+        is_operand: bool,
+    },
+}
+
+/// A way in which one shape follows from another.
+#[derive(Clone, Copy, PartialEq)]
+enum Change {
+    Assuming(Assume),
+    /// The rows and the columns are multiples of these powers of two.
+    MultiplesOf([usize; 2]),
+}
+
+/// What each change has made of a shape. It follows from the rest, so it tells no shapes apart.
+#[derive(Default)]
+struct Changed(RwLock<Vec<(Change, Interned<Shape>)>>);
+
+impl Clone for Changed {
+    fn clone(&self) -> Self {
+        Changed::default()
+    }
+}
+
+impl PartialEq for Changed {
+    fn eq(&self, _: &Self) -> bool {
+        true
+    }
+}
+
+impl Eq for Changed {}
+
+impl std::hash::Hash for Changed {
+    fn hash<H: std::hash::Hasher>(&self, _: &mut H) {}
+}
+
+impl std::fmt::Debug for Changed {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("..")
+    }
+}
+
+impl Shape {
+    pub fn new(
+        format: Format,
+        (classes, padding): (Strided<Class>, Vec<Padding<Class>>),
+        place: Place,
+    ) -> Interned<Self> {
+        static SHAPES: Interner<Shape> = Interner::new();
+        SHAPES.intern(&Shape {
+            format,
+            classes,
+            padding,
+            place,
+            changed: Changed::default(),
+        })
+    }
+
+    /// The shape of the same view of global memory, if a kernel relies on no more than `assume`.
+    pub fn assuming(&self, assume: Assume) -> Interned<Self> {
+        self.after(Change::Assuming(assume))
+    }
+
+    /// The shape of the same view, if its last two axes are single parts whose lengths are
+    /// multiples of these powers of two. A window of that size then needs one mask.
+    pub fn in_whole_tiles(&self, tile: [usize; 2]) -> Interned<Self> {
+        self.after(Change::MultiplesOf(tile))
+    }
+
+    fn after(&self, change: Change) -> Interned<Self> {
+        let known = self
+            .changed
+            .0
+            .read()
+            .unwrap_or_else(PoisonError::into_inner);
+        if let Some(&(_, shape)) = known.iter().find(|it| it.0 == change) {
+            return shape;
+        }
+        drop(known);
+        let shape = match change {
+            Change::Assuming(assume) => self.coarsened(assume),
+            Change::MultiplesOf(tile) => self.refined(tile),
+        };
+        let mut known = self
+            .changed
+            .0
+            .write()
+            .unwrap_or_else(PoisonError::into_inner);
+        known.push((change, shape));
+        shape
+    }
+
+    fn refined(&self, tile: [usize; 2]) -> Interned<Self> {
+        let rows = self.classes.rank() - 2;
+        let parts = self.classes.parts().iter().map(|part| {
+            match (usize::from(part.axis).checked_sub(rows), part.length) {
+                (Some(axis), Class::MultipleOf(_)) => {
+                    part.with(Class::MultipleOf(tile[axis]), part.stride)
+                }
+                _ => *part,
+            }
+        });
+        let classes = Strided::new(self.classes.start, parts);
+        Shape::new(self.format, (classes, self.padding.clone()), Place::Global)
+    }
+
+    fn coarsened(&self, assume: Assume) -> Interned<Self> {
+        let (classes, size) = (&self.classes, self.format.bytes());
+        let stride = |class| match (class, assume) {
+            (Class::MultipleOf(bytes), Assume::Contiguity | Assume::Nothing) => {
+                Class::MultipleOf(bytes.min(size))
+            }
+            (Class::Static(_), Assume::Nothing) => Class::MultipleOf(size),
+            _ => class,
+        };
+        let parts = classes.parts().iter().map(|part| Part {
+            length: match part.length {
+                Class::MultipleOf(elements)
+                    if assume == Assume::Vectors && part.stride == Class::Static(size) =>
+                {
+                    Class::MultipleOf(elements.min(WIDEST_ACCESS / size))
+                }
+                Class::MultipleOf(_) => Class::MultipleOf(1),
+                length => length,
+            },
+            stride: stride(part.stride),
+            ..*part
+        });
+        let padding = self.padding.iter().map(|it| it.map(stride)).collect();
+        let classes = Strided::new(stride(classes.start), parts);
+        Shape::new(self.format, (classes, padding), Place::Global)
+    }
+}
