@@ -97,6 +97,16 @@ impl Index {
         }
     }
 
+    /// The same number, which the caller knows to be no more than `most`.
+    pub fn at_most(self, most: usize) -> Self {
+        match self.variable {
+            Some((value, facts)) if self.constant == 0 && most < facts.max => {
+                Index::variable(value, Facts::new(facts.zeros(), most))
+            }
+            _ => self,
+        }
+    }
+
     /// Whether it comes from an axis along which the tiles of a grid overlap.
     pub fn is_on_overlapping_grid(self, scope: &Scope) -> bool {
         self.spacing(scope).is_some_and(Spacing::overlaps)

@@ -88,7 +88,7 @@ impl View {
             let end = emitter.select_index(emitter.is_negative(end), 0.into(), end);
             let end = emitter.min(self.length(&emitter, self.number_of(axis)), end);
             // A negative start is greater than any end, since the comparison is unsigned.
-            let length = emitter.saturating_sub(end, start);
+            let length = emitter.saturating_sub(end, start).at_most(end.facts().max);
             let mut view = self.clone();
             let slice = &mut view.selection.slices[axis.index()];
             let first = slice.map_or(start, |outer| emitter.add(outer.first, start));
