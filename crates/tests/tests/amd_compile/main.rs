@@ -13,6 +13,7 @@ mod in_place;
 mod instructions;
 mod quantize;
 mod rounding;
+mod rows;
 mod shuffle;
 mod windows;
 
@@ -34,6 +35,7 @@ fn kernels() -> Vec<Kernel> {
     kernels.extend(shuffle::kernels());
     kernels.extend(quantize::kernels());
     kernels.extend(rounding::kernels());
+    kernels.extend(rows::kernels());
     kernels.extend(windows::kernels());
     kernels
 }
