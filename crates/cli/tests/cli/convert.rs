@@ -70,6 +70,7 @@ fn floats_of_every_rank_are_converted_and_the_rest_passes_unchanged_on_both_wave
         ("logit_scale", Dtype::F32, &[], &floats(&[465.])),
         ("empty", Dtype::BF16, &[0, 5], &[]),
         ("ids", Dtype::I16, &[2, 1], &[1, 2, 3, 4]),
+        ("positions", Dtype::I64, &[1, 1], &[1, 2, 3, 4, 5, 6, 7, 8]),
     ]);
     for device in ["emu:gfx942", "emu:gfx1201"] {
         folder.run(
@@ -79,7 +80,7 @@ fn floats_of_every_rank_are_converted_and_the_rest_passes_unchanged_on_both_wave
             0,
         );
         let e4m3 = Dtype::F8_E4M3;
-        let expected: [Tensor; 6] = [
+        let expected: [Tensor; 7] = [
             (
                 "matrix",
                 e4m3,
@@ -96,6 +97,7 @@ fn floats_of_every_rank_are_converted_and_the_rest_passes_unchanged_on_both_wave
             ("logit_scale", e4m3, &[], &[0x7E]),
             ("empty", e4m3, &[5, 0], &[]),
             ("ids", Dtype::I16, &[2, 1], &[1, 2, 3, 4]),
+            ("positions", Dtype::I64, &[1, 1], &[1, 2, 3, 4, 5, 6, 7, 8]),
         ];
         assert_holds(&folder.read("out"), &expected);
     }
@@ -196,6 +198,7 @@ fn an_absent_device_is_not_swapped_for_another() {
     );
     folder.run("convert in out --to f16 --device emu:gfx1", 2);
     folder.run("convert in out --to fp8", 2);
+    folder.run("convert in out --to i32", 2);
     assert_eq!(folder.names(), ["in"]);
 }
 

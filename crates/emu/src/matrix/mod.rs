@@ -83,9 +83,9 @@ impl Operand {
             lanes,
             has_copies: indices.iter().all(|&index| index as usize + 1 < count),
             indices,
-            fp8_values: match format.bytes() {
-                1 => std::array::from_fn(|code| Fp8::new(format).decode(code as u8)),
-                _ => [f32::NAN; 256],
+            fp8_values: match format.fp8_family() {
+                Some(_) => std::array::from_fn(|code| Fp8::new(format).decode(code as u8)),
+                None => [f32::NAN; 256],
             },
         }
     }

@@ -21,7 +21,7 @@ const BAND: usize = 16;
 
 /// The product of A, `[.., M, K]`, and B, `[.., K, N]`, summed in f32.
 ///
-/// The views may have any formats and strides: pass `weights.transpose()?` for an N x K matrix.
+/// The views may have any float formats and any strides: pass `weights.transpose()?` for an N x K matrix.
 /// An operand without the result's batch axes is shared by the batch.
 #[derive(Clone, Debug)]
 #[must_use = "nothing is queued until `launch`"]

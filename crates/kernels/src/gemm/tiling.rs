@@ -71,7 +71,7 @@ impl GemmTiling {
             .bytes()
             .max(instruction.formats[1].bytes());
         let rows = match (instruction.arch, target.instruction_set()) {
-            (Some(Arch::Sm90), _) if size == 1 => HOPPER_FP8,
+            (Some(Arch::Sm90), _) if instruction.formats[0].fp8_family().is_some() => HOPPER_FP8,
             (Some(Arch::Sm90), _) if problem.depth <= SHORT_K => HOPPER_SHORT,
             (Some(Arch::Sm90), _) => HOPPER,
             (_, Some(Arch::Gfx90a | Arch::Gfx942 | Arch::Gfx950)) => CDNA,

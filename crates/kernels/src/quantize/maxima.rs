@@ -46,6 +46,9 @@ fn scale_amax(
 }
 
 pub(super) fn check(source: &TensorView, amax: Amax<'_>, block: Block) -> Result<(), Error> {
+    if source.format().is_integer() {
+        source.check_format("source", &Format::ALL)?;
+    }
     amax.view().check_format("amax", &[Format::F32])?;
     amax.view().check_atomic("amax")?;
     check_block(block)?;

@@ -125,7 +125,21 @@ impl MatrixInstruction {
 
     /// Checks that it flushes no fp8 value of A or B, which are stored in `formats`, once that is
     /// widened to its own format.
+    ///
+    /// It refuses integers too, since the sums are f32 and would be rounded.
     pub fn check_widening(&self, formats: [Format; 2]) -> Result<(), Error> {
+        if let Some(format) = formats
+            .iter()
+            .chain(&self.formats)
+            .find(|it| it.is_integer())
+        {
+            return Err(Error::Product {
+                reason: format!(
+                    "an operand holds {format}, but products sum in f32, which would round a sum of \
+                     integers; `convert` it to a float format first"
+                ),
+            });
+        }
         for (from, to) in formats.into_iter().zip(self.formats) {
             let has_subnormals =
                 from.fp8_family().is_some() && from.bias() + from.mantissa_bits() > to.bias();

@@ -1,12 +1,12 @@
 //! Integer formats: their conversions, their way through memory, and their arithmetic.
 
 use anyhow::{Context, Result, ensure};
-use cubecl::prelude::*;
+use cubecl::{prelude::*, std::tensor::TensorHandle};
 use wavetile::{
     Axis, Distribution,
     Format::{self, Bf16, E4m3, E5m2Fnuz, F16, F32, I8, I32, I64, U8, U32},
     Grid, Overflow, Plan, Reduction, TensorView, Tile, View,
-    format::convert_words,
+    format::{Dtype, convert_words},
     launch,
 };
 use wavetile_kernels::convert;
@@ -111,7 +111,9 @@ fn integers_keep_every_bit_through_unaligned_memory_and_lds(client: &Client) -> 
         let size = from.bytes();
         let bytes: Vec<_> = (0..=rows * columns * size).map(|_| rng.u8(..)).collect();
         let input = client.create_from_slice(&bytes).offset_start(1);
-        let mut source = TensorView::dense(&input, from, &[rows, columns])?;
+        let dtype = from.dtype().context("CubeCL has every integer type")?;
+        let mut source =
+            TensorView::try_from(&TensorHandle::new_contiguous([rows, columns], input, dtype))?;
         let mut elements: Vec<_> = bytes[1..].chunks(size).collect();
         if transposes {
             source = source.transpose()?;

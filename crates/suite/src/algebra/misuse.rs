@@ -3,20 +3,24 @@
 use anyhow::{Context, Result};
 use cubecl::prelude::*;
 use wavetile::{
-    Axis, Distribution, Format, Grid, Indexed, Origin, Reduction, Tile, View,
-    quant::{Block, Recipe, Scheme},
+    Axis, Distribution, EpilogueSpec, Format, Grid, Indexed, Origin, Output, Plan, Product,
+    Reduction, TensorView, Tile, View,
+    quant::{Block, QuantizedTensor, Recipe, Scheme},
 };
+
+use wavetile_kernels::{Amax, Gemm, amax, dequantize, quantize};
 
 use super::{matrix, setup};
 use crate::{
     Case, Outcome,
     case::case,
-    windows::harness::{launch_refused, run},
+    windows::harness::{launch_refused, refused, run},
 };
 
 pub(super) fn cases() -> Vec<Case> {
     vec![
         case!(an_expression_that_would_lose_bits_or_mix_lanes_is_refused),
+        case!(products_and_scales_refuse_integers),
         case!(a_loop_that_would_lose_bits_or_elements_is_refused),
     ]
 }
@@ -157,6 +161,86 @@ fn a_loop_that_would_lose_bits_or_elements_is_refused(client: &Client) -> Result
         let (launched, target) = run!(setup(client, TILE, &source, 1)?, looped(mistake));
         launch_refused(client, launched, target, cause)
             .with_context(|| format!("mistake {mistake}"))?;
+    }
+    Ok(Outcome::Passed)
+}
+
+#[cube(launch, address_type = "dynamic")]
+fn with_integers(
+    input: &View,
+    output: &mut View,
+    grid: &Grid,
+    start: usize,
+    #[comptime] product: Option<Product>,
+    #[comptime] held: Distribution,
+) {
+    let origin = grid.origin();
+    if comptime!(product.is_some()) {
+        let product = comptime!(product.expect("it was checked"));
+        let mut sums = Tile::splat(comptime!(product.accumulators()), 0.0);
+        let a = input.window(comptime!(product.a()), &origin).load();
+        sums.multiply_accumulate(&a, &Tile::splat(comptime!(product.b()), 1.0), product);
+        output.window(sums.distribution(), &origin).store(&sums);
+    } else {
+        let per_block = input
+            .block_window(held, &Origin::at(0usize, start), Block::MX)
+            .load();
+        output
+            .window(held, &origin)
+            .store(&per_block.broadcast(held));
+    }
+}
+
+fn products_and_scales_refuse_integers(client: &Client) -> Result<Outcome> {
+    let (lengths, rounds) = ([64, 64], "would round a sum of integers");
+    let scheme = Scheme::new(Format::E4m3, Block::Row, Recipe::DEFAULT)?;
+    let floats = TensorView::empty(client, Format::F32, &lengths)?;
+    let quantized = QuantizedTensor::empty(client, scheme, &lengths)?;
+    for format in Format::INTEGERS {
+        let (integers, named) = (TensorView::empty(client, format, &lengths)?, format.name());
+        let epilogue = EpilogueSpec::new(Output::new(&floats));
+        refused(
+            Gemm::new(&integers, &integers).launch(client, &epilogue),
+            rounds,
+        )?;
+        refused(
+            Product::new(
+                &Plan::new(client, lengths, 1)?,
+                [1, 1],
+                [Format::F16, format],
+            ),
+            rounds,
+        )?;
+        refused(Scheme::new(format, Block::Row, Recipe::DEFAULT), named)?;
+        refused(quantize(client, &integers, &quantized), named)?;
+        refused(dequantize(client, &quantized, &integers), named)?;
+        let per_row = TensorView::empty(client, format, &[64, 1])?;
+        refused(
+            QuantizedTensor::new(quantized.codes(), &per_row, scheme),
+            named,
+        )?;
+        refused(
+            amax(client, &floats, Amax::Reset(&per_row), Block::Row),
+            named,
+        )?;
+        refused(
+            amax(
+                client,
+                &integers,
+                Amax::Reset(quantized.scales()),
+                Block::Row,
+            ),
+            named,
+        )?;
+    }
+    let source = TensorView::empty(client, Format::I32, &lengths)?;
+    let product = Product::new(&Plan::new(client, lengths, 2)?, [2, 1], [Format::Bf16; 2])?;
+    for (product, cause) in [(Some(product), rounds), (None, "i32 has no NaN")] {
+        let (launched, target) = run!(
+            setup(client, lengths, &source, 1)?,
+            with_integers(32, product)
+        );
+        launch_refused(client, launched, target, cause)?;
     }
     Ok(Outcome::Passed)
 }

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 use cubecl::prelude::*;
-use wavetile::{Axis, Distribution, Format, Grid, Reduction, Tile, View};
+use wavetile::{Axis, Distribution, Format, Grid, Operand, Origin, Product, Reduction, Tile, View};
 
 use super::{check, matrix, put, setup};
 use crate::{
@@ -15,6 +15,7 @@ pub(super) fn cases() -> Vec<Case> {
     vec![
         case!(quick if_and_match_choose_tiles_with_their_formats_and_edges),
         case!(an_online_softmax_starts_from_splat),
+        case!(an_online_softmax_rescales_the_sums_of_a_product),
         case!(a_loop_gives_edges_to_a_tile_that_it_has_used_without),
     ]
 }
@@ -150,10 +151,16 @@ fn online_softmax(input: &View, output: &mut View, grid: &Grid, #[comptime] held
         &peak.reduce(Axis::Rows, Reduction::Sum),
         held,
     );
+    // `join` would refuse a tile that the loop had given edges.
+    let sums = sums
+        .join(&sums, Axis::Columns)
+        .slice(Axis::Columns, 0usize, TILE[1]);
     put(
         output,
         2usize,
-        &sums.reduce(Axis::Columns, Reduction::Sum),
+        &sums
+            .redistribute(held)
+            .reduce(Axis::Columns, Reduction::Sum),
         held,
     );
     put(output, 3usize, &total, held);
@@ -186,6 +193,75 @@ fn an_online_softmax_starts_from_splat(client: &Client) -> Result<Outcome> {
             (total / expected - 1.0).abs() < 1e-5,
             "the sum of row {r} is {total}, not {expected}"
         );
+    }
+    Ok(Outcome::Passed)
+}
+
+const SIDE: usize = 64;
+
+/// The first rows of the input are the queries, and all of its rows are both keys and values.
+#[cube(launch, address_type = "dynamic")]
+fn attend(
+    input: &View,
+    output: &mut View,
+    grid: &Grid,
+    #[comptime] first: Product,
+    #[comptime] second: Product,
+    #[comptime] _held: Distribution,
+) {
+    let (held, of_sums) = (
+        comptime!(first.accumulators()),
+        comptime!(second.accumulators()),
+    );
+    let queries = input.window(comptime!(first.a()), &grid.origin()).load();
+    let mut keys = input
+        .transposed()
+        .window(comptime!(first.b()), &grid.origin());
+    let mut peak = Tile::splat(comptime!(held.reduced(Axis::Columns)), f32::NEG_INFINITY);
+    let mut total = Tile::splat(comptime!(held.reduced(Axis::Columns)), 0.0);
+    let mut sums = Tile::splat(of_sums, 0.0);
+    for step in 0..keys.steps(Axis::Columns) {
+        let mut scores = Tile::splat(held, 0.0);
+        scores.multiply_accumulate(&queries, &keys.load(), first);
+        let scores = input
+            .transposed()
+            .window(held, &Origin::at(0usize, step * SIDE))
+            .mask(&scores);
+        let greater = peak.max(scores.reduce(Axis::Columns, Reduction::Max));
+        let (weights, decay) = ((scores - &greater).exp(), (&peak - &greater).exp());
+        total = &total * &decay + weights.reduce(Axis::Columns, Reduction::Sum);
+        sums = &sums * decay;
+        let values = input.window(comptime!(second.b()), &Origin::at(step * SIDE, 0usize));
+        sums.multiply_accumulate(&weights, &values.load(), second);
+        peak = greater;
+        keys.step(0, 1);
+    }
+    output.first_window(of_sums).store(&(sums / total));
+}
+
+fn an_online_softmax_rescales_the_sums_of_a_product(client: &Client) -> Result<Outcome> {
+    let keys = 2 * SIDE + 5;
+    let x = |r: usize, c: usize| ((r * 29 + c * 13 + r * c) % 17 + r / SIDE) as f64 / 16.0 - 0.5;
+    let source = matrix(client, Format::F16, [keys, SIDE], x)?;
+    let setup = setup(client, [SIDE; 2], &source, 1)?;
+    let product = Product::new(&setup.plan, [2, 1], [Format::F16; 2])?.with_depth(SIDE)?;
+    let [first, second] = product.chain(&product, Operand::A)?;
+    let found = result(client, run!(setup, attend(first, second)))?;
+    for (query, found) in found.chunks(SIDE).enumerate() {
+        let weight = |key| {
+            (0..SIDE)
+                .map(|c| x(query, c) * x(key, c))
+                .sum::<f64>()
+                .exp()
+        };
+        let weights: Vec<_> = (0..keys).map(weight).collect();
+        for (c, &found) in found.iter().enumerate() {
+            let sum: f64 = (0..keys).map(|key| weights[key] * x(key, c)).sum();
+            let expected = sum / weights.iter().sum::<f64>();
+            // The weights are rounded to f16 for the second product.
+            let error = (f64::from(found) - expected).abs();
+            ensure!(error < 1e-3, "({query}, {c}) is {found}, not {expected}");
+        }
     }
     Ok(Outcome::Passed)
 }

@@ -45,6 +45,15 @@ pub(super) struct Assignment {
     pub mistake: &'static str,
 }
 
+/// What an assignment does to some bounds.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Change {
+    None,
+    /// Their new values are computed from the old, and from other bounds.
+    Narrowed,
+    Replaced,
+}
+
 /// What the values of an assignment are computed from.
 #[derive(Default)]
 struct Sources {
@@ -62,18 +71,23 @@ impl Carried {
         self.cells.extend(cells.iter().map(|&it| (it, are_bounds)));
     }
 
-    /// Checks an `assignment` in `block`, now and after each later write. It returns whether the
-    /// new values are computed from the old.
-    pub fn watch(scope: &Scope, assignment: Assignment, block: Block) -> bool {
+    /// Checks an `assignment` in `block`, now and after each later write.
+    pub fn watch(scope: &Scope, assignment: Assignment, block: Block) -> Change {
+        let Assignment { cells, values, .. } = &assignment;
+        let is_kept = |(&value, &cell)| is_read_of(scope, value, cell);
+        if values.iter().zip(cells).filter(|&it| is_kept(it)).count() == cells.len() {
+            return Change::None;
+        }
         Self::checked(scope, |this| {
             let key = (assignment.cells[0], block);
-            let is_own = this.sources(scope, &assignment).own_cells;
-            if !is_own {
+            if !this.sources(scope, &assignment).own_cells {
                 this.replaced.insert(key);
-            } else if !this.replaced.contains(&key) {
+                return Change::Replaced;
+            }
+            if !this.replaced.contains(&key) {
                 this.watched.push(assignment);
             }
-            is_own
+            Change::Narrowed
         })
     }
 

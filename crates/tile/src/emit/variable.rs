@@ -19,6 +19,7 @@ use pliron::{
     basic_block::BasicBlock, context::Ptr, operation::Operation, r#type::Typed, value::Value,
 };
 
+pub(crate) use super::carried::Change;
 use super::{
     carried::{Assignment, Carried},
     emitter::Emitter,
@@ -166,24 +167,24 @@ impl Variable {
 
     /// Stores `numbers` from inside a loop or a branch, after [`allow`](Self::allow).
     pub fn write(&self, scope: &Scope, numbers: Vec<Index>) {
+        self.write_with_bounds(scope, numbers, 0);
+    }
+
+    /// As [`write`](Self::write), where the first `count` numbers are the bounds of ranges.
+    pub fn write_with_bounds(&self, scope: &Scope, numbers: Vec<Index>, count: usize) {
         let state = &mut *self.0.borrow_mut();
         if state.cells.is_none() {
             state.make_cells(scope);
         }
         store(scope, state.cells.iter().flatten(), &numbers);
         state.writes.push(Write::here(scope, numbers));
-        Carried::checked(scope, |_| {});
+        let bounds = &state.cells.as_ref().expect("it has cells")[..count];
+        Carried::checked(scope, |carried| carried.note_cells(bounds, true));
     }
 
-    /// Notes that its first `count` numbers are the bounds of ranges, after a write.
-    pub fn note_bounds(&self, scope: &Scope, count: usize) {
-        let cells = self.0.borrow().cells.clone().unwrap_or_default();
-        Carried::with(scope, |carried| carried.note_cells(&cells[..count], true));
-    }
-
-    /// Whether the latest write computed these `bounds` from their own earlier values. If it narrows
-    /// them anew in every turn of a loop, the kernel fails for `mistake`.
-    pub fn guard(&self, scope: &Scope, bounds: Range<usize>, mistake: &'static str) -> bool {
+    /// What the latest write did to these `bounds`. If it narrows them anew in every turn of a loop,
+    /// the kernel fails for `mistake`.
+    pub fn guard(&self, scope: &Scope, bounds: Range<usize>, mistake: &'static str) -> Change {
         let state = self.0.borrow();
         let written = &state.writes[state.writes.len() - 1].numbers[bounds.clone()];
         let assignment = Assignment {

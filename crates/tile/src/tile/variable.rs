@@ -12,7 +12,7 @@ use crate::{
         arch::build::refuse,
         emit::{
             index::{Facts, Index},
-            variable::{Conflict, Variable},
+            variable::{Change, Conflict, Variable},
             words::WORD,
         },
         memory::edge::Edge,
@@ -234,8 +234,7 @@ impl TileExpand {
             refuse(scope, conflict_of_edges(conflict));
             return false;
         }
-        numbers.write(scope, form.numbers(scope, contents));
-        numbers.note_bounds(scope, form.bounds());
+        numbers.write_with_bounds(scope, form.numbers(scope, contents), form.bounds());
         for axis in (0..2).filter(|&axis| contents.edges[axis].is_some()) {
             edges[axis] = Room::Used;
         }
@@ -244,12 +243,21 @@ impl TileExpand {
 
     /// Fails the kernel if the edges that a loop has just assigned would leave out good elements.
     /// Its rooms were `before` that.
-    fn guard_edges(&self, scope: &Scope, before: [Room; 2]) {
-        let TileVariable { numbers, edges } = &self.variable;
-        for (place, axis) in (0..2).filter(|&axis| edges[axis] != Room::None).enumerate() {
-            let is_own = numbers.guard(scope, 2 * place..2 * place + 2, NARROWED);
-            let was_ignored = (before[axis], edges[axis]) == (Room::Ignored, Room::Used);
-            if was_ignored && !is_own && numbers.check(scope, true).is_err() {
+    fn guard_edges(&mut self, scope: &Scope, before: [Room; 2]) {
+        let TileVariable { numbers, edges } = &mut self.variable;
+        let rooms = edges
+            .iter_mut()
+            .zip(before)
+            .filter(|it| *it.0 != Room::None);
+        for (place, (room, before)) in rooms.enumerate() {
+            let change = numbers.guard(scope, 2 * place..2 * place + 2, NARROWED);
+            let was_ignored = (before, *room) == (Room::Ignored, Room::Used);
+            if change == Change::None {
+                *room = before;
+            } else if was_ignored
+                && change == Change::Replaced
+                && numbers.check(scope, true).is_err()
+            {
                 refuse(
                     scope,
                     "a loop accumulates into a tile in which every element counts, and then \

@@ -235,10 +235,10 @@ fn matrix(instruction: MatrixInstruction) -> Expression {
     }
     // gfx1250 also takes modifiers and reuse hints, which are all off.
     let off = || flag(false);
-    let (suffix, arguments) = match (arch, format.bytes()) {
+    let (suffix, arguments) = match (arch, format.fp8_family()) {
         (Arch::Gfx1100, _) => ("_w32", vec![a, b, c]),
         (Arch::Gfx1201, _) => ("_w32_gfx12", vec![a, b, c]),
-        (_, 1) => ("", vec![a, b, zero(16), c, off(), off()]),
+        (_, Some(_)) => ("", vec![a, b, zero(16), c, off(), off()]),
         _ => ("", vec![off(), a, off(), b, zero(16), c, off(), off()]),
     };
     overloaded(

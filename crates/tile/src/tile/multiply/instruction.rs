@@ -37,6 +37,9 @@ pub fn matrix_multiply(
         if !target(scope).is_some_and(|target| instruction.runs_on(&target)) {
             return refuse("this device cannot run it; use `MatrixInstruction::for_target`".into());
         }
+        if let Err(error) = instruction.check_widening(instruction.formats) {
+            return refuse(error.to_string());
+        }
         let [a_words, b_words] = instruction.operand_words();
         let needed = [a_words, b_words, instruction.accumulators()];
         let given = [a.len(), b.len(), accumulators.len()];

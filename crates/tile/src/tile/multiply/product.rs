@@ -73,6 +73,7 @@ impl Product {
         shape: [usize; 2],
         waves: [usize; 2],
     ) -> Result<Self, Error> {
+        instruction.check_widening(instruction.formats)?;
         let tiling = Tiling {
             instruction,
             swapped: false,
