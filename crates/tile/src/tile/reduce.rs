@@ -16,7 +16,8 @@ use crate::{
             bytes::max_magnitude,
             emitter::{Condition, Emitter},
             index::Index,
-            max_halves, word,
+            max_halves,
+            word::Word,
             words::{self, WORD},
         },
         memory::{arena, edge::Edge, placement::Placement},
@@ -54,7 +55,7 @@ impl Reduction {
 struct Reducer(Reduction, Format);
 
 impl Reducer {
-    fn combine(self, scope: &Scope, a: Word, b: Word) -> Word {
+    fn combine(self, scope: &Scope, a: Bits, b: Bits) -> Bits {
         let operation = match self.0 {
             Reduction::Sum => Arithmetic::Add,
             Reduction::Max => Arithmetic::Max,
@@ -122,7 +123,7 @@ impl Tile {
     }
 }
 
-type Word = NativeExpand<u32>;
+type Bits = NativeExpand<u32>;
 
 /// Which of the results a register counts towards, and whether it does.
 type Share = (usize, Condition);
@@ -206,12 +207,12 @@ impl Contents {
         scope: &Scope,
         shares: Vec<Share>,
         reduction: Reducer,
-    ) -> Vec<(Share, Word)> {
+    ) -> Vec<(Share, Bits)> {
         let widen = |words: &[Value], count| {
             let (words, overflow) = (words::sequence(scope, words), Overflow::default());
             let wide =
                 convert_words::expand(scope, &words, count, self.format, reduction.1, overflow);
-            words::values(scope, &wide).into_iter().map(Word::from)
+            words::values(scope, &wide).into_iter().map(Bits::from)
         };
         let in_pairs =
             matches!(self.format, Format::F16 | Format::Bf16) && shares.len().is_multiple_of(2);
@@ -248,14 +249,11 @@ fn grouped<K: PartialEq, V>(items: impl Iterator<Item = (K, V)>) -> Vec<(K, Vec<
 }
 
 /// As [`fold`], for values that may still have a sign.
-fn fold_values(scope: &Scope, words: &[Word], reduction: Reducer) -> Word {
+fn fold_values(scope: &Scope, words: &[Bits], reduction: Reducer) -> Bits {
     match reduction {
         Reducer(Reduction::AbsMax, Format::F32) => {
             let emitter = Emitter::new(scope);
-            let words: Vec<_> = words
-                .iter()
-                .map(|&it| word::Word::new(&emitter, it))
-                .collect();
+            let words: Vec<_> = words.iter().map(|&it| Word::new(&emitter, it)).collect();
             max_magnitude(&words).value.into()
         }
         Reducer(Reduction::AbsMax, format) => {
@@ -271,7 +269,7 @@ fn fold_values(scope: &Scope, words: &[Word], reduction: Reducer) -> Word {
 }
 
 /// Pairwise, which rounds less and waits less than a chain.
-fn fold(scope: &Scope, words: &[Word], reduction: Reducer) -> Word {
+fn fold(scope: &Scope, words: &[Bits], reduction: Reducer) -> Bits {
     if let [word] = words {
         return *word;
     }
@@ -288,9 +286,9 @@ fn across_waves(
     emitter: &Emitter<'_>,
     placement: &Placement,
     groups: &[Group],
-    values: &[Word],
+    values: &[Bits],
     reduction: Reducer,
-) -> Vec<Word> {
+) -> Vec<Bits> {
     let scope = emitter.scope;
     let workgroup = placement.distribution.workgroup();
     // A slot is a wave's number, then the lane digits that are not copies.
@@ -348,7 +346,7 @@ fn across_waves(
         };
         fold(
             scope,
-            &partners.iter().map(read).collect::<Vec<Word>>(),
+            &partners.iter().map(read).collect::<Vec<Bits>>(),
             reduction,
         )
     };
