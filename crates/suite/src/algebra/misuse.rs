@@ -57,7 +57,7 @@ fn expression(
         10 => x.greater(0.0).select(&ids, f32::NAN),
         11 => -ids.convert(Format::U32),
         12 => x.select(1.0, 2.0),
-        13 => &x & &x,
+        13 => &x & x.greater(0.0).convert(Format::F32),
         14 => &x + Tile::splat(other, 1.0),
         15 => {
             x.reduce(Axis::Columns, Reduction::Sum)
@@ -119,7 +119,7 @@ fn looped(
         if comptime!(mistake == 0) {
             sums = &sums + x;
         } else if comptime!(mistake == 1) {
-            ids = ids.max(&input.window(held, &Origin::at(0usize, step * 64)).load());
+            ids = ids.max(input.window(held, &Origin::at(0usize, step * 64)).load());
         } else if comptime!(mistake == 2) {
             ids = &ids + input.window(held, &Origin::at(0usize, column)).load();
         } else if comptime!(mistake == 3) {

@@ -137,7 +137,7 @@ fn online_softmax(input: &View, output: &mut View, grid: &Grid, #[comptime] held
     let mut sums = Tile::splat(held, 0.0);
     for _ in 0..window.steps(Axis::Columns) + 1 {
         let (tile, old) = (window.load(), peak.clone());
-        peak = peak.max(&tile.reduce(Axis::Columns, Reduction::Max));
+        peak = peak.max(tile.reduce(Axis::Columns, Reduction::Max));
         let weights = (&tile - &peak).exp();
         total = &total * (old - &peak).exp() + weights.reduce(Axis::Columns, Reduction::Sum);
         sums = &sums + (tile + 1.0).fill(0.0);
