@@ -2,7 +2,7 @@
 
 use cubecl::prelude::*;
 use wavetile::{
-    Distribution, Error, Format, Grid, Overflow, Plan, Target, TensorView, View, launch,
+    Axis, Distribution, Error, Format, Grid, Overflow, Plan, Target, TensorView, View, launch,
     quant::{Block, QuantizedArg, QuantizedTensor, QuantizedView, Scheme},
 };
 
@@ -15,12 +15,21 @@ use super::{
 };
 use crate::convert;
 
+/// A further output, which runs along the rows.
+#[derive(CubeType, CubeLaunch)]
+struct Direct {
+    view: QuantizedView,
+    /// The rows of a tile that are quantised at a time.
+    #[cube(comptime)]
+    rows: usize,
+}
+
 /// Quantises each tile into `output`, which is stored as `written` if it runs down the columns.
 /// Before that, any `direct` output gets the tile as it was `read`.
 #[cube(launch, address_type = "dynamic")]
 fn quantize_tile(
     source: &View,
-    direct: &mut ComptimeOption<QuantizedView>,
+    direct: &mut ComptimeOption<Direct>,
     output: &mut QuantizedView,
     grid: &Grid,
     #[comptime] read: Distribution,
@@ -31,7 +40,14 @@ fn quantize_tile(
     let tile = source.window(read, &origin).load().unmasked();
     #[comptime]
     if let ComptimeOption::Some(direct) = direct {
-        direct.store(&tile, &origin);
+        #[unroll]
+        for part in 0..comptime!(read.shape()[0] / direct.rows) {
+            let top = comptime!(part * direct.rows);
+            let origin = origin.with(origin.row() + top, origin.column());
+            direct
+                .view
+                .store(&tile.slice(Axis::Rows, top, direct.rows), &origin);
+        }
     }
     output.store(
         &tile.redistribute(comptime!(written.unwrap_or(read))),
@@ -179,7 +195,13 @@ fn in_one_read(
         let arg = bind(&mut plan, it)?;
         Ok::<_, Error>(tiling.assume.into_iter().fold(arg, QuantizedArg::assuming))
     };
-    let direct = direct.map(&mut along_rows).transpose()?.into();
+    let direct = direct.map(|it| {
+        Ok::<_, Error>(DirectLaunch::new(
+            along_rows(it)?,
+            tiling.rows_at_a_time(it.0.block),
+        ))
+    });
+    let direct = direct.transpose()?.into();
     let output = match written {
         None => along_rows(output)?,
         Some(_) => bind(&mut plan, output)?,

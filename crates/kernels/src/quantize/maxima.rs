@@ -110,7 +110,7 @@ pub(super) fn into_scales(client: &Client, amax: &TensorView, scheme: Scheme) ->
         Target::of(client)?,
         &Operands::new(amax, &[], amax, Block::Tensor)?.source,
     );
-    let tiling = Tiling::streaming(&target, amax, None);
+    let tiling = Tiling::streaming(&target, amax, Some(amax));
     let mut plan = tiling.plan(client, &target)?;
     let (view, grid) = (plan.output(amax)?, plan.grid(amax.descriptor().lengths())?);
     launch!(

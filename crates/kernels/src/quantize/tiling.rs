@@ -240,6 +240,17 @@ impl Tiling {
         )
     }
 
+    /// The rows of a tile to quantise at a time, while the whole tile stays in registers for a
+    /// second output. By halves the kernel takes a third fewer registers. Overlapping tiles must be
+    /// stored whole, since only a window of the tile's shape knows which rows are its own.
+    pub fn rows_at_a_time(&self, block: Block) -> usize {
+        let [rows, half] = [self.tile[0], self.tile[0] / 2];
+        match block.lengths()[0] {
+            Some(side) if side <= half && self.overlap == 0 => half,
+            _ => rows,
+        }
+    }
+
     pub fn plan(&self, client: &Client, target: &Target) -> Result<Plan, Error> {
         let waves = self
             .threads

@@ -21,6 +21,7 @@ pub(super) fn cases() -> Vec<Case> {
         case!(any_layout_dequantises_as_the_reference_does),
         case!(any_layout_gives_the_amax_of_each_block),
         case!(both_orientations_get_their_own_scales_from_the_source),
+        case!(dense_outputs_in_both_orientations_may_have_different_schemes),
         case!(supplied_scales_give_a_copy_its_transpose_and_the_amax),
         case!(large_tensors_quantise_and_dequantise_as_the_reference_does),
         case!(rows_of_every_class_of_length_are_quantised),
@@ -185,6 +186,32 @@ fn both_orientations_get_their_own_scales_from_the_source(client: &Client) -> Re
             second.expect(&turned).context("transposed")
         },
     )
+}
+
+/// The tiles are quantised by halves, are taller than usual, and overlap, in that order.
+fn dense_outputs_in_both_orientations_may_have_different_schemes(
+    client: &Client,
+) -> Result<Outcome> {
+    for (lengths, blocks) in [
+        ([208, 144], [Block::ROW_128, Block::SQUARE_128]),
+        ([291, 70], [Block::ROW_128, Block::ROW_128]),
+        ([291, 70], [Block::MX, Block::MX]),
+    ] {
+        let layout = dense(Format::Bf16, &lengths);
+        let bytes = layout.random(&mut Rng::with_seed(7));
+        let (source, values) = (
+            Tensor::new(client, layout, &bytes)?,
+            decode(&bytes, Format::Bf16),
+        );
+        let (swapped, turned) = transposed(&lengths, &values);
+        let scheme = |format, block| Scheme::new(format, block, Recipe::default_for(block));
+        let first = Pair::new(client, &lengths, scheme(Format::E4m3, blocks[0])?, dense)?;
+        let second = Pair::new(client, &swapped, scheme(Format::E5m2, blocks[1])?, dense)?;
+        quantize_both(client, &source.view, &first.tensor, &second.tensor)?;
+        (first.expect(&values).and(second.expect(&turned)))
+            .with_context(|| format!("{lengths:?} in {blocks:?}"))?;
+    }
+    Ok(Outcome::Passed)
 }
 
 fn supplied_scales_give_a_copy_its_transpose_and_the_amax(client: &Client) -> Result<Outcome> {
