@@ -3,7 +3,9 @@
 use anyhow::{Result, ensure};
 use cubecl::prelude::*;
 use wavetile::{
-    Assume, Descriptor, Distribution, Format::F32, Grid, Plan, TensorView, Tile, View, launch,
+    Assume, Descriptor, Distribution,
+    Format::{self, F32},
+    Grid, Plan, TensorView, Tile, View, launch,
 };
 
 use crate::{
@@ -16,6 +18,7 @@ pub(crate) fn cases() -> Vec<Case> {
     vec![
         case!(a_zeroed_output_is_cleared_by_each_launch_and_by_nothing_else),
         case!(a_zeroed_output_is_no_input_and_needs_the_launch_macro),
+        case!(outputs_of_every_width_are_zeroed_at_any_alignment),
         case!(bands_cover_each_tile_once_and_run_down_first),
         case!(a_launch_counts_the_lds_of_a_generic_kernel_s_own_arrays),
         case!(a_kernel_that_assumes_less_of_its_views_gives_the_same_result),
@@ -82,6 +85,26 @@ fn a_zeroed_output_is_no_input_and_needs_the_launch_macro(client: &Client) -> Re
         tensor.to_vec::<f32>(client),
         "start the kernel with `launch!`",
     )?;
+    Ok(Outcome::Passed)
+}
+
+fn outputs_of_every_width_are_zeroed_at_any_alignment(client: &Client) -> Result<Outcome> {
+    for (format, start) in [
+        (Format::U8, 3),
+        (Format::Bf16, 2),
+        (Format::I32, 0),
+        (Format::I64, 8),
+    ] {
+        let (buffer, length) = (client.create_from_slice(&[0xff; 200]), 21 * format.bytes());
+        let tensor =
+            TensorView::dense(&buffer.clone().offset_start(start as u64), format, &[3, 7])?;
+        let mut plan = Plan::new(client, [1, 1], 1)?;
+        let (output, grid) = (plan.zeroed_output(&tensor)?, plan.grid([0])?);
+        launch!(plan, number_tiles(output, grid, plan.raked(1)?))?;
+        let mut expected = [0xff; 200];
+        expected[start..][..length].fill(0);
+        ensure!(client.read_one(buffer)?[..] == expected, "{format}");
+    }
     Ok(Outcome::Passed)
 }
 

@@ -3,14 +3,13 @@
 use anyhow::Result;
 use cubecl::{
     cmma::{self, Matrix, MatrixIdent, MatrixLayout, MmaDefinition},
-    future::block_on,
     ir::features::MmaConfig,
     prelude::*,
 };
 use half::f16;
 use wavetile::{
     Arch, Axis, Distribution, Epilogue, EpilogueSpec, Format, Fragments, Lds, Origin, Output, Plan,
-    Target, format::Dtype,
+    Target, format::Dtype, launch,
 };
 
 use super::{
@@ -118,7 +117,7 @@ fn by_mma(
     );
 }
 
-#[cube(launch)]
+#[cube(launch, address_type = "dynamic")]
 fn multiply(
     a: &[f16],
     b: &[f16],
@@ -199,29 +198,32 @@ fn check<'a>(
     let own = copies.argument(&mut plan)?;
     let epilogue =
         plan.epilogue(&EpilogueSpec::new(Output::new(&d.view)).bias(Axis::Columns, &bias.view))?;
-    multiply::launch(
-        client,
-        CubeCount::new_single(),
-        plan.cube_dim(),
-        left,
-        right,
-        own,
-        lds,
-        epilogue,
-        held,
-        config.n as usize,
-        manual,
+    plan.grid([SIDE; 2])?;
+    let launched = launch!(
+        plan,
+        multiply(
+            left,
+            right,
+            own,
+            lds,
+            epilogue,
+            held,
+            config.n as usize,
+            manual
+        )
     );
+    if launched
+        .as_ref()
+        .is_err_and(|error| error.to_string().contains(NO_ROCWMMA))
+    {
+        return skipped("CubeCL's C++ back end needs rocWMMA's headers, which are not installed");
+    }
+    launched?;
     let sums = product(&a, &b, 1, [SIDE, SIDE, STEP])
         .into_iter()
         .zip(bias.values.iter().cycle());
     let expected = Vec::from_iter(sums.map(|(sum, bias)| sum.value + bias));
-    match d.expect_integers(client, &expected) {
-        Err(error) if format!("{error:#}").contains(NO_ROCWMMA) => {
-            // The device may report the failed launch once more.
-            let _ = block_on(client.sync());
-            skipped("CubeCL's C++ back end needs rocWMMA's headers, which are not installed")
-        }
-        result => result.and(copies.check(client)).map(|()| Outcome::Passed),
-    }
+    d.expect_integers(client, &expected)?;
+    copies.check(client)?;
+    Ok(Outcome::Passed)
 }

@@ -1,13 +1,14 @@
 //! The convert kernel on layouts that have broken other libraries, and on random ones.
 
 use anyhow::{Result, ensure};
-use cubecl::{CubeCount, CubeElement, client::Client, std::tensor::TensorHandle};
+use cubecl::{CubeElement, client::Client, std::tensor::TensorHandle};
 use fastrand::Rng;
 use wavetile::{
     Descriptor,
     Format::{self, Bf16, E4m3, F16, F32},
     Overflow, Plan, TensorView,
     format::Dtype,
+    launch,
 };
 use wavetile_kernels::convert;
 
@@ -103,15 +104,8 @@ fn a_masked_row_whose_offset_wraps_reads_nothing_past_the_buffer(
     );
     let mut plan = Plan::new(client, [2, 1024], 1)?;
     let (input, output) = (plan.input(&source)?, plan.output(&destination)?);
-    copy_tile::launch(
-        client,
-        CubeCount::new_single(),
-        plan.cube_dim(),
-        plan.address_type(),
-        input,
-        output,
-        plan.raked(16)?,
-    );
+    plan.grid([1, 20])?;
+    launch!(plan, copy_tile(input, output, plan.raked(16)?))?;
     target.expect(client, handle, &elements)?;
     Ok(Outcome::Passed)
 }
