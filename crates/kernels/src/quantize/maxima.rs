@@ -2,7 +2,7 @@
 
 use cubecl::prelude::*;
 use wavetile::{
-    Distribution, Error, Format, Grid, Target, TensorView, View, launch,
+    Assume, Distribution, Error, Format, Grid, Target, TensorView, View, launch,
     quant::{Block, Scales, Scheme},
 };
 
@@ -112,9 +112,12 @@ pub(super) fn into_scales(client: &Client, amax: &TensorView, scheme: Scheme) ->
     );
     let tiling = Tiling::streaming(&target, amax, Some(amax));
     let mut plan = tiling.plan(client, &target)?;
-    let (view, grid) = (plan.output(amax)?, plan.grid(amax.descriptor().lengths())?);
+    let (view, grid) = (
+        plan.output(amax)?.assuming(Assume::Alignment),
+        plan.grid(amax.descriptor().lengths())?,
+    );
     launch!(
         plan,
-        scale_amax(tiling.shared(view), grid, tiling.along_rows(&plan)?, scheme)
+        scale_amax(view, grid, tiling.along_rows(&plan)?, scheme)
     )
 }
