@@ -5,7 +5,7 @@ use cubecl::prelude::*;
 use wavetile::{
     Axis, Distribution,
     Format::{self, Bf16, E4m3, E4m3Fnuz, E5m2, E5m2Fnuz, F16, F32},
-    Grid, Operand, Plan, Product, Reduction, Route, Target, Tile, View, launch,
+    Operand, Plan, Product, Reduction, Route, Target, Tile, View, launch,
     target::Fp8Family,
 };
 
@@ -29,12 +29,12 @@ pub(super) fn cases() -> Vec<Case> {
 
 /// Whole numbers from -4 to 4, which every format holds. It also undoes gfx1100's inexact sums.
 #[cube]
-fn limited(sum: f32) -> f32 {
-    clamp(sum.round(), -4.0f32, 4.0f32)
+fn limited(sums: &Tile) -> Tile {
+    sums.map(|sum| clamp(sum.round(), -4.0f32, 4.0f32))
 }
 
-fn limited_product(a: &[f64], b: &[f64]) -> Vec<f64> {
-    let sums = product(a, b, [SIDE; 3]);
+fn limited_product(a: &[f64], b: &[f64], shape: [usize; 3]) -> Vec<f64> {
+    let sums = product(a, b, shape);
     sums.iter().map(|sum| sum.clamp(-4.0, 4.0)).collect()
 }
 
@@ -42,27 +42,24 @@ fn limited_product(a: &[f64], b: &[f64]) -> Vec<f64> {
 fn two_products(
     inputs: &Sequence<View>,
     output: &mut View,
-    _grid: &Grid,
     #[comptime] products: [Product; 2],
     #[comptime] operand: Operand,
 ) {
     let (first, second) = (comptime!(products[0]), comptime!(products[1]));
-    let a = inputs[0].first_window(comptime!(first.a())).load();
-    let b = inputs[1].first_window(comptime!(first.b())).load();
-    let mut inner = Tile::splat(comptime!(first.accumulators()), 0.0);
+    let a = inputs[0].first_window(first.a()).load();
+    let b = inputs[1].first_window(first.b()).load();
+    let mut inner = Tile::splat(first.accumulators(), 0.0);
     inner.multiply_accumulate(&a, &b, first);
-    let inner = inner.map(|sum| limited(sum));
-    let mut sums = Tile::splat(comptime!(second.accumulators()), 0.0);
+    let inner = limited(&inner);
+    let mut sums = Tile::splat(second.accumulators(), 0.0);
     if comptime!(operand == Operand::A) {
-        let other = inputs[2].first_window(comptime!(second.b())).load();
+        let other = inputs[2].first_window(second.b()).load();
         sums.multiply_accumulate(&inner, &other, second);
     } else {
-        let other = inputs[2].first_window(comptime!(second.a())).load();
+        let other = inputs[2].first_window(second.a()).load();
         sums.multiply_accumulate(&other, &inner, second);
     }
-    output
-        .first_window(comptime!(second.accumulators()))
-        .store(&sums);
+    output.first_window(second.accumulators()).store(&sums);
 }
 
 /// Three different matrices, in the two `formats` and then the second again.
@@ -84,10 +81,15 @@ fn check(
     is_chained: bool,
 ) -> Result<()> {
     let mut plan = Plan::new(client, [SIDE; 2], WAVES)?;
-    let one = Product::with_shape(&plan, [SIDE; 3], waves, formats)?;
+    // Plain multiply-adds make long kernels, so they take only the matrices' corners.
+    let k = if formats[0] == F32 { 16 } else { SIDE };
+    let mut shape = [SIDE, SIDE, k];
+    shape[operand.k_axis().index()] = k;
+    let [m, n, _] = shape;
+    let one = Product::with_shape(&plan, shape, waves, formats)?;
     let mut products = [
         one,
-        Product::with_shape(&plan, [SIDE; 3], waves, [formats[1]; 2])?,
+        Product::with_shape(&plan, shape, waves, [formats[1]; 2])?,
     ];
     if is_chained {
         products = one.chain(&products[1], operand)?;
@@ -111,15 +113,19 @@ fn check(
     for tensor in &tensors {
         inputs.push(plan.input(&tensor.view)?);
     }
-    let d = Tensor::output(client, F32, &[SIDE; 2], DENSE)?;
-    let (output, grid) = (plan.output(&d.view)?, plan.grid([SIDE; 2])?);
-    launch!(plan, two_products(inputs, output, grid, products, operand))?;
+    let d = Tensor::output(client, F32, &[m, n], DENSE)?;
+    let output = plan.output(&d.view)?;
+    plan.grid([1, 1])?;
+    launch!(plan, two_products(inputs, output, products, operand))?;
 
-    let [a, b, other] = tensors.map(|tensor| tensor.values);
-    let inner = limited_product(&a, &b);
+    let corner = |number: usize, rows, columns| {
+        let rows = tensors[number].values.chunks(SIDE).take(rows);
+        Vec::from_iter(rows.flat_map(|row| &row[..columns]).copied())
+    };
+    let inner = limited_product(&corner(0, m, k), &corner(1, k, n), shape);
     let expected = match operand {
-        Operand::A => product(&inner, &other, [SIDE; 3]),
-        Operand::B => product(&other, &inner, [SIDE; 3]),
+        Operand::A => product(&inner, &corner(2, k, k), shape),
+        Operand::B => product(&corner(2, k, k), &inner, shape),
     };
     d.expect_integers(client, &expected)
 }
@@ -161,7 +167,6 @@ fn like_attention(
     inputs: &Sequence<View>,
     tiles: &Sequence<View>,
     output: &mut View,
-    _grid: &Grid,
     #[comptime] copier: Distribution,
     #[comptime] products: [Product; 2],
 ) {
@@ -177,13 +182,13 @@ fn like_attention(
         .first_window(copier)
         .store(&inputs[2].first_window(copier).load());
     sync_cube();
-    let mut scores = Tile::splat(comptime!(first.accumulators()), 0.0);
+    let mut scores = Tile::splat(first.accumulators(), 0.0);
     scores.multiply_accumulate(&tiles[0], &tiles[1], first);
-    let weights = scores.map(|sum| limited(sum));
-    let mut sums = Tile::splat(comptime!(second.accumulators()), 0.0);
+    let weights = limited(&scores);
+    let mut sums = Tile::splat(second.accumulators(), 0.0);
     sums.multiply_accumulate(&weights, &tiles[2], second);
     let totals = weights.reduce(Axis::Columns, Reduction::Sum);
-    let window = output.first_window(comptime!(second.accumulators()));
+    let window = output.first_window(second.accumulators());
     window.store(&sums.zip(&totals, |sum, total| sum + total));
 }
 
@@ -203,14 +208,15 @@ fn chained_products_read_lds_and_share_their_row_sums(client: &Client) -> Result
         tiles.push(plan.lds(&product.lds_layout(plan.target(), operand, &writer)?)?);
     }
     let d = Tensor::output(client, F32, &[SIDE; 2], DENSE)?;
-    let (output, grid) = (plan.output(&d.view)?, plan.grid([SIDE; 2])?);
+    let output = plan.output(&d.view)?;
+    plan.grid([1, 1])?;
     launch!(
         plan,
-        like_attention(inputs, tiles, output, grid, copier, products)
+        like_attention(inputs, tiles, output, copier, products)
     )?;
 
     let [q, k, v] = tensors.map(|tensor| tensor.values);
-    let weights = limited_product(&q, &transposed(&k, SIDE));
+    let weights = limited_product(&q, &transposed(&k, SIDE), [SIDE; 3]);
     let mut expected = product(&weights, &v, [SIDE; 3]);
     for (sums, weights) in expected.chunks_mut(SIDE).zip(weights.chunks(SIDE)) {
         let total: f64 = weights.iter().sum();

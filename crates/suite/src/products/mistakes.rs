@@ -5,7 +5,7 @@ use cubecl::prelude::*;
 use wavetile::{
     Axis, Distribution,
     Format::{Bf16, F32},
-    Grid, LdsLayout, Operand, Plan, Product, Tile, View, launch,
+    LdsLayout, Operand, Plan, Product, Tile, View, launch,
 };
 
 use super::{WAVES, integers};
@@ -68,13 +68,12 @@ fn mistaken(
     input: &View,
     lds: &mut View,
     output: &mut View,
-    _grid: &Grid,
     #[comptime] product: Product,
     #[comptime] mistake: Mistake,
 ) {
-    let a = input.first_window(comptime!(product.a())).load();
-    let b = input.first_window(comptime!(product.b())).load();
-    let mut sums = Tile::splat(comptime!(product.accumulators()), 0.0);
+    let a = input.first_window(product.a()).load();
+    let b = input.first_window(product.b()).load();
+    let mut sums = Tile::splat(product.accumulators(), 0.0);
     if comptime!(mistake == Mistake::OtherAccumulators) {
         a.clone().multiply_accumulate(&a, &b, product);
     } else if comptime!(mistake == Mistake::UnequalDepths) {
@@ -87,12 +86,10 @@ fn mistaken(
         let first = sums.start_product(lds, &b, product);
         let second = sums.start_product(lds, &b, product);
         sums = first.finish();
-        lds.first_window(comptime!(product.a())).store(&a);
+        lds.first_window(product.a()).store(&a);
         sums = sums.zip(&second.finish(), |x, y| x + y);
     }
-    output
-        .first_window(comptime!(product.accumulators()))
-        .store(&sums);
+    output.first_window(product.accumulators()).store(&sums);
 }
 
 fn a_product_refuses_operands_and_accumulators_that_do_not_fit(client: &Client) -> Result<Outcome> {
@@ -112,8 +109,8 @@ fn a_product_refuses_operands_and_accumulators_that_do_not_fit(client: &Client) 
         let input = plan.input(&matrix.view)?;
         let lds = plan.lds(&LdsLayout::plain(Bf16, [64, 64])?)?;
         let output = plan.output(&Tensor::output(client, F32, &[64, 32], DENSE)?.view)?;
-        let grid = plan.grid([64, 32])?;
-        let launched = launch!(plan, mistaken(input, lds, output, grid, product, mistake));
+        plan.grid([1, 1])?;
+        let launched = launch!(plan, mistaken(input, lds, output, product, mistake));
         refused(launched, remedy).with_context(|| format!("{mistake:?}"))?;
     }
     Ok(Outcome::Passed)

@@ -5,7 +5,7 @@ use cubecl::prelude::*;
 use wavetile::{
     Arch, Axis, Distribution,
     Format::{Bf16, F16, F32},
-    Grid, Lds, Operand, Origin, Plan, Product, Staging, Tile, View, launch, sync_operands,
+    Lds, Operand, Origin, Plan, Product, Staging, Tile, View, launch, sync_operands,
 };
 
 use super::{WAVES, integers, product, transposed};
@@ -30,7 +30,6 @@ fn of_tiles(
     a: &View,
     b: &View,
     output: &mut View,
-    _grid: &Grid,
     #[comptime] held: [Distribution; 2],
     #[comptime] product: Product,
     #[comptime] maps: bool,
@@ -41,11 +40,9 @@ fn of_tiles(
         left = left.map(|x| x + 1.0f32);
         right = right.map(|x| 4.0f32 / x);
     }
-    let mut sums = Tile::splat(comptime!(product.accumulators()), 0.0);
+    let mut sums = Tile::splat(product.accumulators(), 0.0);
     sums.multiply_accumulate(&left, &right, product);
-    output
-        .first_window(comptime!(product.accumulators()))
-        .store(&sums);
+    output.first_window(product.accumulators()).store(&sums);
 }
 
 fn a_product_takes_any_depth_and_operands_in_any_distribution(client: &Client) -> Result<Outcome> {
@@ -66,11 +63,9 @@ fn a_product_takes_any_depth_and_operands_in_any_distribution(client: &Client) -
             false => [deep.a(), deep.b()],
         };
         let (left, right) = (plan.input(&a.view)?, plan.input(&b.view)?);
-        let (output, grid) = (plan.output(&d.view)?, plan.grid([32, 64])?);
-        launch!(
-            plan,
-            of_tiles(left, right, output, grid, held, usual, false)
-        )?;
+        let output = plan.output(&d.view)?;
+        plan.grid([1, 1])?;
+        launch!(plan, of_tiles(left, right, output, held, usual, false))?;
         d.expect_integers(client, &product(&a.values, &b.values, [32, 64, k]))
             .with_context(|| format!("K is {k}"))?;
     }
@@ -97,28 +92,22 @@ fn a_product_adds_nothing_for_what_a_map_made_of_elements_beyond_k(
     let mut plan = Plan::new(client, [32, 32], WAVES)?;
     let product = Product::with_shape(&plan, [32, 32, 64], [2, 2], [Bf16; 2])?;
     let (a, b) = (plan.input(&a.view)?, plan.input(&b.view)?);
-    let (output, grid) = (plan.output(&d.view)?, plan.grid([32, 32])?);
+    let output = plan.output(&d.view)?;
+    plan.grid([1, 1])?;
     let held = [product.a(), product.b()];
-    launch!(plan, of_tiles(a, b, output, grid, held, product, true))?;
+    launch!(plan, of_tiles(a, b, output, held, product, true))?;
     d.expect_integers(client, &expected)?;
     Ok(Outcome::Passed)
 }
 
 #[cube(launch, address_type = "dynamic")]
-fn through_a_stage(
-    a: &View,
-    b: &View,
-    lds: &Lds,
-    output: &mut View,
-    _grid: &Grid,
-    #[comptime] staging: Staging,
-) {
+fn through_a_stage(a: &View, b: &View, lds: &Lds, output: &mut View, #[comptime] staging: Staging) {
     let (stage, held) = (
         lds.stage(staging, 0),
         comptime!(staging.product().accumulators()),
     );
-    let left = a.first_window(comptime!(staging.a())).load();
-    let right = b.first_window(comptime!(staging.b())).load();
+    let left = a.first_window(staging.a()).load();
+    let right = b.first_window(staging.b()).load();
     stage.a().store(&left.map(|x| x + 1.0f32));
     stage.b().store(&right.map(|x| 4.0f32 / x).convert(Bf16));
     stage.sync();
@@ -134,9 +123,10 @@ fn a_stage_adds_nothing_for_what_a_map_made_of_elements_beyond_k(
     let product = Product::new(&plan, [WAVES, 1], [Bf16; 2])?;
     let staging = Staging::new(plan.target(), product, [&a.view, &b.view], 64)?;
     let (a, b) = (plan.input(&a.view)?, plan.input(&b.view)?);
-    let (output, grid) = (plan.output(&d.view)?, plan.grid([64, 64])?);
+    let output = plan.output(&d.view)?;
+    plan.grid([1, 1])?;
     let lds = plan.lds_block(staging.bytes())?;
-    launch!(plan, through_a_stage(a, b, lds, output, grid, staging))?;
+    launch!(plan, through_a_stage(a, b, lds, output, staging))?;
     d.expect_integers(client, &expected)?;
     Ok(Outcome::Passed)
 }
@@ -147,7 +137,6 @@ fn gate_and_up(
     inputs: &Sequence<View>,
     tiles: &Sequence<View>,
     output: &mut View,
-    _grid: &Grid,
     #[comptime] copiers: [Distribution; 3],
     #[comptime] product: Product,
 ) {
@@ -165,7 +154,7 @@ fn gate_and_up(
         }
     }
     sync_operands();
-    let held = comptime!(product.accumulators());
+    let held = product.accumulators();
     let zeros = Tile::splat(held, 0.0);
     let gate = zeros.start_product(&tiles[0], &tiles[1], product);
     let up = zeros.start_product(&tiles[0], &tiles[2], product);
@@ -203,12 +192,10 @@ fn one_operand_in_lds_serves_two_pending_products(client: &Client) -> Result<Out
         );
     }
     let d = Tensor::output(client, F32, &[2 * m, n], DENSE)?;
-    let (output, grid) = (plan.output(&d.view)?, plan.grid([2 * m, n])?);
+    let output = plan.output(&d.view)?;
+    plan.grid([1, 1])?;
     let copiers = [copiers[0], copiers[1], copiers[2]];
-    launch!(
-        plan,
-        gate_and_up(inputs, tiles, output, grid, copiers, tiled)
-    )?;
+    launch!(plan, gate_and_up(inputs, tiles, output, copiers, tiled))?;
     let results = [values[1].clone(), transposed(&values[2], k)];
     let expected = results.map(|b| product(&values[0], &b, [m, n, k]));
     d.expect_integers(client, &expected.concat())?;
@@ -223,20 +210,17 @@ fn with_a_cut_view(
     ends: &View,
     lds: &mut View,
     output: &mut View,
-    _grid: &Grid,
     #[comptime] copier: Distribution,
     #[comptime] product: Product,
 ) {
     lds.first_window(copier)
         .store(&b.first_window(copier).load());
     sync_cube();
-    let left = a.first_window(comptime!(product.a())).load();
-    let mut sums = Tile::splat(comptime!(product.accumulators()), 0.0);
+    let left = a.first_window(product.a()).load();
+    let mut sums = Tile::splat(product.accumulators(), 0.0);
     let right = lds.until(Axis::Rows, ends.length(Axis::Rows));
     sums.multiply_accumulate(&left, &right, product);
-    output
-        .first_window(comptime!(product.accumulators()))
-        .store(&sums);
+    output.first_window(product.accumulators()).store(&sums);
 }
 
 fn a_tile_in_registers_is_multiplied_by_a_cut_view_of_lds(client: &Client) -> Result<Outcome> {
@@ -254,10 +238,11 @@ fn a_tile_in_registers_is_multiplied_by_a_cut_view_of_lds(client: &Client) -> Re
     let (left, right) = (plan.input(&a.view)?, plan.input(&b.view)?);
     let ends = plan.input(&b.view.slice(0, 0..cut)?)?;
     let lds = plan.lds_tile(F16, &copier, &tiled.b())?;
-    let (output, grid) = (plan.output(&d.view)?, plan.grid([side; 2])?);
+    let output = plan.output(&d.view)?;
+    plan.grid([1, 1])?;
     launch!(
         plan,
-        with_a_cut_view(left, right, ends, lds, output, grid, copier, tiled)
+        with_a_cut_view(left, right, ends, lds, output, copier, tiled)
     )?;
     let mut kept = b.values;
     kept[cut * side..].fill(0.0);

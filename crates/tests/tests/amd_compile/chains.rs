@@ -82,10 +82,9 @@ pub fn kernels() -> [Kernel; 4] {
     let chained = |name, format, operand| {
         Kernel::new(name, move |client| launch(client, format, operand, true)).expecting(
             |arch, code| {
-                // On gfx1100 a lane's 32 sums are 16 words of bf16, and it needs its partner's too.
+                // On gfx1100 a lane needs 32 words of bf16, from itself and from its partner.
                 let swaps = if arch == Arch::Gfx1100 { 32 } else { 0 };
                 let found @ [accesses, barriers, moves] = counts(code);
-                eprintln!("COUNT {arch} {found:?} valu {}", code.vector_alu());
                 ensure!(
                     (accesses, barriers) == (0, 0) && moves <= swaps,
                     "it has {found:?} accesses to LDS, barriers and moves between lanes"
@@ -106,8 +105,7 @@ pub fn kernels() -> [Kernel; 4] {
         chained("chain_of_bf16_as_a", Bf16, Operand::A),
         chained("chain_of_bf16_as_b", Bf16, Operand::B),
         chained("chain_of_fp8_as_a", E4m3, Operand::A),
-        independent.expecting(|arch, code| {
-            eprintln!("COUNT {arch} {:?} valu {}", counts(code), code.vector_alu());
+        independent.expecting(|_, code| {
             ensure!(counts(code) != [0; 3], "it moves nothing between lanes");
             Ok(())
         }),

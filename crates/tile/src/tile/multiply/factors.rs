@@ -33,7 +33,7 @@ impl TileOrView for View {}
 #[derive(Clone)]
 pub enum Source {
     Registers(TileExpand),
-    Lds(ViewExpand),
+    Lds(Box<ViewExpand>),
 }
 
 impl From<&TileExpand> for Source {
@@ -50,13 +50,13 @@ impl From<&mut TileExpand> for Source {
 
 impl From<&ViewExpand> for Source {
     fn from(view: &ViewExpand) -> Self {
-        Source::Lds(view.clone())
+        Source::Lds(Box::new(view.clone()))
     }
 }
 
 impl From<&mut ViewExpand> for Source {
     fn from(view: &mut ViewExpand) -> Self {
-        Source::Lds(view.clone())
+        Source::Lds(Box::new(view.clone()))
     }
 }
 
