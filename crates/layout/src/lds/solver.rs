@@ -45,7 +45,7 @@ impl Banks {
     ///
     /// The tile is the smallest that every access covers in whole steps. It is row-major, unless
     /// column-major has the lower total cost, which is the cycles and four more for each instruction.
-    /// Instructions are never saved at the price of more cycles or more LDS.
+    /// Column-major never takes more cycles, and takes more LDS only to save cycles.
     pub fn solve(self, format: Format, accesses: &[LdsAccess]) -> Result<LdsLayout, Error> {
         let known = |solved: &Solutions| {
             let mut layouts = solved.get(accesses)?.iter();
@@ -65,13 +65,23 @@ impl Banks {
     }
 
     /// The best layout for `accesses` that pads each row by one vector or more, with no swizzle:
-    /// the usual remedy, to compare [`Banks::solve`] with.
+    /// the usual remedy, to compare [`Banks::solve`] with. It is column-major only if that one's is.
     pub fn best_padded(self, format: Format, accesses: &[LdsAccess]) -> Result<LdsLayout, Error> {
-        self.in_better_order(format, accesses, SAMPLE, |problem| {
+        let pad = |problem: &Problem| {
             let cost = |&pitch: &usize| problem.excess(pitch, &[], usize::MAX);
             let pitch = problem.pitches().skip(1).min_by_key(cost);
             problem.layout(pitch.unwrap_or(problem.line), Swizzle::NONE)
-        })
+        };
+        match self.solve(format, accesses)?.descriptor().stride(1) {
+            Some(1) => pad(&Problem::new(
+                self,
+                format,
+                accesses,
+                Axis::Columns,
+                SAMPLE,
+            )?),
+            _ => self.in_better_order(format, accesses, SAMPLE, pad),
+        }
     }
 
     /// What `choose` makes of the tile in row-major order, or in column-major if that is better.
