@@ -6,6 +6,9 @@
 //!
 //! These pages say wave, lane, workgroup and LDS for CubeCL's plane, unit, cube and shared memory.
 
+#[macro_use]
+mod kernel_type;
+
 /// The layers of the tile algebra, each of which uses only those before it: `arch`, `emit`,
 /// `memory`, `tile` and `host`. What they share among themselves is `pub(in crate::algebra)`, so
 /// `blocks` can use only the public API.

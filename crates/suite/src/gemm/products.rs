@@ -339,7 +339,7 @@ fn gemm_names_the_operand_whose_lengths_do_not_fit(client: &Client) -> Result<Ou
         (
             gemm.clone(),
             plain.clone().amax(&tensor(&[1])?),
-            "amax has the format bf16, but needs f32",
+            "amax has the format f16, but needs f32",
         ),
         (
             gemm.clone(),

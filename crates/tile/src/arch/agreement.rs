@@ -8,7 +8,7 @@ use cubecl::{
 use super::build::refuse;
 use crate::{Target, Workgroup};
 
-pub(crate) fn check_workgroup(scope: &Scope, planned: Workgroup) {
+pub(in crate::algebra) fn check_workgroup(scope: &Scope, planned: Workgroup) {
     let state = scope.state();
     let Workgroup { wave_size, waves } = planned;
     match state
@@ -47,7 +47,7 @@ pub(crate) fn check_workgroup(scope: &Scope, planned: Workgroup) {
     }
 }
 
-pub(crate) fn check_address_type(scope: &Scope, planned: AddressType) {
+pub(in crate::algebra) fn check_address_type(scope: &Scope, planned: AddressType) {
     let [planned, launched] = [planned, scope.ctx().address_type()].map(|kind| 8 * kind.size());
     if planned != launched {
         refuse(

@@ -14,7 +14,7 @@ use std::{
 use cubecl::prelude::*;
 
 /// State that lasts while one kernel is built. CubeCL's context owns one of each such type.
-pub(crate) trait PerKernel: Default + Send + 'static {
+pub(in crate::algebra) trait PerKernel: Default + Send + 'static {
     /// Calls `visit` on the state of the kernel that `scope` belongs to.
     fn with<T>(scope: &Scope, visit: impl FnOnce(&mut Self) -> T) -> T {
         let data = &mut scope.ctx_mut().aux_data;
@@ -27,7 +27,7 @@ pub(crate) trait PerKernel: Default + Send + 'static {
 
 /// Whether the kernel that is being built has a mistake.
 #[derive(Default)]
-pub(crate) struct Build {
+pub(in crate::algebra) struct Build {
     /// The first mistake that was found in the kernel.
     mistake: Option<String>,
     /// Where the caller of `launch!` looks for that mistake.
@@ -63,7 +63,7 @@ impl Drop for Build {
 
 /// Fails the kernel that is being built, for `reason`. Only the first reason is kept, because
 /// later ones usually repeat it or follow from it.
-pub(crate) fn refuse(scope: &Scope, reason: impl Display) {
+pub(in crate::algebra) fn refuse(scope: &Scope, reason: impl Display) {
     if Build::with(scope, |build| build.mistake.is_some()) {
         return;
     }
@@ -80,7 +80,7 @@ pub(crate) fn refuse(scope: &Scope, reason: impl Display) {
 /// It travels inside the JIT key but is no part of it: all mailboxes are equal. The default one
 /// belongs to a caller who does not wait for mistakes.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Mailbox(Option<NonZeroU64>);
+pub(in crate::algebra) struct Mailbox(Option<NonZeroU64>);
 
 /// The mistakes that their callers have not taken yet, by the number of the mailbox.
 static MISTAKES: Mutex<BTreeMap<NonZeroU64, String>> = Mutex::new(BTreeMap::new());

@@ -8,7 +8,7 @@ use super::{Operation, build::refuse, op};
 use crate::WIDEST_ACCESS;
 
 /// Where a block of LDS must start, if a product's operands may lie in it.
-pub(crate) fn operand_alignment(scope: &Scope) -> usize {
+pub(in crate::algebra) fn operand_alignment(scope: &Scope) -> usize {
     match super::host_of(scope, Operation::FenceLds) {
         Some(_) => GroupInstruction::ALIGNMENT,
         None => WIDEST_ACCESS,
@@ -16,12 +16,12 @@ pub(crate) fn operand_alignment(scope: &Scope) -> usize {
 }
 
 /// Lets `wgmma` see the lane's writes to LDS, and those that a barrier has put before this.
-pub(crate) fn fence(scope: &Scope) {
+pub(in crate::algebra) fn fence(scope: &Scope) {
     op::emit(scope, Operation::FenceLds, []);
 }
 
 /// Starts `group` on the operands at these pointers. Only [`finish`] may take the result.
-pub(crate) fn start(
+pub(in crate::algebra) fn start(
     scope: &Scope,
     group: GroupInstruction,
     pointers: [Value; 2],
@@ -32,7 +32,11 @@ pub(crate) fn start(
 }
 
 /// Waits for the results of one or more [`start`]s, and gives the sums.
-pub(crate) fn finish(scope: &Scope, group: GroupInstruction, started: &[Value]) -> Vec<Value> {
+pub(in crate::algebra) fn finish(
+    scope: &Scope,
+    group: GroupInstruction,
+    started: &[Value],
+) -> Vec<Value> {
     let finish = |sums| emit(scope, Operation::FinishGroupMatrix(group), sums);
     started
         .chunks(group.accumulators())

@@ -3,37 +3,35 @@
 
 #![allow(missing_docs, reason = "`#[cube]` adds a module with no docs")]
 
-pub(crate) mod agreement;
+pub(super) mod agreement;
 mod approximate;
-pub(crate) mod build;
-pub(crate) mod group;
+pub(super) mod build;
+pub(super) mod group;
 mod instruction;
-mod kernel_type;
 mod lower;
-pub(crate) mod op;
+pub(super) mod op;
 mod target;
 
 pub use approximate::{approximate_exp2, approximate_reciprocal, approximate_tanh};
 use cubecl::prelude::*;
 pub use instruction::{Instruction, Operation};
-pub(crate) use kernel_type::kernel_type;
 pub use op::{HardwareOp, InstructionAttr};
 pub use target::{EMULATOR_FINGERPRINT, RuntimeKind, Target};
 
 use crate::Arch;
 
 /// The device that the kernel in `scope` is expanded for.
-pub(crate) fn target(scope: &Scope) -> Option<Target> {
+pub(in crate::algebra) fn target(scope: &Scope) -> Option<Target> {
     Target::from_properties(scope.state().device_properties.as_deref()?).ok()
 }
 
 /// The architecture whose instructions the kernel in `scope` may use.
-pub(crate) fn instruction_set(scope: &Scope) -> Option<Arch> {
+pub(in crate::algebra) fn instruction_set(scope: &Scope) -> Option<Arch> {
     target(scope)?.instruction_set()
 }
 
 /// The architecture that will run `operation`, if the kernel in `scope` may use it.
-pub(crate) fn host_of(scope: &Scope, operation: Operation) -> Option<Arch> {
+pub(in crate::algebra) fn host_of(scope: &Scope, operation: Operation) -> Option<Arch> {
     let target = target(scope)?;
     // An emulator may run an architecture at the other wave size, which its wave-wide
     // instructions do not fit.

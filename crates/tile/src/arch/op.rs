@@ -88,7 +88,7 @@ impl MemoryEffectsOp for HardwareOp {
 }
 
 /// Emits `operation` and returns its results, or emits nothing if the kernel may not use it.
-pub(crate) fn emit(
+pub(in crate::algebra) fn emit(
     scope: &Scope,
     operation: Operation,
     operands: impl IntoIterator<Item = ExpandValue>,

@@ -64,7 +64,7 @@ pub fn max_halves(a: u32, b: u32) -> u32 {
 
 /// The bits of the greatest magnitude among some f32 `words`, or of a NaN if one is there. It is
 /// one `max.NaN` for each on NVIDIA, where the integer maximum needs a mask first.
-pub(crate) fn max_magnitude<'a>(words: &[Word<'a>]) -> Word<'a> {
+pub(in crate::algebra) fn max_magnitude<'a>(words: &[Word<'a>]) -> Word<'a> {
     let [low, high] = match words {
         [word] => return *word & 0x7fff_ffff,
         _ => <[_; 2]>::from(words.split_at(words.len() / 2)),
@@ -79,7 +79,7 @@ pub(crate) fn max_magnitude<'a>(words: &[Word<'a>]) -> Word<'a> {
 
 /// Where one byte of a permutation comes from.
 #[derive(Clone, Copy)]
-pub(crate) enum Pick {
+pub(in crate::algebra) enum Pick {
     /// This one of the eight bytes.
     Byte(u32),
     /// Eight copies of the top bit of this byte, which must be an odd one.
@@ -88,7 +88,7 @@ pub(crate) enum Pick {
 
 impl Word<'_> {
     /// Four bytes from this word (0 to 3) and `high` (4 to 7).
-    pub(crate) fn permute(self, high: impl Operand, picks: [Pick; 4]) -> Self {
+    pub(in crate::algebra) fn permute(self, high: impl Operand, picks: [Pick; 4]) -> Self {
         let high = self.with(high);
         let amd = self.arch().is_some_and(|arch| arch.is_amd());
         let selector = picks
@@ -112,7 +112,7 @@ impl Word<'_> {
     }
 
     /// The four bytes that begin `bytes` into this word and `high`, for `bytes` from 0 to 3.
-    pub(crate) fn shift_bytes(self, high: impl Operand, bytes: impl Operand) -> Self {
+    pub(in crate::algebra) fn shift_bytes(self, high: impl Operand, bytes: impl Operand) -> Self {
         let (high, bytes) = (self.with(high), self.with(bytes));
         if let Some([shifted]) = self.apply(Operation::ShiftBytes, &[high, bytes]) {
             return shifted;
@@ -123,13 +123,13 @@ impl Word<'_> {
     }
 
     /// The lowest byte of each word.
-    pub(crate) fn low_bytes([a, b, c, d]: [Self; 4]) -> Self {
+    pub(in crate::algebra) fn low_bytes([a, b, c, d]: [Self; 4]) -> Self {
         let lowest = [0, 4, 0, 4];
         a.bytes(b, lowest).bytes(c.bytes(d, lowest), [0, 1, 4, 5])
     }
 
     /// [`Word::permute`] of whole bytes.
-    pub(crate) fn bytes(self, high: impl Operand, bytes: [u32; 4]) -> Self {
+    pub(in crate::algebra) fn bytes(self, high: impl Operand, bytes: [u32; 4]) -> Self {
         self.permute(high, bytes.map(Pick::Byte))
     }
 }

@@ -47,7 +47,7 @@ pub(super) struct Assignment {
 
 /// What an assignment does to some bounds.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Change {
+pub(in crate::algebra) enum Change {
     None,
     /// Their new values are computed from the old, and from other bounds.
     Narrowed,

@@ -26,7 +26,7 @@ use crate::algebra::arch::build::PerKernel;
 
 /// How the tiles of a grid lie along one axis, in elements.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Spacing {
+pub(in crate::algebra) struct Spacing {
     /// The length of a tile.
     pub tile: usize,
     /// The distance to the next tile, which is less than `tile` where they overlap.
@@ -161,7 +161,7 @@ fn spacing_in(scope: &Scope, value: Value, depth: usize) -> Option<Spacing> {
     (0..terms).find_map(|number| spacing_in(scope, operand(number), depth - 1))
 }
 
-pub(crate) fn least_negative(scope: &Scope) -> usize {
+pub(in crate::algebra) fn least_negative(scope: &Scope) -> usize {
     1 << (8 * scope.ctx().address_type().size() - 1)
 }
 

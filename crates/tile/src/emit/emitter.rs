@@ -22,7 +22,7 @@ use crate::algebra::arch::{Operation, op};
 
 /// A condition that may be known at expansion.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Condition {
+pub(in crate::algebra) enum Condition {
     Always,
     Never,
     When(Value),
@@ -38,7 +38,7 @@ enum Key {
 }
 
 /// Emits into one scope. Inside a branch it also reuses what the enclosing scopes computed.
-pub(crate) struct Emitter<'a> {
+pub(in crate::algebra) struct Emitter<'a> {
     pub scope: &'a Scope,
     outer: Option<&'a Emitter<'a>>,
     emitted: RefCell<HashMap<Key, Vec<Value>>>,

@@ -22,7 +22,7 @@ use super::coordinate::noted_facts;
 
 /// What is known of a runtime number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Facts {
+pub(in crate::algebra) struct Facts {
     /// The bits that may be set.
     pub bits: usize,
     pub max: usize,
@@ -143,7 +143,7 @@ fn sign_extended(scope: &Scope, number: usize) -> usize {
 
 /// A runtime number, if any, plus a constant.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Index {
+pub(in crate::algebra) struct Index {
     pub variable: Option<(Value, Facts)>,
     pub constant: usize,
 }

@@ -1,13 +1,13 @@
 //! The expression builder, and what is known of an index as a kernel is built.
 
-pub(crate) mod bytes;
+pub(super) mod bytes;
 mod carried;
-pub(crate) mod coordinate;
-pub(crate) mod emitter;
-pub(crate) mod index;
+pub(super) mod coordinate;
+pub(super) mod emitter;
+pub(super) mod index;
 mod loaded;
-pub(crate) mod variable;
-pub(crate) mod word;
-pub(crate) mod words;
+pub(super) mod variable;
+pub(super) mod word;
+pub(super) mod words;
 
 pub use bytes::{max_halves, permute_bytes, shift_bytes};

@@ -19,7 +19,7 @@ use pliron::{
     basic_block::BasicBlock, context::Ptr, operation::Operation, r#type::Typed, value::Value,
 };
 
-pub(crate) use super::carried::Change;
+pub(in crate::algebra) use super::carried::Change;
 use super::{
     carried::{Assignment, Carried},
     emitter::Emitter,
@@ -30,7 +30,7 @@ use crate::algebra::arch::build::PerKernel;
 /// Some numbers that a kernel may change. Rust's `Clone` gives the same variable again, since it
 /// has no scope to emit a copy into.
 #[derive(Clone)]
-pub(crate) struct Variable(Rc<RefCell<State>>);
+pub(in crate::algebra) struct Variable(Rc<RefCell<State>>);
 
 struct State {
     /// The first of them defines the variable. Its block is the variable's *home*.
@@ -54,7 +54,7 @@ struct Write {
 
 /// Why a loop or a branch cannot change a variable.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Conflict {
+pub(in crate::algebra) enum Conflict {
     /// A clone of the container that holds it would change too.
     Shared,
     /// An earlier read in the same loop relies on what the change would break.

@@ -20,13 +20,13 @@ use crate::{
 
 /// One 32-bit register of each lane. Arithmetic wraps.
 #[derive(Clone, Copy)]
-pub(crate) struct Word<'a> {
+pub(in crate::algebra) struct Word<'a> {
     emitter: &'a Emitter<'a>,
     pub value: Value,
 }
 
 /// A word, or a constant that stands for one.
-pub(crate) trait Operand: Copy {
+pub(in crate::algebra) trait Operand: Copy {
     fn emit(self, emitter: &Emitter<'_>) -> Value;
 }
 
@@ -56,23 +56,23 @@ impl Operand for Word<'_> {
 }
 
 /// `byte` in all four bytes of a word.
-pub(crate) const fn each_byte(byte: u32) -> u32 {
+pub(in crate::algebra) const fn each_byte(byte: u32) -> u32 {
     byte * 0x0101_0101
 }
 
 /// `half` in both halves of a word.
-pub(crate) const fn each_half(half: u32) -> u32 {
+pub(in crate::algebra) const fn each_half(half: u32) -> u32 {
     half * 0x0001_0001
 }
 
 impl<'a> Word<'a> {
-    pub(crate) fn new(emitter: &'a Emitter<'a>, value: impl Operand) -> Self {
+    pub(in crate::algebra) fn new(emitter: &'a Emitter<'a>, value: impl Operand) -> Self {
         let value = value.emit(emitter);
         Word { emitter, value }
     }
 
     /// Another word of the same kernel.
-    pub(crate) fn with(self, other: impl Operand) -> Self {
+    pub(in crate::algebra) fn with(self, other: impl Operand) -> Self {
         Word::new(self.emitter, other)
     }
 
@@ -105,32 +105,37 @@ impl<'a> Word<'a> {
         self.with(self.emitter.binary(operation, self.value, other))
     }
 
-    pub(crate) fn min(self, other: impl Operand) -> Self {
+    pub(in crate::algebra) fn min(self, other: impl Operand) -> Self {
         self.unsigned(UMinOp::new, other)
     }
 
-    pub(crate) fn max(self, other: impl Operand) -> Self {
+    pub(in crate::algebra) fn max(self, other: impl Operand) -> Self {
         self.unsigned(UMaxOp::new, other)
     }
 
     /// This word as an i32, held between `low` and `high`.
-    pub(crate) fn clamp_signed(self, low: i32, high: i32) -> Self {
+    pub(in crate::algebra) fn clamp_signed(self, low: i32, high: i32) -> Self {
         self.typed::<i32, _>(SMaxOp::new, low.cast_unsigned())
             .typed::<i32, _>(SMinOp::new, high.cast_unsigned())
     }
 
     /// All ones if the top bit is set, else zero.
-    pub(crate) fn sign_mask(self) -> Self {
+    pub(in crate::algebra) fn sign_mask(self) -> Self {
         self.with(0) - (self >> 31)
     }
 
     /// The bits of `set` where this mask has ones, and of `clear` elsewhere.
-    pub(crate) fn choose(self, set: impl Operand, clear: impl Operand) -> Self {
+    pub(in crate::algebra) fn choose(self, set: impl Operand, clear: impl Operand) -> Self {
         (self & set) | (!self & clear)
     }
 
     /// `then` if this word is more than `limit`, else `otherwise`.
-    pub(crate) fn if_above(self, limit: u32, then: impl Operand, otherwise: impl Operand) -> Self {
+    pub(in crate::algebra) fn if_above(
+        self,
+        limit: u32,
+        then: impl Operand,
+        otherwise: impl Operand,
+    ) -> Self {
         let emitter = self.emitter;
         let above = emitter.binary(UGreaterThanOp::new, self.value, emitter.word(limit));
         let (then, otherwise) = (then.emit(emitter), otherwise.emit(emitter));
@@ -138,34 +143,34 @@ impl<'a> Word<'a> {
     }
 
     /// The product of `factor` and this word, read as an f32.
-    pub(crate) fn times(self, factor: f32) -> Self {
+    pub(in crate::algebra) fn times(self, factor: f32) -> Self {
         self.typed::<f32, _>(FMulOp::new, factor.to_bits())
     }
 
     /// `self * factor + addend`, with both words read as f32.
-    pub(crate) fn times_plus(self, factor: f32, addend: impl Operand) -> Self {
+    pub(in crate::algebra) fn times_plus(self, factor: f32, addend: impl Operand) -> Self {
         let [own, addend] = [self, self.with(addend)].map(Word::bits_as::<f32>);
         self.with_bits(fma::expand(self.emitter.scope, own, factor.into(), addend))
     }
 
     /// The bits of the f32 that is nearest to this unsigned integer.
-    pub(crate) fn nearest_float(self) -> Self {
+    pub(in crate::algebra) fn nearest_float(self) -> Self {
         let integer = NativeExpand::<u32>::from(self.value);
         self.with_bits(f32::__expand_cast_from(self.emitter.scope, integer))
     }
 
     /// The architecture whose instructions this kernel may use.
-    pub(crate) fn arch(self) -> Option<Arch> {
+    pub(in crate::algebra) fn arch(self) -> Option<Arch> {
         arch::instruction_set(self.emitter.scope)
     }
 
     /// Whether this kernel may use `operation`.
-    pub(crate) fn has(self, operation: Operation) -> bool {
+    pub(in crate::algebra) fn has(self, operation: Operation) -> bool {
         arch::host_of(self.emitter.scope, operation).is_some()
     }
 
     /// Emits `operation` on this word and `others`, if the kernel may use it.
-    pub(crate) fn apply<const N: usize>(
+    pub(in crate::algebra) fn apply<const N: usize>(
         self,
         operation: Operation,
         others: &[Word<'a>],

@@ -9,18 +9,18 @@ use pliron::value::Value;
 use super::{emitter::Emitter, index::Index, word::Word};
 
 /// The bytes in a word.
-pub(crate) const WORD: usize = size_of::<u32>();
+pub(in crate::algebra) const WORD: usize = size_of::<u32>();
 
 /// A word, and which of its bytes.
-pub(crate) type Byte = (Value, u8);
+pub(in crate::algebra) type Byte = (Value, u8);
 
 /// Byte `number` of `words`, which are little-endian.
-pub(crate) fn byte(words: &[Value], number: usize) -> Byte {
+pub(in crate::algebra) fn byte(words: &[Value], number: usize) -> Byte {
     (words[number / WORD], (number % WORD) as u8)
 }
 
 /// Packs bytes into words. Bytes that are in place cost nothing; a last word may end in junk.
-pub(crate) fn pack(scope: &Scope, bytes: &[Byte]) -> Vec<Value> {
+pub(in crate::algebra) fn pack(scope: &Scope, bytes: &[Byte]) -> Vec<Value> {
     let emitter = Emitter::new(scope);
     let permute = |low: Value, high: Value, selector: [u8; 4]| {
         Word::new(&emitter, low)
@@ -67,7 +67,7 @@ fn sources(bytes: &[Byte]) -> Vec<Value> {
 }
 
 /// The `count` words that begin `skip` bytes into `words`, where `skip` is under `width`.
-pub(crate) fn skip_bytes(
+pub(in crate::algebra) fn skip_bytes(
     emitter: &Emitter<'_>,
     words: &[Value],
     skip: Index,
@@ -96,25 +96,28 @@ pub(crate) fn skip_bytes(
 }
 
 /// New mutable words.
-pub(crate) fn cells(scope: &Scope, count: usize) -> Vec<Value> {
+pub(in crate::algebra) fn cells(scope: &Scope, count: usize) -> Vec<Value> {
     (0..count)
         .map(|_| scope.create_local_mut(u32::__expand_as_type(scope), None))
         .collect()
 }
 
-pub(crate) fn assign(scope: &Scope, cells: &[Value], words: &[Value]) {
+pub(in crate::algebra) fn assign(scope: &Scope, cells: &[Value], words: &[Value]) {
     for (&cell, &word) in cells.iter().zip(words) {
         scope.register(&StoreOp::new(scope.ctx_mut(), cell, word));
     }
 }
 
 /// The present values of words that may be mutable.
-pub(crate) fn read(scope: &Scope, words: &[Value]) -> Vec<Value> {
+pub(in crate::algebra) fn read(scope: &Scope, words: &[Value]) -> Vec<Value> {
     words.iter().map(|&word| read_value(scope, word)).collect()
 }
 
 /// As the sequence that `#[cube]` functions take.
-pub(crate) fn sequence<T: CubePrimitive>(scope: &Scope, values: &[Value]) -> SequenceExpand<T> {
+pub(in crate::algebra) fn sequence<T: CubePrimitive>(
+    scope: &Scope,
+    values: &[Value],
+) -> SequenceExpand<T> {
     let mut sequence = Sequence::__expand_new(scope);
     for &value in values {
         sequence.__expand_push_method(scope, value.into());
@@ -122,7 +125,10 @@ pub(crate) fn sequence<T: CubePrimitive>(scope: &Scope, values: &[Value]) -> Seq
     sequence
 }
 
-pub(crate) fn values<T: CubePrimitive>(scope: &Scope, sequence: &SequenceExpand<T>) -> Vec<Value> {
+pub(in crate::algebra) fn values<T: CubePrimitive>(
+    scope: &Scope,
+    sequence: &SequenceExpand<T>,
+) -> Vec<Value> {
     sequence
         .iter_cloned()
         .map(|value| value.read_value(scope))

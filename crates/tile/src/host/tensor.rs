@@ -40,7 +40,7 @@ const DEEPEST: usize = 3;
 
 /// The memory that views share.
 #[derive(Debug)]
-pub(crate) struct Buffer {
+pub(in crate::algebra) struct Buffer {
     pub binding: BufferBinding,
     /// CubeCL reports a failed launch only for a handle, and a binding cannot become one again.
     handle: Option<Handle>,
@@ -299,34 +299,34 @@ impl TensorView {
         places.all(|place| place.is_multiple_of(bytes))
     }
 
-    pub(crate) fn buffer(&self) -> &Buffer {
+    pub(in crate::algebra) fn buffer(&self) -> &Buffer {
         &self.0.buffer
     }
 
     /// [`Descriptor::overlaps_itself`], asked once.
-    pub(crate) fn overlaps_itself(&self) -> bool {
+    pub(in crate::algebra) fn overlaps_itself(&self) -> bool {
         *(self.0.overlaps_itself).get_or_init(|| self.0.descriptor.overlaps_itself())
     }
 
     /// What the first plan that bound it worked out.
-    pub(crate) fn numbers(&self) -> &OnceLock<Arc<Numbers>> {
+    pub(in crate::algebra) fn numbers(&self) -> &OnceLock<Arc<Numbers>> {
         &self.0.numbers
     }
 
     /// The byte of its allocation at which offset 0 lies.
-    pub(crate) fn base(&self) -> usize {
+    pub(in crate::algebra) fn base(&self) -> usize {
         self.0.buffer.binding.range().start as usize
     }
 
     /// The bytes of its allocation, from its first element to the end of its last.
-    pub(crate) fn span(&self) -> Range<usize> {
+    pub(in crate::algebra) fn span(&self) -> Range<usize> {
         let [first, end] = [self.0.descriptor.start(), self.0.descriptor.span()]
             .map(|offset| self.base() + offset * self.0.format.bytes());
         first.min(end)..end
     }
 
     /// A handle for its [`span`](Self::span), unless it was made from a binding.
-    pub(crate) fn handle(&self) -> Option<Handle> {
+    pub(in crate::algebra) fn handle(&self) -> Option<Handle> {
         let (mut handle, bytes) = (
             self.0.buffer.handle.clone()?,
             self.0.buffer.bytes(self.span()),

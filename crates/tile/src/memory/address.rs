@@ -16,7 +16,11 @@ use crate::{
 impl ViewExpand {
     /// The offset of the element at `index` in bytes, and whether that element is not padding.
     /// Both mean something only for an index within the view's lengths.
-    pub(crate) fn locate(&self, emitter: &Emitter<'_>, index: &[Index]) -> (Index, Condition) {
+    pub(in crate::algebra) fn locate(
+        &self,
+        emitter: &Emitter<'_>,
+        index: &[Index],
+    ) -> (Index, Condition) {
         let (offset, distances) = self.distances(emitter, index);
         let padded = self.padding.iter().zip(distances);
         let is_data = padded.fold(Condition::Always, |so_far, (padding, distance)| {
@@ -36,7 +40,7 @@ impl ViewExpand {
     }
 
     /// Whether some neighbours along `axis` can move in one access.
-    pub(crate) fn has_runs(&self, axis: Axis) -> bool {
+    pub(in crate::algebra) fn has_runs(&self, axis: Axis) -> bool {
         let (inner, is_merged) = self.innermost(axis);
         // The bank model takes an uneven merge in LDS to move one element at a time.
         let is_global = matches!(self.memory.space, Space::Global { .. });

@@ -64,19 +64,19 @@ fn memory(array: Value, start: usize) -> Memory {
 }
 
 /// A block that lasts for the whole kernel.
-pub(crate) fn block(scope: &Scope, bytes: usize, alignment: usize) -> Memory {
+pub(in crate::algebra) fn block(scope: &Scope, bytes: usize, alignment: usize) -> Memory {
     take(scope, |account| account.add_block(bytes));
     memory(declare(scope, bytes, alignment), 0)
 }
 
 /// The most that [`scratch`] can give.
-pub(crate) fn room_for_scratch(scope: &Scope) -> usize {
+pub(in crate::algebra) fn room_for_scratch(scope: &Scope) -> usize {
     account(scope, |account| account.room_for_scratch())
 }
 
 /// `bytes` that the caller may write at once, and read after a barrier of its own. They are valid
 /// until the next call, which waits at a barrier if it must reuse them.
-pub(crate) fn scratch(scope: &Scope, bytes: usize) -> Memory {
+pub(in crate::algebra) fn scratch(scope: &Scope, bytes: usize) -> Memory {
     let ctx = scope.ctx();
     let entry = scope.state().entry_func.get_entry_block(ctx);
     // Inside a loop, the use before this one may be any that follows it in the source.

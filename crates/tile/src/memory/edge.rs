@@ -6,12 +6,12 @@ use crate::algebra::emit::{
 };
 
 /// The edges of a tile's rows, and of its columns. With `None`, all of them are inside.
-pub(crate) type Edges = [Option<Edge>; 2];
+pub(in crate::algebra) type Edges = [Option<Edge>; 2];
 
 /// Along one axis of a tile, the coordinates in `first..end` are inside the tensor. `end` may lie
 /// beyond the tile.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Edge {
+pub(in crate::algebra) struct Edge {
     pub first: Index,
     pub end: Index,
 }
@@ -95,7 +95,7 @@ impl Edge {
 
 /// Which coordinates of a range must be inside the tensor.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Cover {
+pub(in crate::algebra) enum Cover {
     All,
     /// It may also hold for a view with no elements, so exact masks must follow it.
     Any,
@@ -113,7 +113,7 @@ impl Cover {
 }
 
 /// Whether all or any of the tile's coordinates from `low` to `high` are inside `edge`.
-pub(crate) fn covers(
+pub(in crate::algebra) fn covers(
     emitter: &Emitter<'_>,
     edge: Option<Edge>,
     cover: Cover,

@@ -124,7 +124,12 @@ fn word_of(held: Chunk, lane: u32, index: u32) -> u32 {
 
 #[cube]
 #[allow(unused_variables, reason = "they are used as the kernel is expanded")]
-pub(crate) fn emit_copy(to: &mut Chunk, from: &Chunk, bytes: u32, #[comptime] cached: bool) {
+pub(in crate::algebra) fn emit_copy(
+    to: &mut Chunk,
+    from: &Chunk,
+    bytes: u32,
+    #[comptime] cached: bool,
+) {
     intrinsic!(|scope| {
         let bytes = ExpandValue::from(bytes.read_value(scope));
         op::emit(
@@ -153,7 +158,7 @@ fn emit_load(row: &Chunk, words: &mut Sequence<u32>, #[comptime] operation: Oper
 ///
 /// Another thread may store to the surplus bytes, and the emulator's checker must not take that for
 /// a race. A GPU's kernel gets only the loads.
-pub(crate) fn overfetch<T>(
+pub(in crate::algebra) fn overfetch<T>(
     scope: &Scope,
     loads: impl FnOnce() -> T,
     used: impl FnOnce() -> Vec<[Value; 2]>,

@@ -10,7 +10,6 @@ use super::{
 use crate::{
     Extent, LdsLayout,
     algebra::{
-        arch::kernel_type,
         arch::{build::refuse, group},
         emit::{emitter::Emitter, index::Index},
     },
@@ -22,8 +21,8 @@ kernel_type! {
     /// its epilogue. As a kernel parameter it comes from [`Plan::lds_block`](crate::Plan::lds_block),
     /// which checks the total before launch.
     Lds => LdsExpand {
-        pub(crate) memory: Memory,
-        pub(crate) bytes: usize,
+        pub(in crate::algebra) memory: Memory,
+        pub(in crate::algebra) bytes: usize,
     }
 }
 
@@ -93,7 +92,12 @@ impl Lds {
 }
 
 impl LdsExpand {
-    pub(crate) fn view(&self, scope: &Scope, layout: &LdsLayout, start: Index) -> ViewExpand {
+    pub(in crate::algebra) fn view(
+        &self,
+        scope: &Scope,
+        layout: &LdsLayout,
+        start: Index,
+    ) -> ViewExpand {
         if !layout.descriptor().is_static() {
             refuse(
                 scope,

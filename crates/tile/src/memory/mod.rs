@@ -1,18 +1,18 @@
 //! Views of global memory and of LDS, and the transfers between them and registers.
 
 mod address;
-pub(crate) mod arena;
-pub(crate) mod edge;
-pub(crate) mod instructions;
-pub(crate) mod lds;
-pub(crate) mod notes;
-pub(crate) mod origin;
-pub(crate) mod placement;
-pub(crate) mod position;
-pub(crate) mod scheme;
-pub(crate) mod space;
-pub(crate) mod transfer;
-pub(crate) mod view;
+pub(super) mod arena;
+pub(super) mod edge;
+pub(super) mod instructions;
+pub(super) mod lds;
+pub(super) mod notes;
+pub(super) mod origin;
+pub(super) mod placement;
+pub(super) mod position;
+pub(super) mod scheme;
+pub(super) mod space;
+pub(super) mod transfer;
+pub(super) mod view;
 
 pub use instructions::{Chunk, await_copies, commit_copies, load_matrices, start_copy};
 pub use lds::{Lds, LdsExpand};

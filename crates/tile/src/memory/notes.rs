@@ -12,7 +12,7 @@ use crate::{
 };
 
 #[derive(Default)]
-pub(crate) struct Notes {
+pub(in crate::algebra) struct Notes {
     /// The buffer of each view of global memory, in the order of the kernel's parameters.
     pub buffers: Vec<Memory>,
     /// Along how many axes the tiles of the kernel's grid overlap.

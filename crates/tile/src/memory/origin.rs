@@ -5,7 +5,6 @@ use cubecl::prelude::*;
 use super::notes::Notes;
 use crate::algebra::{
     arch::build::{PerKernel, refuse},
-    arch::kernel_type,
     emit::{
         emitter::Emitter,
         index::Index,
@@ -149,7 +148,7 @@ pub(super) fn batch_axis(scope: &Scope, owner: &str, axis: usize, rank: usize) -
 
 impl OriginExpand {
     /// From two or more `coordinates`.
-    pub(crate) fn new(scope: &Scope, coordinates: Vec<Index>) -> Self {
+    pub(in crate::algebra) fn new(scope: &Scope, coordinates: Vec<Index>) -> Self {
         OriginExpand {
             alignments: coordinates.iter().map(|it| it.alignment()).collect(),
             coordinates: Variable::new(scope, coordinates, None),
@@ -158,7 +157,7 @@ impl OriginExpand {
         }
     }
 
-    pub(crate) fn zero(scope: &Scope) -> Self {
+    pub(in crate::algebra) fn zero(scope: &Scope) -> Self {
         Self::new(scope, vec![0.into(); 2])
     }
 
@@ -189,14 +188,14 @@ impl OriginExpand {
         }
     }
 
-    pub(crate) fn corner(&self, scope: &Scope) -> [Index; 2] {
+    pub(in crate::algebra) fn corner(&self, scope: &Scope) -> [Index; 2] {
         *self
             .coordinates(scope)
             .last_chunk()
             .expect("an origin has a row and a column")
     }
 
-    pub(crate) fn replaced(&self, scope: &Scope, corner: [Index; 2]) -> Self {
+    pub(in crate::algebra) fn replaced(&self, scope: &Scope, corner: [Index; 2]) -> Self {
         self.edited(scope, |coordinates| {
             let row = coordinates.len() - 2;
             coordinates[row..].copy_from_slice(&corner);

@@ -10,7 +10,7 @@ use crate::{
 };
 
 /// The running thread's place in a distribution.
-pub(crate) struct Placement {
+pub(in crate::algebra) struct Placement {
     pub distribution: Distribution,
     /// The row and column of register 0.
     corner: [Index; 2],

@@ -23,7 +23,7 @@ use crate::{
 /// corner and the tile are then counted in that tensor's elements, so that the window moves
 /// together with that tensor's window.
 #[derive(Clone)]
-pub(crate) struct Position {
+pub(in crate::algebra) struct Position {
     /// The coordinates before the row.
     batch: Variable,
     /// The row and the column.

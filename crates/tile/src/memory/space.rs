@@ -22,7 +22,7 @@ use crate::{
 };
 
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Space {
+pub(in crate::algebra) enum Space {
     Global {
         bytes: Index,
     },
@@ -36,7 +36,7 @@ pub(crate) enum Space {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) struct Memory {
+pub(in crate::algebra) struct Memory {
     /// Points to an array of bytes that is aligned for the widest access.
     pub array: Value,
     pub space: Space,

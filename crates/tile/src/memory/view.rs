@@ -10,12 +10,9 @@ use super::{
 };
 use crate::{
     Axis, Format,
-    algebra::{
-        arch::kernel_type,
-        emit::{
-            emitter::{Condition, Emitter},
-            index::Index,
-        },
+    algebra::emit::{
+        emitter::{Condition, Emitter},
+        index::Index,
     },
 };
 use wavetile_layout::descriptor::{Padding, Strided};
@@ -27,22 +24,22 @@ kernel_type! {
     /// [`Plan::output`](crate::Plan::output) or [`Plan::lds`](crate::Plan::lds) supplies, or it is
     /// borrowed from an [`Lds`](crate::Lds).
     View => ViewExpand {
-        pub(crate) memory: Memory,
-        pub(crate) format: Format,
+        pub(in crate::algebra) memory: Memory,
+        pub(in crate::algebra) format: Format,
         /// Of rank 2 or more, with its start and strides in bytes.
-        pub(crate) strided: Strided<Index>,
+        pub(in crate::algebra) strided: Strided<Index>,
         /// In bytes too.
-        pub(crate) padding: Vec<Padding<Index>>,
+        pub(in crate::algebra) padding: Vec<Padding<Index>>,
         /// For each runtime length that an uneven merge divides by.
-        pub(crate) divisors: Vec<(Value, FastDivmodExpand<usize>)>,
-        pub(crate) selection: Selection,
-        pub(crate) writable: bool,
+        pub(in crate::algebra) divisors: Vec<(Value, FastDivmodExpand<usize>)>,
+        pub(in crate::algebra) selection: Selection,
+        pub(in crate::algebra) writable: bool,
     }
 }
 
 /// The part of a view's descriptor that the kernel has selected.
 #[derive(Clone, Default)]
-pub(crate) struct Selection {
+pub(in crate::algebra) struct Selection {
     /// The coordinates of the descriptor's first axes, which the view no longer shows.
     picked: Vec<Index>,
     /// The range of the rows, and that of the columns.
@@ -159,7 +156,7 @@ impl ViewExpand {
     }
 
     /// The descriptor's number for the rows or the columns.
-    pub(crate) fn number_of(&self, axis: Axis) -> usize {
+    pub(in crate::algebra) fn number_of(&self, axis: Axis) -> usize {
         self.strided.rank() - 2 + axis.index()
     }
 
@@ -169,13 +166,13 @@ impl ViewExpand {
     }
 
     /// The descriptor's coordinates before the row, for a window at `origin`.
-    pub(crate) fn batch_at(&self, scope: &Scope, origin: &OriginExpand) -> Vec<Index> {
+    pub(in crate::algebra) fn batch_at(&self, scope: &Scope, origin: &OriginExpand) -> Vec<Index> {
         let shown = origin.batch_coordinates(scope, self.rank());
         [&self.selection.picked[..], &shown].concat()
     }
 
     /// Whether the two have the same element at each of the descriptor's indices.
-    pub(crate) fn is_same_as(&self, other: &Self) -> bool {
+    pub(in crate::algebra) fn is_same_as(&self, other: &Self) -> bool {
         let key = |view: &Self| {
             let memory = (view.memory, view.writable);
             (memory, view.format, view.strided, view.selection.slices)
@@ -184,7 +181,7 @@ impl ViewExpand {
     }
 
     /// The length of one of the descriptor's axes, after any slice.
-    pub(crate) fn length(&self, emitter: &Emitter<'_>, axis: usize) -> Index {
+    pub(in crate::algebra) fn length(&self, emitter: &Emitter<'_>, axis: usize) -> Index {
         let sliced = axis.checked_sub(self.number_of(Axis::Rows));
         if let Some(slice) = sliced.and_then(|axis| self.selection.slices[axis]) {
             return slice.length;
@@ -194,19 +191,24 @@ impl ViewExpand {
     }
 
     /// Whether neighbours along `axis` are neighbours in memory.
-    pub(crate) fn is_contiguous(&self, axis: Axis) -> bool {
+    pub(in crate::algebra) fn is_contiguous(&self, axis: Axis) -> bool {
         let is_element = |stride: Index| stride.known() == Some(self.format.bytes());
         self.strided.is_contiguous(axis, is_element)
     }
 
     /// The descriptor's coordinate for a row or a column of the view.
-    pub(crate) fn unsliced(&self, emitter: &Emitter<'_>, axis: Axis, coordinate: Index) -> Index {
+    pub(in crate::algebra) fn unsliced(
+        &self,
+        emitter: &Emitter<'_>,
+        axis: Axis,
+        coordinate: Index,
+    ) -> Index {
         let slice = self.selection.slices[axis.index()];
         slice.map_or(coordinate, |slice| emitter.add(slice.first, coordinate))
     }
 
     /// The edges of a tile of `shape` at `origin`.
-    pub(crate) fn edges(
+    pub(in crate::algebra) fn edges(
         &self,
         emitter: &Emitter<'_>,
         origin: &[Index],

@@ -211,7 +211,7 @@ impl Tile {
 
 impl Contents {
     /// In f32, converted before it is repeated.
-    pub(crate) fn widened(&self, scope: &Scope, distribution: Distribution) -> Self {
+    pub(in crate::algebra) fn widened(&self, scope: &Scope, distribution: Distribution) -> Self {
         self.in_f32(scope).broadcast(scope, distribution)
     }
 

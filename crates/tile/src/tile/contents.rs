@@ -7,7 +7,6 @@ use super::{convert_words, variable::TileVariable};
 use crate::{
     Distribution, Format, Overflow,
     algebra::{
-        arch::kernel_type,
         arch::{agreement, build::refuse},
         emit::{
             emitter::Emitter,
@@ -31,16 +30,16 @@ kernel_type! {
     /// of two tiles is broadcast, and an element is beyond the result's edges if it is beyond those of
     /// either. Floats compute in f32, and integers in i32 or u32.
     Tile => TileExpand {
-        pub(crate) distribution: Distribution,
-        pub(crate) format: Format,
+        pub(in crate::algebra) distribution: Distribution,
+        pub(in crate::algebra) format: Format,
         pub(super) variable: TileVariable,
-        pub(crate) history: History,
+        pub(in crate::algebra) history: History,
     }
 }
 
 /// Where a tile's values come from, as far as the checks on quantisation need to know.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum History {
+pub(in crate::algebra) enum History {
     Unknown,
     /// Each value stands for one element of one window.
     Loaded,
@@ -58,7 +57,7 @@ pub(crate) enum History {
 
 /// What a tile holds at one point of a kernel.
 #[derive(Clone)]
-pub(crate) struct Contents {
+pub(in crate::algebra) struct Contents {
     pub distribution: Distribution,
     pub format: Format,
     /// The lane's elements in register order, packed little-endian.
@@ -148,7 +147,7 @@ impl Tile {
 }
 
 impl TileExpand {
-    pub(crate) fn known_as(self, history: History) -> Self {
+    pub(in crate::algebra) fn known_as(self, history: History) -> Self {
         TileExpand { history, ..self }
     }
 

@@ -6,7 +6,7 @@ use super::{
     contents::TileExpand,
     window::{Window, WindowExpand},
 };
-use crate::algebra::{arch::kernel_type, emit::emitter::Emitter};
+use crate::algebra::emit::emitter::Emitter;
 
 kernel_type! {
     /// A copy that [`Window::start_copy`] began.

@@ -9,10 +9,7 @@ use cubecl::{
 
 use crate::{
     Distribution, Format, Lds, LdsLayout, Tile, ViewExpand, WIDEST_ACCESS,
-    algebra::{
-        arch::kernel_type,
-        emit::{emitter::Emitter, index::Index, words::WORD},
-    },
+    algebra::emit::{emitter::Emitter, index::Index, words::WORD},
 };
 
 /// A row is one vector longer than its elements, so that rows start in different banks.

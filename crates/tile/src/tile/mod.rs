@@ -2,13 +2,13 @@
 
 mod arithmetic;
 mod broadcast;
-pub(crate) mod contents;
+pub(super) mod contents;
 mod convert;
 mod copy;
 mod elementwise;
 mod fragments;
 mod indexed;
-pub(crate) mod multiply;
+pub(super) mod multiply;
 mod number;
 mod redistribute;
 mod reduce;

@@ -162,7 +162,7 @@ impl TileExpand {
     }
 
     /// What it holds now. A later assignment does not change that.
-    pub(crate) fn read(&self, scope: &Scope) -> Contents {
+    pub(in crate::algebra) fn read(&self, scope: &Scope) -> Contents {
         let TileVariable { numbers, edges } = &self.variable;
         let mut contents = self.form().contents(&numbers.read(scope));
         for (edge, &room) in contents.edges.iter_mut().zip(edges) {
@@ -174,7 +174,7 @@ impl TileExpand {
     }
 
     /// As [`read`](Self::read), for an update whose result is f32. If the kernel must fail, `None`.
-    pub(crate) fn read_to_update(&mut self, scope: &Scope) -> Option<Contents> {
+    pub(in crate::algebra) fn read_to_update(&mut self, scope: &Scope) -> Option<Contents> {
         check_exact_in_f32(scope, self.format);
         if !self.variable.numbers.is_at_home(scope) {
             let form = Form {
@@ -200,7 +200,7 @@ impl TileExpand {
     }
 
     /// Makes it hold `contents` from here on, after [`read_to_update`](Self::read_to_update).
-    pub(crate) fn assign(&mut self, scope: &Scope, contents: &Contents) {
+    pub(in crate::algebra) fn assign(&mut self, scope: &Scope, contents: &Contents) {
         let (mut contents, rooms) = (contents.clone(), self.variable.edges);
         let is_ignored =
             [0, 1].map(|axis| rooms[axis] == Room::Ignored && contents.edges[axis].is_none());

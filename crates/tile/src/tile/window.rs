@@ -8,7 +8,6 @@ use crate::algebra::memory::notes::Notes;
 use crate::{
     Axis, Distribution, Format, Overflow,
     algebra::{
-        arch::kernel_type,
         arch::{
             agreement,
             build::{PerKernel, refuse},
@@ -187,7 +186,7 @@ impl Window {
 }
 
 impl WindowExpand {
-    pub(crate) fn new(
+    pub(in crate::algebra) fn new(
         scope: &Scope,
         view: &ViewExpand,
         distribution: Distribution,
@@ -199,7 +198,7 @@ impl WindowExpand {
 
     /// In a view with one element for each block of a tensor, the window that goes with that
     /// tensor's `tile` at `origin`. A block's length is `None` if it spans the axis.
-    pub(crate) fn in_blocks(
+    pub(in crate::algebra) fn in_blocks(
         scope: &Scope,
         view: &ViewExpand,
         distribution: Distribution,

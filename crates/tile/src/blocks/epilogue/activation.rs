@@ -4,7 +4,10 @@ use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LOG2_E};
 
 use cubecl::prelude::*;
 
-use crate::algebra::arch::{approximate_exp2, approximate_reciprocal, approximate_tanh};
+use crate::{
+    Tile,
+    isa::{approximate_exp2, approximate_reciprocal, approximate_tanh},
+};
 
 /// The function that an epilogue applies to each element z. All keep NaN.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -60,8 +63,8 @@ pub(super) fn activate(
 
 /// Twice the coarse GELU, which is one instruction less.
 #[cube]
-pub(super) fn twice_gelu(z: f32) -> f32 {
-    fma(z, gelu_tanh(z), z)
+pub(super) fn twice_gelu(tile: &Tile) -> Tile {
+    tile.map(|z| fma(z, gelu_tanh(z), z))
 }
 
 #[cube]

@@ -79,11 +79,11 @@ impl Form {
     }
 }
 
-/// Where each `strip` starts in a tile of the distribution `held`.
-pub fn corners(held: Distribution, strip: Distribution) -> Vec<[usize; 2]> {
-    let [rows, columns] = [0, 1].map(|axis| (0..held.shape()[axis]).step_by(strip.shape()[axis]));
-    let corners = rows.flat_map(|row| columns.clone().map(move |column| [row, column]));
-    corners.collect()
+/// Where strip `number` starts in a tile of the distribution `held`. Strips are numbered row by row.
+pub fn corner(held: Distribution, strip: Distribution, number: usize) -> [usize; 2] {
+    let [height, width] = strip.shape();
+    let across = held.shape()[1] / width;
+    [number / across * height, number % across * width]
 }
 
 impl Storage {

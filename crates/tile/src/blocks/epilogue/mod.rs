@@ -12,7 +12,7 @@ mod strip;
 pub use activation::Activation;
 pub use argument::EpilogueArg;
 use cubecl::{prelude::*, unexpanded};
-use form::{Form, corners};
+use form::{Form, corner};
 pub use pending::{PendingEpilogue, PendingEpilogueExpand};
 pub use spec::{EpilogueSpec, Output};
 use strip::Strip;
@@ -87,16 +87,15 @@ impl Epilogue {
             refuse(comptime!(fault.unwrap()));
         }
         let strip = comptime!(self.form.strip(held));
-        let corners = comptime!(corners(held, strip));
         let epilogue = self.clone();
         let mut strips = Sequence::new();
         #[unroll]
-        for number in 0..comptime!(corners.len()) {
+        for number in 0..comptime!(held.registers() / strip.registers()) {
             strips.push(Strip::load(
                 &epilogue,
                 strip,
                 origin,
-                comptime!(corners[number]),
+                comptime!(corner(held, strip, number)),
             ));
         }
         PendingEpilogue::new(epilogue, strips, held)
@@ -127,7 +126,7 @@ impl Epilogue {
             ComptimeOption::None => ComptimeOption::new_None(),
         };
         Epilogue {
-            alpha: self.alpha.clone(),
+            alpha: self.alpha,
             scales: slice_lines(&self.scales, axis, start, end),
             c,
             biases: slice_lines(&self.biases, axis, start, end),

@@ -6,7 +6,7 @@ use super::{
     Epilogue, load_lines,
     strip::{Function, Strip, plus},
 };
-use crate::{Distribution, Lds, Tile, algebra::arch::kernel_type, refuse};
+use crate::{Distribution, Lds, Tile, refuse};
 
 kernel_type! {
     /// The epilogue of one tile, which [`Epilogue::start`] began.
@@ -110,10 +110,9 @@ impl Started {
             #[unroll]
             for number in 0..self.strips.len() {
                 let (strip, has_bias) = (&self.strips[number], comptime!(self.has_bias));
+                let is_first = comptime!(number == 0);
                 // Without the branch, a compiler computes every strip before it stores the first.
-                if comptime!(number == 0) {
-                    strip.finish(&self.epilogue, accumulators, lds, has_bias, function);
-                } else if strip.meets(&self.epilogue.outputs.index(0usize).view) {
+                if is_first || strip.meets(&self.epilogue.outputs.index(0usize).view) {
                     strip.finish(&self.epilogue, accumulators, lds, has_bias, function);
                 }
             }

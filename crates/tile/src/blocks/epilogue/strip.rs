@@ -119,7 +119,7 @@ impl Strip {
             );
         let count = self.scales.len();
         #[comptime]
-        if let ComptimeOption::Some(alpha) = epilogue.alpha.clone() {
+        if let ComptimeOption::Some(alpha) = epilogue.alpha {
             if comptime!(count == 0) {
                 z = z.map(|z| z * alpha);
             } else {
@@ -165,7 +165,7 @@ impl Strip {
                 let is_computed = tensor.computes_scales();
                 if comptime!(is_computed) {
                     let values = if comptime!(may_double) {
-                        z.map(|z| twice_gelu(z))
+                        twice_gelu(z)
                     } else {
                         result.clone()
                     };

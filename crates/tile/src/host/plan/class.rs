@@ -22,7 +22,7 @@ impl Class {
 
 /// Whether a window can move whole vectors along an axis of these `parts`, whose strides are in
 /// bytes. In an uneven merge, the innermost part must hold whole vectors or have a static length.
-pub(crate) fn has_vectors(parts: &[Part<Extent>], size: usize) -> bool {
+pub(in crate::algebra) fn has_vectors(parts: &[Part<Extent>], size: usize) -> bool {
     match parts {
         [] => false,
         [only] => only.stride.get() == size,

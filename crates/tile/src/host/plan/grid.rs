@@ -16,7 +16,6 @@ use crate::algebra::{arch::build::PerKernel, memory::notes::Notes};
 use crate::{
     Error, Origin,
     algebra::{
-        arch::kernel_type,
         emit::{
             coordinate::Spacing,
             emitter::Emitter,

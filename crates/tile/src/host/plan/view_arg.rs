@@ -41,7 +41,7 @@ pub struct ViewArg {
 /// All of a view that does not depend on its plan. A tensor keeps this, so that it is worked out
 /// once for all its launches.
 #[derive(Debug)]
-pub(crate) struct Numbers {
+pub(in crate::algebra) struct Numbers {
     shape: Interned<Shape>,
     /// In bytes, as is the padding.
     values: Strided<usize>,

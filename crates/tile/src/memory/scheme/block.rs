@@ -70,7 +70,7 @@ impl Block {
 
     /// How many blocks lie along each of `rank` axes. Every call checks this, so it allocates
     /// nothing.
-    pub(crate) fn counts(
+    pub(in crate::algebra) fn counts(
         self,
         rank: usize,
         lengths: impl Iterator<Item = usize>,
@@ -84,7 +84,7 @@ impl Block {
         counts.chain(is_whole.then_some(1))
     }
 
-    pub(crate) fn check(self) -> Result<(), Error> {
+    pub(in crate::algebra) fn check(self) -> Result<(), Error> {
         match self.lengths().contains(&Some(0)) {
             true => super::refuse(format!("a block of {self} is empty")),
             false => Ok(()),
@@ -98,7 +98,7 @@ impl Block {
     }
 
     /// The part of one block that a tile of `shape` holds.
-    pub(crate) fn within(self, shape: [usize; 2]) -> [usize; 2] {
+    pub(in crate::algebra) fn within(self, shape: [usize; 2]) -> [usize; 2] {
         [0, 1].map(|axis| match self.lengths()[axis] {
             Some(length) if length == 0 || !length.is_multiple_of(shape[axis]) => length,
             _ => shape[axis],

@@ -21,7 +21,7 @@ use crate::{
 
 /// How an atomic store combines an element with the one in memory.
 #[derive(Clone, Copy)]
-pub(crate) enum Combine {
+pub(in crate::algebra) enum Combine {
     Add,
     MaxMagnitude,
 }

@@ -10,8 +10,8 @@ use std::ops::Range;
 
 use pliron::value::Value;
 
-pub(crate) use atomic::Combine;
-pub(crate) use overlapped::Ownership;
+pub(in crate::algebra) use atomic::Combine;
+pub(in crate::algebra) use overlapped::Ownership;
 
 use super::{
     edge::{Cover, Edges},
@@ -38,7 +38,7 @@ struct Run {
 }
 
 /// One load or store of a window.
-pub(crate) struct Transfer {
+pub(in crate::algebra) struct Transfer {
     memory: Memory,
     placement: Placement,
     pub edges: Edges,

@@ -43,7 +43,7 @@ impl Share {
 
 /// What a tile of an overlapping grid owns along one axis.
 #[derive(Clone, Copy)]
-pub(crate) struct Ownership {
+pub(in crate::algebra) struct Ownership {
     /// The elements from this tile to the next.
     pub step: usize,
     /// The tile's coordinate, if the grid's first tile lies at 0.

@@ -21,7 +21,7 @@ use crate::{
     algebra::{
         arch::{
             build::{PerKernel, refuse},
-            group, kernel_type,
+            group,
         },
         emit::index::Index,
         memory::notes::Notes,

@@ -6,7 +6,7 @@ use super::arithmetic;
 use crate::{
     Format, Overflow, Reduction, Tile, TileExpand,
     algebra::{
-        arch::{build::refuse, kernel_type},
+        arch::build::refuse,
         emit::emitter::{Condition, Emitter},
         tile::contents::{Contents, History},
     },

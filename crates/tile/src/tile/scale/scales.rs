@@ -6,10 +6,7 @@ use cubecl::prelude::*;
 use super::arithmetic;
 use crate::{
     Distribution, Origin, Tile, TileExpand, View, ViewExpand, Window, WindowExpand,
-    algebra::{
-        arch::{build::refuse, kernel_type},
-        tile::contents::History,
-    },
+    algebra::{arch::build::refuse, tile::contents::History},
     quant::{Block, QuantizedView, Scheme},
 };
 

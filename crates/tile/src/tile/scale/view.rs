@@ -5,7 +5,7 @@ use cubecl::prelude::*;
 use crate::{
     Axis, Distribution, Format, Origin, Tile, View, ViewExpand,
     algebra::{
-        arch::{build::refuse, kernel_type},
+        arch::build::refuse,
         emit::{
             emitter::{Condition, Emitter},
             index::Index,
@@ -22,13 +22,13 @@ kernel_type! {
     /// [`Plan::quantized_input`](crate::Plan::quantized_input) supplies. It carries its scheme, so
     /// the kernel needs no other parameter for that.
     QuantizedView => QuantizedViewExpand {
-        pub(crate) codes: ViewExpand,
-        pub(crate) scales: ViewExpand,
-        pub(crate) scheme: Scheme,
+        pub(in crate::algebra) codes: ViewExpand,
+        pub(in crate::algebra) scales: ViewExpand,
+        pub(in crate::algebra) scheme: Scheme,
         /// The plan's tile.
-        pub(crate) tile: [usize; 2],
+        pub(in crate::algebra) tile: [usize; 2],
         /// Whether each such tile holds whole blocks. Only the host knows how long a row is.
-        pub(crate) holds_blocks: bool,
+        pub(in crate::algebra) holds_blocks: bool,
     }
 }
 

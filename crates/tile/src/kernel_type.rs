@@ -47,4 +47,3 @@ macro_rules! kernel_type {
         impl CubeDebug for $expand {}
     };
 }
-pub(crate) use kernel_type;
