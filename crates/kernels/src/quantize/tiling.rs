@@ -80,8 +80,9 @@ impl Tiling {
         let ends_on_vector =
             |view: &TensorView| columns.is_multiple_of(WIDEST_ACCESS / view.format().bytes());
         let assume = if !ends_on_vector(narrow) {
-            // One side is realigned anyway, and realigning the other as well costs little.
-            match ends_on_vector(wide) && !narrow.is_aligned(WIDEST_ACCESS) {
+            // One side is realigned anyway, and realigning the other as well costs little. In many
+            // short rows it costs up to a fifth, so those keep their alignment.
+            match ends_on_vector(wide) && !narrow.is_aligned(WIDEST_ACCESS) && !is_tall(source) {
                 true => Some(Assume::Contiguity),
                 false => Some(Assume::Alignment),
             }

@@ -364,7 +364,11 @@ fn gemm_names_the_operand_whose_lengths_do_not_fit(client: &Client) -> Result<Ou
             plain.clone(),
             "bytes of LDS",
         ),
-        (gemm.tiled(GemmTiling { depth: 0, ..SMALL }), plain, "not 0"),
+        (
+            gemm.tiled(GemmTiling { depth: 0, ..SMALL }),
+            plain,
+            "but is 0",
+        ),
     ] {
         let message = gemm
             .launch(client, &epilogue)
