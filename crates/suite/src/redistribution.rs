@@ -21,6 +21,7 @@ pub(crate) fn cases() -> Vec<Case> {
         case!(moved_tiles_keep_their_edges_in_a_loop),
         case!(a_tile_larger_than_lds_moves_in_passes),
         case!(reductions_and_moves_share_one_scratch_region),
+        case!(scratch_works_after_an_early_exit),
         case!(moves_that_cannot_work_are_errors),
     ]
 }
@@ -244,6 +245,31 @@ fn reductions_and_moves_share_one_scratch_region(client: &Client) -> Result<Outc
         &result(client, (launched, it.target))?,
         &Vec::from_iter((0..32 * 32).map(total)),
     )?;
+    Ok(Outcome::Passed)
+}
+
+/// Subtracts each column's least element in the first tile, and leaves the other tiles alone.
+#[cube(launch, address_type = "dynamic")]
+fn exit_early(input: &View, output: &mut View, grid: &Grid, #[comptime] held: Distribution) {
+    let origin = grid.origin();
+    if origin.row() > 0 {
+        terminate!();
+    }
+    let tile = input.window(held, &origin).load();
+    let least = tile.reduce(Axis::Rows, Reduction::Min);
+    let turned = tile.redistribute(comptime!(tile.distribution().transposed()));
+    output
+        .window(held, &origin)
+        .store(&(turned.redistribute(held) - least));
+}
+
+fn scratch_works_after_an_early_exit(client: &Client) -> Result<Outcome> {
+    let values = Vec::from_iter((0..64 * 32).map(|n| n as f32));
+    let (_, source) = matrix(client, Format::F32, &[64, 32], &values)?;
+    let setup = Setup::new(client, [32, 32], &source, &[64, 32])?;
+    let found = result(client, run!(setup, exit_early()))?;
+    let expected = Vec::from_iter((0..32 * 32).map(|n| (n / 32 * 32) as f32));
+    expect(&found[..32 * 32], &expected)?;
     Ok(Outcome::Passed)
 }
 

@@ -23,6 +23,7 @@ pub(super) fn cases() -> Vec<Case> {
         case!(scales_may_come_from_an_amax_that_is_found_in_two_steps),
         case!(a_window_of_scales_steps_together_with_its_tile),
         case!(scales_of_a_tile_that_cuts_its_blocks_are_refused_or_nan),
+        case!(a_view_with_more_values_than_blocks_gives_nan),
     ]
 }
 
@@ -291,6 +292,17 @@ fn a_window_of_scales_steps_together_with_its_tile(client: &Client) -> Result<Ou
         let expected: Vec<_> = (0..800).map(scale).collect();
         expect(&spread(client, block, width, start)?, &expected)
             .with_context(|| format!("{block} from column {start}"))?;
+    }
+    Ok(Outcome::Passed)
+}
+
+fn a_view_with_more_values_than_blocks_gives_nan(client: &Client) -> Result<Outcome> {
+    // The first has one value for each row, but a tensor of rank 1 lies along the columns.
+    for (block, lengths) in [(Block::Row, &[4][..]), (Block::Column, &[4, 200])] {
+        let (_, scales) = matrix(client, F32, lengths, &vec![1.0; lengths.iter().product()])?;
+        let setup = Setup::new(client, [4, 64], &scales, &[4, 200])?;
+        let found = result(client, run!(setup, spread_scales(0, block)))?;
+        expect(&found, &[f32::NAN; 800]).context(block)?;
     }
     Ok(Outcome::Passed)
 }

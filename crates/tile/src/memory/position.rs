@@ -151,6 +151,17 @@ impl Position {
         emitter.both(rows, columns)
     }
 
+    /// Whether `view` has no more than one element along each axis that a single block spans.
+    pub fn has_one_per_block(&self, emitter: &Emitter<'_>, view: &ViewExpand) -> Condition {
+        let spanned = Axis::BOTH
+            .into_iter()
+            .filter(|it| self.axes[it.index()].block.is_none());
+        spanned.fold(Condition::Always, |so_far, axis| {
+            let length = view.length(emitter, view.number_of(axis));
+            emitter.both(so_far, emitter.less(length, 2.into()))
+        })
+    }
+
     /// Fails the kernel if an access at a grid's origin has the shape of the transposed tile. It
     /// would miss half of its own tile, and reach into that of another workgroup.
     pub fn check_orientation(&self, scope: &Scope, is_transposed: bool) {

@@ -150,6 +150,12 @@ impl View {
 }
 
 impl ViewExpand {
+    /// What `view.format()` calls inside `comptime!`.
+    #[doc(hidden)]
+    pub fn format(&self) -> Format {
+        self.format
+    }
+
     /// The axes that it shows.
     fn rank(&self) -> usize {
         self.strided.rank() - self.selection.picked.len()

@@ -147,6 +147,18 @@ impl Tile {
 }
 
 impl TileExpand {
+    /// What `tile.distribution()` calls inside `comptime!`.
+    #[doc(hidden)]
+    pub fn distribution(&self) -> Distribution {
+        self.distribution
+    }
+
+    /// What `tile.format()` calls inside `comptime!`.
+    #[doc(hidden)]
+    pub fn format(&self) -> Format {
+        self.format
+    }
+
     pub(in crate::algebra) fn known_as(self, history: History) -> Self {
         TileExpand { history, ..self }
     }

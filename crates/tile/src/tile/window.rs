@@ -288,7 +288,7 @@ impl WindowExpand {
             words,
             edges,
         };
-        self.nan_if_blocks_are_cut(&emitter, loaded.noted_as_loaded(scope))
+        self.nan_unless_blocks_match(&emitter, loaded.noted_as_loaded(scope))
     }
 
     /// A transposed load from a tile in LDS that has the window's own shape would miss half of it.
@@ -362,28 +362,36 @@ impl WindowExpand {
             );
         }
         let tile = contents.converted(scope, self.view.format, Overflow::default());
-        Some(self.nan_if_blocks_are_cut(&Emitter::new(scope), tile))
+        Some(self.nan_unless_blocks_match(&Emitter::new(scope), tile))
     }
 
-    /// If only the device can tell that a tile does not line up with the blocks, it makes the
-    /// blocks' values NaN, since they would otherwise be paired with the wrong elements.
-    fn nan_if_blocks_are_cut(&self, emitter: &Emitter<'_>, mut tile: Contents) -> Contents {
+    /// Makes the blocks' values NaN if the device finds that they would be paired with the wrong
+    /// elements: the tile does not line up with the blocks, or the view has too many values.
+    fn nan_unless_blocks_match(&self, emitter: &Emitter<'_>, mut tile: Contents) -> Contents {
         let (scope, lines_up) = (emitter.scope, self.position.lines_up_with_blocks(emitter));
-        if lines_up != Condition::Always && tile.format.is_integer() {
-            refuse(
-                scope,
-                format!(
-                    "only the device can tell whether this tile lines up with its blocks, and {} \
-                     has no NaN to mark one that does not; write its origin as a multiple of the \
-                     block, as in `step * 128`",
-                    tile.format
-                ),
-            );
-        } else if lines_up != Condition::Always {
+        if tile.format.is_integer() {
+            if lines_up != Condition::Always {
+                refuse(
+                    scope,
+                    format!(
+                        "only the device can tell whether this tile lines up with its blocks, and \
+                         {} has no NaN to mark one that does not; write its origin as a multiple \
+                         of the block, as in `step * 128`",
+                        tile.format
+                    ),
+                );
+            }
+            return tile;
+        }
+        let matches = emitter.both(
+            lines_up,
+            self.position.has_one_per_block(emitter, &self.view),
+        );
+        if matches != Condition::Always {
             let nans = Tile::__expand_splat(scope, tile.distribution, f32::NAN.into()).read(scope);
             let nans = nans.converted(scope, tile.format, Overflow::default());
             for (word, nan) in tile.words.iter_mut().zip(nans.words) {
-                *word = emitter.select(lines_up, *word, nan);
+                *word = emitter.select(matches, *word, nan);
             }
         }
         tile

@@ -51,7 +51,9 @@ impl View {
     /// depends on a number that only the device knows, the window loads and stores NaN wherever it
     /// does not.
     ///
-    /// With [`Block::Column`] it reads a vector of weights or biases that all rows share.
+    /// With [`Block::Column`] it reads weights or biases that all rows share, from a view of one
+    /// row. With [`Block::Row`] it reads a value for each row, from a view of one column. A view of
+    /// floats that has more rows or columns than that gives NaN.
     pub fn block_window(
         &self,
         #[comptime] distribution: Distribution,
