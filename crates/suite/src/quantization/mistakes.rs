@@ -18,6 +18,7 @@ use crate::{
 pub(super) fn cases() -> Vec<Case> {
     vec![
         case!(quick a_quantised_tile_must_hold_whole_blocks),
+        case!(a_slice_computes_no_scale_that_it_shares_with_another),
         case!(a_quantised_tensor_is_checked_when_it_is_made),
         case!(the_steps_of_a_quantisation_must_agree_with_each_other),
         case!(scales_may_come_from_an_amax_that_is_found_in_two_steps),
@@ -89,6 +90,41 @@ fn a_quantised_tile_must_hold_whole_blocks(client: &Client) -> Result<Outcome> {
         match cause {
             Some(cause) => launch_refused(client, launched, target, cause)?,
             None => expect(&result(client, (launched, target))?, &[2.0; 8])?,
+        }
+    }
+    Ok(Outcome::Passed)
+}
+
+/// Quantises the columns from `start` on.
+#[cube(launch, address_type = "dynamic")]
+fn quantize_slice(
+    input: &View,
+    output: &mut QuantizedView,
+    grid: &Grid,
+    #[comptime] held: Distribution,
+    #[comptime] start: usize,
+) {
+    let (origin, end) = (grid.origin(), input.length(Axis::Columns));
+    let source = input.slice(Axis::Columns, start, end);
+    let mut part = output.slice(Axis::Columns, start, end);
+    part.store(&source.window(held, &origin).load(), &origin);
+}
+
+fn a_slice_computes_no_scale_that_it_shares_with_another(client: &Client) -> Result<Outcome> {
+    for (block, start, scales) in [
+        (Block::Row, 0, Some(&[2.0][..])),
+        (Block::ROW_128, 128, Some(&[0.0, 2.0])),
+        (Block::Row, 128, None),
+        (Block::Tensor, 128, None),
+    ] {
+        let (source, output, target) = tensors(client, Scheme::new(E4m3, block, Recipe::DEFAULT)?)?;
+        let mut plan = Plan::new(client, [4, 256], 2)?;
+        let (input, output) = (plan.input(&source)?, plan.quantized_output(&output)?);
+        let (grid, held) = (plan.grid([4, 256])?, plan.raked(4)?);
+        let launched = launch!(plan, quantize_slice(input, output, grid, held, start));
+        match scales {
+            Some(scales) => expect(&result(client, (launched, target))?, &scales.repeat(4))?,
+            None => launch_refused(client, launched, target, "overwrite the scale")?,
         }
     }
     Ok(Outcome::Passed)

@@ -79,20 +79,33 @@ impl QuantizedView {
 
     /// [`View::slice`] of the codes, with the scales that go with them. The slice must start where
     /// a block does, and the expression must show that, as `n * 128` does.
+    ///
+    /// If a block spans the whole axis and the kernel computes the scales, `start` must be 0. If
+    /// the kernel only reads the scales, such a slice may start anywhere.
     pub fn slice(&self, #[comptime] axis: Axis, start: usize, end: usize) -> QuantizedView {
         intrinsic!(|scope| {
             let mut view = self.clone();
             view.codes = self.codes.__expand_slice_method(scope, axis, start, end);
+            let (emitter, start) = (Emitter::new(scope), Index::coordinate(scope, start));
             let Some(block) = self.scheme.block().lengths()[axis.index()] else {
+                if self.scales.writable && start.known() != Some(0) {
+                    refuse(
+                        scope,
+                        format!(
+                            "all the {axis} share a scale, so a slice of them would overwrite the \
+                             scale of the others; start it at 0, or use smaller blocks, or supply \
+                             the scales"
+                        ),
+                    );
+                }
                 return view;
             };
-            let (emitter, start) = (Emitter::new(scope), Index::coordinate(scope, start));
             if emitter.is_multiple(start, block) != Condition::Always {
                 refuse(
                     scope,
                     format!(
-                        "a slice of the {axis} may start inside a block of {block} {axis} that share a \
-                     scale; write its start as a product, such as `n * {block}`"
+                        "a slice of the {axis} may start inside a block of {block} {axis} that \
+                         share a scale; write its start as a product, such as `n * {block}`"
                     ),
                 );
             }
