@@ -137,14 +137,25 @@ pub fn decode(bytes: &[u8], format: Format) -> Vec<f32> {
         .collect()
 }
 
-/// The value of each element of any format. An i64 is rounded from 2^53 on.
+/// `integer` if f64 holds it. Otherwise a neighbour that rounds to the same value in any format:
+/// its lowest bit stands for all the bits that are left out.
+fn rounded_to_odd(integer: i64) -> f64 {
+    match integer.unsigned_abs() >> 53 {
+        0 => integer as f64,
+        _ => ((integer >> 11) | i64::from(integer & 0x7ff != 0)) as f64 * 2048.0,
+    }
+}
+
+/// The value of each element of any format, with an i64 [`rounded_to_odd`].
 fn decode_exact(bytes: &[u8], format: Format) -> Vec<f64> {
     let value = |element: &[u8]| match (format, element) {
         (Format::I8, &[byte]) => byte.cast_signed().into(),
         (Format::U8, &[byte]) => byte.into(),
         (Format::I32, &[a, b, c, d]) => i32::from_le_bytes([a, b, c, d]).into(),
         (Format::U32, &[a, b, c, d]) => u32::from_le_bytes([a, b, c, d]).into(),
-        _ => i64::from_le_bytes(element.try_into().expect("it is an i64")) as f64,
+        _ => rounded_to_odd(i64::from_le_bytes(
+            element.try_into().expect("it is an i64"),
+        )),
     };
     match format.is_integer() {
         true => bytes.chunks_exact(format.bytes()).map(value).collect(),
@@ -181,13 +192,7 @@ pub fn convert(bytes: &[u8], from: Format, to: Format, overflow: Overflow) -> Ve
     if from == to {
         return bytes.to_vec();
     }
-    let mut values = decode_exact(bytes, from);
-    if [from, to].contains(&Format::I64) && !(from.is_integer() && to.is_integer()) {
-        values
-            .iter_mut()
-            .for_each(|it| *it = it.clamp(i32::MIN.into(), i32::MAX.into()));
-    }
-    encode_exact(&values, to, overflow)
+    encode_exact(&decode_exact(bytes, from), to, overflow)
 }
 
 /// `elements` with each NaN in the form that [`encode`] gives it.

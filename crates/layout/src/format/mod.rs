@@ -35,8 +35,7 @@ pub enum Format {
     I32,
     /// An unsigned 32-bit integer.
     U32,
-    /// A signed 64-bit integer, for indices. In arithmetic, and on its way to or from a float, it
-    /// saturates to the range of i32.
+    /// A signed 64-bit integer, for indices. In arithmetic it saturates to the range of i32.
     I64,
 }
 

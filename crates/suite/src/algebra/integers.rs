@@ -18,6 +18,7 @@ pub(super) fn cases() -> Vec<Case> {
     vec![
         case!(integer_conversions_round_once_and_saturate),
         case!(quick integers_keep_every_bit_through_unaligned_memory_and_lds),
+        case!(all_64_bits_count_on_the_way_to_and_from_f32),
         case!(integer_tiles_compute_in_integers),
     ]
 }
@@ -55,7 +56,7 @@ fn convert_to_all(input: &[u32], output: &mut [u32], #[comptime] from: Format) {
 /// Values on and beside every power of two, and the ties of each float format just above it.
 fn hard_values() -> Vec<f64> {
     let mut values = vec![f64::NAN, f64::INFINITY, 0.0, 1e-40, 0.49999997, 1e30];
-    for power in (-1..41).map(|exponent| 2f64.powi(exponent)) {
+    for power in (-1..65).map(|exponent| 2f64.powi(exponent)) {
         for kept in [0, 2, 3, 7, 10, 23] {
             for tie in [1.0, 3.0].map(|odd| power + odd * power / f64::from(2 << kept)) {
                 values.extend([tie - 1.0, tie, tie + 1.0]);
@@ -95,6 +96,23 @@ fn integer_conversions_round_once_and_saturate(client: &Client) -> Result<Outcom
             reference::ensure_same(found.split_off(..size).context("too short")?, &expected, to)
                 .with_context(|| format!("{from} to {to}"))?;
         }
+    }
+    Ok(Outcome::Passed)
+}
+
+/// Each integer is one away from a tie of f32, which f64 cannot tell from the tie itself.
+fn all_64_bits_count_on_the_way_to_and_from_f32(client: &Client) -> Result<Outcome> {
+    let ties = (24..63).flat_map(|top| [1, 3].map(|odd| (1_i64 << top) + (odd << (top - 24))));
+    let near = ties.flat_map(|tie| [tie - 1, tie + 1, 1 - tie, -1 - tie]);
+    let values: Vec<_> = near.chain([i64::MIN, i64::MAX]).collect();
+    let integers = TensorView::from_slice(client, &values, &[values.len()])?;
+    let floats = TensorView::empty(client, F32, &[values.len()])?;
+    convert(client, &integers, &floats, Overflow::Saturate)?;
+    convert(client, &floats, &integers, Overflow::Saturate)?;
+    let found = std::iter::zip(floats.to_vec::<f32>(client)?, integers.to_vec(client)?);
+    for (value, found) in values.into_iter().zip(found) {
+        let expected = (value as f32, value as f32 as i64);
+        ensure!(found == expected, "{value} became {found:?}");
     }
     Ok(Outcome::Passed)
 }

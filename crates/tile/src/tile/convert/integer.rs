@@ -7,6 +7,8 @@ use crate::{Format, algebra::emit::word::Word};
 const WHOLE: u32 = (127 + 23) << 23;
 /// The f32 bits of 2^32.
 const BEYOND: u32 = (127 + 32) << 23;
+/// The f32 bits of 2^63.
+const BEYOND_I64: u32 = (127 + 63) << 23;
 
 /// Four integers, each in a word of its own.
 pub(super) struct Integers<'a> {
@@ -76,25 +78,83 @@ impl<'a> Integers<'a> {
     pub(super) fn floats(&self, from: Format, to: Format) -> Quad<'a> {
         let floats = self.words.map(|word| {
             let negative = self.is_signed.then(|| word.sign_mask());
-            let mut magnitude = negative.map_or(word, |negative| (word ^ negative) - negative);
-            if !Format::F32.holds(from) && to != Format::F32 {
-                // One bit stands for the low byte. The result is exact in f32, and lies on the
-                // same side of every tie of a narrower format.
-                let sticky = (magnitude | ((magnitude & 0xff) + 0xff)) & !0xff;
-                magnitude = magnitude.if_above(1 << 24, sticky, magnitude);
-            }
-            let float = magnitude.nearest_float();
+            let magnitude = negative.map_or(word, |negative| (word ^ negative) - negative);
+            let float = float_of_magnitude(magnitude, from, to);
             negative.map_or(float, |_| float | (word & !MAGNITUDE))
         });
         Quad::new(Format::F32, &floats)
     }
 }
 
+/// Four packed i64 as f32, such that rounding those to the float format `to` rounds only once.
+pub(super) fn floats_of_i64<'a>(words: &[Word<'a>], to: Format) -> Quad<'a> {
+    let float = |element: usize| {
+        let (low, high) = (words[2 * element], words[2 * element + 1]);
+        let sign = high & !MAGNITUDE;
+        let [low, high] = negated_where(high.sign_mask(), [low, high]);
+        // The 31 or 32 highest bits are kept, and the last of them stands for all the others too.
+        let top = ((high | 1).nearest_float() >> 23) - 127;
+        let room = top ^ 31;
+        let kept = (high << room) | (low >> 1 >> top) | (low << room).min(1);
+        let float = float_of_magnitude(high.if_above(0, kept, low), Format::I64, to);
+        (float + high.if_above(0, (top + 1) << 23, 0)) | sign
+    };
+    Quad::new(Format::F32, &[0, 1, 2, 3].map(float))
+}
+
+/// The nearest i64, packed. NaN gives 0.
+pub(super) fn i64_of_floats<'a>(floats: &Quad<'a>) -> Vec<Word<'a>> {
+    let integer = |float: Word<'a>| {
+        let (magnitude, negative) = (float & MAGNITUDE, float.sign_mask());
+        let (significand, shift) = (significand(magnitude), (magnitude - WHOLE) >> 23);
+        let shifted = significand << (shift & 31);
+        let carried = significand >> 1 >> (!shift & 31);
+        let (low, high) = (
+            shift.if_above(31, 0, shifted),
+            shift.if_above(31, shifted, carried),
+        );
+        let low = magnitude.if_above(BEYOND - 1, low, rounded_magnitude(magnitude));
+        let high = magnitude.if_above(BEYOND - 1, high, 0);
+        let (exact, limit) = (
+            negated_where(negative, [low, high]),
+            [!negative, negative ^ MAGNITUDE],
+        );
+        [0, 1].map(|half| {
+            let number = magnitude.if_above(BEYOND_I64 - 1, limit[half], exact[half]);
+            magnitude.if_above(INFINITY, 0, number)
+        })
+    };
+    floats.floats().into_iter().flat_map(integer).collect()
+}
+
+/// The low and the high word of an i64, which is negated if all bits of `mask` are set.
+fn negated_where<'a>(mask: Word<'a>, [low, high]: [Word<'a>; 2]) -> [Word<'a>; 2] {
+    [
+        (low ^ mask) - mask,
+        (high ^ mask) - low.if_above(0, 0, mask),
+    ]
+}
+
+/// The f32 for the `magnitude` of an integer of `from`, on its way to the float format `to`.
+fn float_of_magnitude(mut magnitude: Word<'_>, from: Format, to: Format) -> Word<'_> {
+    if !Format::F32.holds(from) && to != Format::F32 {
+        // One bit stands for the low byte. The result is exact in f32, and lies on the same side
+        // of every tie of a narrower format.
+        let sticky = (magnitude | ((magnitude & 0xff) + 0xff)) & !0xff;
+        magnitude = magnitude.if_above(1 << 24, sticky, magnitude);
+    }
+    magnitude.nearest_float()
+}
+
+/// The 24 significant bits of a normal f32.
+fn significand(float: Word<'_>) -> Word<'_> {
+    (float & 0x7f_ffff) | 0x80_0000
+}
+
 /// The u32 that is nearest to an f32 `magnitude`. A cast would leave NaN and overflow undefined.
 fn rounded_magnitude(magnitude: Word<'_>) -> Word<'_> {
     let small = magnitude.times_plus(1.0, WHOLE) - WHOLE;
-    let significand = (magnitude & 0x7f_ffff) | 0x80_0000;
-    let large = significand << ((magnitude - WHOLE) >> 23).min(8);
+    let large = significand(magnitude) << ((magnitude - WHOLE) >> 23).min(8);
     let finite = magnitude.if_above(WHOLE, large, small);
     let number = magnitude.if_above(BEYOND - 1, u32::MAX, finite);
     magnitude.if_above(INFINITY, 0, number)

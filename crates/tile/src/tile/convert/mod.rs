@@ -85,6 +85,7 @@ fn convert_four<'a>(
         return words.to_vec();
     }
     let wide = match from {
+        Format::I64 if !to.is_integer() => integer::floats_of_i64(words, to),
         _ if from.is_integer() => match Integers::unpack(words, from, to) {
             integers if to.is_integer() => return integers.pack(to),
             integers => integers.floats(from, to),
@@ -94,6 +95,7 @@ fn convert_four<'a>(
         _ => Quad::new(from, words),
     };
     match to {
+        Format::I64 => integer::i64_of_floats(&wide),
         _ if to.is_integer() => Integers::rounded(&wide, to).pack(to),
         Format::E8m0 => vec![exponent::encode(&wide)],
         _ if to.fp8_family().is_some() => vec![encode(&wide, to, overflow)],
