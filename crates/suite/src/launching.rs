@@ -5,7 +5,7 @@ use cubecl::prelude::*;
 use wavetile::{
     Assume, Descriptor, Distribution,
     Format::{self, F32},
-    Grid, Plan, TensorView, Tile, View, launch,
+    Grid, Plan, Target, TensorView, Tile, View, launch,
 };
 
 use crate::{
@@ -20,6 +20,7 @@ pub(crate) fn cases() -> Vec<Case> {
         case!(a_zeroed_output_is_no_input_and_needs_the_launch_macro),
         case!(outputs_of_every_width_are_zeroed_at_any_alignment),
         case!(bands_cover_each_tile_once_and_run_down_first),
+        case!(a_grid_that_is_too_long_for_one_axis_runs_each_tile_once),
         case!(a_launch_counts_the_lds_of_a_generic_kernel_s_own_arrays),
         case!(a_kernel_that_assumes_less_of_its_views_gives_the_same_result),
     ]
@@ -135,6 +136,35 @@ fn bands_cover_each_tile_once_and_run_down_first(client: &Client) -> Result<Outc
             &tensor.to_vec(client)?,
             &Vec::from_iter(order.iter().map(|&n| f32::from(n))),
         )?;
+    }
+    Ok(Outcome::Passed)
+}
+
+/// Adds 1 to the element of its tile in `each`, and to the first element of `all`.
+#[cube(launch, address_type = "dynamic")]
+fn count_tiles(grid: &Grid, each: &mut View, all: &mut View, #[comptime] held: Distribution) {
+    let one = Tile::splat(held, 1.0);
+    each.window(held, &grid.origin()).store_add(&one);
+    all.first_window(held).store_add(&one);
+}
+
+fn a_grid_that_is_too_long_for_one_axis_runs_each_tile_once(client: &Client) -> Result<Outcome> {
+    let mut target = Target::of(client)?;
+    target.max_grid[0] = 4;
+    for is_banded in [false, true] {
+        let each = TensorView::from_slice(client, &[0.0_f32; 15], &[5, 3])?;
+        let all = TensorView::from_slice(client, &[0.0_f32], &[1])?;
+        let mut plan = Plan::for_target(target, [1, 1], 1)?;
+        let (first, second, held) = (plan.output(&each)?, plan.output(&all)?, plan.raked(1)?);
+        let grid = match is_banded {
+            true => plan.grid_in_bands([5, 3], 3)?,
+            false => plan.grid([5, 3])?,
+        };
+        let (count, size, addresses) = (grid.cube_count(), plan.cube_dim(), plan.address_type());
+        ensure!(matches!(count, CubeCount::Static(4, 4, 1)), "{count:?}");
+        count_tiles::launch(client, count, size, addresses, grid, first, second, held);
+        expect(&each.to_vec(client)?, &[1.0; 15])?;
+        expect(&all.to_vec(client)?, &[15.0])?;
     }
     Ok(Outcome::Passed)
 }

@@ -158,7 +158,7 @@ impl<T: Copy> Strided<T> {
     }
 
     /// With a new first axis.
-    pub fn with_leading_axis(&self, length: T, stride: T) -> Self {
+    pub(super) fn with_leading_axis(&self, length: T, stride: T) -> Self {
         let shifted = self.parts().iter().map(|part| Part {
             axis: part.axis + 1,
             ..*part

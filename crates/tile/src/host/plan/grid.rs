@@ -49,6 +49,15 @@ fn workgroup_number() -> usize {
     (CUBE_POS_Y * CUBE_COUNT_X + CUBE_POS_X) as usize
 }
 
+/// A grid that is too long for one axis of a launch may get a few workgroups too many. They end at
+/// once, since they could store to a view that has no axis on which they lie outside.
+#[cube]
+fn end_spare_workgroups(tiles: usize) {
+    if workgroup_number() >= tiles {
+        terminate!();
+    }
+}
+
 /// The rows of tiles of a matrix, in bands that are equally high, apart from the last.
 #[derive(Clone, CubeType)]
 #[expand(derive(Clone))]
@@ -78,8 +87,7 @@ fn place_in_bands(bands: &Bands, number: usize) -> (usize, usize) {
 
 #[cube]
 impl Grid {
-    /// Where the running workgroup's tile starts. A very large grid may have a few
-    /// workgroups to spare; their origins lie beyond the tensor, where windows do nothing.
+    /// Where the running workgroup's tile starts.
     pub fn origin(&self) -> Origin {
         intrinsic!(|scope| {
             let mut outer = workgroup_number::expand(scope);
@@ -122,6 +130,8 @@ pub struct GridArg {
     /// The most tiles down a band, and the rows and columns of tiles in a matrix.
     bands: Option<(usize, [usize; 2])>,
     launched: [u32; 2],
+    /// The number of tiles, if there are some and more workgroups are launched.
+    fewer_tiles: Option<usize>,
 }
 
 /// All of a grid that is in its kernel's JIT key.
@@ -132,6 +142,7 @@ pub struct GridKey {
     step: [usize; 2],
     divisors: usize,
     is_banded: bool,
+    has_spare: bool,
 }
 
 impl std::hash::Hash for GridKey {
@@ -142,8 +153,10 @@ impl std::hash::Hash for GridKey {
             step,
             divisors,
             is_banded,
+            has_spare,
         } = self;
-        wavetile_layout::hash::in_one_piece((stamp, tile, step, divisors, is_banded), state);
+        let key = (stamp, tile, step, divisors, is_banded, has_spare);
+        wavetile_layout::hash::in_one_piece(key, state);
     }
 }
 
@@ -199,6 +212,7 @@ impl GridArg {
             counts,
             bands,
             launched,
+            fewer_tiles: (y > 1 && !workgroups.is_multiple_of(y)).then_some(workgroups),
         })
     }
 
@@ -214,6 +228,9 @@ impl LaunchArg for Grid {
 
     fn register(arg: GridArg, launcher: &mut KernelLauncher) -> GridKey {
         let mut scalars = Scalars::new(launcher);
+        if let Some(tiles) = arg.fewer_tiles {
+            scalars.push(tiles);
+        }
         for &count in &arg.counts[1..] {
             scalars.push_divisor(count);
         }
@@ -234,11 +251,16 @@ impl LaunchArg for Grid {
             step: arg.step,
             divisors: arg.counts.len() - 1,
             is_banded: arg.bands.is_some(),
+            has_spare: arg.fewer_tiles.is_some(),
         }
     }
 
     fn expand(key: &GridKey, builder: &mut KernelBuilder) -> GridExpand {
         key.stamp.check(&builder.scope);
+        if key.has_spare {
+            let tiles = scalars::number(builder);
+            end_spare_workgroups::expand(&builder.scope, tiles);
+        }
         GridExpand {
             tile: key.tile,
             step: key.step,
