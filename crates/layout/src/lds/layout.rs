@@ -116,8 +116,8 @@ impl LdsLayout {
     /// The same layout, marked as that of a matrix product's operand.
     ///
     /// LDS keeps no edges, and a product sums all that it finds there. So a window on such a layout
-    /// stores zeros for the elements beyond a tile's edges, whatever a map has made of them. Its LDS
-    /// is also aligned for `wgmma`.
+    /// stores zeros for the elements beyond a tile's edges, whatever a map has made of them. So does a
+    /// window on any other layout that a product reads directly. Its LDS is also aligned for `wgmma`.
     pub fn as_operand(&self) -> Self {
         LdsLayout {
             is_operand: true,

@@ -4,6 +4,7 @@ mod arithmetic;
 mod indexed;
 mod integers;
 mod misuse;
+mod places;
 mod variables;
 
 use anyhow::{Context, Result};
@@ -21,6 +22,7 @@ pub(crate) fn cases() -> Vec<Case> {
         indexed::cases(),
         integers::cases(),
         misuse::cases(),
+        places::cases(),
         variables::cases(),
     ]
     .concat()

@@ -187,7 +187,7 @@ fn like_attention(
     let weights = limited(&scores);
     let mut sums = Tile::splat(second.accumulators(), 0.0);
     sums.multiply_accumulate(&weights, &tiles[2], second);
-    let totals = weights.reduce(Axis::Columns, Reduction::Sum);
+    let totals = weights.unmasked().reduce(Axis::Columns, Reduction::Sum);
     let window = output.first_window(second.accumulators());
     window.store(&sums.zip(&totals, |sum, total| sum + total));
 }

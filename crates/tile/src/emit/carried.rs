@@ -147,7 +147,7 @@ impl Carried {
 }
 
 /// Whether `value` is just what `cell` held.
-fn is_read_of(scope: &Scope, value: Value, cell: Value) -> bool {
+pub(super) fn is_read_of(scope: &Scope, value: Value, cell: Value) -> bool {
     let ctx = scope.ctx();
     value.defining_op().is_some_and(|op| {
         let operand = || op.deref(ctx).get_operand(0);

@@ -128,7 +128,7 @@ impl Facts {
     }
 }
 
-fn constant(scope: &Scope, value: Value) -> Option<usize> {
+pub(super) fn constant(scope: &Scope, value: Value) -> Option<usize> {
     let ctx = scope.ctx();
     let op = value.defining_op()?.as_op::<ConstantOp>(ctx)?;
     let attribute = op.get_value(ctx);

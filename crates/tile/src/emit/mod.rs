@@ -4,6 +4,7 @@ pub(super) mod bytes;
 mod carried;
 pub(super) mod coordinate;
 pub(super) mod emitter;
+mod fingerprint;
 pub(super) mod index;
 mod loaded;
 pub(super) mod variable;

@@ -274,11 +274,11 @@ fn store<'a>(scope: &Scope, cells: impl IntoIterator<Item = &'a Value>, numbers:
 }
 
 /// A scope that emits just before `operation`.
-fn before(scope: &Scope, operation: Ptr<Operation>) -> Scope {
+pub(in crate::algebra) fn before(scope: &Scope, operation: Ptr<Operation>) -> Scope {
     scope.child(OpInserter::new_before_operation(operation))
 }
 
-fn block(scope: &Scope) -> Ptr<BasicBlock> {
+pub(in crate::algebra) fn block(scope: &Scope) -> Ptr<BasicBlock> {
     let block = scope.inserter().get_insertion_block(scope.ctx());
     block.expect("a scope emits into a block")
 }

@@ -8,9 +8,10 @@ use super::{
     broadcast::{Aligned, TileOrScalar, TileOrScalarExpand},
     contents::{Contents, Tile, TileExpand},
     number::{self, Arithmetic, Comparison},
+    place::Place,
 };
 use crate::{
-    Format,
+    Axis, Format,
     algebra::{
         arch::{approximate_exp2, build::refuse},
         emit::emitter::Emitter,
@@ -168,18 +169,27 @@ impl TileExpand {
             .known_as(self.history)
     }
 
-    /// This tile beside `other`, and the format that both are in.
-    fn beside(&self, scope: &Scope, other: &TileOrScalarExpand) -> (Aligned<2>, Format) {
+    /// This tile beside `other`, and the format that both are in. `join` is as for [`Aligned`].
+    fn beside(
+        &self,
+        scope: &Scope,
+        other: &TileOrScalarExpand,
+        join: fn(Place, Place) -> Place,
+    ) -> (Aligned<2>, Format) {
         let terms = [&self.into(), other];
         let format = TileOrScalarExpand::common_format(scope, &terms);
         (
-            Aligned::new(scope, terms.map(|term| (term, format))),
+            Aligned::placed_by(scope, terms.map(|term| (term, format)), join),
             format,
         )
     }
 
     fn arithmetic(&self, scope: &Scope, other: TileOrScalarExpand, how: Arithmetic) -> Self {
-        let (pairs, format) = self.beside(scope, &other);
+        let join = match how {
+            Arithmetic::Multiply | Arithmetic::Divide | Arithmetic::And => Place::shared,
+            _ => Place::folded,
+        };
+        let (pairs, format) = self.beside(scope, &other, join);
         if format == Format::F32 && matches!(how, Arithmetic::And | Arithmetic::Or) {
             refuse(
                 scope,
@@ -191,7 +201,7 @@ impl TileExpand {
     }
 
     fn compare(&self, scope: &Scope, other: TileOrScalarExpand, how: Comparison) -> Self {
-        let (pairs, format) = self.beside(scope, &other);
+        let (pairs, format) = self.beside(scope, &other, Place::shared);
         let test = |[a, b]: [Bits; 2]| {
             u32::__expand_cast_from(scope, number::compare::expand(scope, a, b, how, format))
         };
@@ -224,8 +234,9 @@ impl TileExpand {
     }
 
     fn fill(&self, scope: &Scope, value: TileOrScalarExpand) -> Self {
-        let (pairs, format) = self.beside(scope, &value);
-        let edges = self.read(scope).edges;
+        let (pairs, format) = self.beside(scope, &value, Place::shared);
+        let this = self.read(scope);
+        this.check_edges(scope, &Axis::BOTH, "`fill`");
         let (emitter, distribution) = (Emitter::new(scope), pairs.distribution);
         if distribution != self.distribution {
             refuse(
@@ -236,7 +247,11 @@ impl TileExpand {
         let placement = Placement::new(&emitter, distribution);
         let words = pairs.registers.iter().enumerate().map(|(register, pair)| {
             let [element, value] = pair.map(|it| it.value(scope));
-            emitter.select(placement.inside(&emitter, &edges, register), element, value)
+            emitter.select(
+                placement.inside(&emitter, &this.edges, register),
+                element,
+                value,
+            )
         });
         Contents::new(scope, distribution, format, words.collect()).tile(scope)
     }

@@ -6,6 +6,7 @@ use pliron::value::Value;
 use super::{
     contents::{Contents, Tile, TileExpand},
     number,
+    place::Place,
 };
 use crate::{
     Distribution, Format, Overflow,
@@ -155,12 +156,22 @@ pub(super) struct Aligned<const N: usize> {
     pub distribution: Distribution,
     /// An element is inside them if it is inside the edges of every operand.
     pub edges: Edges,
+    pub places: [Place; 2],
     pub registers: Vec<[NativeExpand<u32>; N]>,
 }
 
 impl<const N: usize> Aligned<N> {
     /// Each term in its format. The first term is a tile.
     pub fn new(scope: &Scope, terms: [(&TileOrScalarExpand, Format); N]) -> Self {
+        Self::placed_by(scope, terms, Place::folded)
+    }
+
+    /// As [`new`](Self::new), where `join` gives the place of the result from those of two terms.
+    pub fn placed_by(
+        scope: &Scope,
+        terms: [(&TileOrScalarExpand, Format); N],
+        join: fn(Place, Place) -> Place,
+    ) -> Self {
         let distributions = terms.iter().filter_map(|(term, _)| match &term.0 {
             Term::Tile(tile) => Some(tile.distribution),
             _ => None,
@@ -179,6 +190,10 @@ impl<const N: usize> Aligned<N> {
         Aligned {
             distribution,
             edges: [0, 1].map(shared),
+            places: [0, 1].map(|axis| {
+                let places = tiles.iter().map(|tile| tile.places[axis]);
+                places.fold(Place::Nowhere, join)
+            }),
             registers: (0..distribution.registers()).map(register).collect(),
         }
     }
@@ -196,6 +211,7 @@ impl<const N: usize> Aligned<N> {
             format,
             words: words.collect(),
             edges: self.edges,
+            places: self.places,
         }
     }
 }
@@ -253,6 +269,10 @@ impl Contents {
             format: self.format,
             words: words::pack(scope, &bytes),
             edges,
+            places: [0, 1].map(|axis| match self.places[axis] {
+                Place::At(..) if block[axis] > 1 => Place::Nowhere,
+                place => place,
+            }),
         }
     }
 }

@@ -3,7 +3,7 @@
 use cubecl::prelude::*;
 use pliron::value::Value;
 
-use super::{convert_words, variable::TileVariable};
+use super::{convert_words, place::Place, variable::TileVariable};
 use crate::{
     Distribution, Format, Overflow,
     algebra::{
@@ -63,6 +63,7 @@ pub(in crate::algebra) struct Contents {
     /// The lane's elements in register order, packed little-endian.
     pub words: Vec<Value>,
     pub edges: Edges,
+    pub places: [Place; 2],
 }
 
 #[cube]
@@ -139,6 +140,7 @@ impl Tile {
     pub fn unmasked(&self) -> Tile {
         intrinsic!(|scope| Contents {
             edges: [None; 2],
+            places: [Place::Nowhere; 2],
             ..self.read(scope)
         }
         .tile(scope)
@@ -208,6 +210,7 @@ impl Contents {
             format,
             words,
             edges: [None; 2],
+            places: [Place::Nowhere; 2],
         }
     }
 
@@ -225,6 +228,7 @@ impl Contents {
     pub fn with_floats(&self, scope: &Scope, values: Vec<NativeExpand<f32>>) -> Self {
         Contents {
             edges: self.edges,
+            places: self.places,
             ..Self::from_floats(scope, self.distribution, values)
         }
     }
@@ -265,6 +269,7 @@ impl Contents {
         Contents {
             distribution: self.distribution.transposed(),
             edges: [self.edges[1], self.edges[0]],
+            places: [self.places[1], self.places[0]],
             ..self
         }
     }

@@ -6,9 +6,10 @@ use super::{
     broadcast::Aligned,
     contents::{Contents, Tile, TileExpand, check_exact_in_f32},
     indexed::tensor_positions,
+    place::Place,
 };
 use crate::{
-    Distribution, Format, Origin, OriginExpand,
+    Axis, Distribution, Format, Origin, OriginExpand,
     algebra::{emit::emitter::Emitter, memory::placement::Placement},
 };
 
@@ -151,6 +152,13 @@ impl TileExpand {
         let placement = Placement::new(&emitter, self.distribution);
         let lengths = other.distribution.shape();
         let other = other.read(scope).widened(scope, self.distribution);
+        for tile in [&this, &other] {
+            tile.check_unmixed(scope, &Axis::BOTH, "`accumulate`");
+        }
+        let places = [0, 1].map(|axis| match (this.places[axis], other.places[axis]) {
+            (Place::Nowhere, Place::Lost) => Place::Lost,
+            (own, _) => own,
+        });
         let edges = [0, 1].map(|axis| {
             let (own, length) = (this.edges[axis]?, self.distribution.shape()[axis]);
             // A partner that is broadcast, or that has no edge, says nothing about the tensor.
@@ -168,6 +176,13 @@ impl TileExpand {
             emitter.select(has_partner, combined, kept).into()
         });
         let updated = this.with_floats(scope, values.collect());
-        self.assign(scope, &Contents { edges, ..updated });
+        self.assign(
+            scope,
+            &Contents {
+                edges,
+                places,
+                ..updated
+            },
+        );
     }
 }

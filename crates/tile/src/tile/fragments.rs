@@ -7,6 +7,7 @@ use cubecl::{
     prelude::*,
 };
 
+use super::{contents::Contents, place::Place};
 use crate::{
     Distribution, Format, Lds, LdsLayout, Tile, ViewExpand, WIDEST_ACCESS,
     algebra::emit::{emitter::Emitter, index::Index, words::WORD},
@@ -122,7 +123,12 @@ impl Fragments {
                 .__expand_first_window_method(scope, self.held)
                 .__expand_load_method(scope);
             sync_cube::expand(scope);
-            tile
+            Contents {
+                places: [Place::Lost; 2],
+                ..tile.read(scope)
+            }
+            .tile(scope)
+            .known_as(tile.history)
         })
     }
 }

@@ -8,6 +8,7 @@ use super::{
     broadcast::{Aligned, TileOrScalarExpand},
     contents::{Contents, Tile, TileExpand},
     number::{self, Arithmetic, Comparison},
+    place::Place,
     reduce::Reduction,
 };
 use crate::{
@@ -122,6 +123,9 @@ impl Indexed {
     pub fn combine(&self, other: &Indexed, #[comptime] reduction: Reduction) -> Indexed {
         intrinsic!(|scope| {
             let [a, b] = [self, other].map(|it| it.candidates(scope, reduction));
+            for tile in [&a[0], &b[0]] {
+                tile.check_unmixed(scope, &Axis::BOTH, "`combine`");
+            }
             let (format, own) = (a[0].format, a[0].distribution);
             if (b[0].format, b[0].distribution) != (format, own) {
                 refuse(
@@ -169,7 +173,10 @@ impl IndexedExpand {
             _ => (&self.values).into(),
         };
         let terms = [(&values, format), (&(&self.indices).into(), Format::I32)];
-        let (emitter, pairs) = (Emitter::new(scope), Aligned::new(scope, terms));
+        let (emitter, pairs) = (
+            Emitter::new(scope),
+            Aligned::placed_by(scope, terms, Place::shared),
+        );
         let placement = Placement::new(&emitter, pairs.distribution);
         let candidate = |(register, &[value, index]): (usize, &[NativeExpand<u32>; 2])| {
             let is_listed = Condition::When(is_index::expand(scope, index).read_value(scope));
@@ -185,6 +192,7 @@ impl IndexedExpand {
         let (values, indices) = pairs.registers.iter().enumerate().map(candidate).unzip();
         [(values, format), (indices, Format::U32)].map(|(words, format)| Contents {
             edges: pairs.edges,
+            places: pairs.places,
             ..Contents::new(scope, pairs.distribution, format, words)
         })
     }

@@ -10,6 +10,7 @@ mod fragments;
 mod indexed;
 pub(super) mod multiply;
 mod number;
+mod place;
 mod redistribute;
 mod reduce;
 mod scalar;

@@ -6,6 +6,7 @@ use wavetile_layout::{distribution::Exchange, lds::Passes};
 
 use super::{
     contents::{Contents, History, Tile, TileExpand},
+    place::Place,
     window::WindowExpand,
 };
 use crate::{
@@ -173,8 +174,14 @@ impl Contents {
                 })
                 .plus(first[own]),
         });
+        let mut places = [0, 1].map(|axis| self.places[axis].folded(other.places[axis]));
+        places[own] = match self.places[own].either(other.places[own]) {
+            Place::At(..) => Place::Nowhere,
+            place => place,
+        };
         Ok(Contents {
             edges,
+            places,
             ..Contents::new(scope, distribution, self.format, words::pack(scope, &bytes))
         })
     }
@@ -201,6 +208,7 @@ impl Contents {
         });
         Ok(Contents {
             edges,
+            places: [0, 1].map(|axis| self.places[axis].moved(corner[axis])),
             ..Contents::new(scope, to, self.format, words::pack(scope, &bytes))
         })
     }

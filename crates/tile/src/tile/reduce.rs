@@ -7,6 +7,7 @@ use super::{
     contents::{Contents, History, Tile, TileExpand},
     convert_words,
     number::{self, Arithmetic},
+    place::Place,
 };
 use crate::{
     Axis, Digit, Format, Overflow,
@@ -88,6 +89,7 @@ impl Tile {
             let [rows, columns] = self.distribution.whole(axis);
             let mut reduced = self.read(scope).reduce(scope, [rows, columns], reduction);
             reduced.edges[axis.index()] = None;
+            reduced.places[axis.index()] = Place::Nowhere;
             reduced.tile(scope).known_as(History::Reduced)
         })
     }
@@ -140,6 +142,10 @@ impl Contents {
                 return self.clone();
             }
         };
+        let axes = Axis::BOTH
+            .into_iter()
+            .filter(|axis| block[axis.index()] > 1);
+        self.check_edges(scope, &Vec::from_iter(axes), "a reduction");
         let emitter = Emitter::new(scope);
         let placement = Placement::new(&emitter, self.distribution);
         let format = number::computed(self.format);
@@ -198,6 +204,7 @@ impl Contents {
             format,
             words,
             edges,
+            places: self.places,
         }
     }
 

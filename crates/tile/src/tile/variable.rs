@@ -1,10 +1,12 @@
 //! Tiles as variables: reading one, assigning to it, and widening it to a format that holds both.
 
 use cubecl::prelude::*;
+use pliron::{basic_block::BasicBlock, context::Ptr};
 
 use super::{
     contents::{Contents, History, TileExpand, check_exact_in_f32},
     number,
+    place::Place,
 };
 use crate::{
     Distribution, Format, Overflow,
@@ -12,7 +14,7 @@ use crate::{
         arch::build::refuse,
         emit::{
             index::{Facts, Index},
-            variable::{Change, Conflict, Variable},
+            variable::{Change, Conflict, Variable, block},
             words::WORD,
         },
         memory::edge::Edge,
@@ -24,6 +26,10 @@ use crate::{
 pub(super) struct TileVariable {
     numbers: Variable,
     edges: [Room; 2],
+    /// What holds for the places of all the values that it may have.
+    places: [Place; 2],
+    /// The block of its latest write, and the places of the value that it has there.
+    latest: (Ptr<BasicBlock>, [Place; 2]),
 }
 
 /// Whether a tile's variable has room for the edge of an axis, and what it keeps there.
@@ -69,6 +75,7 @@ impl Form {
             format: self.format,
             words: numbers.map(word).collect(),
             edges,
+            places: [Place::Nowhere; 2],
         }
     }
 
@@ -147,7 +154,12 @@ impl Contents {
             distribution: self.distribution,
             format: self.format,
             history: History::Unknown,
-            variable: TileVariable { numbers, edges },
+            variable: TileVariable {
+                numbers,
+                edges,
+                places: self.places,
+                latest: (block(scope), self.places),
+            },
         }
     }
 }
@@ -163,8 +175,18 @@ impl TileExpand {
 
     /// What it holds now. A later assignment does not change that.
     pub(in crate::algebra) fn read(&self, scope: &Scope) -> Contents {
-        let TileVariable { numbers, edges } = &self.variable;
+        let TileVariable {
+            numbers,
+            edges,
+            places,
+            latest,
+        } = &self.variable;
         let mut contents = self.form().contents(&numbers.read(scope));
+        contents.places = if latest.0 == block(scope) {
+            latest.1
+        } else {
+            *places
+        };
         for (edge, &room) in contents.edges.iter_mut().zip(edges) {
             if room != Room::Used && numbers.is_at_home(scope) {
                 *edge = None;
@@ -229,7 +251,14 @@ impl TileExpand {
         let Some(form) = form.filter(|&form| self.reshape(scope, form).is_some()) else {
             return false;
         };
-        let TileVariable { numbers, edges } = &mut self.variable;
+        let TileVariable {
+            numbers,
+            edges,
+            places,
+            latest,
+        } = &mut self.variable;
+        *places = [0, 1].map(|axis| places[axis].either(contents.places[axis]));
+        *latest = (block(scope), contents.places);
         if let Err(conflict) = numbers.allow(scope, &form.alignments(contents)) {
             refuse(scope, conflict_of_edges(conflict));
             return false;
@@ -244,7 +273,7 @@ impl TileExpand {
     /// Fails the kernel if the edges that a loop has just assigned would leave out good elements.
     /// Its rooms were `before` that.
     fn guard_edges(&mut self, scope: &Scope, before: [Room; 2]) {
-        let TileVariable { numbers, edges } = &mut self.variable;
+        let TileVariable { numbers, edges, .. } = &mut self.variable;
         let rooms = edges
             .iter_mut()
             .zip(before)
@@ -308,7 +337,7 @@ impl TileExpand {
         }
         let convert =
             |scope: &Scope, numbers: &[Index]| form.numbers(scope, &old.contents(numbers));
-        let TileVariable { numbers, edges } = &mut self.variable;
+        let TileVariable { numbers, edges, .. } = &mut self.variable;
         let reason = match numbers.reshape(scope, form.unaligned(), convert) {
             Ok(()) => {
                 self.format = form.format;

@@ -3,7 +3,10 @@
 use cubecl::prelude::*;
 use pliron::value::Value;
 
-use super::contents::{Contents, History, Tile, TileExpand};
+use super::{
+    contents::{Contents, History, Tile, TileExpand},
+    place::Place,
+};
 use crate::algebra::memory::notes::Notes;
 use crate::{
     Axis, Distribution, Format, Overflow,
@@ -172,11 +175,11 @@ impl Window {
     pub fn mask(&self, tile: &Tile) -> Tile {
         intrinsic!(|scope| {
             let (emitter, shape) = (Emitter::new(scope), tile.distribution.shape());
-            let edges = self
-                .view
-                .edges(&emitter, &self.position.index(&emitter), shape);
+            let index = self.position.index(&emitter);
+            let edges = self.view.edges(&emitter, &index, shape);
             Contents {
                 edges,
+                places: Place::of(&emitter, &self.view, &index, edges),
                 ..tile.read(scope)
             }
             .tile(scope)
@@ -287,6 +290,7 @@ impl WindowExpand {
             format: self.view.format,
             words,
             edges,
+            places: Place::of(&emitter, &self.view, &index, edges),
         };
         self.nan_unless_blocks_match(&emitter, loaded.noted_as_loaded(scope))
     }
@@ -329,17 +333,7 @@ impl WindowExpand {
                  would read the new values; call `finish` first, or write to another stage",
             );
         }
-        let mut contents = tile.read(scope);
-        let is_operand = matches!(
-            self.view.memory.space,
-            Space::Lds {
-                is_operand: true,
-                ..
-            }
-        );
-        if is_operand && !contents.is_as_loaded(scope) {
-            contents = contents.clone().zeroed_beyond(scope, contents.edges);
-        }
+        let contents = tile.read(scope).stored_to(scope, &self.view);
         let Some(contents) = contents.renamed(scope, self.distribution) else {
             refuse(
                 scope,

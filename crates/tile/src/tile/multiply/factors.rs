@@ -6,6 +6,7 @@ use pliron::value::Value;
 use super::{
     matrix_multiply,
     product::{Product, refuse},
+    zeros,
 };
 use crate::{
     Axis, Descriptor, Error, Extent, LdsLayout, Operand, OriginExpand, Overflow, Route, Tile,
@@ -14,7 +15,7 @@ use crate::{
         arch::group,
         emit::{emitter::Emitter, index::Index, words},
         memory::{edge::Edge, space::Space},
-        tile::contents::Contents,
+        tile::{contents::Contents, place::Place},
     },
     isa::GroupInstruction,
 };
@@ -86,6 +87,17 @@ impl Source {
         }
     }
 
+    /// Whether part of `axis` may lie outside a tensor. LDS keeps no edges, so it cannot say.
+    pub(super) fn may_hang_over(&self, scope: &Scope, axis: usize) -> bool {
+        match self {
+            Source::Registers(tile) => {
+                let tile = tile.read(scope);
+                tile.edges[axis].is_some() || tile.places[axis] == Place::Lost
+            }
+            Source::Lds(_) => true,
+        }
+    }
+
     pub(super) fn view(&self) -> Option<&ViewExpand> {
         match self {
             Source::Registers(_) => None,
@@ -121,6 +133,24 @@ fn static_layout(scope: &Scope, view: &ViewExpand) -> Option<LdsLayout> {
     Some(layout.swizzled(swizzle).ok()?.as_operand())
 }
 
+/// Fails the kernel unless the product can tell where K ends. It is enough if one operand has an
+/// edge there, or lies in LDS with zeros beyond it.
+fn check_depths(scope: &Scope, sources: &[Source; 2]) {
+    let tiles = Operand::BOTH.map(|operand| match &sources[operand.index()] {
+        Source::Registers(tile) => Some((tile.read(scope), operand.k_axis())),
+        Source::Lds(_) => None,
+    });
+    let is_ended = tiles.iter().any(|it| {
+        (it.as_ref()).is_none_or(|(tile, k)| matches!(tile.places[k.index()], Place::At(..)))
+    });
+    for (tile, k) in tiles.into_iter().flatten() {
+        tile.check_unmixed(scope, &[k], "a product");
+        if !is_ended && tile.edges[k.index()].is_none() {
+            tile.check_found(scope, &[k], "a product");
+        }
+    }
+}
+
 /// A and B, checked against their product. Those in registers have the product's distribution.
 #[derive(Clone)]
 pub(super) struct Factors {
@@ -152,10 +182,15 @@ impl Factors {
                 Source::Lds(view) => view.format,
             }))?;
         let slice = tiling.slice_of(depth)?;
+        check_depths(scope, &sources);
         let mut are_as_loaded = [true; 2];
         for operand in Operand::BOTH {
-            let Source::Registers(tile) = &mut sources[operand.index()] else {
-                continue;
+            let tile = match &mut sources[operand.index()] {
+                Source::Registers(tile) => tile,
+                Source::Lds(view) => {
+                    zeros::note_operand(scope, view);
+                    continue;
+                }
             };
             are_as_loaded[operand.index()] = tile.read(scope).is_as_loaded(scope);
             let (wanted, format) = (

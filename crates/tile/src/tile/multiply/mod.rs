@@ -15,9 +15,9 @@ pub use instruction::matrix_multiply;
 use pliron::value::Value;
 pub use product::Product;
 
-use super::contents::Contents;
+use super::{contents::Contents, place::Place};
 use crate::{
-    Tile, TileExpand,
+    Operand, Tile, TileExpand,
     algebra::{
         arch::{
             build::{PerKernel, refuse},
@@ -83,6 +83,8 @@ impl Tile {
     /// another distribution than [`Product::a`] or [`Product::b`] is
     /// [redistributed](Self::redistribute). Put a barrier between the stores to a view and this call.
     /// What lies beyond an operand's edges along K adds nothing, whatever a map has made of it.
+    /// The sums do not take on the operands' edges, so call [`Window::mask`](crate::Window::mask) or
+    /// [`unmasked`](Self::unmasked) on them before a reduction.
     ///
     /// Whole waves must call it, and the whole workgroup if an operand is in LDS or passes through it.
     pub fn multiply_accumulate(
@@ -150,12 +152,18 @@ impl PendingProduct {
 impl PendingProductExpand {
     fn start(
         scope: &Scope,
-        before: Contents,
+        mut before: Contents,
         sources: [Source; 2],
         product: &Product,
         is_fenced: bool,
     ) -> Self {
         let mut sums = Vec::from_iter(before.floats(scope).iter().map(|sum| sum.value(scope)));
+        // The rows of the result are those of A, and its columns are those of B.
+        for axis in Operand::BOTH.map(Operand::index) {
+            if sources[axis].may_hang_over(scope, axis) {
+                before.places[axis] = before.places[axis].shared(Place::Lost);
+            }
+        }
         let (held, needed) = (before.distribution, product.accumulators());
         let factors = match held == needed {
             true => Factors::new(scope, product, sources),

@@ -1,16 +1,19 @@
 //! Keeps what lies beyond an operand's edges out of its product.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap, HashSet};
 
-use cubecl::{ir::dialect::bitwise::BitwiseAndOp, prelude::*};
-use pliron::value::Value;
+use cubecl::{
+    ir::dialect::{bitwise::BitwiseAndOp, general::CopyOp},
+    prelude::*,
+};
+use pliron::{operation::Operation, value::Value};
 
 use crate::{
-    Distribution,
+    Axis, Distribution, ViewExpand,
     algebra::{
         arch::build::PerKernel,
-        emit::{emitter::Emitter, words::WORD},
-        memory::{edge::Edges, placement::Placement},
+        emit::{emitter::Emitter, variable::before, words::WORD},
+        memory::{edge::Edges, placement::Placement, space::Space},
         tile::contents::Contents,
     },
 };
@@ -21,7 +24,69 @@ struct Loaded(HashMap<Vec<Value>, (Distribution, Edges)>);
 
 impl PerKernel for Loaded {}
 
+/// A view's LDS and its strides, which its transpose, its parts and its other stages share.
+type Key = (Value, BTreeSet<u32>);
+
+fn key(scope: &Scope, view: &ViewExpand) -> Key {
+    let strides = view.strided.parts().iter();
+    let strides = strides.map(|part| part.stride.fingerprint(scope));
+    (view.memory.array, strides.collect())
+}
+
+/// The views of LDS whose layouts are not marked as operands, but which products may read too.
+#[derive(Default)]
+struct Unmarked {
+    operands: HashSet<Key>,
+    /// The tiles that were stored to each of the others, with the copies that stand for their words.
+    stored: HashMap<Key, Vec<(Contents, Vec<Value>)>>,
+}
+
+impl PerKernel for Unmarked {}
+
+/// Makes every store to `view` write zeros beyond its tile's edges, those that were emitted before
+/// this product included.
+pub(super) fn note_operand(scope: &Scope, view: &ViewExpand) {
+    let key = key(scope, view);
+    let stored = Unmarked::with(scope, |views| {
+        views.operands.insert(key.clone());
+        views.stored.remove(&key)
+    });
+    for (tile, copies) in stored.into_iter().flatten() {
+        let copy = |copy: Value| copy.defining_op().expect("a copy is an operation");
+        let zeroed = tile.as_operand(&before(scope, copy(copies[0])));
+        for (stand_in, word) in copies.into_iter().zip(zeroed.words) {
+            Operation::replace_operand(copy(stand_in), scope.ctx(), 0, word);
+        }
+    }
+}
+
 impl Contents {
+    /// What a store to `view` writes. LDS keeps no edges, so an operand there needs zeros beyond them.
+    pub fn stored_to(self, scope: &Scope, view: &ViewExpand) -> Self {
+        let Space::Lds { is_operand, .. } = view.memory.space else {
+            return self;
+        };
+        if self.edges == [None; 2] || self.is_as_loaded(scope) {
+            return self;
+        }
+        let key = key(scope, view);
+        if is_operand || Unmarked::with(scope, |views| views.operands.contains(&key)) {
+            return self.as_operand(scope);
+        }
+        let copy = |&word| scope.register_with_result(&CopyOp::new(scope.ctx_mut(), word));
+        let words: Vec<_> = self.words.iter().map(copy).collect();
+        Unmarked::with(scope, |views| {
+            let stored = views.stored.entry(key).or_default();
+            stored.push((self.clone(), words.clone()));
+        });
+        Contents { words, ..self }
+    }
+
+    fn as_operand(&self, scope: &Scope) -> Self {
+        self.check_unmixed(scope, &Axis::BOTH, "a store to a product's operand");
+        self.clone().zeroed_beyond(scope, self.edges)
+    }
+
     /// Notes that it is zero beyond its edges, as a window loads it.
     pub fn noted_as_loaded(self, scope: &Scope) -> Self {
         if self.edges != [None; 2] {
