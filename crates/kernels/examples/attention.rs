@@ -72,13 +72,17 @@ fn attend(
 
         let mut scores = Tile::splat(first.accumulators(), 0.0);
         scores.multiply_accumulate(&queries, &k.tile.transposed(), first);
-        let scores = scores.map_at(&origin.with(origin.row(), step * KEYS), |x, query, key| {
-            select(
-                key + q_count <= query + k_count,
-                x * scale,
-                f32::NEG_INFINITY,
-            )
-        });
+        // The causal mask covers the keys beyond the last, so the scores need no edges.
+        let scores =
+            scores
+                .unmasked()
+                .map_at(&origin.with(origin.row(), step * KEYS), |x, query, key| {
+                    select(
+                        key + q_count <= query + k_count,
+                        x * scale,
+                        f32::NEG_INFINITY,
+                    )
+                });
 
         let old = peak.clone();
         peak = peak.max(scores.reduce(Axis::Columns, Reduction::Max));

@@ -107,7 +107,7 @@ impl<const I: usize, const O: usize> Layout<I, O> {
     }
 
     /// As [`modes`](Self::modes), each with the distance between inputs that differ by 1 in it.
-    pub fn placed_modes(&self, input: usize) -> impl Iterator<Item = (Mode, usize)> + '_ {
+    pub(crate) fn placed_modes(&self, input: usize) -> impl Iterator<Item = (Mode, usize)> + '_ {
         self.inputs[input].iter().scan(1, |length, &mode| {
             *length *= mode.size;
             Some((mode, *length / mode.size))

@@ -86,6 +86,7 @@ impl Distribution {
     }
 
     /// The LDS in which waves trade these reduced values: an f32 for each that a wave holds.
+    #[doc(hidden)]
     pub fn trading_bytes(&self) -> usize {
         let distinct = self.lanes.iter().filter(|digit| digit.axis.is_some());
         let lanes: usize = distinct.map(|digit| digit.size).product();
@@ -93,6 +94,7 @@ impl Distribution {
     }
 
     /// For each register, the register of `coarse` that holds the value of its block.
+    #[doc(hidden)]
     pub fn block_registers(&self, block: [usize; 2], coarse: &Distribution) -> Vec<usize> {
         let registers: HashMap<_, _> = (0..coarse.registers())
             .map(|register| (coarse.position(0, 0, register), register))

@@ -7,6 +7,7 @@ use super::{Digit, Distribution};
 impl Distribution {
     /// The block of `large` that each element of this distribution stands for, if every lane that
     /// holds part of a block holds that element too. The order of the registers does not matter.
+    #[doc(hidden)]
     pub fn block_in(&self, large: &Distribution) -> Option<[usize; 2]> {
         let block = [0, 1].map(|axis| large.shape()[axis] / self.shape()[axis]);
         let coarse = large.per_block(block).ok()?;
@@ -16,6 +17,7 @@ impl Distribution {
 
     /// The distribution that both can be broadcast to: the larger of the two, or for a column and
     /// a row, that of the tile which they span.
+    #[doc(hidden)]
     pub fn paired_with(&self, other: &Distribution) -> Option<Distribution> {
         let spanned = || {
             let (row, column) = match (self.shape(), other.shape()) {

@@ -104,6 +104,7 @@ impl Distribution {
 
     /// One wave's distribution, side by side in `waves`, the lowest digit first. Each is an axis
     /// and a count, and waves along no axis hold copies.
+    #[doc(hidden)]
     pub fn across_waves(&self, waves: [(Option<Axis>, usize); 2]) -> Result<Self, Error> {
         let waves = waves.map(|(axis, size)| match axis {
             Some(axis) => Digit::along(axis, size, self.shape()[axis.index()]),

@@ -5,7 +5,7 @@ use cubecl::prelude::*;
 use wavetile::{
     Axis, Distribution,
     Format::{Bf16, F32},
-    LdsLayout, Operand, Plan, Product, Tile, View, launch,
+    Lds, LdsLayout, Operand, Plan, Product, Tile, View, launch,
 };
 
 use super::{WAVES, integers};
@@ -60,6 +60,8 @@ enum Mistake {
     OperandsExchanged,
     GlobalView,
     WrittenWhileAnotherProductWaits,
+    SameStageWrittenEarly,
+    PartOfOperandWrittenEarly,
 }
 
 /// `product` is 64 x 32 x 64, and `lds` holds its A.
@@ -82,6 +84,15 @@ fn mistaken(
         sums.multiply_accumulate(&b, &a, product);
     } else if comptime!(mistake == Mistake::GlobalView) {
         sums.multiply_accumulate(input, &b, product);
+    } else if comptime!(mistake != Mistake::WrittenWhileAnotherProductWaits) {
+        let layout = comptime!(LdsLayout::plain(Bf16, [64, 64]).expect("it is small"));
+        let (bytes, stage) = (comptime!(layout.bytes()), input.length(Axis::Rows));
+        let shift = comptime!(128 * usize::from(mistake == Mistake::PartOfOperandWrittenEarly));
+        let block = Lds::new(comptime!(3 * bytes));
+        let pending = sums.start_product(&block.view_at(layout, stage % 2 * bytes), &b, product);
+        let written = block.view_at(layout, stage % 2 * bytes + shift);
+        written.first_window(product.a()).store(&a);
+        sums = pending.finish();
     } else {
         let first = sums.start_product(lds, &b, product);
         let second = sums.start_product(lds, &b, product);
@@ -103,6 +114,8 @@ fn a_product_refuses_operands_and_accumulators_that_do_not_fit(client: &Client) 
             Mistake::WrittenWhileAnotherProductWaits,
             "call `finish` first",
         ),
+        (Mistake::SameStageWrittenEarly, "call `finish` first"),
+        (Mistake::PartOfOperandWrittenEarly, "call `finish` first"),
     ] {
         let mut plan = Plan::new(client, [64, 32], WAVES)?;
         let product = Product::with_shape(&plan, [64, 32, 64], [WAVES, 1], [Bf16; 2])?;

@@ -18,26 +18,26 @@ use pliron::{operation::Operation, value::Value};
 
 use super::{
     carried::is_read_of,
-    index::{Index, constant},
+    index::{Index, constant, sign_extended},
 };
 use crate::algebra::arch::build::PerKernel;
 
 /// The fingerprint of each value that has been asked for. A later store does not change it.
 #[derive(Default)]
-struct Fingerprints(HashMap<Value, u32>);
+struct Fingerprints(HashMap<Value, u64>);
 
 impl PerKernel for Fingerprints {}
 
 impl Index {
     /// Its value if every unknown in it were a hash of where that unknown comes from. So equal
     /// sums and products have equal fingerprints, and adding to an index adds to its fingerprint.
-    pub fn fingerprint(self, scope: &Scope) -> u32 {
+    pub fn fingerprint(self, scope: &Scope) -> u64 {
         let varying = self.variable.map_or(0, |it| fingerprint(scope, it.0));
-        varying.wrapping_add(self.constant as u32)
+        varying.wrapping_add(self.constant as u64)
     }
 }
 
-fn fingerprint(scope: &Scope, value: Value) -> u32 {
+fn fingerprint(scope: &Scope, value: Value) -> u64 {
     Fingerprints::with(scope, |known| known.0.get(&value).copied()).unwrap_or_else(|| {
         let computed = computed(scope, value);
         Fingerprints::with(scope, |known| known.0.insert(value, computed));
@@ -45,7 +45,7 @@ fn fingerprint(scope: &Scope, value: Value) -> u32 {
     })
 }
 
-fn computed(scope: &Scope, value: Value) -> u32 {
+fn computed(scope: &Scope, value: Value) -> u64 {
     let Some(op) = value.defining_op() else {
         return hash(value);
     };
@@ -67,7 +67,7 @@ fn computed(scope: &Scope, value: Value) -> u32 {
     }
     let operands = Vec::from_iter(operands.into_iter().map(|it| fingerprint(scope, it)));
     match (constant(scope, value), &operands[..]) {
-        (Some(number), _) => number as u32,
+        (Some(number), _) => sign_extended(scope, number) as u64,
         (_, &[a]) if op.as_op::<CopyOp>(ctx).is_some() => a,
         (_, &[a, b]) if op.as_op::<IAddOp>(ctx).is_some() => a.wrapping_add(b),
         (_, &[a, b]) if op.as_op::<ISubOp>(ctx).is_some() => a.wrapping_sub(b),
@@ -79,8 +79,8 @@ fn computed(scope: &Scope, value: Value) -> u32 {
     }
 }
 
-fn hash(key: impl Hash) -> u32 {
+fn hash(key: impl Hash) -> u64 {
     let mut hasher = DefaultHasher::new();
     key.hash(&mut hasher);
-    hasher.finish() as u32
+    hasher.finish()
 }

@@ -136,7 +136,7 @@ pub(super) fn constant(scope: &Scope, value: Value) -> Option<usize> {
 }
 
 /// A constant of the kernel's address width as one of the host's, so that -1 stays -1.
-fn sign_extended(scope: &Scope, number: usize) -> usize {
+pub(super) fn sign_extended(scope: &Scope, number: usize) -> usize {
     let unused = usize::BITS as usize - 8 * scope.ctx().address_type().size();
     ((number << unused).cast_signed() >> unused).cast_unsigned()
 }

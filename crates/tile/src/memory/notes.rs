@@ -3,13 +3,9 @@
 use std::collections::HashMap;
 
 use cubecl::prelude::*;
-use pliron::value::Value;
 
 use super::space::Memory;
-use crate::{
-    Axis,
-    algebra::{arch::build::PerKernel, emit::index::Index},
-};
+use crate::{Axis, algebra::arch::build::PerKernel};
 
 #[derive(Default)]
 pub(in crate::algebra) struct Notes {
@@ -19,8 +15,6 @@ pub(in crate::algebra) struct Notes {
     pub overlapping_axes: usize,
     /// The most axes that any view has.
     pub greatest_rank: usize,
-    /// The LDS that a pending product will read when it finishes: each view's array and start.
-    pub awaited_lds: Vec<(Value, Index)>,
     /// The elements in one step of a window, for each axis and length of window.
     pub strides: HashMap<(Axis, usize), usize>,
 }

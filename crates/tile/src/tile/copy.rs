@@ -45,6 +45,9 @@ impl Window {
                     &self.view,
                     &to.transfer(&emitter),
                 );
+            if started {
+                to.view.check_not_awaited(scope);
+            }
             PendingCopyExpand {
                 held: (!started).then(|| {
                     (

@@ -51,11 +51,10 @@ impl Fragments {
         intrinsic!(|scope| {
             let layout = LdsLayout::padded(Format::F32, held.shape(), PADDING);
             sync_cube::expand(scope);
-            FragmentsExpand {
-                view: lds
-                    .__expand_view_method(scope, layout.expect("a distribution's shape is small")),
-                held,
-            }
+            let view =
+                lds.__expand_view_method(scope, layout.expect("a distribution's shape is small"));
+            view.check_not_awaited(scope);
+            FragmentsExpand { view, held }
         })
     }
 

@@ -25,13 +25,13 @@ pub(in crate::algebra) enum Place {
     /// It comes from a product, so it may hang over an edge that it does not have.
     Lost,
     /// It starts at this fingerprint of a coordinate, on an axis of a view.
-    At(ViewAxis, u32),
+    At(ViewAxis, u64),
     /// It combines tiles from different places on one axis of a view.
     Mixed,
 }
 
 /// A view's memory, and the fingerprint of the length of one of its axes.
-type ViewAxis = (Value, u32);
+type ViewAxis = (Value, u64);
 
 impl Place {
     /// Those of the rows and the columns of a tile at `index` of `view`, where it has `edges`.
@@ -56,7 +56,7 @@ impl Place {
     /// That of the part which starts `distance` further on.
     pub fn moved(self, distance: usize) -> Self {
         match self {
-            Place::At(axis, start) => Place::At(axis, start.wrapping_add(distance as u32)),
+            Place::At(axis, start) => Place::At(axis, start.wrapping_add(distance as u64)),
             other => other,
         }
     }

@@ -7,14 +7,10 @@ use super::{
     contents::{Contents, History, Tile, TileExpand},
     place::Place,
 };
-use crate::algebra::memory::notes::Notes;
 use crate::{
     Axis, Distribution, Format, Overflow,
     algebra::{
-        arch::{
-            agreement,
-            build::{PerKernel, refuse},
-        },
+        arch::{agreement, build::refuse},
         emit::{
             emitter::{Condition, Emitter},
             index::Index,
@@ -324,15 +320,7 @@ impl WindowExpand {
             );
             return None;
         }
-        if let Some(place) = self.view.memory.lds_place()
-            && Notes::with(scope, |notes| notes.awaited_lds.contains(&place))
-        {
-            refuse(
-                scope,
-                "an operand in LDS is written between `start_product` and `finish`, so the product \
-                 would read the new values; call `finish` first, or write to another stage",
-            );
-        }
+        self.view.check_not_awaited(scope);
         let contents = tile.read(scope).stored_to(scope, &self.view);
         let Some(contents) = contents.renamed(scope, self.distribution) else {
             refuse(

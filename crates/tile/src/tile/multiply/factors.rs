@@ -98,7 +98,7 @@ impl Source {
         }
     }
 
-    pub(super) fn view(&self) -> Option<&ViewExpand> {
+    fn view(&self) -> Option<&ViewExpand> {
         match self {
             Source::Registers(_) => None,
             Source::Lds(view) => Some(view),
@@ -157,7 +157,7 @@ pub(super) struct Factors {
     /// The product of one slice of K.
     slice: Product,
     depth: usize,
-    pub sources: [Source; 2],
+    sources: [Source; 2],
     /// Whether each is zero beyond its edges, as a window loads it.
     are_as_loaded: [bool; 2],
 }
@@ -210,6 +210,11 @@ impl Factors {
             sources,
             are_as_loaded,
         })
+    }
+
+    /// The operands that are in LDS.
+    pub fn views(&self) -> impl Iterator<Item = &ViewExpand> {
+        self.sources.iter().filter_map(Source::view)
     }
 
     /// The instruction that reads both operands from LDS by itself, if there is one.

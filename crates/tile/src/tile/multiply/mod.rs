@@ -2,6 +2,7 @@
 
 #![allow(missing_docs, reason = "`#[cube]` adds a module with no docs")]
 
+mod awaited;
 mod factors;
 mod instruction;
 mod layouts;
@@ -18,13 +19,9 @@ pub use product::Product;
 use super::{contents::Contents, place::Place};
 use crate::{
     Operand, Tile, TileExpand,
-    algebra::{
-        arch::{
-            build::{PerKernel, refuse},
-            group,
-        },
-        emit::index::Index,
-        memory::notes::Notes,
+    algebra::arch::{
+        build::{PerKernel, refuse},
+        group,
     },
     isa::GroupInstruction,
 };
@@ -181,9 +178,7 @@ impl PendingProductExpand {
                 Work::Wait(group)
             }
             Ok((None, factors)) => {
-                // The product is computed in the finish. An early write would then be no race, so
-                // the emulator's checker could not report it.
-                Notes::with(scope, |notes| notes.awaited_lds.extend(places(&factors)));
+                factors.views().for_each(|view| view.begin_wait(scope));
                 Work::Multiply(Box::new(factors))
             }
             Err(error) => {
@@ -199,13 +194,7 @@ impl PendingProductExpand {
         match &self.work {
             Work::Wait(group) => sums = group::finish(scope, *group, &sums),
             Work::Multiply(factors) => {
-                // Another pending product may be waiting for the same operand.
-                Notes::with(scope, |notes| {
-                    for place in places(factors) {
-                        let found = notes.awaited_lds.iter().position(|&it| it == place);
-                        found.map(|number| notes.awaited_lds.remove(number));
-                    }
-                });
+                factors.views().for_each(|view| view.end_wait(scope));
                 factors.add_to(scope, &mut sums);
             }
             Work::Nothing => {}
@@ -213,10 +202,4 @@ impl PendingProductExpand {
         let sums = sums.into_iter().map(Into::into).collect();
         self.before.with_floats(scope, sums)
     }
-}
-
-/// The array and the start of each operand that is in LDS.
-fn places(factors: &Factors) -> impl Iterator<Item = (Value, Index)> + '_ {
-    let sources = factors.sources.iter();
-    sources.filter_map(|source| source.view()?.memory.lds_place())
 }

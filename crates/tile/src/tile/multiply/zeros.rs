@@ -25,7 +25,7 @@ struct Loaded(HashMap<Vec<Value>, (Distribution, Edges)>);
 impl PerKernel for Loaded {}
 
 /// A view's LDS and its strides, which its transpose, its parts and its other stages share.
-type Key = (Value, BTreeSet<u32>);
+type Key = (Value, BTreeSet<u64>);
 
 fn key(scope: &Scope, view: &ViewExpand) -> Key {
     let strides = view.strided.parts().iter();
