@@ -33,19 +33,19 @@ impl TileOrView for View {}
 #[doc(hidden)]
 #[derive(Clone)]
 pub enum Source {
-    Registers(TileExpand),
+    Registers(Box<TileExpand>),
     Lds(Box<ViewExpand>),
 }
 
 impl From<&TileExpand> for Source {
     fn from(tile: &TileExpand) -> Self {
-        Source::Registers(tile.clone())
+        Source::Registers(Box::new(tile.clone()))
     }
 }
 
 impl From<&mut TileExpand> for Source {
     fn from(tile: &mut TileExpand) -> Self {
-        Source::Registers(tile.clone())
+        Source::Registers(Box::new(tile.clone()))
     }
 }
 
@@ -65,7 +65,7 @@ impl Source {
     /// What it holds now. A later assignment does not change that.
     pub(super) fn read(self, scope: &Scope) -> Self {
         match self {
-            Source::Registers(tile) => Source::Registers(tile.read(scope).tile(scope)),
+            Source::Registers(tile) => Source::from(&tile.read(scope).tile(scope)),
             view => view,
         }
     }
@@ -200,9 +200,9 @@ impl Factors {
             // Narrow elements cost less to move between lanes, and more to pick out of their words.
             let changes_lanes = tile.distribution.route_to(&wanted)? > Route::Registers;
             if changes_lanes == (format.bytes() < tile.format.bytes()) {
-                *tile = tile.__expand_convert_method(scope, format);
+                **tile = tile.__expand_convert_method(scope, format);
             }
-            *tile = tile.__expand_redistribute_method(scope, wanted);
+            **tile = tile.__expand_redistribute_method(scope, wanted);
         }
         Ok(Factors {
             slice,
@@ -280,7 +280,7 @@ impl Factors {
     fn slice_from(&self, scope: &Scope, operand: Operand, first: usize) -> Contents {
         let k = operand.k_axis();
         let tile = match &self.sources[operand.index()] {
-            Source::Registers(tile) if self.depth == self.slice.depth() => tile.clone(),
+            Source::Registers(tile) if self.depth == self.slice.depth() => return tile.read(scope),
             Source::Registers(tile) => {
                 tile.__expand_slice_method(scope, k, first, self.slice.depth())
             }
