@@ -23,7 +23,8 @@ impl Tiling {
         Ok(Tiling {
             rows: (4 / waves).max(1),
             waves,
-            vector: 8,
+            // Rows off alignment are shifted in registers, and a longer run spreads that cost.
+            vector: if columns.is_multiple_of(8) { 8 } else { 16 },
         })
     }
 
