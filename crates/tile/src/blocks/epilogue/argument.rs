@@ -8,7 +8,7 @@ use super::{
     spec::Destination,
 };
 use crate::{
-    Axis, Descriptor, Distribution, Error, Format, Plan, TensorView, View, ViewArg, ViewExpand,
+    Axis, Descriptor, Distribution, Error, Extent, Format, Plan, TensorView, View, ViewArg, ViewExpand,
     quant::{Division, QuantizedArg, QuantizedTensor, QuantizedView, QuantizedViewExpand, Scheme},
 };
 
@@ -246,7 +246,7 @@ impl Plan {
         let matrix = if descriptor.elements() == 1 && !descriptor.is_padded() {
             Descriptor::new(&expected[rows..], &[0, 0])?.offset_by(descriptor.start())?
         } else if descriptor.rank() == 1 {
-            descriptor.broadcast(axis.other().index(), 1)?
+            descriptor.broadcast(axis.other().index(), Extent::Static(1))?
         } else {
             *descriptor
         };
