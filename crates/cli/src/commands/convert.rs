@@ -36,23 +36,22 @@ pub struct Conversion {
 }
 
 impl Conversion {
-    /// Converts a dense stack of matrices into a new buffer.
+    /// Converts a dense stack of matrices into a new tensor.
     pub fn launch(
         &self,
         client: &Client,
         source: &TensorView,
         transpose: bool,
-    ) -> Result<cubecl::server::Handle> {
+    ) -> Result<TensorView> {
         let source = if transpose {
             source.transpose()?
         } else {
             source.clone()
         };
         let lengths: Vec<_> = source.descriptor().lengths().collect();
-        let result = client.empty(source.descriptor().elements() * self.to.bytes());
-        let destination = TensorView::dense(&result, self.to, &lengths)?;
+        let destination = TensorView::empty(client, self.to, &lengths)?;
         wavetile_kernels::convert(client, &source, &destination, self.overflow())?;
-        Ok(result)
+        Ok(destination)
     }
 
     fn overflow(&self) -> Overflow {

@@ -333,6 +333,14 @@ fn gemm_names_the_operand_whose_lengths_do_not_fit(client: &Client) -> Result<Ou
         ),
         (
             gemm.clone(),
+            plain.clone().bias(
+                Axis::Rows,
+                &TensorView::from_slice(client, &[1_i32; 4], &[4])?,
+            ),
+            "bias has the format i32, but needs a float format",
+        ),
+        (
+            gemm.clone(),
             plain.clone().beta(1.0, &a),
             "tensor c has the lengths [4, 6]",
         ),

@@ -8,7 +8,8 @@ use super::{
     spec::Destination,
 };
 use crate::{
-    Axis, Descriptor, Distribution, Error, Extent, Format, Plan, TensorView, View, ViewArg, ViewExpand,
+    Axis, Descriptor, Distribution, Error, Extent, Format, Plan, TensorView, View, ViewArg,
+    ViewExpand,
     quant::{Division, QuantizedArg, QuantizedTensor, QuantizedView, QuantizedViewExpand, Scheme},
 };
 
@@ -167,6 +168,17 @@ fn expand_output(
     }
 }
 
+fn check_float(what: &'static str, term: &TensorView) -> Result<(), Error> {
+    match term.format() {
+        found if found.is_integer() => Err(Error::Format {
+            what,
+            found,
+            expected: "a float format; `convert` it first".into(),
+        }),
+        _ => Ok(()),
+    }
+}
+
 impl Plan {
     /// The argument for an [`Epilogue`] on this plan's tiles. It checks every tensor in `spec`,
     /// and refuses a plan whose tiles [overlap](Plan::overlapping).
@@ -203,6 +215,7 @@ impl Plan {
             vectors("bias", &spec.bias)?,
         );
         let c = spec.c.as_ref().map(|(beta, c)| {
+            check_float("tensor c", c)?;
             c.check_shared_by("tensor c", &lengths)?;
             Ok::<_, Error>((*beta, self.elementwise_input(c)?))
         });
@@ -237,6 +250,7 @@ impl Plan {
         axis: Axis,
         lengths: &[usize],
     ) -> Result<ViewArg, Error> {
+        check_float(what, tensor)?;
         let (mut expected, mut tile, rows) = (lengths.to_vec(), self.tile(), lengths.len() - 2);
         (
             expected[rows + axis.other().index()],

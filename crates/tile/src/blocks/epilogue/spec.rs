@@ -86,7 +86,7 @@ impl Output {
 ///
 /// In f32, `z = alpha * scale[row] * scale[column] * accumulator + beta * c + bias`, and the
 /// result is `activation(z)`. A term that is not asked for is not in the kernel. The operands may
-/// have any format, and one without the result's batch axes is shared by the batch.
+/// have any float format, and one without the result's batch axes is shared by the batch.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct EpilogueSpec {

@@ -10,8 +10,9 @@ use super::{
 };
 use crate::{Format, Swizzle, WIDEST_ACCESS};
 
-/// The most that a kernel may rely on in a view, for [`ViewArg::assuming`]. Without it, a kernel
-/// is also specialised for whether the tensor ends on a whole tile.
+/// The most that a kernel may rely on in a view, for
+/// [`ViewArg::assuming`](crate::ViewArg::assuming). Without it, a kernel is also specialised for
+/// whether the tensor ends on a whole tile.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Assume {
     /// Which axis is contiguous, whether the rows are aligned, and whether they end on a whole
