@@ -136,9 +136,9 @@ fn a_thousand_shapes_give_their_amax_with_at_most_12_kernels() {
 /// No tile holds both whole rows and whole columns. So a scale for each row takes the kernels of
 /// two quantisations, one along memory and one across it.
 #[test]
-fn a_thousand_shapes_quantise_both_ways_with_at_most_12_kernels_or_26_for_rows() {
+fn a_thousand_shapes_quantise_both_ways_with_at_most_12_kernels_or_27_for_rows() {
     let blocks = [Block::Tensor, Block::ROW_128, Block::SQUARE_128, Block::MX];
-    for (blocks, most) in [(&blocks[..], 12), (&[Block::Row], 26)] {
+    for (blocks, most) in [(&blocks[..], 12), (&[Block::Row], 27)] {
         assert_few_kernels(blocks, most, |client, _, wide, [output, transposed]| {
             quantize_both(client, wide, &output, &transposed)
         });

@@ -12,7 +12,7 @@ use super::tiling::{CODES, HELD, THREADS, is_tall};
 /// In elements. Each is at most twice the one before.
 const ALIGNED_WIDTHS: &[usize] = &[512, 1024, 2048, 4096, 8192];
 /// From 2048 on, each is at most 5/3 of the one before.
-const REALIGNED_WIDTHS: &[usize] = &[512, 1024, 2048, 3072, 5120, 8192];
+const REALIGNED_WIDTHS: &[usize] = &[512, 1024, 2048, 3072, 5120, 6144, 8192];
 /// The most bytes of a row that a lane may hold.
 const MOST_HELD_BYTES: usize = 128;
 

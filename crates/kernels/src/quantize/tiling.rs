@@ -18,6 +18,8 @@ const LARGEST_TILE: usize = SIDE * SIDE;
 const SIDE: usize = 128;
 /// With fewer matrices than this, a tile that fits them is not worth another kernel.
 const MANY: usize = 64;
+/// In a row with fewer elements than this, the masks at its end take a noticeable time.
+const SHORT_ROW: usize = 512;
 /// The fp8 elements in the widest access.
 pub(super) const CODES: usize = WIDEST_ACCESS;
 /// The elements that a lane usually holds.
@@ -79,10 +81,12 @@ impl Tiling {
         };
         let ends_on_vector =
             |view: &TensorView| columns.is_multiple_of(WIDEST_ACCESS / view.format().bytes());
-        let assume = if !ends_on_vector(narrow) {
-            // One side is realigned anyway, and realigning the other as well costs little. In many
-            // short rows it costs up to a fifth, so those keep their alignment.
-            match ends_on_vector(wide) && !narrow.is_aligned(WIDEST_ACCESS) && !is_tall(source) {
+        let assume = if is_tall(source) && columns < SHORT_ROW && !ends_on_vector(narrow) {
+            // The ends of such rows are much of the work, so all that is known of them counts.
+            Some(Assume::Vectors)
+        } else if !ends_on_vector(narrow) {
+            // One side is realigned anyway, and realigning the other as well costs little.
+            match ends_on_vector(wide) && !narrow.is_aligned(WIDEST_ACCESS) {
                 true => Some(Assume::Contiguity),
                 false => Some(Assume::Alignment),
             }

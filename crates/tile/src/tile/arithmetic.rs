@@ -96,8 +96,8 @@ macro_rules! methods {
 methods! {
     /// e to the power of each element.
     exp() __expand_exp_method => __expand_map_method(f32::__expand_exp);
-    /// 2 to the power of each element, by [`approximate_exp2`](crate::isa::approximate_exp2). It is
-    /// one instruction, where [`exp`](Self::exp) takes several.
+    /// 2 to the power of each element, by [`approximate_exp2`](crate::isa::approximate_exp2()). It
+    /// is one instruction, where [`exp`](Self::exp) takes several.
     exp2() __expand_exp2_method => __expand_map_method(approximate_exp2::expand);
     /// The natural logarithm of each element. It is NaN below zero, and -inf at zero.
     ln() __expand_ln_method => __expand_map_method(f32::__expand_ln);

@@ -326,7 +326,8 @@ impl WindowExpand {
             refuse(
                 scope,
                 format!(
-                    "a tile held as {} is stored through a window of {}; call `redistribute` on it first",
+                    "a tile held as {} is stored through a window of {}; call `redistribute` on it \
+                     first, or make the window from the tile's own `distribution()`",
                     tile.distribution, self.distribution
                 ),
             );
