@@ -30,6 +30,19 @@ use wavetile_suite::{Case, Outcome, cases, instruction_cases};
 /// The targets that hipRTC 6.3 knows.
 const HIPRTC: [Arch; 4] = [Arch::Gfx90a, Arch::Gfx942, Arch::Gfx1100, Arch::Gfx1201];
 
+/// What a compiler says of each file that the set-up scripts do not install, and why a case that
+/// needs the file is skipped.
+const NOT_INSTALLED: [(&str, &str); 2] = [
+    (
+        "'rocwmma/rocwmma.hpp' file not found",
+        "it compiles through LLVM; its C++ needs rocWMMA's headers",
+    ),
+    (
+        "oclc_isa_version_1250.bc",
+        "it calls ROCm's maths library, and the installed release does not know gfx1250",
+    ),
+];
+
 /// Many cases launch the same kernels.
 static COMPILED: LazyLock<Mutex<HashSet<(Arch, Compiler, KernelId)>>> =
     LazyLock::new(Mutex::default);
@@ -106,12 +119,12 @@ fn run(case: Case, arch: Arch) -> Result<Completion, Failed> {
         }
         (Outcome::Skipped(reason), None) => return Ok(Completion::ignored_with(reason)),
     };
-    match compile(case, arch, &launches) {
-        // On a GPU, too, a case is skipped if it lacks them.
-        Err(error) if format!("{error:#}").contains("'rocwmma/rocwmma.hpp' file not found") => Ok(
-            Completion::ignored_with("it compiles through LLVM; its C++ needs rocWMMA's headers"),
-        ),
-        result => common::completion(result),
+    let result = compile(case, arch, &launches);
+    let message = result.as_ref().err().map(|error| format!("{error:#}"));
+    let lacks = |(file, _): &&(&str, &str)| message.as_ref().is_some_and(|it| it.contains(file));
+    match NOT_INSTALLED.iter().find(lacks) {
+        Some((_, reason)) => Ok(Completion::ignored_with(*reason)),
+        None => common::completion(result),
     }
 }
 
