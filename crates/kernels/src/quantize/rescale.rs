@@ -112,6 +112,7 @@ pub(super) fn run(
         None => None,
     };
     let amax = amax.map(|it| it.bind(&mut plan, it.view())).transpose()?;
+    let amax = amax.map(|it| it.per_block(Block::Tensor));
     let (grid, held) = (
         plan.grid(source.descriptor().lengths())?,
         tiling.along_rows(&plan)?,

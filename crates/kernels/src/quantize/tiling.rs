@@ -279,7 +279,7 @@ impl Tiling {
 /// The argument of a view with one element for each `block`. Unless blocks are narrower than a
 /// lane's run, no lane has neighbouring elements of it, so all its layouts share a kernel.
 pub(super) fn per_block(view: ViewArg, block: Block) -> ViewArg {
-    view.assuming(match block.lengths()[1] {
+    view.per_block(block).assuming(match block.lengths()[1] {
         Some(..CODES) => Assume::Alignment,
         _ => Assume::Nothing,
     })

@@ -5,11 +5,11 @@ use cubecl::prelude::*;
 use super::{
     Activation, AddendExpand, Epilogue, EpilogueExpand, EpilogueSpec, LineExpand, SinkExpand,
     form::{Form, Storage},
+    line_block,
     spec::Destination,
 };
 use crate::{
-    Axis, Descriptor, Distribution, Error, Extent, Format, Plan, TensorView, View, ViewArg,
-    ViewExpand,
+    Axis, Descriptor, Distribution, Error, Format, Plan, TensorView, View, ViewArg, ViewExpand,
     quant::{Division, QuantizedArg, QuantizedTensor, QuantizedView, QuantizedViewExpand, Scheme},
 };
 
@@ -260,13 +260,15 @@ impl Plan {
         let matrix = if descriptor.elements() == 1 && !descriptor.is_padded() {
             Descriptor::new(&expected[rows..], &[0, 0])?.offset_by(descriptor.start())?
         } else if descriptor.rank() == 1 {
-            descriptor.broadcast(axis.other().index(), Extent::Static(1))?
+            descriptor.broadcast(axis.other().index(), 1)?
         } else {
             *descriptor
         };
         let matrix = tensor.with_descriptor(matrix)?;
         matrix.check_shared_by(what, &expected)?;
-        self.input_in_tiles(&matrix, tile)
+        Ok(self
+            .input_in_tiles(&matrix, tile)?
+            .per_block(line_block(axis)))
     }
 
     fn epilogue_output(

@@ -158,6 +158,11 @@ fn slice_lines(
     sliced
 }
 
+/// The elements that share one value of a [`Line`] along `axis`.
+fn line_block(axis: Axis) -> Block {
+    [Block::Row, Block::Column][axis.index()]
+}
+
 /// The values of `lines` for the tile at `origin`, each in the lanes that need it.
 #[cube]
 fn load_lines(
@@ -169,7 +174,7 @@ fn load_lines(
     #[unroll]
     for number in 0..lines.len() {
         let line = &lines[number];
-        let block = comptime!([Block::Row, Block::Column][line.axis.index()]);
+        let block = comptime!(line_block(line.axis));
         tiles.push(
             line.view
                 .block_window(held, origin, block)

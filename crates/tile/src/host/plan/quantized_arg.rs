@@ -80,7 +80,7 @@ impl Plan {
     fn quantized_arg(&self, of: &QuantizedTensor, codes: ViewArg, scales: ViewArg) -> QuantizedArg {
         QuantizedArg(Parts {
             codes,
-            scales,
+            scales: scales.per_block(of.scheme().block()),
             scheme: of.scheme(),
             tile: self.tile,
             holds_blocks: true,

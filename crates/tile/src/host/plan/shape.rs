@@ -51,6 +51,8 @@ enum Change {
     Assuming(Assume),
     /// The rows and the columns are multiples of these powers of two.
     MultiplesOf([usize; 2]),
+    /// Whether there is only one row, and whether only one column.
+    Single([bool; 2]),
 }
 
 /// What each change has made of a shape. It follows from the rest, so it tells no shapes apart.
@@ -108,6 +110,12 @@ impl Shape {
         self.after(Change::MultiplesOf(tile))
     }
 
+    /// The shape of the same view, if each of its last two axes that `is_single` is one part of
+    /// length 1.
+    pub fn with_single(&self, is_single: [bool; 2]) -> Interned<Self> {
+        self.after(Change::Single(is_single))
+    }
+
     fn after(&self, change: Change) -> Interned<Self> {
         let known = self
             .changed
@@ -120,7 +128,8 @@ impl Shape {
         drop(known);
         let shape = match change {
             Change::Assuming(assume) => self.coarsened(assume),
-            Change::MultiplesOf(tile) => self.refined(tile),
+            Change::MultiplesOf(tile) => self.refined(|axis| Some(Class::MultipleOf(tile[axis]))),
+            Change::Single(axes) => self.refined(|axis| axes[axis].then_some(Class::Static(1))),
         };
         let mut known = self
             .changed
@@ -131,13 +140,13 @@ impl Shape {
         shape
     }
 
-    fn refined(&self, tile: [usize; 2]) -> Interned<Self> {
+    /// With any new `class` for the runtime length of the rows and for that of the columns.
+    fn refined(&self, class: impl Fn(usize) -> Option<Class>) -> Interned<Self> {
         let rows = self.classes.rank() - 2;
         let parts = self.classes.parts().iter().map(|part| {
-            match (usize::from(part.axis).checked_sub(rows), part.length) {
-                (Some(axis), Class::MultipleOf(_)) => {
-                    part.with(Class::MultipleOf(tile[axis]), part.stride)
-                }
+            let axis = usize::from(part.axis).checked_sub(rows);
+            match (axis.and_then(&class), part.length) {
+                (Some(length), Class::MultipleOf(_)) => part.with(length, part.stride),
                 _ => *part,
             }
         });

@@ -25,6 +25,7 @@ use crate::{
             view::ViewExpand,
         },
     },
+    quant::Block,
 };
 use wavetile_layout::descriptor::{Padding, Strided};
 
@@ -156,6 +157,21 @@ impl ViewArg {
     pub fn assuming(mut self, assume: Assume) -> Self {
         if self.shape.place == Place::Global {
             self.shape = self.shape.assuming(assume);
+        }
+        self
+    }
+
+    /// The same argument for a view with one value for each `block`. The kernel then knows if the
+    /// view has a single row or column, and [`View::block_window`] need not test that.
+    #[must_use]
+    pub fn per_block(mut self, block: Block) -> Self {
+        let values = &self.numbers.values;
+        let is_single = [0, 1].map(|side| {
+            let parts = values.axis(values.rank() - 2 + side);
+            block.lengths()[side].is_none() && matches!(parts, [only] if only.length == 1)
+        });
+        if self.shape.place == Place::Global && is_single.contains(&true) {
+            self.shape = self.shape.with_single(is_single);
         }
         self
     }
