@@ -18,8 +18,6 @@ const LARGEST_TILE: usize = SIDE * SIDE;
 const SIDE: usize = 128;
 /// With fewer matrices than this, a tile that fits them is not worth another kernel.
 const MANY: usize = 64;
-/// In a row with fewer elements than this, the masks at its end take a noticeable time.
-const SHORT_ROW: usize = 512;
 /// The fp8 elements in the widest access.
 pub(super) const CODES: usize = WIDEST_ACCESS;
 /// The elements that a lane usually holds.
@@ -81,12 +79,10 @@ impl Tiling {
         };
         let ends_on_vector =
             |view: &TensorView| columns.is_multiple_of(WIDEST_ACCESS / view.format().bytes());
-        let assume = if is_tall(source) && columns < SHORT_ROW && !ends_on_vector(narrow) {
-            // The ends of such rows are much of the work, so all that is known of them counts.
-            Some(Assume::Vectors)
-        } else if !ends_on_vector(narrow) {
-            // One side is realigned anyway, and realigning the other as well costs little.
-            match ends_on_vector(wide) && !narrow.is_aligned(WIDEST_ACCESS) {
+        let assume = if !ends_on_vector(narrow) {
+            // One side is realigned anyway, so the other can share that kernel. It costs up to a
+            // quarter more time in short rows, which only a tall matrix would notice.
+            match ends_on_vector(wide) && !narrow.is_aligned(WIDEST_ACCESS) && !is_tall(source) {
                 true => Some(Assume::Contiguity),
                 false => Some(Assume::Alignment),
             }
@@ -130,6 +126,7 @@ impl Tiling {
         let fills = |&width: &usize| padded(width) * 5 <= padded(SIDE) * 6;
         // Where rows are not aligned, each edge of a tile splits a sector, so width counts for more.
         let wider: &[usize] = match (columns.is_multiple_of(run), is_brief) {
+            (true, false) if is_tall(source) => &[512, 256],
             (true, _) => &[512],
             (false, false) => &[512, 256],
             (false, true) => &[],
