@@ -198,7 +198,7 @@ fn in_one_read(
     let direct = direct.map(|it| {
         Ok::<_, Error>(DirectLaunch::new(
             along_rows(it)?,
-            tiling.rows_at_a_time(it.0.block),
+            tiling.rows_at_a_time(&it.0.destinations[0], it.0.block),
         ))
     });
     let direct = direct.transpose()?.into();

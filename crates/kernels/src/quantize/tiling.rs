@@ -243,12 +243,14 @@ impl Tiling {
     }
 
     /// The rows of a tile to quantise at a time, while the whole tile stays in registers for a
-    /// second output. By halves the kernel takes a third fewer registers. Overlapping tiles must be
-    /// stored whole, since only a window of the tile's shape knows which rows are its own.
-    pub fn rows_at_a_time(&self, block: Block) -> usize {
+    /// second output. By halves the kernel takes a third fewer registers, but realigning `codes`
+    /// twice would cost more than that gains. Overlapping tiles must be stored whole, since only a
+    /// window of the tile's shape knows which rows are its own.
+    pub fn rows_at_a_time(&self, codes: &TensorView, block: Block) -> usize {
         let [rows, half] = [self.tile[0], self.tile[0] / 2];
+        let may_halve = self.overlap == 0 && codes.is_aligned(WIDEST_ACCESS);
         match block.lengths()[0] {
-            Some(side) if side <= half && self.overlap == 0 => half,
+            Some(side) if side <= half && may_halve => half,
             _ => rows,
         }
     }

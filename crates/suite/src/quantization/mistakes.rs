@@ -336,9 +336,14 @@ fn a_view_with_more_values_than_blocks_gives_nan(client: &Client) -> Result<Outc
     // The first has one value for each row, but a tensor of rank 1 lies along the columns.
     for (block, lengths) in [(Block::Row, &[4][..]), (Block::Column, &[4, 200])] {
         let (_, scales) = matrix(client, F32, lengths, &vec![1.0; lengths.iter().product()])?;
-        let setup = Setup::new(client, [4, 64], &scales, &[4, 200])?;
-        let found = result(client, run!(setup, spread_scales(0, block)))?;
-        expect(&found, &[f32::NAN; 800]).context(block)?;
+        for is_declared in [false, true] {
+            let mut setup = Setup::new(client, [4, 64], &scales, &[4, 200])?;
+            if is_declared {
+                setup.input = setup.input.per_block(block);
+            }
+            let found = result(client, run!(setup, spread_scales(0, block)))?;
+            expect(&found, &[f32::NAN; 800]).context(block)?;
+        }
     }
     Ok(Outcome::Passed)
 }
