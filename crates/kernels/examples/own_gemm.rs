@@ -27,7 +27,7 @@ fn gemm(
     let mut a_window = a.window(staging.a(), &origin.with(origin.row(), 0));
     let mut b_window = b.window(staging.b(), &origin.with(0, origin.column()));
     let mut sums = Tile::splat(staging.product().accumulators(), 0.0);
-    for _ in 0..a.length(Axis::Columns).div_ceil(DEPTH) {
+    for _ in 0..a_window.steps(Axis::Columns) {
         stage.a().store(&a_window.load());
         stage.b().store(&b_window.load());
         stage.sync();

@@ -126,10 +126,9 @@ impl Tiling {
         let fills = |&width: &usize| padded(width) * 5 <= padded(SIDE) * 6;
         // Where rows are not aligned, each edge of a tile splits a sector, so width counts for more.
         let wider: &[usize] = match (columns.is_multiple_of(run), is_brief) {
-            (true, false) if is_tall(source) => &[512, 256],
+            (is_aligned, false) if !is_aligned || is_tall(source) => &[512, 256],
             (true, _) => &[512],
-            (false, false) => &[512, 256],
-            (false, true) => &[],
+            (false, _) => &[],
         };
         let width = match columns {
             _ if rows == 1 => threads * held,

@@ -99,9 +99,9 @@ pub(in crate::algebra) fn scratch(scope: &Scope, bytes: usize) -> Memory {
     let array = old.filter(|_| end <= before.scratch()).unwrap_or_else(|| {
         // It must come before any branch that is still open. CubeCL appends a loop or a branch only
         // when it is complete, except the one that holds all that follows a `terminate!()`.
-        let operations = entry.deref(ctx).iter(ctx).rev();
+        let mut operations = entry.deref(ctx).iter(ctx).rev();
         let end_of_entry = entry.deref(ctx).get_terminator(ctx);
-        let last = operations.into_iter().find(|&it| Some(it) != end_of_entry);
+        let last = operations.find(|&it| Some(it) != end_of_entry);
         let declaration = old.and_then(|it| it.defining_op());
         let place = declaration
             .or(last)

@@ -196,6 +196,11 @@ impl ViewExpand {
         parts.fold(1.into(), |length, part| emitter.mul(length, part.length))
     }
 
+    /// The lengths of the rows and the columns, after any slice.
+    pub(in crate::algebra) fn matrix_lengths(&self, emitter: &Emitter<'_>) -> [Index; 2] {
+        Axis::BOTH.map(|axis| self.length(emitter, self.number_of(axis)))
+    }
+
     /// Whether neighbours along `axis` are neighbours in memory.
     pub(in crate::algebra) fn is_contiguous(&self, axis: Axis) -> bool {
         let is_element = |stride: Index| stride.known() == Some(self.format.bytes());

@@ -294,8 +294,7 @@ impl WindowExpand {
     /// A transposed load from a tile in LDS that has the window's own shape would miss half of it.
     fn transposed_distribution(&self, emitter: &Emitter<'_>) -> Distribution {
         let [rows, columns] = self.distribution.shape();
-        let first = self.view.strided.rank() - 2;
-        let lengths = [0, 1].map(|axis| self.view.length(emitter, first + axis).known());
+        let lengths = self.view.matrix_lengths(emitter).map(|it| it.known());
         let is_lds = matches!(self.view.memory.space, Space::Lds { .. });
         if is_lds && rows != columns && lengths == [Some(rows), Some(columns)] {
             refuse(

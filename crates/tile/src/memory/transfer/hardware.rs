@@ -67,9 +67,7 @@ impl Transfer {
             }
         };
         // Lines that start in the middle of a 32-byte sector come far faster through the cache.
-        let across = view
-            .strided
-            .axis(view.strided.rank() - 2 + self.axis.other().index());
+        let across = view.strided.axis(view.number_of(self.axis.other()));
         let pitch = across.last().map_or(0.into(), |part| part.stride);
         let cuts_sectors = emitter.less(0.into(), emitter.and(pitch, WIDEST_ACCESS));
         emitter.when(self.placement.stores(emitter), |emitter| {

@@ -13,7 +13,7 @@ use crate::{
     TileExpand, View, ViewExpand,
     algebra::{
         arch::group,
-        emit::{emitter::Emitter, index::Index, words},
+        emit::{emitter::Emitter, words},
         memory::{edge::Edge, space::Space},
         tile::{contents::Contents, place::Place},
     },
@@ -75,7 +75,8 @@ impl Source {
         match self {
             Source::Registers(tile) => Ok(tile.distribution.shape()),
             Source::Lds(view) => {
-                let shape = lengths(scope, view).map(|length| length.facts().max);
+                let lengths = view.matrix_lengths(&Emitter::new(scope));
+                let shape = lengths.map(|length| length.facts().max);
                 if view.memory.lds_place().is_none() || shape.contains(&usize::MAX) {
                     return refuse(format!(
                         "operand {operand:?} is a view of global memory, or one with runtime \
@@ -106,11 +107,6 @@ impl Source {
     }
 }
 
-fn lengths(scope: &Scope, view: &ViewExpand) -> [Index; 2] {
-    let (emitter, first) = (Emitter::new(scope), view.strided.rank() - 2);
-    [first, first + 1].map(|axis| view.length(&emitter, axis))
-}
-
 /// The layout of a view that is a whole static operand, and is aligned for `wgmma`.
 fn static_layout(scope: &Scope, view: &ViewExpand) -> Option<LdsLayout> {
     let Space::Lds {
@@ -124,9 +120,10 @@ fn static_layout(scope: &Scope, view: &ViewExpand) -> Option<LdsLayout> {
     let ([rows, columns], size) = (view.strided.parts(), view.format.bytes()) else {
         return None;
     };
-    let (first, _) = view.locate(&Emitter::new(scope), &[0.into(); 2]);
+    let emitter = Emitter::new(scope);
+    let (first, _) = view.locate(&emitter, &[0.into(); 2]);
     (start.alignment() >= GroupInstruction::ALIGNMENT && first.known() == Some(0)).then_some(())?;
-    let [height, width] = lengths(scope, view).map(|length| length.known());
+    let [height, width] = view.matrix_lengths(&emitter).map(|length| length.known());
     let strides = [rows.stride.known()? / size, columns.stride.known()? / size];
     let [shape, strides] = [[height?, width?], strides].map(|pair| pair.map(Extent::Static));
     let layout = LdsLayout::new(view.format, Descriptor::mixed(&shape, &strides).ok()?).ok()?;
