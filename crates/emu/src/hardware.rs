@@ -100,6 +100,18 @@ pub(crate) fn lane_functions(instruction: Instruction) -> Vec<LaneFn> {
         | Operation::FenceLds
         | Operation::Overfetch
         | Operation::UseBytes
+        | Operation::InitBarrier
+        | Operation::Arrive
+        | Operation::ArriveInCluster
+        | Operation::ExpectBytes
+        | Operation::AwaitPhase
+        | Operation::LoadBox { .. }
+        | Operation::StoreBox { .. }
+        | Operation::AwaitStores
+        | Operation::SyncCluster
+        | Operation::EnterTeam { .. }
+        | Operation::SetRegisters { .. }
+        | Operation::Resident { .. }
         | Operation::AwaitCopies { .. } => return Vec::new(),
     }]
 }

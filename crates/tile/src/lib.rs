@@ -90,7 +90,7 @@ pub mod isa {
 /// Layouts of tiles in LDS, the model of their bank conflicts, and the solver that chooses them.
 pub mod lds {
     pub use wavetile_layout::lds::{
-        Addresses, BankProperties, BankRule, Banks, Conflicts, Direction, InstructionCost,
+        Addresses, BankProperties, BankRule, Banks, Boxes, Conflicts, Direction, InstructionCost,
         LdsAccess, LdsInstructions, LdsLayout, Swizzle,
     };
 }

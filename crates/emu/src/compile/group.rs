@@ -88,7 +88,7 @@ fn multiply(group: GroupInstruction) -> WaveFn {
             let codes = places.iter().map(|&[register, lane, shift]| {
                 loaded[usize::from(register)][usize::from(lane)] >> shift
             });
-            match group.format {
+            match group.formats[0] {
                 Format::F16 => codes.map(|bits| widen_f16(bits as u16)).collect(),
                 _ => codes.map(|bits| f32::from_bits(bits << 16)).collect(),
             }

@@ -2,66 +2,81 @@
 
 use super::{
     Operand,
-    table::{self, Blocks, Operands},
+    table::{self, Group, Operands},
 };
-use crate::{Arch, Axis, Descriptor, Error, Extent, Format, Layout, LdsLayout, Mode, Swizzle};
+use crate::{Arch, Format, lds::Boxes};
 
-/// Four of Hopper's `wgmma` in a row, by which a group of four waves adds the product of a 64 x 64
-/// and a 64 x N matrix of 16-bit elements to its accumulators.
+/// A run of Hopper's `wgmma`, by which a group of four waves multiplies a 64 x K matrix by a K x N
+/// one. Each instruction of the run takes 32 bytes of K.
 ///
-/// An operand is blocks of 64 lines of 128 bytes, one block for every 64 of M or N. The 16-byte
-/// vectors of a line are swizzled by the low three bits of its number. Wave `w` of the group sums
-/// rows `16 w` on, as `mma.sync` 16x8 side by side would.
+/// B lies in LDS as [`Boxes`] with lines of 128 bytes, and so does A unless it is in registers.
+/// Wave `w` of the group sums rows `16 w` on, as `mma.sync` 16x8 side by side would, and holds A as
+/// `mma.sync` does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct GroupInstruction {
     /// The architecture that has it.
     pub arch: Arch,
-    /// f16 or bf16, for both operands.
-    pub format: Format,
-    /// N: 64, 128 or 256.
+    /// The formats of A and of B: both f16, both bf16, or any two of e4m3 and e5m2.
+    pub formats: [Format; 2],
+    /// N: a multiple of 8, up to 256.
     pub columns: usize,
-    /// For A and for B, whether lines run along M or N, and not along K.
+    /// K: a multiple of 128 bytes.
+    pub depth: usize,
+    /// For A and for B, whether lines run along M or N, and not along K. fp8 cannot.
     pub transposed: [bool; 2],
+    /// The lines in each box of A and of B. The run may read only some of them.
+    pub lines: [usize; 2],
+    /// Whether A comes from registers.
+    pub a_in_registers: bool,
+    /// Whether it adds to accumulators. Otherwise it starts from zero.
+    pub adds: bool,
 }
 
-/// The shape of one block of A times one block of B, and how the blocks lie in LDS.
-fn blocks(arch: Arch, formats: [Format; 2]) -> Option<([usize; 3], Blocks)> {
+/// The shape of the smallest instruction, and the rest of its row in the table.
+fn row(arch: Arch, formats: [Format; 2]) -> Option<([usize; 3], Group)> {
     table::rows(arch, formats).find_map(|row| match row.operands {
-        Operands::Lds(blocks) => Some((row.shape, blocks)),
+        Operands::Lds(group) => Some((row.shape, group)),
         Operands::Registers(_) => None,
     })
 }
 
 impl GroupInstruction {
-    /// The swizzle acts on addresses, so an operand starts at a multiple of its period.
-    pub const ALIGNMENT: usize = 1024;
-
-    /// The instruction of `arch` for these formats of A and B and a result of `columns`, if it has one.
+    /// The run that takes all the N and K of tiles of `m` x `k` and `k` x `n` in LDS, if `arch` has
+    /// one for these formats.
     pub fn find(
         arch: Arch,
         formats: [Format; 2],
-        columns: usize,
+        [m, n, k]: [usize; 3],
         transposed: [bool; 2],
     ) -> Option<Self> {
-        let ([_, n, _], blocks) = blocks(arch, formats)?;
-        let fits = columns.is_power_of_two() && (n..=n * blocks.most_of_b).contains(&columns);
+        let (least, group) = row(arch, formats)?;
+        let line = Boxes::LINE / formats[0].bytes();
+        let fits = m.is_multiple_of(least[0])
+            && n.is_multiple_of(if transposed[1] { line } else { least[1] })
+            && n <= group.most_columns
+            && k.is_multiple_of(line)
+            && (group.can_transpose || transposed == [false; 2]);
         fits.then_some(GroupInstruction {
             arch,
-            format: formats[0],
-            columns,
+            formats,
+            columns: n,
+            depth: k,
             transposed,
+            lines: [0, 1].map(|side| if transposed[side] { k } else { [m, n][side] }),
+            a_in_registers: false,
+            adds: true,
         })
     }
 
     /// Whether `arch` has any such instruction.
     pub fn exists_on(arch: Arch) -> bool {
         let mut formats = Format::ALL.into_iter();
-        formats.any(|format| blocks(arch, [format; 2]).is_some())
+        formats.any(|format| row(arch, [format; 2]).is_some())
     }
 
-    fn row(self) -> ([usize; 3], Blocks) {
-        blocks(self.arch, [self.format; 2]).expect("`find` took it from the table")
+    fn row(self) -> ([usize; 3], Group) {
+        row(self.arch, self.formats).expect("`find` took it from the table")
     }
 
     /// The waves in a group.
@@ -71,67 +86,46 @@ impl GroupInstruction {
 
     /// M, N and K.
     pub fn shape(self) -> [usize; 3] {
-        let [m, _, k] = self.row().0;
-        [m, self.columns, k]
+        [self.row().0[0], self.columns, self.depth]
     }
 
-    /// The bytes in a line.
-    pub fn line_bytes(self) -> usize {
-        self.shape()[2] * self.format.bytes()
+    /// The K of one instruction of the run.
+    pub fn step(self) -> usize {
+        self.row().0[2]
     }
 
-    /// The bytes in a block.
-    pub fn block_bytes(self) -> usize {
-        self.shape()[0] * self.line_bytes()
+    /// If its sums keep fewer bits than f32, the most K that it may sum before they are added to
+    /// f32 accumulators.
+    pub fn promotion_interval(self) -> Option<usize> {
+        self.row().1.promotion_interval
     }
 
     /// The accumulators that each lane holds.
     pub fn accumulators(self) -> usize {
-        self.shape()[0] * self.columns / (self.waves() * self.arch.info().usual_wave_size)
+        self.shape()[0] * self.columns / self.threads()
     }
 
-    /// The layout in which it reads `operand`, whose sides must be powers of two. The blocks for
-    /// all of M or N come first, and then those for the next K.
-    ///
-    /// `order` takes the row and column at which the hardware sees an element to those of the tile.
-    pub fn operand_layout(
-        self,
-        operand: Operand,
-        order: &Layout<2, 2>,
-    ) -> Result<LdsLayout, Error> {
-        let ((block, Blocks { swizzle, .. }), shape) = (self.row(), order.lengths());
-        let (k_axis, size) = (operand.k_axis(), self.format.bytes());
-        let along = match self.transposed[operand.index()] {
-            true => k_axis.other(),
-            false => k_axis,
-        };
-        let across_k = shape[k_axis.other().index()];
-        let in_hardware = Layout::<2, 1>::new(Axis::BOTH.map(|axis| {
-            let (length, next_block) = match axis == k_axis {
-                true => (block[2], across_k * self.line_bytes()),
-                false => (block[operand.index()], self.block_bytes()),
-            };
-            let step = if axis == along {
-                size
-            } else {
-                self.line_bytes()
-            };
-            let blocks = Mode::new(shape[axis.index()] / length, next_block, 0);
-            vec![Mode::new(length, step, 0), blocks]
-        }))?;
+    /// The operands that stand for A: its address, or the words that each lane holds.
+    pub fn operands_of_a(self) -> usize {
+        match self.a_in_registers {
+            true => self.shape()[0] * self.depth * self.formats[0].bytes() / 4 / self.threads(),
+            false => 1,
+        }
+    }
 
-        // A dense tile has the same offsets with their bits in another order, which is a swizzle.
-        let mut strides = [shape[along.index()]; 2];
-        strides[along.index()] = 1;
-        let [lengths, strides] = [shape, strides].map(|pair| pair.map(Extent::Static));
-        let dense = LdsLayout::new(self.format, Descriptor::mixed(&lengths, &strides)?)?;
-        let positions = dense.offsets()?.inverse()?;
-        let moved = positions.then(&order.inverse()?)?.then(&in_hardware)?;
-        let images: [u32; Swizzle::BITS] = std::array::from_fn(|bit| {
-            let image = moved.apply([1 << bit]).filter(|_| 1 << bit >= size);
-            image.map_or(1 << bit, |[offset]| offset as u32)
-        });
-        let [from, onto, bits] = swizzle;
-        dense.swizzled(Swizzle::from_images(&images)?.then(&Swizzle::xor(from, onto, bits)?))
+    fn threads(self) -> usize {
+        self.waves() * self.arch.info().usual_wave_size
+    }
+
+    /// Where an element of `operand` lies before the swizzle, in bytes. `across` is its row of A or
+    /// its column of B.
+    pub fn offset(self, operand: Operand, across: usize, k: usize) -> usize {
+        let side = operand.index();
+        let (line, along) = match self.transposed[side] {
+            true => (k, across),
+            false => (across, k),
+        };
+        let byte = along * self.formats[side].bytes();
+        (byte / Boxes::LINE * self.lines[side] + line) * Boxes::LINE + byte % Boxes::LINE
     }
 }

@@ -48,21 +48,23 @@ pub(super) enum Inputs {
 pub(super) enum Operands {
     /// In the registers of one wave: A, and the transpose of B.
     Registers([Held; 2]),
-    Lds(Blocks),
+    Lds(Group),
 }
 
 /// The digits of a register number, and those of a lane number.
 pub(super) type Held = [&'static [Digit]; 2];
 
-/// Operands in LDS, as blocks of M x K or N x K elements. A block is dense lines along either axis.
+/// An instruction that several waves run together, on operands in LDS. Its row has the least N.
 #[derive(Clone, Copy)]
-pub(super) struct Blocks {
-    /// The waves that run the instruction together, one above another.
+pub(super) struct Group {
+    /// The waves that run it, one above another.
     pub waves: usize,
-    /// The most blocks of B that one instruction takes.
-    pub most_of_b: usize,
-    /// The arguments of the `Swizzle::xor` that the hardware applies to addresses.
-    pub swizzle: [usize; 3],
+    /// The greatest N.
+    pub most_columns: usize,
+    /// Whether an operand's lines may run along M or N.
+    pub can_transpose: bool,
+    /// If its sums keep fewer bits than f32, the most K that we let it sum.
+    pub promotion_interval: Option<usize>,
 }
 
 /// A digit along M, or along N in the transpose of B.
@@ -119,9 +121,11 @@ const ROWS: &[Row] = &[
         [&[k(4, 1), m(2, 8), k(2, 16)], &[k(4, 4), m(8, 1)]],
         [&[k(4, 1), k(2, 16)], &[k(4, 4), m(8, 1)]],
     ])),
-    // Four instructions of K = 16 in a row, which use up one line of the swizzle.
-    row(&[Sm90], Wgmma, Half, [64, 64, 64], Mma16x8, Operands::Lds(Blocks {
-        waves: 4, most_of_b: 4, swizzle: [7, 4, 3],
+    row(&[Sm90], Wgmma, Half, [64, 8, 16], Mma16x8, Operands::Lds(Group {
+        waves: 4, most_columns: 256, can_transpose: true, promotion_interval: None,
+    })),
+    row(&[Sm90], Wgmma, Fp8, [64, 8, 32], Mma16x8, Operands::Lds(Group {
+        waves: 4, most_columns: 256, can_transpose: false, promotion_interval: Some(128),
     })),
 ];
 

@@ -3,6 +3,7 @@
 mod addresses;
 mod arena;
 mod banks;
+mod boxes;
 mod layout;
 mod linear;
 mod model;
@@ -13,6 +14,7 @@ mod swizzle;
 pub use addresses::Addresses;
 pub use arena::Arena;
 pub use banks::{BankProperties, BankRule, Banks, Direction, InstructionCost};
+pub use boxes::Boxes;
 pub use layout::LdsLayout;
 pub use model::{Conflicts, LdsAccess, LdsInstructions};
 pub use passes::Passes;

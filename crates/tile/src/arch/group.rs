@@ -2,7 +2,7 @@
 
 use cubecl::prelude::*;
 use pliron::value::Value;
-use wavetile_layout::atom::GroupInstruction;
+use wavetile_layout::{atom::GroupInstruction, lds::Boxes};
 
 use super::{Operation, build::refuse, op};
 use crate::WIDEST_ACCESS;
@@ -10,7 +10,7 @@ use crate::WIDEST_ACCESS;
 /// Where a block of LDS must start, if a product's operands may lie in it.
 pub(in crate::algebra) fn operand_alignment(scope: &Scope) -> usize {
     match super::host_of(scope, Operation::FenceLds) {
-        Some(_) => GroupInstruction::ALIGNMENT,
+        Some(_) => Boxes::ALIGNMENT,
         None => WIDEST_ACCESS,
     }
 }
@@ -20,15 +20,13 @@ pub(in crate::algebra) fn fence(scope: &Scope) {
     op::emit(scope, Operation::FenceLds, []);
 }
 
-/// Starts `group` on the operands at these pointers. Only [`finish`] may take the result.
+/// Starts `group` on its `operands`. Only [`finish`] may take the result.
 pub(in crate::algebra) fn start(
     scope: &Scope,
     group: GroupInstruction,
-    pointers: [Value; 2],
-    sums: &[Value],
+    operands: &[Value],
 ) -> Vec<Value> {
-    let operands = [&pointers[..], sums].concat();
-    emit(scope, Operation::StartGroupMatrix(group), &operands)
+    emit(scope, Operation::StartGroupMatrix(group), operands)
 }
 
 /// Waits for the results of one or more [`start`]s, and gives the sums.
@@ -50,6 +48,6 @@ fn emit(scope: &Scope, operation: Operation, operands: &[Value]) -> Vec<Value> {
             scope,
             "this device has no `wgmma`; make the product from its own plan",
         );
-        operands[operands.len() - operation.results().0..].to_vec()
+        vec![NativeExpand::<f32>::from(0.0).value(scope); operation.results().0]
     })
 }

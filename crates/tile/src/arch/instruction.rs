@@ -72,12 +72,64 @@ pub enum Operation {
         /// How many groups may stay in flight.
         pending: usize,
     },
-    /// `(address of A in LDS, address of B, f32 accumulators)`: starts to add their product.
+    /// `(A, address of B in LDS, f32 accumulators)`: starts their product. A is its address in LDS,
+    /// or the lane's words in the order of K. There are accumulators only if the instruction adds.
     StartGroupMatrix(GroupInstruction),
     /// `(what that gave)`: waits, and gives the `f32` sums.
     FinishGroupMatrix(GroupInstruction),
-    /// Puts the lane's writes to LDS before any later [`Operation::StartGroupMatrix`].
+    /// Puts the lane's writes to LDS before any later `wgmma` or tensor copy.
     FenceLds,
+    /// `(barrier, arrivals)`: makes the 8 bytes at an address in LDS a barrier in phase 0. A phase
+    /// ends when it has had that many arrivals, and all the bytes that it expects.
+    InitBarrier,
+    /// `(barrier)`: one arrival.
+    Arrive,
+    /// `(barrier, workgroup)`: one arrival at the barrier of that address in a workgroup of the cluster.
+    ArriveInCluster,
+    /// `(barrier, bytes)`: makes the present phase expect more bytes, and then arrives.
+    ExpectBytes,
+    /// `(barrier, parity)`: waits until the number of the present phase has the other parity.
+    AwaitPhase,
+    /// `(address in LDS, barrier, tensor map, coordinates)`: starts to copy one box of a tensor to
+    /// LDS, and then counts its bytes at the barrier. Elements outside the tensor arrive as zeros.
+    LoadBox {
+        /// How many coordinates there are. They are signed, and the contiguous axis comes first.
+        rank: usize,
+        /// With 1, it copies to its own workgroup. Otherwise it copies to the same addresses in
+        /// each workgroup of a cluster of this size.
+        workgroups: usize,
+    },
+    /// `(address in LDS, tensor map, coordinates)`: starts to copy one box from LDS to a tensor.
+    /// Elements outside the tensor are left out, and no coordinate may be negative.
+    StoreBox {
+        /// How many coordinates there are. The contiguous axis comes first.
+        rank: usize,
+    },
+    /// Waits until the lane's [`Operation::StoreBox`]es have read their LDS.
+    AwaitStores,
+    /// A barrier of all threads in all workgroups of the cluster.
+    SyncCluster,
+    /// Makes a team of the whole waves that run it. They run independently of the other waves, and
+    /// every later `sync_cube` waits for this team alone.
+    EnterTeam {
+        /// Which of the hardware's barriers the team uses, from 1.
+        barrier: usize,
+        /// The threads in the team.
+        threads: usize,
+    },
+    /// Changes how many registers each lane has. Four waves must run it together.
+    SetRegisters {
+        /// The new number, a multiple of 8.
+        count: usize,
+        /// Whether that is more than before. It then waits until other waves have given theirs up.
+        grows: bool,
+    },
+    /// A note for the compiler, which is no instruction. It stands before the kernel, and limits the
+    /// registers so that this many workgroups fit a CU.
+    Resident {
+        /// One or more.
+        workgroups: usize,
+    },
     /// A note for the emulator's checker, which is no instruction. The global loads from here to the
     /// next [`Operation::UseBytes`] fetch more bytes than the kernel uses.
     Overfetch,
@@ -112,7 +164,19 @@ impl Operation {
             | Self::UseBytes => true,
             Self::Matrix(instruction) => instruction.arch == Some(arch),
             Self::StartGroupMatrix(group) | Self::FinishGroupMatrix(group) => group.arch == arch,
-            Self::FenceLds => GroupInstruction::exists_on(arch),
+            Self::FenceLds
+            | Self::InitBarrier
+            | Self::Arrive
+            | Self::ArriveInCluster
+            | Self::ExpectBytes
+            | Self::AwaitPhase
+            | Self::LoadBox { .. }
+            | Self::StoreBox { .. }
+            | Self::AwaitStores
+            | Self::SyncCluster
+            | Self::EnterTeam { .. }
+            | Self::SetRegisters { .. }
+            | Self::Resident { .. } => GroupInstruction::exists_on(arch),
             Self::LoadMatrices { transposed, .. } => copies(CopyKind::LoadMatrices { transposed }),
             Self::StartCopy { .. } | Self::CommitCopies | Self::AwaitCopies { .. } => {
                 copies(CopyKind::Asynchronous)
@@ -148,12 +212,7 @@ impl Operation {
             Self::StartGroupMatrix(group) | Self::FinishGroupMatrix(group) => {
                 (group.accumulators(), Register::Float)
             }
-            Self::StartCopy { .. }
-            | Self::CommitCopies
-            | Self::AwaitCopies { .. }
-            | Self::Overfetch
-            | Self::UseBytes
-            | Self::FenceLds => (0, Register::Word),
+            _ => (0, Register::Word),
         }
     }
 
@@ -168,17 +227,37 @@ impl Operation {
         )
     }
 
-    pub(super) fn touches_memory(self) -> bool {
+    /// Whether it is part of tensor copies and teams, which only some back ends can compile.
+    pub(super) fn needs_tensor_copies(self) -> bool {
         matches!(
             self,
-            Self::LoadMatrices { .. }
-                | Self::StartCopy { .. }
-                | Self::CommitCopies
-                | Self::AwaitCopies { .. }
-                | Self::StartGroupMatrix(_)
-                | Self::FinishGroupMatrix(_)
-                | Self::FenceLds
+            Self::InitBarrier
+                | Self::Arrive
+                | Self::ArriveInCluster
+                | Self::ExpectBytes
+                | Self::AwaitPhase
+                | Self::LoadBox { .. }
+                | Self::StoreBox { .. }
+                | Self::AwaitStores
+                | Self::SyncCluster
+                | Self::EnterTeam { .. }
+                | Self::SetRegisters { .. }
+                | Self::Resident { .. }
         )
+    }
+
+    pub(super) fn touches_memory(self) -> bool {
+        self.needs_tensor_copies()
+            || matches!(
+                self,
+                Self::LoadMatrices { .. }
+                    | Self::StartCopy { .. }
+                    | Self::CommitCopies
+                    | Self::AwaitCopies { .. }
+                    | Self::StartGroupMatrix(_)
+                    | Self::FinishGroupMatrix(_)
+                    | Self::FenceLds
+            )
     }
 
     /// Whether a compiler may move, merge or drop it.

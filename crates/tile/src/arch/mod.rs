@@ -37,6 +37,7 @@ pub(in crate::algebra) fn host_of(scope: &Scope, operation: Operation) -> Option
     // instructions do not fit.
     target.instruction_set().filter(|&arch| {
         operation.exists_on(arch)
+            && (!operation.needs_tensor_copies() || target.has_tensor_copies)
             && (!operation.is_wave_wide() || target.wave_size == arch.info().usual_wave_size)
     })
 }

@@ -82,6 +82,10 @@ impl MemoryEffectsOp for HardwareOp {
             Operation::CommitCopies | Operation::AwaitCopies { .. } | Operation::FenceLds => {
                 vec![MemoryEffect::WriteAllInSpace(AddressSpace::Shared)]
             }
+            operation if operation.needs_tensor_copies() => vec![
+                MemoryEffect::ReadAllInSpace(AddressSpace::Shared),
+                MemoryEffect::WriteAllInSpace(AddressSpace::Shared),
+            ],
             _ => Vec::new(),
         }
     }

@@ -2,8 +2,12 @@
 
 use std::ops::Deref;
 
-use cubecl::{client::Client, ir::DeviceProperties};
+use cubecl::{
+    client::Client,
+    ir::{DeviceProperties, features::Tma},
+};
 
+use super::Operation;
 use crate::{Arch, Error, target::Chip};
 
 /// An emulator's device fingerprint is this, then its architecture's name.
@@ -45,6 +49,9 @@ pub struct Target {
     pub max_grid: [usize; 3],
     /// The number of CUs or SMs, if the runtime says.
     pub compute_units: Option<usize>,
+    /// Whether kernels can use tensor copies (TMA) and teams of producer waves. Hopper has them,
+    /// but only CubeCL's C++ back end can pass a tensor map to a kernel.
+    pub has_tensor_copies: bool,
 }
 
 impl Target {
@@ -77,9 +84,14 @@ impl Target {
             RuntimeKind::Other => false,
         };
         let (x, y, z) = hardware.max_cube_count;
+        let chip = Chip::new(arch, min as usize, uses_instructions);
+        let has_instructions = chip
+            .instruction_set()
+            .is_some_and(|arch| Operation::AwaitStores.exists_on(arch) && chip == Chip::of(arch));
         Ok(Target {
             runtime,
-            chip: Chip::new(arch, min as usize, uses_instructions),
+            chip,
+            has_tensor_copies: has_instructions && properties.features.tma.contains(Tma::Base),
             lds_limit: hardware.max_shared_memory_size,
             max_threads: hardware.max_units_per_cube as usize,
             max_grid: [x, y, z].map(|count| count as usize),

@@ -4,7 +4,9 @@ use std::collections::HashMap;
 
 use cubecl::prelude::*;
 
-use super::space::Memory;
+use pliron::value::Value;
+
+use super::{space::Memory, view::ViewExpand};
 use crate::{Axis, algebra::arch::build::PerKernel};
 
 #[derive(Default)]
@@ -17,6 +19,8 @@ pub(in crate::algebra) struct Notes {
     pub greatest_rank: usize,
     /// The elements in one step of a window, for each axis and length of window.
     pub strides: HashMap<(Axis, usize), usize>,
+    /// The arrays of LDS that tensor copies fill.
+    pub filled_by_copies: Vec<Value>,
 }
 
 impl PerKernel for Notes {}
@@ -25,5 +29,12 @@ impl Notes {
     /// Notes that the kernel has a view of `rank` axes.
     pub fn note_rank(scope: &Scope, rank: usize) {
         Self::with(scope, |it| it.greatest_rank = it.greatest_rank.max(rank));
+    }
+}
+
+impl ViewExpand {
+    /// Whether it lies in a block of LDS that tensor copies fill. Nothing else may store there.
+    pub(in crate::algebra) fn is_filled_by_copies(&self, scope: &Scope) -> bool {
+        Notes::with(scope, |it| it.filled_by_copies.contains(&self.memory.array))
     }
 }

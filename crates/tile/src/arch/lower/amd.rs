@@ -154,18 +154,8 @@ pub(super) fn expressions(operation: Operation) -> Vec<Expression> {
         Operation::Exp2 => on_floats("exp2", 1),
         Operation::Reciprocal => on_floats("rcp", 1),
         Operation::Matrix(instruction) => matrix(instruction),
-        Operation::EncodeFp8FromF16(_)
-        | Operation::DecodeE4m3ToF16
-        | Operation::MaxMagnitudes
-        | Operation::Tanh
-        | Operation::LoadMatrices { .. }
-        | Operation::StartCopy { .. }
-        | Operation::CommitCopies
-        | Operation::StartGroupMatrix(_)
-        | Operation::FinishGroupMatrix(_)
-        | Operation::FenceLds
-        | Operation::AwaitCopies { .. } => unreachable!("only NVIDIA has {operation:?}"),
         Operation::Overfetch | Operation::UseBytes => return Vec::new(),
+        _ => unreachable!("only NVIDIA has {operation:?}"),
     }]
 }
 

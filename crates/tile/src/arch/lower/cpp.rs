@@ -12,12 +12,29 @@ use super::{
     amd::{self, Expression, Scalar, Type},
     ptx::{self, Class},
 };
-use crate::algebra::arch::HardwareOp;
+use crate::algebra::arch::{HardwareOp, Operation};
 
 #[op_interface_impl]
 impl OpToCPP<Cuda> for HardwareOp {
     fn to_cpp(&self, ctx: &Context) -> String {
         let (op, operation) = (self.get_operation(), self.instruction(ctx).operation);
+        match operation {
+            // This hides CUDA's function, which CubeCL calls for `sync_cube`, to the end of the block.
+            Operation::EnterTeam { .. } => {
+                let barrier = ptx::template(operation);
+                return format!(
+                    "auto __syncthreads = [] {{ asm volatile(\"{barrier}\" ::: \"memory\"); }};\n"
+                );
+            }
+            // CubeCL gives only the first bound, and `ptxas` ignores `setmaxnreg` without the second.
+            Operation::Resident { workgroups } => {
+                return format!(
+                    "\n#undef __launch_bounds__\n#define __launch_bounds__(threads) \
+                     __attribute__((launch_bounds(threads, {workgroups})))\n"
+                );
+            }
+            _ => {}
+        }
         let output = |value: Value| {
             let class = Class::of(ctx, value.get_type(ctx));
             format!("\"={}\"({})", class.constraint(), value.name(ctx))
@@ -27,6 +44,7 @@ impl OpToCPP<Cuda> for HardwareOp {
             let conversion = match class {
                 Class::LdsAddress => "(unsigned)__cvta_generic_to_shared",
                 Class::GlobalAddress => "__cvta_generic_to_global",
+                Class::TensorMap => "&",
                 Class::Word | Class::Float => "",
             };
             format!(

@@ -192,6 +192,7 @@ impl Builder<'_> {
                 Class::LdsAddress => self.address(*input, NVPTX_SHARED, 32),
                 Class::GlobalAddress => self.address(*input, NVPTX_GLOBAL, 64),
                 Class::Word | Class::Float => *input,
+                Class::TensorMap => unreachable!("a device on this back end has no tensor copies"),
             };
         }
 

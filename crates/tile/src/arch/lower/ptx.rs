@@ -7,9 +7,10 @@ use cubecl::ir::{
 use pliron::builtin::types::FP32Type;
 
 use crate::{
-    Format,
+    Format, Operand,
     algebra::arch::Operation,
     isa::{GroupInstruction, MatrixInstruction},
+    lds::Boxes,
 };
 
 /// The kind of register that an operand or a result takes.
@@ -19,6 +20,8 @@ pub(super) enum Class {
     Float,
     LdsAddress,
     GlobalAddress,
+    /// The address of a kernel parameter that is a tensor map.
+    TensorMap,
 }
 
 impl Class {
@@ -37,7 +40,14 @@ impl Class {
     ) -> Class {
         match (operation, index) {
             (Operation::LoadMatrices { .. } | Operation::StartCopy { .. }, 0) => Class::LdsAddress,
-            (Operation::StartGroupMatrix(_), 0 | 1) => Class::LdsAddress,
+            (Operation::StartGroupMatrix(group), _)
+                if index == group.operands_of_a() || index == 0 && !group.a_in_registers =>
+            {
+                Class::LdsAddress
+            }
+            (Operation::LoadBox { .. }, 1) => Class::LdsAddress,
+            (Operation::LoadBox { .. }, 2) | (Operation::StoreBox { .. }, 1) => Class::TensorMap,
+            (_, 0) if operation.needs_tensor_copies() => Class::LdsAddress,
             (Operation::StartCopy { .. }, 1) => Class::GlobalAddress,
             _ => Class::of(ctx, ty),
         }
@@ -47,12 +57,13 @@ impl Class {
         match self {
             Class::Word | Class::LdsAddress => 'r',
             Class::Float => 'f',
-            Class::GlobalAddress => 'l',
+            Class::GlobalAddress | Class::TensorMap => 'l',
         }
     }
 }
 
-/// The PTX for an operation that NVIDIA has. `$0` and on are the results, then the operands.
+/// The PTX for an operation that NVIDIA has. `$0` and on are the results, then the operands. For
+/// entering a team, it is that team's barrier.
 pub(super) fn template(operation: Operation) -> String {
     match operation {
         Operation::PermuteBytes => "prmt.b32 $0, $1, $2, $3;".into(),
@@ -92,7 +103,33 @@ pub(super) fn template(operation: Operation) -> String {
             format!("wgmma.wait_group.sync.aligned 0; {}", moves(sums, sums))
         }
         Operation::FenceLds => "fence.proxy.async.shared::cta;".into(),
-        Operation::Overfetch | Operation::UseBytes => String::new(),
+        Operation::InitBarrier => "mbarrier.init.shared::cta.b64 [$0], $1; \
+             fence.mbarrier_init.release.cluster;"
+            .into(),
+        Operation::Arrive => "mbarrier.arrive.shared::cta.b64 _, [$0];".into(),
+        Operation::ArriveInCluster => {
+            "{ .reg .b32 remote; mapa.shared::cluster.u32 remote, $0, $1; \
+             mbarrier.arrive.shared::cluster.b64 _, [remote]; }"
+                .into()
+        }
+        Operation::ExpectBytes => "mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;".into(),
+        Operation::AwaitPhase => "{ .reg .pred ended; AGAIN: \
+             mbarrier.try_wait.parity.shared::cta.b64 ended, [$0], $1; @!ended bra AGAIN; }"
+            .into(),
+        Operation::LoadBox { rank, workgroups } => load_box(rank, workgroups),
+        Operation::StoreBox { rank } => format!(
+            "cp.async.bulk.tensor.{rank}d.global.shared::cta.bulk_group [$1, {}], [$0]; \
+             cp.async.bulk.commit_group;",
+            registers(2, rank)
+        ),
+        Operation::AwaitStores => "cp.async.bulk.wait_group.read 0;".into(),
+        Operation::SyncCluster => "barrier.cluster.arrive; barrier.cluster.wait;".into(),
+        Operation::EnterTeam { barrier, threads } => format!("bar.sync {barrier}, {threads};"),
+        Operation::SetRegisters { count, grows } => {
+            let change = if grows { "inc" } else { "dec" };
+            format!("setmaxnreg.{change}.sync.aligned.u32 {count};")
+        }
+        Operation::Overfetch | Operation::UseBytes | Operation::Resident { .. } => String::new(),
         Operation::Median | Operation::DecodeFp8(_) => unreachable!("only AMD has {operation:?}"),
     }
 }
@@ -120,39 +157,72 @@ fn matrix(instruction: MatrixInstruction) -> String {
     )
 }
 
-fn start_group(group: GroupInstruction) -> String {
-    let (
-        GroupInstruction {
-            format,
-            columns,
-            transposed,
-            ..
-        },
-        sums,
-    ) = (group, group.accumulators());
-    // A descriptor counts in 16 bytes: the start, the stride of blocks, and that of eight lines.
-    let [block, eight_lines] =
-        [group.block_bytes(), 8 * group.line_bytes()].map(|bytes| bytes / 16);
-    let (low, high) = (block << 16, eight_lines | 1 << 30);
-    let [a_flag, b_flag] = transposed.map(u8::from);
-    let step = |number: usize| {
-        let [a, b] = [("a", 0), ("b", 1)].map(|(name, side)| {
-            // Each takes 16 of K, which is 32 bytes along a line, or 16 lines.
-            let low = low + number * if transposed[side] { 2 * eight_lines } else { 2 };
-            format!("add.u32 low, start_{name}, {low}; mov.b64 {name}, {{low, {high}}};")
-        });
+fn load_box(rank: usize, workgroups: usize) -> String {
+    let copy = |multicast: &str| {
         format!(
-            "{a} {b} wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.{format}.{format} {}, a, b, \
-             1, 1, 1, {a_flag}, {b_flag}; ",
-            registers(0, sums)
+            "cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes\
+             {multicast} [$0], [$2, {}], [$1]",
+            registers(3, rank)
+        )
+    };
+    match workgroups {
+        1 => copy("") + ";",
+        _ => format!(
+            "{{ .reg .b16 mask; mov.b16 mask, {}; {}, mask; }}",
+            (1 << workgroups) - 1,
+            copy(".multicast::cluster")
+        ),
+    }
+}
+
+fn start_group(group: GroupInstruction) -> String {
+    let (sums, steps) = (group.accumulators(), group.depth / group.step());
+    let addresses = [sums, sums + group.operands_of_a()];
+    let in_lds = &Operand::BOTH[usize::from(group.a_in_registers)..];
+    let name = |operand: Operand| ["a", "b"][operand.index()];
+    // A descriptor counts in 16 bytes: the start, the stride of boxes, and that of eight lines.
+    let describe = |operand: Operand, step: usize| {
+        let (name, side) = (name(operand), operand.index());
+        let start = group.offset(operand, 0, step * group.step()) / 16;
+        let low = start + ((group.lines[side] * Boxes::LINE / 16) << 16);
+        let high = (Boxes::ALIGNMENT / 16) | 1 << 30;
+        format!("add.u32 low, start_{name}, {low}; mov.b64 {name}, {{low, {high}}}; ")
+    };
+    let flags = in_lds
+        .iter()
+        .filter(|_| group.formats[0].fp8_family().is_none());
+    let flags =
+        String::from_iter(flags.map(|it| format!(", {}", u8::from(group.transposed[it.index()]))));
+    let multiply = |step: usize| {
+        let words = group.operands_of_a() / steps;
+        let a = match group.a_in_registers {
+            true => registers(sums + step * words, words),
+            false => "a".into(),
+        };
+        format!(
+            "{}wgmma.mma_async.sync.aligned.m64n{}k{}.f32.{}.{} {}, {a}, b, {}, 1, 1{flags}; ",
+            String::from_iter(in_lds.iter().map(|&it| describe(it, step))),
+            group.columns,
+            group.step(),
+            group.formats[0],
+            group.formats[1],
+            registers(0, sums),
+            u8::from(group.adds || step > 0),
+        )
+    };
+    let start = |&it: &Operand| {
+        format!(
+            "bfe.u32 start_{}, ${}, 4, 14; ",
+            name(it),
+            addresses[it.index()]
         )
     };
     format!(
-        "{{ .reg .b32 low, start_a, start_b; .reg .b64 a, b; bfe.u32 start_a, ${sums}, 4, 14; \
-         bfe.u32 start_b, ${}, 4, 14; {}wgmma.fence.sync.aligned; {}wgmma.commit_group.sync.aligned; }}",
-        sums + 1,
-        moves(sums, sums + 2),
-        (0..group.shape()[2] / 16).map(step).collect::<String>()
+        "{{ .reg .b32 low, start_a, start_b; .reg .b64 a, b; {}{}wgmma.fence.sync.aligned; \
+         {}wgmma.commit_group.sync.aligned; }}",
+        String::from_iter(in_lds.iter().map(start)),
+        moves(if group.adds { sums } else { 0 }, addresses[1] + 1),
+        String::from_iter((0..steps).map(multiply))
     )
 }
 

@@ -12,12 +12,12 @@ use crate::{
     Axis, Descriptor, Error, Extent, LdsLayout, Operand, OriginExpand, Overflow, Route, Tile,
     TileExpand, View, ViewExpand,
     algebra::{
-        arch::group,
         emit::{emitter::Emitter, words},
         memory::{edge::Edge, space::Space},
         tile::{contents::Contents, place::Place},
     },
     isa::GroupInstruction,
+    lds::Boxes,
 };
 
 /// What a product multiplies: a [`Tile`] in registers, or a [`View`] of a tile in LDS.
@@ -99,7 +99,7 @@ impl Source {
         }
     }
 
-    fn view(&self) -> Option<&ViewExpand> {
+    pub(super) fn view(&self) -> Option<&ViewExpand> {
         match self {
             Source::Registers(_) => None,
             Source::Lds(view) => Some(view),
@@ -122,7 +122,7 @@ fn static_layout(scope: &Scope, view: &ViewExpand) -> Option<LdsLayout> {
     };
     let emitter = Emitter::new(scope);
     let (first, _) = view.locate(&emitter, &[0.into(); 2]);
-    (start.alignment() >= GroupInstruction::ALIGNMENT && first.known() == Some(0)).then_some(())?;
+    (start.alignment() >= Boxes::ALIGNMENT && first.known() == Some(0)).then_some(())?;
     let [height, width] = view.matrix_lengths(&emitter).map(|length| length.known());
     let strides = [rows.stride.known()? / size, columns.stride.known()? / size];
     let [shape, strides] = [[height?, width?], strides].map(|pair| pair.map(Extent::Static));
@@ -152,9 +152,9 @@ fn check_depths(scope: &Scope, sources: &[Source; 2]) {
 #[derive(Clone)]
 pub(super) struct Factors {
     /// The product of one slice of K.
-    slice: Product,
-    depth: usize,
-    sources: [Source; 2],
+    pub slice: Product,
+    pub depth: usize,
+    pub sources: [Source; 2],
     /// Whether each is zero beyond its edges, as a window loads it.
     are_as_loaded: [bool; 2],
 }
@@ -214,67 +214,44 @@ impl Factors {
         self.sources.iter().filter_map(Source::view)
     }
 
-    /// The instruction that reads both operands from LDS by itself, if there is one.
+    /// The instruction that reads B from LDS by itself, if there is one.
     pub fn group(&self, scope: &Scope) -> Option<GroupInstruction> {
         let [a, b] = (self.sources.each_ref()).map(|source| static_layout(scope, source.view()?));
-        self.slice.tiling.group_for(&[a?, b?])
-    }
-
-    /// Starts to add the product to `sums` by that instruction. Only its `finish` may take the result.
-    pub fn start(
-        &self,
-        scope: &Scope,
-        group: GroupInstruction,
-        mut sums: Vec<Value>,
-    ) -> Vec<Value> {
-        let (emitter, workgroup) = (Emitter::new(scope), self.slice.accumulators().workgroup());
-        let [a, b] = (self.sources.each_ref())
-            .map(|source| source.view().expect("both operands are in LDS").memory);
-        let thread = emitter.thread(workgroup.threads());
-        let own_block = emitter.div(thread, group.waves() * workgroup.wave_size);
-        let groups = workgroup.waves / group.waves();
-        for step in 0..self.depth / group.shape()[2] {
-            if step > 0 {
-                sums = group::finish(scope, group, &sums);
-            }
-            let [a_start, b_start] =
-                (self.slice.tiling.shape).map(|lines| step * lines * group.line_bytes());
-            let b = b.chunk_before_swizzle(&emitter, b_start.into());
-            let start = |(repeat, sums): (usize, &[Value])| {
-                let block = own_block.plus(repeat * groups);
-                let offset = emitter.mul(block, group.block_bytes().into()).plus(a_start);
-                let a = a.chunk_before_swizzle(&emitter, offset);
-                group::start(scope, group, [a, b], sums)
-            };
-            let repeats = sums.chunks(group.accumulators()).enumerate();
-            sums = repeats.flat_map(start).collect();
-        }
-        sums
+        self.slice.tiling.group_for(a.as_ref(), &b?)
     }
 
     /// Adds the product to `sums`, one slice of K and one instruction at a time.
     pub fn add_to(&self, scope: &Scope, sums: &mut [Value]) {
-        let emitter = Emitter::new(scope);
         for first in (0..self.depth).step_by(self.slice.depth()) {
             let tiles = Operand::BOTH.map(|operand| self.slice_from(scope, operand, first));
             let [a_edge, b_edge] =
                 Operand::BOTH.map(|it| tiles[it.index()].edges[it.k_axis().index()]);
-            let words = Operand::BOTH.map(|operand| {
-                let mut edges = [None; 2];
-                // A computed tile may hold anything beyond K, and even zero times infinity is NaN.
-                if !self.are_as_loaded[operand.index()] {
-                    edges[operand.k_axis().index()] = Edge::intersection(&emitter, a_edge, b_edge);
-                }
-                let (tile, format) = (&tiles[operand.index()], self.slice.format(operand));
-                let tile = tile.converted(scope, format, Overflow::default());
-                tile.zeroed_beyond(scope, edges).words
-            });
+            let words =
+                Operand::BOTH.map(|it| self.words(scope, it, &tiles[it.index()], [a_edge, b_edge]));
             self.add_slice(scope, &words, sums);
         }
     }
 
+    /// The words of one slice of an operand, as the instruction takes them. A and B end at `ends`.
+    pub fn words(
+        &self,
+        scope: &Scope,
+        operand: Operand,
+        slice: &Contents,
+        ends: [Option<Edge>; 2],
+    ) -> Vec<Value> {
+        let mut edges = [None; 2];
+        // A computed tile may hold anything beyond K, and even zero times infinity is NaN.
+        if !self.are_as_loaded[operand.index()] {
+            edges[operand.k_axis().index()] =
+                Edge::intersection(&Emitter::new(scope), ends[0], ends[1]);
+        }
+        let tile = slice.converted(scope, self.slice.format(operand), Overflow::default());
+        tile.zeroed_beyond(scope, edges).words
+    }
+
     /// The slice of an operand that begins at `first` of K.
-    fn slice_from(&self, scope: &Scope, operand: Operand, first: usize) -> Contents {
+    pub fn slice_from(&self, scope: &Scope, operand: Operand, first: usize) -> Contents {
         let k = operand.k_axis();
         let tile = match &self.sources[operand.index()] {
             Source::Registers(tile) if self.depth == self.slice.depth() => return tile.read(scope),

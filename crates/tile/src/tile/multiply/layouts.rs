@@ -3,7 +3,7 @@
 use super::product::{Product, Tiling, refuse};
 use crate::{
     Axis, Distribution, Error, Layout, LdsLayout, Mode, Operand, Target, WIDEST_ACCESS,
-    isa::GroupInstruction,
+    isa::GroupInstruction, lds::Boxes,
 };
 
 impl Product {
@@ -29,10 +29,10 @@ impl Product {
                 reader.workgroup()
             ));
         }
-        let transposed = writer.longest_runs(|_| true).axis != operand.k_axis();
-        let group = self.tiling.group([transposed; 2], depth);
-        let for_group = group.and_then(|group| self.tiling.group_layout(group, operand, depth));
-        if let Some(layout) = for_group.filter(|it| it.swizzle().kept_bytes() >= WIDEST_ACCESS) {
+        let runs = [writer.longest_runs(|_| true).axis, operand.k_axis()];
+        let for_group = runs.map(|along| self.tiling.group_layout(operand, along, depth));
+        let is_wide = |it: &LdsLayout| it.swizzle().kept_bytes() >= WIDEST_ACCESS;
+        if let Some(layout) = for_group.into_iter().flatten().next().filter(is_wide) {
             return Ok(layout);
         }
         // The solver leans to row-major, and a product to lines along K.
@@ -50,11 +50,14 @@ impl Product {
     /// [start](crate::Tile::start_product) and its [finish](crate::PendingProduct::finish).
     /// Otherwise it all happens in the finish.
     ///
-    /// It does on Hopper, by `wgmma`, if both layouts come from [`lds_layout`](Self::lds_layout),
-    /// the format is f16 or bf16, the waves are `[n, 1]` for a multiple of four, M and K are powers
-    /// of two from 64, and N is 64, 128 or 256.
+    /// It does on Hopper, by `wgmma`, if B's layout comes from [`lds_layout`](Self::lds_layout), the
+    /// waves are `[n, 1]` for a multiple of four, N is at most 256, and K is a multiple of 128 bytes.
+    /// Unless B is contiguous along K and has just 128 bytes of it, N and K must be powers of two.
+    /// If A has another layout or format, it passes through registers.
     pub fn is_asynchronous(&self, layouts: &[LdsLayout; 2]) -> bool {
-        self.tiling.group_for(layouts).is_some()
+        self.tiling
+            .group_for(Some(&layouts[0]), &layouts[1])
+            .is_some()
     }
 }
 
@@ -75,48 +78,50 @@ impl Tiling {
 
     /// The instruction that leaves the accumulators where this product has them, if there is one.
     fn group(&self, transposed: [bool; 2], depth: usize) -> Option<GroupInstruction> {
-        let ([rows, columns], instruction) = (self.shape, self.instruction);
-        let group =
-            GroupInstruction::find(instruction.arch?, instruction.formats, columns, transposed)?;
-        let fits = !self.swapped
-            && self.waves[0].is_multiple_of(group.waves())
-            && self.waves[1] == 1
-            && rows.is_power_of_two()
-            && depth.is_power_of_two()
-            && depth >= group.shape()[2];
+        let ([m, n], instruction) = (self.shape, self.instruction);
+        let (arch, formats) = (instruction.arch?, instruction.formats);
+        let group = GroupInstruction::find(arch, formats, [m, n, depth], transposed)?;
+        let fits =
+            !self.swapped && self.waves[0].is_multiple_of(group.waves()) && self.waves[1] == 1;
         fits.then_some(group)
     }
 
-    /// The hardware cannot gather, so the layout does.
-    fn group_layout(
-        &self,
-        group: GroupInstruction,
-        operand: Operand,
-        depth: usize,
-    ) -> Option<LdsLayout> {
-        let order = Layout::new(Axis::BOTH.map(|axis| match axis == operand.k_axis() {
+    /// The layout in which that instruction reads an `operand` that is contiguous `along` an axis.
+    fn group_layout(&self, operand: Operand, along: Axis, depth: usize) -> Option<LdsLayout> {
+        let (k, side) = (operand.k_axis(), operand.index());
+        self.group(Operand::BOTH.map(|it| it == operand && along != k), depth)?;
+        let mut shape = self.shape;
+        shape[k.index()] = depth;
+        let boxes = Boxes::new(self.instruction.formats[side], shape, along)?;
+        if self.gathered[side] == 1 {
+            return Some(boxes.layout().as_operand());
+        }
+        // The hardware cannot gather, so the layout does.
+        shape
+            .into_iter()
+            .all(usize::is_power_of_two)
+            .then_some(())?;
+        let order = Layout::new(Axis::BOTH.map(|axis| match axis == k {
             true => vec![Mode::new(depth, 1, axis.index())],
             false => self.order(axis),
         }));
-        Some(
-            group
-                .operand_layout(operand, &order.ok()?)
-                .ok()?
-                .as_operand(),
-        )
+        Some(boxes.reordered(&order.ok()?).ok()?.as_operand())
     }
 
-    /// The instruction that reads A and B in these `layouts` by itself, if there is one.
-    pub fn group_for(&self, layouts: &[LdsLayout; 2]) -> Option<GroupInstruction> {
-        let depth = layouts[0].descriptor().lengths().next_back()?;
-        let transposed = Operand::BOTH.map(|operand| {
-            let descriptor = layouts[operand.index()].descriptor();
-            descriptor.stride(operand.k_axis().index()) != Some(1)
-        });
-        let group = self.group(transposed, depth)?;
-        let fits = |operand: Operand| {
-            self.group_layout(group, operand, depth) == Some(layouts[operand.index()])
+    /// The instruction that reads B in its layout by itself, if there is one. It reads A too, if
+    /// that is in LDS and has the layout for it.
+    pub fn group_for(&self, a: Option<&LdsLayout>, b: &LdsLayout) -> Option<GroupInstruction> {
+        let depth = b.descriptor().lengths().next()?;
+        let is_transposed = |operand: Operand, layout: &LdsLayout| {
+            let is_it = |&along: &Axis| self.group_layout(operand, along, depth) == Some(*layout);
+            Some(Axis::BOTH.into_iter().find(is_it)? != operand.k_axis())
         };
-        Operand::BOTH.into_iter().all(fits).then_some(group)
+        let (a, b) = (
+            a.and_then(|a| is_transposed(Operand::A, a)),
+            is_transposed(Operand::B, b)?,
+        );
+        let mut group = self.group([a == Some(true), b], depth)?;
+        group.a_in_registers = a.is_none();
+        Some(group)
     }
 }

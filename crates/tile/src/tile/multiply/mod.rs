@@ -4,6 +4,7 @@
 
 mod awaited;
 mod factors;
+mod grouped;
 mod instruction;
 mod layouts;
 mod product;
@@ -12,6 +13,7 @@ mod zeros;
 use cubecl::{prelude::*, unexpanded};
 pub use factors::TileOrView;
 use factors::{Factors, Source};
+use grouped::{Running, promote};
 pub use instruction::matrix_multiply;
 use pliron::value::Value;
 pub use product::Product;
@@ -23,7 +25,6 @@ use crate::{
         build::{PerKernel, refuse},
         group,
     },
-    isa::GroupInstruction,
 };
 
 kernel_type! {
@@ -31,10 +32,8 @@ kernel_type! {
     /// [`finish`](Self::finish) and then a barrier.
     #[must_use = "only `finish` gives the sums"]
     PendingProduct => PendingProductExpand {
-        /// The accumulators before the product, for their distribution and edges.
+        /// The accumulators before the product.
         before: Contents,
-        /// Their f32 values, which `wgmma` may be at work on.
-        sums: Vec<Value>,
         work: Work,
     }
 }
@@ -42,8 +41,9 @@ kernel_type! {
 /// What is left for the finish.
 #[derive(Clone)]
 enum Work {
-    Wait(GroupInstruction),
-    Multiply(Box<Factors>),
+    Wait(Box<Running>),
+    /// All of it, with a scale for each accumulator if the product is scaled.
+    Multiply(Box<Factors>, Option<Vec<Value>>),
     /// The kernel has been refused.
     Nothing,
 }
@@ -107,6 +107,19 @@ impl Tile {
     ) -> PendingProduct {
         unexpanded!()
     }
+
+    /// As [`start_product`](Self::start_product), but the product is multiplied by `scales` before
+    /// it is added. They are broadcast, so they may have one value for each row, column or block.
+    /// This is one step of a GEMM whose operands have a scale for each block of K.
+    pub fn start_scaled_product(
+        &self,
+        a: &impl TileOrView,
+        b: &impl TileOrView,
+        scales: &Tile,
+        product: Product,
+    ) -> PendingProduct {
+        unexpanded!()
+    }
 }
 
 #[doc(hidden)]
@@ -120,7 +133,8 @@ impl TileExpand {
     ) {
         let sources = [a.read(scope), b.read(scope)];
         if let Some(before) = self.read_to_update(scope) {
-            let pending = PendingProductExpand::start(scope, before, sources, &product, false);
+            let pending =
+                PendingProductExpand::start(scope, before, sources, None, &product, false);
             self.assign(scope, &pending.sums(scope));
         }
     }
@@ -134,7 +148,29 @@ impl TileExpand {
     ) -> PendingProductExpand {
         let sources = [a.read(scope), b.read(scope)];
         let is_fenced = SyncsOperands::with(scope, |it| it.0);
-        PendingProductExpand::start(scope, self.read(scope), sources, &product, is_fenced)
+        PendingProductExpand::start(scope, self.read(scope), sources, None, &product, is_fenced)
+    }
+
+    pub fn __expand_start_scaled_product_method(
+        &self,
+        scope: &Scope,
+        a: Source,
+        b: Source,
+        scales: &TileExpand,
+        product: Product,
+    ) -> PendingProductExpand {
+        let sources = [a.read(scope), b.read(scope)];
+        let scales = scales.__expand_broadcast_method(scope, self.distribution);
+        let scales = Some(values(scope, &scales.read(scope)));
+        let is_fenced = SyncsOperands::with(scope, |it| it.0);
+        PendingProductExpand::start(
+            scope,
+            self.read(scope),
+            sources,
+            scales,
+            &product,
+            is_fenced,
+        )
     }
 }
 
@@ -151,10 +187,10 @@ impl PendingProductExpand {
         scope: &Scope,
         mut before: Contents,
         sources: [Source; 2],
+        scales: Option<Vec<Value>>,
         product: &Product,
         is_fenced: bool,
     ) -> Self {
-        let mut sums = Vec::from_iter(before.floats(scope).iter().map(|sum| sum.value(scope)));
         // The rows of the result are those of A, and its columns are those of B.
         for axis in Operand::BOTH.map(Operand::index) {
             if sources[axis].may_hang_over(scope, axis) {
@@ -171,35 +207,50 @@ impl PendingProductExpand {
         };
         let work = match factors.map(|factors| (factors.group(scope), factors)) {
             Ok((Some(group), factors)) => {
-                if !is_fenced {
+                if !is_fenced && !factors.views().all(|view| view.is_filled_by_copies(scope)) {
                     group::fence(scope);
                 }
-                sums = factors.start(scope, group, sums);
-                Work::Wait(group)
+                let sums = values(scope, &before);
+                Work::Wait(Box::new(Running::start(
+                    scope, &factors, group, sums, scales,
+                )))
             }
             Ok((None, factors)) => {
                 factors.views().for_each(|view| view.begin_wait(scope));
-                Work::Multiply(Box::new(factors))
+                Work::Multiply(Box::new(factors), scales)
             }
             Err(error) => {
                 refuse(scope, error);
                 Work::Nothing
             }
         };
-        PendingProductExpand { before, sums, work }
+        PendingProductExpand { before, work }
     }
 
     fn sums(&self, scope: &Scope) -> Contents {
-        let mut sums = self.sums.clone();
-        match &self.work {
-            Work::Wait(group) => sums = group::finish(scope, *group, &sums),
-            Work::Multiply(factors) => {
+        let sums = match &self.work {
+            Work::Wait(running) => running.clone().finish(scope),
+            Work::Multiply(factors, scales) => {
                 factors.views().for_each(|view| view.end_wait(scope));
-                factors.add_to(scope, &mut sums);
+                let mut sums = values(scope, &self.before);
+                if scales.is_some() {
+                    let zero = NativeExpand::<f32>::from(0.0).value(scope);
+                    let mut partial = vec![zero; sums.len()];
+                    factors.add_to(scope, &mut partial);
+                    promote(scope, &mut sums, &partial, scales.as_deref());
+                } else {
+                    factors.add_to(scope, &mut sums);
+                }
+                sums
             }
-            Work::Nothing => {}
-        }
+            Work::Nothing => values(scope, &self.before),
+        };
         let sums = sums.into_iter().map(Into::into).collect();
         self.before.with_floats(scope, sums)
     }
+}
+
+/// A lane's elements of `tile`, as f32.
+fn values(scope: &Scope, tile: &Contents) -> Vec<Value> {
+    Vec::from_iter(tile.floats(scope).iter().map(|it| it.value(scope)))
 }

@@ -90,7 +90,7 @@ impl Product {
     }
 
     /// The same product with B's columns assigned so that each lane sums 16 bytes of neighbours in
-    /// an `output` row, if a wave is wide enough. The epilogue then needs no LDS for it.
+    /// an `output` row, if a wave is wide enough and N is a power of two. The epilogue then needs no LDS for it.
     ///
     /// It is free when B runs along K in LDS, and slows B's loads otherwise.
     pub fn for_direct_store(&self, output: Format) -> Result<Self, Error> {
@@ -98,7 +98,9 @@ impl Product {
         let tiling = self.tiling.with_run(Axis::Columns, run);
         let gathered = tiling.product(self.depth)?;
         let is_wide = gathered.accumulators.runs(Axis::Columns)[0].len() >= run;
-        Ok(if is_wide { gathered } else { *self })
+        // `wgmma` can read gathered columns only if they are a power of two.
+        let suits = is_wide && self.tiling.shape[1].is_power_of_two();
+        Ok(if suits { gathered } else { *self })
     }
 
     /// This product and `next`, arranged so that the accumulators of this one are `operand` of

@@ -1,0 +1,127 @@
+//! The layout in which Hopper's tensor copies write a tile, and in which `wgmma` reads it.
+
+use num_integer::gcd;
+
+use super::{LdsLayout, Swizzle};
+use crate::{Axis, Descriptor, Error, Extent, Format, Layout, Mode, WIDEST_ACCESS};
+
+/// A tile in LDS, cut into boxes along its contiguous axis.
+///
+/// A box has one *line* of 32, 64 or 128 bytes for each row of a row-major tile, or for each column
+/// of a column-major one. The lines of a box lie end to end, and so do the boxes. The hardware then
+/// XORs the bits of an address from 7 up onto the number of the 16-byte vector within its line.
+/// A row-major tile of 256 x 128 bf16 is two boxes of 256 lines:
+///
+/// ```text
+/// bytes 0 to 32767        columns 0 to 63 of rows 0, 1, 2 ...
+/// bytes 32768 to 65535    columns 64 to 127 of rows 0, 1, 2 ...
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub struct Boxes {
+    /// The format of the tile's elements.
+    pub format: Format,
+    /// The tile's rows and columns.
+    pub shape: [usize; 2],
+    /// The axis that lines run along.
+    pub along: Axis,
+    /// The bytes in a line.
+    pub line_bytes: usize,
+}
+
+impl Boxes {
+    /// The bytes in the longest line.
+    pub const LINE: usize = 128;
+    /// The swizzle acts on addresses, so a box starts at a multiple of its period.
+    pub const ALIGNMENT: usize = 1024;
+    /// The lines after which the swizzle repeats.
+    pub const PERIOD: usize = Self::ALIGNMENT / Self::LINE;
+
+    /// For a tile of `shape` that is contiguous `along` an axis, with the longest lines that fit.
+    ///
+    /// The tile needs a multiple of eight lines. If it takes more than one box, its sides must be
+    /// powers of two.
+    pub fn new(format: Format, shape: [usize; 2], along: Axis) -> Option<Self> {
+        let bytes = shape[along.index()].checked_mul(format.bytes())?;
+        let boxes = Boxes {
+            format,
+            shape,
+            along,
+            line_bytes: gcd(bytes, Self::LINE),
+        };
+        let fits = boxes.line_bytes > WIDEST_ACCESS
+            && boxes.lines().is_multiple_of(Self::PERIOD)
+            && bytes.checked_mul(boxes.lines())?.checked_ilog2()? < Swizzle::BITS as u32
+            && (boxes.count() == 1 || shape.into_iter().all(usize::is_power_of_two));
+        fits.then_some(boxes)
+    }
+
+    /// The boxes that `layout` consists of, if it is the [layout](Self::layout) of any.
+    pub fn of(layout: &LdsLayout) -> Option<Self> {
+        let shape = Vec::from_iter(layout.descriptor().lengths())
+            .try_into()
+            .ok()?;
+        let candidates = Axis::BOTH.map(|along| Self::new(layout.format(), shape, along));
+        (candidates.into_iter().flatten())
+            .find(|it| it.layout().as_operand() == layout.as_operand())
+    }
+
+    /// The lines in each box.
+    pub fn lines(&self) -> usize {
+        self.shape[self.along.other().index()]
+    }
+
+    /// The elements in a line.
+    pub fn line_length(&self) -> usize {
+        self.line_bytes / self.format.bytes()
+    }
+
+    /// How many boxes there are.
+    pub fn count(&self) -> usize {
+        self.shape[self.along.index()] / self.line_length()
+    }
+
+    /// The layout of the tile.
+    pub fn layout(&self) -> LdsLayout {
+        let order = Axis::BOTH.map(|it| vec![Mode::new(self.shape[it.index()], 1, it.index())]);
+        let layout = match self.count() {
+            1 => self.dense().and_then(|it| it.swizzled(self.swizzle()?)),
+            _ => Layout::new(order).and_then(|order| self.reordered(&order)),
+        };
+        layout.expect("`new` has checked the shape")
+    }
+
+    /// The layout of a tile whose rows and columns lie in the boxes in another order. `order` takes
+    /// the row and column at which the hardware sees an element to those of the tile. The tile's
+    /// sides must be powers of two.
+    pub fn reordered(&self, order: &Layout<2, 2>) -> Result<LdsLayout, Error> {
+        let (size, dense) = (self.format.bytes(), self.dense()?);
+        let in_hardware = Layout::<2, 1>::new(Axis::BOTH.map(|axis| match axis == self.along {
+            true => vec![
+                Mode::new(self.line_length(), size, 0),
+                Mode::new(self.count(), self.lines() * self.line_bytes, 0),
+            ],
+            false => vec![Mode::new(self.lines(), self.line_bytes, 0)],
+        }))?;
+        // A dense tile has the same offsets with their bits in another order, which is a swizzle.
+        let positions = dense.offsets()?.inverse()?;
+        let moved = positions.then(&order.inverse()?)?.then(&in_hardware)?;
+        let images: [u32; Swizzle::BITS] = std::array::from_fn(|bit| {
+            let image = moved.apply([1 << bit]).filter(|_| 1 << bit >= size);
+            image.map_or(1 << bit, |[offset]| offset as u32)
+        });
+        dense.swizzled(Swizzle::from_images(&images)?.then(&self.swizzle()?))
+    }
+
+    fn dense(&self) -> Result<LdsLayout, Error> {
+        let mut strides = [self.shape[self.along.index()]; 2];
+        strides[self.along.index()] = 1;
+        let [lengths, strides] = [self.shape, strides].map(|pair| pair.map(Extent::Static));
+        LdsLayout::new(self.format, Descriptor::mixed(&lengths, &strides)?)
+    }
+
+    fn swizzle(&self) -> Result<Swizzle, Error> {
+        let [line, vector, own] = [Self::LINE, WIDEST_ACCESS, self.line_bytes].map(usize::ilog2);
+        Swizzle::xor(line as usize, vector as usize, (own - vector) as usize)
+    }
+}
