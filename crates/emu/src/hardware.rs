@@ -14,7 +14,8 @@ use crate::lanes::{LaneFn, binary, ternary, unary};
 
 /// Takes one wave's operand registers and fills its result registers. Each is a slice with a word
 /// for each lane.
-pub(crate) type WaveFn = Box<dyn Fn(&[&[u32]], &mut [&mut [u32]]) + Send + Sync>;
+pub(crate) type WaveBody<'a> = dyn Fn(&[&[u32]], &mut [&mut [u32]]) + Send + Sync + 'a;
+pub(crate) type WaveFn = Box<WaveBody<'static>>;
 
 /// The functions of one lane's operands whose results, in order, are the instruction's. Two
 /// registers travel as one `u64`. An instruction that is not confined to a lane has none.
@@ -214,6 +215,13 @@ fn prmt(low: u32, high: u32, selector: u32) -> u32 {
         word |= byte(low, high, pick, pick & 8 != 0) << (8 * place);
     }
     word
+}
+
+/// Where Hopper keeps the byte at `address` of LDS, in a box whose lines have `line` bytes. The
+/// address's bits from 7 up are XORed onto the number of the 16 bytes within the line.
+#[inline(always)]
+pub(crate) fn swizzle(address: usize, line: usize) -> usize {
+    address ^ (address >> 3 & (line - 16))
 }
 
 pub(crate) fn flush(value: f32) -> f32 {

@@ -6,6 +6,7 @@ use crate::{
     AccessKind, Memory, SyncKind,
     hardware::WaveFn,
     lanes::{LaneFn, Reg},
+    matrix::group::GroupProduct,
 };
 
 pub(crate) const POINTER_ROWS: usize = 3;
@@ -103,8 +104,12 @@ pub(crate) enum Action {
     Barrier,
     /// Tells the checker that the barrier before it orders memory across the whole device.
     DeviceFence,
-    /// Tells the checker what `wgmma` is doing.
-    Product(ProductAction),
+    /// `wgmma`. Takes a pointer to A or its words, a pointer to B, and any accumulators.
+    StartProduct(Box<GroupProduct>),
+    /// Tells the checker that the waves' products have stopped reading LDS.
+    FinishProducts,
+    /// Tells the checker that later products and tensor copies see the threads' writes to LDS.
+    FenceLds,
     /// Takes a global pointer and a count, and tells the checker that those bytes were read.
     UseBytes,
     Unreachable,
@@ -133,8 +138,8 @@ impl Action {
         match self {
             Action::Barrier => Some(SyncKind::Barrier),
             Action::Copy(CopyAction::Await { .. }) => Some(SyncKind::CopyWait),
-            Action::Product(ProductAction::Finish) => Some(SyncKind::ProductWait),
-            Action::Product(ProductAction::Fence) => Some(SyncKind::Fence),
+            Action::FinishProducts => Some(SyncKind::ProductWait),
+            Action::FenceLds => Some(SyncKind::Fence),
             _ => None,
         }
     }
@@ -181,17 +186,6 @@ pub(crate) enum CopyAction {
     Await {
         pending: usize,
     },
-}
-
-#[derive(Clone, Copy)]
-pub(crate) enum ProductAction {
-    /// Takes a pointer to an operand in LDS, which each wave reads until it finishes.
-    Start {
-        bytes: usize,
-    },
-    Finish,
-    /// Lets later products see what the threads have written to LDS.
-    Fence,
 }
 
 pub(crate) enum WaveAction {

@@ -6,8 +6,8 @@ use super::{Compiler, Lowered, Node};
 use crate::{
     hardware::lane_functions,
     lanes::{binary, unary},
-    matrix::{matrix_multiply, spread_matrices},
-    program::{Action, CopyAction, ProductAction, WaveAction},
+    matrix::{group::GroupProduct, matrix_multiply, spread_matrices},
+    program::{Action, CopyAction, WaveAction},
 };
 
 impl Compiler<'_> {
@@ -25,13 +25,16 @@ impl Compiler<'_> {
                 self.code
                     .emit(wave(spread_matrices(transposed)), row, count)
             }
-            Operation::StartGroupMatrix(group) => self.group_matrix(node, group)?,
+            Operation::StartGroupMatrix(group) => {
+                let start = Action::StartProduct(Box::new(GroupProduct::new(group)));
+                self.code.emit(start, ins, group.accumulators())
+            }
             Operation::FinishGroupMatrix(_) => {
-                self.tell_checker(Action::Product(ProductAction::Finish), vec![]);
+                self.tell_checker(Action::FinishProducts, vec![]);
                 ins
             }
             Operation::FenceLds => {
-                self.tell_checker(Action::Product(ProductAction::Fence), vec![]);
+                self.tell_checker(Action::FenceLds, vec![]);
                 Vec::new()
             }
             Operation::Overfetch => {

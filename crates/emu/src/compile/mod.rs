@@ -6,7 +6,6 @@ mod cast;
 mod cmma;
 mod combine;
 mod finish;
-mod group;
 mod hardware;
 mod maths;
 mod memory;
@@ -39,7 +38,7 @@ use crate::{
     Fault, Memory,
     emulator::Settings,
     lanes::Reg,
-    program::{Action, ProductAction, Program, Region},
+    program::{Action, Program, Region},
 };
 
 /// A kernel with this `comment!` may store to the same global bytes from several threads.
@@ -239,9 +238,7 @@ impl Compiler<'_> {
                     self.tell_checker(Action::DeviceFence, vec![]);
                 }
             }
-            "sync.sync_async_proxy" => {
-                self.tell_checker(Action::Product(ProductAction::Fence), vec![])
-            }
+            "sync.sync_async_proxy" => self.tell_checker(Action::FenceLds, vec![]),
             "cube.comment" => {
                 let op = node.typed::<CommentOp>()?;
                 self.allows_overlapping_stores |=

@@ -44,25 +44,43 @@ impl Arithmetic {
 }
 
 fn add_in_order(sums: &mut [f32], left: &[f32], right: &[f32], k: usize) {
-    let (sums, right) = (sums.as_chunks_mut::<8>().0, right.as_chunks::<8>().0);
     let width = right.len() / k;
     vectorised(
         #[inline(always)]
         move || {
             for (sums, row) in sums.chunks_mut(width).zip(left.chunks(k)) {
-                for (column, sums) in sums.iter_mut().enumerate() {
-                    let mut held = *sums;
-                    for (step, &factor) in row.iter().enumerate() {
-                        let others = right[step * width + column];
-                        for i in 0..8 {
-                            held[i] += factor * others[i];
-                        }
-                    }
-                    *sums = held;
-                }
+                // Several vectors at once hide the latency of each one's additions.
+                let (wide, rest) = sums.as_chunks_mut::<32>();
+                add_columns(wide, row, right, [0, width]);
+                add_columns(
+                    rest.as_chunks_mut::<8>().0,
+                    row,
+                    right,
+                    [width / 32 * 32, width],
+                );
             }
         },
     );
+}
+
+/// Adds `row` times the columns of `right` from `first` on. Its rows are `width` long.
+#[inline(always)]
+fn add_columns<const N: usize>(
+    sums: &mut [[f32; N]],
+    row: &[f32],
+    right: &[f32],
+    [first, width]: [usize; 2],
+) {
+    for (block, sums) in sums.iter_mut().enumerate() {
+        let mut held = *sums;
+        for (step, &factor) in row.iter().enumerate() {
+            let others = &right[step * width + first + block * N..][..N];
+            for i in 0..N {
+                held[i] += factor * others[i];
+            }
+        }
+        *sums = held;
+    }
 }
 
 fn least_normal(format: Format) -> f32 {

@@ -1,7 +1,9 @@
 //! The matrix instructions: where their operands lie in a wave's registers.
 
 mod arithmetic;
+pub(crate) mod group;
 pub(crate) mod places;
+mod short_sums;
 
 use wavetile::{Arch, Format, isa::MatrixInstruction};
 
@@ -58,6 +60,14 @@ pub(crate) fn spread_matrices(transposed: bool) -> WaveFn {
     })
 }
 
+/// The value of each code of `format`, if it is an fp8 format.
+fn fp8_values(format: Format) -> [f32; 256] {
+    match format.fp8_family() {
+        Some(_) => std::array::from_fn(|code| Fp8::new(format).decode(code as u8)),
+        None => [f32::NAN; 256],
+    }
+}
+
 /// How one matrix lies in a wave's registers.
 struct Operand {
     format: Format,
@@ -83,10 +93,7 @@ impl Operand {
             lanes,
             has_copies: indices.iter().all(|&index| index as usize + 1 < count),
             indices,
-            fp8_values: match format.fp8_family() {
-                Some(_) => std::array::from_fn(|code| Fp8::new(format).decode(code as u8)),
-                None => [f32::NAN; 256],
-            },
+            fp8_values: fp8_values(format),
         }
     }
 

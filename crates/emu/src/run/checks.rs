@@ -5,7 +5,7 @@ use crate::{
     Access, AccessKind, Fault,
     check::{Claimer, LdsFault, Reading, Recorder, Unfinished},
     lanes::{Reg, get},
-    program::{POINTER_ROWS, ProductAction},
+    program::POINTER_ROWS,
 };
 
 impl Workgroup<'_> {
@@ -115,38 +115,44 @@ impl Workgroup<'_> {
         }
     }
 
-    pub(super) fn check_product(&mut self, action: ProductAction, pointer: &[Reg]) {
+    /// Checks that a product may start to read `bytes` at each of the places.
+    pub(super) fn check_operand(&mut self, bytes: usize) {
+        self.check_lds(bytes, AccessKind::Read);
+        let Some(shadow) = &mut self.async_shadow else {
+            return;
+        };
+        for &Place {
+            thread,
+            region,
+            offset,
+        } in &self.places
+        {
+            let (region, bytes) = (&self.grid.program.regions[region], offset..offset + bytes);
+            if let Some((bytes, writer)) = shadow.start_product(Reading { thread, bytes }) {
+                self.outcome.findings.push(Fault::UnfencedProduct {
+                    memory: region.memory.clone(),
+                    bytes: relative(bytes, region.lds.start),
+                    writer: self.grid.thread(self.index, writer),
+                    reader: self.grid.thread(self.index, thread),
+                });
+            }
+        }
+    }
+
+    pub(super) fn finish_products(&mut self) {
         let (Some(shadow), Some(lds)) = (&mut self.async_shadow, &mut self.lds_shadow) else {
             return;
         };
-        let (mask, wave_size) = (self.masks.words(), self.grid.settings.wave_size);
-        match action {
-            ProductAction::Fence => shadow.fence(self.masks.active()),
-            ProductAction::Start { bytes } => {
-                let active = Vec::from_iter(self.masks.active());
-                for wave in active.chunk_by(|a, b| a / wave_size == b / wave_size) {
-                    // The product's own loads have shown that the operand is in bounds.
-                    let thread = wave[0];
-                    let region = &self.grid.program.regions[self.rows[pointer[0]][thread] as usize];
-                    let start = region.lds.start + self.rows[pointer[1]][thread] as usize;
-                    let bytes = start..start + bytes;
-                    if let Some((bytes, writer)) = shadow.start_product(Reading { thread, bytes }) {
-                        self.outcome.findings.push(Fault::UnfencedProduct {
-                            memory: region.memory.clone(),
-                            bytes: relative(bytes, region.lds.start),
-                            writer: self.grid.thread(self.index, writer),
-                            reader: self.grid.thread(self.index, thread),
-                        });
-                    }
-                }
-            }
-            ProductAction::Finish => {
-                // The reads lasted until now, so another wave's write still needs a barrier. Any
-                // write before now has been reported.
-                for reading in shadow.finish_products(|thread| mask[thread] != 0) {
-                    lds.access(reading.bytes, reading.thread, AccessKind::Read);
-                }
-            }
+        // The reads lasted until now, so another wave's write still needs a barrier. Any write
+        // before now has been reported.
+        for reading in shadow.finish_products(|thread| self.masks.words()[thread] != 0) {
+            lds.access(reading.bytes, reading.thread, AccessKind::Read);
+        }
+    }
+
+    pub(super) fn fence_lds(&mut self) {
+        if let Some(shadow) = &mut self.async_shadow {
+            shadow.fence(self.masks.active());
         }
     }
 

@@ -120,8 +120,9 @@ impl Workgroup<'_> {
                 .is_none_or(|end| end > size)
                 || excess != 0
             {
-                let action = MemoryAction { bytes, ..action };
-                return Err(self.bad_address(action, (thread, region), offset, size, excess));
+                let (access, needs) =
+                    ((thread, action.operation.kind()), [bytes, action.alignment]);
+                return Err(self.bad_address(access, region, needs, [offset, size, excess]));
             }
             let offset = offset as usize + if action.is_lds { origin } else { 0 };
             slots[count] = Place {
@@ -149,18 +150,39 @@ impl Workgroup<'_> {
         }
     }
 
-    #[cold]
-    fn bad_address(
+    /// Where `thread`'s pointer to LDS points, if it has `bytes` behind it and is aligned.
+    pub(super) fn locate_in_lds(
         &self,
-        action: MemoryAction,
-        (thread, region): (usize, usize),
-        offset: u64,
-        size: u64,
-        excess: u64,
+        pointer: &[Reg],
+        thread: usize,
+        needs @ [bytes, alignment]: [usize; 2],
+        kind: AccessKind,
+    ) -> Result<Place, Fault> {
+        let region = self.rows[pointer[0]][thread] as usize;
+        let (origin, size) = self.extent(region, true)?;
+        let offset = get(&self.rows, &pointer[1..POINTER_ROWS], thread);
+        let excess = offset.wrapping_add(origin as u64) % alignment as u64;
+        if offset.saturating_add(bytes as u64) > size || excess != 0 {
+            return Err(self.bad_address((thread, kind), region, needs, [offset, size, excess]));
+        }
+        Ok(Place {
+            thread,
+            region,
+            offset: origin + offset as usize,
+        })
+    }
+
+    #[cold]
+    pub(super) fn bad_address(
+        &self,
+        (thread, kind): (usize, AccessKind),
+        region: usize,
+        [bytes, alignment]: [usize; 2],
+        [offset, size, excess]: [u64; 3],
     ) -> Fault {
         let memory = self.grid.program.regions[region].memory.clone();
-        let bytes = offset..offset.saturating_add(action.bytes as u64);
-        let access = self.access(thread, action.operation.kind());
+        let bytes = offset..offset.saturating_add(bytes as u64);
+        let access = self.access(thread, kind);
         if bytes.end > size {
             return Fault::OutOfBounds {
                 memory,
@@ -172,7 +194,7 @@ impl Workgroup<'_> {
         Fault::Misaligned {
             memory,
             bytes,
-            alignment: action.alignment as u64,
+            alignment: alignment as u64,
             excess,
             access,
         }

@@ -6,6 +6,7 @@ mod local;
 mod masks;
 mod memory;
 mod probe;
+mod product;
 mod raw;
 mod wave;
 mod workgroup;

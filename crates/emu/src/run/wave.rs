@@ -5,7 +5,7 @@ use std::{mem::take, ops::Range};
 use super::workgroup::Workgroup;
 use crate::{
     Fault,
-    hardware::WaveFn,
+    hardware::WaveBody,
     lanes::{JUNK, Reg, Row, get, set},
     program::{Combine, MAX_THREADS, Shuffle, WaveAction},
 };
@@ -40,15 +40,23 @@ fn inclusive_scan(combine: Combine, mut values: Values) -> Values {
 }
 
 impl Workgroup<'_> {
+    /// The threads of each wave that has an active lane, and the first such lane.
+    pub(super) fn active_waves(&self) -> Vec<(Range<usize>, usize)> {
+        let wave_size = self.grid.settings.wave_size;
+        let waves = (0..)
+            .step_by(wave_size)
+            .zip(self.masks.words().chunks(wave_size));
+        let active = waves.filter_map(|(first, mask)| {
+            let leader = mask.iter().position(|&word| word != 0)?;
+            Some((first..first + mask.len(), leader))
+        });
+        active.collect()
+    }
+
     #[inline(never)]
     pub(super) fn across_lanes(&mut self, action: &WaveAction, ins: &[Reg], outs: &[Reg]) {
-        let (threads, wave_size) = (self.grid.program.threads(), self.grid.settings.wave_size);
-        for first in (0..threads).step_by(wave_size) {
-            let wave = first..threads.min(first + wave_size);
-            let mask = &self.masks.words()[wave.clone()];
-            let Some(leader) = mask.iter().position(|&word| word != 0) else {
-                continue;
-            };
+        for (wave, leader) in self.active_waves() {
+            let (first, mask) = (wave.start, &self.masks.words()[wave.clone()]);
             let values = || -> Values {
                 std::array::from_fn(|lane| {
                     let is_active = mask.get(lane).is_some_and(|&word| word != 0);
@@ -165,9 +173,9 @@ impl Workgroup<'_> {
     }
 
     /// A whole-wave instruction reads every lane, as a shuffle from each would.
-    fn hardware(
+    pub(super) fn hardware(
         &mut self,
-        function: &WaveFn,
+        function: &WaveBody<'_>,
         wave: Range<usize>,
         leader: usize,
         ins: &[Reg],

@@ -63,7 +63,7 @@ impl<'a> Workgroup<'a> {
                 Preset::Workgroup { .. } => {}
             }
         }
-        let is_asynchronous = |it: &Action| matches!(it, Action::Copy(_) | Action::Product(_));
+        let is_asynchronous = |it: &Action| matches!(it, Action::Copy(_) | Action::StartProduct(_));
         let shadow = || LdsShadow::new(program.lds_bytes, settings.wave_size);
         Workgroup {
             grid,
@@ -153,12 +153,14 @@ impl<'a> Workgroup<'a> {
                 Action::Memory(action) => self.access_memory(here, action, ins, outs)?,
                 Action::Shuffle(kind) => self.shuffle(kind, ins, outs),
                 Action::Wave(ref action) => self.across_lanes(action, ins, outs),
-                Action::Barrier | Action::Copy(_) | Action::Product(_)
+                Action::Barrier | Action::Copy(_) | Action::FinishProducts | Action::FenceLds
                     if self.grid.skipped == Some(here) => {}
                 Action::Copy(action) => self.copy(action, ins),
                 Action::Barrier => self.barrier(),
                 Action::DeviceFence => self.clock.device_fence(),
-                Action::Product(action) => self.check_product(action, ins),
+                Action::StartProduct(ref product) => self.start_product(product, ins, outs)?,
+                Action::FinishProducts => self.finish_products(),
+                Action::FenceLds => self.fence_lds(),
                 Action::UseBytes => self.check_used_bytes(ins),
                 Action::Unreachable => {
                     let thread = self.thread(self.masks.active().next().unwrap_or(0));
