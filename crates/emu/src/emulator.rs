@@ -26,6 +26,8 @@ pub(crate) struct Settings {
     pub lds_trace: bool,
     pub sync_probe: bool,
     pub rocwmma: bool,
+    pub tensor_copies: bool,
+    pub compute_units: Option<u32>,
 }
 
 impl Settings {
@@ -42,7 +44,14 @@ impl Settings {
             lds_trace: false,
             sync_probe: false,
             rocwmma: false,
+            tensor_copies: true,
+            compute_units: None,
         }
+    }
+
+    /// Whether kernels may use tensor maps, barriers in LDS, teams and clusters.
+    pub fn has_tensor_copies(&self) -> bool {
+        self.tensor_copies && self.arch == Arch::Sm90 && self.wave_size == 32
     }
 }
 
@@ -111,13 +120,29 @@ impl Emulator {
         self.change(|settings| settings.rocwmma = true)
     }
 
+    /// Says whether sm_90 has tensor copies (TMA), teams and clusters. By default it has, as with
+    /// CubeCL's C++ back end. Without them it stands for the LLVM back end.
+    #[must_use]
+    pub fn tensor_copies(self, has_them: bool) -> Self {
+        self.change(|settings| settings.tensor_copies = has_them)
+    }
+
+    /// Sets the CUs or SMs that the device reports, which is at least one. With few, each workgroup
+    /// of a persistent grid takes several tiles even of a small tensor.
+    #[must_use]
+    pub fn compute_units(self, count: usize) -> Self {
+        let count = u32::try_from(count.max(1)).unwrap_or(u32::MAX);
+        self.change(|settings| settings.compute_units = Some(count))
+    }
+
     /// Replaces [`DEFAULT_STEP_LIMIT`].
     #[must_use]
     pub fn with_step_limit(self, steps: u64) -> Self {
         self.change(|settings| settings.step_limit = steps)
     }
 
-    /// Turns the checker off. An access that is out of bounds or misaligned is still an error.
+    /// Turns the checker off. An access that is out of bounds or misaligned is still an error, and so
+    /// is a deadlock.
     #[must_use]
     pub fn without_checker(self) -> Self {
         self.change(|settings| settings.checker = false)

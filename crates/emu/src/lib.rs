@@ -27,6 +27,7 @@
 mod check;
 mod compile;
 mod emulator;
+mod fault;
 mod hardware;
 mod lanes;
 mod matrix;
@@ -37,6 +38,7 @@ mod run;
 mod runtime;
 
 pub use emulator::{DEFAULT_STEP_LIMIT, Emulator, on_both_wave_sizes};
+pub use fault::Fault;
 pub use record::{Launch, LdsAccess, SyncKind, SyncPoint};
-pub use report::{Access, AccessKind, Fault, Memory, Report, Thread};
+pub use report::{Access, AccessKind, LdsBarrier, Memory, Report, Thread, Wait, WaitCause};
 pub use runtime::{EmulatorDevice, EmulatorRuntime, EmulatorServer};

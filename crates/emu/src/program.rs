@@ -1,6 +1,8 @@
-//! A compiled kernel: a flat list of instructions, each of which a whole workgroup executes.
+//! A compiled kernel: a flat list of instructions, each of which a whole workgroup or team executes.
 //!
 //! A pointer is three registers: the number of a region of memory, and a 64-bit byte offset.
+
+use cubecl::ir::attributes::BufferIOAttr;
 
 use crate::{
     AccessKind, Memory, SyncKind,
@@ -24,6 +26,12 @@ pub(crate) struct Program {
     pub regions: Vec<Region>,
     pub lds_bytes: usize,
     pub allows_overlapping_stores: bool,
+    /// The workgroups in a cluster. They are neighbours along x.
+    pub cluster: usize,
+    /// Whether it has clusters or any [`Action::Team`].
+    pub has_teams: bool,
+    /// The registers that each thread starts with, if the kernel bounds them.
+    pub entry_registers: Option<usize>,
 }
 
 impl Program {
@@ -42,6 +50,8 @@ pub(crate) struct Region {
     pub lds: std::ops::Range<usize>,
     /// Which kinds of access the program has to a buffer, by [`AccessKind`].
     pub accessed: [bool; 3],
+    /// For a tensor map, what the kernel declares that it does with the tensor.
+    pub tensor_map: Option<BufferIOAttr>,
 }
 
 impl Region {
@@ -101,6 +111,7 @@ pub(crate) enum Action {
     Shuffle(Shuffle),
     Wave(WaveAction),
     Copy(CopyAction),
+    Team(TeamAction),
     Barrier,
     /// Tells the checker that the barrier before it orders memory across the whole device.
     DeviceFence,
@@ -140,6 +151,9 @@ impl Action {
             Action::Copy(CopyAction::Await { .. }) => Some(SyncKind::CopyWait),
             Action::FinishProducts => Some(SyncKind::ProductWait),
             Action::FenceLds => Some(SyncKind::Fence),
+            Action::Team(TeamAction::AwaitPhase) => Some(SyncKind::PhaseWait),
+            Action::Team(TeamAction::AwaitStores) => Some(SyncKind::StoreWait),
+            Action::Team(TeamAction::SyncCluster) => Some(SyncKind::ClusterBarrier),
             _ => None,
         }
     }
@@ -186,6 +200,23 @@ pub(crate) enum CopyAction {
     Await {
         pending: usize,
     },
+}
+
+/// Each takes the operands of the [`Operation`](wavetile::isa::Operation) of its name. A `map` is the
+/// number of an argument.
+#[derive(Clone, Copy)]
+pub(crate) enum TeamAction {
+    Enter { barrier: usize, threads: usize },
+    SetRegisters { count: usize, grows: bool },
+    SyncCluster,
+    InitBarrier,
+    Arrive,
+    ArriveInCluster,
+    ExpectBytes,
+    AwaitPhase,
+    LoadBox { map: usize, workgroups: usize },
+    StoreBox { map: usize },
+    AwaitStores,
 }
 
 pub(crate) enum WaveAction {

@@ -61,14 +61,20 @@ pub struct LdsAccess {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum SyncKind {
-    /// A barrier of the whole workgroup.
+    /// A barrier of the whole workgroup, or of a team.
     Barrier,
     /// A wait for asynchronous copies.
     CopyWait,
     /// A wait for `wgmma`.
     ProductWait,
-    /// The fence between writes to LDS and `wgmma`.
+    /// The fence between writes to LDS and `wgmma` or a tensor copy.
     Fence,
+    /// A wait for a phase of a barrier in LDS.
+    PhaseWait,
+    /// A wait for tensor stores to read their LDS.
+    StoreWait,
+    /// A barrier of the whole cluster.
+    ClusterBarrier,
 }
 
 /// One barrier or wait of a kernel, and what became of a launch without it.

@@ -1,8 +1,8 @@
-//! What went wrong in a launch, as typed values that print as sentences.
+//! The report of a launch that failed, and the threads and memory that its faults name.
 
-use std::{fmt, mem::discriminant, ops::Range};
+use std::{fmt, mem::discriminant};
 
-use wavetile::Arch;
+use crate::Fault;
 
 /// A report shows this many faults of each kind, and counts the rest.
 const SHOWN_OF_EACH_KIND: usize = 3;
@@ -51,166 +51,45 @@ pub struct Access {
     pub kind: AccessKind,
 }
 
-/// One thing wrong with a launch. Byte ranges count from the start of their [`Memory`].
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[non_exhaustive]
-#[allow(missing_docs, reason = "each message explains its variant and fields")]
-pub enum Fault {
-    #[error("the kernel refused its arguments: {message}")]
-    Invalid { message: String },
-
-    #[error("expanding the kernel panicked: {message}")]
-    ExpansionPanicked { message: String },
-
-    #[error("the emulator does not support {operation}")]
-    Unsupported { operation: String },
-
-    #[error("CubeCL cannot compile this kernel for {arch}: {reason}")]
-    NotOnChip { arch: Arch, reason: String },
-
-    #[error("the emulator's waves have 32 or 64 lanes, not {lanes}")]
-    WaveSize { lanes: usize },
-
-    #[error("the kernel needs {bytes} bytes of LDS, and a workgroup may use {limit}")]
-    TooMuchLds { bytes: usize, limit: usize },
-
-    #[error(
-        "a workgroup of {size:?} threads does not fit: it needs from 1 to {limit} in all, and at \
-         most {axis_limits:?} along the axes"
-    )]
-    WorkgroupSize {
-        size: [u32; 3],
-        limit: u32,
-        axis_limits: [u32; 3],
-    },
-
-    #[error("a grid of {size:?} workgroups exceeds the device's {limit:?}")]
-    GridTooLarge { size: [u32; 3], limit: [u32; 3] },
-
-    #[error(
-        "the checker follows up to {limit} threads, and the launch has {threads}; use \
-         `without_checker`"
-    )]
-    TooManyThreadsToCheck { threads: u128, limit: u32 },
-
-    #[error(
-        "workgroup {workgroup:?} was stopped after {limit} steps; if its loops do end, raise the \
-         limit with `with_step_limit`"
-    )]
-    StepLimit { workgroup: [u32; 3], limit: u64 },
-
-    #[error("{thread} reached code that is marked unreachable")]
-    Unreachable { thread: Thread },
-
-    #[error("out of bounds: {access} of bytes {bytes:?} of {memory}, which has {size} bytes")]
-    OutOfBounds {
-        memory: Memory,
-        bytes: Range<u64>,
-        size: u64,
-        access: Access,
-    },
-
-    #[error(
-        "misaligned: {access} of bytes {bytes:?} of {memory} starts {excess} bytes past a \
-         multiple of {alignment}"
-    )]
-    Misaligned {
-        memory: Memory,
-        bytes: Range<u64>,
-        alignment: u64,
-        excess: u64,
-        access: Access,
-    },
-
-    #[error("race on bytes {bytes:?} of {memory}: no barrier between {first} and {second}")]
-    LdsRace {
-        memory: Memory,
-        bytes: Range<u64>,
-        first: Access,
-        second: Access,
-    },
-
-    #[error("race on bytes {bytes:?} of {memory}: nothing orders {first} and {second}")]
-    GlobalRace {
-        memory: Memory,
-        bytes: Range<u64>,
-        first: Access,
-        second: Access,
-    },
-
-    #[error(
-        "race on bytes {bytes:?} of {memory}: {writer} wrote them, and {reader} started a product \
-         on them with no fence between; use the stage's `sync` in place of `sync_cube`"
-    )]
-    UnfencedProduct {
-        memory: Memory,
-        bytes: Range<u64>,
-        writer: Thread,
-        reader: Thread,
-    },
-
-    #[error(
-        "race on bytes {bytes:?} of {memory}: {writer} wrote them while a product that {reader} \
-         started was reading them; put its `finish` and then a barrier before the write"
-    )]
-    WriteDuringProduct {
-        memory: Memory,
-        bytes: Range<u64>,
-        writer: Thread,
-        reader: Thread,
-    },
-
-    #[error(
-        "race on bytes {bytes:?} of {memory}: {writer} wrote them while a copy that {copier} \
-         started was still to arrive; put `await_copies` before the write"
-    )]
-    WriteDuringCopy {
-        memory: Memory,
-        bytes: Range<u64>,
-        writer: Thread,
-        copier: Thread,
-    },
-
-    #[error("{thread} read bytes {bytes:?} of {memory}, which nothing had written")]
-    UnwrittenLds {
-        memory: Memory,
-        bytes: Range<u64>,
-        thread: Thread,
-    },
-
-    #[error("bytes {bytes:?} of {memory} were stored by both {first} and {second}")]
-    OverlappingStores {
-        memory: Memory,
-        bytes: Range<u64>,
-        first: Thread,
-        second: Thread,
-    },
-
-    #[error("only part of a workgroup reached a barrier: {arrived} did, and {missing} did not")]
-    PartialBarrier { arrived: Thread, missing: Thread },
-
-    #[error("{thread} shuffled from lane {source_lane}, which is inactive")]
-    ShuffleFromInactiveLane { thread: Thread, source_lane: usize },
-
-    #[error("{thread} shuffled from lane {source_lane}, which its wave does not have")]
-    ShuffleFromAbsentLane { thread: Thread, source_lane: usize },
-
-    #[error("nothing wrote bytes {bytes:?} of {memory}")]
-    UnwrittenOutput { memory: Memory, bytes: Range<u64> },
-
-    #[error("bytes {bytes:?} of {memory} were written, the first by {writer}, and never read")]
-    UnreadLds {
-        memory: Memory,
-        bytes: Range<u64>,
-        writer: Thread,
-    },
+/// A barrier in LDS (Hopper's `mbarrier`).
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct LdsBarrier {
+    /// The position in the grid of the workgroup that has it.
+    pub workgroup: [u32; 3],
+    /// The LDS allocation that it lies in.
+    pub memory: Memory,
+    /// Its first byte in that allocation.
+    pub offset: u64,
 }
 
-impl Fault {
-    pub(crate) fn unsupported(operation: impl Into<String>) -> Self {
-        let operation = operation.into();
-        Fault::Unsupported { operation }
-    }
+/// One team's part in a deadlock.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Wait {
+    /// The first of the team's threads that waits.
+    pub thread: Thread,
+    /// What it waits for.
+    pub cause: WaitCause,
+}
+
+/// What a team waits for.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum WaitCause {
+    /// The end of a phase of a barrier in LDS.
+    Phase {
+        /// The barrier.
+        barrier: Box<LdsBarrier>,
+        /// The number of the phase, from 0.
+        phase: u32,
+        /// The arrivals that it has had, and those that it needs.
+        arrivals: [u32; 2],
+        /// The bytes that it has had, and those that it expects.
+        bytes: [u64; 2],
+    },
+    /// The workgroup's teams, at a `sync_cube` that is in none of them.
+    WorkgroupBarrier,
+    /// The rest of the cluster, at its barrier.
+    ClusterBarrier,
 }
 
 /// Everything wrong with one launch.
@@ -296,6 +175,36 @@ impl fmt::Display for Access {
             AccessKind::Atomic => "an atomic access",
         };
         write!(f, "{kind} by {}", self.thread)
+    }
+}
+
+impl fmt::Display for LdsBarrier {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (offset, memory, workgroup) = (self.offset, &self.memory, self.workgroup);
+        write!(
+            f,
+            "the barrier at byte {offset} of {memory} in workgroup {workgroup:?}"
+        )
+    }
+}
+
+impl fmt::Display for Wait {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} waits for ", self.thread)?;
+        match &self.cause {
+            WaitCause::Phase {
+                barrier,
+                phase,
+                arrivals: [arrived, needed],
+                bytes: [copied, expected],
+            } => write!(
+                f,
+                "phase {phase} of {barrier}, which has {arrived} of {needed} arrivals and {copied} \
+                 of {expected} bytes"
+            ),
+            WaitCause::WorkgroupBarrier => f.write_str("its workgroup's teams at a `sync_cube`"),
+            WaitCause::ClusterBarrier => f.write_str("the rest of its cluster"),
+        }
     }
 }
 

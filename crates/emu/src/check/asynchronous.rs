@@ -10,9 +10,9 @@ use super::granules::{Granules, extend_first};
 /// The bytes in a copy.
 const CHUNK: usize = 16;
 
-/// An operand of a product that a wave has started and not finished.
+/// The LDS that a product or a tensor store has started to read, and may still be reading.
 pub(crate) struct Reading {
-    /// The wave's first active thread.
+    /// The thread that started it. For a product, that is the first active one of a wave.
     pub thread: usize,
     pub bytes: Range<usize>,
 }
@@ -20,6 +20,7 @@ pub(crate) struct Reading {
 /// What a write collides with, and the thread that started it.
 pub(crate) enum Unfinished {
     Product(usize),
+    Store(usize),
     Copy(usize),
 }
 
@@ -37,7 +38,8 @@ pub(crate) struct AsyncShadow {
     /// A fence has followed all of a thread's writes before this time.
     fenced: Vec<u32>,
     writes: Granules<Written>,
-    readings: Vec<Reading>,
+    pub products: Vec<Reading>,
+    pub stores: Vec<Reading>,
     /// For each chunk, the thread whose copy is on its way there.
     copiers: Vec<Option<u16>>,
 }
@@ -49,7 +51,8 @@ impl AsyncShadow {
             last_barrier: 1,
             fenced: vec![1; threads],
             writes: Granules::new(bytes),
-            readings: Vec::new(),
+            products: Vec::new(),
+            stores: Vec::new(),
             copiers: vec![None; bytes.div_ceil(CHUNK)],
         }
     }
@@ -71,26 +74,29 @@ impl AsyncShadow {
         threads.for_each(|thread| self.fenced[thread] = now);
     }
 
-    /// Notes a write, and returns the first of its bytes that something unfinished is using.
     #[inline]
-    pub fn write(
-        &mut self,
-        bytes: Range<usize>,
-        thread: usize,
-    ) -> Option<(Range<usize>, Unfinished)> {
+    pub fn write(&mut self, bytes: Range<usize>, thread: usize) {
         let (time, thread) = (self.time, thread as u32);
         self.writes.cover(&bytes).0.fill(Written { time, thread });
+    }
+
+    /// The first of `bytes` that something unfinished is using.
+    #[inline]
+    pub fn user_of(&self, bytes: Range<usize>) -> Option<(Range<usize>, Unfinished)> {
         let shared = |other: &Range<usize>| bytes.start.max(other.start)..bytes.end.min(other.end);
-        let product = self.readings.iter().find_map(|reading| {
-            let bytes = shared(&reading.bytes);
-            (!bytes.is_empty()).then_some((bytes, Unfinished::Product(reading.thread)))
-        });
-        product.or_else(|| {
-            (bytes.start / CHUNK..bytes.end.div_ceil(CHUNK)).find_map(|chunk| {
-                let copy = Unfinished::Copy(self.copiers[chunk]?.into());
-                Some((shared(&(chunk * CHUNK..(chunk + 1) * CHUNK)), copy))
+        let among = |readings: &[Reading], user: fn(usize) -> Unfinished| {
+            let reading = readings.iter().find(|it| !shared(&it.bytes).is_empty())?;
+            Some((shared(&reading.bytes), user(reading.thread)))
+        };
+        let reader = among(&self.products, Unfinished::Product);
+        reader
+            .or_else(|| among(&self.stores, Unfinished::Store))
+            .or_else(|| {
+                (bytes.start / CHUNK..bytes.end.div_ceil(CHUNK)).find_map(|chunk| {
+                    let copy = Unfinished::Copy(self.copiers[chunk]?.into());
+                    Some((shared(&(chunk * CHUNK..(chunk + 1) * CHUNK)), copy))
+                })
             })
-        })
     }
 
     /// Notes which thread's copy is on its way to `offset`, or that it has arrived.
@@ -98,24 +104,14 @@ impl AsyncShadow {
         self.copiers[offset / CHUNK] = thread.map(|thread| thread as u16);
     }
 
-    /// Returns the first of the operand's bytes whose write no fence has followed, and their writer.
-    pub fn start_product(&mut self, reading: Reading) -> Option<(Range<usize>, usize)> {
+    /// The first of `bytes` whose write no fence has followed, and their writer.
+    pub fn unfenced(&self, bytes: Range<usize>) -> Option<(Range<usize>, usize)> {
         let mut found = None;
-        for (bytes, written) in self.writes.within(reading.bytes.clone()) {
+        for (bytes, written) in self.writes.within(bytes) {
             if written.time >= self.fenced[written.thread as usize] {
                 extend_first(&mut found, bytes, written.thread as usize);
             }
         }
-        self.readings.push(reading);
         found
-    }
-
-    /// Ends the readings of the threads for which `finishes` holds, and returns them.
-    pub fn finish_products(
-        &mut self,
-        finishes: impl Fn(usize) -> bool,
-    ) -> impl Iterator<Item = Reading> {
-        self.readings
-            .extract_if(.., move |reading| finishes(reading.thread))
     }
 }

@@ -2,7 +2,8 @@
 //!
 //! The lanes of a wave run in step, and a barrier orders the waves of a workgroup. Two workgroups
 //! are ordered only by a handover: the first passes `sync_storage` and then makes an atomic access,
-//! and the second makes an atomic access and then passes `sync_storage`.
+//! and the second makes an atomic access and then passes `sync_storage`. In a kernel with teams,
+//! the threads of a cluster are ordered as their [`Order`] says.
 
 use std::{
     ops::Range,
@@ -11,6 +12,7 @@ use std::{
 
 use super::{
     granules::{Granules, extend_first},
+    order::Order,
     pages::{Cursor, PAGE, Pages, by_page},
 };
 use crate::AccessKind::{self, Atomic, Read, Write};
@@ -20,7 +22,7 @@ use crate::AccessKind::{self, Atomic, Read, Write};
 struct Stamp {
     /// The thread's index in the launch.
     thread: u32,
-    /// One more than the barriers that its workgroup had passed.
+    /// One more than the barriers that its workgroup had passed. With teams, it is its wave's time.
     phase: u32,
 }
 
@@ -63,6 +65,10 @@ pub(crate) struct Clock<'a> {
     /// For each workgroup, the phase before which it has handed over its accesses. It is empty if
     /// the kernel has no `sync_storage`.
     released: &'a [AtomicU32],
+    /// Only in a kernel with teams.
+    order: Option<&'a Order>,
+    /// Whether the present access may last until the kernel ends.
+    pub outlasts_kernel: bool,
 }
 
 impl<'a> Clock<'a> {
@@ -76,7 +82,18 @@ impl<'a> Clock<'a> {
             made_atomic: false,
             has_acquired: false,
             released,
+            order: None,
+            outlasts_kernel: false,
         }
+    }
+
+    pub fn with_order(self, order: Option<&'a Order>) -> Self {
+        Clock { order, ..self }
+    }
+
+    /// Notes the time at which a team left its latest barrier.
+    pub fn set_phase(&mut self, time: u32) {
+        self.phase = time;
     }
 
     pub fn begin_workgroup(&mut self, workgroup: u32) {
@@ -98,7 +115,7 @@ impl<'a> Clock<'a> {
     pub fn atomic(&mut self) {
         self.made_atomic = true;
         if let Some(released) = self.released.get(self.workgroup as usize) {
-            released.store(self.fenced, SeqCst);
+            released.fetch_max(self.fenced, SeqCst);
         }
     }
 
@@ -109,11 +126,25 @@ impl<'a> Clock<'a> {
         (thread < self.threads).then_some(thread)
     }
 
+    /// Whether the kernel has teams, and `earlier` is an access of this cluster that `thread` knows.
+    #[inline(always)]
+    fn has_seen(&self, earlier: Stamp, thread: u32) -> bool {
+        self.order.is_some_and(|order| {
+            let first = self.workgroup - order.rank as u32;
+            let rank = (earlier.thread / self.threads).wrapping_sub(first) as usize;
+            let agent = || order.agent_of(rank, (earlier.thread % self.threads) as usize);
+            let knows = order.knowledge(thread as usize);
+            rank < order.cluster && earlier.phase <= knows.time_of(agent())
+        })
+    }
+
     /// Whether nothing puts `earlier` before what `thread` of this workgroup does now.
     #[inline(always)]
     fn races(&self, earlier: Stamp, thread: u32) -> bool {
         match self.own(earlier) {
             _ if earlier.phase == 0 => false,
+            _ if self.has_seen(earlier, thread) => false,
+            Some(_) if self.order.is_some() => true,
             Some(other) => earlier.phase == self.phase && other ^ thread >= self.wave_size,
             None if !self.has_acquired => true,
             None => {
@@ -130,7 +161,11 @@ impl<'a> Clock<'a> {
         let keeps_latest = is_foreign(latest) || !is_foreign(other) && self.races(latest, thread);
         let now = Stamp {
             thread: self.workgroup * self.threads + thread,
-            phase: self.phase,
+            phase: match self.order {
+                None => self.phase,
+                Some(_) if self.outlasts_kernel => u32::MAX,
+                Some(order) => order.now(thread as usize).time,
+            },
         };
         [now, if keeps_latest { latest } else { other }]
     }

@@ -8,7 +8,7 @@ use cubecl::ir::{
 
 use super::{Compiler, Lowered, Node, types::Scalar};
 use crate::{
-    lanes::{Reg, binary},
+    lanes::{Reg, binary, unary},
     program::{Action, Preset},
 };
 
@@ -83,6 +83,7 @@ impl Compiler<'_> {
         use Builtin as B;
         let [x, y, z] = self.workgroup_size;
         let (threads, wave_size) = (x * y * z, self.settings.wave_size as u32);
+        let cluster = self.cluster as u32;
         let thread = |step, count| Preset::Thread { step, count };
         let preset = match builtin {
             B::UnitPos => thread(1, threads),
@@ -102,12 +103,14 @@ impl Compiler<'_> {
             B::CubeCountX => Preset::GridSize { axis: 0 },
             B::CubeCountY => Preset::GridSize { axis: 1 },
             B::CubeCountZ => Preset::GridSize { axis: 2 },
-            B::CubePosCluster | B::CubePosClusterX | B::CubePosClusterY | B::CubePosClusterZ => {
-                Preset::Constant(0)
+            B::CubePosCluster | B::CubePosClusterX => {
+                let x = self.code.preset(Preset::Workgroup { axis: 0 });
+                let rank = self.code.compute(unary(move |x: u32| x % cluster), &[x]);
+                return Ok(self.code.cast(Scalar::U32, scalar, &rank));
             }
-            B::CubeClusterDim | B::CubeClusterDimX | B::CubeClusterDimY | B::CubeClusterDimZ => {
-                Preset::Constant(1)
-            }
+            B::CubePosClusterY | B::CubePosClusterZ => Preset::Constant(0),
+            B::CubeClusterDim | B::CubeClusterDimX => Preset::Constant(cluster),
+            B::CubeClusterDimY | B::CubeClusterDimZ => Preset::Constant(1),
             B::AbsolutePosX => {
                 return self.digits(scalar, B::CubePosX, &[(B::CubeDimX, Some(B::UnitPosX))]);
             }

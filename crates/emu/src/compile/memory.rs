@@ -53,6 +53,7 @@ impl Compiler<'_> {
             memory,
             lds,
             accessed,
+            tensor_map: None,
         });
         self.start_of(self.regions.len() - 1)
     }

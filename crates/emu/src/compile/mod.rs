@@ -10,6 +10,7 @@ mod hardware;
 mod maths;
 mod memory;
 mod mma;
+mod teams;
 mod types;
 mod values;
 mod wave;
@@ -50,9 +51,7 @@ pub(crate) fn compile(definition: &KernelDefinition, settings: Settings) -> Resu
         let message = errors.join("; ");
         return Err(Fault::Invalid { message });
     }
-    if definition.settings.cluster_dim.is_some() {
-        return Err(Fault::unsupported("clusters of workgroups"));
-    }
+    let cluster = teams::cluster_size(definition, settings)?;
     let ctx = definition.body.ctx();
     let size = definition.settings.cube_dim;
     let mut compiler = Compiler {
@@ -60,6 +59,7 @@ pub(crate) fn compile(definition: &KernelDefinition, settings: Settings) -> Resu
         settings,
         info: &definition.info,
         workgroup_size: [size.x, size.y, size.z],
+        cluster,
         code: Builder::default(),
         values: HashMap::new(),
         regions: Vec::new(),
@@ -72,6 +72,7 @@ pub(crate) fn compile(definition: &KernelDefinition, settings: Settings) -> Resu
     for (index, argument) in entry.arguments(ctx).into_iter().enumerate() {
         Layout::of(ctx, argument.get_type(ctx))?;
         let pointer = compiler.add_region(Memory::Buffer { index, name: None }, 0..0);
+        compiler.regions[index].tensor_map = teams::tensor_map_io(definition, index, settings)?;
         compiler.values.insert(argument, pointer);
     }
     compiler.block(entry)?;
@@ -81,7 +82,11 @@ pub(crate) fn compile(definition: &KernelDefinition, settings: Settings) -> Resu
         return Err(Fault::TooMuchLds { bytes, limit });
     }
     let code = finish::finish(compiler.code);
+    let mut actions = code.instructions.iter().map(|it| &it.action);
     Ok(Program {
+        cluster,
+        has_teams: cluster > 1 || actions.any(|it| matches!(it, Action::Team(_))),
+        entry_registers: teams::entry_registers(definition, (size.x * size.y * size.z) as usize),
         name: definition.settings.kernel_name.clone(),
         workgroup_size: compiler.workgroup_size,
         instructions: code.instructions,
@@ -98,6 +103,7 @@ struct Compiler<'a> {
     settings: Settings,
     info: &'a Info,
     workgroup_size: [u32; 3],
+    cluster: usize,
     code: Builder,
     values: HashMap<Value, Vec<Reg>>,
     regions: Vec<Region>,

@@ -5,7 +5,8 @@ use cubecl::ir::{
     interfaces::ScalarType,
     prelude::{Context, ContextExt, TypeHandle, type_cast},
     types::{
-        ArrayType, AtomicType, PointerType, VectorType, aggregate::SliceType, matrix::MatrixType,
+        ArrayType, AtomicType, PointerType, VectorType, aggregate::SliceType, cuda::TensorMapType,
+        matrix::MatrixType,
     },
 };
 use pliron::printable::Printable;
@@ -129,7 +130,7 @@ impl Layout {
             )
         } else if let Some(atomic) = ty.downcast_ref::<AtomicType>() {
             repeat(atomic.inner, 1)
-        } else if ty.is::<PointerType>() {
+        } else if ty.is::<PointerType>() || ty.is::<TensorMapType>() {
             words(POINTER_ROWS)
         } else if ty.is::<SliceType>() {
             words(POINTER_ROWS + 2 * Scalar::index(ctx).rows())

@@ -1,9 +1,9 @@
 //! Puts a workgroup's accesses to the shadow memories, and turns what they find into faults.
 
-use super::{memory::Place, relative, workgroup::Workgroup};
+use super::{memory::Place, relative, team_checks::Maker, workgroup::Workgroup};
 use crate::{
     Access, AccessKind, Fault,
-    check::{Claimer, LdsFault, Reading, Recorder, Unfinished},
+    check::{Claimer, LdsFault, Reading, Recorder, Unfinished, Visit},
     lanes::{Reg, get},
     program::POINTER_ROWS,
 };
@@ -13,6 +13,7 @@ impl Workgroup<'_> {
     pub(super) fn check_lds(&mut self, bytes: usize, kind: AccessKind) {
         // With the kind a constant, each loop tests only its rivals.
         match kind {
+            _ if self.team_shadow.is_some() => self.check_team_lds(bytes, kind, Maker::Thread),
             AccessKind::Read => self.check_lds_as(bytes, AccessKind::Read),
             AccessKind::Write => self.check_lds_as(bytes, AccessKind::Write),
             AccessKind::Atomic => self.check_lds_as(bytes, AccessKind::Atomic),
@@ -92,7 +93,10 @@ impl Workgroup<'_> {
         let who = |thread| self.grid.thread(self.index, thread);
         for place in &self.places {
             let written = place.offset..place.offset + bytes;
-            let Some((bytes, unfinished)) = shadow.write(written, place.thread) else {
+            if self.lds_shadow.is_some() {
+                shadow.write(written.clone(), place.thread);
+            }
+            let Some((bytes, unfinished)) = shadow.user_of(written) else {
                 continue;
             };
             let region = &self.grid.program.regions[place.region];
@@ -104,6 +108,12 @@ impl Workgroup<'_> {
                     bytes,
                     writer,
                     reader: who(reader),
+                },
+                Unfinished::Store(storer) => Fault::WriteDuringStore {
+                    memory,
+                    bytes,
+                    writer,
+                    storer: who(storer),
                 },
                 Unfinished::Copy(copier) => Fault::WriteDuringCopy {
                     memory,
@@ -117,7 +127,8 @@ impl Workgroup<'_> {
 
     /// Checks that a product may start to read `bytes` at each of the places.
     pub(super) fn check_operand(&mut self, bytes: usize) {
-        self.check_lds(bytes, AccessKind::Read);
+        self.check_lds_as(bytes, AccessKind::Read);
+        self.check_team_lds(bytes, AccessKind::Read, Maker::Product);
         let Some(shadow) = &mut self.async_shadow else {
             return;
         };
@@ -128,7 +139,13 @@ impl Workgroup<'_> {
         } in &self.places
         {
             let (region, bytes) = (&self.grid.program.regions[region], offset..offset + bytes);
-            if let Some((bytes, writer)) = shadow.start_product(Reading { thread, bytes }) {
+            shadow.products.push(Reading {
+                thread,
+                bytes: bytes.clone(),
+            });
+            if self.lds_shadow.is_some()
+                && let Some((bytes, writer)) = shadow.unfenced(bytes)
+            {
                 self.outcome.findings.push(Fault::UnfencedProduct {
                     memory: region.memory.clone(),
                     bytes: relative(bytes, region.lds.start),
@@ -140,18 +157,32 @@ impl Workgroup<'_> {
     }
 
     pub(super) fn finish_products(&mut self) {
-        let (Some(shadow), Some(lds)) = (&mut self.async_shadow, &mut self.lds_shadow) else {
-            return;
-        };
-        // The reads lasted until now, so another wave's write still needs a barrier. Any write
-        // before now has been reported.
-        for reading in shadow.finish_products(|thread| self.masks.words()[thread] != 0) {
-            lds.access(reading.bytes, reading.thread, AccessKind::Read);
+        if let Some(shadow) = &mut self.async_shadow {
+            let ended = (shadow.products).extract_if(.., |it| self.masks.is_active(it.thread));
+            let ended = ended.collect();
+            self.end_readings(ended);
+        }
+    }
+
+    /// These reads lasted until now, so another wave's write still needs a barrier. Any write before
+    /// now has been reported.
+    pub(super) fn end_readings(&mut self, ended: Vec<Reading>) {
+        for Reading { thread, bytes } in ended {
+            if let Some(shadow) = &mut self.lds_shadow {
+                shadow.access(bytes, thread, AccessKind::Read);
+            } else if let Some(shadow) = &mut self.team_shadow {
+                let visit = Visit::by(&self.order, thread, AccessKind::Read, false);
+                shadow.access(&self.order, bytes, visit);
+            }
         }
     }
 
     pub(super) fn fence_lds(&mut self) {
-        if let Some(shadow) = &mut self.async_shadow {
+        if self.grid.program.has_teams {
+            self.leaders()
+                .into_iter()
+                .for_each(|it| self.order.fence(it));
+        } else if let Some(shadow) = &mut self.async_shadow {
             shadow.fence(self.masks.active());
         }
     }
@@ -171,6 +202,8 @@ impl Workgroup<'_> {
             return;
         }
         let mut recorder = Recorder::default();
+        let order = self.grid.program.has_teams.then_some(&self.order);
+        let clock = self.clock.with_order(order);
         for place in &self.places {
             let Some(history) = history(place) else {
                 continue;
@@ -178,7 +211,7 @@ impl Workgroup<'_> {
             let (thread, origin) = (place.thread, self.grid.buffers[place.region].origin);
             let bytes = prefix.map_or(bytes, |reg| bytes.min(self.rows[reg][thread] as usize));
             let touched = origin + place.offset..origin + place.offset + bytes;
-            let race = recorder.access(history, &self.clock, touched, (thread as u32, kind));
+            let race = recorder.access(history, &clock, touched, (thread as u32, kind));
             if let Some((bytes, (rival, rival_kind))) = race {
                 let second = self.access(thread, kind);
                 self.outcome.findings.push(Fault::GlobalRace {

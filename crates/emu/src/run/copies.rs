@@ -1,6 +1,6 @@
 //! Copies to LDS that finish as late as a GPU may let them: when they are awaited.
 
-use super::{RawBytes, memory::Place, workgroup::Workgroup};
+use super::{RawBytes, masks::Masks, memory::Place, workgroup::Workgroup};
 use crate::{AccessKind, lanes::Reg, program::CopyAction};
 
 const WORDS: usize = 4;
@@ -16,6 +16,14 @@ struct Flight {
 #[derive(Default)]
 pub(super) struct Copies(Vec<Flight>);
 
+impl Copies {
+    /// Takes out those of the active threads.
+    pub fn split_off(&mut self, masks: &Masks) -> Copies {
+        let own = self.0.extract_if(.., |it| masks.is_active(it.place.thread));
+        Copies(own.collect())
+    }
+}
+
 impl Workgroup<'_> {
     pub(super) fn copy(&mut self, action: CopyAction, ins: &[Reg]) {
         let flights = &mut self.copies.0;
@@ -30,6 +38,9 @@ impl Workgroup<'_> {
                         commits: 0,
                     });
                     if let Some(shadow) = &mut self.lds_shadow {
+                        shadow.unwrite(place.offset..place.offset + 4 * WORDS);
+                    }
+                    if let Some(shadow) = &mut self.team_shadow {
                         shadow.unwrite(place.offset..place.offset + 4 * WORDS);
                     }
                     if let Some(shadow) = &mut self.async_shadow {

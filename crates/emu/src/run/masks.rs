@@ -20,6 +20,33 @@ impl Masks {
         self.depth = 0;
     }
 
+    /// Takes back the threads that were [split off](Self::split_off).
+    pub fn reunite(&mut self) {
+        self.stack[0].fill(u32::MAX);
+    }
+
+    /// The masks of the active threads alone, up to the last of them. They leave these masks.
+    pub fn split_off(&mut self) -> Masks {
+        let end = self.active().last().map_or(0, |last| last + 1);
+        let active = Box::<[u32]>::from(&self.words()[..end]);
+        for mask in &mut self.stack[..=self.depth] {
+            update(mask, &active, |word, active| word & !active);
+        }
+        Masks {
+            stack: vec![active; self.depth + 1],
+            depth: self.depth,
+        }
+    }
+
+    /// The threads that have these masks, whether they are active or not.
+    pub fn members(&self) -> &[u32] {
+        &self.stack[0]
+    }
+
+    pub fn is_active(&self, thread: usize) -> bool {
+        self.words().get(thread).is_some_and(|&word| word != 0)
+    }
+
     pub fn words(&self) -> &[u32] {
         &self.stack[self.depth]
     }

@@ -1,6 +1,9 @@
 //! Runs a program over a grid, with workgroups in parallel.
 
+mod barriers;
+mod boxes;
 mod checks;
+mod cluster;
 mod copies;
 mod local;
 mod masks;
@@ -8,6 +11,9 @@ mod memory;
 mod probe;
 mod product;
 mod raw;
+mod team;
+mod team_checks;
+mod tensor_map;
 mod wave;
 mod workgroup;
 
@@ -15,8 +21,8 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed};
 
 use rayon::prelude::*;
 
-pub(crate) use self::raw::RawBytes;
-use self::workgroup::Workgroup;
+use self::cluster::Cluster;
+pub(crate) use self::{raw::RawBytes, tensor_map::TensorMap};
 use crate::{
     AccessKind, Fault, LdsAccess, Thread,
     check::{History, Owners},
@@ -35,6 +41,8 @@ pub(crate) struct Buffer<'a> {
     pub allocation_size: usize,
     /// Whether the kernel's signature lets it be written.
     pub is_mutable: bool,
+    /// Its description, if the argument is a tensor map.
+    pub map: Option<TensorMap>,
 }
 
 /// One launch.
@@ -81,20 +89,22 @@ impl Grid<'_> {
             };
         }
         let shadow = self.shadow_buffers(workgroups);
-        let workers = workgroups.min(rayon::current_num_threads() as u64);
+        let clusters = workgroups / self.program.cluster as u64;
+        let workers = clusters.min(rayon::current_num_threads() as u64);
         // Taking neighbours together keeps workers off each other's cache lines.
-        let batch = (workgroups / (8 * workers.max(1))).clamp(1, 64);
+        let batch = (clusters / (8 * workers.max(1))).clamp(1, 64);
         let (next, stopped) = (AtomicU64::new(0), AtomicBool::new(false));
         let work = |_| {
-            let mut workgroup = Workgroup::new(self, &shadow);
+            let mut cluster = Cluster::new(self, &shadow);
             let mut first_faulty = u64::MAX;
             while !stopped.load(Relaxed)
                 && let first = next.fetch_add(batch, Relaxed)
-                && first < workgroups
+                && first < clusters
             {
-                for index in first..workgroups.min(first + batch) {
-                    let finished = workgroup.run(index);
-                    if !workgroup.outcome.findings.is_empty() {
+                for index in first..clusters.min(first + batch) {
+                    let finished = cluster.run(index);
+                    let mut outcomes = cluster.workgroups.iter().map(|it| &it.outcome);
+                    if outcomes.any(|it| !it.findings.is_empty()) {
                         first_faulty = first_faulty.min(index);
                     }
                     if !finished {
@@ -103,13 +113,14 @@ impl Grid<'_> {
                     }
                 }
             }
-            (first_faulty, workgroup.outcome)
+            let outcomes = cluster.workgroups.into_iter().map(|it| it.outcome);
+            (first_faulty, Vec::from_iter(outcomes))
         };
         let mut shares: Vec<_> = (0..workers).into_par_iter().map(work).collect();
         shares.sort_by_key(|(first_faulty, _)| *first_faulty);
 
         let mut outcome = Outcome::default();
-        for (_, share) in shares {
+        for share in shares.into_iter().flat_map(|(_, outcomes)| outcomes) {
             outcome.findings.append(share.findings);
             outcome.lds_trace.extend(share.lds_trace);
         }
@@ -146,7 +157,16 @@ impl Grid<'_> {
     fn report_unwritten(&self, owners: &[Owners], findings: &mut Findings) {
         for (buffer, region) in self.buffers.iter().zip(&self.program.regions) {
             let is_only_read = region.has(AccessKind::Read) && !region.has(AccessKind::Write);
-            if !buffer.is_mutable || is_only_read || region.has(AccessKind::Atomic) {
+            // CubeCL calls every tensor map mutable. A buffer of the same bytes speaks for one.
+            let is_twin = |it: &Buffer| {
+                it.map.is_none()
+                    && (it.first_alias, it.origin) == (buffer.first_alias, buffer.origin)
+            };
+            let is_output = match buffer.map {
+                Some(_) => region.has(AccessKind::Write) && !self.buffers.iter().any(is_twin),
+                None => buffer.is_mutable,
+            };
+            if !is_output || is_only_read || region.has(AccessKind::Atomic) {
                 continue;
             }
             let origin = buffer.origin;

@@ -1,14 +1,17 @@
-//! Executes workgroups one after another, with all the threads of each in step.
+//! Executes workgroups one after another, with all the threads of a team in step.
 
 use std::{
     mem::take,
     sync::atomic::{AtomicU64, Ordering, fence},
 };
 
-use super::{GlobalShadow, Grid, Outcome, copies::Copies, masks::Masks, memory::Place, relative};
+use super::{
+    GlobalShadow, Grid, Outcome, barriers::Barrier, copies::Copies, masks::Masks, memory::Place,
+    relative, team::Registers,
+};
 use crate::{
-    Fault, Thread,
-    check::{AsyncShadow, Clock, LdsShadow},
+    AccessKind, Fault, Thread,
+    check::{AsyncShadow, Clock, LdsShadow, Order, TeamShadow},
     lanes::{JUNK, Row, vectorised},
     program::{Action, Instruction, Preset},
 };
@@ -22,12 +25,20 @@ pub(super) struct Workgroup<'a> {
     pub rows: Vec<Row>,
     pub masks: Masks,
     pub lds: Vec<AtomicU64>,
+    /// With the checker on, a kernel with teams has the second of these, and any other the first.
     pub lds_shadow: Option<LdsShadow>,
+    pub team_shadow: Option<TeamShadow>,
     /// Only for a kernel with asynchronous copies or products.
     pub async_shadow: Option<AsyncShadow>,
     /// The targets of the present memory instruction.
     pub places: Vec<Place>,
     pub copies: Copies,
+    /// These three matter only in a kernel with teams.
+    pub order: Order,
+    pub barriers: Vec<Barrier>,
+    pub registers: Registers,
+    /// How many operations its waves have executed.
+    steps: u64,
     pub outcome: Outcome,
 }
 
@@ -43,7 +54,8 @@ fn argument(arguments: &[u8], offset: usize, bytes: usize) -> u32 {
 }
 
 impl<'a> Workgroup<'a> {
-    pub fn new(grid: &'a Grid<'a>, global: &'a GlobalShadow) -> Self {
+    /// For the workgroups that have this `rank` in their clusters.
+    pub fn new(grid: &'a Grid<'a>, global: &'a GlobalShadow, rank: usize) -> Self {
         let (program, settings) = (grid.program, grid.settings);
         let threads = program.threads();
         let mut rows = vec![Row::from(vec![JUNK; threads]); program.registers];
@@ -65,6 +77,9 @@ impl<'a> Workgroup<'a> {
         }
         let is_asynchronous = |it: &Action| matches!(it, Action::Copy(_) | Action::StartProduct(_));
         let shadow = || LdsShadow::new(program.lds_bytes, settings.wave_size);
+        let is_atomic = |it: &Action| matches!(it, Action::Memory(it) if it.is_lds && it.operation.kind() == AccessKind::Atomic);
+        let waves = threads.div_ceil(settings.wave_size);
+        let team_shadow = || TeamShadow::new(program.lds_bytes, waves, program.has(is_atomic));
         Workgroup {
             grid,
             global,
@@ -75,11 +90,16 @@ impl<'a> Workgroup<'a> {
             lds: (0..program.lds_bytes.div_ceil(8))
                 .map(|_| AtomicU64::new(0))
                 .collect(),
-            lds_shadow: settings.checker.then(shadow),
-            async_shadow: (settings.checker && program.has(is_asynchronous))
+            lds_shadow: (settings.checker && !program.has_teams).then(shadow),
+            team_shadow: (settings.checker && program.has_teams).then(team_shadow),
+            async_shadow: (settings.checker && (program.has_teams || program.has(is_asynchronous)))
                 .then(|| AsyncShadow::new(program.lds_bytes, threads)),
             places: Vec::with_capacity(threads),
             copies: Copies::default(),
+            order: Order::new([rank, program.cluster], threads, settings.wave_size),
+            barriers: Vec::new(),
+            registers: Registers::default(),
+            steps: 0,
             outcome: Outcome::default(),
         }
     }
@@ -88,9 +108,9 @@ impl<'a> Workgroup<'a> {
         self.grid.thread(self.index, thread)
     }
 
-    /// Returns whether the workgroup reached its end.
-    pub fn run(&mut self, index: u64) -> bool {
-        self.index = index;
+    /// Becomes the workgroup with this place in the grid, at its start.
+    pub fn begin(&mut self, index: u64) {
+        (self.index, self.steps) = (index, 0);
         let position = self.grid.position(index);
         for &(reg, preset) in &self.grid.program.presets {
             if let Preset::Workgroup { axis } = preset {
@@ -108,25 +128,42 @@ impl<'a> Workgroup<'a> {
             *shadow = AsyncShadow::new(self.grid.program.lds_bytes, self.grid.program.threads());
         }
         self.clock.begin_workgroup(index as u32);
-        if let Err(fault) = self.execute() {
-            self.outcome.findings.push(fault);
-            return false;
+        let (program, wave_size) = (self.grid.program, self.grid.settings.wave_size);
+        if program.has_teams {
+            self.masks.reunite();
+            self.order = Order::new(
+                [self.order.rank, program.cluster],
+                program.threads(),
+                wave_size,
+            );
+            self.registers = Registers::new(program);
+            self.team_shadow
+                .iter_mut()
+                .for_each(TeamShadow::begin_workgroup);
+        }
+    }
+
+    /// Reports what shows only when the whole cluster has ended.
+    pub fn check_end(&mut self) {
+        if self.grid.program.has_teams {
+            self.check_end_of_teams();
         }
         if self.grid.settings.unread_lds {
             self.report_unread_lds();
         }
-        true
     }
 
-    fn execute(&mut self) -> Result<(), Fault> {
+    /// Runs from instruction `next` to the end, or to one that involves other teams. Returns where
+    /// it stopped.
+    pub fn execute(&mut self, mut next: usize) -> Result<usize, Fault> {
         let (program, settings) = (self.grid.program, self.grid.settings);
-        let waves = program.threads().div_ceil(settings.wave_size) as u64;
-        let (mut next, mut steps) = (0, 0u64);
+        let members = self.masks.members().chunks(settings.wave_size);
+        let waves = members.filter(|wave| wave[0] != 0).count() as u64;
         while let Some(instruction) = program.instructions.get(next) {
             let Instruction { action, ins, outs } = instruction;
             let here = next;
             next += 1;
-            steps += waves;
+            self.steps += waves;
             match *action {
                 Action::Compute(ref function) => function.run(&mut self.rows, ins, outs),
                 Action::Assign => {
@@ -153,9 +190,15 @@ impl<'a> Workgroup<'a> {
                 Action::Memory(action) => self.access_memory(here, action, ins, outs)?,
                 Action::Shuffle(kind) => self.shuffle(kind, ins, outs),
                 Action::Wave(ref action) => self.across_lanes(action, ins, outs),
-                Action::Barrier | Action::Copy(_) | Action::FinishProducts | Action::FenceLds
+                Action::Barrier
+                | Action::Copy(_)
+                | Action::FinishProducts
+                | Action::FenceLds
+                | Action::Team(_)
                     if self.grid.skipped == Some(here) => {}
                 Action::Copy(action) => self.copy(action, ins),
+                Action::Team(_) => return Ok(here),
+                Action::Barrier if program.has_teams => return Ok(here),
                 Action::Barrier => self.barrier(),
                 Action::DeviceFence => self.clock.device_fence(),
                 Action::StartProduct(ref product) => self.start_product(product, ins, outs)?,
@@ -180,7 +223,7 @@ impl<'a> Workgroup<'a> {
                     }
                 }
                 Action::Loop => self.masks.push(),
-                Action::Repeat { start } if steps <= settings.step_limit => next = start,
+                Action::Repeat { start } if self.steps <= settings.step_limit => next = start,
                 Action::Repeat { .. } => {
                     return Err(Fault::StepLimit {
                         workgroup: self.grid.position(self.index),
@@ -190,19 +233,20 @@ impl<'a> Workgroup<'a> {
                 Action::End => self.masks.pop(),
             }
         }
-        Ok(())
+        Ok(next)
     }
 
-    fn barrier(&mut self) {
+    pub fn barrier(&mut self) {
         // Workgroups on other cores may be waiting for this one's stores.
         fence(Ordering::SeqCst);
-        let Some(shadow) = &mut self.lds_shadow else {
+        if !self.grid.settings.checker {
             return;
-        };
-        shadow.barrier();
+        }
+        self.lds_shadow.iter_mut().for_each(LdsShadow::barrier);
         self.clock.barrier();
         self.async_shadow.iter_mut().for_each(AsyncShadow::barrier);
-        if let Some(missing) = self.masks.words().iter().position(|&word| word == 0)
+        let mut threads = self.masks.words().iter().zip(self.masks.members());
+        if let Some(missing) = threads.position(|(active, member)| active != member)
             && let Some(arrived) = self.masks.active().next()
         {
             let (arrived, missing) = (self.thread(arrived), self.thread(missing));
@@ -213,15 +257,20 @@ impl<'a> Workgroup<'a> {
     }
 
     fn report_unread_lds(&mut self) {
-        let Some(shadow) = &self.lds_shadow else {
-            return;
-        };
         for region in &self.grid.program.regions {
-            for (bytes, writer) in shadow.unread(region.lds.clone()) {
-                self.outcome.findings.push(Fault::UnreadLds {
+            let mut unread = Vec::new();
+            if let Some(shadow) = &self.lds_shadow {
+                let stretches = shadow.unread(region.lds.clone());
+                unread.extend(stretches.map(|(bytes, writer)| (bytes, self.thread(writer))));
+            } else if let Some(shadow) = &self.team_shadow {
+                let stretches = shadow.unread(region.lds.clone()).into_iter();
+                unread.extend(stretches.map(|(bytes, write)| (bytes, self.doer(write))));
+            }
+            for (bytes, writer) in unread {
+                self.report(Fault::UnreadLds {
                     memory: region.memory.clone(),
                     bytes: relative(bytes, region.lds.start),
-                    writer: self.grid.thread(self.index, writer),
+                    writer,
                 });
             }
         }

@@ -11,7 +11,8 @@ use cubecl_server::{
     dry_run::LaunchMode,
     kernel::BufferIOAttr,
     server::{
-        BufferBinding, CubeCount, KernelArguments, LaunchError, ResourceLimitError, ServerError,
+        BufferBinding, CubeCount, KernelArguments, KernelResource, LaunchError, ResourceLimitError,
+        ServerError,
     },
 };
 
@@ -21,7 +22,7 @@ use crate::{
     compile::compile,
     program::{Program, Region},
     report::Findings,
-    run::{Buffer, Grid, RawBytes},
+    run::{Buffer, Grid, RawBytes, TensorMap},
 };
 
 /// A panic in the emulator itself must fail the launch, not leave its outputs looking sound.
@@ -32,6 +33,9 @@ fn guarded<T>(work: impl FnOnce() -> T) -> Result<T, Fault> {
 
 fn io(region: &Region) -> BufferIOAttr {
     let has = |kind| region.has(kind) || region.has(AccessKind::Atomic);
+    if let Some(declared) = region.tensor_map {
+        return declared;
+    }
     match (has(AccessKind::Read), has(AccessKind::Write)) {
         (true, true) => BufferIOAttr::ReadWrite,
         (true, false) => BufferIOAttr::ReadOnly,
@@ -243,17 +247,33 @@ impl EmulatorServer {
         size: [u32; 3],
         arguments: &KernelArguments,
     ) -> Result<(), ServerError> {
+        let refuse = |server: &Self, fault: Fault| {
+            server.report(Findings::from(fault).into_report(&program.name))
+        };
+        if !(size[0] as usize).is_multiple_of(program.cluster) {
+            let cluster = program.cluster;
+            return Err(refuse(self, Fault::PartialCluster { size, cluster }));
+        }
         let bindings: Vec<&BufferBinding> = arguments.buffers().collect();
         let mut buffers = Vec::new();
         for (index, binding) in bindings.iter().enumerate() {
             let (start, len) = self.resource(binding)?.raw_parts();
             let is_alias = |other: &&BufferBinding| other.memory.id() == binding.memory.id();
+            let origin = binding.range().start as usize;
+            let map = match &arguments.resources[index] {
+                KernelResource::TensorMap(it) => {
+                    let map = TensorMap::new(&it.map, &program.regions[index].memory, origin);
+                    Some(map.map_err(|fault| refuse(self, fault))?)
+                }
+                KernelResource::Buffer(_) => None,
+            };
             buffers.push(Buffer {
                 // SAFETY: `arguments` keeps the zero-initialised allocation alive, and the server
                 // does nothing else until the grid has run.
                 bytes: unsafe { RawBytes::new(start, len) },
                 first_alias: bindings.iter().position(is_alias).unwrap_or(index),
-                origin: binding.range().start as usize,
+                origin,
+                map,
                 allocation_size: binding.size as usize,
                 is_mutable: arguments
                     .declared_io

@@ -1,12 +1,12 @@
 //! What an emulated device answers when asked: what CubeCL 0.11 answers on the real chip, with its
 //! default LLVM back end. That includes features which the emulator cannot run, so that a kernel
-//! chooses the same path on both.
+//! chooses the same path on both. Hopper also has the tensor copies of the C++ back end.
 
 use cubecl::ir::{
     ContiguousElements, DeviceIdentity, DeviceProperties, ElemType, FloatKind, HardwareProperties,
     MemoryDeviceProperties, MmaProperties, TargetProperties, Type, VectorSize,
     amd::{AmdWmma, GfxArch},
-    features::{AtomicUsage, Features, MatmulFeatures, MmaConfig, Plane, TypeUsage},
+    features::{AtomicUsage, Features, MatmulFeatures, MmaConfig, Plane, Tma, TypeUsage},
     types::matrix::MatrixLayout,
 };
 use cubecl_common::profile::TimingMethod;
@@ -72,7 +72,7 @@ pub(super) fn properties(settings: Settings) -> DeviceProperties {
         max_cube_count: (i32::MAX as u32, 65535, 65535),
         max_units_per_cube: MAX_THREADS as u32,
         max_cube_dim: (1024, 1024, if is_amd { 1024 } else { 64 }),
-        num_streaming_multiprocessors: Some(multiprocessors),
+        num_streaming_multiprocessors: Some(settings.compute_units.unwrap_or(multiprocessors)),
         num_tensor_cores: (!is_amd).then_some(4),
         min_tensor_cores_dim: (!matmul.cmma.is_empty()).then_some(if is_amd { 16 } else { 8 }),
         num_cpu_cores: None,
@@ -101,6 +101,10 @@ pub(super) fn properties(settings: Settings) -> DeviceProperties {
     register_supported_types(&mut properties);
     if !is_amd {
         register_hopper(&mut properties);
+    }
+    if settings.has_tensor_copies() {
+        properties.features.tma.insert(Tma::Base);
+        properties.features.cube_cluster = true;
     }
     properties
 }
