@@ -1,163 +1,225 @@
-"""Peers for each GEMM in the results file: cuBLAS, cuBLAS with torch.compile, and fused Triton."""
+"""The GEMM's peers: cuBLAS, helped by Triton where it needs it, and a fused Triton kernel.
 
-from collections.abc import Callable, Iterator
+    wavetile-bench gemm --peers benches/peers/gemm.py
+
+That command starts this file as a worker. benches/src/gemm/worker.rs describes its requests, and
+benches/src/gemm/jobs.rs the fields of a job.
+"""
+
+import json
+import math
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
-import triton
-import triton.language as tl
-from harness import Job, Launch, random
-from triton.tools.tensor_descriptor import TensorDescriptor
+from gemm_triton import BLOCK, CONFIGS, Config, copied, finished, fused
+from harness import SETS, TYPES, Sampler
 
-Kernel = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], Any]
-# Rows, K of a step, warps, stages, and whether the tensor copy engine loads the operands.
-Config = tuple[int, int, int, int, bool]
-
-BLOCK = 128
-CONFIGS: list[Config] = [
-    (rows, depth, warps, stages, engine)
-    for rows, depth, warps, stages in [
-        (64, 64, 4, 2),
-        (64, 64, 4, 3),
-        (128, 32, 4, 4),
-        (128, 64, 4, 2),
-        (128, 64, 4, 3),
-        (128, 64, 8, 2),
-        (128, 64, 8, 3),
-        (256, 64, 8, 3),
-    ]
-    for engine in (False, True)
-]
+Job = dict[str, Any]
+# One launch. It returns the result, or its codes and their scales.
+Launch = Callable[[], Any]
+DEVICE = "cuda"
 
 
-def cublas(a: torch.Tensor, b: torch.Tensor, _bias: torch.Tensor) -> torch.Tensor:
-    return a @ b.T
+@dataclass(frozen=True)
+class Inputs:
+    """A is M x K and B is K x N, however they are stored."""
+
+    a: torch.Tensor
+    b: torch.Tensor
+    a_scales: torch.Tensor
+    b_scales: torch.Tensor
+    bias: torch.Tensor
 
 
-def quantised(d: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """1x128 blocks of e4m3 under the default recipe."""
-    blocks = d.float().unflatten(1, (-1, BLOCK))
-    scales = blocks.abs().amax(2, keepdim=True).clamp(min=1e-10) / 448.0
-    codes = (blocks / scales).clamp(-448.0, 448.0).to(torch.float8_e4m3fn)
-    return codes.flatten(1), scales.squeeze(2)
+# Does what a user would do once, ahead of all launches.
+Peer = Callable[[Job, Inputs], Launch]
 
 
-def bias_after(a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor) -> Any:
-    return quantised(torch.nn.functional.gelu((a @ b.T).float() + bias, approximate="tanh"))
+def int32(value: int) -> int:
+    return (value + 2**31) % 2**32 - 2**31
 
 
-def gelu_in_cublas(a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
+def noise(elements: int, seed: int) -> torch.Tensor:
+    """The values of benches/src/noise.rs. The masks make the shifts logical."""
+    bits = torch.arange(elements, dtype=torch.int32, device=DEVICE)
+    bits ^= int32(seed)
+    bits *= int32(0x9E3779B1)
+    bits ^= (bits >> 15) & 0x1FFFF
+    bits *= int32(0x85EBCA77)
+    bits ^= (bits >> 13) & 0x7FFFF
+    level = (bits & 1023) + ((bits >> 10) & 1023) + ((bits >> 22) & 1023)
+    return (level.float() - 1534.5) / 512.0
+
+
+def has_blocks(job: Job) -> bool:
+    return bool(job["scales"].endswith("blocks"))
+
+
+def inputs(job: Job, number: int) -> Inputs:
+    """The input set of `inputs` in benches/src/gemm/reference.rs."""
+    (m, n, k), (a, b), scales = job["shape"], job["operands"], job["scales"]
+    a_scales, b_scales = (1, 1), (1, n if scales == "columns" else 1)
+    if has_blocks(job):
+        k_blocks, n_blocks = math.ceil(k / BLOCK), math.ceil(n / BLOCK)
+        a_scales, b_scales = (m, k_blocks), (k_blocks, n_blocks)
+    tensors = []
+    for index, (name, (rows, columns), column_major, positive) in enumerate(
+        [
+            (a, (m, k), job["transposed"][0], job["positive"]),
+            (b, (k, n), job["transposed"][1], job["positive"]),
+            ("f32", a_scales, scales == "blocks", True),
+            ("f32", b_scales, has_blocks(job), True),
+            ("bf16", (1, n), False, False),
+        ]
+    ):
+        values = noise(rows * columns, (5 * number + index + 1) * 0x9E3779B9)
+        values = (values.abs() if positive else values).to(TYPES[name])
+        tensors.append(values.view(columns, rows).T if column_major else values.view(rows, columns))
+    return Inputs(*tensors)
+
+
+def cublas(job: Job, x: Inputs) -> Launch:
+    """Narrow weights are widened and scaled ahead, and keep their order."""
+    b = (x.b.float() * x.b_scales).to(x.a.dtype) if job["scales"] == "columns" else x.b
+    return lambda: x.a @ b
+
+
+def cublas_with_gelu(_job: Job, x: Inputs) -> Launch:
     """cuBLASLt's own bias and tanh GELU."""
-    return torch._addmm_activation(bias, a, b.T, use_gelu=True)
+    bias = x.bias.flatten().to(x.a.dtype)
+    return lambda: torch._addmm_activation(bias, x.a, x.b, use_gelu=True)
 
 
-def then(first: Kernel, second: Callable[[torch.Tensor], Any]) -> Kernel:
-    return lambda a, b, bias: second(first(a, b, bias))
+def cublas_then_triton(_job: Job, x: Inputs) -> Launch:
+    return lambda: finished(x.a @ x.b, x.bias)
 
 
-@triton.jit
-def fused_kernel(  # type: ignore[no-untyped-def]
-    a,
-    b,
-    bias,
-    codes,
-    scales,
-    m,
-    n,
-    k,
-    height: tl.constexpr,
-    depth: tl.constexpr,
-    engine: tl.constexpr,
-):
-    """N is whole blocks. Tiles are taken in bands of eight rows of them."""
-    across = n // 128
-    band, within = tl.program_id(0) // (8 * across), tl.program_id(0) % (8 * across)
-    down = tl.minimum(tl.cdiv(m, height) - band * 8, 8)
-    top, block = (band * 8 + within % down) * height, within // down
-    rows, columns = top + tl.arange(0, height), block * 128 + tl.arange(0, 128)
-    sums = tl.zeros((height, 128), tl.float32)
-    for start in range(0, k, depth):
-        if engine:
-            left, right = a.load([top, start]), b.load([block * 128, start])
-        else:
-            inner = start + tl.arange(0, depth)[None, :]
-            left = tl.load(a + rows[:, None] * k + inner)
-            right = tl.load(b + columns[:, None] * k + inner)
-        sums = tl.dot(left, right.T, sums)
-    z = sums + tl.load(bias + columns).to(tl.float32)[None, :]
-    argument = z * (0.7978845608 + 0.0356774081 * (z * z))
-    tanh = tl.inline_asm_elementwise(
-        "tanh.approx.f32 $0, $1;", "=f,f", [argument], tl.float32, is_pure=True, pack=1
+def fused_triton(config: Config, job: Job, x: Inputs) -> Launch:
+    return lambda: fused(config, x.a, x.b, x.bias, job["transposed"])
+
+
+def padded_shape(job: Job) -> list[int]:
+    """The least M, N and K that cuBLAS takes in fp8."""
+    multiples = (4, BLOCK, 4 * BLOCK) if has_blocks(job) else (1, 16, 16)
+    return [math.ceil(a / b) * b for a, b in zip(job["shape"], multiples, strict=True)]
+
+
+def needs_copy(job: Job) -> tuple[bool, bool]:
+    """Whether A and B must be padded, or transposed so that K is their contiguous axis."""
+    (m, n, k), padded, transposed = job["shape"], padded_shape(job), job["transposed"]
+    return (
+        transposed[0] or (m, k) != (padded[0], padded[2]),
+        not transposed[1] or (n, k) != (padded[1], padded[2]),
     )
-    half = 0.5 * z
-    d = half + half * tanh
-    scale = tl.maximum(tl.max(tl.abs(d), 1), 1e-10) / 448.0
-    q = (d / scale[:, None]).to(tl.float8e4nv)
-    tl.store(codes + rows[:, None] * n + columns[None, :], q, rows[:, None] < m)
-    tl.store(scales + rows * across + block, scale, rows < m)
 
 
-def fused(config: Config, a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor) -> Any:
-    (m, k), n, (height, depth, warps, stages, engine) = a.shape, b.shape[0], config
-    codes = torch.empty(m, n, dtype=torch.float8_e4m3fn, device="cuda")
-    scales = torch.empty(m, n // BLOCK, device="cuda")
-    left = TensorDescriptor.from_tensor(a, [height, depth]) if engine else a
-    right = TensorDescriptor.from_tensor(b, [BLOCK, depth]) if engine else b
-    fused_kernel[(triton.cdiv(m, height) * (n // BLOCK),)](
-        *(left, right, bias, codes, scales, m, n, k, height, depth, engine),
-        num_warps=warps,
-        num_stages=stages,
-    )
-    return codes, scales
+def column_major(scales: torch.Tensor, rows: int, columns: int) -> torch.Tensor:
+    padded = torch.ones(columns, rows, device=DEVICE).T
+    padded[: scales.shape[0], : scales.shape[1]] = scales
+    return padded
 
 
-def check(kernel: Kernel, a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor) -> None:
-    """A peer that computes something else is no peer."""
-    codes, scales = (part[:BLOCK] for part in kernel(a, b, bias))
-    z = a[:BLOCK].float() @ b.float().T + bias
-    expected = torch.nn.functional.gelu(z, approximate="tanh")
-    error = (codes.float() * scales.repeat_interleave(BLOCK, 1) - expected).norm() / expected.norm()
-    if not error < 0.04:
-        raise ValueError(f"its relative error is {error}")
+def scaled_mm(job: Job, x: Inputs) -> Launch:
+    """The copies of the operands are timed. The scales are laid out ahead."""
+    (m, n, k), (copy_a, copy_b) = padded_shape(job), needs_copy(job)
+    a_scales, b_scales = x.a_scales, x.b_scales
+    if has_blocks(job):
+        a_scales = column_major(x.a_scales, m, k // BLOCK)
+        b_scales = column_major(x.b_scales, k // BLOCK, n // BLOCK)
+    result = TYPES[job["result"]]
+
+    def launch() -> Any:
+        a = copied(x.a, m, k) if copy_a else x.a
+        b = copied(x.b.T, n, k).T if copy_b else x.b
+        return torch._scaled_mm(a, b, a_scales, b_scales, out_dtype=result, use_fast_accum=False)
+
+    return launch
 
 
-def operands(rows: int, k: int, along_k: bool) -> list[torch.Tensor]:
-    if along_k:
-        return random(torch.bfloat16, rows, k)
-    return [matrix.T for matrix in random(torch.bfloat16, k, rows)]
+def peers(job: Job) -> dict[str, Peer]:
+    if job["group"] == "manual":
+        # Its peer is our ready GEMM.
+        return {}
+    if job["result"] == "e4m3":
+        tiles = {f"Triton {config}": partial(fused_triton, config) for config in CONFIGS}
+        return {"cuBLAS, then Triton": cublas_then_triton, **tiles}
+    if job["gelu"]:
+        return {"cuBLAS": cublas_with_gelu}
+    if job["scales"] == "none":
+        return {"cuBLAS": cublas}
+    if job["scales"] == "columns":
+        return {f"cuBLAS, {job['operands'][0]} weights": cublas}
+    copies = "".join(name for name, needed in zip("AB", needs_copy(job), strict=True) if needed)
+    return {f"copy {copies}, cuBLAS" if copies else "cuBLAS": scaled_mm}
 
 
-def prepare(kernel: Kernel, spec: dict[str, Any]) -> Launch:
-    """B is indexed as N x K, however it is stored."""
-    (m, n, k), transposed = spec["gemm"], spec["transposed"]
-    a, b = operands(m, k, not transposed[0]), operands(n, k, transposed[1])
-    bias = random(torch.bfloat16, n)
-    if spec["ending"] == "fp8":
-        check(kernel, a[0], b[0], bias[0])
-    return lambda number: kernel(a[number], b[number], bias[number])
+def read(output: Any, places: dict[str, list[int]]) -> list[float | None]:
+    def picked(matrix: torch.Tensor, step: int) -> torch.Tensor:
+        rows = torch.stack([matrix[row].float() for row in places["rows"]]).cpu()
+        return rows[:, [column // step for column in places["columns"]]]
+
+    if isinstance(output, tuple):
+        values = picked(output[0], 1) * picked(output[1], BLOCK)
+    else:
+        values = picked(output, 1)
+    return [value if math.isfinite(value) else None for value in values.flatten().tolist()]
 
 
-def configs(m: int, k: int) -> list[Config]:
-    """Only the copy engine masks what is beyond the operands."""
-    return [it for it in CONFIGS if it[4] or (m % it[0], k % it[1]) == (0, 0)]
+class Server:
+    def __init__(self) -> None:
+        self.samplers: dict[str, Sampler] = {}
+        # The input sets that the loaded tasks share.
+        self.sets: list[Inputs] = []
+
+    def answer(self, request: dict[str, Any]) -> Any:
+        if request["do"] == "list":
+            return list(peers(request["job"]))
+        if request["do"] == "sample":
+            sampler = self.samplers[request["who"]]
+            # The switch from the process that used the device last is not timed.
+            sampler.graph.replay()
+            return sampler.sample()
+        if request["do"] == "clear":
+            self.samplers.clear()
+            self.sets.clear()
+            torch.cuda.empty_cache()
+            return None
+        job, who = request["job"], request["who"]
+        peer = peers(job)[who]
+        if request["do"] == "run":
+            return read(peer(job, inputs(job, 0))(), request["places"])
+        self.sets = self.sets or [inputs(job, number) for number in range(SETS)]
+        launches = [peer(job, x) for x in self.sets]
+        launches[0]()
+        self.samplers[who] = Sampler(lambda number: launches[number]())
+        return read(self.samplers[who].outputs[0], request["places"])
 
 
-def jobs(specs: list[dict[str, Any]]) -> Iterator[Job]:
-    for line in specs:
-        if "gemm" not in line["spec"]:
-            continue
-        (m, _, k), epilogue = line["spec"]["gemm"], line["spec"]["ending"]
-        kernels: list[tuple[str, Kernel]]
-        if epilogue == "plain":
-            kernels = [("cuBLAS", cublas)]
-        elif epilogue == "gelu":
-            kernels = [("cuBLAS", gelu_in_cublas)]
-        else:
-            kernels = [
-                ("cuBLAS+compile", torch.compile(bias_after, dynamic=False)),
-                ("cuBLAS+compile", then(gelu_in_cublas, torch.compile(quantised, dynamic=False))),
-            ]
-            kernels += [("triton", partial(fused, config)) for config in configs(m, k)]
-        for who, kernel in kernels:
-            yield Job(line["job"], who, 0, partial(prepare, kernel, line["spec"]))
+def device_works() -> bool:
+    try:
+        torch.cuda.synchronize()
+    except Exception:
+        return False
+    return True
+
+
+def main() -> None:
+    # Whatever a library prints goes to the standard error, and not among the replies.
+    replies = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    server = Server()
+    for line in sys.stdin:
+        try:
+            reply = {"done": server.answer(json.loads(line))}
+        except Exception as error:
+            reply = {"failed" if device_works() else "broken": f"{type(error).__name__}: {error}"}
+        print(json.dumps(reply), file=replies, flush=True)
+
+
+if __name__ == "__main__":
+    main()

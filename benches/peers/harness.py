@@ -83,6 +83,27 @@ def seconds(repeats: int, call: Callable[[], object]) -> float:
     return (time.perf_counter() - start) / repeats
 
 
+class Sampler:
+    """A graph of launches that is ready to be timed."""
+
+    def __init__(self, launch: Launch) -> None:
+        # It keeps the inputs alive.
+        self.launch = launch
+        self.graph = torch.cuda.CUDAGraph()
+        # Outputs stay alive for a whole rotation, so that they rotate as ours do.
+        self.outputs: list[Any] = [None] * SETS
+        with torch.cuda.graph(self.graph):
+            for number in range(LAUNCHES_IN_GRAPH):
+                self.outputs[number % SETS] = None
+                self.outputs[number % SETS] = launch(number % SETS)
+        seconds(1, self.graph.replay)
+        self.replays = math.ceil(SAMPLE_SECONDS / seconds(1, self.graph.replay))
+
+    def sample(self) -> float:
+        """The microseconds of one launch."""
+        return seconds(self.replays, self.graph.replay) * 1e6 / LAUNCHES_IN_GRAPH
+
+
 def measure(job: Job) -> float:
     """The microseconds of one launch."""
     launch = job.prepare()
@@ -90,17 +111,8 @@ def measure(job: Job) -> float:
         launch(number)
     if job.host:
         return statistics.median(seconds(500, lambda: launch(0)) for _ in range(SAMPLES)) * 1e6
-    graph = torch.cuda.CUDAGraph()
-    # Outputs stay alive for a whole rotation, so that they rotate as ours do.
-    outputs: list[object] = [None] * SETS
-    with torch.cuda.graph(graph):
-        for number in range(LAUNCHES_IN_GRAPH):
-            outputs[number % SETS] = None
-            outputs[number % SETS] = launch(number % SETS)
-    seconds(1, graph.replay)
-    replays = math.ceil(SAMPLE_SECONDS / seconds(1, graph.replay))
-    samples = [seconds(replays, graph.replay) for _ in range(SAMPLES)]
-    return statistics.median(samples) * 1e6 / LAUNCHES_IN_GRAPH
+    sampler = Sampler(launch)
+    return statistics.median(sampler.sample() for _ in range(SAMPLES))
 
 
 def warm(job: Job) -> bool:

@@ -19,7 +19,7 @@ use cubek_matmul::{
 use cubek_std::InputBinding;
 use wavetile::{Format, format::Dtype};
 
-use crate::{gemm::LARGE, timing::Bench};
+use crate::{gemm::jobs::large, timing::Bench};
 
 fn strategies() -> Vec<AnyStrategy> {
     let tall = || SimpleArgs {
@@ -61,7 +61,7 @@ fn strategies() -> Vec<AnyStrategy> {
 }
 
 pub fn run(bench: &Bench) -> Result<()> {
-    let [m, n, k] = LARGE.shape;
+    let [m, n, k] = large().shape;
     let dtype = Format::Bf16.dtype().context("CubeCL has bf16")?;
     let [a, b, d] = [m * k, k * n, m * n].map(|elements| bench.random(Format::Bf16, elements));
     let (a, b, d) = (a?, b?, d?);
@@ -96,7 +96,7 @@ pub fn run(bench: &Bench) -> Result<()> {
                 .map_err(|error| anyhow::anyhow!("{error:?}"))
         };
         match launch(0).and_then(|()| bench.confirm(&d[0])) {
-            Ok(()) => bench.time(&LARGE.name(), &who, 0, launch)?,
+            Ok(()) => bench.time(&large().name(), &who, 0, launch)?,
             Err(error) => println!(
                 "{who} refused: {}",
                 error.to_string().lines().next().unwrap_or_default()

@@ -146,7 +146,7 @@ impl Run<'_> {
                         bytes as f64 / seconds / 1e9,
                         ck / seconds
                     );
-                    self.bench.save(&Record {
+                    self.bench.options.save(&Record {
                         job: format!("{name} {direction}, {offsets}"),
                         who: who.into(),
                         microseconds: seconds * 1e6,

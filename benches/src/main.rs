@@ -10,6 +10,7 @@ mod host;
 mod instructions;
 mod lds;
 mod matrices;
+mod noise;
 mod planted;
 mod quantize;
 mod report;
@@ -80,17 +81,11 @@ enum Command {
         #[arg(long)]
         tune: bool,
     },
-    /// The GEMM, with and without its epilogue.
-    Gemm {
-        /// Draws shapes and layouts that nothing was tuned for, instead of the usual ones.
-        #[arg(long)]
-        seed: Option<u64>,
-        #[arg(long, default_value_t = 15, requires = "seed")]
-        cases: usize,
-        /// Also times other tilings.
-        #[arg(long)]
-        tune: bool,
-    },
+    /// The GEMM in turns with its peers: its time, or its error.
+    Gemm(gemm::Arguments),
+    /// One of the processes that `gemm` starts.
+    #[command(hide = true)]
+    GemmWorker,
     /// CK Tile's CShuffle microbenchmarks: LDS stores and loads in its layout and in ours.
     Lds(lds::Arguments),
     /// The time that the LDS layout solver takes on the host.
@@ -119,7 +114,8 @@ enum Command {
 
 fn main() -> Result<ExitCode> {
     let Arguments { options, command } = Arguments::parse();
-    if options.processes.get() > 1 && options.share.is_none() {
+    let starts_its_own = matches!(command, Command::Gemm(_));
+    if options.processes.get() > 1 && options.share.is_none() && !starts_its_own {
         return in_processes(options.processes.get());
     }
     let bench = || Bench::open(&options);
@@ -134,14 +130,8 @@ fn main() -> Result<ExitCode> {
         Command::Rows { tune } => rows::run(&bench()?, tune),
         Command::Windows => windows::run(&bench()?),
         Command::Sweep { seed, cases, tune } => sweep::run(&bench()?, seed, cases, tune),
-        Command::Gemm {
-            seed: None, tune, ..
-        } => gemm::run(&bench()?, tune),
-        Command::Gemm {
-            seed: Some(seed),
-            cases,
-            tune,
-        } => gemm::sweep(&bench()?, seed, cases, tune),
+        Command::Gemm(arguments) => gemm::run(&options, &arguments),
+        Command::GemmWorker => gemm::ours::serve(&bench()?),
         Command::Lds(arguments) => lds::run(&bench()?, &arguments),
         Command::Solver => solver::run(),
         #[cfg(feature = "cubek")]

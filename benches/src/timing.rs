@@ -10,10 +10,12 @@ use std::{
 };
 
 use anyhow::Result;
-use cubecl::{future::block_on, prelude::*, server::Handle};
+use cubecl::{client::Client, future::block_on, server::Handle};
 use serde::{Deserialize, Serialize};
-use wavetile::{Distribution, Format, Grid, Plan, TensorView, Tile, View, launch};
+use wavetile::Format;
 use wavetile_suite::Device;
+
+use crate::noise::Noise;
 
 /// The inputs that a job rotates among, so that none is still in the cache.
 pub const SETS: usize = 4;
@@ -52,6 +54,15 @@ impl Options {
         self.share
             .is_none_or(|share| hash % self.processes == share)
             && (self.filter.is_empty() || self.filter.iter().any(|part| job.contains(part)))
+    }
+
+    /// [`Bench::record`] for a benchmark that prints its own table.
+    pub fn save(&self, record: &Record) -> Result<()> {
+        if let Some(path) = &self.results {
+            let mut file = OpenOptions::new().create(true).append(true).open(path)?;
+            file.write_all((serde_json::to_string(record)? + "\n").as_bytes())?;
+        }
+        Ok(())
     }
 }
 
@@ -101,26 +112,52 @@ impl Bench {
 
     /// The microseconds of one launch.
     pub fn measure(&self, launch: impl Fn(usize) -> Result<()>) -> Result<f64> {
-        let client = &self.client;
-        let launches = || (0..LAUNCHES_IN_GRAPH).try_for_each(|number| launch(number % SETS));
-        if matches!(self.options.device, Device::Emulator(_)) {
-            launch(0)?;
-            return self.seconds(1, || launch(0)).map(|seconds| seconds * 1e6);
-        }
         self.seconds(1, || launch(0))?;
         let _turn = self.take_turn()?;
+        let sampler = self.sampler(launch)?;
+        let samples = match self.options.device {
+            Device::Emulator(_) => 1,
+            _ => self.options.samples.get(),
+        };
+        Ok(median(
+            (0..samples)
+                .map(|_| sampler.sample())
+                .collect::<Result<_>>()?,
+        ))
+    }
+
+    /// Captures a graph of `launch`, and replays it to find how many replays make a sample.
+    pub fn sampler<'a>(&'a self, launch: impl Fn(usize) -> Result<()> + 'a) -> Result<Sampler<'a>> {
+        if matches!(self.options.device, Device::Emulator(_)) {
+            launch(0)?;
+            return Ok(Sampler {
+                bench: self,
+                replay: Box::new(move || launch(0)),
+                launches: 1,
+                replays: 1,
+            });
+        }
+        let client = &self.client;
+        let launches = || (0..LAUNCHES_IN_GRAPH).try_for_each(|number| launch(number % SETS));
         client.graph_prepare()?;
         launches()?;
         client.start_capture()?;
         launches()?;
         let graph = client.stop_capture()?;
-        // SAFETY: `launch` borrows every buffer until this function returns, and only this thread
-        // uses the client.
-        let replay = || Ok(unsafe { graph.replay() }?);
-        self.seconds(1, replay)?;
-        let replays = (SAMPLE.as_secs_f64() / self.seconds(1, replay)?).ceil() as usize;
-        let samples = (0..self.options.samples.get()).map(|_| self.seconds(replays, replay));
-        Ok(median(samples.collect::<Result<_>>()?) * 1e6 / LAUNCHES_IN_GRAPH as f64)
+        let replay = move || {
+            let _buffers = &launch;
+            // SAFETY: this closure owns `launch`, which owns or borrows every buffer, and only this
+            // thread uses the client.
+            Ok(unsafe { graph.replay() }?)
+        };
+        self.seconds(1, &replay)?;
+        let replays = (SAMPLE.as_secs_f64() / self.seconds(1, &replay)?).ceil() as usize;
+        Ok(Sampler {
+            bench: self,
+            replay: Box::new(replay),
+            launches: LAUNCHES_IN_GRAPH,
+            replays,
+        })
     }
 
     /// Keeps the other processes from timing until the result is dropped.
@@ -161,50 +198,48 @@ impl Bench {
             _ => format!("{:7.0} GB/s", *bytes as f64 / microseconds / 1e3),
         };
         println!("{job:<56} {who:<12} {microseconds:10.2} us {speed}");
-        self.save(record)
-    }
-
-    /// [`Bench::record`] for a benchmark that prints its own table.
-    pub fn save(&self, record: &Record) -> Result<()> {
-        if let Some(path) = &self.options.results {
-            let mut file = OpenOptions::new().create(true).append(true).open(path)?;
-            file.write_all((serde_json::to_string(record)? + "\n").as_bytes())?;
-        }
-        Ok(())
+        self.options.save(record)
     }
 
     /// [`SETS`] buffers of `elements` values that are roughly standard normal.
     pub fn random(&self, format: Format, elements: usize) -> Result<Vec<Handle>> {
         let buffer = |_| {
             let handle = self.client.empty(elements * format.bytes());
-            let mut plan = Plan::new(&self.client, [1, 1024], 4)?;
-            let output = plan.output(&TensorView::dense(&handle, format, &[elements])?)?;
-            let (grid, held, seed) = (plan.grid([elements])?, plan.raked(4)?, fastrand::u32(..));
-            launch!(plan, fill(output, grid, seed, held))?;
+            let noise = Noise {
+                seed: fastrand::u32(..),
+                positive: false,
+            };
+            noise.fill(&self.client, &handle, format, elements)?;
             Ok(handle)
         };
         (0..SETS).map(buffer).collect()
     }
 }
 
+/// A graph of launches that is ready to be timed.
+pub struct Sampler<'a> {
+    bench: &'a Bench,
+    replay: Box<dyn Fn() -> Result<()> + 'a>,
+    /// The launches in one replay.
+    launches: usize,
+    /// The replays in one sample.
+    replays: usize,
+}
+
+impl Sampler<'_> {
+    /// The microseconds of one launch.
+    fn sample(&self) -> Result<f64> {
+        Ok(self.bench.seconds(self.replays, &self.replay)? * 1e6 / self.launches as f64)
+    }
+
+    /// A sample just after another process used the device. The switch between them is not timed.
+    pub fn sample_in_turn(&self) -> Result<f64> {
+        (self.replay)()?;
+        self.sample()
+    }
+}
+
 pub fn median(mut samples: Vec<f64>) -> f64 {
     samples.sort_by(f64::total_cmp);
     samples[samples.len() / 2]
-}
-
-#[cube(launch, address_type = "dynamic")]
-fn fill(output: &mut View, grid: &Grid, seed: u32, #[comptime] held: Distribution) {
-    let origin = grid.origin();
-    let start = origin.column();
-    let tile = Tile::from_fn(held, |_row, column| noise((start + column) as u32 ^ seed));
-    output.window(held, &origin).store(&tile);
-}
-
-/// The sum of three fields of a hash, which is bell-shaped.
-#[cube]
-fn noise(number: u32) -> f32 {
-    let mut bits = number * 0x9e37_79b1u32;
-    bits = (bits ^ (bits >> 15)) * 0x85eb_ca77u32;
-    bits ^= bits >> 13;
-    (f32::cast_from((bits & 1023) + ((bits >> 10) & 1023) + (bits >> 22)) - 1534.5) / 512.0
 }

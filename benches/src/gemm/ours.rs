@@ -1,0 +1,182 @@
+//! The worker that runs our GEMM.
+
+use std::{collections::HashMap, io};
+
+use anyhow::{Context, Result};
+use cubecl::{client::Client, server::Handle};
+use serde_json::{Value, json};
+use wavetile::{
+    Activation, Axis, EpilogueSpec, Format, Output, TensorView,
+    quant::{Block, QuantizedTensor, Recipe, Scheme},
+};
+use wavetile_kernels::Gemm;
+
+use super::{
+    jobs::{BLOCK, Job, Scales},
+    reference::{Input, Places, inputs},
+    worker::{Reply, Request, Task},
+};
+use crate::{
+    noise::Noise,
+    timing::{Bench, OURS, SETS, Sampler},
+};
+
+/// What outputs hold before a launch.
+const JUNK: Noise = Noise {
+    seed: 0,
+    positive: false,
+};
+
+type Launch<'a> = Box<dyn Fn() -> Result<()> + 'a>;
+
+/// The tensors of one input set.
+struct Tensors {
+    gemm: Gemm,
+    epilogue: EpilogueSpec,
+    result: TensorView,
+    result_handle: Handle,
+    result_scales: Option<TensorView>,
+}
+
+impl Input {
+    fn create(self, client: &Client) -> Result<TensorView> {
+        let ([rows, columns], format) = (self.lengths, self.format);
+        let handle = client.empty(rows * columns * format.bytes());
+        self.noise.fill(client, &handle, format, rows * columns)?;
+        Ok(match self.column_major {
+            true => TensorView::dense(&handle, format, &[columns, rows])?.transpose()?,
+            false => TensorView::dense(&handle, format, &[rows, columns])?,
+        })
+    }
+}
+
+fn quantized(codes: &TensorView, scales: &TensorView, block: Block) -> Result<QuantizedTensor> {
+    let scheme = Scheme::new(codes.format(), block, Recipe::DEFAULT)?;
+    Ok(QuantizedTensor::new(codes, scales, scheme)?)
+}
+
+impl Tensors {
+    fn new(client: &Client, job: &Job, set: usize) -> Result<Self> {
+        let [a, b, a_scales, b_scales, bias] = inputs(job, set).map(|input| input.create(client));
+        let (a, b, a_scales, b_scales) = (a?, b?, a_scales?, b_scales?);
+        let ([m, n, _], format) = (job.shape, job.result.0);
+        let result_handle = client.empty(m * n * format.bytes());
+        let result = TensorView::dense(&result_handle, format, &[m, n])?;
+        let result_scales = (format == Format::E4m3)
+            .then(|| TensorView::empty(client, Format::F32, &[m, n.div_ceil(BLOCK)]))
+            .transpose()?;
+        let mut epilogue = EpilogueSpec::new(match &result_scales {
+            Some(scales) => Output::quantized(&quantized(&result, scales, Block::ROW_128)?),
+            None => Output::new(&result),
+        });
+        if job.scales == Scales::Tensor {
+            epilogue = epilogue.scales(Axis::Rows, &a_scales);
+        }
+        if let Scales::Tensor | Scales::Columns = job.scales {
+            epilogue = epilogue.scales(Axis::Columns, &b_scales);
+        }
+        if job.gelu {
+            epilogue = (epilogue.bias(Axis::Columns, &bias?)).activation(Activation::GeluTanh);
+        }
+        let gemm = match job.has_blocks() {
+            true => Gemm::quantized(
+                &quantized(&a, &a_scales, Block::ROW_128)?,
+                &quantized(&b, &b_scales, Block::SQUARE_128)?,
+            ),
+            false => Gemm::new(&a, &b),
+        };
+        Ok(Tensors {
+            gemm,
+            epilogue,
+            result,
+            result_handle,
+            result_scales,
+        })
+    }
+
+    /// Overwrites the result, so that a launch cannot pass its check with that of another.
+    fn spoil(&self, client: &Client) -> Result<()> {
+        let (format, elements) = (self.result.format(), self.result.descriptor().elements());
+        JUNK.fill(client, &self.result_handle, format, elements)
+    }
+
+    fn launcher<'a>(&self, client: &'a Client, _task: &Task) -> Result<Launch<'a>> {
+        let (gemm, epilogue) = (self.gemm.clone(), self.epilogue.clone());
+        Ok(Box::new(move || Ok(gemm.launch(client, &epilogue)?)))
+    }
+
+    fn read(&self, client: &Client, places: &Places) -> Result<Value> {
+        let mut values = Vec::new();
+        for &row in &places.rows {
+            let read = |view: &TensorView| view.slice(0, row..row + 1)?.to_vec::<f32>(client);
+            let codes = read(&self.result)?;
+            let scales = self.result_scales.as_ref().map(read).transpose()?;
+            let scale = |column: usize| scales.as_ref().map_or(1.0, |it| it[column / BLOCK]);
+            let value = |&column: &usize| f64::from(codes[column] * scale(column));
+            values.extend(places.columns.iter().map(value));
+        }
+        Ok(json!(values))
+    }
+}
+
+struct Server<'a> {
+    bench: &'a Bench,
+    samplers: HashMap<String, Sampler<'a>>,
+    /// The input sets that the loaded tasks share.
+    sets: Vec<Tensors>,
+}
+
+impl Server<'_> {
+    fn answer(&mut self, request: Request) -> Result<Value> {
+        let client = &self.bench.client;
+        match request {
+            Request::List { .. } => Ok(json!([OURS])),
+            Request::Run(task) => {
+                let tensors = Tensors::new(client, &task.job, 0)?;
+                tensors.spoil(client)?;
+                tensors.launcher(client, &task)?()?;
+                tensors.read(client, &task.places)
+            }
+            Request::Load(task) => {
+                for set in self.sets.len()..SETS {
+                    self.sets.push(Tensors::new(client, &task.job, set)?);
+                }
+                let launches = self.sets.iter().map(|set| set.launcher(client, &task));
+                let launches = launches.collect::<Result<Vec<_>>>()?;
+                self.sets[0].spoil(client)?;
+                let sampler = self.bench.sampler(move |set| launches[set]())?;
+                self.samplers.insert(task.who, sampler);
+                self.sets[0].read(client, &task.places)
+            }
+            Request::Sample { who } => {
+                let sampler = self.samplers.get(&who).context("it is not loaded")?;
+                Ok(json!(sampler.sample_in_turn()?))
+            }
+            Request::Clear => {
+                self.samplers.clear();
+                self.sets.clear();
+                client.memory_cleanup()?;
+                Ok(Value::Null)
+            }
+        }
+    }
+}
+
+/// Answers each line of the standard input.
+pub fn serve(bench: &Bench) -> Result<()> {
+    let mut server = Server {
+        bench,
+        samplers: HashMap::new(),
+        sets: Vec::new(),
+    };
+    let probe = || bench.confirm(&bench.random(Format::F32, 1024)?[0]);
+    for line in io::stdin().lines() {
+        let reply = match server.answer(serde_json::from_str(&line?)?) {
+            Ok(value) => Reply::Done(value),
+            Err(error) if probe().is_ok() => Reply::Failed(format!("{error:#}")),
+            Err(error) => Reply::Broken(format!("{error:#}")),
+        };
+        println!("{}", serde_json::to_string(&reply)?);
+    }
+    Ok(())
+}
