@@ -3,18 +3,21 @@
 use std::{
     fs,
     io::Write,
+    num::NonZeroUsize,
     path::{Path, PathBuf},
 };
 
 use anyhow::{Context, Result, anyhow, bail};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use wavetile::{Arch, Format};
+use cubecl::client::Client;
+use wavetile::{Arch, EpilogueSpec, Format, Output};
 use wavetile_inspect::compile::{Compiler, Launch, Source, placeholder, record};
+use wavetile_kernels::Gemm;
 
 use super::convert::Conversion;
 use crate::BadUsage;
 
-/// Stands for any large, aligned, dense input.
+/// Stands for any large, aligned, dense input of a conversion.
 const LENGTHS: [usize; 2] = [4096, 4096];
 
 /// Compile a kernel for a target, with no GPU
@@ -36,6 +39,46 @@ enum Kernel {
         #[command(flatten)]
         product: Product,
     },
+    /// The GEMM of a linear layer: A is stored M x K, and B is stored N x K
+    Gemm {
+        #[command(flatten)]
+        layer: Layer,
+        #[command(flatten)]
+        product: Product,
+    },
+}
+
+#[derive(clap::Args)]
+struct Layer {
+    /// The type of both operands, or of A alone with `--weights`
+    #[arg(long, value_name = "TYPE")]
+    from: Format,
+    /// The type of B [default: that of A]
+    #[arg(long, value_name = "TYPE")]
+    weights: Option<Format>,
+    /// The type of the result
+    #[arg(long, value_name = "TYPE", default_value = "bf16")]
+    to: Format,
+    /// The lengths that the kernel is chosen for
+    #[arg(long, value_name = "MxNxK", default_value = "8192x8192x8192", value_parser = shape)]
+    shape: [usize; 3],
+}
+
+impl Layer {
+    fn launch(&self, client: &Client) -> Result<(), wavetile::Error> {
+        let [m, n, k] = self.shape;
+        let a = placeholder(client, self.from, &[m, k])?;
+        let b = placeholder(client, self.weights.unwrap_or(self.from), &[n, k])?.transpose()?;
+        let result = placeholder(client, self.to, &[m, n])?;
+        Gemm::new(&a, &b).launch(client, &EpilogueSpec::new(Output::new(&result)))
+    }
+}
+
+fn shape(text: &str) -> Result<[usize; 3], &'static str> {
+    let length = |text: &str| text.parse().ok().map(NonZeroUsize::get);
+    let lengths: Option<Vec<_>> = text.split(['x', 'X']).map(length).collect();
+    (lengths.and_then(|lengths| lengths.try_into().ok()))
+        .ok_or("expected three positive numbers, such as 16x4096x14336")
 }
 
 #[derive(clap::Args)]
@@ -76,26 +119,27 @@ fn compiler_names() -> impl TypedValueParser<Value = Compiler> {
 }
 
 pub fn run(arguments: Arguments, out: &mut dyn Write) -> Result<()> {
-    let Kernel::Convert {
-        from,
-        conversion,
-        product,
-    } = arguments.kernel;
+    let (Kernel::Convert { product, .. } | Kernel::Gemm { product, .. }) = &arguments.kernel;
     if product.target.is_amd() == matches!(product.emit, Emit::Cuda) {
         let cause =
             anyhow!("--emit cuda is for sm_90, and hip, object and asm are for AMD's targets");
         return Err(cause.context(BadUsage));
     }
-    let launches = record(product.target, |client| {
-        let source = placeholder(client, from, &LENGTHS)?;
-        conversion
-            .launch(client, &source, conversion.transposes(LENGTHS.len()))
-            .map(drop)
+    let launches = record(product.target, |client| match &arguments.kernel {
+        Kernel::Convert {
+            from, conversion, ..
+        } => {
+            let source = placeholder(client, *from, &LENGTHS)?;
+            conversion
+                .launch(client, &source, conversion.transposes(LENGTHS.len()))
+                .map(drop)
+        }
+        Kernel::Gemm { layer, .. } => Ok(layer.launch(client)?),
     })?;
     let [launch] = &launches[..] else {
-        bail!("the conversion takes {} launches, not one", launches.len());
+        bail!("this job takes {} launches, not one", launches.len());
     };
-    emit(launch, &product, out)
+    emit(launch, product, out)
 }
 
 fn emit(launch: &Launch, product: &Product, out: &mut dyn Write) -> Result<()> {

@@ -83,13 +83,7 @@ fn an_object_reads_back_through_lds_or_the_missing_compiler_is_named() {
     let line = "compile convert --from f16 --to f16 --transpose --target gfx950 --emit object -o k";
     if Compiler::for_target(Arch::Gfx950).is_err() {
         assert_mentions(&folder.run(line, 1).err, &["clang: needs", "hiprtc: needs"]);
-        // Tests hide what they print, so a skip goes straight to stderr.
-        writeln!(
-            std::io::stderr(),
-            "skipped reading an object back: no AMD compiler"
-        )
-        .unwrap();
-        return;
+        return skip("reading an object back: no AMD compiler");
     }
     let needs = folder.run(line, 0).out;
     assert!(!needs.contains("dynamic LDS 0 "), "{needs}");
@@ -101,4 +95,88 @@ fn an_object_reads_back_through_lds_or_the_missing_compiler_is_named() {
         &report,
         &["\"gfx950\"", "\"wave_size\": 64", "\"static_lds\": 0"],
     );
+}
+
+/// The source that `compile gemm` writes with `options`.
+fn gemm_source(options: &str) -> String {
+    let folder = Folder::new();
+    let needs = folder.run(&format!("compile gemm {options} -o k"), 0).out;
+    assert_mentions(&needs, &["workgroup size ", "dynamic LDS "]);
+    String::from_utf8(folder.read("k")).unwrap()
+}
+
+#[test]
+fn a_gemm_uses_the_targets_matrix_instruction_for_its_operands() {
+    for (options, instruction) in [
+        ("bf16 --target gfx942 --emit hip", ["mfma_f32_", "bf16_1k"]),
+        (
+            "e4m3fnuz --target gfx942 --emit hip",
+            ["mfma_f32_", "_fp8_fp8"],
+        ),
+        (
+            "f16 --target gfx1201 --emit hip",
+            ["wmma_f32_", "16x16x16_f16"],
+        ),
+        (
+            "bf16 --target sm_90 --emit cuda",
+            ["wgmma.mma_async", ".f32.bf16.bf16"],
+        ),
+        (
+            "e4m3 --weights e5m2 --target gfx1201 --emit hip",
+            ["wmma_f32_", "_fp8_bf8"],
+        ),
+    ] {
+        let source = gemm_source(&format!("--from {options}"));
+        for part in instruction {
+            assert!(source.contains(part), "--from {options} has no {part}");
+        }
+    }
+}
+
+#[test]
+fn a_gemm_is_8192_cubed_with_a_bf16_result_unless_told_otherwise() {
+    let source = |options| gemm_source(&format!("--from f16 --target gfx942 --emit hip{options}"));
+    let default = source("");
+    assert!(default == source(" --shape 8192x8192x8192 --to bf16 --weights f16"));
+    assert!(default != source(" --shape 1x8192x8192"));
+    assert!(default != source(" --to f32"));
+}
+
+#[test]
+fn a_gemm_that_cannot_be_built_is_refused_and_writes_nothing() {
+    let folder = Folder::new();
+    for (options, status, cause) in [
+        ("--from bf16 --emit cuda", 2, "sm_90"),
+        ("--from bf16 --emit hip --shape 64x64", 2, "three positive"),
+        (
+            "--from bf16 --emit hip --shape 64x0x64",
+            2,
+            "three positive",
+        ),
+        ("--from i32 --emit hip", 2, "i32"),
+    ] {
+        let line = format!("compile gemm {options} --target gfx942 -o k");
+        assert_mentions(&folder.run(&line, status).err, &[cause]);
+        assert!(!folder.path("k").exists());
+    }
+}
+
+#[test]
+fn a_gemms_object_and_assembly_are_those_of_the_target() {
+    if Compiler::for_target(Arch::Gfx942).is_err() {
+        return skip("compiling a GEMM: no AMD compiler");
+    }
+    let folder = Folder::new();
+    let line = "compile gemm --from bf16 --target gfx942 --emit";
+    folder.run(&format!("{line} asm -o k.s"), 0);
+    let assembly = String::from_utf8(folder.read("k.s")).unwrap();
+    assert_mentions(&assembly, &["v_mfma_f32_", "s_endpgm"]);
+    folder.run(&format!("{line} object -o k"), 0);
+    let report = folder.run("lds k --format json", 0).out;
+    assert_mentions(&report, &["\"gfx942\"", "\"wave_size\": 64"]);
+}
+
+/// Tests hide what they print, so a skip goes straight to stderr.
+fn skip(what: &str) {
+    writeln!(std::io::stderr(), "skipped {what}").unwrap();
 }
