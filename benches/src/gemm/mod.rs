@@ -139,6 +139,7 @@ pub fn run(options: &Options, arguments: &Arguments) -> Result<()> {
     let sides = in_parallel(sides, |(side, workers)| {
         contest.compile(workers, side * count)
     });
+    let sides = sides.into_iter().collect::<Result<Vec<_>>>()?;
     let entrants = Vec::from_iter(sides.into_iter().flatten());
     println!("compiled after {:.1?}", start.elapsed());
 
@@ -171,7 +172,7 @@ pub fn run(options: &Options, arguments: &Arguments) -> Result<()> {
 
 impl Contest<'_> {
     /// Has `workers`, which are of one kind and are numbered from `first`, run all of their tasks.
-    fn compile(&self, workers: &mut [Worker], first: usize) -> Vec<Entrant> {
+    fn compile(&self, workers: &mut [Worker], first: usize) -> Result<Vec<Entrant>> {
         let mut tasks = Vec::new();
         for (number, job) in self.jobs.iter().enumerate() {
             let request = Request::List {
@@ -179,6 +180,7 @@ impl Contest<'_> {
                 tune: 0,
             };
             let names: Option<Vec<String>> = reported(job, "listing", workers[0].ask(&request));
+            ensure!(workers[0].is_running(), "a worker does not start");
             tasks.extend(names.into_iter().flatten().map(|who| {
                 let (job, places) = (job.clone(), self.references[number].places.clone());
                 (number, Task { job, who, places })
@@ -211,7 +213,7 @@ impl Contest<'_> {
         });
         let mut entrants = Vec::from_iter(shares.into_iter().flatten());
         entrants.sort_by_key(|(order, _)| *order);
-        entrants.into_iter().map(|(_, entrant)| entrant).collect()
+        Ok(entrants.into_iter().map(|(_, entrant)| entrant).collect())
     }
 
     /// The errors of the result that `request` gives for a job, if that result is right.

@@ -90,6 +90,11 @@ impl Worker {
         })
     }
 
+    /// Whether its process survived the last request.
+    pub fn is_running(&self) -> bool {
+        self.process.is_some()
+    }
+
     /// Waits for the reply. A process that breaks, ends or hangs is replaced at the next request.
     pub fn ask<T: DeserializeOwned>(&mut self, request: &Request) -> Result<T> {
         let mut process = match self.process.take() {
