@@ -23,9 +23,15 @@ mod algebra {
 mod blocks;
 
 pub use algebra::{
-    arch::{Target, refuse},
-    host::{Assume, Element, Grid, GridArg, GridExpand, LdsArg, Plan, TensorView, ViewArg},
-    memory::{Lds, LdsExpand, Origin, OriginExpand, View, ViewExpand},
+    arch::{Target, produce, refuse},
+    host::{
+        Assume, Element, Grid, GridArg, GridExpand, LdsArg, Origins, OriginsExpand, Plan,
+        TensorMapArgument, TensorView, ViewArg,
+    },
+    memory::{
+        Barriers, BarriersExpand, Lds, LdsExpand, Origin, OriginExpand, TensorMap, TensorMapExpand,
+        View, ViewExpand,
+    },
     tile::{
         Fragments, FragmentsExpand, Indexed, IndexedExpand, PendingCopy, PendingCopyExpand,
         PendingProduct, PendingProductExpand, Product, Reduction, Tile, TileExpand, TileOrScalar,

@@ -5,10 +5,27 @@ use cubecl::{
     prelude::*,
 };
 
-use super::build::refuse;
+use super::{
+    build::refuse,
+    team::{PRODUCER_WAVES, Role, Split},
+};
 use crate::{Target, Workgroup};
 
+/// Checks that the threads that run this point of the kernel are those of a distribution.
 pub(in crate::algebra) fn check_workgroup(scope: &Scope, planned: Workgroup) {
+    let split = Split::of(scope);
+    if split.planned.is_some() && split.role != Role::Consumers {
+        refuse(
+            scope,
+            "a window or a tile is used where producer waves run, but no distribution includes \
+             them; use it after `produce`",
+        );
+    }
+    check_launch(scope, planned);
+}
+
+/// Checks the wave size and the workgroup size of the launch.
+pub(in crate::algebra) fn check_launch(scope: &Scope, planned: Workgroup) {
     let state = scope.state();
     let Workgroup { wave_size, waves } = planned;
     match state
@@ -35,13 +52,14 @@ pub(in crate::algebra) fn check_workgroup(scope: &Scope, planned: Workgroup) {
     let launched = launched.map_or(0, |size| {
         size.x as usize * size.y as usize * size.z as usize
     });
-    if launched != planned.threads() {
+    let producers = Split::of(scope).planned.map_or(0, |_| PRODUCER_WAVES);
+    let (waves, threads) = (waves + producers, planned.threads() + producers * wave_size);
+    if launched != threads {
         refuse(
             scope,
             format!(
-                "planned for {} threads ({waves} waves of {wave_size}), but launched with {launched}; \
-             pass `plan.cube_dim()`",
-                planned.threads()
+                "planned for {threads} threads ({waves} waves of {wave_size}), but launched with {launched}; \
+             pass `plan.cube_dim()`"
             ),
         );
     }

@@ -11,12 +11,14 @@ mod instruction;
 mod lower;
 pub(super) mod op;
 mod target;
+pub(super) mod team;
 
 pub use approximate::{approximate_exp2, approximate_reciprocal, approximate_tanh};
 use cubecl::prelude::*;
 pub use instruction::{Instruction, Operation};
 pub use op::{HardwareOp, InstructionAttr};
 pub use target::{EMULATOR_FINGERPRINT, RuntimeKind, Target};
+pub use team::produce;
 
 use crate::Arch;
 

@@ -112,6 +112,12 @@ impl<'a> Emitter<'a> {
         Index::variable(self.once(Key::Thread, thread), Facts::new(0, threads - 1))
     }
 
+    /// The workgroup's place along the first axis of the launch.
+    pub fn workgroup(&self) -> Index {
+        let number = usize::__expand_cast_from(self.scope, CUBE_POS_X::expand(self.scope));
+        Index::variable(number.value(self.scope), Facts::multiple_of(1))
+    }
+
     pub fn value(&self, index: Index) -> Value {
         match (index.variable, index.constant) {
             (None, constant) => self.number(constant),

@@ -8,6 +8,9 @@ mod tensor;
 mod values;
 
 pub use element::{Dtype, Element};
-pub use plan::{Assume, Grid, GridArg, GridExpand, LdsArg, Plan, QuantizedArg, ViewArg};
+pub use plan::{
+    Assume, Grid, GridArg, GridExpand, LdsArg, Origins, OriginsExpand, Plan, QuantizedArg,
+    TensorMapArgument, ViewArg,
+};
 pub use quantized::QuantizedTensor;
 pub use tensor::TensorView;

@@ -11,16 +11,24 @@ use wavetile_layout::lds::Arena;
 
 use super::space::{Memory, Space};
 use crate::{
-    Error, Swizzle, WIDEST_ACCESS,
+    Error, Swizzle, Target, WIDEST_ACCESS,
     algebra::arch::{
         self,
         build::{PerKernel, refuse},
+        team::{Split, Teams, is_outermost},
     },
 };
 
 /// Two uses of the scratch region lie side by side, which saves a barrier, if it then has no more
 /// than this many bytes.
 const SMALL: usize = 1024;
+
+/// What a plan with producers sets aside for its barriers, and for the gap that aligns the next block.
+pub(in crate::algebra) const SMALL_BLOCKS: usize = 1024;
+/// What the driver takes of a CU's LDS for each workgroup with producers.
+const RESERVED: usize = 1024;
+/// The scratch region is worth this much, even if fewer workgroups then share a CU.
+const LEAST_SPARE: usize = 4096;
 
 #[derive(Default)]
 struct State {
@@ -29,6 +37,8 @@ struct State {
     scratch: Option<Value>,
     /// The bytes of the scratch region that some wave may still be reading.
     busy: Range<usize>,
+    /// The bytes of all small blocks.
+    small: usize,
 }
 
 impl PerKernel for State {}
@@ -69,9 +79,30 @@ pub(in crate::algebra) fn block(scope: &Scope, bytes: usize, alignment: usize) -
     memory(declare(scope, bytes, alignment), 0)
 }
 
-/// The most that [`scratch`] can give.
+/// A block of a few bytes. Together these count as a multiple of [`SMALL_BLOCKS`].
+pub(super) fn small_block(scope: &Scope, bytes: usize) -> Memory {
+    let before = State::with(scope, |it| it.small);
+    let after = before + bytes.next_multiple_of(WIDEST_ACCESS);
+    State::with(scope, |it| it.small = after);
+    let [before, after] = [before, after].map(|it| it.next_multiple_of(SMALL_BLOCKS));
+    take(scope, |account| account.add_block(after - before));
+    memory(declare(scope, bytes, WIDEST_ACCESS), 0)
+}
+
+/// The LDS that a workgroup can take, if all the resident workgroups of its `teams` are to fit a CU.
+pub(in crate::algebra) fn budget(target: &Target, teams: Option<Teams>) -> usize {
+    let share = teams
+        .zip(target.arch)
+        .map(|(teams, arch)| arch.info().lds_per_cu / usize::from(teams.resident) - RESERVED);
+    share.unwrap_or(usize::MAX).min(target.lds_limit)
+}
+
+/// The most that [`scratch`] should be asked for.
 pub(in crate::algebra) fn room_for_scratch(scope: &Scope) -> usize {
-    account(scope, |account| account.room_for_scratch())
+    let teams = Split::of(scope).planned.map(|(teams, _)| teams);
+    let forgone = arch::target(scope).map_or(0, |it| it.lds_limit - budget(&it, teams));
+    let room = account(scope, |account| account.room_for_scratch());
+    room.saturating_sub(forgone).max(LEAST_SPARE).min(room)
 }
 
 /// `bytes` that the caller may write at once, and read after a barrier of its own. They are valid
@@ -80,7 +111,7 @@ pub(in crate::algebra) fn scratch(scope: &Scope, bytes: usize) -> Memory {
     let ctx = scope.ctx();
     let entry = scope.state().entry_func.get_entry_block(ctx);
     // Inside a loop, the use before this one may be any that follows it in the source.
-    let is_outermost = scope.inserter().get_insertion_block(ctx) == Some(entry);
+    let is_outermost = is_outermost(scope);
     let (old, busy) = State::with(scope, |it| (it.scratch, it.busy.clone()));
     let before = account(scope, |account| *account);
     let room = before.scratch().max(SMALL).min(before.room_for_scratch());

@@ -8,11 +8,12 @@ use super::{
     view::{View, ViewExpand},
 };
 use crate::{
-    Extent, LdsLayout,
+    Descriptor, Extent, LdsLayout,
     algebra::{
         arch::{build::refuse, group},
         emit::{emitter::Emitter, index::Index},
     },
+    lds::Boxes,
 };
 use wavetile_layout::descriptor::{Part, Strided};
 
@@ -37,7 +38,11 @@ impl Lds {
     /// Allocates `bytes` for the workgroup.
     pub fn new(#[comptime] bytes: usize) -> Lds {
         intrinsic!(|scope| {
-            let alignment = group::operand_alignment(scope);
+            let alignment = if bytes > 0 {
+                group::operand_alignment(scope)
+            } else {
+                1
+            };
             LdsExpand {
                 memory: super::arena::block(scope, bytes, alignment),
                 bytes,
@@ -48,6 +53,15 @@ impl Lds {
     /// Its size in bytes.
     pub fn bytes(&self) -> comptime_type!(usize) {
         intrinsic!(|_| self.bytes)
+    }
+
+    /// The bytes that [`Tile::redistribute_in`](crate::Tile::redistribute_in) has, if it is lent this
+    /// block. An empty block stands for the kernel's scratch region.
+    pub fn room(&self) -> comptime_type!(usize) {
+        intrinsic!(|scope| match self.bytes {
+            0 => super::arena::room_for_scratch(scope),
+            bytes => bytes,
+        })
     }
 
     /// A view of its first bytes. The layout must be static: runtime strides travel as launch
@@ -138,5 +152,30 @@ impl LdsExpand {
             selection: Default::default(),
             writable: true,
         }
+    }
+}
+
+impl ViewExpand {
+    /// Its layout, if it is a whole static operand that is aligned for `wgmma` and tensor copies.
+    pub(in crate::algebra) fn operand_layout(&self, scope: &Scope) -> Option<LdsLayout> {
+        let Space::Lds {
+            start,
+            swizzle,
+            is_operand: true,
+        } = self.memory.space
+        else {
+            return None;
+        };
+        let ([rows, columns], size) = (self.strided.parts(), self.format.bytes()) else {
+            return None;
+        };
+        let emitter = Emitter::new(scope);
+        let (first, _) = self.locate(&emitter, &[0.into(); 2]);
+        (start.alignment() >= Boxes::ALIGNMENT && first.known() == Some(0)).then_some(())?;
+        let [height, width] = self.matrix_lengths(&emitter).map(|length| length.known());
+        let strides = [rows.stride.known()? / size, columns.stride.known()? / size];
+        let [shape, strides] = [[height?, width?], strides].map(|pair| pair.map(Extent::Static));
+        let layout = LdsLayout::new(self.format, Descriptor::mixed(&shape, &strides).ok()?).ok()?;
+        Some(layout.swizzled(swizzle).ok()?.as_operand())
     }
 }

@@ -2,6 +2,7 @@
 
 mod address;
 pub(super) mod arena;
+mod barriers;
 pub(super) mod edge;
 pub(super) mod instructions;
 pub(super) mod lds;
@@ -11,11 +12,15 @@ pub(super) mod placement;
 pub(super) mod position;
 pub(super) mod scheme;
 pub(super) mod space;
+pub(super) mod stream;
+pub(super) mod tensor_map;
 pub(super) mod transfer;
 pub(super) mod view;
 
+pub use barriers::{Barriers, BarriersExpand};
 pub use instructions::{Chunk, await_copies, commit_copies, load_matrices, start_copy};
 pub use lds::{Lds, LdsExpand};
 pub use origin::{Origin, OriginExpand};
 pub use scheme::{Block, Division, Recipe, ScaleRounding, Scheme};
+pub use tensor_map::{TensorMap, TensorMapExpand};
 pub use view::{View, ViewExpand};

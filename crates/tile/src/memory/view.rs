@@ -177,6 +177,11 @@ impl ViewExpand {
         [&self.selection.picked[..], &shown].concat()
     }
 
+    /// Whether the kernel has picked a part of it.
+    pub(in crate::algebra) fn is_picked(&self) -> bool {
+        !self.selection.picked.is_empty()
+    }
+
     /// Whether the two have the same element at each of the descriptor's indices.
     pub(in crate::algebra) fn is_same_as(&self, other: &Self) -> bool {
         let key = |view: &Self| {

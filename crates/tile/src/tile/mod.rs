@@ -15,6 +15,7 @@ mod redistribute;
 mod reduce;
 mod scalar;
 mod scale;
+mod stream;
 mod variable;
 mod window;
 

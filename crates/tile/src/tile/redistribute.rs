@@ -35,7 +35,7 @@ impl Tile {
 
     /// As [`redistribute`](Self::redistribute), but any route through LDS borrows `lds`, in several
     /// passes if that is small. It has a barrier before its first use of `lds` and after its last,
-    /// so you can pass the LDS that your main loop used.
+    /// so you can pass the LDS that your main loop used. If `lds` is empty, it takes the scratch region.
     pub fn redistribute_in(&self, #[comptime] distribution: Distribution, lds: &Lds) -> Tile {
         intrinsic!(|scope| self.redistributed(scope, distribution, Some(lds)))
     }
@@ -307,6 +307,7 @@ impl Contents {
     ) -> Result<Vec<(usize, Vec<Byte>)>, Error> {
         let (from, format) = (self.distribution, self.format);
         let target = arch::target(scope).expect("a tile is made only for a device");
+        let lent = lent.filter(|lds| lds.bytes > 0);
         let room = lent.map_or_else(|| arena::room_for_scratch(scope), |lds| lds.bytes);
         let passes = match from.shape() == to.shape() {
             true => Passes::new(&target, format, [from, to], room)?,

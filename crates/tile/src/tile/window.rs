@@ -227,10 +227,14 @@ impl WindowExpand {
         }
     }
 
-    pub(super) fn transfer(&self, emitter: &Emitter<'_>) -> Transfer {
+    /// The index of its first element in the view's descriptor.
+    pub(super) fn index(&self, emitter: &Emitter<'_>) -> Vec<Index> {
         self.position.check_orientation(emitter.scope, false);
-        let index = self.position.index(emitter);
-        Transfer::new(emitter, &self.view, &index, self.distribution)
+        self.position.index(emitter)
+    }
+
+    pub(super) fn transfer(&self, emitter: &Emitter<'_>) -> Transfer {
+        Transfer::new(emitter, &self.view, &self.index(emitter), self.distribution)
     }
 
     fn combine(
@@ -310,7 +314,7 @@ impl WindowExpand {
     }
 
     /// The tile in the view's format, unless it cannot be stored here.
-    fn storable(&self, scope: &Scope, tile: &TileExpand) -> Option<Contents> {
+    pub(super) fn storable(&self, scope: &Scope, tile: &TileExpand) -> Option<Contents> {
         if !self.view.writable {
             refuse(
                 scope,
@@ -318,6 +322,12 @@ impl WindowExpand {
                  the order of the kernel's arguments",
             );
             return None;
+        }
+        if self.view.is_filled_by_copies(scope) {
+            refuse(
+                scope,
+                "the kernel stores to a block of LDS that tensor copies fill; use another block",
+            );
         }
         self.view.check_not_awaited(scope);
         let contents = tile.read(scope).stored_to(scope, &self.view);

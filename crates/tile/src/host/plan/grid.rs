@@ -1,6 +1,9 @@
-//! Grids: one workgroup for each tile of a tensor.
+//! Grids: which workgroup takes which tiles of a tensor.
 
-use std::sync::{Arc, atomic::Ordering::Relaxed};
+use std::{
+    mem::replace,
+    sync::{Arc, atomic::Ordering::Relaxed},
+};
 
 use cubecl::{
     prelude::*,
@@ -12,7 +15,16 @@ use super::{
     scalars::{self, Scalars},
     stamp::{Count, NARROW_LIMIT},
 };
-use crate::algebra::{arch::build::PerKernel, memory::notes::Notes};
+use crate::algebra::{
+    arch::{
+        build::{PerKernel, refuse},
+        team::{Role, Split},
+    },
+    memory::{
+        notes::Notes,
+        stream::{Streams, await_stores},
+    },
+};
 use crate::{
     Error, Origin,
     algebra::{
@@ -26,7 +38,7 @@ use crate::{
 };
 
 kernel_type! {
-    /// The tiles of a tensor, one for each workgroup. It is a kernel parameter, which
+    /// The tiles of a tensor, shared out among workgroups. It is a kernel parameter, which
     /// [`Plan::grid`] supplies.
     Grid => GridExpand {
         tile: [usize; 2],
@@ -35,6 +47,70 @@ kernel_type! {
         /// one axis.
         counts: Vec<FastDivmodExpand<usize>>,
         bands: Option<BandsExpand>,
+        /// The rows and columns of tiles in a cluster. The counts are those of such groups of tiles.
+        cluster: [usize; 2],
+        /// If the grid is persistent, the clusters that are launched and the groups of tiles.
+        persistent: Option<[NativeExpand<usize>; 2]>,
+    }
+}
+
+kernel_type! {
+    /// The origins of a workgroup's tiles, for a `for` loop. See [`Grid::tiles`].
+    Origins => OriginsExpand {
+        grid: GridExpand,
+    }
+}
+
+impl IntoMut for OriginsExpand {
+    fn into_mut(self, _: &Scope) -> Self {
+        self
+    }
+}
+
+impl Iterator for Origins {
+    type Item = Origin;
+
+    fn next(&mut self) -> Option<Origin> {
+        cubecl::unexpanded!()
+    }
+}
+
+impl Iterable for OriginsExpand {
+    type Item = OriginExpand;
+
+    fn expand(self, scope: &Scope, body: &mut dyn FnMut(&Scope, OriginExpand)) {
+        let (grid, emitter) = (&self.grid, Emitter::new(scope));
+        // A producer's loop stores nothing.
+        let has_streams = grid.persistent.is_some()
+            && Streams::with(scope, |it| !it.all.is_empty())
+            && Split::of(scope).role != Role::Producer;
+        let was_awaited = Streams::with(scope, |it| {
+            replace(&mut it.is_awaited_later, grid.persistent.is_some())
+        });
+        let mut run = |scope: &Scope, number| {
+            body(scope, grid.origin_of(scope, number));
+            if has_streams && scope.expand_state().may_return {
+                let reason = "`terminate!` in a loop over tiles could end a wave while tensor copies \
+                              still read its LDS; use `if` or `break` instead";
+                refuse(scope, reason);
+            }
+        };
+        match grid.persistent {
+            Some([clusters, groups]) => {
+                let first = emitter.div(emitter.workgroup(), grid.cluster[0] * grid.cluster[1]);
+                range_stepped::expand(scope, emitter.expand(first), groups, clusters)
+                    .expand(scope, &mut run);
+            }
+            None => run(scope, workgroup_number::expand(scope)),
+        }
+        Streams::with(scope, |it| it.is_awaited_later = was_awaited);
+        if has_streams {
+            await_stores(scope);
+        }
+    }
+
+    fn expand_unroll(self, scope: &Scope, body: &mut dyn FnMut(&Scope, OriginExpand)) {
+        self.expand(scope, body);
     }
 }
 
@@ -87,36 +163,59 @@ fn place_in_bands(bands: &Bands, number: usize) -> (usize, usize) {
 
 #[cube]
 impl Grid {
-    /// Where the running workgroup's tile starts.
+    /// Where the running workgroup's tile starts. A persistent grid has no single tile, so use
+    /// [`tiles`](Self::tiles) there.
     pub fn origin(&self) -> Origin {
         intrinsic!(|scope| {
-            let mut outer = workgroup_number::expand(scope);
-            let mut numbers = Vec::new();
-            for count in self.counts.iter().rev() {
-                let (quotient, inner) = count.__expand_div_mod_method(scope, outer);
-                numbers.insert(0, inner);
-                outer = quotient;
+            if self.persistent.is_some() {
+                let reason = "a workgroup of a persistent grid has many tiles; write \
+                              `for origin in grid.tiles()`, and not `grid.origin()`";
+                refuse(scope, reason);
             }
-            numbers.insert(0, outer);
-            if let Some(bands) = &self.bands {
-                let number = numbers.pop().expect("a grid has an axis");
-                let (row, column) = place_in_bands::expand(scope, bands, number);
-                numbers.extend([row, column]);
-            }
-            let index = |number: &NativeExpand<usize>| {
-                Index::variable(number.read_value(scope), Facts::multiple_of(1))
-            };
-            let (emitter, rows) = (Emitter::new(scope), numbers.len() - 2);
-            let mut coordinates: Vec<_> = numbers.iter().map(index).collect();
-            for (axis, start) in coordinates[rows..].iter_mut().enumerate() {
-                let (tile, step) = (self.tile[axis], self.step[axis]);
-                *start = emitter.mul(*start, step.into());
-                start.note_non_negative(scope, Some(Spacing { tile, step }));
-            }
-            let overlapping = (0..2).filter(|&axis| self.step[axis] < self.tile[axis]);
-            Notes::with(scope, |notes| notes.overlapping_axes = overlapping.count());
-            OriginExpand::new(scope, coordinates)
+            self.origin_of(scope, workgroup_number::expand(scope))
         })
+    }
+
+    /// The origins of all the running workgroup's tiles, as in `for origin in grid.tiles()`. There is
+    /// one, unless the grid is [persistent](Plan::persistent_grid). In a cluster, the last tiles of
+    /// a workgroup may lie outside the tensor.
+    pub fn tiles(&self) -> Origins {
+        intrinsic!(|_| OriginsExpand { grid: self.clone() })
+    }
+}
+
+impl GridExpand {
+    /// Where the running workgroup's tile starts, in group `outer` of tiles.
+    fn origin_of(&self, scope: &Scope, mut outer: NativeExpand<usize>) -> OriginExpand {
+        let mut numbers = Vec::new();
+        for count in self.counts.iter().rev() {
+            let (quotient, inner) = count.__expand_div_mod_method(scope, outer);
+            numbers.insert(0, inner);
+            outer = quotient;
+        }
+        numbers.insert(0, outer);
+        if let Some(bands) = &self.bands {
+            let number = numbers.pop().expect("a grid has an axis");
+            let (row, column) = place_in_bands::expand(scope, bands, number);
+            numbers.extend([row, column]);
+        }
+        let index = |number: &NativeExpand<usize>| {
+            Index::variable(number.read_value(scope), Facts::multiple_of(1))
+        };
+        let (emitter, rows) = (Emitter::new(scope), numbers.len() - 2);
+        let mut coordinates: Vec<_> = numbers.iter().map(index).collect();
+        for (axis, start) in coordinates[rows..].iter_mut().enumerate() {
+            let (tile, step) = (self.tile[axis], self.step[axis]);
+            if self.cluster[axis] > 1 {
+                let own = emitter.rem(emitter.workgroup(), self.cluster[axis]);
+                *start = emitter.add(emitter.mul(*start, self.cluster[axis].into()), own);
+            }
+            *start = emitter.mul(*start, step.into());
+            start.note_non_negative(scope, Some(Spacing { tile, step }));
+        }
+        let overlapping = (0..2).filter(|&axis| self.step[axis] < self.tile[axis]);
+        Notes::with(scope, |notes| notes.overlapping_axes = overlapping.count());
+        OriginExpand::new(scope, coordinates)
     }
 }
 
@@ -132,6 +231,9 @@ pub struct GridArg {
     launched: [u32; 2],
     /// The number of tiles, if there are some and more workgroups are launched.
     fewer_tiles: Option<usize>,
+    cluster: [usize; 2],
+    /// If the grid is persistent, the clusters that are launched and the groups of tiles.
+    persistent: Option<[usize; 2]>,
 }
 
 /// All of a grid that is in its kernel's JIT key.
@@ -143,6 +245,8 @@ pub struct GridKey {
     divisors: usize,
     is_banded: bool,
     has_spare: bool,
+    cluster: [usize; 2],
+    is_persistent: bool,
 }
 
 impl std::hash::Hash for GridKey {
@@ -154,8 +258,19 @@ impl std::hash::Hash for GridKey {
             divisors,
             is_banded,
             has_spare,
+            cluster,
+            is_persistent,
         } = self;
-        let key = (stamp, tile, step, divisors, is_banded, has_spare);
+        let key = (
+            stamp,
+            tile,
+            step,
+            divisors,
+            is_banded,
+            has_spare,
+            cluster,
+            is_persistent,
+        );
         wavetile_layout::hash::in_one_piece(key, state);
     }
 }
@@ -165,7 +280,16 @@ impl GridArg {
         plan: &Plan,
         mut counts: Vec<usize>,
         band: Option<usize>,
+        most_workgroups: Option<usize>,
     ) -> Result<Self, Error> {
+        let cluster = plan.cluster[0] * plan.cluster[1];
+        if most_workgroups == Some(0) || cluster > 1 && most_workgroups.is_none() {
+            return Err(Error::Tiling {
+                reason: "a persistent grid needs one resident workgroup or more, and only a \
+                         persistent grid can have clusters"
+                    .into(),
+            });
+        }
         while counts.len() < 2 {
             counts.insert(0, 1);
         }
@@ -177,6 +301,7 @@ impl GridArg {
             if *count <= 1 {
                 step[axis] = plan.tile[axis];
             }
+            *count = count.div_ceil(plan.cluster[axis]);
         }
         let bands = band.map(|most| {
             let matrix = [counts[rows], counts[rows + 1]];
@@ -189,15 +314,22 @@ impl GridArg {
             .fold(1_usize, |all, &count| all.saturating_mul(count));
         // HIP counts the threads along an axis in 32 bits.
         let [across, down, _] = plan.target.max_grid;
-        let across = across.min(u32::MAX as usize / plan.workgroup().threads());
+        let across = across.min(u32::MAX as usize / plan.threads());
         let limit = across
             .saturating_mul(down)
             .min(NARROW_LIMIT - down.min(1 << 16));
         if workgroups.max(1) > limit {
             return Err(Error::GridTooLarge { workgroups, limit });
         }
-        let y = workgroups.div_ceil(across).max(1);
-        let launched = [workgroups.div_ceil(y).max(1) as u32, y as u32];
+        let persistent = most_workgroups.map(|most| {
+            [
+                (most.min(across) / cluster).min(workgroups).max(1),
+                workgroups,
+            ]
+        });
+        let total = persistent.map_or(workgroups, |[clusters, _]| clusters * cluster);
+        let y = total.div_ceil(across).max(1);
+        let launched = [total.div_ceil(y).max(1) as u32, y as u32];
         let count = Count {
             workgroups: launched,
             is_empty: workgroups == 0,
@@ -213,6 +345,8 @@ impl GridArg {
             bands,
             launched,
             fewer_tiles: (y > 1 && !workgroups.is_multiple_of(y)).then_some(workgroups),
+            cluster: plan.cluster,
+            persistent,
         })
     }
 
@@ -230,6 +364,9 @@ impl LaunchArg for Grid {
         let mut scalars = Scalars::new(launcher);
         if let Some(tiles) = arg.fewer_tiles {
             scalars.push(tiles);
+        }
+        for number in arg.persistent.into_iter().flatten() {
+            scalars.push(number);
         }
         for &count in &arg.counts[1..] {
             scalars.push_divisor(count);
@@ -252,6 +389,8 @@ impl LaunchArg for Grid {
             divisors: arg.counts.len() - 1,
             is_banded: arg.bands.is_some(),
             has_spare: arg.fewer_tiles.is_some(),
+            cluster: arg.cluster,
+            is_persistent: arg.persistent.is_some(),
         }
     }
 
@@ -262,6 +401,10 @@ impl LaunchArg for Grid {
             end_spare_workgroups::expand(&builder.scope, tiles);
         }
         GridExpand {
+            cluster: key.cluster,
+            persistent: key
+                .is_persistent
+                .then(|| [(); 2].map(|()| scalars::number(builder))),
             tile: key.tile,
             step: key.step,
             counts: Vec::from_iter((0..key.divisors).map(|_| scalars::divisor(builder))),

@@ -13,7 +13,7 @@ use cubecl::{
 use cubecl_common::{device::ServiceId, hash::StableHash};
 use cubecl_environment::collections::HashSet;
 
-use super::{Plan, Role, stamp::Count, zero};
+use super::{Plan, Role, stamp::Count, tensor_map, zero};
 use crate::{Error, algebra::arch::build::Mailbox};
 
 /// Launches a kernel with the workgroup count, workgroup size and address type of its [`Plan`].
@@ -137,6 +137,9 @@ impl Plan {
             .map_err(|error| refusal(&error.to_string()))?;
         let by_runtime = self.refusal_by_runtime(client);
         if let Some(reason) = mailbox.take_mistake().or(by_runtime) {
+            for tensor in &self.mapped {
+                tensor_map::restore(client, tensor);
+            }
             return Err(refusal(&reason));
         }
         // The list has the launches of other threads too, of which this call knows nothing.

@@ -9,6 +9,8 @@ mod quantized_arg;
 mod scalars;
 mod shape;
 mod stamp;
+mod teams;
+mod tensor_map;
 mod view_arg;
 mod zero;
 
@@ -16,10 +18,11 @@ use std::sync::{Arc, atomic::Ordering::Relaxed};
 
 use cubecl::prelude::*;
 
-pub use grid::{Grid, GridArg, GridExpand};
+pub use grid::{Grid, GridArg, GridExpand, Origins, OriginsExpand};
 pub use quantized_arg::QuantizedArg;
 pub use shape::Assume;
 use stamp::{Stamp, StampKey};
+pub use tensor_map::TensorMapArgument;
 pub(super) use view_arg::Numbers;
 pub use view_arg::{LdsArg, ViewArg};
 
@@ -37,11 +40,15 @@ pub struct Plan {
     target: Target,
     tile: [usize; 2],
     step: [usize; 2],
+    /// The rows and columns of tiles that one cluster of workgroups takes.
+    cluster: [usize; 2],
     stamp: Arc<Stamp>,
     lds: Arena,
     tensors: Vec<(TensorView, Role)>,
     /// The outputs that the launch fills with zeros first.
     zeroed: Vec<TensorView>,
+    /// The inputs that have tensor maps.
+    mapped: Vec<TensorView>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -88,6 +95,8 @@ impl Plan {
             lds: Arena::new(target.lds_limit),
             tensors: Vec::new(),
             zeroed: Vec::new(),
+            mapped: Vec::new(),
+            cluster: [1; 2],
         })
     }
 
@@ -196,6 +205,12 @@ impl Plan {
         role: Role,
         tile: [usize; 2],
     ) -> Result<ViewArg, Error> {
+        self.note(tensor, role)?;
+        Ok(ViewArg::global(&self.stamp, tensor, tile, role))
+    }
+
+    /// Adds a tensor to the launch, unless it overlaps an output or is one that overlaps another.
+    fn note(&mut self, tensor: &TensorView, role: Role) -> Result<(), Error> {
         for (earlier, earlier_role) in &self.tensors {
             let (output, other, other_role) = match (role, *earlier_role) {
                 (Role::Output, other_role) => (tensor, earlier, other_role),
@@ -212,7 +227,7 @@ impl Plan {
             }
         }
         self.tensors.push((tensor.clone(), role));
-        Ok(ViewArg::global(&self.stamp, tensor, tile, role))
+        Ok(())
     }
 
     /// The argument for a [`View`](crate::View) of a tile in LDS that `writer` stores and `reader`
@@ -272,7 +287,7 @@ impl Plan {
 
     /// The argument for a [`Grid`] with one workgroup for each tile of a tensor of `lengths`.
     pub fn grid(&self, lengths: impl IntoIterator<Item = usize>) -> Result<GridArg, Error> {
-        GridArg::new(self, lengths.into_iter().collect(), None)
+        GridArg::new(self, lengths.into_iter().collect(), None, None)
     }
 
     /// As [`Plan::grid`], but workgroups run down bands of up to `height` tiles before they move
@@ -283,12 +298,29 @@ impl Plan {
         lengths: impl IntoIterator<Item = usize>,
         height: usize,
     ) -> Result<GridArg, Error> {
-        GridArg::new(self, lengths.into_iter().collect(), Some(height))
+        GridArg::new(self, lengths.into_iter().collect(), Some(height), None)
+    }
+
+    /// As [`Plan::grid_in_bands`], but it launches only `resident` workgroups for each CU, and each
+    /// takes many tiles in turn. The kernel loops over [`Grid::tiles`].
+    pub fn persistent_grid(
+        &self,
+        lengths: impl IntoIterator<Item = usize>,
+        height: usize,
+        resident: usize,
+    ) -> Result<GridArg, Error> {
+        let workgroups = resident.saturating_mul(self.target.compute_units.unwrap_or(usize::MAX));
+        GridArg::new(
+            self,
+            lengths.into_iter().collect(),
+            Some(height),
+            Some(workgroups),
+        )
     }
 
     /// The launch's cube size.
     pub fn cube_dim(&self) -> CubeDim {
-        CubeDim::new_1d(self.workgroup().threads() as u32)
+        CubeDim::new_1d(self.threads() as u32)
     }
 
     /// The launch's address type: 64 bits once an argument needs it. Ask after making them all.

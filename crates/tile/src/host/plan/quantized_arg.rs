@@ -46,6 +46,11 @@ impl QuantizedArg {
         self.0.codes = self.0.codes.assuming(assume);
         self
     }
+
+    /// The argument for its codes, for [`Plan::stream`].
+    pub fn codes_mut(&mut self) -> &mut ViewArg {
+        &mut self.0.codes
+    }
 }
 
 impl Plan {

@@ -15,6 +15,7 @@ use crate::{
     algebra::arch::{
         agreement,
         build::{Build, Mailbox, PerKernel, refuse},
+        team::{Split, Teams},
     },
 };
 
@@ -31,6 +32,8 @@ thread_local! {
 #[derive(Debug)]
 pub(super) struct Stamp {
     pub workgroup: Workgroup,
+    /// Set if the plan has producers.
+    pub teams: OnceLock<Teams>,
     /// The workgroups that the plan's first grid launches.
     pub launched: OnceLock<Count>,
     /// Whether a later grid launches another number.
@@ -55,6 +58,7 @@ impl Stamp {
     pub fn new(workgroup: Workgroup) -> Arc<Self> {
         Arc::new(Stamp {
             workgroup,
+            teams: OnceLock::new(),
             launched: OnceLock::new(),
             grids_differ: false.into(),
             has_output: false.into(),
@@ -96,6 +100,7 @@ impl Stamp {
         let launching = LAUNCHING.get();
         StampKey {
             workgroup: self.workgroup,
+            teams: self.teams.get().copied(),
             address_type: self.address_type(),
             is_foreign: launching
                 .as_ref()
@@ -110,6 +115,7 @@ impl Stamp {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct StampKey {
     workgroup: Workgroup,
+    teams: Option<Teams>,
     address_type: AddressType,
     /// Whether `launch!` was given another plan than the one that made the argument.
     is_foreign: bool,
@@ -140,7 +146,10 @@ impl StampKey {
                  own `launch` does not do that; start the kernel with `launch!`",
             );
         }
-        agreement::check_workgroup(scope, self.workgroup);
+        if let Some(teams) = self.teams {
+            Split::declare(scope, teams, self.workgroup);
+        }
+        agreement::check_launch(scope, self.workgroup);
         agreement::check_address_type(scope, self.address_type);
     }
 }

@@ -11,6 +11,7 @@ use super::{
     interned::Interned,
     scalars::{self, Scalars},
     shape::{Place, Shape},
+    tensor_map::{self, Mapped},
 };
 use crate::algebra::memory::notes::Notes;
 use crate::{
@@ -22,6 +23,8 @@ use crate::{
             arena,
             lds::LdsExpand,
             space::{Memory, Space},
+            stream::{Stream, Streams},
+            tensor_map::Copies,
             view::ViewExpand,
         },
     },
@@ -37,6 +40,10 @@ pub struct ViewArg {
     shape: Interned<Shape>,
     /// A view of LDS counts as an output.
     role: Role,
+    /// The tensor, if it is an output of a plan with producers.
+    output: Option<TensorView>,
+    /// The map and the bytes of LDS, if the plan streams it.
+    pub(super) stream: Option<(Box<Mapped>, usize)>,
 }
 
 /// All of a view that does not depend on its plan. A tensor keeps this, so that it is worked out
@@ -60,6 +67,7 @@ pub struct ViewKey {
     writable: bool,
     /// The earlier view of global memory whose buffer this one uses.
     alias: Option<usize>,
+    stream: Option<(Copies, usize)>,
 }
 
 impl std::hash::Hash for ViewKey {
@@ -69,8 +77,9 @@ impl std::hash::Hash for ViewKey {
             shape,
             writable,
             alias,
+            stream,
         } = self;
-        wavetile_layout::hash::in_one_piece((stamp, shape, writable, alias), state);
+        wavetile_layout::hash::in_one_piece((stamp, shape, writable, alias, stream), state);
     }
 }
 
@@ -148,6 +157,8 @@ impl ViewArg {
             shape,
             numbers,
             role,
+            output: (role == Role::Output && stamp.teams.get().is_some()).then(|| tensor.clone()),
+            stream: None,
         }
     }
 
@@ -176,6 +187,11 @@ impl ViewArg {
         self
     }
 
+    /// Its tensor, if the plan may stream it and has not done so yet.
+    pub(super) fn streamable(&self) -> Option<&TensorView> {
+        self.output.as_ref().filter(|_| self.stream.is_none())
+    }
+
     pub(super) fn lds(stamp: &Arc<Stamp>, layout: &LdsLayout) -> Self {
         let strided = layout.descriptor().in_bytes(layout.format());
         let parts = strided.parts().iter().map(|part| {
@@ -201,6 +217,8 @@ impl ViewArg {
             numbers: Arc::new(numbers),
             shape,
             role: Role::Output,
+            output: None,
+            stream: None,
         }
     }
 }
@@ -252,7 +270,13 @@ impl LaunchArg for View {
                 scalars.push_divisor(length);
             }
         }
+        drop(scalars);
+        let stream = arg.stream.map(|(mapped, bytes)| {
+            mapped.register(launcher);
+            (mapped.copies, bytes)
+        });
         ViewKey {
+            stream,
             stamp,
             shape: arg.shape,
             writable: arg.role == Role::Output,
@@ -266,6 +290,7 @@ impl LaunchArg for View {
             shape,
             writable,
             alias,
+            stream,
         } = *key;
         stamp.check(&builder.scope);
         let memory = match shape.place {
@@ -319,7 +344,7 @@ impl LaunchArg for View {
             .map(|(length, _)| (length, scalars::divisor(builder)))
             .collect();
         Notes::note_rank(&builder.scope, strided.rank());
-        ViewExpand {
+        let view = ViewExpand {
             memory,
             format: shape.format,
             strided,
@@ -327,7 +352,18 @@ impl LaunchArg for View {
             divisors,
             selection: Default::default(),
             writable,
+        };
+        if let Some((copies, bytes)) = stream {
+            let stream = Stream {
+                view: view.clone(),
+                map: tensor_map::parameter(builder, BufferIOAttr::WriteOnly),
+                copies,
+                lds: Lds::__expand_new(&builder.scope, bytes),
+                filled: None,
+            };
+            Streams::with(&builder.scope, |streams| streams.all.push(stream));
         }
+        view
     }
 }
 

@@ -9,15 +9,13 @@ use super::{
     zeros,
 };
 use crate::{
-    Axis, Descriptor, Error, Extent, LdsLayout, Operand, OriginExpand, Overflow, Route, Tile,
-    TileExpand, View, ViewExpand,
+    Axis, Error, Operand, OriginExpand, Overflow, Route, Tile, TileExpand, View, ViewExpand,
     algebra::{
         emit::{emitter::Emitter, words},
-        memory::{edge::Edge, space::Space},
+        memory::edge::Edge,
         tile::{contents::Contents, place::Place},
     },
     isa::GroupInstruction,
-    lds::Boxes,
 };
 
 /// What a product multiplies: a [`Tile`] in registers, or a [`View`] of a tile in LDS.
@@ -107,29 +105,6 @@ impl Source {
     }
 }
 
-/// The layout of a view that is a whole static operand, and is aligned for `wgmma`.
-fn static_layout(scope: &Scope, view: &ViewExpand) -> Option<LdsLayout> {
-    let Space::Lds {
-        start,
-        swizzle,
-        is_operand: true,
-    } = view.memory.space
-    else {
-        return None;
-    };
-    let ([rows, columns], size) = (view.strided.parts(), view.format.bytes()) else {
-        return None;
-    };
-    let emitter = Emitter::new(scope);
-    let (first, _) = view.locate(&emitter, &[0.into(); 2]);
-    (start.alignment() >= Boxes::ALIGNMENT && first.known() == Some(0)).then_some(())?;
-    let [height, width] = view.matrix_lengths(&emitter).map(|length| length.known());
-    let strides = [rows.stride.known()? / size, columns.stride.known()? / size];
-    let [shape, strides] = [[height?, width?], strides].map(|pair| pair.map(Extent::Static));
-    let layout = LdsLayout::new(view.format, Descriptor::mixed(&shape, &strides).ok()?).ok()?;
-    Some(layout.swizzled(swizzle).ok()?.as_operand())
-}
-
 /// Fails the kernel unless the product can tell where K ends. It is enough if one operand has an
 /// edge there, or lies in LDS with zeros beyond it.
 fn check_depths(scope: &Scope, sources: &[Source; 2]) {
@@ -216,7 +191,7 @@ impl Factors {
 
     /// The instruction that reads B from LDS by itself, if there is one.
     pub fn group(&self, scope: &Scope) -> Option<GroupInstruction> {
-        let [a, b] = (self.sources.each_ref()).map(|source| static_layout(scope, source.view()?));
+        let [a, b] = (self.sources.each_ref()).map(|source| source.view()?.operand_layout(scope));
         self.slice.tiling.group_for(a.as_ref(), &b?)
     }
 

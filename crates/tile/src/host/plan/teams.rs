@@ -1,0 +1,71 @@
+//! Plans whose workgroups have a team of producer waves, and may run in clusters.
+
+use super::Plan;
+use crate::{
+    Error,
+    algebra::{
+        arch::team::{PRODUCER_WAVES, Teams},
+        memory::arena,
+    },
+};
+
+/// The most workgroups in a cluster.
+const LARGEST_CLUSTER: usize = 2;
+
+impl Plan {
+    /// With a team of producer waves beside the plan's own, for a device that
+    /// [has tensor copies](crate::Target::has_tensor_copies). The kernel splits the two with
+    /// [`produce`](crate::produce()). Ask for it before making any argument.
+    ///
+    /// `resident` workgroups share a CU, and so its registers. `cluster` is `[1, 1]`, or else
+    /// `[2, 1]` or `[1, 2]` for workgroups that run in pairs, on tiles above or beside each other.
+    /// A pair can share its [tensor copies](Plan::tensor_map), and needs a
+    /// [persistent grid](Plan::persistent_grid).
+    pub fn with_producers(mut self, resident: usize, cluster: [usize; 2]) -> Result<Self, Error> {
+        let (workgroup, size) = (self.workgroup(), cluster[0].saturating_mul(cluster[1]));
+        let threads = workgroup.threads() + PRODUCER_WAVES * workgroup.wave_size;
+        let reason = if !self.target.has_tensor_copies {
+            "this device has no tensor copies or producer waves; `Pipeline` works on every device"
+                .into()
+        } else if !workgroup.waves.is_multiple_of(PRODUCER_WAVES)
+            || threads > self.target.max_threads
+        {
+            format!(
+                "beside {PRODUCER_WAVES} producer waves, a workgroup needs a multiple of \
+                 {PRODUCER_WAVES} waves and at most {} threads, not {} waves",
+                self.target.max_threads, workgroup.waves
+            )
+        } else if resident == 0 || resident.saturating_mul(threads) > 2 * self.target.max_threads {
+            format!("{resident} workgroups of {threads} threads cannot share a CU")
+        } else if !(1..=LARGEST_CLUSTER).contains(&size) {
+            format!("a cluster has one workgroup or two, not {cluster:?}")
+        } else if !self.tensors.is_empty()
+            || self.stamp.launched.get().is_some()
+            || self.stamp.teams.get().is_some()
+        {
+            "ask for producers once, before making any argument".into()
+        } else {
+            self.stamp.teams.get_or_init(|| Teams {
+                resident: resident as u8,
+                cluster: size as u8,
+            });
+            self.cluster = cluster;
+            self.lds.add_block(arena::SMALL_BLOCKS)?;
+            return Ok(self);
+        };
+        Err(Error::Tiling { reason })
+    }
+
+    /// The LDS that further arguments can take, in bytes. With producers, it leaves room for the
+    /// other resident workgroups.
+    pub fn spare_lds(&self) -> usize {
+        arena::budget(&self.target, self.stamp.teams.get().copied())
+            .saturating_sub(self.lds_bytes())
+    }
+
+    /// The threads that the launch gives a workgroup, those of any producers included.
+    pub(super) fn threads(&self) -> usize {
+        let producers = self.stamp.teams.get().map_or(0, |_| PRODUCER_WAVES);
+        self.workgroup().threads() + producers * self.target.wave_size
+    }
+}

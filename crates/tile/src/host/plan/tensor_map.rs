@@ -1,0 +1,261 @@
+//! How tensor maps travel from a plan into a kernel.
+
+use std::sync::Arc;
+
+use cubecl::{
+    ir::{
+        ElemType, UIntKind,
+        attributes::{ATTR_BUFFER_IO, FuncInterface},
+    },
+    prelude::*,
+    zspace::metadata::Metadata,
+};
+use pliron::value::Value;
+
+use super::{Plan, Role, Stamp, StampKey, ViewArg, stamp::NARROW_LIMIT};
+use crate::{
+    Axis, Error, TensorMap, TensorView, WIDEST_ACCESS,
+    algebra::memory::{
+        notes::Notes,
+        tensor_map::{Copies, TensorMapExpand},
+    },
+    lds::Boxes,
+};
+
+/// The most axes that a tensor map has.
+const MOST_AXES: usize = 5;
+/// The strides of a tensor map are less than this many bytes.
+const STRIDE_LIMIT: u64 = 1 << 40;
+/// The rows that one wave holds in the accumulators of `wgmma`, and so in a box that it stores.
+const ROWS_OF_WAVE: usize = 16;
+
+/// A tensor and the copies that move its tiles.
+#[derive(Clone, Debug)]
+pub(super) struct Mapped {
+    tensor: TensorView,
+    pub copies: Copies,
+}
+
+impl TensorView {
+    /// Whether tensor copies can move it along `axis`. That axis must be contiguous, and the start
+    /// and the other strides must be multiples of 16 bytes. It has two to five axes, none of which
+    /// is empty, padded, broadcast or an uneven merge.
+    pub fn has_tensor_map_along(&self, axis: Axis) -> bool {
+        let (descriptor, size) = (self.descriptor(), self.format().bytes());
+        let (rank, parts) = (descriptor.rank(), descriptor.parts());
+        if !(2..=MOST_AXES).contains(&rank) || parts.len() > rank || descriptor.is_padded() {
+            return false;
+        }
+        let suits = |number: usize| {
+            let (length, stride) = (
+                parts[number].length.get(),
+                parts[number].stride.get() * size,
+            );
+            let is_stride = match number == rank - 2 + axis.index() {
+                true => stride == size,
+                false => {
+                    (1..STRIDE_LIMIT).contains(&(stride as u64))
+                        && stride.is_multiple_of(WIDEST_ACCESS)
+                }
+            };
+            (1..NARROW_LIMIT).contains(&length) && (is_stride || length == 1)
+        };
+        (0..rank).all(suits) && self.span().start.is_multiple_of(WIDEST_ACCESS)
+    }
+}
+
+impl Mapped {
+    pub fn register(&self, launcher: &mut KernelLauncher) {
+        let (descriptor, boxes) = (self.tensor.descriptor(), self.copies.boxes);
+        let (rank, size) = (descriptor.rank(), boxes.format.bytes());
+        let stride = |axis| match descriptor.length(axis) {
+            1 => WIDEST_ACCESS / size,
+            _ => descriptor.parts()[axis].stride.get(),
+        };
+        let mut axes = Vec::from_iter(0..rank);
+        if boxes.along == Axis::Rows {
+            axes.swap(rank - 2, rank - 1);
+        }
+        let mut tile = vec![1; rank - 2];
+        tile.extend([
+            self.copies.lines().expect("the plan checks it"),
+            boxes.line_length(),
+        ]);
+        let kind = match size {
+            1 => UIntKind::U8,
+            2 => UIntKind::U16,
+            _ => UIntKind::U32,
+        };
+        // CubeCL uploads the lengths and strides of the tensor, which no kernel of ours reads. With
+        // the same ones every time, it finds them in its cache.
+        let bytes = self.tensor.buffer().bytes(self.tensor.span());
+        // SAFETY: the binding holds at least the one element that these describe.
+        let tensor =
+            unsafe { TensorBinding::from_raw_parts_binding(bytes, [1].into(), [1].into()) };
+        let tiles = TiledArgs {
+            tile_size: tile.into(),
+        };
+        let mut map =
+            TensorMapArg::<Tiled>::new(tiles, tensor.into_tensor_arg(), ElemType::UInt(kind))
+                .with_elem_stride(vec![1; rank].into())
+                .with_prefetch(TensorMapPrefetch::B256)
+                .with_swizzle(match boxes.line_bytes {
+                    32 => TensorMapSwizzle::B32,
+                    64 => TensorMapSwizzle::B64,
+                    _ => TensorMapSwizzle::B128,
+                });
+        let lengths = Vec::from_iter(axes.iter().map(|&axis| descriptor.length(axis)));
+        let strides = axes[..rank - 1].iter().map(|&axis| stride(axis)).chain([1]);
+        map.metadata.metadata = Metadata::new(lengths, Vec::from_iter(strides));
+        launcher.register_tensor_map(map, size);
+    }
+}
+
+/// The kernel's next parameter, which is a tensor map that it uses as `io` says.
+pub(super) fn parameter(builder: &mut KernelBuilder, io: BufferIOAttr) -> Value {
+    let (map, function) = (builder.tensor_map(), builder.scope.state().entry_func);
+    let ctx = builder.scope.ctx();
+    let number = function.get_entry_block(ctx).deref(ctx).get_num_arguments() - 1;
+    function.set_arg_attr(ctx, number, &ATTR_BUFFER_IO, Box::new(io));
+    map
+}
+
+/// The launch argument for a [`TensorMap`], from [`Plan::tensor_map`].
+#[derive(Clone, Debug)]
+pub struct TensorMapArgument {
+    stamp: Arc<Stamp>,
+    mapped: Mapped,
+}
+
+/// All of a tensor map that is in its kernel's JIT key.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct TensorMapKey(StampKey, Copies);
+
+impl std::hash::Hash for TensorMapKey {
+    fn hash<H: std::hash::Hasher>(&self, state: &mut H) {
+        wavetile_layout::hash::in_one_piece((self.0, self.1), state);
+    }
+}
+
+impl LaunchArg for TensorMap {
+    type RuntimeArg = TensorMapArgument;
+    type CompilationArg = TensorMapKey;
+
+    fn register(arg: TensorMapArgument, launcher: &mut KernelLauncher) -> TensorMapKey {
+        arg.mapped.register(launcher);
+        TensorMapKey(arg.stamp.key(), arg.mapped.copies)
+    }
+
+    fn expand(
+        &TensorMapKey(stamp, copies): &TensorMapKey,
+        builder: &mut KernelBuilder,
+    ) -> TensorMapExpand {
+        stamp.check(&builder.scope);
+        Notes::note_rank(&builder.scope, copies.rank);
+        let map = parameter(builder, BufferIOAttr::ReadOnly);
+        TensorMapExpand { map, copies }
+    }
+}
+
+impl Plan {
+    /// The argument for a [`TensorMap`] that copies tiles of `tensor` to LDS as `boxes`. With
+    /// `is_shared`, the workgroups of a cluster load the same tiles, and each fetches only a part.
+    ///
+    /// The plan must have [producers](Plan::with_producers), and the tensor must
+    /// [suit a map](TensorView::has_tensor_map_along).
+    pub fn tensor_map(
+        &mut self,
+        tensor: &TensorView,
+        boxes: Boxes,
+        is_shared: bool,
+    ) -> Result<TensorMapArgument, Error> {
+        let refuse = |reason| Err(Error::Tiling { reason });
+        let Some(teams) = self.stamp.teams.get() else {
+            return refuse("a tensor map needs a plan with producers; see `with_producers`".into());
+        };
+        tensor.check_format("tensor of a tensor map", &[boxes.format])?;
+        if !tensor.has_tensor_map_along(boxes.along) {
+            return refuse(format!(
+                "tensor copies cannot move {tensor} along its {}; they need that axis to be \
+                 contiguous, and the start and other strides to be multiples of {WIDEST_ACCESS} bytes",
+                boxes.along
+            ));
+        }
+        let copies = Copies {
+            boxes,
+            rank: tensor.descriptor().rank(),
+            sharers: if is_shared { teams.cluster.into() } else { 1 },
+        };
+        if copies.lines().is_none() {
+            return refuse(format!(
+                "the {} lines of a tile do not divide into equal copies for {} workgroups; each \
+                 copy needs a multiple of {}",
+                boxes.lines(),
+                copies.sharers,
+                Boxes::PERIOD
+            ));
+        }
+        self.note(tensor, Role::Input)?;
+        self.mapped.push(tensor.clone());
+        let (stamp, tensor) = (self.stamp.clone(), tensor.clone());
+        Ok(TensorMapArgument {
+            stamp,
+            mapped: Mapped { tensor, copies },
+        })
+    }
+
+    /// Lets [`Window::stream`](crate::Window::stream) store `output` by tensor copies, through at
+    /// most `lds` bytes of LDS, and says whether it can.
+    ///
+    /// It can if the plan has [producers](Plan::with_producers), the tensor
+    /// [suits a map](TensorView::has_tensor_map_along) along its columns, its rows are whole vectors
+    /// of 16 bytes, and the rows of the plan's tile are multiples of 32 bytes.
+    pub fn stream(&mut self, output: &mut ViewArg, lds: usize) -> bool {
+        let Some(tensor) = output.streamable() else {
+            return false;
+        };
+        let (format, [rows, columns]) = (tensor.format(), self.tile);
+        let line = num_integer::gcd(columns.saturating_mul(format.bytes()), Boxes::LINE);
+        let boxes = Boxes::new(format, [ROWS_OF_WAVE, line / format.bytes()], Axis::Columns);
+        let slot = self.workgroup().waves * ROWS_OF_WAVE * line;
+        let whole = rows.saturating_mul(columns).saturating_mul(format.bytes());
+        let bytes = lds.min(whole) / slot * slot;
+        let suits = tensor.has_tensor_map_along(Axis::Columns)
+            && (tensor.matrix_lengths()[1] * format.bytes()).is_multiple_of(WIDEST_ACCESS);
+        let Some(boxes) = boxes.filter(|_| suits && bytes > 0 && self.lds.add_block(bytes).is_ok())
+        else {
+            return false;
+        };
+        let (rank, tensor) = (tensor.descriptor().rank(), tensor.clone());
+        let copies = Copies {
+            boxes,
+            rank,
+            sharers: 1,
+        };
+        output.stream = Some((Box::new(Mapped { tensor, copies }), bytes));
+        true
+    }
+}
+
+/// Does nothing, but CubeCL takes it for a kernel that writes `bytes`.
+#[cube(launch)]
+fn touch(bytes: &mut [u8], count: u32) {
+    for number in 0..count as usize {
+        bytes[number] = 0;
+    }
+}
+
+/// CubeCL marks the tensor of every map as unwritten when a kernel is refused, even one that the
+/// kernel only reads. This takes that mark off again.
+pub(super) fn restore(client: &Client, tensor: &TensorView) {
+    let bytes = tensor.buffer().bytes(tensor.span());
+    // SAFETY: a mapped tensor has at least one byte.
+    let bytes = unsafe { BufferArg::from_raw_parts_binding(bytes, 1) };
+    touch::launch(
+        client,
+        CubeCount::new_single(),
+        CubeDim::new_single(),
+        bytes,
+        0,
+    );
+}

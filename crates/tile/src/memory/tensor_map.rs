@@ -1,0 +1,160 @@
+//! Tensor copies (TMA): one lane moves a whole tile from global memory to LDS.
+
+use cubecl::{ir::ContextExt, prelude::*};
+use pliron::value::Value;
+
+use super::{Barriers, BarriersExpand, Origin, View, notes::Notes, origin::OriginExpand};
+use crate::{
+    Axis, WIDEST_ACCESS,
+    algebra::{
+        arch::{
+            Operation,
+            build::{PerKernel, refuse},
+            op,
+        },
+        emit::{emitter::Emitter, index::Index},
+    },
+    lds::Boxes,
+};
+
+/// The most lines that one copy moves.
+const MOST_LINES: usize = 256;
+
+/// How the copies of one tensor map cover a tile.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(in crate::algebra) struct Copies {
+    pub boxes: Boxes,
+    /// The axes of the tensor.
+    pub rank: usize,
+    /// The workgroups that load the same tile. Each copies a part of it, for all of them.
+    pub sharers: usize,
+}
+
+impl Copies {
+    /// The lines that each copy moves, if the tile's can be divided evenly.
+    pub fn lines(&self) -> Option<usize> {
+        let (all, sharers) = (self.boxes.lines(), self.sharers);
+        let copies = sharers * all.div_ceil(sharers * MOST_LINES);
+        all.is_multiple_of(copies * Boxes::PERIOD)
+            .then_some(all / copies)
+    }
+
+    /// The coordinates of the element at `index` as an instruction takes them, innermost first.
+    pub fn coordinates(&self, emitter: &Emitter<'_>, index: &[Index]) -> Vec<Value> {
+        let mut index = Vec::from_iter(index.iter().rev().copied());
+        if self.boxes.along == Axis::Rows {
+            index.swap(0, 1);
+        }
+        let narrowed = |coordinate: Index| {
+            if emitter.scope.ctx().address_type() == AddressType::U32 {
+                return emitter.as_word(coordinate);
+            }
+            // A coordinate that does not fit 32 bits must stay outside the tensor.
+            let fits = emitter.less(coordinate.plus(1 << 31), (1 << 32).into());
+            emitter.as_word(emitter.select_index(fits, coordinate, (1 << 31).into()))
+        };
+        index.into_iter().map(narrowed).collect()
+    }
+}
+
+kernel_type! {
+    /// A tensor in global memory from which one lane can copy whole tiles to LDS, with Hopper's
+    /// tensor memory accelerator (TMA). It is a kernel parameter, which
+    /// [`Plan::tensor_map`](crate::Plan::tensor_map) supplies.
+    TensorMap => TensorMapExpand {
+        pub(in crate::algebra) map: Value,
+        pub(in crate::algebra) copies: Copies,
+    }
+}
+
+impl IntoMut for TensorMapExpand {
+    fn into_mut(self, _: &Scope) -> Self {
+        self
+    }
+}
+
+#[cube]
+impl TensorMap {
+    /// Starts to copy the tile at `origin` to the view `to`, which has the map's layout. Elements
+    /// outside the tensor arrive as zero. The origin must be a multiple of 16 bytes along the
+    /// contiguous axis.
+    ///
+    /// The tile's bytes count at barrier `number` of `barriers`, which must
+    /// [expect](Barriers::expect) them. Read the tile after waiting there. Windows cannot store to
+    /// a block of LDS that tensor copies fill.
+    ///
+    /// If the map is shared, every workgroup of the cluster must call this with the same arguments,
+    /// and only when all of them have finished reading `to`.
+    pub fn load(&self, origin: &Origin, to: &View, barriers: &Barriers, number: usize) {
+        intrinsic!(|scope| {
+            let Copies { boxes, .. } = self.copies;
+            let (layout, along) = (boxes.layout(), boxes.along);
+            let start = origin.corner(scope)[along.index()];
+            if to.operand_layout(scope) != Some(layout.as_operand()) {
+                let reason = format!(
+                    "a tensor copy needs a whole view of LDS in its map's layout, {layout}, marked \
+                     with `as_operand`, at a multiple of {} bytes",
+                    Boxes::ALIGNMENT
+                );
+                refuse(scope, reason);
+            } else if start.alignment().saturating_mul(boxes.format.bytes()) < WIDEST_ACCESS {
+                let reason = format!(
+                    "a tensor copy must start at a multiple of {WIDEST_ACCESS} bytes along the \
+                     {along}; write that coordinate as a product, such as `step * 64`"
+                );
+                refuse(scope, reason);
+            } else {
+                Notes::with(scope, |notes| notes.filled_by_copies.push(to.memory.array));
+                self.copy(scope, origin, to, barriers, number);
+            }
+        })
+    }
+}
+
+impl TensorMapExpand {
+    fn copy(
+        &self,
+        scope: &Scope,
+        origin: &OriginExpand,
+        to: &super::ViewExpand,
+        barriers: &BarriersExpand,
+        number: NativeExpand<usize>,
+    ) {
+        let (emitter, copies) = (Emitter::new(scope), self.copies);
+        let Copies {
+            boxes,
+            rank,
+            sharers,
+        } = copies;
+        let (lines, share) = (
+            copies.lines().expect("the plan checks it"),
+            boxes.lines() / sharers,
+        );
+        let own = emitter.mul(emitter.rem(emitter.workgroup(), sharers), share.into());
+        let (barrier, batch) = (
+            barriers.address(&emitter, number),
+            origin.batch_coordinates(scope, rank),
+        );
+        let (along, across) = (boxes.along.index(), boxes.along.other().index());
+        for number in 0..boxes.count() {
+            for line in (0..share).step_by(lines).map(|line| own.plus(line)) {
+                let mut corner = origin.corner(scope);
+                corner[along] = corner[along].plus(number * boxes.line_length());
+                corner[across] = emitter.add(corner[across], line);
+                let offset =
+                    emitter.mul(line.plus(number * boxes.lines()), boxes.line_bytes.into());
+                let mut operands = vec![
+                    to.memory.chunk_before_swizzle(&emitter, offset),
+                    barrier,
+                    self.map,
+                ];
+                operands.extend(copies.coordinates(&emitter, &[&batch[..], &corner].concat()));
+                let load = Operation::LoadBox {
+                    rank,
+                    workgroups: sharers,
+                };
+                op::emit(scope, load, operands.into_iter().map(Into::into));
+            }
+        }
+    }
+}
