@@ -10,7 +10,8 @@ pub use quantize::{
 };
 mod gemm;
 
-pub use gemm::{Gemm, GemmTiling};
+pub use gemm::{Gemm, Tuning, sum_parts};
+pub use wavetile::Tiling as GemmTiling;
 
 /// Under this many elements the launch takes longer than the work, so few kernels serve all shapes.
 const SMALL: usize = 1 << 20;

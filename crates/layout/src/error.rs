@@ -48,6 +48,9 @@ pub enum Error {
     #[error("unsuitable tiling: {reason}")]
     Tiling { reason: String },
 
+    #[error("unsuitable workspace: {reason}")]
+    Workspace { reason: String },
+
     #[error("unsupported matrix product: {reason}")]
     Product { reason: String },
 

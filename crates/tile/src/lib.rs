@@ -43,7 +43,11 @@ pub use blocks::{
         Activation, Epilogue, EpilogueArg, EpilogueExpand, EpilogueSpec, Output, PendingEpilogue,
         PendingEpilogueExpand,
     },
-    pipeline::{Stage, StageExpand, Staging},
+    pipeline::{
+        Pipeline, PipelineArg, PipelineExpand, PipelineSpec, PipelineTile, PipelineTileExpand,
+        Schedule, Stage, StageExpand, Staging, Step, StepExpand, Steps, StepsExpand, Tiles,
+        TilesExpand, Tiling,
+    },
 };
 pub use float8;
 pub use half;

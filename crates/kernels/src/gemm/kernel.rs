@@ -1,12 +1,12 @@
 //! The GEMM kernel: a pipelined main loop, and then the epilogue.
 
 use cubecl::prelude::*;
-use wavetile::{
-    Axis, Epilogue, Grid, Lds, Origin, PendingCopy, Stage, Tile, View,
-    isa::{await_copies, commit_copies},
-};
+use wavetile::{Axis, Distribution, Epilogue, Format, Origin, Pipeline, PipelineTile, Tile, View};
 
-use super::{Pipeline, SCALE_BLOCK};
+use super::SCALE_BLOCK;
+
+/// The epilogue loads its terms before the main loop if they take no more registers than this.
+const EARLY_REGISTERS: usize = 16;
 
 /// The scales of A's 1x128 blocks and of B's 128x128 blocks.
 #[derive(CubeLaunch, CubeType)]
@@ -15,193 +15,82 @@ pub(super) struct BlockScales {
     b: View,
 }
 
-#[derive(CubeLaunch, CubeType)]
-pub(super) struct Operands {
-    a: View,
-    b: View,
-    scales: ComptimeOption<BlockScales>,
-}
-
 #[cube(launch, address_type = "dynamic")]
 pub(super) fn gemm(
-    operands: &Operands,
-    lds: &Lds,
+    pipeline: &Pipeline,
+    scales: &ComptimeOption<BlockScales>,
     epilogue: &mut Epilogue,
-    grid: &Grid,
-    #[comptime] pipeline: Pipeline,
 ) {
-    let held = comptime!(pipeline.staging.product().accumulators());
-    let origin = grid.origin();
-    for step in 0..comptime!(pipeline.stages - usize::from(!pipeline.holds_all)) {
-        fetch(operands, lds, &origin, step, pipeline);
-    }
-    if comptime!(pipeline.staging.is_asynchronous()) {
-        // With no operands in registers, there is room for the epilogue's scales.
-        let mut pending = epilogue.start(held, &origin);
-        let sums = sum(&pending.initial_sums(), operands, lds, &origin, pipeline);
-        pending.finish(&sums, lds);
-    } else {
-        let sums = sum(&Tile::splat(held, 0.0), operands, lds, &origin, pipeline);
-        epilogue.store(&sums, &origin, lds);
+    let (held, is_asynchronous) = (pipeline.accumulators(), pipeline.is_asynchronous());
+    let registers = epilogue.registers(held);
+    for tile in pipeline.tiles() {
+        if comptime!(is_asynchronous && registers <= EARLY_REGISTERS) {
+            let mut pending = epilogue.start(held, &tile.origin());
+            let sums = sum(&pending.initial_sums(), &tile, scales, pipeline.depth());
+            pending.finish(&sums, &tile.lds());
+        } else {
+            let sums = sum(&Tile::splat(held, 0.0), &tile, scales, pipeline.depth());
+            epilogue.store(&sums, &tile.origin(), &tile.lds());
+        }
     }
 }
 
-/// The LDS of `step`.
-#[cube]
-fn stage(lds: &Lds, step: usize, #[comptime] pipeline: Pipeline) -> Stage {
-    lds.stage(
-        comptime!(*pipeline.staging),
-        step % comptime!(pipeline.stages),
-    )
-}
-
-/// At least one, so that the main loop needs no way round it.
-#[cube]
-fn steps(operands: &Operands, #[comptime] pipeline: Pipeline) -> usize {
-    let depth = comptime!(pipeline.staging.depth());
-    max(operands.a.length(Axis::Columns).div_ceil(depth), 1)
-}
-
-/// Starts to bring the operands of `step` into LDS. Past the end of K they are zeros.
-#[cube]
-fn start_fetch(
-    operands: &Operands,
-    lds: &Lds,
-    origin: &Origin,
-    step: usize,
-    #[comptime] pipeline: Pipeline,
-) -> (PendingCopy, PendingCopy) {
-    let (to, k) = (
-        stage(lds, step, pipeline),
-        step * comptime!(pipeline.staging.depth()),
-    );
-    let a = operands.a.window(
-        comptime!(pipeline.staging.a()),
-        &origin.with(origin.row(), k),
-    );
-    let b = operands.b.window(
-        comptime!(pipeline.staging.b()),
-        &origin.with(k, origin.column()),
-    );
-    (a.start_copy(&to.a()), b.start_copy(&to.b()))
-}
-
-/// Brings the operands of `step`, if K has such a step, as one group of copies.
-#[cube]
-fn fetch(
-    operands: &Operands,
-    lds: &Lds,
-    origin: &Origin,
-    step: usize,
-    #[comptime] pipeline: Pipeline,
-) {
-    if step < steps(operands, pipeline) {
-        let (a, b) = start_fetch(operands, lds, origin, step, pipeline);
-        a.finish();
-        b.finish();
-    }
-    commit_copies();
-}
-
-/// The main loop, once its first steps are being fetched.
+/// The main loop.
 #[cube]
 fn sum(
     initial: &Tile,
-    operands: &Operands,
-    lds: &Lds,
-    origin: &Origin,
-    #[comptime] pipeline: Pipeline,
+    tile: &PipelineTile,
+    scales: &ComptimeOption<BlockScales>,
+    #[comptime] depth: usize,
 ) -> Tile {
-    let held = comptime!(pipeline.staging.product().accumulators());
+    let (held, origin) = (initial.distribution(), tile.origin());
     let mut sums = initial.unmasked();
-    if comptime!(pipeline.holds_all || pipeline.awaits_early()) {
-        await_copies(comptime!(if pipeline.holds_all {
-            0
-        } else {
-            pipeline.stages - 2
-        }));
-        stage(lds, 0, pipeline).sync();
-    }
-    for step in 0..steps(operands, pipeline) {
-        #[comptime]
-        match &operands.scales {
-            ComptimeOption::None => sums = add_step(&sums, operands, lds, origin, step, pipeline),
-            ComptimeOption::Some(scales) => {
-                let factors = step_scales(scales, origin, step, pipeline);
-                let part = add_step(
-                    &Tile::splat(held, 0.0),
-                    operands,
-                    lds,
-                    origin,
-                    step,
-                    pipeline,
-                );
-                sums.accumulate(&part.zip(&factors, |x, s| x * s), |sum, x| sum + x);
+    #[comptime]
+    match scales {
+        ComptimeOption::None => {
+            for step in tile.steps() {
+                step.accumulate(&mut sums);
+            }
+        }
+        ComptimeOption::Some(scales) => {
+            // The scales are loaded a step ahead, so that no product waits for them.
+            let mut of_rows = scales.of_rows(held, &origin, tile.start());
+            let mut of_columns = scales.of_columns(held, &origin, tile.start());
+            for step in tile.steps() {
+                let factors = of_rows.broadcast(held) * &of_columns;
+                of_rows = scales.of_rows(held, &origin, step.start() + depth);
+                of_columns = scales.of_columns(held, &origin, step.start() + depth);
+                step.accumulate_scaled(&mut sums, &factors);
             }
         }
     }
-    await_copies(0usize);
     sums
 }
 
-/// Adds the product of `step` to `sums`, and meanwhile refills the stage of the step before.
 #[cube]
-fn add_step(
-    sums: &Tile,
-    operands: &Operands,
-    lds: &Lds,
-    origin: &Origin,
-    step: usize,
-    #[comptime] pipeline: Pipeline,
-) -> Tile {
-    let next = step + comptime!(pipeline.stages - 1);
-    if comptime!(pipeline.holds_all) {
-        stage(lds, step, pipeline).start_product(sums).finish()
-    } else if comptime!(pipeline.awaits_early()) {
-        let product = stage(lds, step, pipeline).start_product(sums);
-        if step + 1 < steps(operands, pipeline) {
-            await_copies(comptime!(pipeline.stages - 3));
-            stage(lds, step + 1, pipeline).sync();
-            fetch(operands, lds, origin, next, pipeline);
-        }
-        product.finish()
-    } else {
-        await_copies(comptime!(pipeline.stages - 2));
-        stage(lds, step, pipeline).sync();
-        let product = stage(lds, step, pipeline).start_product(sums);
-        let (a, b) = start_fetch(operands, lds, origin, next, pipeline);
-        commit_copies();
-        let sums = product.finish();
-        a.finish();
-        b.finish();
-        sums
+impl BlockScales {
+    /// The scale at `k` of each row of the tile at `origin`.
+    fn of_rows(&self, #[comptime] held: Distribution, origin: &Origin, k: usize) -> Tile {
+        let corner = origin.with(origin.row(), k / SCALE_BLOCK);
+        let window = self
+            .a
+            .window(comptime!(held.reduced(Axis::Columns)), &corner);
+        window.load_as(Format::F32).unmasked()
     }
-}
 
-/// For each row, the product of the scales of A and of B in `step`.
-#[cube]
-fn step_scales(
-    scales: &BlockScales,
-    origin: &Origin,
-    step: usize,
-    #[comptime] pipeline: Pipeline,
-) -> Tile {
-    let rows = comptime!(
-        pipeline
-            .staging
-            .product()
-            .accumulators()
-            .reduced(Axis::Columns)
-    );
-    let block = step / comptime!(SCALE_BLOCK / pipeline.staging.depth());
-    let a = scales
-        .a
-        .window(rows, &origin.with(origin.row(), block))
-        .load();
-    let b_origin = origin.with(block, origin.column() / SCALE_BLOCK);
-    let b = scales
-        .b
-        .window(comptime!(rows.reduced(Axis::Rows)), &b_origin)
-        .load();
-    a.zip(&b, |a, b| a * b).unmasked()
+    /// The scale at `k` of each block of its columns.
+    fn of_columns(&self, #[comptime] held: Distribution, origin: &Origin, k: usize) -> Tile {
+        let blocks = comptime!({
+            let [rows, columns] = held.shape();
+            held.per_block([rows, columns.min(SCALE_BLOCK)])
+                .expect("the tiling has been checked")
+        });
+        let corner = origin
+            .with(k, origin.column())
+            .per_block(SCALE_BLOCK, SCALE_BLOCK);
+        self.b
+            .window(blocks, &corner)
+            .load_as(Format::F32)
+            .unmasked()
+    }
 }

@@ -1,23 +1,28 @@
 //! A batched GEMM with a fused epilogue, for any strides and lengths.
 
+mod choice;
+mod estimate;
 mod kernel;
-mod pipeline;
-mod tiling;
+mod parts;
+mod tune;
+mod tuning;
+mod workspace;
 
 use cubecl::prelude::*;
 use wavetile::{
-    EpilogueSpec, Error, Format, Plan, Target, TensorView, launch,
+    Assume, EpilogueSpec, Error, Output, Overflow, PipelineSpec, Plan, Product, Target, TensorView,
+    Tiling,
+    isa::MatrixInstruction,
+    launch,
     quant::{Block, QuantizedTensor},
 };
 
-use kernel::{BlockScalesLaunch, OperandsLaunch, gemm};
-use pipeline::Pipeline;
-pub use tiling::GemmTiling;
+use kernel::{BlockScalesLaunch, gemm};
+pub use parts::sum_parts;
+pub use tuning::Tuning;
 
 /// The K that one pair of block scales covers.
 const SCALE_BLOCK: usize = 128;
-/// Workgroups that run together cover this many rows of tiles, so that they share B in the cache.
-const BAND: usize = 16;
 
 /// The product of A, `[.., M, K]`, and B, `[.., K, N]`, summed in f32.
 ///
@@ -26,29 +31,32 @@ const BAND: usize = 16;
 #[derive(Clone, Debug)]
 #[must_use = "nothing is queued until `launch`"]
 pub struct Gemm {
-    a: TensorView,
-    b: TensorView,
+    operands: [TensorView; 2],
     block_scales: Option<[(TensorView, Block); 2]>,
-    tiling: Option<GemmTiling>,
+    tuning: Option<Tuning>,
+    workspace: Option<TensorView>,
 }
 
-/// What the choice of a tiling looks at.
-struct Problem {
-    /// The matrices in the batch, M and N.
-    result: [usize; 3],
+/// What the choice of a tuning looks at.
+struct Problem<'a> {
+    target: Target,
+    operands: &'a [TensorView; 2],
+    epilogue: &'a EpilogueSpec,
+    /// The result's batch axes, M and N.
+    lengths: Vec<usize>,
     depth: usize,
-    formats: [Format; 2],
-    block_scaled: bool,
+    instruction: MatrixInstruction,
+    is_block_scaled: bool,
 }
 
 impl Gemm {
     /// The product of `a` and `b`.
     pub fn new(a: &TensorView, b: &TensorView) -> Self {
         Gemm {
-            a: a.clone(),
-            b: b.clone(),
+            operands: [a.clone(), b.clone()],
             block_scales: None,
-            tiling: None,
+            tuning: None,
+            workspace: None,
         }
     }
 
@@ -61,58 +69,124 @@ impl Gemm {
         }
     }
 
-    /// With a tiling of the caller's choice, for tuning it to a device.
-    pub fn tiled(self, tiling: GemmTiling) -> Self {
+    /// With a tiling of your choice, and the default schedule.
+    pub fn tiled(self, tiling: Tiling) -> Self {
+        self.tuned(tiling.into())
+    }
+
+    /// With a tuning of your choice, such as the one that [`tune`](Self::tune) found.
+    pub fn tuned(self, tuning: Tuning) -> Self {
         Gemm {
-            tiling: Some(tiling),
+            tuning: Some(tuning),
             ..self
         }
     }
 
-    /// Queues the product with its `epilogue`, which names the outputs, and does not wait for it.
-    pub fn launch(&self, client: &Client, epilogue: &EpilogueSpec) -> Result<(), Error> {
-        let (target, lengths) = (Target::of(client)?, epilogue.lengths()?);
-        let problem = self.problem(&lengths)?;
-        let tiling = match self.tiling {
-            Some(tiling) => tiling,
-            None => GemmTiling::choose(&target, &problem, epilogue)?,
-        };
-        tiling.check(&problem)?;
-        let GemmTiling {
-            tile: [rows, columns],
-            waves,
-            depth,
-            stages,
-        } = tiling;
-        let mut plan = Plan::new(client, tiling.tile, waves[0].saturating_mul(waves[1]))?;
-        let pipeline = Pipeline::new(&plan, tiling, [&self.a, &self.b], epilogue.row_format())?;
-
-        let a = plan.input_in_tiles(&self.a, [rows, depth])?;
-        let b = plan.input_in_tiles(&self.b, [depth, columns])?;
-        let scales = match &self.block_scales {
-            Some([(a, _), (b, _)]) => Some(BlockScalesLaunch::new(plan.input(a)?, plan.input(b)?)),
-            None => None,
-        };
-        let operands = OperandsLaunch::new(a, b, scales.into());
-        let lds = plan.lds_block(pipeline.staging.bytes().saturating_mul(stages))?;
-        let (grid, epilogue) = (plan.grid_in_bands(lengths, BAND)?, plan.epilogue(epilogue)?);
-        launch!(plan, gemm(operands, lds, epilogue, grid, pipeline))
+    /// Lends it memory, in which it can split K or repack its operands. Any dense tensor will do,
+    /// whatever it holds, and launches on one stream can share it.
+    ///
+    /// With fewer than [`workspace_bytes`](Self::workspace_bytes), or none, the GEMM takes the
+    /// fastest way that fits. A [tuning of your own](Self::tuned) that does not fit is an error.
+    pub fn with_workspace(self, workspace: &TensorView) -> Self {
+        Gemm {
+            workspace: Some(workspace.clone()),
+            ..self
+        }
     }
 
-    /// Checks that the operands' lengths give a result of `lengths`.
-    fn problem(&self, lengths: &[usize]) -> Result<Problem, Error> {
-        let Some((batch, &[m, n])) = lengths.split_last_chunk() else {
-            return Err(Error::Lengths {
-                what: "result",
-                found: lengths.to_vec(),
-                expected: [&[1], lengths].concat(),
-            });
+    /// The bytes of workspace with which it runs fastest. Most products need none.
+    pub fn workspace_bytes(
+        &self,
+        client: &Client,
+        epilogue: &EpilogueSpec,
+    ) -> Result<usize, Error> {
+        let problem = self.problem(client, epilogue)?;
+        let tuning = self.tuning.map_or_else(|| problem.best(usize::MAX), Ok)?;
+        Ok(workspace::needed(&problem, &tuning))
+    }
+
+    /// The tunings that suit it and fit its workspace, from the best estimate to the worst. Unless
+    /// you give it a tuning, [`launch`](Self::launch) takes the first.
+    pub fn candidates(
+        &self,
+        client: &Client,
+        epilogue: &EpilogueSpec,
+    ) -> Result<Vec<Tuning>, Error> {
+        Ok(self.problem(client, epilogue)?.ranked(self.room()?))
+    }
+
+    /// Queues the product with its `epilogue`, which names the outputs, and does not wait for it.
+    pub fn launch(&self, client: &Client, epilogue: &EpilogueSpec) -> Result<(), Error> {
+        let problem = self.problem(client, epilogue)?;
+        let tuning = match self.tuning {
+            Some(tuning) => problem.check(tuning)?,
+            None => problem.best(self.room()?)?,
         };
-        let [_, k] = self.a.matrix_lengths();
-        self.a
-            .check_shared_by("operand A", &[batch, &[m, k]].concat())?;
-        self.b
-            .check_shared_by("operand B", &[batch, &[k, n]].concat())?;
+        let [a, b, parts] = workspace::divide(self.workspace.as_ref(), &problem, &tuning)?;
+        let repacked = [a, b];
+        if repacked.iter().chain([&parts]).any(Option::is_some) {
+            self.check_overlaps(&problem, tuning)?;
+        }
+
+        // Every plan is made before any kernel is queued, so that a refusal writes nothing.
+        let sum = parts
+            .as_ref()
+            .map(|parts| parts::prepare(client, parts, epilogue))
+            .transpose()?;
+        let to_parts = parts.map(|parts| EpilogueSpec::new(Output::new(&parts)));
+        let [a, b] = [0, 1].map(|side| repacked[side].as_ref().unwrap_or(&self.operands[side]));
+        let spec = PipelineSpec::new(a, b)
+            .tiled(tuning.tiling)
+            .scheduled(tuning.schedule);
+        let (mut plan, pipeline, epilogue) =
+            spec.plan(client, to_parts.as_ref().unwrap_or(epilogue))?;
+        let mut input = |scales| Ok::<_, Error>(plan.input(scales)?.assuming(Assume::Nothing));
+        let scales = match &self.block_scales {
+            Some([(a, _), (b, _)]) => Some(BlockScalesLaunch::new(input(a)?, input(b)?)),
+            None => None,
+        };
+
+        for (from, to) in self.operands.iter().zip(&repacked) {
+            if let Some(to) = to {
+                crate::convert(client, from, to, Overflow::default())?;
+            }
+        }
+        launch!(plan, gemm(pipeline, scales.into(), epilogue))?;
+        sum.map_or(Ok(()), |sum| sum())
+    }
+
+    /// The bytes of workspace that it has been lent.
+    fn room(&self) -> Result<usize, Error> {
+        self.workspace.as_ref().map_or(Ok(0), workspace::held)
+    }
+
+    /// Checks the tensors of several kernels as if one kernel had them all.
+    fn check_overlaps(&self, problem: &Problem, tuning: Tuning) -> Result<(), Error> {
+        let tile = [0, 1].map(|axis| {
+            num_integer::lcm(
+                tuning.tiling.tile[axis],
+                problem.epilogue.tile_multiple()[axis],
+            )
+        });
+        let mut plan = Plan::for_target(problem.target, tile, 1)?;
+        let scales = self.block_scales.iter().flatten().map(|it| &it.0);
+        for input in self.operands.iter().chain(scales) {
+            plan.input(input)?;
+        }
+        plan.epilogue(problem.epilogue)?;
+        self.workspace
+            .iter()
+            .try_for_each(|it| plan.output(it).map(drop))
+    }
+
+    /// Checks that the operands and their scales suit each other and the result.
+    fn problem<'a>(
+        &'a self,
+        client: &Client,
+        epilogue: &'a EpilogueSpec,
+    ) -> Result<Problem<'a>, Error> {
+        let (target, lengths, [a, b]) = (Target::of(client)?, epilogue.lengths()?, &self.operands);
+        let depth = PipelineSpec::new(a, b).check_lengths(&lengths)?;
         if let Some([(_, a), (_, b)]) = &self.block_scales
             && [*a, *b] != [Block::ROW_128, Block::SQUARE_128]
         {
@@ -125,10 +199,13 @@ impl Gemm {
             });
         }
         Ok(Problem {
-            result: [batch.iter().product(), m, n],
-            depth: k,
-            formats: [self.a.format(), self.b.format()],
-            block_scaled: self.block_scales.is_some(),
+            target,
+            operands: &self.operands,
+            epilogue,
+            lengths,
+            depth,
+            instruction: Product::instruction_for(&target, [a.format(), b.format()]),
+            is_block_scaled: self.block_scales.is_some(),
         })
     }
 }

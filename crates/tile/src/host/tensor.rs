@@ -283,6 +283,21 @@ impl TensorView {
         Err(Error::Alignment { what, view, bytes })
     }
 
+    /// Whether it may share a byte with `other`.
+    pub fn overlaps(&self, other: &TensorView) -> bool {
+        fn place(tensor: &TensorView) -> (&Descriptor, usize, usize) {
+            (tensor.descriptor(), tensor.format().bytes(), tensor.base())
+        }
+        self.buffer().binding.memory.id() == other.buffer().binding.memory.id()
+            && wavetile_layout::descriptor::share_bytes(place(self), place(other))
+    }
+
+    /// The same buffer as a tensor of any `format` and `descriptor`, whose offsets count elements of
+    /// that format from the start of the buffer.
+    pub fn reinterpreted(&self, format: Format, descriptor: Descriptor) -> Result<Self, Error> {
+        Self::checked(self.0.buffer.clone(), format, descriptor, DEEPEST)
+    }
+
     /// Whether it starts on a multiple of `bytes`, and every stride of more than one element is one.
     pub fn is_aligned(&self, bytes: usize) -> bool {
         let (descriptor, size) = (&self.0.descriptor, self.0.format.bytes());

@@ -73,6 +73,14 @@ impl View {
         })
     }
 
+    /// The same memory, for code that must not store to it. A store is then an error.
+    pub fn read_only(&self) -> View {
+        intrinsic!(|_| ViewExpand {
+            writable: false,
+            ..self.clone()
+        })
+    }
+
     /// The rows or the columns from `start` up to `end`, which the kernel computes. Coordinates
     /// in the result count from `start`, and windows mask all that is outside the range.
     ///

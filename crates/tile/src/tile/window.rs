@@ -315,6 +315,14 @@ impl WindowExpand {
 
     /// The tile in the view's format, unless it cannot be stored here.
     pub(super) fn storable(&self, scope: &Scope, tile: &TileExpand) -> Option<Contents> {
+        if !self.view.writable && self.view.memory.lds_place().is_some() {
+            refuse(
+                scope,
+                "the kernel stores to a view of LDS that is read-only, such as an operand of a \
+                 pipeline's step; load it, and multiply the tile that you compute from it",
+            );
+            return None;
+        }
         if !self.view.writable {
             refuse(
                 scope,

@@ -21,6 +21,8 @@ pub struct Terms<V, S, O> {
     tile: [usize; 2],
     alpha: Option<S>,
     scales: [Option<V>; 2],
+    /// Whether each of those is one value for the whole result.
+    are_single: [bool; 2],
     c: Option<(S, V)>,
     bias: [Option<V>; 2],
     activation: Activation,
@@ -39,6 +41,7 @@ impl<V, S, O> Terms<V, S, O> {
     ) -> Terms<W, T, P> {
         Terms {
             tile: self.tile,
+            are_single: self.are_single,
             alpha: self.alpha.map(|alpha| number(alpha, context)),
             scales: self
                 .scales
@@ -59,6 +62,31 @@ impl<V, S, O> Terms<V, S, O> {
 /// The launch argument for an [`Epilogue`], from [`Plan::epilogue`].
 #[derive(Clone, Debug)]
 pub struct EpilogueArg(Terms<ViewArg, f32, Destination<ViewArg, QuantizedArg>>);
+
+/// Streams leave this much of the device's LDS for reductions across waves.
+const LEFT_FOR_REDUCTIONS: usize = 2048;
+
+impl EpilogueArg {
+    /// Has `plan` [stream](Plan::stream) all its outputs through `lds` bytes in all, if it can
+    /// stream every one.
+    pub fn stream(&mut self, plan: &mut Plan, lds: usize) {
+        let left = plan
+            .target()
+            .lds_limit
+            .saturating_sub(plan.lds_bytes() + LEFT_FOR_REDUCTIONS);
+        let each = lds.min(left) / self.0.outputs.len();
+        let outputs = self.0.outputs.iter_mut().map(|output| match output {
+            Destination::Plain(it) => it,
+            Destination::Scaled(it) | Destination::Quantized(it) => it.codes_mut(),
+        });
+        let outputs = Vec::from_iter(outputs);
+        if outputs.iter().all(|output| plan.can_stream(output, each)) {
+            outputs
+                .into_iter()
+                .for_each(|output| plan.stream(output, each));
+        }
+    }
+}
 
 type Key<T> = <T as LaunchArg>::CompilationArg;
 
@@ -99,6 +127,7 @@ impl Terms<ViewExpand, NativeExpand<f32>, (ViewExpand, Option<QuantizedViewExpan
             contiguous: [Axis::Columns, Axis::Rows]
                 .into_iter()
                 .find(|&axis| view.__expand_is_contiguous_method(scope, axis)),
+            needs_no_move: false,
         };
         let block = |it: &QuantizedViewExpand| {
             let scheme = it.__expand_scheme_method(scope);
@@ -118,12 +147,12 @@ impl Terms<ViewExpand, NativeExpand<f32>, (ViewExpand, Option<QuantizedViewExpan
             has_amax: self.amax.is_some(),
             is_scaled: self.alpha.is_some() || self.scales.iter().any(Option::is_some),
         };
-        let lines = |views: [Option<ViewExpand>; 2]| {
-            let lines = views.into_iter().zip(Axis::BOTH);
-            sequence(
-                scope,
-                lines.filter_map(|(view, axis)| Some(LineExpand { view: view?, axis })),
-            )
+        let lines = |views: [Option<ViewExpand>; 2], are_single: [bool; 2]| {
+            let line = |(view, axis): (Option<_>, Axis)| {
+                let axis = (!are_single[axis.index()]).then_some(axis);
+                Some(LineExpand { view: view?, axis })
+            };
+            sequence(scope, views.into_iter().zip(Axis::BOTH).filter_map(line))
         };
         let sink = |(view, quantized): (_, Option<_>)| SinkExpand {
             view,
@@ -131,9 +160,9 @@ impl Terms<ViewExpand, NativeExpand<f32>, (ViewExpand, Option<QuantizedViewExpan
         };
         EpilogueExpand {
             alpha: option(self.alpha),
-            scales: lines(self.scales),
+            scales: lines(self.scales, self.are_single),
             c: option(self.c.map(|(beta, view)| AddendExpand { beta, view })),
-            biases: lines(self.bias),
+            biases: lines(self.bias, [false; 2]),
             amax: option(self.amax),
             outputs: sequence(scope, self.outputs.into_iter().map(sink)),
             form,
@@ -166,6 +195,11 @@ fn expand_output(
             (view.__expand_codes_method(&builder.scope), Some(view))
         }
     }
+}
+
+/// Whether `term` is one value, which then stands for every row or column.
+fn is_single(term: &TensorView) -> bool {
+    term.descriptor().elements() == 1 && !term.descriptor().is_padded()
 }
 
 fn check_float(what: &'static str, term: &TensorView) -> Result<(), Error> {
@@ -201,18 +235,25 @@ impl Plan {
             });
         }
         spec.check_tile(self.tile())?;
-        let mut vectors = |what, tensors: &[Option<TensorView>; 2]| {
+        let are_single = spec
+            .scales
+            .each_ref()
+            .map(|it| it.as_ref().is_some_and(is_single));
+        let mut vectors = |what, tensors: &[Option<TensorView>; 2], are_single: [bool; 2]| {
             let [rows, columns] = Axis::BOTH.map(|axis| {
-                let tensor = tensors[axis.index()].as_ref();
+                let (tensor, side) = (
+                    tensors[axis.index()].as_ref(),
+                    (!are_single[axis.index()]).then_some(axis),
+                );
                 tensor
-                    .map(|tensor| self.vector(what, tensor, axis, &lengths))
+                    .map(|tensor| self.vector(what, tensor, side, &lengths))
                     .transpose()
             });
             Ok::<_, Error>([rows?, columns?])
         };
         let (scales, bias) = (
-            vectors("vector of scales", &spec.scales)?,
-            vectors("bias", &spec.bias)?,
+            vectors("vector of scales", &spec.scales, are_single)?,
+            vectors("bias", &spec.bias, [false; 2])?,
         );
         let c = spec.c.as_ref().map(|(beta, c)| {
             check_float("tensor c", c)?;
@@ -234,6 +275,7 @@ impl Plan {
             tile: self.tile(),
             alpha: (spec.alpha != 1.0).then_some(spec.alpha),
             scales,
+            are_single,
             c,
             bias,
             activation: spec.activation,
@@ -242,27 +284,29 @@ impl Plan {
         }))
     }
 
-    /// One value for each of the result's rows or columns, as a matrix of one column or row.
+    /// One value for each of the result's rows or columns, as a matrix of one column or row. With no
+    /// `axis`, it is one value for all.
     fn vector(
         &mut self,
         what: &'static str,
         tensor: &TensorView,
-        axis: Axis,
+        axis: Option<Axis>,
         lengths: &[usize],
     ) -> Result<ViewArg, Error> {
         check_float(what, tensor)?;
         let (mut expected, mut tile, rows) = (lengths.to_vec(), self.tile(), lengths.len() - 2);
-        (
-            expected[rows + axis.other().index()],
-            tile[axis.other().index()],
-        ) = (1, 1);
+        for shared in Axis::BOTH.into_iter().filter(|&it| Some(it) != axis) {
+            (expected[rows + shared.index()], tile[shared.index()]) = (1, 1);
+        }
         let descriptor = tensor.descriptor();
-        let matrix = if descriptor.elements() == 1 && !descriptor.is_padded() {
-            Descriptor::new(&expected[rows..], &[0, 0])?.offset_by(descriptor.start())?
-        } else if descriptor.rank() == 1 {
-            descriptor.broadcast(axis.other().index(), 1)?
-        } else {
-            *descriptor
+        let matrix = match axis {
+            _ if is_single(tensor) => {
+                Descriptor::new(&expected[rows..], &[0, 0])?.offset_by(descriptor.start())?
+            }
+            Some(axis) if descriptor.rank() == 1 => {
+                descriptor.broadcast(axis.other().index(), 1)?
+            }
+            _ => *descriptor,
         };
         let matrix = tensor.with_descriptor(matrix)?;
         matrix.check_shared_by(what, &expected)?;

@@ -14,6 +14,8 @@ pub struct Storage {
     pub format: Format,
     /// The axis along which neighbours are neighbours in memory, if there is one.
     pub contiguous: Option<Axis>,
+    /// Whether it is accessed in the distribution of the accumulators, whatever that is.
+    pub needs_no_move: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -44,6 +46,15 @@ impl Form {
         ))
     }
 
+    /// The same epilogue where tensor copies store every output. They take the rows as the waves
+    /// hold them, and their LDS leaves little for moving `c`.
+    pub fn streamed(mut self) -> Self {
+        for storage in self.outputs.iter_mut().chain(&mut self.c) {
+            storage.needs_no_move = true;
+        }
+        self
+    }
+
     /// Whether every output is so narrow that the error of the hardware's tanh does not show.
     pub fn is_coarse(&self) -> bool {
         let is_narrow = |format: Format| format.fp8_family().is_some() || format == Format::Bf16;
@@ -66,8 +77,9 @@ impl Form {
             let (strip, repeat) = larger.without_repeat(axis, multiple)?;
             let fits =
                 repeat.step == strip.shape()[axis.index()] && repeat.step.is_multiple_of(multiple);
-            let is_direct =
-                |it: &Storage| it.contiguous == Some(Axis::Columns) && it.is_wide(strip);
+            let is_direct = |it: &Storage| {
+                it.contiguous == Some(Axis::Columns) && it.is_wide(strip) && !it.needs_no_move
+            };
             let are_direct = self.outputs.iter().chain(&self.c).all(is_direct);
             (fits && are_direct && !self.has_amax).then_some(strip)
         };
@@ -103,9 +115,16 @@ impl Storage {
 
     /// A distribution for wide accesses to it, which a tile of `format` can reach from `held`
     /// through `lds` bytes. Where those do not hold the tile, it shares register digits with
-    /// `held`, so that the tile can move in several passes.
-    pub fn wide(self, held: Distribution, format: Format, lds: usize) -> Distribution {
-        if self.is_wide(held) {
+    /// `held`, so that the tile can move in several passes. If no pass fits, it is `held` itself,
+    /// unless the LDS `is_lent`: its owner is then told that it is too small.
+    pub fn wide(
+        self,
+        held: Distribution,
+        format: Format,
+        lds: usize,
+        is_lent: bool,
+    ) -> Distribution {
+        if self.needs_no_move || self.is_wide(held) {
             return held;
         }
         let axis = self.axis();
@@ -135,7 +154,7 @@ impl Storage {
             let smaller = part.without_repeat(axis.other(), 1);
             let Some((smaller, repeat)) = smaller.or_else(|| part.without_repeat(axis, vector))
             else {
-                return wide;
+                return if is_lent { wide } else { held };
             };
             part = smaller;
             repeats.push(repeat);

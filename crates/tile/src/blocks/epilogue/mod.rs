@@ -43,8 +43,9 @@ pub struct Epilogue {
 #[expand(derive(Clone))]
 struct Line {
     view: View,
+    /// With none, it has one value for all.
     #[cube(comptime)]
-    axis: Axis,
+    axis: Option<Axis>,
 }
 
 /// The term `beta * c`.
@@ -86,8 +87,8 @@ impl Epilogue {
         if comptime!(fault.is_some()) {
             refuse(comptime!(fault.unwrap()));
         }
-        let strip = comptime!(self.form.strip(held));
-        let epilogue = self.clone();
+        let epilogue = self.at(held, origin);
+        let strip = comptime!(epilogue.form.strip(held));
         let mut strips = Sequence::new();
         #[unroll]
         for number in 0..comptime!(held.registers() / strip.registers()) {
@@ -99,6 +100,36 @@ impl Epilogue {
             ));
         }
         PendingEpilogue::new(epilogue, strips, held)
+    }
+
+    /// The registers that [`start`](Self::start) keeps for accumulators of the distribution `held`,
+    /// if the main loop starts from [`initial_sums`](PendingEpilogue::initial_sums).
+    #[allow(unused_variables, reason = "they are used as the kernel is expanded")]
+    pub fn registers(&self, #[comptime] held: Distribution) -> comptime_type!(usize) {
+        intrinsic!(|_| {
+            let biases = self.biases.iter_cloned().filter(|_| self.form.is_scaled);
+            let values = |line: LineExpand| {
+                line.axis
+                    .map_or(1, |it| held.reduced(it.other()).registers())
+            };
+            self.scales.iter_cloned().chain(biases).map(values).sum()
+        })
+    }
+
+    /// The same epilogue, knowing whether it streams a tile of `held` at `origin`.
+    #[allow(unused_variables, reason = "they are used as the kernel is expanded")]
+    fn at(&self, #[comptime] held: Distribution, origin: &Origin) -> Epilogue {
+        intrinsic!(|scope| {
+            let streams = |output: SinkExpand| {
+                let window = output.view.__expand_window_method(scope, held, origin);
+                window.__expand_streams_method(scope)
+            };
+            let mut epilogue = self.clone();
+            if self.outputs.iter_cloned().all(streams) {
+                epilogue.form = epilogue.form.streamed();
+            }
+            epilogue
+        })
     }
 
     /// The epilogue of the result's rows or columns from `start` up to `end`, which the kernel
@@ -148,9 +179,12 @@ fn slice_lines(
     #[unroll]
     for number in 0..lines.len() {
         let line = &lines[number];
-        if comptime!(line.axis == axis) {
+        if comptime!(line.axis == Some(axis)) {
             let view = line.view.slice(axis, start, end);
-            sliced.push(Line { view, axis });
+            sliced.push(Line {
+                view,
+                axis: comptime!(line.axis),
+            });
         } else {
             sliced.push(line.clone());
         }
@@ -159,8 +193,10 @@ fn slice_lines(
 }
 
 /// The elements that share one value of a [`Line`] along `axis`.
-fn line_block(axis: Axis) -> Block {
-    [Block::Row, Block::Column][axis.index()]
+fn line_block(axis: Option<Axis>) -> Block {
+    axis.map_or(Block::Tensor, |axis| {
+        [Block::Row, Block::Column][axis.index()]
+    })
 }
 
 /// The values of `lines` for the tile at `origin`, each in the lanes that need it.

@@ -181,6 +181,27 @@ impl EpilogueSpec {
             .collect())
     }
 
+    /// Whether it stores the accumulators as they are to one f32 tensor, and does nothing else.
+    pub fn only_stores_sums(&self) -> bool {
+        let is_f32 = |it: &Output| matches!(&it.tensor, Destination::Plain(it) if it.format() == crate::Format::F32);
+        let mut tensors = self.scales.iter().chain(&self.bias).chain([&self.amax]);
+        matches!(&self.outputs[..], [only] if is_f32(only))
+            && tensors.all(Option::is_none)
+            && (self.alpha, self.activation) == (1.0, Activation::None)
+            && self.c.is_none()
+    }
+
+    /// Whether a second launch could change its result, because `c` shares memory with an output or
+    /// the amax is accumulated.
+    pub fn reads_an_output(&self) -> bool {
+        let is_output = |c| {
+            self.outputs
+                .iter()
+                .any(|it| it.tensor.elements().overlaps(c))
+        };
+        self.accumulates || self.c.as_ref().is_some_and(|(_, c)| is_output(c))
+    }
+
     /// What the rows and columns of a tile must be multiples of, to hold whole blocks.
     pub fn tile_multiple(&self) -> [usize; 2] {
         let mut multiple = [1; 2];

@@ -9,7 +9,7 @@ use super::{
     load_lines,
 };
 use crate::{
-    Axis, Distribution, Lds, Origin, Tile, View,
+    Axis, Distribution, Format, Lds, Origin, Tile, View,
     isa::{self, Operation},
     quant::{Block, InverseScales, QuantizedView, Scales},
 };
@@ -134,8 +134,8 @@ impl Strip {
         }
         #[comptime]
         if let ComptimeOption::Some(c) = &epilogue.c {
-            let (storage, bytes) = (comptime!(epilogue.form.c.unwrap()), lds.bytes());
-            let wide = comptime!(storage.wide(held, storage.format, bytes));
+            let storage = comptime!(epilogue.form.c.unwrap());
+            let wide = wide(held, comptime!(storage.format), lds, storage);
             let values = c.view.window(wide, &self.origin).load().unmasked();
             z = z.zip(&values.redistribute_in(held, lds), |z, value| {
                 fma(c.beta, value, z)
@@ -185,7 +185,7 @@ impl Strip {
         output
             .view
             .window(tile.distribution(), &self.origin)
-            .store(&tile);
+            .stream(&tile);
     }
 
     /// `tile` with the edges that `view` has at this strip.
@@ -215,8 +215,19 @@ fn apply(tile: &Tile, #[comptime] function: Option<Function<'_>>) -> Tile {
 /// The same tile in a distribution for wide stores.
 #[cube]
 fn widen(tile: &Tile, lds: &Lds, #[comptime] storage: Storage) -> Tile {
-    let (held, format, bytes) = (tile.distribution(), tile.format(), lds.bytes());
-    tile.redistribute_in(comptime!(storage.wide(held, format, bytes)), lds)
+    tile.redistribute_in(wide(tile.distribution(), tile.format(), lds, storage), lds)
+}
+
+/// [`Storage::wide`] for the LDS that the epilogue was lent.
+#[cube]
+fn wide(
+    #[comptime] held: Distribution,
+    #[comptime] format: Format,
+    lds: &Lds,
+    #[comptime] storage: Storage,
+) -> comptime_type!(Distribution) {
+    let (room, bytes) = (lds.room(), lds.bytes());
+    comptime!(storage.wide(held, format, room, bytes > 0))
 }
 
 /// Stores the scales of `tile` and gives its codes. If the tile is `doubled`, they are those of half

@@ -3,8 +3,8 @@
 use num_integer::gcd;
 
 use crate::{
-    Axis, Banks, Distribution, Error, LdsAccess, LdsLayout, Operand, Product, Target, TensorView,
-    WIDEST_ACCESS,
+    Axis, Banks, Distribution, Error, Format, LdsAccess, LdsLayout, Operand, Product, Target,
+    TensorView, WIDEST_ACCESS, lds::Boxes,
 };
 
 /// One step of a main loop as it passes through LDS, for [`Lds::stage`](crate::Lds::stage).
@@ -26,8 +26,18 @@ impl Staging {
         [a, b]: [&TensorView; 2],
         depth: usize,
     ) -> Result<Self, Error> {
-        let instruction = product.instruction();
-        instruction.check_widening([a.format(), b.format()])?;
+        let operands = [a, b].map(|it| (it.format(), it.runs_along()));
+        Self::of_formats(target, product, operands, depth)
+    }
+
+    /// For tensors of these formats, which are contiguous along these axes.
+    pub(super) fn of_formats(
+        target: &Target,
+        product: Product,
+        [a, b]: [(Format, Axis); 2],
+        depth: usize,
+    ) -> Result<Self, Error> {
+        product.instruction().check_widening([a.0, b.0])?;
         let copiers = [
             copier(target, product, Operand::A, a, depth)?,
             copier(target, product, Operand::B, b, depth)?,
@@ -40,6 +50,15 @@ impl Staging {
             layouts,
             is_asynchronous: product.is_asynchronous(&layouts),
         })
+    }
+
+    /// With A in LDS as `boxes` of its own format, if that is narrower than the instruction's and
+    /// `wgmma` can widen it in registers.
+    pub(super) fn with_narrow_a(mut self, boxes: Boxes) -> Self {
+        if self.is_asynchronous && boxes.format.bytes() < self.layouts[0].format().bytes() {
+            self.layouts[0] = boxes.layout().as_operand();
+        }
+        self
     }
 
     /// The product that it feeds.
@@ -75,16 +94,17 @@ impl Staging {
     }
 }
 
-/// Who copies `depth` of an operand from `tensor`.
+/// Who copies `depth` of an operand from a tensor in the format `stored`, whose contiguous axis is
+/// `runs_along`.
 fn copier(
     target: &Target,
     product: Product,
     operand: Operand,
-    tensor: &TensorView,
+    (stored, runs_along): (Format, Axis),
     depth: usize,
 ) -> Result<Distribution, Error> {
     // Everything here is in the tensor's own order, in which rows are contiguous.
-    let in_order = |held: Distribution| match tensor.runs_along() {
+    let in_order = |held: Distribution| match runs_along {
         Axis::Columns => held,
         Axis::Rows => held.transposed(),
     };
@@ -95,7 +115,7 @@ fn copier(
     };
     let reader = in_order(product.with_depth(slice)?.operand(operand));
     let format = product.instruction().formats[operand.index()];
-    let runs_along_k = tensor.runs_along() == operand.k_axis();
+    let runs_along_k = runs_along == operand.k_axis();
     let mut shape = reader.shape();
     shape[usize::from(runs_along_k)] = depth;
 
@@ -107,7 +127,7 @@ fn copier(
         true => 1,
         false => WIDEST_ACCESS / format.bytes(),
     };
-    let vector = gcd(WIDEST_ACCESS / tensor.format().bytes(), shape[1]);
+    let vector = gcd(WIDEST_ACCESS / stored.bytes(), shape[1]);
     let workgroup = reader.workgroup();
     let vectors = ((shape[1] / vector).saturating_mul(shape[0]) / workgroup.threads()).max(1);
     let block = [gcd(gcd(vectors, shape[0]), rows), vector];

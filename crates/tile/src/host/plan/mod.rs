@@ -27,7 +27,7 @@ pub(super) use view_arg::Numbers;
 pub use view_arg::{LdsArg, ViewArg};
 
 use crate::{Distribution, Error, Format, LdsLayout, Target, TensorView, Workgroup};
-use wavetile_layout::{descriptor::share_bytes, lds::Arena};
+use wavetile_layout::lds::Arena;
 
 /// Plans one launch, in which each workgroup works on tiles of one shape.
 ///
@@ -190,7 +190,7 @@ impl Plan {
     ///
     /// It cannot be an input too. CubeCL's own `launch` would not zero it, so that is an error.
     pub fn zeroed_output(&mut self, tensor: &TensorView) -> Result<ViewArg, Error> {
-        if let Some((other, _)) = self.tensors.iter().find(|it| overlap(tensor, &it.0)) {
+        if let Some((other, _)) = self.tensors.iter().find(|it| tensor.overlaps(&it.0)) {
             return Err(overlap_error(tensor, other));
         }
         let output = self.output(tensor)?;
@@ -220,9 +220,9 @@ impl Plan {
             let is_in_place = || {
                 other_role == Role::ElementwiseInput
                     && same_elements(output, other)
-                    && !self.zeroed.iter().any(|zeroed| overlap(zeroed, other))
+                    && !self.zeroed.iter().any(|zeroed| zeroed.overlaps(other))
             };
-            if overlap(output, other) && !is_in_place() {
+            if output.overlaps(other) && !is_in_place() {
                 return Err(overlap_error(output, other));
             }
         }
@@ -334,14 +334,6 @@ fn overlap_error(output: &TensorView, other: &TensorView) -> Error {
         output: output.to_string(),
         other: other.to_string(),
     }
-}
-
-fn overlap(a: &TensorView, b: &TensorView) -> bool {
-    fn place(tensor: &TensorView) -> (&crate::Descriptor, usize, usize) {
-        (tensor.descriptor(), tensor.format().bytes(), tensor.base())
-    }
-    a.buffer().binding.memory.id() == b.buffer().binding.memory.id()
-        && share_bytes(place(a), place(b))
 }
 
 fn same_elements(a: &TensorView, b: &TensorView) -> bool {

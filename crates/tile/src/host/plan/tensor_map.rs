@@ -205,35 +205,45 @@ impl Plan {
     }
 
     /// Lets [`Window::stream`](crate::Window::stream) store `output` by tensor copies, through at
-    /// most `lds` bytes of LDS, and says whether it can.
+    /// most `lds` bytes of LDS, if it [can](Plan::can_stream).
+    pub fn stream(&mut self, output: &mut ViewArg, lds: usize) {
+        if let Some((mapped, bytes)) = self.stream_of(output, lds)
+            && self.lds.add_block(bytes).is_ok()
+        {
+            output.stream = Some((Box::new(mapped), bytes));
+        }
+    }
+
+    /// Whether `output` can be [streamed](Plan::stream) through `lds` bytes.
     ///
     /// It can if the plan has [producers](Plan::with_producers), the tensor
     /// [suits a map](TensorView::has_tensor_map_along) along its columns, its rows are whole vectors
     /// of 16 bytes, and the rows of the plan's tile are multiples of 32 bytes.
-    pub fn stream(&mut self, output: &mut ViewArg, lds: usize) -> bool {
-        let Some(tensor) = output.streamable() else {
-            return false;
-        };
-        let (format, [rows, columns]) = (tensor.format(), self.tile);
-        let line = num_integer::gcd(columns.saturating_mul(format.bytes()), Boxes::LINE);
-        let boxes = Boxes::new(format, [ROWS_OF_WAVE, line / format.bytes()], Axis::Columns);
+    pub fn can_stream(&self, output: &ViewArg, lds: usize) -> bool {
+        self.stream_of(output, lds).is_some()
+    }
+
+    /// The map of that stream, and the LDS that it takes.
+    fn stream_of(&self, output: &ViewArg, lds: usize) -> Option<(Mapped, usize)> {
+        let (tensor, [rows, columns]) = (output.streamable()?.clone(), self.tile);
+        let (format, rank) = (tensor.format(), tensor.descriptor().rank());
+        let row_bytes = columns.checked_mul(format.bytes())?;
+        let line = num_integer::gcd(row_bytes, Boxes::LINE);
+        let boxes = Boxes::new(format, [ROWS_OF_WAVE, line / format.bytes()], Axis::Columns)?;
         let slot = self.workgroup().waves * ROWS_OF_WAVE * line;
-        let whole = rows.saturating_mul(columns).saturating_mul(format.bytes());
-        let bytes = lds.min(whole) / slot * slot;
+        let bytes = lds
+            .min(self.spare_lds())
+            .min(rows.saturating_mul(row_bytes))
+            / slot
+            * slot;
         let suits = tensor.has_tensor_map_along(Axis::Columns)
             && (tensor.matrix_lengths()[1] * format.bytes()).is_multiple_of(WIDEST_ACCESS);
-        let Some(boxes) = boxes.filter(|_| suits && bytes > 0 && self.lds.add_block(bytes).is_ok())
-        else {
-            return false;
-        };
-        let (rank, tensor) = (tensor.descriptor().rank(), tensor.clone());
         let copies = Copies {
             boxes,
             rank,
             sharers: 1,
         };
-        output.stream = Some((Box::new(Mapped { tensor, copies }), bytes));
-        true
+        (suits && bytes > 0).then_some((Mapped { tensor, copies }, bytes))
     }
 }
 

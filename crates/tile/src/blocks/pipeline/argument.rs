@@ -1,0 +1,103 @@
+//! Carries a pipeline into the kernel, and starts its producers there.
+
+use cubecl::prelude::*;
+
+use super::{Pipeline, PipelineExpand, copies, form::Form, loops::Progress};
+use crate::{Grid, Lds, Origin, TensorMap, View};
+
+/// The two operands of the product that the hardware computes, where windows copy them.
+#[derive(CubeLaunch, CubeType, Clone)]
+#[expand(derive(Clone))]
+pub struct Views {
+    pub(super) left: View,
+    pub(super) right: View,
+}
+
+/// The same, where tensor copies do.
+#[derive(CubeLaunch, CubeType, Clone)]
+#[expand(derive(Clone))]
+pub struct Maps {
+    pub(super) left: TensorMap,
+    pub(super) right: TensorMap,
+}
+
+/// What both the producers and the consumers know.
+#[derive(CubeLaunch, CubeType, Clone)]
+#[expand(derive(Clone))]
+pub struct Shared {
+    pub(super) views: ComptimeOption<Views>,
+    pub(super) maps: ComptimeOption<Maps>,
+    pub(super) lds: Lds,
+    pub(super) grid: Grid,
+    /// The steps in all of K, and those in each part but the last.
+    steps: usize,
+    steps_in_part: usize,
+    #[cube(comptime)]
+    pub(super) form: Form,
+}
+
+#[cube]
+impl Shared {
+    /// The first step of the tile at `origin`, and how many it has. A part that lies beyond K has
+    /// one step of zeros, so that no loop needs a way round it.
+    pub(super) fn steps_at(&self, origin: &Origin) -> (usize, usize) {
+        if comptime!(self.form.is_split) {
+            let first = origin.batch(0usize) * self.steps_in_part;
+            (
+                first,
+                min(max(self.steps, first + 1) - first, self.steps_in_part),
+            )
+        } else {
+            (0usize, max(self.steps, 1))
+        }
+    }
+
+    /// Where the left and the right operand of `step` start, for the tile at `origin`.
+    pub(super) fn corners(&self, origin: &Origin, step: usize) -> (Origin, Origin) {
+        let k = step * comptime!(self.form.tiling.depth);
+        if comptime!(self.form.is_swapped) {
+            (
+                origin.with(origin.column(), k),
+                origin.with(k, origin.row()),
+            )
+        } else {
+            (
+                origin.with(origin.row(), k),
+                origin.with(k, origin.column()),
+            )
+        }
+    }
+
+    /// The LDS of the left and the right operand, in the stage that the `count`th step takes.
+    pub(super) fn stage(&self, count: usize) -> (View, View) {
+        let start = count % comptime!(self.form.tiling.stages) * comptime!(self.form.stage_bytes());
+        let right = start + comptime!(self.form.layouts[0].bytes());
+        (
+            self.lds.view_at(comptime!(self.form.layouts[0]), start),
+            self.lds.view_at(comptime!(self.form.layouts[1]), right),
+        )
+    }
+}
+
+/// The launch argument for a [`Pipeline`], from [`PipelineSpec::plan`](crate::PipelineSpec::plan).
+pub struct PipelineArg(pub(super) SharedLaunch);
+
+impl LaunchArg for Pipeline {
+    type RuntimeArg = PipelineArg;
+    type CompilationArg = <Shared as LaunchArg>::CompilationArg;
+
+    fn register(arg: PipelineArg, launcher: &mut KernelLauncher) -> Self::CompilationArg {
+        Shared::register(arg.0, launcher)
+    }
+
+    fn expand(key: &Self::CompilationArg, builder: &mut KernelBuilder) -> PipelineExpand {
+        let shared = Shared::expand(key, builder);
+        // The producers leave here, before any of the user's code.
+        let ring = copies::start::expand(&builder.scope, &shared);
+        PipelineExpand {
+            shared,
+            ring,
+            progress: Progress::expecting_tiles(&builder.scope),
+        }
+    }
+}

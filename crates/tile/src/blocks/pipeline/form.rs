@@ -1,0 +1,210 @@
+//! What specialises a pipeline, worked out once for each class of problem.
+
+use std::{
+    hash::{Hash, Hasher},
+    ops::Deref,
+    sync::{LazyLock, PoisonError, RwLock},
+};
+
+use cubecl_common::hash::{StableHash, StableHasher};
+use cubecl_environment::collections::HashMap;
+
+use super::{Staging, Tiling};
+use crate::{
+    Axis, Distribution, Error, Format, LdsLayout, Plan, Product, Target, TensorView, lds::Boxes,
+};
+
+/// All that a [`Design`] depends on.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct Class {
+    target: Target,
+    tiling: Tiling,
+    /// The format and the contiguous axis of A and of B.
+    operands: [(Format, Axis); 2],
+    can_copy: bool,
+    row_format: Option<Format>,
+}
+
+static KNOWN: LazyLock<RwLock<HashMap<Class, &'static Design>>> = LazyLock::new(RwLock::default);
+
+/// How the stages are filled.
+#[derive(Debug)]
+#[allow(
+    clippy::large_enum_variant,
+    reason = "there is one for each class, and it never moves"
+)]
+pub enum Path {
+    /// By the tensor copies of a team of producers.
+    Copies([Boxes; 2]),
+    /// By all the waves, through windows.
+    Windows(Staging),
+}
+
+/// The product that the hardware computes, and the LDS of its two operands.
+#[derive(Debug)]
+pub struct Design {
+    class: StableHash,
+    pub tiling: Tiling,
+    /// Whether that is the transpose of the result, from the transposes of B and A.
+    pub is_swapped: bool,
+    pub product: Product,
+    pub layouts: [LdsLayout; 2],
+    pub is_asynchronous: bool,
+    pub path: Path,
+}
+
+impl Design {
+    /// For `operands` A and B, and an output whose rows are contiguous in `row_format`, if any is.
+    pub fn of(
+        plan: &Plan,
+        tiling: Tiling,
+        operands: [&TensorView; 2],
+        row_format: Option<Format>,
+    ) -> Result<&'static Self, Error> {
+        let can_copy = |it: &&TensorView| it.has_tensor_map_along(it.runs_along());
+        let class = Class {
+            target: *plan.target(),
+            tiling,
+            operands: operands.map(|it| (it.format(), it.runs_along())),
+            can_copy: plan.target().has_tensor_copies && operands.iter().all(can_copy),
+            row_format,
+        };
+        if let Some(design) = KNOWN
+            .read()
+            .unwrap_or_else(PoisonError::into_inner)
+            .get(&class)
+        {
+            return Ok(design);
+        }
+        let swapped = (tiling.waves[0] == 1).then(|| Self::new(class, true).ok());
+        let design = match swapped.flatten().filter(|it| it.is_asynchronous) {
+            Some(design) => design,
+            None => Self::new(class, false)?,
+        };
+        let mut known = KNOWN.write().unwrap_or_else(PoisonError::into_inner);
+        Ok(known
+            .entry(class)
+            .or_insert_with(|| Box::leak(Box::new(design))))
+    }
+
+    fn new(class: Class, is_swapped: bool) -> Result<Self, Error> {
+        let Class {
+            target,
+            tiling,
+            mut operands,
+            ..
+        } = class;
+        let Tiling {
+            mut tile,
+            mut waves,
+            depth,
+            ..
+        } = tiling;
+        if is_swapped {
+            operands = [operands[1], operands[0]].map(|(format, along)| (format, along.other()));
+            tile.reverse();
+            waves.reverse();
+        }
+        let instruction = Product::instruction_for(&target, operands.map(|it| it.0));
+        let mut product = Product::with_instruction(instruction, tile, waves)?;
+        let shapes = [[tile[0], depth], [depth, tile[1]]];
+        let [a, b] =
+            [0, 1].map(|side| Boxes::new(operands[side].0, shapes[side], operands[side].1));
+        let layout = |boxes: Boxes| boxes.layout().as_operand();
+        let boxes = a.zip(b).map(<[Boxes; 2]>::from);
+        let (layouts, path) =
+            match boxes.filter(|it| class.can_copy && product.is_asynchronous(&it.map(layout))) {
+                Some(boxes) => (boxes.map(layout), Path::Copies(boxes)),
+                None => {
+                    if let Some(format) = class
+                        .row_format
+                        .filter(|_| !is_swapped && operands[1].1 == Axis::Rows)
+                    {
+                        product = product.for_direct_store(format)?;
+                    }
+                    let staging = Staging::of_formats(&target, product, operands, depth)?;
+                    let staging = a.map_or(staging, |boxes| staging.with_narrow_a(boxes));
+                    (staging.layouts, Path::Windows(staging))
+                }
+            };
+        Ok(Design {
+            class: StableHasher::hash_one(&class),
+            tiling,
+            is_swapped,
+            product,
+            layouts,
+            is_asynchronous: product.is_asynchronous(&layouts),
+            path,
+        })
+    }
+
+    /// The distribution of a tile of the result.
+    pub fn accumulators(&self) -> Distribution {
+        match self.is_swapped {
+            true => self.product.accumulators().transposed(),
+            false => self.product.accumulators(),
+        }
+    }
+
+    /// The LDS of one stage.
+    pub fn stage_bytes(&self) -> usize {
+        self.layouts.iter().map(LdsLayout::bytes).sum()
+    }
+
+    /// Who copies which element of the left operand (0) or the right one (1), where windows do.
+    pub fn copier(&self, side: usize) -> Distribution {
+        match &self.path {
+            Path::Windows(staging) => [staging.a(), staging.b()][side],
+            Path::Copies(_) => unreachable!("tensor copies have no distribution"),
+        }
+    }
+}
+
+/// All of a pipeline that is known at compile time. Every launch copies, hashes and compares it
+/// several times, so it is small.
+#[derive(Clone, Copy, Debug)]
+pub struct Form {
+    pub(super) design: &'static Design,
+    /// Whether the stages hold all of a tile's K, so that windows fill none twice.
+    pub(super) holds_all: bool,
+    pub(super) is_split: bool,
+    pub(super) is_persistent: bool,
+    /// The workgroups in a cluster.
+    pub(super) cluster: usize,
+}
+
+impl Form {
+    fn key(&self) -> (StableHash, [bool; 3], usize) {
+        let flags = [self.holds_all, self.is_split, self.is_persistent];
+        (self.design.class, flags, self.cluster)
+    }
+
+    /// Whether windows wait for each step's operands within the product of the step before, so that
+    /// the matrix cores never wait at that barrier.
+    pub(super) fn looks_ahead(&self) -> bool {
+        let has_windows = matches!(self.path, Path::Windows(_));
+        has_windows && !self.holds_all && self.is_asynchronous && self.tiling.stages > 2
+    }
+}
+
+impl Deref for Form {
+    type Target = Design;
+
+    fn deref(&self) -> &Design {
+        self.design
+    }
+}
+
+impl PartialEq for Form {
+    fn eq(&self, other: &Self) -> bool {
+        self.key() == other.key()
+    }
+}
+
+impl Eq for Form {}
+
+impl Hash for Form {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.key().hash(state);
+    }
+}

@@ -1,0 +1,234 @@
+//! The loops over a pipeline's tiles and steps. They put the waits round the user's code, and refuse
+//! a kernel that would get out of step with its copies.
+
+use std::{cell::Cell, rc::Rc};
+
+use cubecl::{prelude::*, unexpanded};
+use pliron::{basic_block::BasicBlock, context::Ptr};
+
+use super::{PipelineExpand, PipelineTile, PipelineTileExpand, Step, StepExpand};
+use crate::{isa::await_copies, refuse};
+
+/// CubeCL fails a kernel that has this error at its end. The loop over the tiles takes it back.
+const NO_TILES: &str =
+    "the kernel never loops over its pipeline; write `for tile in pipeline.tiles()`";
+
+/// Something that must happen once, in one block of the kernel.
+#[derive(Clone, Debug)]
+pub(super) struct Progress {
+    block: Option<Ptr<BasicBlock>>,
+    state: Rc<Cell<State>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum State {
+    Due,
+    Running,
+    Done,
+}
+
+impl Progress {
+    fn new(scope: &Scope) -> Self {
+        Progress {
+            block: scope.inserter().get_insertion_block(scope.ctx()),
+            state: Rc::new(Cell::new(State::Due)),
+        }
+    }
+
+    pub fn expecting_tiles(scope: &Scope) -> Self {
+        scope.push_error(NO_TILES);
+        Self::new(scope)
+    }
+
+    /// Runs `work` if it is due and `scope` is in the right block, and says whether it did.
+    fn run(&self, scope: &Scope, work: impl FnOnce()) -> bool {
+        let is_due = self.state.get() == State::Due && self.block == Self::new(scope).block;
+        if is_due {
+            self.state.set(State::Running);
+            work();
+            self.state.set(State::Done);
+        }
+        is_due
+    }
+}
+
+fn misplaced(scope: &Scope, what: &str) {
+    let reason = format!(
+        "the loop over `{what}` must run exactly once, outside any branch or other loop and before \
+         any `terminate!`, since the copies to LDS run ahead of it; put the condition inside it"
+    );
+    refuse::expand(scope, reason);
+}
+
+/// Runs the user's `body` of a loop, which must reach its end.
+fn whole<T>(scope: &Scope, body: &mut dyn FnMut(&Scope, T), item: T) {
+    // In a loop of its own kind, a `break` cannot reach a loop of ours.
+    let before = *scope.expand_state();
+    let flag = scope.create_local_mut(bool::__expand_as_type(scope), None);
+    scope.expand_state_mut().inv_break_flag = Some(flag);
+    scope.expand_state_mut().may_return = false;
+    body(scope, item);
+    let after = std::mem::replace(&mut *scope.expand_state_mut(), before);
+    if after.may_break || after.may_return {
+        let reason = "`break` or `terminate!` leaves a loop of a pipeline, whose copies would then wait \
+                      for ever; use `if` to skip the work of a tile or a step";
+        refuse::expand(scope, reason.into());
+    }
+}
+
+/// Declares what a `for` loop of a kernel takes its items from.
+macro_rules! iterable {
+    ($(#[$doc:meta])* $name:ident => $expand:ident($owner:ty), $item:ty, $item_expand:ty) => {
+        kernel_type! {
+            $(#[$doc])*
+            $name => $expand {
+                pub(super) owner: $owner,
+            }
+        }
+
+        impl IntoMut for $expand {
+            fn into_mut(self, _: &Scope) -> Self {
+                self
+            }
+        }
+
+        impl Iterator for $name {
+            type Item = $item;
+
+            fn next(&mut self) -> Option<$item> {
+                unexpanded!()
+            }
+        }
+
+        impl Iterable for $expand {
+            type Item = $item_expand;
+
+            fn expand(self, scope: &Scope, body: &mut dyn FnMut(&Scope, $item_expand)) {
+                self.owner.run_loop(scope, body);
+            }
+
+            fn expand_unroll(self, scope: &Scope, body: &mut dyn FnMut(&Scope, $item_expand)) {
+                self.owner.run_loop(scope, body);
+            }
+        }
+    };
+}
+
+iterable! {
+    /// A workgroup's tiles, for a `for` loop. See [`Pipeline::tiles`](crate::Pipeline::tiles).
+    Tiles => TilesExpand(PipelineExpand), PipelineTile, PipelineTileExpand
+}
+
+iterable! {
+    /// A tile's steps, for a `for` loop. See [`PipelineTile::steps`].
+    Steps => StepsExpand(PipelineTileExpand), Step, StepExpand
+}
+
+impl PipelineExpand {
+    fn run_loop(&self, scope: &Scope, body: &mut dyn FnMut(&Scope, PipelineTileExpand)) {
+        let others = scope.pop_errors().into_iter().filter(|it| it != NO_TILES);
+        others.for_each(|error| scope.push_error(error));
+        let mut each = |scope: &Scope, origin| {
+            let (first, count) = self.shared.__expand_steps_at_method(scope, &origin);
+            let tile = PipelineTileExpand {
+                pipeline: self.clone(),
+                origin,
+                first,
+                count,
+                progress: Progress::new(scope),
+            };
+            if let ComptimeOptionExpand::None = self.ring {
+                tile.__expand_fetch_first_method(scope);
+            }
+            whole(scope, body, tile.clone());
+            if tile.progress.state.get() != State::Done {
+                misplaced(scope, "tile.steps()");
+            }
+        };
+        let tiles = self.shared.grid.__expand_tiles_method(scope);
+        if !self.progress.run(scope, || tiles.expand(scope, &mut each)) {
+            misplaced(scope, "pipeline.tiles()");
+        }
+    }
+}
+
+impl PipelineTileExpand {
+    fn run_loop(&self, scope: &Scope, body: &mut dyn FnMut(&Scope, StepExpand)) {
+        let run = || match &self.pipeline.ring {
+            ComptimeOptionExpand::Some(ring) => {
+                let done = ring.done.__expand_read_method(scope);
+                self.each_step(scope, |scope, number| {
+                    let count = done.__expand_add_method(scope, number);
+                    ring.__expand_acquire_method(scope, count);
+                    whole(scope, body, self.step(scope, number, count));
+                    ring.__expand_release_method(scope, count);
+                });
+                ring.done
+                    .__expand_store_method(scope, done.__expand_add_method(scope, self.count));
+            }
+            ComptimeOptionExpand::None => {
+                let form = self.pipeline.shared.form;
+                self.__expand_before_steps_method(scope);
+                self.each_step(scope, |scope, number| {
+                    let copies = (!form.holds_all && !form.looks_ahead())
+                        .then(|| self.__expand_begin_step_method(scope, number));
+                    let step = self.step(scope, number, number);
+                    whole(scope, body, step.clone());
+                    step.__expand_look_ahead_method(scope);
+                    for copy in copies.into_iter().flat_map(<[_; 2]>::from) {
+                        copy.__expand_finish_method(scope);
+                    }
+                });
+                await_copies::expand(scope, 0);
+            }
+        };
+        if !self.progress.run(scope, run) {
+            misplaced(scope, "tile.steps()");
+        }
+    }
+
+    fn each_step(&self, scope: &Scope, mut body: impl FnMut(&Scope, NativeExpand<usize>)) {
+        RangeExpand::new(0_usize.into(), self.count).expand(scope, &mut body);
+    }
+
+    /// Step `number` of this tile, which is the `count`th to take a stage.
+    fn step(
+        &self,
+        scope: &Scope,
+        number: NativeExpand<usize>,
+        count: NativeExpand<usize>,
+    ) -> StepExpand {
+        let (left, right) = self.pipeline.shared.__expand_stage_method(scope, count);
+        StepExpand {
+            tile: self.clone(),
+            number,
+            left: left.__expand_read_only_method(scope),
+            right: right.__expand_read_only_method(scope),
+            progress: Progress::new(scope),
+        }
+    }
+}
+
+#[cube]
+impl PipelineTile {
+    pub(super) fn check_steps_are_over(&self) {
+        intrinsic!(|scope| if self.progress.state.get() != State::Done {
+            let reason = "`tile.lds()` is used before the loop over `tile.steps()` has ended, but until \
+                          then that LDS holds the operands; take a block of your own from the plan";
+            refuse::expand(scope, reason.into());
+        })
+    }
+}
+
+#[cube]
+impl Step {
+    /// Prepares the next step, if windows do that while a product runs. It happens once in a step:
+    /// in its first product that is outside any branch, or else at its end.
+    pub(super) fn look_ahead(&self) {
+        intrinsic!(|scope| if self.tile.pipeline.shared.form.looks_ahead() {
+            (self.progress).run(scope, || {
+                self.tile.__expand_prepare_next_method(scope, self.number)
+            });
+        })
+    }
+}

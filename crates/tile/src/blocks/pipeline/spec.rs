@@ -1,0 +1,179 @@
+//! What a pipeline is to do, as the host says it, and the plan that follows.
+
+use cubecl::prelude::*;
+
+use super::{
+    PipelineArg, Schedule, Tiling,
+    argument::{MapsLaunch, SharedLaunch, ViewsLaunch},
+    form::{Design, Form, Path},
+};
+use crate::{EpilogueArg, EpilogueSpec, Error, Plan, Target, TensorView};
+
+/// Workgroups that run together cover this many rows of the result, so that they share B in the cache.
+const BAND: usize = 2048;
+/// The most stages. Each has barriers of its own.
+const MOST_STAGES: usize = 32;
+
+/// The operands of a [`Pipeline`](crate::Pipeline), and how their product is cut up.
+///
+/// A is `[.., M, K]` and B is `[.., K, N]`, in any float formats and with any strides. An operand
+/// without the result's batch axes is shared by the batch.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct PipelineSpec {
+    operands: [TensorView; 2],
+    tiling: Option<Tiling>,
+    schedule: Schedule,
+    reserved: usize,
+}
+
+impl PipelineSpec {
+    /// For the product of `a` and `b`, cut up as [`Tiling::new`] says.
+    pub fn new(a: &TensorView, b: &TensorView) -> Self {
+        PipelineSpec {
+            operands: [a.clone(), b.clone()],
+            tiling: None,
+            schedule: Schedule::default(),
+            reserved: 0,
+        }
+    }
+
+    /// With a tiling of your choice.
+    pub fn tiled(self, tiling: Tiling) -> Self {
+        PipelineSpec {
+            tiling: Some(tiling),
+            ..self
+        }
+    }
+
+    /// With a schedule of your choice.
+    pub fn scheduled(self, schedule: Schedule) -> Self {
+        PipelineSpec { schedule, ..self }
+    }
+
+    /// Leaves `bytes` of LDS for blocks of your own. The epilogue may take all the rest.
+    pub fn reserving(self, bytes: usize) -> Self {
+        PipelineSpec {
+            reserved: bytes,
+            ..self
+        }
+    }
+
+    /// Checks that the operands' lengths give a result of `lengths`, and returns K.
+    pub fn check_lengths(&self, lengths: &[usize]) -> Result<usize, Error> {
+        let Some((batch, &[m, n])) = lengths.split_last_chunk() else {
+            return Err(Error::Lengths {
+                what: "result",
+                found: lengths.to_vec(),
+                expected: [&[1], lengths].concat(),
+            });
+        };
+        let ([a, b], [_, k]) = (&self.operands, self.operands[0].matrix_lengths());
+        a.check_shared_by("operand A", &[batch, &[m, k]].concat())?;
+        b.check_shared_by("operand B", &[batch, &[k, n]].concat())?;
+        Ok(k)
+    }
+
+    /// The plan of a kernel that finishes its tiles with `epilogue`, and the arguments for its
+    /// [`Pipeline`](crate::Pipeline) and [`Epilogue`](crate::Epilogue) parameters. The plan can make
+    /// further arguments, but has its grid already.
+    ///
+    /// If the schedule splits K, the epilogue may only store the sums: to one f32 tensor, whose first
+    /// axis has an element for each part. `wavetile_kernels::sum_parts` then adds them up.
+    pub fn plan(
+        &self,
+        client: &Client,
+        epilogue: &EpilogueSpec,
+    ) -> Result<(Plan, PipelineArg, EpilogueArg), Error> {
+        let (lengths, [a, b]) = (epilogue.lengths()?, &self.operands);
+        let Schedule {
+            parts,
+            resident,
+            mut cluster,
+        } = self.schedule;
+        let tiling = match self.tiling {
+            Some(tiling) => tiling,
+            None => Tiling::new(&Target::of(client)?, [a.format(), b.format()]),
+        };
+        self.check(tiling, epilogue, &lengths)?;
+        let k = self.check_lengths(&lengths[usize::from(parts > 1)..])?;
+        let Tiling {
+            tile,
+            waves,
+            depth,
+            stages,
+        } = tiling;
+        let mut plan = Plan::new(client, tile, waves[0].saturating_mul(waves[1]))?;
+        let design = Design::of(&plan, tiling, [a, b], epilogue.row_format())?;
+        let [left, right] = match design.is_swapped {
+            true => [b.transpose()?, a.transpose()?],
+            false => self.operands.clone(),
+        };
+
+        let (mut views, mut maps, mut resident) = (None, None, resident);
+        if let Path::Copies(boxes) = design.path {
+            plan = plan.with_producers(*resident.get_or_insert(1), cluster)?;
+            let mut are_shared = [cluster[1] > 1, cluster[0] > 1];
+            are_shared.rotate_left(design.is_swapped.into());
+            maps = Some(MapsLaunch::new(
+                plan.tensor_map(&left, boxes[0], are_shared[0])?,
+                plan.tensor_map(&right, boxes[1], are_shared[1])?,
+            ));
+        } else {
+            cluster = [1; 2];
+            views = Some(ViewsLaunch::new(
+                plan.input_in_tiles(&left, design.copier(0).shape())?,
+                plan.input_in_tiles(&right, design.copier(1).shape())?,
+            ));
+        }
+        let lds = plan.lds_block(design.stage_bytes() * stages)?;
+        let band = (BAND / tile[0].max(128) / cluster[0]).max(1);
+        let grid = match resident {
+            Some(resident) => plan.persistent_grid(lengths, band, resident)?,
+            None => plan.grid_in_bands(lengths, band)?,
+        };
+        let mut epilogue = plan.epilogue(epilogue)?;
+        if maps.is_some() && !design.is_swapped {
+            let spare = plan.spare_lds().saturating_sub(self.reserved);
+            epilogue.stream(&mut plan, spare);
+        }
+
+        let steps = k.div_ceil(depth).max(1);
+        let in_part = steps.div_ceil(parts);
+        let form = Form {
+            design,
+            holds_all: views.is_some() && in_part <= stages,
+            is_split: parts > 1,
+            is_persistent: resident.is_some(),
+            cluster: cluster[0] * cluster[1],
+        };
+        let shared = SharedLaunch::new(views.into(), maps.into(), lds, grid, steps, in_part, form);
+        Ok((plan, PipelineArg(shared), epilogue))
+    }
+
+    /// Checks what a plan, a product and a staging do not.
+    fn check(
+        &self,
+        tiling: Tiling,
+        epilogue: &EpilogueSpec,
+        lengths: &[usize],
+    ) -> Result<(), Error> {
+        let parts = self.schedule.parts;
+        let reason = if !(2..=MOST_STAGES).contains(&tiling.stages) {
+            format!("{tiling:?} needs at least 2 stages, and at most {MOST_STAGES}")
+        } else if parts == 0 {
+            "a schedule has at least one part of K".into()
+        } else if parts > 1
+            && !(epilogue.only_stores_sums() && lengths.len() > 2 && lengths[0] == parts)
+        {
+            format!(
+                "with K in {parts} parts, the epilogue may only store to one f32 tensor of \
+                 [{parts}, .., M, N], and this one's result is {lengths:?}; apply the other terms \
+                 with `sum_parts`"
+            )
+        } else {
+            return Ok(());
+        };
+        Err(Error::Tiling { reason })
+    }
+}
