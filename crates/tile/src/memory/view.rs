@@ -73,6 +73,14 @@ impl View {
         })
     }
 
+    /// The same memory, for code that must not store to it. A store is then an error.
+    pub fn read_only(&self) -> View {
+        intrinsic!(|_| ViewExpand {
+            writable: false,
+            ..self.clone()
+        })
+    }
+
     /// The rows or the columns from `start` up to `end`, which the kernel computes. Coordinates
     /// in the result count from `start`, and windows mask all that is outside the range.
     ///
@@ -175,6 +183,11 @@ impl ViewExpand {
     pub(in crate::algebra) fn batch_at(&self, scope: &Scope, origin: &OriginExpand) -> Vec<Index> {
         let shown = origin.batch_coordinates(scope, self.rank());
         [&self.selection.picked[..], &shown].concat()
+    }
+
+    /// Whether the kernel has picked a part of it.
+    pub(in crate::algebra) fn is_picked(&self) -> bool {
+        !self.selection.picked.is_empty()
     }
 
     /// Whether the two have the same element at each of the descriptor's indices.
