@@ -9,7 +9,7 @@ use cubecl::{
     prelude::*,
     unexpanded,
 };
-use pliron::op::Op;
+use pliron::{op::Op, value::Value};
 
 use super::{
     Operation,
@@ -62,6 +62,9 @@ pub(in crate::algebra) struct Split {
     /// The teams and the consumers, if the kernel's plan has producers.
     pub planned: Option<(Teams, Workgroup)>,
     pub role: Role,
+    /// The wave's number, in a form that the compiler knows to be the same in all its lanes. It then
+    /// keeps the addresses for `wgmma` and tensor copies in scalar registers.
+    pub wave: Option<Value>,
 }
 
 impl PerKernel for Split {}
@@ -122,6 +125,7 @@ pub mod produce {
         let Split {
             planned: Some((teams, consumers)),
             role: Role::Everyone,
+            ..
         } = Split::of(scope)
         else {
             let reason = "`produce` needs a plan with producers, and may be called only once; see \
@@ -150,8 +154,12 @@ pub mod produce {
             }
             Split::with(scope, |it| it.role = role);
         };
-        let (first, thread) = (consumers.threads() as u32, UNIT_POS::expand(scope));
-        let is_producer = thread.__expand_ge_method(scope, &first.into());
+        let (first, wave) = (
+            consumers.waves,
+            wave_number::expand(scope, consumers.wave_size),
+        );
+        Split::with(scope, |it| it.wave = Some(wave.value(scope)));
+        let is_producer = wave.__expand_ge_method(scope, &first.into());
         branch::if_expand(scope, is_producer, |scope| {
             enter(
                 scope,
@@ -159,11 +167,22 @@ pub mod produce {
                 PRODUCER_WAVES * consumers.wave_size,
                 of_producer,
             );
-            branch::if_expand(scope, thread.__expand_eq_method(scope, &first.into()), work);
+            branch::if_expand(
+                scope,
+                wave.__expand_eq_method(scope, &first.into()),
+                |scope| {
+                    branch::if_expand(scope, plane_elect::expand(scope), work);
+                },
+            );
             branch::return_expand(scope);
         });
         enter(scope, Role::Consumers, consumers.threads(), of_consumer);
     }
+}
+
+#[cube]
+fn wave_number(#[comptime] wave_size: usize) -> usize {
+    plane_shuffle(UNIT_POS / wave_size as u32, 0u32) as usize
 }
 
 /// Whether `scope` is outside every branch and loop of the kernel.

@@ -18,7 +18,10 @@ use cubecl::{
 use pliron::{builtin::op_interfaces::OneResultInterface, context::Context, value::Value};
 
 use super::index::{Facts, Index};
-use crate::algebra::arch::{Operation, op};
+use crate::{
+    Workgroup,
+    algebra::arch::{Operation, op, team::Split},
+};
 
 /// A condition that may be known at expansion.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -110,6 +113,14 @@ impl<'a> Emitter<'a> {
         let scope = self.scope;
         let thread = || usize::__expand_cast_from(scope, UNIT_POS::expand(scope)).value(scope);
         Index::variable(self.once(Key::Thread, thread), Facts::new(0, threads - 1))
+    }
+
+    /// The wave's number in its `workgroup`.
+    pub fn wave(&self, workgroup: Workgroup) -> Index {
+        match Split::of(self.scope).wave {
+            Some(wave) => Index::variable(wave, Facts::new(0, workgroup.waves - 1)),
+            None => self.div(self.thread(workgroup.threads()), workgroup.wave_size),
+        }
     }
 
     /// The workgroup's place along the first axis of the launch.

@@ -5,8 +5,8 @@ use pliron::{basic_block::BasicBlock, context::Ptr, value::Value};
 
 use super::{LdsExpand, ViewExpand, tensor_map::Copies};
 use crate::algebra::{
-    arch::{self, Operation, build::PerKernel, op},
-    emit::emitter::Emitter,
+    arch::{Operation, build::PerKernel, op},
+    emit::emitter::{Condition, Emitter},
 };
 
 /// An output with a tensor map, whose box is the rows that one wave holds.
@@ -32,9 +32,8 @@ impl PerKernel for Streams {}
 
 /// Emits `work` for the first lane of each wave.
 pub(in crate::algebra) fn in_first_lane(emitter: &Emitter<'_>, work: impl FnOnce(&Emitter<'_>)) {
-    let wave_size = arch::target(emitter.scope).map_or(1, |target| target.wave_size);
-    let lane = emitter.rem(emitter.thread(usize::MAX), wave_size);
-    emitter.when(emitter.less(lane, 1.into()), work);
+    let is_first = plane_elect::expand(emitter.scope).read_value(emitter.scope);
+    emitter.when(Condition::When(is_first), work);
 }
 
 /// Waits until the wave's stores have read their LDS.

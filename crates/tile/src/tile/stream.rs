@@ -115,7 +115,7 @@ impl WindowExpand {
     /// Copies the wave's rows of the piece at `corner` from the slot at `start`.
     fn store_box(&self, emitter: &Emitter<'_>, stream: &Stream, start: usize, corner: [usize; 2]) {
         let (workgroup, boxes) = (self.distribution.workgroup(), stream.copies.boxes);
-        let wave = emitter.div(emitter.thread(workgroup.threads()), workgroup.wave_size);
+        let wave = emitter.wave(workgroup);
         let (row, mut index) = (emitter.mul(wave, boxes.lines().into()), self.index(emitter));
         let rank = index.len();
         index[rank - 2] = emitter.add(index[rank - 2], row.plus(corner[0]));

@@ -21,6 +21,8 @@ pub(super) struct Ring {
     /// The workgroups that copy to each stage.
     #[cube(comptime)]
     cluster: usize,
+    #[cube(comptime)]
+    wave_size: usize,
 }
 
 /// Starts the producer, if the pipeline has one.
@@ -34,13 +36,14 @@ pub(super) fn start(shared: &Shared) -> ComptimeOption<Ring> {
                 comptime!(shared.form.tiling.stages),
                 comptime!(shared.form.cluster),
             );
-            let waves = comptime!(shared.form.accumulators().workgroup().waves);
+            let workgroup = comptime!(shared.form.accumulators().workgroup());
             let ring = Ring {
                 full: Barriers::new(stages, 1usize),
-                empty: Barriers::new(stages, comptime!(waves * cluster)),
+                empty: Barriers::new(stages, comptime!(workgroup.waves * cluster)),
                 done: RuntimeCell::<usize>::new(0usize),
                 stages,
                 cluster,
+                wave_size: comptime!(workgroup.wave_size),
             };
             produce(|| fill(shared, maps, &ring));
             ComptimeOption::new_Some(ring)
@@ -91,7 +94,7 @@ impl Ring {
     /// Tells each producer of the cluster that this wave has finished with step `count`.
     pub fn release(&self, count: usize) {
         sync_plane();
-        let lane = UNIT_POS_PLANE as usize;
+        let lane = UNIT_POS as usize % comptime!(self.wave_size);
         if lane < comptime!(self.cluster) {
             self.empty.arrive_in(count % comptime!(self.stages), lane);
         }

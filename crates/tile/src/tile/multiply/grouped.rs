@@ -138,8 +138,7 @@ fn a_operands(
         return operands;
     }
     let workgroup = factors.slice.accumulators().workgroup();
-    let thread = emitter.thread(workgroup.threads());
-    let own_group = emitter.div(thread, group.waves() * workgroup.wave_size);
+    let own_group = emitter.div(emitter.wave(workgroup), group.waves());
     let stride = group.offset(Operand::A, group.shape()[0], 0);
     let repeat = |repeat: usize| {
         let block = own_group.plus(repeat * workgroup.waves / group.waves());
