@@ -77,6 +77,8 @@ pub enum Operation {
     StartGroupMatrix(GroupInstruction),
     /// `(what that gave)`: waits, and gives the `f32` sums.
     FinishGroupMatrix(GroupInstruction),
+    /// Computes nothing, but the compiler moves no instruction across it.
+    KeepOrder,
     /// Puts the lane's writes to LDS before any later `wgmma` or tensor copy.
     FenceLds,
     /// `(barrier, arrivals)`: makes the 8 bytes at an address in LDS a barrier in phase 0. A phase
@@ -165,6 +167,7 @@ impl Operation {
             Self::Matrix(instruction) => instruction.arch == Some(arch),
             Self::StartGroupMatrix(group) | Self::FinishGroupMatrix(group) => group.arch == arch,
             Self::FenceLds
+            | Self::KeepOrder
             | Self::InitBarrier
             | Self::Arrive
             | Self::ArriveInCluster
@@ -262,7 +265,7 @@ impl Operation {
 
     /// Whether a compiler may move, merge or drop it.
     pub(super) fn is_pure(self) -> bool {
-        !self.is_wave_wide() && !self.touches_memory()
+        !self.is_wave_wide() && !self.touches_memory() && self != Self::KeepOrder
     }
 }
 

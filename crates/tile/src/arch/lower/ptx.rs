@@ -102,6 +102,8 @@ pub(super) fn template(operation: Operation) -> String {
             let sums = group.accumulators();
             format!("wgmma.wait_group.sync.aligned 0; {}", moves(sums, sums))
         }
+        // An event for the performance counters, which `ptxas` keeps in its place.
+        Operation::KeepOrder => "pmevent 0;".into(),
         Operation::FenceLds => "fence.proxy.async.shared::cta;".into(),
         Operation::InitBarrier => "mbarrier.init.shared::cta.b64 [$0], $1; \
              fence.mbarrier_init.release.cluster;"

@@ -7,7 +7,7 @@ use super::factors::Factors;
 use crate::{
     Axis, Operand,
     algebra::{
-        arch::group,
+        arch::{Operation, group, op},
         emit::{emitter::Emitter, index::Index},
     },
     isa::GroupInstruction,
@@ -93,7 +93,11 @@ impl Running {
             operands.extend(&*own);
             own.copy_from_slice(&group::start(scope, self.group, &operands));
         } else {
-            self.promote_partial(scope);
+            if self.partial.is_some() {
+                self.promote_partial(scope);
+                // Otherwise `ptxas` starts the next piece first, and spills to make room for both.
+                op::emit(scope, Operation::KeepOrder, []);
+            }
             self.partial = Some((group::start(scope, self.group, &operands), first));
         }
     }
