@@ -23,9 +23,15 @@ mod algebra {
 mod blocks;
 
 pub use algebra::{
-    arch::{Target, refuse},
-    host::{Assume, Element, Grid, GridArg, GridExpand, LdsArg, Plan, TensorView, ViewArg},
-    memory::{Lds, LdsExpand, Origin, OriginExpand, View, ViewExpand},
+    arch::{Target, produce, refuse},
+    host::{
+        Assume, Element, Grid, GridArg, GridExpand, LdsArg, Origins, OriginsExpand, Plan,
+        TensorMapArgument, TensorView, ViewArg,
+    },
+    memory::{
+        Barriers, BarriersExpand, Lds, LdsExpand, Origin, OriginExpand, TensorMap, TensorMapExpand,
+        View, ViewExpand,
+    },
     tile::{
         Fragments, FragmentsExpand, Indexed, IndexedExpand, PendingCopy, PendingCopyExpand,
         PendingProduct, PendingProductExpand, Product, Reduction, Tile, TileExpand, TileOrScalar,
@@ -37,7 +43,11 @@ pub use blocks::{
         Activation, Epilogue, EpilogueArg, EpilogueExpand, EpilogueSpec, Output, PendingEpilogue,
         PendingEpilogueExpand,
     },
-    pipeline::{Stage, StageExpand, Staging},
+    pipeline::{
+        Pipeline, PipelineArg, PipelineExpand, PipelineSpec, PipelineTile, PipelineTileExpand,
+        Schedule, Stage, StageExpand, Staging, Step, StepExpand, Steps, StepsExpand, Tiles,
+        TilesExpand, Tiling,
+    },
 };
 pub use float8;
 pub use half;

@@ -7,7 +7,7 @@ use super::factors::Factors;
 use crate::{
     Axis, Operand,
     algebra::{
-        arch::group,
+        arch::{Operation, group, op},
         emit::{emitter::Emitter, index::Index},
     },
     isa::GroupInstruction,
@@ -93,7 +93,11 @@ impl Running {
             operands.extend(&*own);
             own.copy_from_slice(&group::start(scope, self.group, &operands));
         } else {
-            self.promote_partial(scope);
+            if self.partial.is_some() {
+                self.promote_partial(scope);
+                // Otherwise `ptxas` starts the next piece first, and spills to make room for both.
+                op::emit(scope, Operation::KeepOrder, []);
+            }
             self.partial = Some((group::start(scope, self.group, &operands), first));
         }
     }
@@ -138,8 +142,7 @@ fn a_operands(
         return operands;
     }
     let workgroup = factors.slice.accumulators().workgroup();
-    let thread = emitter.thread(workgroup.threads());
-    let own_group = emitter.div(thread, group.waves() * workgroup.wave_size);
+    let own_group = emitter.div(emitter.wave(workgroup), group.waves());
     let stride = group.offset(Operand::A, group.shape()[0], 0);
     let repeat = |repeat: usize| {
         let block = own_group.plus(repeat * workgroup.waves / group.waves());
