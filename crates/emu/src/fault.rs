@@ -243,13 +243,6 @@ pub enum Fault {
         initialiser: Thread,
     },
 
-    #[error("{thread} used {barrier} after {writer} wrote over it; give it LDS of its own")]
-    OverwrittenBarrier {
-        barrier: Box<LdsBarrier>,
-        thread: Thread,
-        writer: Thread,
-    },
-
     #[error(
         "the tensor copy that {copier} started may reach {barrier} after that workgroup has ended; \
          a wave there must wait for the copy's phase"
@@ -269,8 +262,8 @@ pub enum Fault {
     },
 
     #[error(
-        "the workgroup of {storer} ended while that thread's tensor store was reading bytes \
-         {bytes:?} of {memory}; the thread must await its stores before it ends"
+        "a workgroup ended while the tensor store that {storer} started was reading bytes \
+         {bytes:?} of {memory}; that thread must await its stores before it ends"
     )]
     EndDuringStore {
         memory: Memory,

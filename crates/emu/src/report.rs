@@ -62,10 +62,10 @@ pub struct LdsBarrier {
     pub offset: u64,
 }
 
-/// One team's part in a deadlock.
+/// The part that a team, or some of its waves, have in a deadlock.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Wait {
-    /// The first of the team's threads that waits.
+    /// The first thread that waits.
     pub thread: Thread,
     /// What it waits for.
     pub cause: WaitCause,
@@ -86,7 +86,7 @@ pub enum WaitCause {
         /// The bytes that it has had, and those that it expects.
         bytes: [u64; 2],
     },
-    /// The workgroup's teams, at a `sync_cube` that is in none of them.
+    /// The rest of its workgroup or team, at a `sync_cube`.
     WorkgroupBarrier,
     /// The rest of the cluster, at its barrier.
     ClusterBarrier,
@@ -202,7 +202,7 @@ impl fmt::Display for Wait {
                 "phase {phase} of {barrier}, which has {arrived} of {needed} arrivals and {copied} \
                  of {expected} bytes"
             ),
-            WaitCause::WorkgroupBarrier => f.write_str("its workgroup's teams at a `sync_cube`"),
+            WaitCause::WorkgroupBarrier => f.write_str("other waves at a `sync_cube`"),
             WaitCause::ClusterBarrier => f.write_str("the rest of its cluster"),
         }
     }

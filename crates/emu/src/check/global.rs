@@ -60,7 +60,7 @@ pub(crate) struct Clock<'a> {
     phase: u32,
     /// The phase that its latest `sync_storage` began, or 0.
     fenced: u32,
-    made_atomic: bool,
+    pub made_atomic: bool,
     has_acquired: bool,
     /// For each workgroup, the phase before which it has handed over its accesses. It is empty if
     /// the kernel has no `sync_storage`.
@@ -91,9 +91,10 @@ impl<'a> Clock<'a> {
         Clock { order, ..self }
     }
 
-    /// Notes the time at which a team left its latest barrier.
-    pub fn set_phase(&mut self, time: u32) {
-        self.phase = time;
+    /// Notes that a team leaves a barrier at `time`, and whether any of its workgroup's threads that
+    /// came there had made an atomic access.
+    pub fn leave_barrier(&mut self, time: u32, made_atomic: bool) {
+        (self.phase, self.made_atomic) = (time, made_atomic);
     }
 
     pub fn begin_workgroup(&mut self, workgroup: u32) {

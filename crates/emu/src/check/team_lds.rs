@@ -144,12 +144,6 @@ impl TeamShadow {
         self.cover(bytes, |_, cell| cell.fill(Event::default()));
     }
 
-    /// The latest write to any of `bytes`, if it is not `expected`.
-    pub fn other_write(&self, bytes: Range<usize>, expected: Event) -> Option<Event> {
-        let mut writes = bytes.map(|byte| self.cell(byte)[0]);
-        writes.find(|&write| write != expected)
-    }
-
     /// The stretches of `bytes` that were not read after their last write, each with a write.
     pub fn unread(&self, bytes: Range<usize>) -> Vec<(Range<usize>, Event)> {
         let mut stretches = Vec::new();

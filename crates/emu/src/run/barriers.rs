@@ -126,10 +126,6 @@ impl Workgroup<'_> {
                 waits: Vec::new(),
                 visits: Vec::new(),
             });
-            // The read keeps it from counting as unread LDS.
-            self.places = vec![place];
-            self.check_lds(BYTES, AccessKind::Write);
-            self.check_lds(BYTES, AccessKind::Read);
         }
         Ok(())
     }
@@ -152,16 +148,7 @@ impl Workgroup<'_> {
     ) -> Result<usize, Fault> {
         let number = self.barrier_at(place, caller.event)?;
         let (init, thread) = (self.barriers[number].init, self.doer(caller.event));
-        let Some(shadow) = &self.team_shadow else {
-            return Ok(number);
-        };
-        if let Some(write) = shadow.other_write(place.offset..place.offset + BYTES, init) {
-            self.report(Fault::OverwrittenBarrier {
-                barrier: self.name_barrier(place),
-                thread,
-                writer: self.doer(write),
-            });
-        } else if !caller.knows.has_seen(init) || is_copy && !caller.knows.has_fenced(init) {
+        if !caller.knows.has_seen(init) || is_copy && !caller.knows.has_fenced(init) {
             self.report(Fault::BarrierNotVisible {
                 barrier: self.name_barrier(place),
                 thread,
@@ -172,12 +159,13 @@ impl Workgroup<'_> {
     }
 
     /// One arrival from any workgroup of the cluster, which may make the phase expect `bytes`.
+    /// Returns whether it ended the phase.
     pub(super) fn arrive(
         &mut self,
         place: Place,
         caller: &Caller,
         bytes: Option<u32>,
-    ) -> Result<(), Fault> {
+    ) -> Result<bool, Fault> {
         let number = self.find_barrier(place, caller, false)?;
         self.check_count(caller.event, bytes.unwrap_or(0), 0, "bytes")?;
         let barrier = &self.barriers[number];
@@ -197,7 +185,7 @@ impl Workgroup<'_> {
                 other: self.doer(other),
             });
         }
-        let is_visit = self.doer(caller.event).workgroup != self.grid.position(self.index);
+        let is_visit = self.is_neighbour(caller);
         let barrier = &mut self.barriers[number];
         if is_visit {
             note(&mut barrier.visits, caller.event);
@@ -206,12 +194,15 @@ impl Workgroup<'_> {
         (phase.arrivals, phase.arrival) = (phase.arrivals + 1, caller.event);
         phase.expected += u64::from(bytes.unwrap_or(0));
         phase.expectation = bytes.map(|_| caller.event).or(phase.expectation);
-        self.settle(number, caller);
-        Ok(())
+        Ok(self.settle(number, caller))
     }
 
-    /// Counts the bytes of a copy, and returns whether they ended the phase. A copy that is not
-    /// ordered after the last use of its LDS has been reported already.
+    fn is_neighbour(&self, caller: &Caller) -> bool {
+        usize::from(caller.event.thread) / self.grid.program.threads() != self.order.rank
+    }
+
+    /// Counts the bytes of a copy, and returns whether they ended the phase. `is_ordered` says whether
+    /// it comes after the last use of its LDS.
     pub(super) fn count_copy(
         &mut self,
         number: usize,
@@ -220,8 +211,9 @@ impl Workgroup<'_> {
         is_ordered: bool,
     ) -> bool {
         let barrier = &self.barriers[number];
-        // The phase that it was meant for has ended without it.
-        if is_ordered
+        // The phase that it was meant for has ended without it. A neighbour's copy may instead be
+        // early for the next phase, which has been reported.
+        if (is_ordered || !self.is_neighbour(caller))
             && caller.knows.time_of(barrier.agent) < barrier.ended
             && barrier.present.expectation.is_none()
         {
@@ -316,6 +308,19 @@ impl Workgroup<'_> {
             note(&mut barrier.waits, self.order.now(place.thread));
         }
         Ok(true)
+    }
+
+    /// A mask of the whole waves that have a thread whose phase has not ended.
+    pub(super) fn blocked_waves(&self, ins: &[Reg]) -> Result<Vec<u32>, Fault> {
+        let wave_size = self.grid.settings.wave_size;
+        let mut mask = vec![0; self.masks.words().len()];
+        for (place, number, parity) in self.waits(ins)? {
+            if !self.barriers[number].has_passed(parity) {
+                let wave = mask.iter_mut().skip(place.thread / wave_size * wave_size);
+                wave.take(wave_size).for_each(|word| *word = u32::MAX);
+            }
+        }
+        Ok(mask)
     }
 
     /// Describes a wait that will never return, and reports what is known of the cause.

@@ -179,9 +179,8 @@ impl Workgroup<'_> {
 
     pub(super) fn fence_lds(&mut self) {
         if self.grid.program.has_teams {
-            self.leaders()
-                .into_iter()
-                .for_each(|it| self.order.fence(it));
+            let leaders = self.masks.leaders(self.grid.settings.wave_size);
+            leaders.for_each(|thread| self.order.fence(thread));
         } else if let Some(shadow) = &mut self.async_shadow {
             shadow.fence(self.masks.active());
         }

@@ -1,13 +1,10 @@
 //! Runs the workgroups of a cluster together. Their teams take turns, in a fixed order.
 //!
-//! A team runs until it has to wait, or until its copy ends a phase. So producers do not run ahead,
-//! and a stage is still in the host's cache when it is read.
+//! A team runs until it has to wait, or until it ends a phase. So no team runs far ahead,
+//! and a stage is still in the host's cache when it is read. The waves of a team stay in step, unless
+//! that would be a deadlock.
 
-use super::{
-    GlobalShadow, Grid,
-    team::{Team, end_of_block},
-    workgroup::Workgroup,
-};
+use super::{GlobalShadow, Grid, team::Team, workgroup::Workgroup};
 use crate::{
     AccessKind, Fault, Wait, WaitCause,
     check::Knowledge,
@@ -29,6 +26,16 @@ enum Step {
     /// It is done, and the team goes on from here.
     Jump(usize),
     Blocked,
+}
+
+impl Step {
+    fn after(phase_has_ended: bool) -> Self {
+        if phase_has_ended {
+            Step::Yield
+        } else {
+            Step::Done
+        }
+    }
 }
 
 impl<'a> Cluster<'a> {
@@ -67,9 +74,10 @@ impl<'a> Cluster<'a> {
             let (mut has_moved, mut team) = (false, 0);
             while team < self.teams.len() {
                 has_moved |= self.in_team(team, Self::take_turn)?;
+                has_moved |= self.pass_barrier(team);
                 team += 1;
             }
-            if !has_moved && !self.pass_cluster_barrier() {
+            if !has_moved && !self.split_blocked_team()? {
                 return Err(self.deadlock()?);
             }
         }
@@ -117,42 +125,23 @@ impl<'a> Cluster<'a> {
         }
     }
 
-    /// The other teams of a team's workgroup that have not ended.
-    fn neighbours(&self, team: usize) -> impl Iterator<Item = &Team<'a>> {
-        let teams = self.teams.iter().enumerate();
-        teams.filter_map(move |(number, it)| {
-            let is_near = number != team && it.rank == self.teams[team].rank;
-            (is_near && self.next_of(it).is_some()).then_some(it)
-        })
-    }
-
     fn step(&mut self, team: usize, instruction: &Instruction) -> Result<Step, Fault> {
         let (Team { rank, next, .. }, ins) = (&self.teams[team], &instruction.ins[..]);
         let (rank, next) = (*rank, *next);
         let Action::Team(action) = instruction.action else {
-            // The barrier of the whole workgroup also waits for teams, until they end.
-            if self.teams[team].barrier == 0 && self.neighbours(team).next().is_some() {
-                return Ok(Step::Blocked);
-            }
-            self.workgroups[rank].team_barrier();
-            return Ok(Step::Done);
+            return Ok(Step::Blocked);
         };
         let workgroup = &mut self.workgroups[rank];
         match action {
             TeamAction::Enter { barrier, threads } => {
-                if self.neighbours(team).any(|it| it.barrier == barrier) {
-                    let reason = format!("another team already has barrier {barrier}");
-                    return Err(self.workgroups[rank].misuse(reason));
+                workgroup.check_team(barrier, threads)?;
+                if (self.teams.iter()).any(|it| (it.rank, it.barrier) == (rank, barrier)) {
+                    return Err(workgroup.misuse(format!("another team has barrier {barrier}")));
                 }
-                let (program, workgroup) = (self.grid.program, &mut self.workgroups[rank]);
+                let active = workgroup.masks.words().to_vec();
                 self.teams
-                    .push(workgroup.split_team(barrier, threads, next + 1)?);
-                return Ok(Step::Jump(
-                    match workgroup.masks.members().contains(&u32::MAX) {
-                        true => end_of_block(program, next),
-                        false => program.instructions.len(),
-                    },
-                ));
+                    .push(workgroup.split_team(&active, barrier, next + 1));
+                return Ok(Step::Jump(workgroup.after_split(next)));
             }
             TeamAction::SetRegisters { count, grows } => {
                 if workgroup.set_registers(count, grows)?.is_some() {
@@ -163,12 +152,10 @@ impl<'a> Cluster<'a> {
             TeamAction::AwaitPhase | TeamAction::SyncCluster => return Ok(Step::Blocked),
             TeamAction::InitBarrier => workgroup.init_barriers(ins)?,
             TeamAction::Arrive | TeamAction::ArriveInCluster | TeamAction::ExpectBytes => {
-                self.arrive(rank, action, ins)?
+                return self.arrive(rank, action, ins).map(Step::after);
             }
             TeamAction::LoadBox { map, workgroups } => {
-                if self.load_boxes(rank, map, workgroups, ins)? {
-                    return Ok(Step::Yield);
-                }
+                return self.load_boxes(rank, map, workgroups, ins).map(Step::after);
             }
             TeamAction::StoreBox { map } => workgroup.store_boxes(map, ins)?,
             TeamAction::AwaitStores => workgroup.finish_stores(),
@@ -186,7 +173,9 @@ impl<'a> Cluster<'a> {
         }
     }
 
-    fn arrive(&mut self, rank: usize, action: TeamAction, ins: &[Reg]) -> Result<(), Fault> {
+    /// Returns whether a phase has ended.
+    fn arrive(&mut self, rank: usize, action: TeamAction, ins: &[Reg]) -> Result<bool, Fault> {
+        let mut has_ended = false;
         for thread in Vec::from_iter(self.workgroups[rank].masks.active()) {
             let own = &mut self.workgroups[rank];
             let (place, caller) = (own.locate_barrier(ins, thread)?, own.caller(thread));
@@ -196,9 +185,9 @@ impl<'a> Cluster<'a> {
                 _ => (rank, word),
             };
             self.check_rank(rank, target)?;
-            self.workgroups[target].arrive(place, &caller, bytes)?;
+            has_ended |= self.workgroups[target].arrive(place, &caller, bytes)?;
         }
-        Ok(())
+        Ok(has_ended)
     }
 
     /// Returns whether a phase has ended.
@@ -228,25 +217,87 @@ impl<'a> Cluster<'a> {
         Ok(has_ended)
     }
 
-    /// Lets the teams pass the cluster's barrier, if all that have not ended are at it.
-    fn pass_cluster_barrier(&mut self) -> bool {
-        let (mut waiting, mut pooled) = (Vec::new(), Knowledge::default());
-        for (number, team) in self.teams.iter().enumerate() {
-            match self.next_of(team).map(|it| &it.action) {
-                Some(Action::Team(TeamAction::SyncCluster)) => waiting.push(number),
-                Some(_) => return false,
-                None => continue,
-            }
+    /// If `team` is at a barrier, and all that it waits for are there too, it returns them all.
+    fn gathered_with(&self, team: &Team<'_>) -> Option<Vec<usize>> {
+        // The barrier of the cluster is `None`.
+        let barrier_at = |team: &Team<'_>| match self.next_of(team)?.action {
+            Action::Barrier => Some(Some(team.barrier)),
+            Action::Team(TeamAction::SyncCluster) => Some(None),
+            _ => None,
+        };
+        let barrier = barrier_at(team)?;
+        // Only a team's own barrier waits for threads that have ended.
+        let is_awaited = |other: &Team<'_>| match barrier {
+            None => self.next_of(other).is_some(),
+            Some(0) => self.next_of(other).is_some() && other.rank == team.rank,
+            Some(own) => (other.rank, other.barrier) == (team.rank, own),
+        };
+        let awaited = (0..self.teams.len()).filter(|&it| is_awaited(&self.teams[it]));
+        let has_come = |it: usize| (barrier_at(&self.teams[it]) == Some(barrier)).then_some(it);
+        awaited.map(has_come).collect()
+    }
+
+    /// Takes `team` and the others past the barrier that it is at, if all have come.
+    fn pass_barrier(&mut self, team: usize) -> bool {
+        let Some(gathered) = self.gathered_with(&self.teams[team]) else {
+            return false;
+        };
+        let (wave_size, mut pooled) = (self.grid.settings.wave_size, Knowledge::default());
+        for team in gathered.iter().map(|&it| &self.teams[it]) {
             let order = &self.workgroups[team.rank].order;
-            order.pool(team.masks.active(), &mut pooled);
+            order.pool(team.masks.leaders(wave_size), &mut pooled);
         }
-        for team in waiting {
-            self.teams[team].next += 1;
-            self.in_team(team, |cluster, team| {
-                cluster.workgroups[cluster.teams[team].rank].leave_barrier(&pooled)
-            });
+        for rank in 0..self.workgroups.len() {
+            let own = gathered.iter().filter(|&&it| self.teams[it].rank == rank);
+            let own = Vec::from_iter(own.copied());
+            let leaders = own
+                .iter()
+                .flat_map(|&it| self.teams[it].masks.leaders(wave_size));
+            let time = self.workgroups[rank].order.meet(leaders, Some(&pooled));
+            let made_atomic = own.iter().any(|&it| self.teams[it].clock.made_atomic);
+            for team in own {
+                self.in_team(team, |cluster, _| cluster.workgroups[rank].barrier());
+                self.teams[team].clock.leave_barrier(time, made_atomic);
+                self.teams[team].next += 1;
+            }
         }
         true
+    }
+
+    /// Lets the other waves of a team go on without those that wait for a phase, if it has both.
+    fn split_blocked_team(&mut self) -> Result<bool, Fault> {
+        let split = |cluster: &mut Self, team: usize| {
+            let Team {
+                rank,
+                barrier,
+                next,
+                ..
+            } = cluster.teams[team];
+            let Some(Instruction {
+                action: Action::Team(TeamAction::AwaitPhase),
+                ins,
+                ..
+            }) = cluster.next_of(&cluster.teams[team])
+            else {
+                return Ok(false);
+            };
+            let workgroup = &mut cluster.workgroups[rank];
+            let blocked = workgroup.blocked_waves(ins)?;
+            if blocked == workgroup.masks.members() {
+                return Ok(false);
+            }
+            cluster
+                .teams
+                .push(workgroup.split_team(&blocked, barrier, next));
+            cluster.teams[team].next = workgroup.after_split(next);
+            Ok::<_, Fault>(true)
+        };
+        for team in 0..self.teams.len() {
+            if self.in_team(team, split)? {
+                return Ok(true);
+            }
+        }
+        Ok(false)
     }
 
     /// Says what each team waits for, when none can go on.
@@ -259,6 +310,7 @@ impl<'a> Cluster<'a> {
                 })?);
             }
         }
+        waits.sort_by_key(|it| (it.thread.workgroup, it.thread.wave));
         Ok(Fault::Deadlock { waits })
     }
 }

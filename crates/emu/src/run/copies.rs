@@ -1,6 +1,6 @@
 //! Copies to LDS that finish as late as a GPU may let them: when they are awaited.
 
-use super::{RawBytes, masks::Masks, memory::Place, workgroup::Workgroup};
+use super::{RawBytes, memory::Place, workgroup::Workgroup};
 use crate::{AccessKind, lanes::Reg, program::CopyAction};
 
 const WORDS: usize = 4;
@@ -17,9 +17,9 @@ struct Flight {
 pub(super) struct Copies(Vec<Flight>);
 
 impl Copies {
-    /// Takes out those of the active threads.
-    pub fn split_off(&mut self, masks: &Masks) -> Copies {
-        let own = self.0.extract_if(.., |it| masks.is_active(it.place.thread));
+    /// Takes out those of the `chosen` threads.
+    pub fn split_off(&mut self, chosen: &[u32]) -> Copies {
+        let own = self.0.extract_if(.., |it| chosen[it.place.thread] != 0);
         Copies(own.collect())
     }
 }

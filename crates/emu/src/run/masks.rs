@@ -25,17 +25,25 @@ impl Masks {
         self.stack[0].fill(u32::MAX);
     }
 
-    /// The masks of the active threads alone, up to the last of them. They leave these masks.
-    pub fn split_off(&mut self) -> Masks {
-        let end = self.active().last().map_or(0, |last| last + 1);
-        let active = Box::<[u32]>::from(&self.words()[..end]);
-        for mask in &mut self.stack[..=self.depth] {
-            update(mask, &active, |word, active| word & !active);
-        }
+    /// The masks of the `chosen` threads alone, up to the last of them. They leave these masks.
+    pub fn split_off(&mut self, chosen: &[u32]) -> Masks {
+        let end = chosen.iter().rposition(|&word| word != 0);
+        let split = |mask: &mut Box<[u32]>| {
+            let mut own = Box::<[u32]>::from(&mask[..end.map_or(0, |last| last + 1)]);
+            update(&mut own, chosen, |word, chosen| word & chosen);
+            update(mask, chosen, |word, chosen| word & !chosen);
+            own
+        };
         Masks {
-            stack: vec![active; self.depth + 1],
+            stack: self.stack[..=self.depth].iter_mut().map(split).collect(),
             depth: self.depth,
         }
+    }
+
+    /// The first active thread of each wave that has one.
+    pub fn leaders(&self, wave_size: usize) -> impl Iterator<Item = usize> {
+        let waves = (0..).step_by(wave_size).zip(self.words().chunks(wave_size));
+        waves.filter_map(|(first, mask)| Some(first + mask.iter().position(|&word| word != 0)?))
     }
 
     /// The threads that have these masks, whether they are active or not.

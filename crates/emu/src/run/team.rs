@@ -15,7 +15,8 @@ const WARPGROUP: usize = 128;
 /// The barriers that a workgroup has. The first is that of all its threads.
 const BARRIERS: usize = 16;
 
-/// While a team runs, its workgroup holds its registers, masks, copies and clock.
+/// While a team runs, its workgroup holds its registers, masks, copies and clock. If some waves of a
+/// kernel's team wait for the others, they become a second `Team` with the same barrier.
 pub(super) struct Team<'a> {
     /// Its workgroup's place in the cluster.
     pub rank: usize,
@@ -55,7 +56,7 @@ impl<'a> Team<'a> {
 }
 
 /// The instruction that closes the branch or loop that `here` is in, or else the end of the program.
-pub(super) fn end_of_block(program: &Program, here: usize) -> usize {
+fn end_of_block(program: &Program, here: usize) -> usize {
     let mut depth = 0;
     for (at, instruction) in program.instructions.iter().enumerate().skip(here) {
         match instruction.action {
@@ -104,13 +105,8 @@ impl<'a> Workgroup<'a> {
         active.map(whole).collect()
     }
 
-    /// Takes the active threads out of the running team, as a new one that starts at `next`.
-    pub(super) fn split_team(
-        &mut self,
-        barrier: usize,
-        threads: usize,
-        next: usize,
-    ) -> Result<Team<'a>, Fault> {
+    /// Checks that the active threads can be a team of so many `threads`, with this `barrier`.
+    pub(super) fn check_team(&self, barrier: usize, threads: usize) -> Result<(), Fault> {
         let wave_size = self.grid.settings.wave_size;
         let active = self.masks.active().count();
         if active != threads || self.whole_runs(wave_size).is_none() {
@@ -126,19 +122,34 @@ impl<'a> Workgroup<'a> {
             );
             return Err(self.misuse(reason));
         }
+        Ok(())
+    }
+
+    /// Takes the `chosen` threads out of the running team, as a new one that starts at `next`.
+    pub(super) fn split_team(&mut self, chosen: &[u32], barrier: usize, next: usize) -> Team<'a> {
+        let masks = self.masks.split_off(chosen);
         // Rows end with the team's last thread, so that no work is done for those after it.
-        let copies = self.copies.split_off(&self.masks);
-        let masks = self.masks.split_off();
         let shorten = |row: &Row| Row::from(&row[..masks.words().len()]);
-        Ok(Team {
+        Team {
             rank: self.order.rank,
             barrier,
             next,
             rows: self.rows.iter().map(shorten).collect(),
             masks,
-            copies,
+            copies: self.copies.split_off(chosen),
             clock: self.clock,
-        })
+        }
+    }
+
+    /// Where the running team goes on from, after some threads have left it at instruction `here`.
+    pub(super) fn after_split(&self, here: usize) -> usize {
+        if self.masks.active().next().is_some() {
+            here
+        } else if self.masks.members().contains(&u32::MAX) {
+            end_of_block(self.grid.program, here)
+        } else {
+            self.grid.program.instructions.len()
+        }
     }
 
     /// Gives the active threads `count` registers each. If they must wait for some, it returns the

@@ -167,26 +167,6 @@ impl Workgroup<'_> {
         }
     }
 
-    /// `sync_cube`, for the running team.
-    pub(super) fn team_barrier(&mut self) {
-        let mut pooled = Knowledge::default();
-        self.order.pool(self.leaders(), &mut pooled);
-        self.leave_barrier(&pooled);
-    }
-
-    /// Takes the running team past a barrier, at which all that came have `pooled` what they know.
-    pub(super) fn leave_barrier(&mut self, pooled: &Knowledge) {
-        self.barrier();
-        let time = self.order.meet(self.leaders(), Some(pooled));
-        self.clock.set_phase(time);
-    }
-
-    /// The first active thread of each wave that has one.
-    pub(super) fn leaders(&self) -> Vec<usize> {
-        let waves = self.active_waves().into_iter();
-        waves.map(|(wave, leader)| wave.start + leader).collect()
-    }
-
     /// Reports what may still use the workgroup's LDS when its last wave has ended.
     pub(super) fn check_end_of_teams(&mut self) {
         let mut knows = Knowledge::default();

@@ -42,15 +42,12 @@ fn inclusive_scan(combine: Combine, mut values: Values) -> Values {
 impl Workgroup<'_> {
     /// The threads of each wave that has an active lane, and the first such lane.
     pub(super) fn active_waves(&self) -> Vec<(Range<usize>, usize)> {
-        let wave_size = self.grid.settings.wave_size;
-        let waves = (0..)
-            .step_by(wave_size)
-            .zip(self.masks.words().chunks(wave_size));
-        let active = waves.filter_map(|(first, mask)| {
-            let leader = mask.iter().position(|&word| word != 0)?;
-            Some((first..first + mask.len(), leader))
-        });
-        active.collect()
+        let (threads, wave_size) = (self.masks.words().len(), self.grid.settings.wave_size);
+        let wave_of = |thread: usize| {
+            let first = thread - thread % wave_size;
+            (first..threads.min(first + wave_size), thread - first)
+        };
+        self.masks.leaders(wave_size).map(wave_of).collect()
     }
 
     #[inline(never)]

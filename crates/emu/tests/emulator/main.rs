@@ -11,4 +11,5 @@ mod matrices;
 mod planted;
 mod races;
 mod support;
+mod teams;
 mod waves;
