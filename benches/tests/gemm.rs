@@ -18,9 +18,32 @@ fn every_kind_of_job_passes_its_check_and_is_saved() {
     let text = gemm(&["--processes=2", "--results", results.to_str().unwrap()]);
     assert!(!text.contains("FAILED"), "{text}");
     let saved = fs::read_to_string(results).unwrap();
-    for group in ["fp8", "bf16", "unaligned", "weights", "fused", "gelu"] {
+    for group in [
+        "fp8",
+        "bf16",
+        "unaligned",
+        "weights",
+        "fused",
+        "gelu",
+        "manual",
+        "no-workspace",
+    ] {
         assert!(saved.contains(&format!("\"{group}: 20x131x137")), "{saved}");
     }
+}
+
+#[test]
+fn a_candidate_can_be_timed_again_by_the_text_that_was_printed_for_it() {
+    let tunings = |text: String| {
+        let tunings = text
+            .lines()
+            .filter_map(|line| line.split_once(" us wavetile "));
+        Vec::from_iter(tunings.map(|(_, tuning)| tuning.to_owned()))
+    };
+    let found = tunings(gemm(&["--filter=weights:", "--tune=3", "--processes=2"]));
+    assert_eq!(found.len(), 3);
+    let again = tunings(gemm(&["--filter=weights:", "--tuning", &found[2]]));
+    assert_eq!(again, found[2..]);
 }
 
 #[test]

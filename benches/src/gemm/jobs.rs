@@ -8,6 +8,8 @@ use wavetile::Format::{self, Bf16, E4m3, E5m2, F16, F32};
 
 /// The length of a block of scales.
 pub const BLOCK: usize = 128;
+/// The group in which ours is the manual's GEMM, and its peer is the ready one.
+pub const MANUAL: &str = "manual";
 
 /// How the operands are scaled.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -156,6 +158,11 @@ pub fn table() -> Vec<Job> {
     jobs.extend(few_rows.map(|shape| Job::new("weights", shape, WEIGHTS)));
     jobs.extend([128, 512].map(|k| Job::new("fused", [16384, 7168, k], BRAIN).with_gelu(E4m3)));
     jobs.push(Job::new("gelu", [8192, 8192, 4096], BRAIN).with_gelu(Bf16));
+    jobs.push(Job::new(MANUAL, [4096; 3], BRAIN));
+    jobs.extend([ODD, [128, 256, 65536]].map(|shape| Job {
+        workspace: false,
+        ..Job::new("no-workspace", shape, BRAIN)
+    }));
     jobs
 }
 

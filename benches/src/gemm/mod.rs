@@ -24,7 +24,7 @@ use anyhow::{Context, Result, ensure};
 use crate::timing::{OURS, Options, Record, median};
 use jobs::Job;
 use reference::Reference;
-use worker::{Request, Task, Worker};
+use worker::{Request, Task, Tune, Worker};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -43,6 +43,8 @@ pub struct Arguments {
     /// Gives this shape to each job that `--filter` keeps. It may be repeated.
     #[arg(long, value_name = "MxNxK", value_parser = shape)]
     shape: Vec<[usize; 3]>,
+    #[command(flatten)]
+    tune: Tune,
     /// Gives up on a task that takes this long to compile or to run.
     #[arg(long, value_name = "SECONDS", default_value_t = 40)]
     timeout: u64,
@@ -104,6 +106,7 @@ struct Entrant {
 
 struct Contest<'a> {
     options: &'a Options,
+    tune: &'a Tune,
     jobs: Vec<Job>,
     references: Vec<Reference>,
 }
@@ -132,6 +135,7 @@ pub fn run(options: &Options, arguments: &Arguments) -> Result<()> {
     };
     let contest = Contest {
         options,
+        tune: &arguments.tune,
         references: in_parallel(&jobs, |job| Reference::new(job, counts)),
         jobs,
     };
@@ -177,7 +181,7 @@ impl Contest<'_> {
         for (number, job) in self.jobs.iter().enumerate() {
             let request = Request::List {
                 job: job.clone(),
-                tune: 0,
+                tune: self.tune.clone(),
             };
             let names: Option<Vec<String>> = reported(job, "listing", workers[0].ask(&request));
             ensure!(workers[0].is_running(), "a worker does not start");

@@ -1,6 +1,9 @@
 //! The worker that runs our GEMM.
 
-use std::{collections::HashMap, io};
+#[path = "../../../crates/kernels/examples/own_gemm/kernel.rs"]
+mod manual;
+
+use std::{collections::HashMap, io, slice};
 
 use anyhow::{Context, Result};
 use cubecl::{client::Client, server::Handle};
@@ -9,12 +12,12 @@ use wavetile::{
     Activation, Axis, EpilogueSpec, Format, Output, TensorView,
     quant::{Block, QuantizedTensor, Recipe, Scheme},
 };
-use wavetile_kernels::Gemm;
+use wavetile_kernels::{Gemm, Tuning};
 
 use super::{
-    jobs::{BLOCK, Job, Scales},
+    jobs::{BLOCK, Job, MANUAL, Scales},
     reference::{Input, Places, inputs},
-    worker::{Reply, Request, Task},
+    worker::{Reply, Request, Task, Tune},
 };
 use crate::{
     noise::Noise,
@@ -27,10 +30,17 @@ const JUNK: Noise = Noise {
     positive: false,
 };
 
-type Launch<'a> = Box<dyn Fn() -> Result<()> + 'a>;
+/// The name of the ready GEMM where it is the peer.
+const READY: &str = "ready GEMM";
+/// Candidates may need up to this many bytes of workspace.
+const ROOM: usize = 1 << 29;
+
+/// Queues a task on the input set of that number.
+type Launch<'a> = Box<dyn Fn(usize) -> Result<()> + 'a>;
 
 /// The tensors of one input set.
 struct Tensors {
+    operands: [TensorView; 2],
     gemm: Gemm,
     epilogue: EpilogueSpec,
     result: TensorView,
@@ -86,6 +96,7 @@ impl Tensors {
             false => Gemm::new(&a, &b),
         };
         Ok(Tensors {
+            operands: [a, b],
             gemm,
             epilogue,
             result,
@@ -100,9 +111,32 @@ impl Tensors {
         JUNK.fill(client, &self.result_handle, format, elements)
     }
 
-    fn launcher<'a>(&self, client: &'a Client, _task: &Task) -> Result<Launch<'a>> {
-        let (gemm, epilogue) = (self.gemm.clone(), self.epilogue.clone());
-        Ok(Box::new(move || Ok(gemm.launch(client, &epilogue)?)))
+    /// The names of the ways to run the job: ours, and ours with each tuning.
+    fn entrants(&self, client: &Client, job: &Job, tune: &Tune) -> Result<Vec<String>> {
+        if job.group == MANUAL {
+            return Ok(vec![OURS.into(), READY.into()]);
+        }
+        let mut tunings = tune.tunings.clone();
+        if tune.candidates > 0 {
+            let mut gemm = self.gemm.clone();
+            if job.workspace {
+                gemm = gemm.with_workspace(&TensorView::empty(client, Format::U8, &[ROOM])?);
+            }
+            let candidates = gemm.candidates(client, &self.epilogue)?;
+            tunings.extend(
+                candidates
+                    .iter()
+                    .take(tune.candidates)
+                    .map(Tuning::to_string),
+            );
+        }
+        let mut names = vec![OURS.to_owned()];
+        for name in tunings.iter().map(|tuning| format!("{OURS} {tuning}")) {
+            if !names.contains(&name) {
+                names.push(name);
+            }
+        }
+        Ok(names)
     }
 
     fn read(&self, client: &Client, places: &Places) -> Result<Value> {
@@ -119,6 +153,35 @@ impl Tensors {
     }
 }
 
+/// The input sets share one workspace, as they share cuBLAS's.
+fn launcher<'a>(client: &'a Client, task: &Task, sets: &[Tensors]) -> Result<Launch<'a>> {
+    let epilogues = Vec::from_iter(sets.iter().map(|set| set.epilogue.clone()));
+    if task.job.group == MANUAL && task.who == OURS {
+        let operands = Vec::from_iter(sets.iter().map(|set| set.operands.clone()));
+        return Ok(Box::new(move |set| {
+            let [a, b] = &operands[set];
+            Ok(manual::multiply(client, a, b, &epilogues[set])?)
+        }));
+    }
+    let mut gemms = Vec::from_iter(sets.iter().map(|set| set.gemm.clone()));
+    if let Some((OURS, tuning)) = task.who.split_once(' ') {
+        let tuning = tuning.parse()?;
+        gemms = Vec::from_iter(gemms.into_iter().map(|gemm| gemm.tuned(tuning)));
+    }
+    let bytes = gemms[0].workspace_bytes(client, &epilogues[0])?;
+    if task.job.workspace && bytes > 0 {
+        let workspace = TensorView::empty(client, Format::U8, &[bytes])?;
+        gemms = Vec::from_iter(
+            gemms
+                .into_iter()
+                .map(|gemm| gemm.with_workspace(&workspace)),
+        );
+    }
+    Ok(Box::new(move |set| {
+        Ok(gemms[set].launch(client, &epilogues[set])?)
+    }))
+}
+
 struct Server<'a> {
     bench: &'a Bench,
     samplers: HashMap<String, Sampler<'a>>,
@@ -130,21 +193,21 @@ impl Server<'_> {
     fn answer(&mut self, request: Request) -> Result<Value> {
         let client = &self.bench.client;
         match request {
-            Request::List { .. } => Ok(json!([OURS])),
+            Request::List { job, tune } => Ok(json!(
+                Tensors::new(client, &job, 0)?.entrants(client, &job, &tune)?
+            )),
             Request::Run(task) => {
                 let tensors = Tensors::new(client, &task.job, 0)?;
                 tensors.spoil(client)?;
-                tensors.launcher(client, &task)?()?;
+                launcher(client, &task, slice::from_ref(&tensors))?(0)?;
                 tensors.read(client, &task.places)
             }
             Request::Load(task) => {
                 for set in self.sets.len()..SETS {
                     self.sets.push(Tensors::new(client, &task.job, set)?);
                 }
-                let launches = self.sets.iter().map(|set| set.launcher(client, &task));
-                let launches = launches.collect::<Result<Vec<_>>>()?;
                 self.sets[0].spoil(client)?;
-                let sampler = self.bench.sampler(move |set| launches[set]())?;
+                let sampler = self.bench.sampler(launcher(client, &task, &self.sets)?)?;
                 self.samplers.insert(task.who, sampler);
                 self.sets[0].read(client, &task.places)
             }

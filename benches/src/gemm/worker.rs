@@ -12,6 +12,7 @@ use std::{
 
 use anyhow::{Context, Result, bail};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use wavetile_kernels::Tuning;
 
 use super::{jobs::Job, reference::Places};
 
@@ -23,11 +24,26 @@ pub struct Task {
     pub places: Places,
 }
 
+/// The tunings that are timed beside the one that our GEMM chooses.
+#[derive(Clone, clap::Args, Serialize, Deserialize)]
+pub struct Tune {
+    /// Also times the first N of `Gemm::candidates`.
+    #[arg(long = "tune", value_name = "N", default_value_t = 0)]
+    pub candidates: usize,
+    /// Also times this `Tuning`. It may be repeated.
+    #[arg(long = "tuning", value_name = "TEXT", value_parser = tuning)]
+    pub tunings: Vec<String>,
+}
+
+fn tuning(text: &str) -> Result<String> {
+    Ok(text.parse::<Tuning>()?.to_string())
+}
+
 #[derive(Serialize, Deserialize)]
 #[serde(tag = "do", rename_all = "snake_case")]
 pub enum Request {
-    /// Replies with a name for each way to run the job. Ours include the first `tune` candidates.
-    List { job: Job, tune: usize },
+    /// Replies with a name for each way to run the job.
+    List { job: Job, tune: Tune },
     /// Launches the task once, which compiles it, and replies with values of its result.
     Run(Task),
     /// Captures a graph of the task, replays it, and replies with values of its result.

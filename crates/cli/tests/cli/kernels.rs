@@ -122,6 +122,10 @@ fn a_gemm_uses_the_targets_matrix_instruction_for_its_operands() {
             ["wgmma.mma_async", ".f32.bf16.bf16"],
         ),
         (
+            "e4m3 --target sm_90 --emit cuda",
+            ["wgmma.mma_async", ".f32.e4m3.e4m3"],
+        ),
+        (
             "e4m3 --weights e5m2 --target gfx1201 --emit hip",
             ["wmma_f32_", "_fp8_bf8"],
         ),
