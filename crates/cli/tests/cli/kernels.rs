@@ -180,7 +180,8 @@ fn a_gemms_object_and_assembly_are_those_of_the_target() {
     assert_mentions(&report, &["\"gfx942\"", "\"wave_size\": 64"]);
 }
 
-/// Tests hide what they print, so a skip goes straight to stderr.
+/// Says that a test was skipped.
+#[allow(clippy::explicit_write, reason = "tests hide what `eprintln!` prints")]
 fn skip(what: &str) {
     writeln!(std::io::stderr(), "skipped {what}").unwrap();
 }
