@@ -15,7 +15,6 @@ const COPIES: &[Row] = &[
     ([128, 144], [8, 1], 128, 5, 1),
     ([128, 128], [8, 1], 128, 6, 1),
     ([128, 128], [4, 1], 128, 3, 2),
-    ([64, 128], [4, 1], 128, 2, 3),
     ([128, 64], [8, 1], 128, 8, 1),
     ([64, 64], [4, 1], 256, 6, 1),
     ([64, 64], [1, 4], 256, 3, 2),
@@ -227,7 +226,7 @@ impl Problem<'_> {
                 let is_wide = source.along_k[side] || waves[side] > 1 || tile[side] * size >= 128;
                 tile[side].is_multiple_of(multiple[side])
                     && is_wide
-                    && (is_one_box || tile[side].is_power_of_two())
+                    && (is_one_box || !source.along_k[side] || tile[side].is_power_of_two())
             };
             (is_boxes(0) && is_boxes(1)).then_some(())?;
         } else {
@@ -321,7 +320,7 @@ impl Problem<'_> {
             true => Ok(tuning),
             false => Err(Error::Tiling {
                 reason: format!(
-                    "{:?} must have a depth that divides 128 and a tile width that is a power of two, for block scales",
+                    "{:?} must have a depth and a tile width that divide 128, for block scales",
                     tuning.tiling
                 ),
             }),
@@ -330,6 +329,7 @@ impl Problem<'_> {
 
     fn suits_scales(&self, tiling: Tiling) -> bool {
         !self.is_block_scaled
-            || SCALE_BLOCK.is_multiple_of(tiling.depth) && tiling.tile[1].is_power_of_two()
+            || SCALE_BLOCK.is_multiple_of(tiling.depth)
+                && SCALE_BLOCK.is_multiple_of(tiling.tile[1])
     }
 }

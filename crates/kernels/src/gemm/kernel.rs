@@ -1,19 +1,12 @@
 //! The GEMM kernel: a pipelined main loop, and then the epilogue.
 
 use cubecl::prelude::*;
-use wavetile::{Axis, Distribution, Epilogue, Format, Origin, Pipeline, PipelineTile, Tile, View};
+use wavetile::{Epilogue, Pipeline, PipelineTile, Tile};
 
-use super::SCALE_BLOCK;
+use super::scales::BlockScales;
 
 /// The epilogue loads its terms before the main loop if they take no more registers than this.
 const EARLY_REGISTERS: usize = 16;
-
-/// The scales of A's 1x128 blocks and of B's 128x128 blocks.
-#[derive(CubeLaunch, CubeType)]
-pub(super) struct BlockScales {
-    a: View,
-    b: View,
-}
 
 #[cube(launch, address_type = "dynamic")]
 pub(super) fn gemm(
@@ -26,10 +19,10 @@ pub(super) fn gemm(
     for tile in pipeline.tiles() {
         if comptime!(is_asynchronous && registers <= EARLY_REGISTERS) {
             let mut pending = epilogue.start(held, &tile.origin());
-            let sums = sum(&pending.initial_sums(), &tile, scales, pipeline.depth());
+            let sums = sum(&pending.initial_sums(), &tile, scales);
             pending.finish(&sums, &tile.lds());
         } else {
-            let sums = sum(&Tile::splat(held, 0.0), &tile, scales, pipeline.depth());
+            let sums = sum(&Tile::splat(held, 0.0), &tile, scales);
             epilogue.store(&sums, &tile.origin(), &tile.lds());
         }
     }
@@ -37,13 +30,7 @@ pub(super) fn gemm(
 
 /// The main loop.
 #[cube]
-fn sum(
-    initial: &Tile,
-    tile: &PipelineTile,
-    scales: &ComptimeOption<BlockScales>,
-    #[comptime] depth: usize,
-) -> Tile {
-    let (held, origin) = (initial.distribution(), tile.origin());
+fn sum(initial: &Tile, tile: &PipelineTile, scales: &ComptimeOption<BlockScales>) -> Tile {
     let mut sums = initial.unmasked();
     #[comptime]
     match scales {
@@ -52,45 +39,7 @@ fn sum(
                 step.accumulate(&mut sums);
             }
         }
-        ComptimeOption::Some(scales) => {
-            // The scales are loaded a step ahead, so that no product waits for them.
-            let mut of_rows = scales.of_rows(held, &origin, tile.start());
-            let mut of_columns = scales.of_columns(held, &origin, tile.start());
-            for step in tile.steps() {
-                let factors = of_rows.broadcast(held) * &of_columns;
-                of_rows = scales.of_rows(held, &origin, step.start() + depth);
-                of_columns = scales.of_columns(held, &origin, step.start() + depth);
-                step.accumulate_scaled(&mut sums, &factors);
-            }
-        }
+        ComptimeOption::Some(scales) => scales.accumulate(&mut sums, tile),
     }
     sums
-}
-
-#[cube]
-impl BlockScales {
-    /// The scale at `k` of each row of the tile at `origin`.
-    fn of_rows(&self, #[comptime] held: Distribution, origin: &Origin, k: usize) -> Tile {
-        let corner = origin.with(origin.row(), k / SCALE_BLOCK);
-        let window = self
-            .a
-            .window(comptime!(held.reduced(Axis::Columns)), &corner);
-        window.load_as(Format::F32).unmasked()
-    }
-
-    /// The scale at `k` of each block of its columns.
-    fn of_columns(&self, #[comptime] held: Distribution, origin: &Origin, k: usize) -> Tile {
-        let blocks = comptime!({
-            let [rows, columns] = held.shape();
-            held.per_block([rows, columns.min(SCALE_BLOCK)])
-                .expect("the tiling has been checked")
-        });
-        let corner = origin
-            .with(k, origin.column())
-            .per_block(SCALE_BLOCK, SCALE_BLOCK);
-        self.b
-            .window(blocks, &corner)
-            .load_as(Format::F32)
-            .unmasked()
-    }
 }

@@ -4,6 +4,7 @@ mod choice;
 mod estimate;
 mod kernel;
 mod parts;
+mod scales;
 mod tune;
 mod tuning;
 mod workspace;
@@ -17,8 +18,9 @@ use wavetile::{
     quant::{Block, QuantizedTensor},
 };
 
-use kernel::{BlockScalesLaunch, gemm};
+use kernel::gemm;
 pub use parts::sum_parts;
+use scales::BlockScalesLaunch;
 pub use tuning::Tuning;
 
 /// The K that one pair of block scales covers.

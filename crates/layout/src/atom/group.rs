@@ -53,7 +53,7 @@ impl GroupInstruction {
         let (least, group) = row(arch, formats)?;
         let line = Boxes::LINE / formats[0].bytes();
         let fits = m.is_multiple_of(least[0])
-            && n.is_multiple_of(if transposed[1] { line } else { least[1] })
+            && n.is_multiple_of(least[1])
             && n <= group.most_columns
             && k.is_multiple_of(line)
             && (group.can_transpose || transposed == [false; 2]);

@@ -1,7 +1,5 @@
 //! The layout in which Hopper's tensor copies write a tile, and in which `wgmma` reads it.
 
-use num_integer::gcd;
-
 use super::{LdsLayout, Swizzle};
 use crate::{Axis, Descriptor, Error, Extent, Format, Layout, Mode, WIDEST_ACCESS};
 
@@ -37,33 +35,25 @@ impl Boxes {
     /// The lines after which the swizzle repeats.
     pub const PERIOD: usize = Self::ALIGNMENT / Self::LINE;
 
-    /// For a tile of `shape` that is contiguous `along` an axis, with the longest lines that fit.
+    /// For a tile of `shape` that is contiguous `along` an axis, with whole vectors of 16 bytes there.
+    /// The last box may be wider than what is left of the tile.
     ///
-    /// The tile needs a multiple of eight lines. If it takes more than one box, its sides must be
-    /// powers of two.
+    /// The tile needs a multiple of eight lines, and a power of two if it takes more than one box.
     pub fn new(format: Format, shape: [usize; 2], along: Axis) -> Option<Self> {
         let bytes = shape[along.index()].checked_mul(format.bytes())?;
+        let padded = bytes.checked_next_power_of_two()?;
         let boxes = Boxes {
             format,
             shape,
             along,
-            line_bytes: gcd(bytes, Self::LINE),
+            line_bytes: padded.min(Self::LINE),
         };
-        let fits = boxes.line_bytes > WIDEST_ACCESS
+        let fits = bytes > WIDEST_ACCESS
+            && bytes.is_multiple_of(WIDEST_ACCESS)
             && boxes.lines().is_multiple_of(Self::PERIOD)
-            && bytes.checked_mul(boxes.lines())?.checked_ilog2()? < Swizzle::BITS as u32
-            && (boxes.count() == 1 || shape.into_iter().all(usize::is_power_of_two));
+            && padded.checked_mul(boxes.lines())?.checked_ilog2()? < Swizzle::BITS as u32
+            && (boxes.count() == 1 || boxes.lines().is_power_of_two());
         fits.then_some(boxes)
-    }
-
-    /// The boxes that `layout` consists of, if it is the [layout](Self::layout) of any.
-    pub fn of(layout: &LdsLayout) -> Option<Self> {
-        let shape = Vec::from_iter(layout.descriptor().lengths())
-            .try_into()
-            .ok()?;
-        let candidates = Axis::BOTH.map(|along| Self::new(layout.format(), shape, along));
-        (candidates.into_iter().flatten())
-            .find(|it| it.layout().as_operand() == layout.as_operand())
     }
 
     /// The lines in each box.
@@ -78,24 +68,38 @@ impl Boxes {
 
     /// How many boxes there are.
     pub fn count(&self) -> usize {
-        self.shape[self.along.index()] / self.line_length()
+        self.shape[self.along.index()].div_ceil(self.line_length())
+    }
+
+    /// The bytes in all the boxes, which is what tensor copies bring.
+    pub fn bytes(&self) -> usize {
+        self.count() * self.lines() * self.line_bytes
     }
 
     /// The layout of the tile.
     pub fn layout(&self) -> LdsLayout {
-        let order = Axis::BOTH.map(|it| vec![Mode::new(self.shape[it.index()], 1, it.index())]);
-        let layout = match self.count() {
-            1 => self.dense().and_then(|it| it.swizzled(self.swizzle()?)),
-            _ => Layout::new(order).and_then(|order| self.reordered(&order)),
+        let (axis, mut padded) = (self.along.index(), *self);
+        padded.shape[axis] = self.shape[axis].next_power_of_two();
+        let layout = || {
+            let order =
+                Axis::BOTH.map(|it| vec![Mode::new(padded.shape[it.index()], 1, it.index())]);
+            let swizzle = match self.count() {
+                1 => self.swizzle()?,
+                _ => *padded.reordered(&Layout::new(order)?)?.swizzle(),
+            };
+            self.with_pitch(padded.shape[axis])?.swizzled(swizzle)
         };
-        layout.expect("`new` has checked the shape")
+        layout().expect("`new` has checked the shape")
     }
 
     /// The layout of a tile whose rows and columns lie in the boxes in another order. `order` takes
     /// the row and column at which the hardware sees an element to those of the tile. The tile's
     /// sides must be powers of two.
     pub fn reordered(&self, order: &Layout<2, 2>) -> Result<LdsLayout, Error> {
-        let (size, dense) = (self.format.bytes(), self.dense()?);
+        let (size, dense) = (
+            self.format.bytes(),
+            self.with_pitch(self.shape[self.along.index()])?,
+        );
         let in_hardware = Layout::<2, 1>::new(Axis::BOTH.map(|axis| match axis == self.along {
             true => vec![
                 Mode::new(self.line_length(), size, 0),
@@ -113,8 +117,9 @@ impl Boxes {
         dense.swizzled(Swizzle::from_images(&images)?.then(&self.swizzle()?))
     }
 
-    fn dense(&self) -> Result<LdsLayout, Error> {
-        let mut strides = [self.shape[self.along.index()]; 2];
+    /// The tile with no swizzle, and `pitch` elements from one row or column to the next.
+    fn with_pitch(&self, pitch: usize) -> Result<LdsLayout, Error> {
+        let mut strides = [pitch; 2];
         strides[self.along.index()] = 1;
         let [lengths, strides] = [self.shape, strides].map(|pair| pair.map(Extent::Static));
         LdsLayout::new(self.format, Descriptor::mixed(&lengths, &strides)?)

@@ -23,7 +23,7 @@ impl OpToCPP<Cuda> for HardwareOp {
             Operation::EnterTeam { .. } => {
                 let barrier = ptx::template(operation);
                 return format!(
-                    "auto __syncthreads = [] {{ asm volatile(\"{barrier}\" ::: \"memory\"); }};\n"
+                    "[[maybe_unused]] auto __syncthreads = [] {{ asm volatile(\"{barrier}\" ::: \"memory\"); }};\n"
                 );
             }
             // CubeCL gives only the first bound, and `ptxas` ignores `setmaxnreg` without the second.

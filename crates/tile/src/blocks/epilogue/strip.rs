@@ -11,7 +11,7 @@ use super::{
 use crate::{
     Axis, Distribution, Format, Lds, Origin, Tile, View,
     isa::{self, Operation},
-    quant::{Block, InverseScales, QuantizedView, Scales},
+    quant::{Block, InverseScales, Scales, Scheme},
 };
 
 /// A user's function of each element, as CubeCL expands a closure.
@@ -159,8 +159,11 @@ impl Strip {
         #[comptime] may_double: bool,
     ) {
         #[comptime]
-        let tile = match &output.quantized {
-            ComptimeOption::None => widen(&result.convert(comptime!(storage.format)), lds, storage),
+        match &output.quantized {
+            ComptimeOption::None => {
+                let values = result.convert(comptime!(storage.format));
+                self.put(&widen(&values, lds, storage), output);
+            }
             ComptimeOption::Some(tensor) => {
                 let is_computed = tensor.computes_scales();
                 if comptime!(is_computed) {
@@ -171,21 +174,24 @@ impl Strip {
                     };
                     // Once the tile is wide, a block lies in a few lanes, where its amax is cheap.
                     let values = self.mask(&widen(&values, lds, storage), &output.view);
-                    quantize(&values, &mut tensor.clone(), &self.origin, may_double)
+                    let (codes, scales) = quantize(&values, tensor.scheme(), may_double);
+                    // The fence of a stream would wait for the scales, if they came first.
+                    self.put(&codes, output);
+                    scales.store(&mut tensor.clone(), &self.origin);
                 } else {
                     let scales = tensor.load_scales(comptime!(self.held), &self.origin);
-                    widen(
-                        &result.quantize_with(&scales, tensor.scheme()),
-                        lds,
-                        storage,
-                    )
+                    let codes = result.quantize_with(&scales, tensor.scheme());
+                    self.put(&widen(&codes, lds, storage), output);
                 }
             }
-        };
+        }
+    }
+
+    fn put(&self, tile: &Tile, output: &Sink) {
         output
             .view
             .window(tile.distribution(), &self.origin)
-            .stream(&tile);
+            .stream(tile);
     }
 
     /// `tile` with the edges that `view` has at this strip.
@@ -230,25 +236,20 @@ fn wide(
     comptime!(storage.wide(held, format, room, bytes > 0))
 }
 
-/// Stores the scales of `tile` and gives its codes. If the tile is `doubled`, they are those of half
-/// of it, which takes one product for each block instead of one for each element.
+/// The codes and the scales of `tile`. If the tile is `doubled`, they are those of half of it, which
+/// takes one product for each block instead of one for each element.
 #[cube]
-fn quantize(
-    tile: &Tile,
-    tensor: &mut QuantizedView,
-    origin: &Origin,
-    #[comptime] doubled: bool,
-) -> Tile {
-    let scheme = tensor.scheme();
+fn quantize(tile: &Tile, #[comptime] scheme: Scheme, #[comptime] doubled: bool) -> (Tile, Scales) {
     if doubled {
         let amax = tile.amax(comptime!(scheme.block())).map(|amax| amax * 0.5);
         let scales = Scales::from_amax(&amax, scheme);
-        scales.store(tensor, origin);
         let inverses = scales.inverse().values().map(|inverse| inverse * 0.5);
-        tile.quantize_by(&InverseScales::new(&inverses), scheme)
+        (
+            tile.quantize_by(&InverseScales::new(&inverses), scheme),
+            scales,
+        )
     } else {
         let quantized = tile.quantize(scheme);
-        quantized.scales().store(tensor, origin);
-        quantized.codes()
+        (quantized.codes(), quantized.scales())
     }
 }

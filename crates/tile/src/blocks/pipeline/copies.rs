@@ -63,7 +63,7 @@ fn fill(shared: &Shared, maps: &Maps, ring: &Ring) {
             let (left_corner, right_corner) = shared.corners(&origin, step);
             let stage = count % comptime!(ring.stages);
             ring.full
-                .expect(stage, comptime!(shared.form.stage_bytes()).runtime());
+                .expect(stage, comptime!(shared.form.copied_bytes()).runtime());
             maps.left.load(&left_corner, &left, &ring.full, stage);
             maps.right.load(&right_corner, &right, &ring.full, stage);
             count += 1;

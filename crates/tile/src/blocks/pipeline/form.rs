@@ -151,6 +151,14 @@ impl Design {
         self.layouts.iter().map(LdsLayout::bytes).sum()
     }
 
+    /// The bytes that tensor copies bring for one stage.
+    pub fn copied_bytes(&self) -> usize {
+        match &self.path {
+            Path::Copies(boxes) => boxes.iter().map(Boxes::bytes).sum(),
+            Path::Windows(_) => 0,
+        }
+    }
+
     /// Who copies which element of the left operand (0) or the right one (1), where windows do.
     pub fn copier(&self, side: usize) -> Distribution {
         match &self.path {

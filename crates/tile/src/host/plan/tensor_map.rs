@@ -250,8 +250,8 @@ impl Plan {
 /// Does nothing, but CubeCL takes it for a kernel that writes `bytes`.
 #[cube(launch)]
 fn touch(bytes: &mut [u8], count: u32) {
-    for number in 0..count as usize {
-        bytes[number] = 0;
+    if count > 0 {
+        bytes[0] = 0;
     }
 }
 

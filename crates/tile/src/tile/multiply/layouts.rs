@@ -52,7 +52,7 @@ impl Product {
     ///
     /// It does on Hopper, by `wgmma`, if B's layout comes from [`lds_layout`](Self::lds_layout), the
     /// waves are `[n, 1]` for a multiple of four, N is at most 256, and K is a multiple of 128 bytes.
-    /// Unless B is contiguous along K and has just 128 bytes of it, N and K must be powers of two.
+    /// B must also fit [`Boxes`] with lines of 128 bytes.
     /// If A has another layout or format, it passes through registers.
     pub fn is_asynchronous(&self, layouts: &[LdsLayout; 2]) -> bool {
         self.tiling
@@ -92,7 +92,8 @@ impl Tiling {
         self.group(Operand::BOTH.map(|it| it == operand && along != k), depth)?;
         let mut shape = self.shape;
         shape[k.index()] = depth;
-        let boxes = Boxes::new(self.instruction.formats[side], shape, along)?;
+        let boxes = Boxes::new(self.instruction.formats[side], shape, along);
+        let boxes = boxes.filter(|it| it.line_bytes == Boxes::LINE)?;
         if self.gathered[side] == 1 {
             return Some(boxes.layout().as_operand());
         }
