@@ -122,6 +122,10 @@ fn a_gemm_uses_the_targets_matrix_instruction_for_its_operands() {
             ["wgmma.mma_async", ".f32.bf16.bf16"],
         ),
         (
+            "e4m3 --target sm_90 --emit cuda",
+            ["wgmma.mma_async", ".f32.e4m3.e4m3"],
+        ),
+        (
             "e4m3 --weights e5m2 --target gfx1201 --emit hip",
             ["wmma_f32_", "_fp8_bf8"],
         ),
@@ -176,7 +180,8 @@ fn a_gemms_object_and_assembly_are_those_of_the_target() {
     assert_mentions(&report, &["\"gfx942\"", "\"wave_size\": 64"]);
 }
 
-/// Tests hide what they print, so a skip goes straight to stderr.
+/// Says that a test was skipped.
+#[allow(clippy::explicit_write, reason = "tests hide what `eprintln!` prints")]
 fn skip(what: &str) {
     writeln!(std::io::stderr(), "skipped {what}").unwrap();
 }
