@@ -6,7 +6,7 @@ use libtest_mimic::{Completion, Failed, Trial};
 use wavetile::Arch::{self, Gfx942, Gfx1201, Sm90};
 use wavetile_emu::{
     Emulator,
-    SyncKind::{self, Barrier, CopyWait},
+    SyncKind::{self, Barrier, CopyWait, StoreWait},
 };
 
 const BOTH: &[Arch] = &[Gfx1201, Gfx942];
@@ -40,23 +40,33 @@ const ROWS: &[Row] = &[
     (BOTH, "a_supplied_scale_reaches_a_column_major_output", "rescale", &[]),
 ];
 
+/// The rows above run without tensor copies, and these with them. The wait before a tile's first
+/// tensor store is for those of the tile before, and this workgroup has only one.
+const ROWS_WITH_TENSOR_COPIES: &[Row] =
+    &[(&[Sm90], "gemm_refills_two_stages", "gemm", &[StoreWait])];
+
 pub fn trials() -> Vec<Trial> {
-    let trials = ROWS.iter().flat_map(|row @ (archs, case, ..)| {
-        archs.iter().map(move |&arch| {
-            Trial::test(format!("emu:{arch}::barriers_of::{case}"), move || {
-                probe(arch, row)
-            })
-        })
-    });
-    trials.collect()
+    let mut trials = Vec::new();
+    for (rows, copies) in [(ROWS, false), (ROWS_WITH_TENSOR_COPIES, true)] {
+        for row @ (archs, case, ..) in rows {
+            let suffix = if copies { "_with_tensor_copies" } else { "" };
+            trials.extend(archs.iter().map(|&arch| {
+                let name = format!("emu:{arch}::barriers_of::{case}{suffix}");
+                Trial::test(name, move || {
+                    probe(Emulator::new(arch).tensor_copies(copies), row)
+                })
+            }));
+        }
+    }
+    trials
 }
 
-fn probe(arch: Arch, &(_, name, kernel, spare): &Row) -> Result<(), Failed> {
+fn probe(emulator: Emulator, &(_, name, kernel, spare): &Row) -> Result<(), Failed> {
     let mut cases = wavetile_suite::cases().into_iter();
     let case = cases
         .find(|case| case.name == name)
         .ok_or("there is no such case")?;
-    let emulator = Emulator::new(arch).with_rocwmma().probing_barriers();
+    let emulator = emulator.with_rocwmma().probing_barriers();
     if !matches!(crate::run(&emulator.client(), case)?, Completion::Completed) {
         return Err("the case was skipped".into());
     }

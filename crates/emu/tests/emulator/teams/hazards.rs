@@ -253,6 +253,18 @@ fn a_tensor_store_needs_a_fence_before_it_and_a_wait_after_it() {
 }
 
 #[test]
+fn tensor_stores_count_as_stores_to_the_output() -> Result<()> {
+    let form = in_pair(Mistake::OneDestination);
+    let faults = run_on(&device(form).reporting_unwritten_outputs(), form)?;
+    assert!(
+        matches!(&faults[..], [Fault::OverlappingStores { first, second, .. }, .., Fault::UnwrittenOutput { bytes, .. }]
+            if *second == neighbour(*first) && *bytes == (4 * 128 * 64..4 * 512 * 64)),
+        "{faults:#?}"
+    );
+    Ok(())
+}
+
+#[test]
 fn a_workgroup_must_outlive_the_copies_and_arrivals_that_are_bound_for_it() {
     let copy = Fault::EndDuringCopy {
         barrier: barrier(1, 0),

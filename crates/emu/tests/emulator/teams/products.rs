@@ -139,3 +139,20 @@ fn sums_of_fp8_lose_what_is_14_bits_below_the_greatest_term() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn pairs_of_workgroups_that_take_many_tiles_need_every_wait_of_the_pipeline() -> Result<()> {
+    let emulator = Emulator::new(Arch::Sm90)
+        .compute_units(2)
+        .probing_barriers();
+    let sides = [(); 2].map(|()| Side {
+        format: Bf16,
+        is_along_k: true,
+        value: small,
+    });
+    multiply(&emulator, [256, 64, 192], &sides, ([64, 64], 64, [2, 1]))?;
+    let points = emulator.take_sync_points();
+    assert!(points.iter().any(|it| it.kind == SyncKind::ClusterBarrier));
+    assert!(points.iter().all(|it| it.fault.is_some()), "{points:#?}");
+    Ok(())
+}

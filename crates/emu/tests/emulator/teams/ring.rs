@@ -51,6 +51,8 @@ pub enum Mistake {
     SpareCopy,
     /// The consumers load the output that they have streamed.
     ReadsOwnStream,
+    /// Every tile is stored to the first rows of the output.
+    OneDestination,
     // The rest are edits of the expanded kernel.
     NoInit,
     NoClusterBarrier,
@@ -211,7 +213,8 @@ fn ring(
             }
             count += 1;
         }
-        output.window(held, &origin).stream(&sums);
+        let row = origin.row() * comptime!(usize::from(!spec.has(Mistake::OneDestination)));
+        output.window(held, &Origin::at(row, 0)).stream(&sums);
         if comptime!(spec.has(Mistake::ReadsOwnStream)) {
             sync_cube();
             let _ = output.window(held, &origin).load();
@@ -268,7 +271,7 @@ pub fn run_on(emulator: &Emulator, form: Form) -> Result<Vec<Fault>> {
     let mut random = fastrand::Rng::with_seed(14);
     let mut draw = |count| Vec::from_iter((0..count).map(|_| bf16::from(random.i8(-4..5))));
     let (a, b) = (draw(m * k), draw(n * k));
-    let left = TensorView::from_slice(&client, &a, &[m, k])?;
+    let input = TensorView::from_slice(&client, &a, &[m, k])?;
     let right = TensorView::from_slice(&client, &b, &[n, k])?.transpose()?;
     let result = TensorView::empty(&client, Format::F32, &[m, n])?;
 
@@ -281,7 +284,7 @@ pub fn run_on(emulator: &Emulator, form: Form) -> Result<Vec<Fault>> {
         product: Product::new(&plan, [WAVES, 1], [Format::Bf16; 2])?,
         layouts: boxes.map(|it| it.layout().as_operand()),
     };
-    let left = plan.tensor_map(&left, boxes[0], false)?;
+    let left = plan.tensor_map(&input, boxes[0], false)?;
     let right = plan.tensor_map(&right, boxes[1], true)?;
     let (lds, mut output) = (plan.lds_block(STAGES * STAGE_BYTES)?, plan.output(&result)?);
     plan.stream(&mut output, 4 * ROWS * SIDE);
@@ -297,6 +300,10 @@ pub fn run_on(emulator: &Emulator, form: Form) -> Result<Vec<Fault>> {
         let sum = |at: usize| (0..k).map(|step| term(at / n, at % n, step)).sum::<f32>();
         let expected = Vec::from_iter((0..m * n).map(sum));
         assert!(result.to_vec::<f32>(&client)? == expected, "{form:?}");
+    } else {
+        // A failed launch spoils what its maps store to, and not what they load from.
+        assert!(result.to_vec::<f32>(&client).is_err());
+        assert!(input.to_vec::<bf16>(&client)? == a);
     }
     Ok(faults)
 }
