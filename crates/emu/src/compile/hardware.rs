@@ -52,21 +52,12 @@ impl Compiler<'_> {
                 self.code
                     .emit(Action::Copy(CopyAction::Await { pending }), ins, 0)
             }
-            Operation::InitBarrier
-            | Operation::Arrive
-            | Operation::ArriveInCluster
-            | Operation::ExpectBytes
-            | Operation::AwaitPhase
-            | Operation::LoadBox { .. }
-            | Operation::StoreBox { .. }
-            | Operation::AwaitStores
-            | Operation::SyncCluster
-            | Operation::EnterTeam { .. }
-            | Operation::SetRegisters { .. } => self.team(node, instruction.operation)?,
-            _ => lane_functions(instruction)
-                .into_iter()
-                .flat_map(|function| self.code.compute(function, &ins))
-                .collect(),
+            operation => match lane_functions(instruction) {
+                functions if functions.is_empty() => self.team(node, operation)?,
+                functions => (functions.into_iter())
+                    .flat_map(|function| self.code.compute(function, &ins))
+                    .collect(),
+            },
         })
     }
 
