@@ -37,6 +37,7 @@ impl Compiler<'_> {
                 self.tell_checker(Action::FenceLds, vec![]);
                 Vec::new()
             }
+            Operation::KeepOrder => Vec::new(),
             Operation::Overfetch => {
                 self.overfetches = true;
                 Vec::new()
