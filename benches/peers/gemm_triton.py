@@ -24,7 +24,6 @@ class Config(NamedTuple):
     # The persistent workgroups on each SM, or 0 for one workgroup for each tile.
     resident: int = 0
     # Whether it has producer warps. Triton 3.6 cannot compile that with `tma_stores`.
-    specialized: bool = False
 
     def __str__(self) -> str:
         copies = "L" * self.tma_loads + "S" * self.tma_stores
@@ -32,7 +31,6 @@ class Config(NamedTuple):
             f"{self.height}x{BLOCK}x{self.depth} w{self.warps} s{self.stages}"
             + (f" tma{copies}" if copies else "")
             + (f" p{self.resident}" if self.resident else "")
-            + " ws" * self.specialized
         )
 
 
@@ -52,7 +50,6 @@ CONFIGS = [
     Config(128, 64, 8, 3),
     Config(128, 64, 8, 3, tma_loads=False, tma_stores=False),
     Config(128, 64, 8, 3, resident=2),
-    Config(128, 64, 4, 4, tma_stores=False, resident=1, specialized=True),
     Config(256, 64, 8, 4, resident=1),
 ]
 
@@ -120,13 +117,12 @@ def fused_kernel(  # type: ignore[no-untyped-def]
     tma_stores: tl.constexpr,
     whole_steps: tl.constexpr,
     workgroups: tl.constexpr,
-    specialized: tl.constexpr,
 ):
     """Tiles are taken in bands of eight rows of them. With no `workgroups`, each takes one."""
     first, across, down = tl.program_id(0), n // 128, tl.cdiv(m, height)
     turns = tl.cdiv(across * down - first, workgroups) if workgroups else 1
-    flatten: tl.constexpr = workgroups > 0 and not specialized
-    for turn in tl.range(0, turns, flatten=flatten, warp_specialize=specialized):
+    flatten: tl.constexpr = workgroups > 0
+    for turn in tl.range(0, turns, flatten=flatten):
         tile = first + turn * workgroups
         band, within = tile // (8 * across), tile % (8 * across)
         tall = tl.minimum(down - band * 8, 8)
@@ -174,7 +170,7 @@ def fused(
         TensorDescriptor.from_tensor(codes, tile) if config.tma_stores else codes,
         *(scales, m, n, k, config.height, config.depth, *along_k),
         *(config.tma_loads, config.tma_stores, k % config.depth == 0),
-        *(workgroups, config.specialized),
+        workgroups,
         num_warps=config.warps,
         num_stages=config.stages,
     )

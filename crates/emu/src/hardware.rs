@@ -99,6 +99,7 @@ pub(crate) fn lane_functions(instruction: Instruction) -> Vec<LaneFn> {
         | Operation::StartGroupMatrix(_)
         | Operation::FinishGroupMatrix(_)
         | Operation::FenceLds
+        | Operation::PrefetchMap
         | Operation::KeepOrder
         | Operation::Overfetch
         | Operation::UseBytes

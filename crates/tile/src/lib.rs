@@ -89,7 +89,7 @@ pub mod isa {
     pub use crate::algebra::{
         arch::{
             HardwareOp, Instruction, InstructionAttr, Operation, approximate_exp2,
-            approximate_reciprocal, approximate_tanh, has,
+            approximate_reciprocal, approximate_tanh, has, keep_order,
         },
         emit::{max_halves, permute_bytes, shift_bytes},
         memory::{Chunk, await_copies, commit_copies, load_matrices, start_copy},

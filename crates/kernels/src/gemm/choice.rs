@@ -11,32 +11,41 @@ type Row = ([usize; 2], [usize; 2], usize, usize, usize);
 const COPIES: &[Row] = &[
     ([128, 256], [8, 1], 128, 4, 1),
     ([128, 224], [8, 1], 128, 4, 1),
-    ([128, 192], [8, 1], 128, 4, 1),
-    ([128, 144], [8, 1], 128, 5, 1),
+    ([128, 192], [8, 1], 128, 5, 1),
+    ([128, 160], [8, 1], 128, 5, 1),
+    ([256, 144], [8, 1], 128, 4, 1),
+    ([256, 128], [16, 1], 128, 4, 1),
     ([128, 128], [8, 1], 128, 6, 1),
     ([128, 128], [4, 1], 128, 3, 2),
+    ([256, 64], [8, 1], 128, 5, 1),
+    ([128, 96], [8, 1], 128, 7, 1),
     ([128, 64], [8, 1], 128, 8, 1),
-    ([64, 64], [4, 1], 256, 6, 1),
-    ([64, 64], [1, 4], 256, 3, 2),
+    ([64, 64], [4, 1], 128, 6, 2),
+    ([32, 64], [1, 4], 256, 4, 2),
     ([16, 64], [1, 4], 256, 5, 2),
 ];
 /// The same on fp8, whose sums need promotion.
 const COPIES_FP8: &[Row] = &[
     ([256, 128], [8, 1], 128, 4, 1),
-    ([128, 256], [8, 1], 128, 4, 1),
     ([128, 224], [8, 1], 128, 4, 1),
-    ([128, 192], [8, 1], 128, 4, 1),
+    ([128, 192], [8, 1], 128, 5, 1),
+    ([128, 160], [8, 1], 128, 5, 1),
+    ([192, 128], [12, 1], 128, 5, 1),
     ([128, 128], [8, 1], 128, 6, 1),
-    ([64, 128], [4, 1], 128, 4, 2),
+    ([256, 64], [8, 1], 128, 5, 1),
+    ([128, 96], [8, 1], 128, 7, 1),
     ([128, 64], [8, 1], 128, 8, 1),
     ([64, 64], [4, 1], 128, 6, 2),
+    ([32, 64], [1, 4], 128, 8, 2),
     ([16, 64], [1, 4], 128, 10, 2),
 ];
 /// The same where A is 16-bit and B is widened from fp8 in registers. Exchanged, they suit a narrow A.
 const WIDENING: &[Row] = &[
     ([128, 256], [1, 8], 256, 3, 1),
+    ([256, 128], [1, 8], 128, 5, 1),
     ([128, 128], [1, 8], 256, 4, 1),
     ([64, 128], [1, 8], 256, 3, 2),
+    ([32, 128], [1, 8], 256, 4, 2),
     ([16, 128], [1, 8], 256, 5, 2),
     ([16, 64], [1, 4], 256, 4, 4),
 ];
@@ -62,6 +71,9 @@ const GENERAL: &[Row] = &[
     ([64, 64], [2, 2], 64, 2, 1),
     ([32, 32], [2, 2], 128, 2, 1),
 ];
+
+/// What the producers of a CU leave of its LDS.
+const EPILOGUE_LDS: usize = 19 << 10;
 
 /// How the operands reach the main loop, once any of them have been repacked.
 #[derive(Clone, Copy)]
@@ -235,14 +247,21 @@ impl Problem<'_> {
                 num_integer::lcm(least, multiple[axis])
             });
         }
-        // Without producers, an eighth is left for the epilogue's reductions across waves.
-        let room = if source.has_producers {
-            target.lds_limit
-        } else {
-            target.lds_limit / 8 * 7
+        // The rest is left for the epilogue.
+        let room = match source.has_producers {
+            true => target.lds_limit / resident - EPILOGUE_LDS / resident,
+            false => target.lds_limit / 8 * 7,
+        };
+        // Lines along M or N take the room of a power of two.
+        let padded = |side: usize| {
+            if source.along_k[side] {
+                tile[side]
+            } else {
+                tile[side].next_power_of_two()
+            }
         };
         let step =
-            (tile[0].saturating_mul(sizes[0])).saturating_add(tile[1].saturating_mul(sizes[1]));
+            (padded(0).saturating_mul(sizes[0])).saturating_add(padded(1).saturating_mul(sizes[1]));
         let tuning = Tuning {
             tiling: Tiling {
                 tile,

@@ -3,11 +3,11 @@
 use cubecl::prelude::*;
 use wavetile::{
     Assume, Distribution, Epilogue, EpilogueSpec, Error, Format, Grid, Lds, Plan, Target,
-    TensorView, Tile, View, launch,
+    TensorView, Tile, View, isa::keep_order, launch,
 };
 
 /// The smallest tile. A result that is split along K is small, so it needs small tiles to fill a device.
-const TILE: [usize; 2] = [4, 128];
+const TILE: [usize; 2] = [2, 128];
 /// The neighbours that a lane holds: 16 bytes of a 16-bit output.
 const VECTOR: usize = 8;
 /// The most waves in a workgroup.
@@ -36,6 +36,7 @@ fn add_parts(parts: &View, epilogue: &mut Epilogue, grid: &Grid, #[comptime] hel
                     .unmasked(),
             );
         }
+        keep_order(&Sequence::new());
         #[unroll]
         for number in 0..batch {
             sums = &sums + &loaded[number];

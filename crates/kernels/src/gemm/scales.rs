@@ -5,7 +5,9 @@
 //! one is used, so no product waits for its scales.
 
 use cubecl::prelude::*;
-use wavetile::{Axis, Digit, Distribution, Format, Origin, PipelineTile, Tile, View};
+use wavetile::{
+    Axis, Digit, Distribution, Format, Origin, PipelineTile, Tile, View, isa::keep_order,
+};
 
 use super::SCALE_BLOCK;
 
@@ -67,6 +69,8 @@ impl BlockScales {
             let block = step.start() / SCALE_BLOCK;
             if block == loaded {
                 factors = &of_a * &of_b;
+                // Otherwise the next loads go to other registers, and the moves from those wait for them.
+                keep_order(&factors.registers());
                 loaded += blocks;
                 of_a = self.of_a(run, &origin, loaded);
                 of_b = self.of_b(run, &origin, loaded);

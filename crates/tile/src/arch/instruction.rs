@@ -77,7 +77,8 @@ pub enum Operation {
     StartGroupMatrix(GroupInstruction),
     /// `(what that gave)`: waits, and gives the `f32` sums.
     FinishGroupMatrix(GroupInstruction),
-    /// Computes nothing, but the compiler moves no instruction across it.
+    /// `(any f32 values)`: computes nothing, but the compiler moves no instruction across it, and
+    /// computes the values before it.
     KeepOrder,
     /// Puts the lane's writes to LDS before any later `wgmma` or tensor copy.
     FenceLds,
@@ -92,6 +93,8 @@ pub enum Operation {
     ExpectBytes,
     /// `(barrier, parity)`: waits until the number of the present phase has the other parity.
     AwaitPhase,
+    /// `(tensor map)`: starts to fetch the map, so that the first copy need not wait for it.
+    PrefetchMap,
     /// `(address in LDS, barrier, tensor map, coordinates)`: starts to copy one box of a tensor to
     /// LDS, and then counts its bytes at the barrier. Elements outside the tensor arrive as zeros.
     LoadBox {
@@ -109,7 +112,7 @@ pub enum Operation {
     },
     /// Waits until the lane's [`Operation::StoreBox`]es have read their LDS.
     AwaitStores,
-    /// A barrier of all threads in all workgroups of the cluster.
+    /// A barrier of all threads of the cluster. Of all writes, it orders only [`Operation::InitBarrier`].
     SyncCluster,
     /// Makes a team of the whole waves that run it. They run independently of the other waves, and
     /// every later `sync_cube` waits for this team alone.
@@ -173,6 +176,7 @@ impl Operation {
             | Self::ArriveInCluster
             | Self::ExpectBytes
             | Self::AwaitPhase
+            | Self::PrefetchMap
             | Self::LoadBox { .. }
             | Self::StoreBox { .. }
             | Self::AwaitStores
@@ -239,6 +243,7 @@ impl Operation {
                 | Self::ArriveInCluster
                 | Self::ExpectBytes
                 | Self::AwaitPhase
+                | Self::PrefetchMap
                 | Self::LoadBox { .. }
                 | Self::StoreBox { .. }
                 | Self::AwaitStores

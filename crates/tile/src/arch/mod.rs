@@ -59,3 +59,17 @@ pub fn has(#[comptime] operation: Operation) -> comptime_type!(bool) {
 pub fn refuse(#[comptime] reason: String) {
     intrinsic!(|scope| build::refuse(scope, reason))
 }
+
+/// Keeps the compiler from moving instructions across this point, and has it compute `values` before
+/// it. It changes no result, and does nothing on a device that has no such instruction.
+///
+/// Use it after a batch of loads, so that they are all in flight together, or before loads that
+/// should reuse the registers of `values`' operands.
+#[cube]
+#[allow(unused_variables, reason = "they are used as the kernel is expanded")]
+pub fn keep_order(values: &Sequence<f32>) {
+    intrinsic!(|scope| {
+        let values = values.iter_cloned().map(|it| it.read_value(scope).into());
+        op::emit(scope, Operation::KeepOrder, values);
+    })
+}

@@ -140,9 +140,9 @@ pub mod produce {
         }
         // Both kinds of copy, and the rest of the cluster, must see the barriers.
         op::emit(scope, Operation::FenceLds, []);
-        match teams.cluster {
-            1 => sync_cube::expand(scope),
-            _ => drop(op::emit(scope, Operation::SyncCluster, [])),
+        sync_cube::expand(scope);
+        if teams.cluster > 1 {
+            op::emit(scope, Operation::SyncCluster, []);
         }
         let [at_first, of_producer, of_consumer] = teams.registers(consumers);
         let enter = |scope: &Scope, role: Role, threads: usize, count: usize| {

@@ -46,7 +46,9 @@ impl Class {
                 Class::LdsAddress
             }
             (Operation::LoadBox { .. }, 1) => Class::LdsAddress,
-            (Operation::LoadBox { .. }, 2) | (Operation::StoreBox { .. }, 1) => Class::TensorMap,
+            (Operation::PrefetchMap, _)
+            | (Operation::LoadBox { .. }, 2)
+            | (Operation::StoreBox { .. }, 1) => Class::TensorMap,
             (_, 0) if operation.needs_tensor_copies() => Class::LdsAddress,
             (Operation::StartCopy { .. }, 1) => Class::GlobalAddress,
             _ => Class::of(ctx, ty),
@@ -124,8 +126,9 @@ pub(super) fn template(operation: Operation) -> String {
              cp.async.bulk.commit_group;",
             registers(2, rank)
         ),
+        Operation::PrefetchMap => "prefetch.tensormap [$0];".into(),
         Operation::AwaitStores => "cp.async.bulk.wait_group.read 0;".into(),
-        Operation::SyncCluster => "barrier.cluster.arrive; barrier.cluster.wait;".into(),
+        Operation::SyncCluster => "barrier.cluster.arrive.relaxed; barrier.cluster.wait;".into(),
         Operation::EnterTeam { barrier, threads } => format!("bar.sync {barrier}, {threads};"),
         Operation::SetRegisters { count, grows } => {
             let change = if grows { "inc" } else { "dec" };

@@ -117,21 +117,7 @@ impl Strip {
                 comptime!(corner[1]),
                 comptime!(held.shape()[1]),
             );
-        let count = self.scales.len();
-        #[comptime]
-        if let ComptimeOption::Some(alpha) = epilogue.alpha {
-            if comptime!(count == 0) {
-                z = z.map(|z| z * alpha);
-            } else {
-                // A row or a column of scales has fewer elements than the tile.
-                let scales = self.scales.index(0usize).map(|scale| alpha * scale);
-                z = z.zip(&scales, |z, scale| z * scale);
-            }
-        }
-        #[unroll]
-        for number in comptime!(usize::from(epilogue.alpha.is_some()))..count {
-            z = z.zip(&self.scales[number], |z, scale| z * scale);
-        }
+        z = scaled(&z, epilogue.alpha, &self.scales);
         #[comptime]
         if let ComptimeOption::Some(c) = &epilogue.c {
             let storage = comptime!(epilogue.form.c.unwrap());
@@ -197,6 +183,35 @@ impl Strip {
     /// `tile` with the edges that `view` has at this strip.
     fn mask(&self, tile: &Tile, view: &View) -> Tile {
         view.window(tile.distribution(), &self.origin).mask(tile)
+    }
+}
+
+/// `tile` times `alpha` and its `scales`. Factors are multiplied together first wherever that gives
+/// no more values than the larger has, so a tile is multiplied twice only by a row and a column.
+#[cube]
+fn scaled(tile: &Tile, alpha: ComptimeOption<f32>, scales: &Sequence<Tile>) -> Tile {
+    let count = scales.len();
+    if comptime!(count == 0) {
+        #[comptime]
+        match alpha {
+            ComptimeOption::Some(alpha) => tile.map(|z| z * alpha),
+            ComptimeOption::None => tile.clone(),
+        }
+    } else {
+        #[comptime]
+        let first = match alpha {
+            ComptimeOption::Some(alpha) => scales.index(0usize).map(|scale| alpha * scale),
+            ComptimeOption::None => scales.index(0usize).clone(),
+        };
+        let last = scales.index(comptime!(count - 1));
+        let (of_first, of_last) = (first.distribution(), last.distribution());
+        if comptime!(count == 1) {
+            tile * &first
+        } else if comptime!([of_first, of_last].iter().any(|it| it.shape() == [1, 1])) {
+            tile * (&first * last)
+        } else {
+            tile * &first * last
+        }
     }
 }
 

@@ -19,6 +19,10 @@ use crate::{
         notes::Notes,
         tensor_map::{Copies, TensorMapExpand},
     },
+    algebra::{
+        arch::{Operation, op},
+        emit::emitter::Emitter,
+    },
     lds::Boxes,
 };
 
@@ -98,7 +102,11 @@ impl Mapped {
         let mut map =
             TensorMapArg::<Tiled>::new(tiles, tensor.into_tensor_arg(), ElemType::UInt(kind))
                 .with_elem_stride(vec![1; rank].into())
-                .with_prefetch(TensorMapPrefetch::B256)
+                .with_prefetch(match std::env::var("PROMO").as_deref() {
+                    Ok("128") => TensorMapPrefetch::B128,
+                    Ok("0") => TensorMapPrefetch::None,
+                    _ => TensorMapPrefetch::B256,
+                })
                 .with_swizzle(match boxes.line_bytes {
                     32 => TensorMapSwizzle::B32,
                     64 => TensorMapSwizzle::B64,
@@ -117,6 +125,13 @@ pub(super) fn parameter(builder: &mut KernelBuilder, io: BufferIOAttr) -> Value 
     let ctx = builder.scope.ctx();
     let number = function.get_entry_block(ctx).deref(ctx).get_num_arguments() - 1;
     function.set_arg_attr(ctx, number, &ATTR_BUFFER_IO, Box::new(io));
+    let emitter = Emitter::new(&builder.scope);
+    emitter.when(
+        emitter.less(emitter.thread(usize::MAX), 1.into()),
+        |emitter| {
+            op::emit(emitter.scope, Operation::PrefetchMap, [map.into()]);
+        },
+    );
     map
 }
 
