@@ -37,7 +37,7 @@ impl Compiler<'_> {
                 self.tell_checker(Action::FenceLds, vec![]);
                 Vec::new()
             }
-            Operation::KeepOrder => Vec::new(),
+            Operation::KeepOrder | Operation::PrefetchMap => Vec::new(),
             Operation::Overfetch => {
                 self.overfetches = true;
                 Vec::new()
