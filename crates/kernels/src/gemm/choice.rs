@@ -1,8 +1,8 @@
 //! The tunings that suit a problem, from a short list for each kind of device.
 
-use wavetile::{Arch, Error, Operand, Schedule, Tiling, isa::GroupInstruction};
+use wavetile::{Arch, Error, Schedule, Tiling, WIDEST_ACCESS, isa::GroupInstruction, lds::Boxes};
 
-use super::{Problem, SCALE_BLOCK, Tuning, workspace};
+use super::{Problem, SCALE_BLOCK, Tuning, source::Source, workspace};
 
 /// A tile, its waves, the bytes along K in a step, the most stages, and the workgroups on a CU.
 type Row = ([usize; 2], [usize; 2], usize, usize, usize);
@@ -13,14 +13,12 @@ const COPIES: &[Row] = &[
     ([128, 224], [8, 1], 128, 4, 1),
     ([128, 192], [8, 1], 128, 5, 1),
     ([128, 160], [8, 1], 128, 5, 1),
-    ([256, 144], [8, 1], 128, 4, 1),
     ([256, 128], [16, 1], 128, 4, 1),
     ([128, 128], [8, 1], 128, 6, 1),
-    ([128, 128], [4, 1], 128, 3, 2),
-    ([256, 64], [8, 1], 128, 5, 1),
     ([128, 96], [8, 1], 128, 7, 1),
     ([128, 64], [8, 1], 128, 8, 1),
     ([64, 64], [4, 1], 128, 6, 2),
+    ([48, 128], [1, 8], 128, 9, 1),
     ([32, 64], [1, 4], 256, 4, 2),
     ([16, 64], [1, 4], 256, 5, 2),
 ];
@@ -29,24 +27,22 @@ const COPIES_FP8: &[Row] = &[
     ([256, 128], [8, 1], 128, 4, 1),
     ([128, 224], [8, 1], 128, 4, 1),
     ([128, 192], [8, 1], 128, 5, 1),
-    ([128, 160], [8, 1], 128, 5, 1),
     ([192, 128], [12, 1], 128, 5, 1),
     ([128, 128], [8, 1], 128, 6, 1),
-    ([256, 64], [8, 1], 128, 5, 1),
     ([128, 96], [8, 1], 128, 7, 1),
     ([128, 64], [8, 1], 128, 8, 1),
     ([64, 64], [4, 1], 128, 6, 2),
+    ([32, 128], [1, 8], 128, 5, 2),
     ([32, 64], [1, 4], 128, 8, 2),
     ([16, 64], [1, 4], 128, 10, 2),
 ];
 /// The same where A is 16-bit and B is widened from fp8 in registers. Exchanged, they suit a narrow A.
 const WIDENING: &[Row] = &[
-    ([128, 256], [1, 8], 256, 3, 1),
     ([256, 128], [1, 8], 128, 5, 1),
+    ([192, 128], [1, 8], 128, 6, 1),
     ([128, 128], [1, 8], 256, 4, 1),
     ([64, 128], [1, 8], 256, 3, 2),
     ([32, 128], [1, 8], 256, 4, 2),
-    ([16, 128], [1, 8], 256, 5, 2),
     ([16, 64], [1, 4], 256, 4, 4),
 ];
 /// For Hopper where all the waves copy. Those with a step of 128 bytes take `wgmma`.
@@ -74,20 +70,8 @@ const GENERAL: &[Row] = &[
 
 /// What the producers of a CU leave of its LDS.
 const EPILOGUE_LDS: usize = 19 << 10;
-
-/// How the operands reach the main loop, once any of them have been repacked.
-#[derive(Clone, Copy)]
-pub(super) struct Source {
-    pub repacks: [bool; 2],
-    /// The bytes in an element of A and of B.
-    pub sizes: [usize; 2],
-    /// Whether each is contiguous along K.
-    pub along_k: [bool; 2],
-    /// Whether both have rows that 16-byte copies can move.
-    pub is_aligned: bool,
-    /// Whether producers copy them.
-    pub has_producers: bool,
-}
+/// The most rows of a transposed product with block scales.
+const MOST_SCALED_ROWS: usize = 64;
 
 impl Problem<'_> {
     /// The candidate with the best estimate, among those that need at most `room` bytes of workspace.
@@ -152,55 +136,6 @@ impl Problem<'_> {
             .is_some_and(GroupInstruction::exists_on)
     }
 
-    /// The operands as they are, and with those repacked that `wgmma` cannot take at full speed.
-    fn sources(&self, may_repack: bool) -> impl Iterator<Item = Source> {
-        let formats = self.instruction.formats;
-        let facts = Operand::BOTH.map(|operand| {
-            let tensor = &self.operands[operand.index()];
-            let along = tensor.runs_along();
-            (
-                tensor.format(),
-                along == operand.k_axis(),
-                tensor.has_tensor_map_along(along),
-            )
-        });
-        let is_fp8 = formats[0].bytes() == 1;
-        let unfit = facts.map(|(_, along_k, is_aligned)| !is_aligned || is_fp8 && !along_k);
-        let narrow = [0, 1].map(|side| unfit[side] || facts[side].0 != formats[side]);
-        let source = move |repacks: [bool; 2]| {
-            let [a, b] = [0, 1].map(|side| {
-                if repacks[side] {
-                    (formats[side], true, true)
-                } else {
-                    facts[side]
-                }
-            });
-            let is_aligned = a.2 && b.2;
-            let has_right =
-                a.0 == formats[0] && (a.1 || !is_fp8) || b.0 == formats[1] && (b.1 || !is_fp8);
-            Source {
-                repacks,
-                sizes: [a.0.bytes(), b.0.bytes()],
-                along_k: [a.1, b.1],
-                is_aligned,
-                has_producers: self.target.has_tensor_copies
-                    && self.has_groups()
-                    && is_aligned
-                    && has_right,
-            }
-        };
-        let may_repack =
-            may_repack && self.has_groups() && self.depth > 0 && !self.lengths.contains(&0);
-        let mut choices = vec![[false; 2]];
-        if may_repack {
-            // Only one operand of fp8 has to lie along K, if the other passes through registers.
-            choices.extend([[unfit[0], false], [false, unfit[1]], unfit, narrow]);
-            choices.sort_unstable();
-            choices.dedup();
-        }
-        choices.into_iter().map(source)
-    }
-
     fn rows(&self, source: Source) -> &'static [Row] {
         // The largest tile leaves no registers for a second set of sums, or for operands in f32.
         let crowded = usize::from(self.is_block_scaled || self.instruction.arch.is_none());
@@ -226,21 +161,13 @@ impl Problem<'_> {
         let (depth, mut sizes) = (bytes / size, [size; 2]);
         if source.has_producers {
             // `wgmma` takes only its first operand through registers.
-            let is_direct =
-                |side: usize| source.sizes[side] == size && (source.along_k[side] || size > 1);
-            if !is_direct(usize::from(waves[0] > 1)) {
+            if !source.is_direct[usize::from(waves[0] > 1)] {
                 tile.reverse();
                 waves.reverse();
             }
             sizes = source.sizes;
-            let is_boxes = |side: usize| {
-                let is_one_box = source.along_k[side] && depth * sizes[side] <= 128;
-                let is_wide = source.along_k[side] || waves[side] > 1 || tile[side] * size >= 128;
-                tile[side].is_multiple_of(multiple[side])
-                    && is_wide
-                    && (is_one_box || !source.along_k[side] || tile[side].is_power_of_two())
-            };
-            (is_boxes(0) && is_boxes(1)).then_some(())?;
+            self.suits_copies(source, tile, waves, depth, multiple)
+                .then_some(())?;
         } else {
             tile = [0, 1].map(|axis| {
                 let least = tile[axis].max(instruction.shape[axis] * waves[axis]);
@@ -282,7 +209,34 @@ impl Problem<'_> {
         launches.then_some(tuning)
     }
 
-    /// One part, and the numbers of parts that fill the device once or twice.
+    /// Whether a tile keeps its speed with producers.
+    fn suits_copies(
+        &self,
+        source: Source,
+        tile: [usize; 2],
+        waves: [usize; 2],
+        depth: usize,
+        multiple: [usize; 2],
+    ) -> bool {
+        let is_boxes = |side: usize| {
+            let (size, is_first) = (source.sizes[side], waves[side] > 1);
+            match source.along_k[side] {
+                true => depth * size <= Boxes::LINE || tile[side].is_power_of_two(),
+                false => is_first || tile[side] * size > Boxes::LINE / 2,
+            }
+        };
+        // Where the product is transposed, a lane needs the block scale of one row in four.
+        let has_registers = !self.is_block_scaled || waves[0] > 1 || tile[0] <= MOST_SCALED_ROWS;
+        has_registers
+            && (0..2).all(|side| is_boxes(side) && tile[side].is_multiple_of(multiple[side]))
+    }
+
+    /// Whether the rows of a dense result are whole vectors.
+    pub fn has_aligned_result(&self) -> bool {
+        self.matrix()[1].is_multiple_of(WIDEST_ACCESS / self.result_size)
+    }
+
+    /// One part, and the numbers of parts that give each CU one workgroup or several.
     fn splits(
         &self,
         tuning: &Tuning,
@@ -297,17 +251,20 @@ impl Problem<'_> {
             .target
             .compute_units
             .filter(|_| may_split && self.lengths.len() < wavetile::MAX_RANK - 1);
-        let filling = [1, resident.max(2)].map(|times| {
+        let filling = [1, 2, resident.max(2)].map(|times| {
             let parts = (times * units.unwrap_or(0) / tiles.max(1)).clamp(1, steps.max(1));
             steps.div_ceil(steps.div_ceil(parts).max(1))
         });
         std::iter::once(1).chain(filling.into_iter().filter(|&parts| parts > 1))
     }
 
-    /// No cluster, and those that share an operand whose tile can be halved.
+    /// No cluster, and those that share the larger of the two operands' tiles.
     fn clusters(&self, source: Source, tiling: Tiling) -> impl Iterator<Item = [usize; 2]> {
         let [m, n] = self.matrix();
-        let suits = move |axis: usize| source.has_producers && [m, n][axis] > tiling.tile[axis];
+        let suits = move |axis: usize| {
+            let is_larger = tiling.tile[1 - axis] >= tiling.tile[axis];
+            source.has_producers && is_larger && [m, n][axis] > tiling.tile[axis]
+        };
         let pairs = [[2, 1], [1, 2]]
             .into_iter()
             .enumerate()

@@ -1,45 +1,177 @@
-//! Estimates the time of a tuning.
+//! Estimates how long a GEMM takes with one tuning, so that the best can be chosen without timing.
+//!
+//! Every constant is in microseconds. They were fitted to the times of `wavetile-bench gemm --tune`
+//! on an H100. Other devices use them only to rank their tilings.
 
-use super::{Problem, Tuning, choice::Source};
+use wavetile::{Activation, Schedule, Tiling, WIDEST_ACCESS, lds::Boxes};
+
+use super::{Problem, Tuning, source::Source};
+
+/// One multiply-add of a CU, on 16-bit operands and on fp8.
+const MULTIPLY_ADD: [f32; 2] = [0.253e-6, 0.139e-6];
+/// What `wgmma` loses by reading its first operand, as a number of further columns.
+const EXTRA_COLUMNS: f32 = 19.0;
+/// The wait for a step's barrier and its product, without block scales and with them.
+const LATENCY: [f32; 2] = [0.078, 0.173];
+/// Loading an element of fp8 to registers by itself, where its lines do not run along K.
+const BYTE_LOAD: f32 = 30e-6;
+/// A tensor copy's time for a line inside its tensor, and for one outside.
+const LINE: [f32; 2] = [0.85e-3, 2.2e-3];
+/// What a line adds to the device's time, through the cache and the power that it uses.
+const SHARED_LINE: f32 = 2.7e-6;
+/// What a line counts for if it lies in two lines of the cache, and if it cuts sectors too.
+const MISALIGNED: [f32; 2] = [0.8, 1.0];
+/// The epilogue of a tile.
+const TILE: f32 = 0.41;
+/// That of each element, and what an activation or an unaligned output adds.
+const ELEMENT: [f32; 3] = [54e-6, 22e-6, 45e-6];
+/// How much of the epilogue is left where other waves multiply in the meantime.
+const OVERLAPPED: f32 = 0.67;
+/// A byte of the device's memory.
+const BYTE: f32 = 0.32e-6;
+/// Starting clusters.
+const CLUSTER: f32 = 0.9;
+/// The kernel that adds the parts: its start, each part, and each byte.
+const SUM: [f32; 3] = [2.5, 0.02, 0.6e-6];
+/// The kernel that repacks an operand: its start, and each byte that it reads or writes.
+const REPACK: [f32; 2] = [3.0, 0.3e-6];
+/// Without producers, fetching a row or a column costs about as much as summing this many elements.
+const FETCH_COST: f32 = 32.0;
+/// The same without producers: filling the stages, and how much slower unaligned rows are.
+const WINDOWS: [f32; 2] = [2.0, 4.0];
+
+/// The time of jobs that overlap: a little more than the longest.
+fn together<const N: usize>(times: [f32; N]) -> f32 {
+    times
+        .iter()
+        .map(|time| time.powi(4))
+        .sum::<f32>()
+        .sqrt()
+        .sqrt()
+}
 
 impl Problem<'_> {
-    /// In microseconds on an H100.
+    /// The microseconds that it takes, with `resident` workgroups on a CU.
     pub(super) fn estimate(&self, source: Source, tuning: &Tuning, resident: usize) -> f32 {
-        let Tuning {
-            tiling, schedule, ..
-        } = tuning;
-        let ([rows, columns], [m, n]) = (tiling.tile, self.matrix());
-        let units = self.target.compute_units.unwrap_or(1).max(1);
-        let cluster = schedule.cluster;
-        let tiles = self.tiles([rows * cluster[0], columns * cluster[1]])
-            * cluster[0]
-            * cluster[1]
-            * schedule.parts;
-        let k = self.depth.div_ceil(tiling.depth).div_ceil(schedule.parts) * tiling.depth;
-        let rate = if self.instruction.formats[0].bytes() == 1 {
-            5.6e6
+        let (Tiling { tile, depth, .. }, Schedule { parts, cluster, .. }) =
+            (tuning.tiling, tuning.schedule);
+        let in_cluster = cluster[0] * cluster[1];
+        let tiles = self
+            .tiles([0, 1].map(|axis| tile[axis] * cluster[axis]))
+            .saturating_mul(in_cluster * parts);
+        let rounds = tiles.div_ceil(self.target.compute_units.unwrap_or(1).max(1));
+        let (steps, busy) = (
+            self.depth.div_ceil(depth).div_ceil(parts) as f32,
+            resident.min(rounds).max(1),
+        );
+        let epilogue = self.epilogue_time(tuning, busy, rounds);
+        let [of_cu, shared] = if source.has_producers {
+            let [usual, slowest, lines] = self.step_times(source, tuning, busy);
+            let of_cu =
+                rounds as f32 * (steps * usual + epilogue) + steps * (slowest - usual).max(0.0);
+            [of_cu, tiles as f32 * steps * lines * SHARED_LINE]
         } else {
-            3.1e6
+            let [rows, columns] = tile.map(|side| side as f32 + FETCH_COST);
+            let slowness = if source.is_aligned || !self.has_groups() {
+                1.0
+            } else {
+                WINDOWS[1]
+            };
+            let step = rows * columns * depth as f32 * self.multiply_add() * slowness;
+            [
+                rounds as f32 * (steps * step + epilogue + WINDOWS[0] / busy as f32),
+                0.0,
+            ]
         };
-        let fetched = (rows.min(m) * source.sizes[0] / cluster[1]
-            + columns.min(n) * source.sizes[1] / cluster[0]) as f32;
-        let mut each =
-            ((rows * columns) as f32 / rate + fetched / 400e3).max(fetched / 60e3) * k as f32;
-        if !source.is_aligned || !source.has_producers && self.target.has_tensor_copies {
-            each *= 4.0;
+
+        let [a, b] = self
+            .operands
+            .each_ref()
+            .map(|it| it.descriptor().elements() as f32);
+        let result = self.lengths.iter().map(|&it| it as f32).product::<f32>();
+        let bytes = a * source.sizes[0] as f32
+            + b * source.sizes[1] as f32
+            + result * self.result_size as f32;
+        let mut time = together([of_cu, bytes * BYTE]) + shared + CLUSTER * (in_cluster - 1) as f32;
+        if parts > 1 {
+            time += SUM[0] + parts as f32 * (SUM[1] + 4.0 * result * SUM[2]);
         }
-        each += (rows * columns) as f32 / 30e3 / resident as f32;
-        let bytes = (self.depth * (m * source.sizes[0] + n * source.sizes[1]) + m * n * 2) as f32;
-        let main = tiles.div_ceil(units) as f32 * each;
-        let mut time = main.max(bytes / 3e6) + 0.05 * main;
-        if schedule.parts > 1 {
-            time += 2.5 + (schedule.parts * m * n * 8) as f32 / 4e6;
-        }
-        for side in 0..2 {
-            if source.repacks[side] {
-                time += 2.5 + ([m, n][side] * self.depth * 2 * source.sizes[side]) as f32 / 2.5e6;
-            }
+        for side in (0..2).filter(|&side| source.repacks[side]) {
+            let moved = self.operands[side].format().bytes() + source.sizes[side];
+            time += REPACK[0] + [a, b][side] * moved as f32 * REPACK[1];
         }
         time
+    }
+
+    fn multiply_add(&self) -> f32 {
+        MULTIPLY_ADD[usize::from(self.instruction.formats[0].bytes() == 1)]
+    }
+
+    /// The time of a step in a usual tile and in the last one, which hangs over the edges, and the
+    /// lines that a usual step fetches.
+    fn step_times(&self, source: Source, tuning: &Tuning, busy: usize) -> [f32; 3] {
+        let (
+            Tiling {
+                tile, waves, depth, ..
+            },
+            cluster,
+        ) = (tuning.tiling, tuning.schedule.cluster);
+        // The side that is the first operand of `wgmma`.
+        let first = usize::from(waves[0] == 1);
+        let elements = (tile[first] * depth) as f32;
+        let product = elements * (tile[1 - first] as f32 + EXTRA_COLUMNS) * self.multiply_add();
+        let is_bytewise = source.sizes[first] == 1 && !source.along_k[first];
+        let loads = if is_bytewise {
+            elements * BYTE_LOAD
+        } else {
+            0.0
+        };
+        let groups = (waves[first] / 4) as f32;
+        let alone =
+            (LATENCY[usize::from(self.is_block_scaled)] + (product + loads) / groups) / busy as f32;
+
+        let (mut copies, mut fetched) = ([0.0; 2], 0.0);
+        for (side, length) in self.matrix().into_iter().enumerate() {
+            let lines =
+                (tile[side] * depth * source.sizes[side] / Boxes::LINE / cluster[1 - side]) as f32;
+            let alignment = source.alignments[side];
+            let weight = 1.0
+                + MISALIGNED[0] * (1.0 - alignment as f32 / Boxes::LINE as f32)
+                + if alignment == WIDEST_ACCESS {
+                    MISALIGNED[1]
+                } else {
+                    0.0
+                };
+            let covered = length.max(1).next_multiple_of(tile[side] * cluster[side]);
+            let in_last = length.saturating_sub(covered - tile[side]);
+            let inside = [
+                length as f32 / covered as f32,
+                in_last as f32 / tile[side] as f32,
+            ];
+            for (time, inside) in copies.iter_mut().zip(inside) {
+                *time += lines * (inside * weight * LINE[0] + (1.0 - inside) * LINE[1]);
+            }
+            fetched += lines * inside[0] * weight;
+        }
+        let [usual, slowest] =
+            copies.map(|copies| together([product + loads / 2.0, alone, copies]));
+        [usual, slowest, fetched]
+    }
+
+    fn epilogue_time(&self, tuning: &Tuning, busy: usize, rounds: usize) -> f32 {
+        let (Tiling { tile, waves, .. }, is_whole) = (tuning.tiling, tuning.schedule.parts == 1);
+        let applies = [
+            true,
+            is_whole && self.epilogue.activation_function() != Activation::None,
+            is_whole && !self.has_aligned_result(),
+        ];
+        let each: f32 = ELEMENT
+            .iter()
+            .zip(applies)
+            .filter(|it| it.1)
+            .map(|it| it.0)
+            .sum();
+        let overlaps = busy > 1 || waves[0] * waves[1] >= 16 && rounds > 1;
+        (TILE + tile[0] as f32 * tile[1] as f32 * each) * if overlaps { OVERLAPPED } else { 1.0 }
     }
 }

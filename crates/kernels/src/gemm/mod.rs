@@ -5,6 +5,7 @@ mod estimate;
 mod kernel;
 mod parts;
 mod scales;
+mod source;
 mod tune;
 mod tuning;
 mod workspace;
@@ -47,6 +48,8 @@ struct Problem<'a> {
     /// The result's batch axes, M and N.
     lengths: Vec<usize>,
     depth: usize,
+    /// The bytes in an element of the result.
+    result_size: usize,
     instruction: MatrixInstruction,
     is_block_scaled: bool,
 }
@@ -206,6 +209,7 @@ impl Gemm {
             epilogue,
             lengths,
             depth,
+            result_size: epilogue.row_format().map_or(2, |format| format.bytes()),
             instruction: Product::instruction_for(&target, [a.format(), b.format()]),
             is_block_scaled: self.block_scales.is_some(),
         })

@@ -171,6 +171,11 @@ impl EpilogueSpec {
         }
     }
 
+    /// The function that it applies after all terms.
+    pub fn activation_function(&self) -> Activation {
+        self.activation
+    }
+
     /// The lengths of the result: any batch axes, then M and N.
     pub fn lengths(&self) -> Result<Vec<usize>, Error> {
         Ok(self.outputs[0]

@@ -61,7 +61,7 @@ impl Design {
         operands: [&TensorView; 2],
         row_format: Option<Format>,
     ) -> Result<&'static Self, Error> {
-        let can_copy = |it: &&TensorView| it.has_tensor_map_along(it.runs_along());
+        let can_copy = |it: &&TensorView| it.line_alignment(it.runs_along()).is_some();
         let class = Class {
             target: *plan.target(),
             tiling,

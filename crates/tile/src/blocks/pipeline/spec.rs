@@ -127,10 +127,7 @@ impl PipelineSpec {
             ));
         }
         let lds = plan.lds_block(design.stage_bytes() * stages)?;
-        let band = (std::env::var("BAND").map_or(BAND, |it| it.parse().unwrap())
-            / tile[0].max(128)
-            / cluster[0])
-            .max(1);
+        let band = (BAND / tile[0].max(128) / cluster[0]).max(1);
         let grid = match resident {
             Some(resident) => plan.persistent_grid(lengths, band, resident)?,
             None => plan.grid_in_bands(lengths, band)?,

@@ -41,30 +41,32 @@ pub(super) struct Mapped {
 }
 
 impl TensorView {
-    /// Whether tensor copies can move it along `axis`. That axis must be contiguous, and the start
-    /// and the other strides must be multiples of 16 bytes. It has two to five axes, none of which
+    /// If tensor copies can move it along `axis`, the most bytes, up to 128, that its start and its
+    /// other strides are multiples of. They are fastest at 128.
+    ///
+    /// They need 16, and `axis` must be contiguous. The tensor has two to five axes, none of which
     /// is empty, padded, broadcast or an uneven merge.
-    pub fn has_tensor_map_along(&self, axis: Axis) -> bool {
+    pub fn line_alignment(&self, axis: Axis) -> Option<usize> {
         let (descriptor, size) = (self.descriptor(), self.format().bytes());
         let (rank, parts) = (descriptor.rank(), descriptor.parts());
         if !(2..=MOST_AXES).contains(&rank) || parts.len() > rank || descriptor.is_padded() {
-            return false;
+            return None;
         }
-        let suits = |number: usize| {
-            let (length, stride) = (
-                parts[number].length.get(),
-                parts[number].stride.get() * size,
-            );
-            let is_stride = match number == rank - 2 + axis.index() {
-                true => stride == size,
-                false => {
-                    (1..STRIDE_LIMIT).contains(&(stride as u64))
-                        && stride.is_multiple_of(WIDEST_ACCESS)
-                }
+        let mut bits = self.span().start | Boxes::LINE;
+        for (number, part) in parts.iter().enumerate() {
+            let (length, stride) = (part.length.get(), part.stride.get().saturating_mul(size));
+            let is_line = number == rank - 2 + axis.index();
+            let is_stride = if is_line {
+                stride == size
+            } else {
+                (1..STRIDE_LIMIT).contains(&(stride as u64))
             };
-            (1..NARROW_LIMIT).contains(&length) && (is_stride || length == 1)
-        };
-        (0..rank).all(suits) && self.span().start.is_multiple_of(WIDEST_ACCESS)
+            ((1..NARROW_LIMIT).contains(&length) && (is_stride || length == 1)).then_some(())?;
+            if !is_line && length > 1 {
+                bits |= stride;
+            }
+        }
+        Some(1 << bits.trailing_zeros()).filter(|&bytes| bytes >= WIDEST_ACCESS)
     }
 }
 
@@ -96,17 +98,18 @@ impl Mapped {
         // SAFETY: the binding holds at least the one element that these describe.
         let tensor =
             unsafe { TensorBinding::from_raw_parts_binding(bytes, [1].into(), [1].into()) };
+        // Lines that are not those of the cache would fetch ahead what their neighbours fetch too.
+        let prefetch = match self.tensor.line_alignment(boxes.along) {
+            Some(Boxes::LINE) => TensorMapPrefetch::B256,
+            _ => TensorMapPrefetch::B128,
+        };
         let tiles = TiledArgs {
             tile_size: tile.into(),
         };
         let mut map =
             TensorMapArg::<Tiled>::new(tiles, tensor.into_tensor_arg(), ElemType::UInt(kind))
                 .with_elem_stride(vec![1; rank].into())
-                .with_prefetch(match std::env::var("PROMO").as_deref() {
-                    Ok("128") => TensorMapPrefetch::B128,
-                    Ok("0") => TensorMapPrefetch::None,
-                    _ => TensorMapPrefetch::B256,
-                })
+                .with_prefetch(prefetch)
                 .with_swizzle(match boxes.line_bytes {
                     32 => TensorMapSwizzle::B32,
                     64 => TensorMapSwizzle::B64,
@@ -177,7 +180,7 @@ impl Plan {
     /// `is_shared`, the workgroups of a cluster load the same tiles, and each fetches only a part.
     ///
     /// The plan must have [producers](Plan::with_producers), and the tensor must
-    /// [suit a map](TensorView::has_tensor_map_along).
+    /// [suit a map](TensorView::line_alignment).
     pub fn tensor_map(
         &mut self,
         tensor: &TensorView,
@@ -189,7 +192,7 @@ impl Plan {
             return refuse("a tensor map needs a plan with producers; see `with_producers`".into());
         };
         tensor.check_format("tensor of a tensor map", &[boxes.format])?;
-        if !tensor.has_tensor_map_along(boxes.along) {
+        if tensor.line_alignment(boxes.along).is_none() {
             return refuse(format!(
                 "tensor copies cannot move {tensor} along its {}; they need that axis to be \
                  contiguous, and the start and other strides to be multiples of {WIDEST_ACCESS} bytes",
@@ -225,6 +228,8 @@ impl Plan {
         if let Some((mapped, bytes)) = self.stream_of(output, lds)
             && self.lds.add_block(bytes).is_ok()
         {
+            // Tensor copies mask their own edges, so more shapes can share the kernel.
+            *output = output.clone().assuming(super::Assume::Vectors);
             output.stream = Some((Box::new(mapped), bytes));
         }
     }
@@ -232,7 +237,7 @@ impl Plan {
     /// Whether `output` can be [streamed](Plan::stream) through `lds` bytes.
     ///
     /// It can if the plan has [producers](Plan::with_producers), the tensor
-    /// [suits a map](TensorView::has_tensor_map_along) along its columns, its rows are whole vectors
+    /// [suits a map](TensorView::line_alignment) along its columns, its rows are whole vectors
     /// of 16 bytes, and the rows of the plan's tile are multiples of 32 bytes.
     pub fn can_stream(&self, output: &ViewArg, lds: usize) -> bool {
         self.stream_of(output, lds).is_some()
@@ -251,7 +256,7 @@ impl Plan {
             .min(rows.saturating_mul(row_bytes))
             / slot
             * slot;
-        let suits = tensor.has_tensor_map_along(Axis::Columns)
+        let suits = tensor.line_alignment(Axis::Columns).is_some()
             && (tensor.matrix_lengths()[1] * format.bytes()).is_multiple_of(WIDEST_ACCESS);
         let copies = Copies {
             boxes,

@@ -1,0 +1,81 @@
+//! The ways in which a GEMM's operands can reach its main loop: as they lie, or repacked.
+
+use wavetile::{Operand, lds::Boxes};
+
+use super::Problem;
+
+/// The operands of the main loop, once any of them have been repacked. Each pair is for A and B.
+#[derive(Clone, Copy)]
+pub(super) struct Source {
+    pub repacks: [bool; 2],
+    /// The bytes in an element.
+    pub sizes: [usize; 2],
+    /// Whether it is contiguous along K.
+    pub along_k: [bool; 2],
+    /// The bytes that divide its start and its strides, from 16 to 128. It is 0 if tensor copies
+    /// cannot move it.
+    pub alignments: [usize; 2],
+    /// Whether 16-byte copies can move both.
+    pub is_aligned: bool,
+    /// Whether `wgmma` can read it from LDS as tensor copies leave it. The other operand may then pass
+    /// through registers.
+    pub is_direct: [bool; 2],
+    /// Whether producers copy them.
+    pub has_producers: bool,
+}
+
+impl Problem<'_> {
+    /// The operands as they are, and with each repacked that might gain from it.
+    pub(super) fn sources(&self, may_repack: bool) -> impl Iterator<Item = Source> {
+        let formats = self.instruction.formats;
+        let lying = Operand::BOTH.map(|operand| {
+            let tensor = &self.operands[operand.index()];
+            let along = tensor.runs_along();
+            let alignment = self.has_groups().then(|| tensor.line_alignment(along));
+            (
+                tensor.format(),
+                along == operand.k_axis(),
+                alignment.flatten().unwrap_or(0),
+            )
+        });
+        let source = move |repacks: [bool; 2]| {
+            let facts = [0, 1].map(|side| {
+                if repacks[side] {
+                    (formats[side], true, Boxes::LINE)
+                } else {
+                    lying[side]
+                }
+            });
+            let is_direct = [0, 1].map(|side| {
+                let (format, along_k, _) = facts[side];
+                format == formats[side] && (along_k || format.bytes() > 1)
+            });
+            let is_aligned = facts.iter().all(|it| it.2 > 0);
+            Source {
+                repacks,
+                sizes: facts.map(|it| it.0.bytes()),
+                along_k: facts.map(|it| it.1),
+                alignments: facts.map(|it| it.2),
+                is_aligned,
+                is_direct,
+                has_producers: self.target.has_tensor_copies
+                    && is_aligned
+                    && is_direct.contains(&true),
+            }
+        };
+        let (plain, is_empty) = (
+            source([false; 2]),
+            self.depth == 0 || self.lengths.contains(&0),
+        );
+        let may_gain = [0, 1].map(|side| {
+            may_repack
+                && self.has_groups()
+                && !is_empty
+                && (!plain.is_direct[side] || plain.alignments[side] < Boxes::LINE)
+        });
+        let choices = [[false, false], [true, false], [false, true], [true, true]];
+        let is_worth_it =
+            move |repacks: &[bool; 2]| (0..2).all(|side| may_gain[side] || !repacks[side]);
+        choices.into_iter().filter(is_worth_it).map(source)
+    }
+}
