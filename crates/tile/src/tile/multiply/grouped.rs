@@ -14,7 +14,7 @@ use crate::{
 };
 
 /// The most sums that a lane holds at once, which leaves it some registers for addresses.
-const MOST_SUMS: usize = 208;
+const MOST_SUMS: usize = 224;
 
 /// Adds a partial product to the accumulators in `sums`, each times its scale if there are any.
 pub(super) fn promote(
