@@ -10,6 +10,7 @@ pub(super) mod group;
 mod instruction;
 mod lower;
 pub(super) mod op;
+pub(super) mod recount;
 mod target;
 pub(super) mod team;
 

@@ -14,7 +14,7 @@ use pliron::{op::Op, value::Value};
 use super::{
     Operation,
     build::{PerKernel, refuse},
-    op,
+    op, recount,
 };
 use crate::Workgroup;
 
@@ -111,7 +111,8 @@ impl Split {
 ///
 /// The plan must have [producers](crate::Plan::with_producers). Call this once, outside any branch
 /// or loop, after making the [`Barriers`](crate::Barriers) and before using a window or a tile.
-/// From then on `sync_cube` waits for the consumers alone.
+/// From then on `sync_cube` waits for the consumers alone, and `CUBE_DIM` and `ABSOLUTE_POS` count
+/// only them.
 #[allow(unused_variables, reason = "only the expanded form runs")]
 pub fn produce(work: impl FnOnce()) {
     unexpanded!()
@@ -177,6 +178,7 @@ pub mod produce {
             branch::return_expand(scope);
         });
         enter(scope, Role::Consumers, consumers.threads(), of_consumer);
+        recount::from_here(scope);
     }
 }
 

@@ -9,6 +9,7 @@ use crate::algebra::{
         Operation,
         build::refuse,
         op,
+        recount::Recount,
         team::{Role, Split, is_outermost},
     },
     emit::{emitter::Emitter, index::Index},
@@ -32,6 +33,7 @@ kernel_type! {
     Barriers => BarriersExpand {
         memory: Memory,
         count: usize,
+        _recount: Recount,
     }
 }
 
@@ -61,7 +63,12 @@ impl Barriers {
                 refuse(scope, reason);
             }
             let memory = arena::small_block(scope, count.min(MOST) * BYTES);
-            let (barriers, emitter) = (BarriersExpand { memory, count }, Emitter::new(scope));
+            let barriers = BarriersExpand {
+                memory,
+                count,
+                _recount: Recount::new(scope),
+            };
+            let emitter = Emitter::new(scope);
             let thread = emitter.thread(usize::MAX);
             emitter.when(emitter.less(thread, count.into()), |emitter| {
                 let operands = [

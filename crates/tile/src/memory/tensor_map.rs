@@ -11,6 +11,7 @@ use crate::{
             Operation,
             build::{PerKernel, refuse},
             op,
+            recount::Recount,
         },
         emit::{emitter::Emitter, index::Index},
     },
@@ -64,6 +65,7 @@ kernel_type! {
     TensorMap => TensorMapExpand {
         pub(in crate::algebra) map: Value,
         pub(in crate::algebra) copies: Copies,
+        pub(in crate::algebra) _recount: Recount,
     }
 }
 

@@ -20,7 +20,7 @@ use crate::{
         tensor_map::{Copies, TensorMapExpand},
     },
     algebra::{
-        arch::{Operation, op},
+        arch::{Operation, op, recount::Recount},
         emit::emitter::Emitter,
     },
     lds::Boxes,
@@ -171,7 +171,11 @@ impl LaunchArg for TensorMap {
         stamp.check(&builder.scope);
         Notes::note_rank(&builder.scope, copies.rank);
         let map = parameter(builder, BufferIOAttr::ReadOnly);
-        TensorMapExpand { map, copies }
+        TensorMapExpand {
+            map,
+            copies,
+            _recount: Recount::new(&builder.scope),
+        }
     }
 }
 
