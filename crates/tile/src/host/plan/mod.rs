@@ -264,7 +264,8 @@ impl Plan {
     /// The argument for an [`Lds`](crate::Lds) block of `bytes`.
     pub fn lds_block(&mut self, bytes: usize) -> Result<LdsArg, Error> {
         self.lds.add_block(bytes)?;
-        Ok(LdsArg { bytes })
+        let teams = self.stamp.teams.get().map(|&it| (it, self.workgroup()));
+        Ok(LdsArg { bytes, teams })
     }
 
     /// Counts the LDS that one reduction of `held` in blocks of `block` rows and columns takes.

@@ -40,6 +40,7 @@ impl Plan {
         } else if !(1..=LARGEST_CLUSTER).contains(&size) {
             format!("a cluster has one workgroup or two, not {cluster:?}")
         } else if !self.tensors.is_empty()
+            || self.lds_bytes() > 0
             || self.stamp.launched.get().is_some()
             || self.stamp.teams.get().is_some()
         {

@@ -15,9 +15,13 @@ use super::{
 };
 use crate::algebra::memory::notes::Notes;
 use crate::{
-    Extent, Lds, LdsLayout, SECTOR, TensorView, View, WIDEST_ACCESS,
+    Extent, Lds, LdsLayout, SECTOR, TensorView, View, WIDEST_ACCESS, Workgroup,
     algebra::{
-        arch::{build::PerKernel, group},
+        arch::{
+            build::PerKernel,
+            group,
+            team::{Split, Teams},
+        },
         emit::index::{Facts, Index},
         memory::{
             arena,
@@ -371,6 +375,8 @@ impl LaunchArg for View {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct LdsArg {
     pub(super) bytes: usize,
+    /// The teams and the consumers, if the plan has producers.
+    pub(super) teams: Option<(Teams, Workgroup)>,
 }
 
 impl LaunchArg for Lds {
@@ -382,6 +388,9 @@ impl LaunchArg for Lds {
     }
 
     fn expand(arg: &LdsArg, builder: &mut KernelBuilder) -> LdsExpand {
+        if let Some((teams, consumers)) = arg.teams {
+            Split::declare(&builder.scope, teams, consumers);
+        }
         Lds::__expand_new(&builder.scope, arg.bytes)
     }
 }
