@@ -47,3 +47,25 @@ macro_rules! kernel_type {
         impl CubeDebug for $expand {}
     };
 }
+
+/// No type has this, so that asking for it gives the message.
+#[diagnostic::on_unimplemented(
+    message = "a loop over tiles or steps cannot be unrolled, since its length is known only at run time",
+    label = "remove the `#[unroll]` from that loop"
+)]
+pub trait Unrolled {}
+
+/// Gives a clear error where `#[unroll]` is on a loop whose items expand to this type.
+macro_rules! never_unrolled {
+    ($expand:ty) => {
+        #[doc(hidden)]
+        impl $expand {
+            pub fn __expand_into_lit_unchecked_method<'a, S>(self, _: &'a S) -> Self
+            where
+                &'a S: $crate::kernel_type::Unrolled,
+            {
+                self
+            }
+        }
+    };
+}

@@ -86,6 +86,8 @@ macro_rules! iterable {
             }
         }
 
+        never_unrolled!($item_expand);
+
         impl IntoMut for $expand {
             fn into_mut(self, _: &Scope) -> Self {
                 self

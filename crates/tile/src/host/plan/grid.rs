@@ -61,6 +61,8 @@ kernel_type! {
     }
 }
 
+never_unrolled!(OriginExpand);
+
 impl IntoMut for OriginsExpand {
     fn into_mut(self, _: &Scope) -> Self {
         self
