@@ -148,7 +148,7 @@ impl PipelineSpec {
             cluster: cluster[0] * cluster[1],
         };
         let shared = SharedLaunch::new(views.into(), maps.into(), lds, grid, steps, in_part, form);
-        Ok((plan, PipelineArg(shared), epilogue))
+        Ok((plan.without_further_grids(), PipelineArg(shared), epilogue))
     }
 
     /// Checks what a plan, a product and a staging do not.
@@ -158,11 +158,19 @@ impl PipelineSpec {
         epilogue: &EpilogueSpec,
         lengths: &[usize],
     ) -> Result<(), Error> {
-        let parts = self.schedule.parts;
+        let Schedule {
+            parts,
+            resident,
+            cluster,
+        } = self.schedule;
         let reason = if !(2..=MOST_STAGES).contains(&tiling.stages) {
             format!("{tiling:?} needs at least 2 stages, and at most {MOST_STAGES}")
         } else if parts == 0 {
             "a schedule has at least one part of K".into()
+        } else if resident == Some(0) {
+            "a persistent schedule keeps at least one resident workgroup on each CU".into()
+        } else if !matches!(cluster, [1, 1] | [2, 1] | [1, 2]) {
+            format!("a cluster has one workgroup or two, not {cluster:?}")
         } else if parts > 1
             && !(epilogue.only_stores_sums() && lengths.len() > 2 && lengths[0] == parts)
         {

@@ -284,6 +284,13 @@ impl GridArg {
         band: Option<usize>,
         most_workgroups: Option<usize>,
     ) -> Result<Self, Error> {
+        if plan.refuses_grids {
+            return Err(Error::Tiling {
+                reason: "this plan has its grid already; in a kernel with a pipeline, take each \
+                         origin from `tile.origin()`"
+                    .into(),
+            });
+        }
         let cluster = plan.cluster[0] * plan.cluster[1];
         if most_workgroups == Some(0) || cluster > 1 && most_workgroups.is_none() {
             return Err(Error::Tiling {

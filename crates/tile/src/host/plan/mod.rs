@@ -49,6 +49,7 @@ pub struct Plan {
     zeroed: Vec<TensorView>,
     /// The inputs that have tensor maps.
     mapped: Vec<TensorView>,
+    refuses_grids: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -96,6 +97,7 @@ impl Plan {
             tensors: Vec::new(),
             zeroed: Vec::new(),
             mapped: Vec::new(),
+            refuses_grids: false,
             cluster: [1; 2],
         })
     }
@@ -317,6 +319,16 @@ impl Plan {
             Some(height),
             Some(workgroups),
         )
+    }
+
+    /// Makes any further grid an error. A building block calls it after making a grid whose size
+    /// depends on the device, since another grid would match that on some devices only.
+    #[must_use]
+    pub fn without_further_grids(self) -> Self {
+        Plan {
+            refuses_grids: true,
+            ..self
+        }
     }
 
     /// The launch's cube size.
