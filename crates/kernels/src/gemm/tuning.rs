@@ -90,11 +90,15 @@ impl FromStr for Tuning {
             Some("1x1"),
             Some("none"),
         ];
+        let mut is_given = [false; FIELDS.len()];
         for field in text.split(',') {
             let (name, value) = field.split_once('=').unwrap_or((field, ""));
             let number = FIELDS.iter().position(|&it| it == name.trim());
             let number = number
                 .ok_or_else(|| Error::unknown_name("field of a tuning", name.trim(), FIELDS))?;
+            if std::mem::replace(&mut is_given[number], true) {
+                return Err(refuse(format!("has `{}` twice", FIELDS[number])));
+            }
             values[number] = Some(value.trim());
         }
         let value = |field: usize| {
