@@ -37,17 +37,19 @@ impl GroupProduct {
         ROWS * self.group.depth * self.group.formats[0].bytes() / 4 / LANES
     }
 
-    /// Where each box of an operand starts, from the operand's address, and the bytes read in each.
-    pub fn boxes(&self, side: usize) -> (Vec<usize>, usize) {
+    /// Where each box of an operand starts, from the operand's address, the bytes in each, and those
+    /// that are read of each line of the last.
+    pub fn boxes(&self, side: usize) -> (Vec<usize>, usize, usize) {
         let group = self.group;
         let across = [WAVES * ROWS, group.columns][side];
         let (lines, along) = match group.transposed[side] {
             true => (group.depth, across),
             false => (across, group.depth),
         };
-        let count = (along * group.formats[side].bytes()).div_ceil(LINE);
+        let width = along * group.formats[side].bytes();
+        let count = width.div_ceil(LINE);
         let starts = (0..count).map(|number| number * group.lines[side] * LINE);
-        (starts.collect(), lines * LINE)
+        (starts.collect(), lines * LINE, width - (count - 1) * LINE)
     }
 
     /// Calls `put` with each element of 4 `N` bytes, and its place among them.

@@ -1,8 +1,11 @@
 //! Runs `wgmma`: each wave reads the operands, and sums its own 16 rows.
 
+use wavetile::WIDEST_ACCESS;
+
 use super::{RawBytes, memory::Place, workgroup::Workgroup};
 use crate::{
     AccessKind, Fault,
+    hardware::swizzle,
     lanes::Reg,
     matrix::group::{GroupProduct, LINE},
     program::POINTER_ROWS,
@@ -62,15 +65,25 @@ impl Workgroup<'_> {
         pointer: &[Reg],
         thread: usize,
     ) -> Result<usize, Fault> {
-        let (starts, bytes) = product.boxes(side);
+        let (starts, bytes, last_width) = product.boxes(side);
         let span = starts[starts.len() - 1] + bytes;
         let first = self.locate_in_lds(pointer, thread, [span, LINE], AccessKind::Read)?;
-        self.places.clear();
-        self.places.extend(starts.iter().map(|start| Place {
-            offset: first.offset + start,
-            ..first
-        }));
-        self.check_operand(bytes);
+        let (whole, cut) = starts.split_at(starts.len() - usize::from(last_width < LINE));
+        let whole = Vec::from_iter(whole.iter().map(|start| first.offset + start));
+        // Nothing need have written the vectors beyond the operand's last column.
+        let lines = cut
+            .iter()
+            .flat_map(|start| (*start..start + bytes).step_by(LINE));
+        let vectors = lines.flat_map(|line| (line..line + last_width).step_by(WIDEST_ACCESS));
+        let vectors = Vec::from_iter(vectors.map(|it| swizzle(first.offset + it, LINE)));
+        for (offsets, bytes) in [(whole, bytes), (vectors, WIDEST_ACCESS)] {
+            if !offsets.is_empty() {
+                self.places.clear();
+                self.places
+                    .extend(offsets.into_iter().map(|offset| Place { offset, ..first }));
+                self.check_operand(bytes);
+            }
+        }
         Ok(first.offset)
     }
 }
