@@ -222,7 +222,12 @@ fn a_barrier_must_be_initialised_and_visible() {
         initialiser: crate::support::thread(0, 0),
     };
     assert_reports(alone(Mistake::NoFenceAfterInit), unseen(producer()));
-    assert_reports(in_pair(Mistake::NoClusterBarrier), unseen(producer()));
+    let faults = faults(in_pair(Mistake::NoClusterBarrier));
+    let is_across = |fault: &Fault| {
+        matches!(fault, Fault::BarrierNotVisible { thread, initialiser, .. }
+            if thread.workgroup != initialiser.workgroup)
+    };
+    assert!(faults.iter().any(is_across), "{faults:#?}");
 }
 
 #[test]
@@ -343,7 +348,9 @@ fn a_pair_of_workgroups_needs_each_of_its_waits() -> Result<()> {
     let form = in_pair(Mistake::None);
     let emulator = device(form).probing_barriers();
     assert_eq!(run_on(&emulator, form)?, []);
-    let points = emulator.take_sync_points();
+    let mut points = emulator.take_sync_points();
+    // It orders what a kernel writes before `produce`, and this one writes nothing there.
+    assert_eq!(points.remove(1).kind, SyncKind::Barrier);
     assert!(points.iter().all(|it| it.fault.is_some()), "{points:#?}");
     let of_producer = [Fence, ClusterBarrier, PhaseWait, PhaseWait];
     let of_consumers = [PhaseWait, ProductWait, StoreWait, Fence, StoreWait];

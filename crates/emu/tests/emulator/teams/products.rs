@@ -151,7 +151,9 @@ fn pairs_of_workgroups_that_take_many_tiles_need_every_wait_of_the_pipeline() ->
         value: small,
     });
     multiply(&emulator, [256, 64, 192], &sides, ([64, 64], 64, [2, 1]))?;
-    let points = emulator.take_sync_points();
+    let mut points = emulator.take_sync_points();
+    // It orders what a kernel writes before `produce`, and this one writes nothing there.
+    assert_eq!(points.remove(1).kind, SyncKind::Barrier);
     assert!(points.iter().any(|it| it.kind == SyncKind::ClusterBarrier));
     assert!(points.iter().all(|it| it.fault.is_some()), "{points:#?}");
     Ok(())
