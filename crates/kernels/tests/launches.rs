@@ -4,12 +4,12 @@ use std::collections::HashSet;
 
 use cubecl::{prelude::*, server::Handle};
 use wavetile::{
-    Arch, Descriptor, Error, Format, Overflow, Plan, TensorView,
+    Arch, Descriptor, EpilogueSpec, Error, Format, Output, Overflow, Plan, TensorView,
     quant::{Block, QuantizedTensor, Recipe, Scheme},
 };
 use wavetile_emu::Emulator;
 use wavetile_kernels::{
-    Amax, Extras, Tiling, amax, convert, convert_tiled, dequantize, quantize, quantize_both,
+    Amax, Extras, Gemm, Tiling, amax, convert, convert_tiled, dequantize, quantize, quantize_both,
     quantize_with,
 };
 
@@ -142,6 +142,36 @@ fn a_thousand_shapes_quantise_both_ways_with_at_most_12_kernels_or_27_for_rows()
         assert_few_kernels(blocks, most, |client, _, wide, [output, transposed]| {
             quantize_both(client, wide, &output, &transposed)
         });
+    }
+}
+
+/// The kernels for a thousand bf16 layers whose N and K are multiples of `multiple`. With a
+/// workspace, they include those that repack an operand or add up the parts of K.
+fn gemm_kernels(arch: Arch, multiple: usize, has_workspace: bool) -> usize {
+    kernels_for_random_shapes(arch, |client, memory, [m, n]| {
+        let k = fastrand::Rng::with_seed((m * LONGEST + n) as u64).usize(1..=LONGEST);
+        let [n, k] = [n, k].map(|it| it.next_multiple_of(multiple));
+        let [a, b, d] = [[m, k], [n, k], [m, n]].map(|it| memory.tensor(Format::Bf16, &it));
+        let workspace = memory.tensor(Format::U8, &[usize::from(has_workspace) << 30]);
+        Gemm::new(&a, &b.transpose()?)
+            .with_workspace(&workspace)
+            .launch(client, &EpilogueSpec::new(Output::new(&d)))
+    })
+}
+
+#[test]
+fn a_thousand_gemm_shapes_need_few_kernels() {
+    // The most kernels without a workspace, and with one.
+    for (arch, multiple, most) in [
+        (Arch::Gfx942, 64, [16, 25]),
+        (Arch::Gfx942, 1, [21, 34]),
+        (Arch::Sm90, 64, [34, 48]),
+        (Arch::Sm90, 1, [54, 94]),
+    ] {
+        let found = [false, true].map(|it| gemm_kernels(arch, multiple, it));
+        let summary = format!("{found:?} kernels on {arch} for multiples of {multiple}");
+        println!("{summary}");
+        assert!(found[0] <= most[0] && found[1] <= most[1], "{summary}");
     }
 }
 

@@ -19,6 +19,7 @@ mod windows;
 
 pub use case::{Case, Outcome};
 pub use device::Device;
+pub use gemm::pipeline::candidates::check_candidates;
 
 /// Every case.
 pub fn cases() -> Vec<Case> {

@@ -27,19 +27,32 @@ use wavetile::{
     isa::MatrixInstruction,
     quant::{Block, QuantizedTensor, Recipe, Scheme},
 };
-use wavetile_inspect::compile::{Launch, Source, placeholder, record};
+use wavetile_emu::Emulator;
+use wavetile_inspect::compile::{Launch, Source, placeholder};
+use wavetile_kernels::Gemm;
 
-/// Gives a kernel's PTX.
-type BackEnd = fn(&Launch) -> Result<String>;
+/// The side of the GEMMs' matrices.
+const SIDE: usize = 4096;
+
+/// Only the C++ back end has tensor copies.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum BackEnd {
+    Cpp,
+    Llvm,
+}
+
 type Check = fn(BackEnd) -> Result<()>;
 
 fn main() -> ExitCode {
-    let checks: [(&str, Check); 3] = [
+    let checks: [(&str, Check); 6] = [
         ("every_instruction", every_instruction),
         ("convert", convert),
         ("gemm", gemm),
+        ("gemm_of_fp8", gemm_of_fp8),
+        ("gemm_with_block_scales", gemm_with_block_scales),
+        ("gemm_on_fp8_weights", gemm_on_fp8_weights),
     ];
-    let back_ends: [(&str, BackEnd); 2] = [("cpp", through_cpp), ("llvm", through_llvm)];
+    let back_ends = [("cpp", BackEnd::Cpp), ("llvm", BackEnd::Llvm)];
     // SAFETY: it only loads NVRTC, as a launch would.
     let has_nvrtc = unsafe { nvrtc::sys::is_culib_present() };
     let has_ptxas = Command::new("ptxas").arg("--version").output().is_ok();
@@ -103,55 +116,120 @@ fn convert(back_end: BackEnd) -> Result<()> {
     Ok(())
 }
 
+/// A bf16 GEMM whose result is quantised.
 fn gemm(back_end: BackEnd) -> Result<()> {
-    let ptx = assembled(back_end, |client| {
-        let tensor = |format, columns| placeholder(client, format, &[2048, columns]);
-        let scheme = Scheme::new(Format::E4m3, Block::ROW_128, Recipe::DEFAULT)?;
-        let output = Output::quantized(&QuantizedTensor::new(
-            &tensor(Format::E4m3, 2048)?,
-            &tensor(Format::F32, 16)?,
-            scheme,
-        )?);
+    let instructions = [".f32.bf16.bf16", "fence.proxy.async", "max.NaN"];
+    check_gemm(back_end, &instructions, |client| {
+        let output = Output::quantized(&quantized(client, Block::ROW_128)?);
+        let tensor = || placeholder(client, Format::Bf16, &[SIDE; 2]);
+        Gemm::new(&tensor()?, &tensor()?.transpose()?).launch(client, &EpilogueSpec::new(output))
+    })
+}
+
+fn gemm_of_fp8(back_end: BackEnd) -> Result<()> {
+    check_gemm(back_end, &[".f32.e4m3.e4m3"], |client| {
+        let tensor = |format| placeholder(client, format, &[SIDE; 2]);
+        Gemm::new(&tensor(Format::E4m3)?, &tensor(Format::E4m3)?.transpose()?).launch(
+            client,
+            &EpilogueSpec::new(Output::new(&tensor(Format::Bf16)?)),
+        )
+    })
+}
+
+fn gemm_with_block_scales(back_end: BackEnd) -> Result<()> {
+    check_gemm(back_end, &[".f32.e4m3.e4m3"], |client| {
         let (a, b) = (
-            tensor(Format::Bf16, 1024)?,
-            tensor(Format::Bf16, 1024)?.transpose()?,
+            quantized(client, Block::ROW_128)?,
+            quantized(client, Block::SQUARE_128)?,
         );
-        wavetile_kernels::Gemm::new(&a, &b).launch(client, &EpilogueSpec::new(output))
-    })?;
-    for instruction in [
-        "wgmma.mma_async",
-        "fence.proxy.async",
-        "cp.async.ca",
-        "max.NaN",
-    ] {
+        let d = placeholder(client, Format::Bf16, &[SIDE; 2])?;
+        Gemm::quantized(&a, &b.transpose()?).launch(client, &EpilogueSpec::new(Output::new(&d)))
+    })
+}
+
+/// A few rows of bf16 on fp8 weights, which are widened in registers.
+fn gemm_on_fp8_weights(back_end: BackEnd) -> Result<()> {
+    check_gemm(back_end, &[".f32.bf16.bf16"], |client| {
+        let rows = || placeholder(client, Format::Bf16, &[16, SIDE]);
+        Gemm::new(
+            &rows()?,
+            &placeholder(client, Format::E4m3, &[SIDE; 2])?.transpose()?,
+        )
+        .launch(client, &EpilogueSpec::new(Output::new(&rows()?)))
+    })
+}
+
+fn quantized(client: &Client, block: Block) -> Result<QuantizedTensor, wavetile::Error> {
+    let scheme = Scheme::new(Format::E4m3, block, Recipe::DEFAULT)?;
+    QuantizedTensor::empty(client, scheme, &[SIDE; 2])
+}
+
+/// Checks that a GEMM has these `instructions`, and the copies and waits of its back end.
+fn check_gemm(
+    back_end: BackEnd,
+    instructions: &[&str],
+    work: impl FnOnce(&Client) -> Result<(), wavetile::Error>,
+) -> Result<()> {
+    let ptx = assembled(back_end, work)?;
+    let own: &[&str] = match back_end {
+        BackEnd::Cpp => &[
+            "wgmma.mma_async",
+            "cp.async.bulk.tensor",
+            "mbarrier.arrive.expect_tx",
+            "mbarrier.try_wait",
+            "setmaxnreg.dec",
+            "setmaxnreg.inc",
+        ],
+        BackEnd::Llvm => &["cp.async.wait_group"],
+    };
+    for instruction in own.iter().chain(instructions) {
         ensure!(
             ptx.contains(instruction),
             "{instruction} is missing from\n{ptx}"
         );
     }
+    match back_end {
+        // Barrier 0 waits for both teams, so after they split it would wait for ever.
+        BackEnd::Cpp => {
+            let is_for_all = |line: &&str| line.split_whitespace().eq(["bar.sync", "0;"]);
+            let (before, after) = ptx.split_once("setmaxnreg").expect("it was found above");
+            let counts = [before, after].map(|part| part.lines().filter(is_for_all).count());
+            ensure!(
+                counts == [1, 0],
+                "{ptx}has {counts:?} of `bar.sync 0` round the split"
+            );
+        }
+        BackEnd::Llvm => ensure!(!ptx.contains("mbarrier"), "{ptx}has producers"),
+    }
     Ok(())
 }
 
-/// The PTX of the one kernel that `work` launches, once the assembler has accepted it.
+/// The PTX of the one kernel that `work` launches, once the assembler has accepted it. It must
+/// not spill, ignore `setmaxnreg` or serialise `wgmma`.
 fn assembled(
     back_end: BackEnd,
     work: impl FnOnce(&Client) -> Result<(), wavetile::Error>,
 ) -> Result<String> {
-    let [launch] = &record(Arch::Sm90, work)?[..] else {
+    let emulator = Emulator::new(Arch::Sm90).without_checker().recording();
+    let emulator = emulator.tensor_copies(back_end == BackEnd::Cpp);
+    work(&emulator.client())?;
+    let [launch] = &emulator.take_launches()[..] else {
         bail!("there must be exactly one launch");
     };
-    let ptx = back_end(launch)?;
+    let ptx = match back_end {
+        BackEnd::Cpp => through_cpp(launch)?,
+        BackEnd::Llvm => through_llvm(launch)?,
+    };
     let folder = tempfile::tempdir()?;
     fs::write(folder.path().join("kernel.ptx"), &ptx)?;
     let ran = Command::new("ptxas")
-        .args(["-arch=sm_90a", "kernel.ptx"])
+        .args(["-arch=sm_90a", "--verbose", "kernel.ptx"])
         .current_dir(&folder)
         .output()?;
-    ensure!(
-        ran.status.success(),
-        "ptxas: {}",
-        String::from_utf8_lossy(&ran.stderr)
-    );
+    let log = String::from_utf8_lossy(&ran.stderr);
+    // The warnings about `wgmma` and `setmaxnreg` are numbered from C7500.
+    let is_clean = log.contains(" 0 bytes spill stores") && !log.contains("(C75");
+    ensure!(ran.status.success() && is_clean, "ptxas: {log}");
     Ok(ptx)
 }
 

@@ -1,6 +1,7 @@
 //! The defining laws of the host-side model, checked at every coordinate of seeded random cases.
 
 mod algebra;
+mod boxes;
 mod descriptor;
 mod distribution;
 mod layout;

@@ -23,6 +23,7 @@ pub(super) fn instruction_cases() -> Vec<Case> {
 pub(super) fn other_cases() -> Vec<Case> {
     vec![
         case!(epilogue_in_parts_takes_only_blocks_that_each_part_holds),
+        case!(gemm_divides_by_supplied_scales_of_uneven_blocks_if_a_tile_nests_with_them),
         case!(gemm_and_epilogue_refuse_on_the_host_what_no_kernel_can_do),
     ]
 }
@@ -115,6 +116,32 @@ fn epilogue_in_parts_takes_only_blocks_that_each_part_holds(client: &Client) -> 
     Ok(Outcome::Passed)
 }
 
+/// Hopper has tiles that are 96 wide.
+fn gemm_divides_by_supplied_scales_of_uneven_blocks_if_a_tile_nests_with_them(
+    client: &Client,
+) -> Result<Outcome> {
+    let [m, n, k] = [16, 144, 16];
+    let a = Tensor::drawn(client, Bf16, &[m, k], DENSE, integer)?;
+    let b = Tensor::drawn(client, Bf16, &[k, n], DENSE, integer)?;
+    let scales = Tensor::drawn(client, F32, &[m, n / 48], DENSE, |rng| {
+        (1 << rng.u8(..6)) as f32
+    })?;
+    let d = Tensor::output(client, E4m3, &[m, n], DENSE)?;
+    let scheme = Scheme::new(E4m3, Block::Of(1, 48), Recipe::DEFAULT)?;
+    let output = Output::scaled(&QuantizedTensor::new(&d.view, &scales.view, scheme)?);
+    let launched = Gemm::new(&a.view, &b.view).launch(client, &EpilogueSpec::new(output));
+    if launched.is_err() {
+        refused(launched, "call `quantize`")?;
+        return Ok(Outcome::Passed);
+    }
+    let mut expected = product(&a.values, &b.values, 1, [m, n, k]);
+    for (index, sum) in expected.iter_mut().enumerate() {
+        sum.value /= scales.values[index / 48];
+    }
+    d.expect_near(client, &expected)?;
+    Ok(Outcome::Passed)
+}
+
 fn gemm_and_epilogue_refuse_on_the_host_what_no_kernel_can_do(client: &Client) -> Result<Outcome> {
     let plan = || Plan::new(client, [32, 64], 1);
     let uneven = Scaled::new(client, [16, 96], Block::Of(1, 48))?;
@@ -134,7 +161,10 @@ fn gemm_and_epilogue_refuse_on_the_host_what_no_kernel_can_do(client: &Client) -
 
     let long_rows = Scaled::new(client, [16, 4096], Block::Row)?.spec(Output::quantized);
     for (n, spec) in [
-        (96, supplied),
+        (
+            272,
+            Scaled::new(client, [16, 272], Block::Of(1, 136))?.spec(Output::scaled),
+        ),
         (96, uneven.spec(Output::quantized)),
         (4096, long_rows),
     ] {

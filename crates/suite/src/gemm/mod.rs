@@ -4,6 +4,7 @@ mod blocks;
 mod epilogues;
 mod fragments;
 mod lent_lds;
+pub(crate) mod pipeline;
 mod pipelines;
 mod products;
 mod ranges;
@@ -28,6 +29,7 @@ pub(crate) fn instruction_cases() -> Vec<Case> {
 pub(crate) fn other_cases() -> Vec<Case> {
     [
         products::other_cases(),
+        pipeline::cases(),
         pipelines::cases(),
         epilogues::cases(),
         lent_lds::cases(),

@@ -4,7 +4,7 @@ use anyhow::{Context, Result, ensure};
 use cubecl::client::Client;
 use fastrand::Rng;
 use wavetile::{
-    Activation, Axis, EpilogueSpec, Format,
+    Activation, Arch, Axis, EpilogueSpec, Format,
     Format::{Bf16, E4m3, E4m3Fnuz, E5m2, E5m2Fnuz, F16, F32},
     Output, Overflow, Target, TensorView,
     quant::{Block, QuantizedTensor, Recipe, Scheme},
@@ -272,7 +272,15 @@ fn gemm_applies_the_block_scales_of_fp8_operands(client: &Client) -> Result<Outc
     let b: Vec<_> = (0..k * n)
         .map(|i| b.values[i] * b_scales.values[i / n / 128 * 2 + i % n / 128])
         .collect();
-    d.expect_near(client, &product(&a, &b, 1, [m, n, k]))?;
+    let mut expected = product(&a, &b, 1, [m, n, k]);
+    // Each fp8 `wgmma` cuts its terms to 13 fractional bits, and the sums are promoted every 128 of K.
+    if Target::of(client)?.instruction_set() == Some(Arch::Sm90) {
+        let [a, b] = [a, b].map(|values| Vec::from_iter(values.into_iter().map(f64::abs)));
+        for (sum, size) in expected.iter_mut().zip(product(&a, &b, 1, [m, n, k])) {
+            sum.error += size.value / 60.0;
+        }
+    }
+    d.expect_near(client, &expected)?;
     Ok(Outcome::Passed)
 }
 
@@ -367,6 +375,14 @@ fn gemm_names_the_operand_whose_lengths_do_not_fit(client: &Client) -> Result<Ou
         (
             gemm.clone().tiled(GemmTiling {
                 stages: 99,
+                ..SMALL
+            }),
+            plain.clone(),
+            "at most 32",
+        ),
+        (
+            gemm.clone().tiled(GemmTiling {
+                stages: 32,
                 ..SMALL
             }),
             plain.clone(),

@@ -4,6 +4,7 @@
 
 mod barriers;
 mod chips;
+mod pipelines;
 mod races;
 mod transforms;
 
@@ -37,6 +38,7 @@ fn main() -> std::process::ExitCode {
     }
     trials.extend(barriers::trials());
     trials.extend(chips::trials());
+    trials.extend(pipelines::trials());
     trials.extend(races::trials());
     trials.extend(transforms::trials());
     trials.extend(trials![

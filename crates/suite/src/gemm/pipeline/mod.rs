@@ -1,0 +1,22 @@
+//! Cases for the pipeline, in kernels of a user's own and under every schedule of the GEMM.
+
+pub mod candidates;
+mod mistakes;
+mod operands;
+mod own;
+mod problem;
+mod schedules;
+mod workspaces;
+
+use crate::Case;
+
+pub(super) fn cases() -> Vec<Case> {
+    [
+        own::cases(),
+        mistakes::cases(),
+        operands::cases(),
+        schedules::cases(),
+        workspaces::cases(),
+    ]
+    .concat()
+}

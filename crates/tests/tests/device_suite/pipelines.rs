@@ -1,0 +1,91 @@
+//! The GEMM and the pipeline on emulators with other settings: no tensor copies, or few CUs.
+
+use anyhow::{Result, ensure};
+use cubecl::prelude::*;
+use libtest_mimic::Trial;
+use wavetile::{
+    Arch::{Gfx942, Sm90},
+    Barriers,
+    Format::{self, Bf16, E4m3, E5m2, F16},
+    Lds, Plan, launch, produce,
+};
+use wavetile_emu::Emulator;
+use wavetile_suite::{check_candidates, gemm_cases};
+
+/// So few that persistent grids loop, and enough that small products are split.
+const COMPUTE_UNITS: usize = 6;
+
+pub fn trials() -> Vec<Trial> {
+    let mut trials = crate::trials![a_kernel_learns_of_its_producers_from_its_lds_alone];
+    // This stands for CubeCL's LLVM back end.
+    let without_copies = || Emulator::new(Sm90).tensor_copies(false);
+    trials.extend(gemm_cases().into_iter().map(|case| {
+        let name = format!("emu:sm_90::without_tensor_copies::{}", case.name);
+        Trial::ignorable_test(name, move || crate::run(&without_copies().client(), case))
+    }));
+    let classes = [
+        ([Bf16, Bf16], false),
+        ([E4m3, E5m2], false),
+        ([E4m3, E4m3], true),
+        ([Bf16, E4m3], false),
+        ([E5m2, F16], false),
+    ];
+    for (device, arch, has_copies) in [
+        ("emu:sm_90", Sm90, true),
+        ("emu:sm_90::without_tensor_copies", Sm90, false),
+        ("emu:gfx942", Gfx942, false),
+    ] {
+        for (seed, (formats @ [a, b], has_scales)) in classes.into_iter().enumerate() {
+            let suffix = if has_scales { "_with_block_scales" } else { "" };
+            let name = format!("{device}::every_candidate_is_exact_on_{a}_times_{b}{suffix}");
+            trials.push(Trial::test(name, move || {
+                let emulator = Emulator::new(arch).tensor_copies(has_copies);
+                let client = emulator.compute_units(COMPUTE_UNITS).client();
+                let checked = candidates(&client, formats, has_scales, has_copies, seed as u64);
+                Ok(checked.map_err(|error| format!("{error:#}"))?)
+            }));
+        }
+    }
+    trials
+}
+
+fn candidates(
+    client: &Client,
+    formats: [Format; 2],
+    has_scales: bool,
+    has_copies: bool,
+    seed: u64,
+) -> Result<()> {
+    let checked = check_candidates(client, formats, has_scales, seed)?;
+    let schedules = || checked.iter().map(|it| it.schedule);
+    ensure!(schedules().any(|it| it.parts > 1), "none splits K");
+    let has_clusters = schedules().any(|it| it.cluster != [1, 1]);
+    ensure!(has_clusters == has_copies, "clusters: {has_clusters}");
+    Ok(())
+}
+
+/// Each consumer writes how many of them there are, once the producer has arrived.
+#[cube(launch, address_type = "dynamic")]
+fn count_consumers(_lds: &Lds, counts: &mut [u32]) {
+    let barriers = Barriers::new(1usize, 1usize);
+    produce(|| barriers.arrive(0));
+    barriers.wait(0, 0);
+    counts[ABSOLUTE_POS] = CUBE_DIM;
+}
+
+fn a_kernel_learns_of_its_producers_from_its_lds_alone() -> Result<()> {
+    let client = Emulator::new(Sm90).client();
+    let mut plan = Plan::new(&client, [1, 1], 4)?;
+    plan.lds_block(16)?;
+    let late = plan.with_producers(1, [1, 1]);
+    ensure!(late.is_err_and(|it| it.to_string().contains("before making any argument")));
+
+    let mut plan = Plan::new(&client, [1, 1], 4)?.with_producers(1, [1, 1])?;
+    let (lds, buffer) = (plan.lds_block(16)?, client.empty(4 * 256));
+    plan.grid([2, 1])?;
+    // SAFETY: the buffer holds so many words.
+    let counts = unsafe { BufferArg::from_raw_parts(buffer.clone(), 256) };
+    launch!(plan, count_consumers(lds, counts))?;
+    ensure!(u32::from_bytes(&client.read_one(buffer)?) == [128; 256]);
+    Ok(())
+}
