@@ -8,33 +8,33 @@ use wavetile::{Activation, Schedule, Tiling, WIDEST_ACCESS, lds::Boxes};
 use super::{Problem, Tuning, source::Source};
 
 /// One multiply-add of a CU, on 16-bit operands and on fp8.
-const MULTIPLY_ADD: [f32; 2] = [0.253e-6, 0.139e-6];
+const MULTIPLY_ADD: [f32; 2] = [0.271e-6, 0.137e-6];
 /// What `wgmma` loses by reading its first operand, as a number of further columns.
-const EXTRA_COLUMNS: f32 = 19.0;
-/// The wait for a step's barrier and its product, without block scales and with them.
-const LATENCY: [f32; 2] = [0.078, 0.173];
-/// Loading an element of fp8 to registers by itself, where its lines do not run along K.
-const BYTE_LOAD: f32 = 30e-6;
+const EXTRA_COLUMNS: f32 = 20.0;
+/// Each wait for a product, and what block scales add to a step.
+const LATENCY: [f32; 2] = [0.085, 0.096];
+/// Widening an element of fp8 in registers, and loading one by itself because its lines cross K.
+const IN_REGISTERS: [f32; 2] = [7e-6, 33e-6];
 /// A tensor copy's time for a line inside its tensor, and for one outside.
-const LINE: [f32; 2] = [0.85e-3, 2.2e-3];
+const LINE: [f32; 2] = [0.85e-3, 2.1e-3];
 /// What a line adds to the device's time, through the cache and the power that it uses.
-const SHARED_LINE: f32 = 2.7e-6;
+const SHARED_LINE: f32 = 1.5e-6;
 /// What a line counts for if it lies in two lines of the cache, and if it cuts sectors too.
-const MISALIGNED: [f32; 2] = [0.8, 1.0];
+const MISALIGNED: [f32; 2] = [0.8, 0.3];
 /// The epilogue of a tile.
-const TILE: f32 = 0.41;
-/// That of each element, and what an activation or an unaligned output adds.
-const ELEMENT: [f32; 3] = [54e-6, 22e-6, 45e-6];
+const TILE: f32 = 0.7;
+/// That of each element, and what an activation, a store with no tensor copy and unaligned rows add.
+const ELEMENT: [f32; 4] = [43e-6, 25e-6, 19e-6, 29e-6];
 /// How much of the epilogue is left where other waves multiply in the meantime.
 const OVERLAPPED: f32 = 0.67;
 /// A byte of the device's memory.
-const BYTE: f32 = 0.32e-6;
+const BYTE: f32 = 0.337e-6;
 /// Starting clusters.
-const CLUSTER: f32 = 0.9;
+const CLUSTER: f32 = 1.0;
 /// The kernel that adds the parts: its start, each part, and each byte.
-const SUM: [f32; 3] = [2.5, 0.02, 0.6e-6];
+const SUM: [f32; 3] = [2.6, 0.027, 0.55e-6];
 /// The kernel that repacks an operand: its start, and each byte that it reads or writes.
-const REPACK: [f32; 2] = [3.0, 0.3e-6];
+const REPACK: [f32; 2] = [2.5, 0.3e-6];
 /// Without producers, fetching a row or a column costs about as much as summing this many elements.
 const FETCH_COST: f32 = 32.0;
 /// The same without producers: filling the stages, and how much slower unaligned rows are.
@@ -48,6 +48,16 @@ fn together<const N: usize>(times: [f32; N]) -> f32 {
         .sum::<f32>()
         .sqrt()
         .sqrt()
+}
+
+/// The sum of those `times` that apply.
+fn sum_of<const N: usize>(times: [f32; N], apply: [bool; N]) -> f32 {
+    times
+        .into_iter()
+        .zip(apply)
+        .filter(|it| it.1)
+        .map(|it| it.0)
+        .sum()
 }
 
 impl Problem<'_> {
@@ -120,15 +130,23 @@ impl Problem<'_> {
         let first = usize::from(waves[0] == 1);
         let elements = (tile[first] * depth) as f32;
         let product = elements * (tile[1 - first] as f32 + EXTRA_COLUMNS) * self.multiply_add();
+        let is_narrow = source.sizes[first] < source.sizes[1 - first];
         let is_bytewise = source.sizes[first] == 1 && !source.along_k[first];
-        let loads = if is_bytewise {
-            elements * BYTE_LOAD
+        let loads = elements * sum_of(IN_REGISTERS, [is_narrow, is_bytewise]);
+        // A group waits for each 64 rows of fp8, whose sums it must promote.
+        let groups = waves[first] / 4;
+        let waits = if source.sizes == [1, 1] {
+            tile[first] / 64 / groups
         } else {
-            0.0
+            1
         };
-        let groups = (waves[first] / 4) as f32;
-        let alone =
-            (LATENCY[usize::from(self.is_block_scaled)] + (product + loads) / groups) / busy as f32;
+        let latency = waits as f32 * LATENCY[0]
+            + if self.is_block_scaled {
+                LATENCY[1]
+            } else {
+                0.0
+            };
+        let alone = (latency + (product + loads) / groups as f32) / busy as f32;
 
         let (mut copies, mut fetched) = ([0.0; 2], 0.0);
         for (side, length) in self.matrix().into_iter().enumerate() {
@@ -163,14 +181,10 @@ impl Problem<'_> {
         let applies = [
             true,
             is_whole && self.epilogue.activation_function() != Activation::None,
+            waves[0] == 1 || is_whole && !self.has_aligned_result(),
             is_whole && !self.has_aligned_result(),
         ];
-        let each: f32 = ELEMENT
-            .iter()
-            .zip(applies)
-            .filter(|it| it.1)
-            .map(|it| it.0)
-            .sum();
+        let each = sum_of(ELEMENT, applies);
         let overlaps = busy > 1 || waves[0] * waves[1] >= 16 && rounds > 1;
         (TILE + tile[0] as f32 * tile[1] as f32 * each) * if overlaps { OVERLAPPED } else { 1.0 }
     }

@@ -25,6 +25,8 @@ pub struct Boxes {
     pub along: Axis,
     /// The bytes in a line.
     pub line_bytes: usize,
+    /// The order of the lines: 1 for the tile's own, or else see [`Boxes::interleaved`].
+    pub interleave: usize,
 }
 
 impl Boxes {
@@ -47,6 +49,7 @@ impl Boxes {
             shape,
             along,
             line_bytes: padded.min(Self::LINE),
+            interleave: 1,
         };
         let fits = bytes > WIDEST_ACCESS
             && bytes.is_multiple_of(WIDEST_ACCESS)
@@ -76,30 +79,61 @@ impl Boxes {
         self.count() * self.lines() * self.line_bytes
     }
 
+    /// The same tile with its lines in another order, if they are a power of two and there are enough.
+    ///
+    /// A lane of `wgmma` sums two neighbouring lines of B in every eight. In this order, its lines from
+    /// `ways` such groups are neighbours in the tile, so it can store them together. With two ways, the
+    /// tile's lines lie in the order 0 1 4 5 8 9 12 13, 2 3 6 7 10 11 14 15.
+    pub fn interleaved(self, ways: usize) -> Option<Self> {
+        let fits = [ways, self.lines()].into_iter().all(usize::is_power_of_two)
+            && ways <= self.lines() / Self::PERIOD;
+        (fits || ways == 1).then_some(Boxes {
+            interleave: ways,
+            ..self
+        })
+    }
+
+    /// The digits of a line's place in a box, lowest first: each one's size, and its step among the
+    /// lines of the tile.
+    pub fn line_order(&self) -> [[usize; 2]; 4] {
+        let (ways, group) = (self.interleave, self.interleave * Self::PERIOD);
+        [
+            [2, 1],
+            [Self::PERIOD / 2, 2 * ways],
+            [ways, 2],
+            [self.lines() / group, group],
+        ]
+    }
+
     /// The layout of the tile.
     pub fn layout(&self) -> LdsLayout {
         let (axis, mut padded) = (self.along.index(), *self);
         padded.shape[axis] = self.shape[axis].next_power_of_two();
         let layout = || {
-            let order =
-                Axis::BOTH.map(|it| vec![Mode::new(padded.shape[it.index()], 1, it.index())]);
-            let swizzle = match self.count() {
-                1 => self.swizzle()?,
-                _ => *padded.reordered(&Layout::new(order)?)?.swizzle(),
+            let swizzle = match (self.count(), self.interleave) {
+                (1, 1) => self.swizzle()?,
+                _ => padded.rearrangement()?.then(&self.swizzle()?),
             };
             self.with_pitch(padded.shape[axis])?.swizzled(swizzle)
         };
         layout().expect("`new` has checked the shape")
     }
 
-    /// The layout of a tile whose rows and columns lie in the boxes in another order. `order` takes
-    /// the row and column at which the hardware sees an element to those of the tile. The tile's
-    /// sides must be powers of two.
-    pub fn reordered(&self, order: &Layout<2, 2>) -> Result<LdsLayout, Error> {
+    /// From the offsets of a dense tile to those in the boxes. The tile's sides are powers of two.
+    fn rearrangement(&self) -> Result<Swizzle, Error> {
         let (size, dense) = (
             self.format.bytes(),
             self.with_pitch(self.shape[self.along.index()])?,
         );
+        let order = Layout::<2, 2>::new(Axis::BOTH.map(|axis| {
+            match axis == self.along {
+                true => vec![Mode::new(self.shape[axis.index()], 1, axis.index())],
+                false => Vec::from(
+                    self.line_order()
+                        .map(|[size, step]| Mode::new(size, step, axis.index())),
+                ),
+            }
+        }))?;
         let in_hardware = Layout::<2, 1>::new(Axis::BOTH.map(|axis| match axis == self.along {
             true => vec![
                 Mode::new(self.line_length(), size, 0),
@@ -114,7 +148,7 @@ impl Boxes {
             let image = moved.apply([1 << bit]).filter(|_| 1 << bit >= size);
             image.map_or(1 << bit, |[offset]| offset as u32)
         });
-        dense.swizzled(Swizzle::from_images(&images)?.then(&self.swizzle()?))
+        Swizzle::from_images(&images)
     }
 
     /// The tile with no swizzle, and `pitch` elements from one row or column to the next.

@@ -35,8 +35,13 @@ impl Copies {
     pub fn lines(&self) -> Option<usize> {
         let (all, sharers) = (self.boxes.lines(), self.sharers);
         let copies = sharers * all.div_ceil(sharers * MOST_LINES);
-        all.is_multiple_of(copies * Boxes::PERIOD)
+        all.is_multiple_of(copies * self.group())
             .then_some(all / copies)
+    }
+
+    /// A copy starts and ends at a multiple of so many lines.
+    pub fn group(&self) -> usize {
+        self.boxes.interleave * Boxes::PERIOD
     }
 
     /// The coordinates of the element at `index` as an instruction takes them, innermost first.
@@ -44,6 +49,11 @@ impl Copies {
         let mut index = Vec::from_iter(index.iter().rev().copied());
         if self.boxes.along == Axis::Rows {
             index.swap(0, 1);
+        }
+        // The map then has an axis for each digit of a line's number.
+        if self.boxes.interleave > 1 {
+            let group = emitter.floor_div(index[1], self.group(), emitter.is_negative(index[1]));
+            index.splice(1..2, [0.into(), 0.into(), 0.into(), group]);
         }
         let narrowed = |coordinate: Index| {
             if emitter.scope.ctx().address_type() == AddressType::U32 {
@@ -103,6 +113,14 @@ impl TensorMap {
                      {along}; write that coordinate as a product, such as `step * 64`"
                 );
                 refuse(scope, reason);
+            } else if boxes.interleave > 1
+                && origin.corner(scope)[along.other().index()].alignment() < self.copies.group()
+            {
+                let reason = format!(
+                    "a tensor copy of interleaved lines must start at a multiple of {} of them",
+                    self.copies.group()
+                );
+                refuse(scope, reason);
             } else {
                 Notes::with(scope, |notes| notes.filled_by_copies.push(to.memory.array));
                 self.copy(scope, origin, to, barriers, number);
@@ -150,7 +168,7 @@ impl TensorMapExpand {
                 ];
                 operands.extend(copies.coordinates(&emitter, &[&batch[..], &corner].concat()));
                 let load = Operation::LoadBox {
-                    rank,
+                    rank: operands.len() - 3,
                     workgroups: sharers,
                 };
                 op::emit(scope, load, operands.into_iter().map(Into::into));

@@ -117,8 +117,10 @@ pub(super) fn template(operation: Operation) -> String {
                 .into()
         }
         Operation::ExpectBytes => "mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;".into(),
+        // The last operand lets the wave sleep for 10 ms. Without it, a waiting producer polls often
+        // enough to slow the consumers.
         Operation::AwaitPhase => "{ .reg .pred ended; AGAIN: \
-             mbarrier.try_wait.parity.shared::cta.b64 ended, [$0], $1; @!ended bra AGAIN; }"
+             mbarrier.try_wait.parity.shared::cta.b64 ended, [$0], $1, 10000000; @!ended bra AGAIN; }"
             .into(),
         Operation::LoadBox { rank, workgroups } => load_box(rank, workgroups),
         Operation::StoreBox { rank } => format!(

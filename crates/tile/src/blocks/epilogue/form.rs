@@ -14,7 +14,7 @@ pub struct Storage {
     pub format: Format,
     /// The axis along which neighbours are neighbours in memory, if there is one.
     pub contiguous: Option<Axis>,
-    /// Whether it is accessed in the distribution of the accumulators, whatever that is.
+    /// Whether each lane accesses the elements that it has summed, however few are neighbours.
     pub needs_no_move: bool,
 }
 
@@ -124,7 +124,14 @@ impl Storage {
         lds: usize,
         is_lent: bool,
     ) -> Distribution {
-        if self.needs_no_move || self.is_wide(held) {
+        if self.needs_no_move {
+            // With a row's elements in neighbouring registers, fp8 codes need no repacking.
+            let mut registers = held.register_digits();
+            registers.sort_by_key(|digit| (digit.axis != Some(self.axis()), digit.step));
+            return Distribution::new(&registers, &held.lane_digits(), &held.wave_digits())
+                .unwrap_or(held);
+        }
+        if self.is_wide(held) {
             return held;
         }
         let axis = self.axis();

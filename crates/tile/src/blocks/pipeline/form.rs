@@ -22,8 +22,14 @@ struct Class {
     /// The format and the contiguous axis of A and of B.
     operands: [(Format, Axis); 2],
     can_copy: bool,
+    /// Whether tensor copies can interleave the columns of B for an fp8 output.
+    can_interleave: bool,
     row_format: Option<Format>,
 }
+
+/// With B's columns interleaved so many ways, a lane sums 16 neighbours. The epilogue then loads their
+/// biases and stores their fp8 codes with an eighth of the instructions.
+const INTERLEAVE: usize = 8;
 
 static KNOWN: LazyLock<RwLock<HashMap<Class, &'static Design>>> = LazyLock::new(RwLock::default);
 
@@ -67,6 +73,11 @@ impl Design {
             tiling,
             operands: operands.map(|it| (it.format(), it.runs_along())),
             can_copy: plan.target().has_tensor_copies && operands.iter().all(can_copy),
+            can_interleave: row_format.is_some_and(|format| format.bytes() == 1)
+                && operands[1].descriptor().rank() == 2
+                && [operands[1].matrix_lengths()[1], tiling.tile[1] / 2]
+                    .iter()
+                    .all(|it| it.is_multiple_of(INTERLEAVE * Boxes::PERIOD)),
             row_format,
         };
         if let Some(design) = KNOWN
@@ -112,21 +123,28 @@ impl Design {
             [0, 1].map(|side| Boxes::new(operands[side].0, shapes[side], operands[side].1));
         let layout = |boxes: Boxes| boxes.layout().as_operand();
         let boxes = a.zip(b).map(<[Boxes; 2]>::from);
-        let (layouts, path) =
-            match boxes.filter(|it| class.can_copy && product.is_asynchronous(&it.map(layout))) {
-                Some(boxes) => (boxes.map(layout), Path::Copies(boxes)),
-                None => {
-                    if let Some(format) = class
-                        .row_format
-                        .filter(|_| !is_swapped && operands[1].1 == Axis::Rows)
-                    {
-                        product = product.for_direct_store(format)?;
-                    }
-                    let staging = Staging::of_formats(&target, product, operands, depth)?;
-                    let staging = a.map_or(staging, |boxes| staging.with_narrow_a(boxes));
-                    (staging.layouts, Path::Windows(staging))
+        let boxes = boxes.filter(|it| class.can_copy && product.is_asynchronous(&it.map(layout)));
+        let row_format = class
+            .row_format
+            .filter(|_| !is_swapped && operands[1].1 == Axis::Rows);
+        let (layouts, path) = match boxes {
+            Some([a, mut b]) => {
+                if let Some((format, interleaved)) = row_format
+                    .filter(|_| class.can_interleave)
+                    .zip(b.interleaved(INTERLEAVE))
+                {
+                    (product, b) = (product.for_direct_store(format)?, interleaved);
                 }
-            };
+                ([a, b].map(layout), Path::Copies([a, b]))
+            }
+            None => {
+                product =
+                    row_format.map_or(Ok(product), |format| product.for_direct_store(format))?;
+                let staging = Staging::of_formats(&target, product, operands, depth)?;
+                let staging = a.map_or(staging, |boxes| staging.with_narrow_a(boxes));
+                (staging.layouts, Path::Windows(staging))
+            }
+        };
         Ok(Design {
             class: StableHasher::hash_one(&class),
             tiling,

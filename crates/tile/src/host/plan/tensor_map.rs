@@ -78,15 +78,28 @@ impl Mapped {
             1 => WIDEST_ACCESS / size,
             _ => descriptor.parts()[axis].stride.get(),
         };
-        let mut axes = Vec::from_iter(0..rank);
+        // The length, the stride and the length of a box, for each axis of the map.
+        let mut axes =
+            Vec::from_iter((0..rank).map(|axis| [descriptor.length(axis), stride(axis), 1]));
         if boxes.along == Axis::Rows {
             axes.swap(rank - 2, rank - 1);
         }
-        let mut tile = vec![1; rank - 2];
-        tile.extend([
+        let (lines, [length, pitch, _]) = (
             self.copies.lines().expect("the plan checks it"),
-            boxes.line_length(),
-        ]);
+            axes[rank - 2],
+        );
+        axes[rank - 1] = [axes[rank - 1][0], 1, boxes.line_length()];
+        axes[rank - 2][2] = lines;
+        if boxes.interleave > 1 {
+            let mut digits = boxes
+                .line_order()
+                .map(|[size, step]| [size, step * pitch, size]);
+            let group = self.copies.group();
+            digits[3] = [length / group, group * pitch, lines / group];
+            axes.splice(rank - 2..rank - 1, digits.into_iter().rev());
+        }
+        let [lengths, strides, tile] =
+            [0, 1, 2].map(|field| Vec::from_iter(axes.iter().map(|it| it[field])));
         let kind = match size {
             1 => UIntKind::U8,
             2 => UIntKind::U16,
@@ -108,16 +121,14 @@ impl Mapped {
         };
         let mut map =
             TensorMapArg::<Tiled>::new(tiles, tensor.into_tensor_arg(), ElemType::UInt(kind))
-                .with_elem_stride(vec![1; rank].into())
+                .with_elem_stride(vec![1; axes.len()].into())
                 .with_prefetch(prefetch)
                 .with_swizzle(match boxes.line_bytes {
                     32 => TensorMapSwizzle::B32,
                     64 => TensorMapSwizzle::B64,
                     _ => TensorMapSwizzle::B128,
                 });
-        let lengths = Vec::from_iter(axes.iter().map(|&axis| descriptor.length(axis)));
-        let strides = axes[..rank - 1].iter().map(|&axis| stride(axis)).chain([1]);
-        map.metadata.metadata = Metadata::new(lengths, Vec::from_iter(strides));
+        map.metadata.metadata = Metadata::new(lengths, strides);
         launcher.register_tensor_map(map, size);
     }
 }
@@ -204,13 +215,21 @@ impl Plan {
             rank: tensor.descriptor().rank(),
             sharers: if is_shared { teams.cluster.into() } else { 1 },
         };
+        let lines = tensor.matrix_lengths()[boxes.along.other().index()];
+        if boxes.interleave > 1 && (copies.rank > 2 || !lines.is_multiple_of(copies.group())) {
+            return refuse(format!(
+                "tensor copies can interleave the lines only of a single matrix that has a multiple \
+                 of {} of them, not those of {tensor}",
+                copies.group()
+            ));
+        }
         if copies.lines().is_none() {
             return refuse(format!(
                 "the {} lines of a tile do not divide into equal copies for {} workgroups; each \
                  copy needs a multiple of {}",
                 boxes.lines(),
                 copies.sharers,
-                Boxes::PERIOD
+                copies.group()
             ));
         }
         self.note(tensor, Role::Input)?;

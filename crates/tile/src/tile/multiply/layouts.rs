@@ -2,8 +2,8 @@
 
 use super::product::{Product, Tiling, refuse};
 use crate::{
-    Axis, Distribution, Error, Layout, LdsLayout, Mode, Operand, Target, WIDEST_ACCESS,
-    isa::GroupInstruction, lds::Boxes,
+    Axis, Distribution, Error, LdsLayout, Operand, Target, WIDEST_ACCESS, isa::GroupInstruction,
+    lds::Boxes,
 };
 
 impl Product {
@@ -94,19 +94,10 @@ impl Tiling {
         shape[k.index()] = depth;
         let boxes = Boxes::new(self.instruction.formats[side], shape, along);
         let boxes = boxes.filter(|it| it.line_bytes == Boxes::LINE)?;
-        if self.gathered[side] == 1 {
-            return Some(boxes.layout().as_operand());
-        }
-        // The hardware cannot gather, so the layout does.
-        shape
-            .into_iter()
-            .all(usize::is_power_of_two)
-            .then_some(())?;
-        let order = Layout::new(Axis::BOTH.map(|axis| match axis == k {
-            true => vec![Mode::new(depth, 1, axis.index())],
-            false => self.order(axis),
-        }));
-        Some(boxes.reordered(&order.ok()?).ok()?.as_operand())
+        // The hardware cannot gather, so the layout does. It can reorder only whole lines.
+        let ways = self.gathered[side];
+        (ways == 1 || (operand, along) == (Operand::B, k)).then_some(())?;
+        Some(boxes.interleaved(ways)?.layout().as_operand())
     }
 
     /// The instruction that reads B in its layout by itself, if there is one. It reads A too, if
