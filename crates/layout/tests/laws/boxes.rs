@@ -1,6 +1,6 @@
 //! Boxes against the swizzle modes of the PTX manual.
 
-use wavetile_layout::{Axis, Format, Layout, Mode, lds::Boxes};
+use wavetile_layout::{Axis, Format, lds::Boxes};
 
 use crate::indices;
 
@@ -49,15 +49,20 @@ fn every_element_lies_where_a_tensor_copy_puts_it() {
 }
 
 #[test]
-fn a_reordered_tile_lies_in_the_order_that_the_hardware_sees() {
-    // The hardware's rows 0, 1, 2, 3, 4 ... are the tile's 0, 4, 8, 12, 1 ...
-    let rows = vec![Mode::new(4, 4, 0), Mode::new(4, 1, 0)];
-    let order = Layout::new([rows, vec![Mode::new(128, 1, 1)]]).unwrap();
-    let boxes = Boxes::new(Format::F16, [16, 128], Axis::Columns).unwrap();
-    let layout = boxes.reordered(&order).unwrap();
-    for index in indices(&boxes.shape) {
-        let found = layout.byte_offset(&[index[0] % 4 * 4 + index[0] / 4, index[1]]);
-        assert_eq!(found, Some(in_hardware(128, 16, index[0], 2 * index[1])));
+fn interleaved_lines_give_each_lane_of_wgmma_a_run_of_neighbours() {
+    for (ways, lines, length) in [(2, 16, 64), (2, 64, 128), (8, 64, 64), (8, 256, 128)] {
+        let boxes = Boxes::new(Format::F16, [length, lines], Axis::Rows).unwrap();
+        let layout = boxes.interleaved(ways).unwrap().layout();
+        for index in indices(&boxes.shape) {
+            // A lane sums two lines in every eight that the hardware sees, and four lanes share a row.
+            let (k, line) = (index[0], index[1]);
+            let (lane, register) = (line % 8 / 2, line / 8 * 2 + line % 2);
+            let run = 2 * ways;
+            let column = (register / run * 4 + lane) * run + register % run;
+            let expected = in_hardware(128, lines, line, 2 * k);
+            assert_eq!(layout.byte_offset(&[k, column]), Some(expected));
+        }
+        assert_eq!([0, 3, lines / 4].map(|it| boxes.interleaved(it)), [None; 3]);
     }
 }
 

@@ -33,6 +33,7 @@ pub fn check_candidates(
         let shape @ [m, n, k] = [300, 300, 600].map(|most| {
             let most = most >> rng.u32(0..3);
             rng.usize(1..=most)
+                .next_multiple_of([1, 1, 16, 64][rng.usize(..4)])
         });
         let operands = [(0, [m, k]), (1, [k, n])]
             .map(|(side, matrix)| (formats[side], order(&mut rng, matrix)));
@@ -42,7 +43,7 @@ pub fn check_candidates(
             let orders = [(); 2].map(|()| [Rows(0), Columns(0)][rng.usize(..2)]);
             problem = problem.block_scaled(client, orders)?;
         }
-        let format = [Format::F32, Format::Bf16][rng.usize(..2)];
+        let format = [Format::F32, Format::Bf16, Format::E4m3][rng.usize(..3)];
         let result = (format, order(&mut rng, [m, n]));
         let d = Tensor::output(client, format, &problem.lengths, result.1)?;
         let gemm = problem.gemm.clone().with_workspace(&workspace);

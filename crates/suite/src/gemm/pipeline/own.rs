@@ -9,7 +9,7 @@ use wavetile::{
 };
 use wavetile_kernels::sum_parts;
 
-use super::problem::{LAYER, Problem, SWAPPED, UPRIGHT, along_k, split};
+use super::problem::{LAYER, Problem, SWAPPED, UPRIGHT, WIDE, along_k, split};
 use crate::{
     Case, Outcome,
     case::case,
@@ -88,19 +88,15 @@ fn skipping(epilogue: &mut Epilogue, first: usize, pipeline: &Pipeline, #[compti
     }
 }
 
-/// Three stages, so that Hopper's windows wait for each step within the product of the one before.
-fn in_three_stages(tiling: Tiling) -> Tiling {
-    Tiling {
-        stages: 3,
-        ..tiling
-    }
-}
-
 fn a_kernel_on_the_pipeline_may_skip_steps_and_list_it_last(client: &Client) -> Result<Outcome> {
     let ([m, n, k], first) = ([20, 24, 328], 128);
     let problem = Problem::new(client, [m, n, k], LAYER)?;
     let (d, spec) = problem.result(client)?;
-    let tiling = in_three_stages(problem.tiling(client, UPRIGHT)?);
+    // With three stages, Hopper's windows wait for each step within the product of the one before.
+    let tiling = Tiling {
+        stages: 3,
+        ..problem.tiling(client, UPRIGHT)?
+    };
     let (plan, pipeline, epilogue) = problem.pipeline().tiled(tiling).plan(client, &spec)?;
     launch!(plan, skipping(epilogue, first, pipeline, true))?;
     let (a, b) = (&problem.a.values, &problem.b.values);
@@ -170,11 +166,22 @@ fn with_sums(pipeline: &Pipeline, epilogue: &mut Epilogue, #[comptime] readers: 
 fn a_kernel_on_the_pipeline_reduces_and_redistributes_its_operands(
     client: &Client,
 ) -> Result<Outcome> {
-    let [m, n, k] = [40, 72, 272];
-    for (operands, cut) in [(LAYER, UPRIGHT), (along_k(Bf16, E4m3), SWAPPED)] {
+    let [m, n, k] = [40, 192, 272];
+    // With an fp8 output, Hopper holds B with its columns interleaved.
+    for (operands, cut, stages, format) in [
+        (LAYER, UPRIGHT, 3, Bf16),
+        (along_k(Bf16, E4m3), SWAPPED, 3, Bf16),
+        (LAYER, WIDE, 2, E4m3),
+    ] {
         let problem = Problem::new(client, [m, n, k], operands)?;
         let (d, spec) = problem.result(client)?;
-        let tiling @ Tiling { tile, depth, .. } = in_three_stages(problem.tiling(client, cut)?);
+        let spec = spec.also(Output::new(
+            &Tensor::output(client, format, &[m, n], DENSE)?.view,
+        ));
+        let tiling @ Tiling { tile, depth, .. } = Tiling {
+            stages,
+            ..problem.tiling(client, cut)?
+        };
         let (plan, pipeline, epilogue) = problem.pipeline().tiled(tiling).plan(client, &spec)?;
         let raked = |shape| Distribution::raked(plan.workgroup(), shape, 4);
         let readers = [raked([tile[0], depth])?, raked([depth, tile[1]])?];

@@ -21,6 +21,8 @@ pub(super) type Cut = ([usize; 2], [usize; 2]);
 /// The smallest tile that takes `wgmma`, and one for which that computes the transpose.
 pub(super) const UPRIGHT: Cut = ([64, 64], [4, 1]);
 pub(super) const SWAPPED: Cut = ([16, 64], [1, 4]);
+/// The smallest that holds whole 1x128 blocks.
+pub(super) const WIDE: Cut = ([64, 128], [4, 1]);
 
 /// A and B as a linear layer has them, contiguous along K.
 pub(super) const fn along_k(a: Format, b: Format) -> [(Format, Order); 2] {
@@ -154,8 +156,10 @@ impl Problem {
     ) -> Result<()> {
         let d = Tensor::output(client, format, &self.lengths, order)?;
         let spec = EpilogueSpec::new(Output::new(&d.view));
+        let largest = f64::from(format.largest());
+        let sums = Vec::from_iter(self.sums.iter().map(|it| it.clamp(-largest, largest)));
         launch_in_workspace(client, &self.gemm.clone().tuned(tuning), &spec)
-            .and_then(|()| d.expect_near(client, &bounded(client, &self.sums)))
+            .and_then(|()| d.expect_near(client, &bounded(client, &sums)))
             .with_context(|| format!("{} to {format} in {order:?} under {tuning}", self.name))
     }
 }

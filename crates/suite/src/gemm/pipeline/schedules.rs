@@ -11,7 +11,7 @@ use wavetile::{
 use wavetile_kernels::{Gemm, Tuning};
 
 use super::problem::{
-    LAYER, Problem, SWAPPED, UPRIGHT, along_k, bounded, launch_in_workspace, split, tiling,
+    LAYER, Problem, SWAPPED, UPRIGHT, WIDE, along_k, bounded, launch_in_workspace, split, tiling,
 };
 use crate::{
     Case, Outcome,
@@ -27,6 +27,7 @@ pub(super) fn cases() -> Vec<Case> {
     vec![
         case!(a_persistent_gemm_takes_more_tiles_than_the_device_has_cus),
         case!(a_gemm_in_clusters_takes_an_odd_number_of_tiles),
+        case!(a_gemm_stores_fp8_from_interleaved_columns),
         case!(a_gemm_takes_more_parts_than_it_has_steps),
         case!(a_split_gemm_applies_the_whole_epilogue),
         case!(a_split_gemm_gives_the_same_bits_on_every_run),
@@ -57,6 +58,33 @@ fn a_gemm_in_clusters_takes_an_odd_number_of_tiles(client: &Client) -> Result<Ou
         for cluster in [[2, 1], [1, 2]] {
             problem.check(client, cut, persistent(cluster))?;
         }
+    }
+    Ok(Outcome::Passed)
+}
+
+/// On Hopper, tensor copies interleave the columns of B for an fp8 result, if N is a multiple of 64.
+fn a_gemm_stores_fp8_from_interleaved_columns(client: &Client) -> Result<Outcome> {
+    let shape @ [m, n, _] = [70, 192, 144];
+    let scaled = Problem::new(client, shape, along_k(E4m3, E4m3))?;
+    let bias = Tensor::drawn(client, Bf16, &[n], DENSE, |rng| rng.i8(..).into())?;
+    let scheme = Scheme::new(E4m3, Block::ROW_128, Recipe::DEFAULT)?;
+    for (problem, cluster) in [
+        (Problem::new(client, shape, LAYER)?, [2, 1]),
+        (scaled.block_scaled(client, [DENSE; 2])?, [1, 2]),
+    ] {
+        let codes = Tensor::output(client, E4m3, &[m, n], Rows(16))?;
+        let scales = Tensor::output(client, F32, &[m, 2], DENSE)?;
+        let (d, spec) = problem.result(client)?;
+        let quantized = QuantizedTensor::new(&codes.view, &scales.view, scheme)?;
+        let spec = spec
+            .also(Output::quantized(&quantized))
+            .bias(Axis::Columns, &bias.view);
+        let tuning = problem.tuning(client, WIDE, persistent(cluster))?;
+        problem.gemm.clone().tuned(tuning).launch(client, &spec)?;
+        let values = Vec::from_iter((0..m * n).map(|i| problem.sums[i] + bias.values[i % n]));
+        d.expect_integers(client, &values).context(tuning)?;
+        expect_quantized(client, &codes, &scales, 128, &bounded(client, &values))
+            .context(tuning)?;
     }
     Ok(Outcome::Passed)
 }
