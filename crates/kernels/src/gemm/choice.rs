@@ -15,10 +15,13 @@ const COPIES: &[Row] = &[
     ([128, 160], [8, 1], 128, 5, 1),
     ([256, 128], [16, 1], 128, 4, 1),
     ([128, 128], [8, 1], 128, 6, 1),
+    ([128, 128], [4, 1], 128, 3, 2),
     ([128, 96], [8, 1], 128, 7, 1),
     ([128, 64], [8, 1], 128, 8, 1),
+    ([128, 64], [8, 1], 128, 4, 2),
     ([64, 64], [4, 1], 128, 6, 2),
-    ([48, 128], [1, 8], 128, 9, 1),
+    ([64, 128], [1, 8], 128, 8, 1),
+    ([32, 128], [1, 8], 128, 10, 1),
     ([32, 64], [1, 4], 256, 4, 2),
     ([16, 64], [1, 4], 256, 5, 2),
 ];
@@ -53,7 +56,7 @@ const HOPPER: &[Row] = &[
     ([64, 128], [4, 1], 128, 8, 1),
     ([64, 64], [4, 1], 128, 6, 2),
     ([32, 32], [2, 2], 256, 6, 2),
-    ([16, 32], [1, 4], 256, 6, 3),
+    ([16, 64], [1, 4], 256, 5, 2),
 ];
 const CDNA: &[Row] = &[
     ([128, 128], [2, 2], 64, 2, 1),
@@ -159,12 +162,17 @@ impl Problem<'_> {
             .bytes()
             .max(instruction.formats[1].bytes());
         let (depth, mut sizes) = (bytes / size, [size; 2]);
+        // `wgmma` takes only its first operand through registers.
+        let second = usize::from(waves[0] > 1);
+        if self.has_groups()
+            && source.is_aligned
+            && !source.is_direct[second]
+            && source.is_direct[1 - second]
+        {
+            tile.reverse();
+            waves.reverse();
+        }
         if source.has_producers {
-            // `wgmma` takes only its first operand through registers.
-            if !source.is_direct[usize::from(waves[0] > 1)] {
-                tile.reverse();
-                waves.reverse();
-            }
             sizes = source.sizes;
             self.suits_copies(source, tile, waves, depth, multiple)
                 .then_some(())?;
@@ -202,7 +210,10 @@ impl Problem<'_> {
             },
             repacks: source.repacks,
         };
-        let launches = waves[0] * waves[1] * target.wave_size <= target.max_threads
+        // Where the product is transposed, a lane needs the block scale of one row in four.
+        let has_registers = !self.is_block_scaled || waves[0] > 1 || tile[0] <= MOST_SCALED_ROWS;
+        let launches = has_registers
+            && waves[0] * waves[1] * target.wave_size <= target.max_threads
             && tuning.tiling.stages >= 2
             && self.suits_scales(tuning.tiling)
             && self.epilogue.check_tile(tile).is_ok();
@@ -225,10 +236,7 @@ impl Problem<'_> {
                 false => is_first || tile[side] * size > Boxes::LINE / 2,
             }
         };
-        // Where the product is transposed, a lane needs the block scale of one row in four.
-        let has_registers = !self.is_block_scaled || waves[0] > 1 || tile[0] <= MOST_SCALED_ROWS;
-        has_registers
-            && (0..2).all(|side| is_boxes(side) && tile[side].is_multiple_of(multiple[side]))
+        (0..2).all(|side| is_boxes(side) && tile[side].is_multiple_of(multiple[side]))
     }
 
     /// Whether the rows of a dense result are whole vectors.

@@ -37,8 +37,9 @@ const SUM: [f32; 3] = [2.6, 0.027, 0.55e-6];
 const REPACK: [f32; 2] = [2.5, 0.3e-6];
 /// Without producers, fetching a row or a column costs about as much as summing this many elements.
 const FETCH_COST: f32 = 32.0;
-/// The same without producers: filling the stages, and how much slower unaligned rows are.
-const WINDOWS: [f32; 2] = [2.0, 4.0];
+/// Without producers: filling the stages, and how much slower the steps of `wgmma` are if the waves
+/// must realign, transpose or convert its operands.
+const WINDOWS: [f32; 2] = [2.0, 5.0];
 
 /// The time of jobs that overlap: a little more than the longest.
 fn together<const N: usize>(times: [f32; N]) -> f32 {
@@ -82,7 +83,8 @@ impl Problem<'_> {
             [of_cu, tiles as f32 * steps * lines * SHARED_LINE]
         } else {
             let [rows, columns] = tile.map(|side| side as f32 + FETCH_COST);
-            let slowness = if source.is_aligned || !self.has_groups() {
+            let is_copied = source.is_aligned && source.is_direct.contains(&true);
+            let slowness = if is_copied || !self.has_groups() {
                 1.0
             } else {
                 WINDOWS[1]

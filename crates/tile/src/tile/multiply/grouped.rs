@@ -11,6 +11,7 @@ use crate::{
         emit::{emitter::Emitter, index::Index},
     },
     isa::GroupInstruction,
+    lds::Boxes,
 };
 
 /// The most sums that a lane holds at once, which leaves it some registers for addresses.
@@ -61,6 +62,10 @@ impl Running {
         let repeats = sums.len() / per_repeat;
         group.adds = group.promotion_interval().is_none() && scales.is_none();
         group.depth = group.promotion_interval().unwrap_or(group.depth);
+        // The waves load and widen one line of A while the instruction multiplies the line before.
+        if group.adds && group.a_in_registers {
+            group.depth = Boxes::LINE / group.formats[0].bytes();
+        }
         if !group.adds && sums.len() + per_repeat > MOST_SUMS && columns.is_multiple_of(16) {
             let is_whole_boxes = !group.transposed[1] || columns.is_multiple_of(128);
             group.columns /= if is_whole_boxes { 2 } else { 1 };
@@ -73,8 +78,10 @@ impl Running {
             scales,
         };
         for k in (0..factors.depth).step_by(group.depth) {
-            // No register may change between the start of one `wgmma` and that of the next.
             let a = a_operands(&emitter, factors, group, repeats, k);
+            if group.adds && k > 0 {
+                running.sums = group::finish(scope, group, &running.sums);
+            }
             for (repeat, a) in a.into_iter().enumerate() {
                 for column in (0..columns).step_by(group.columns) {
                     let offset = group.offset(Operand::B, column, k);
