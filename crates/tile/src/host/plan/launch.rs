@@ -122,7 +122,7 @@ impl Plan {
         // this one is new, and so whether that thread is worth waiting for.
         let (launched, mailbox) = (LaunchedKernels::new(), Mailbox::open());
         let count = CubeCount::Static(across, down, 1);
-        self.stamp.launching(mailbox, || {
+        let mapped = self.stamp.launching(mailbox, || {
             launch(client, count, self.cube_dim(), self.address_type())
         });
         let launched = launched.finish();
@@ -137,7 +137,7 @@ impl Plan {
             .map_err(|error| refusal(&error.to_string()))?;
         let by_runtime = self.refusal_by_runtime(client);
         if let Some(reason) = mailbox.take_mistake().or(by_runtime) {
-            for tensor in &self.mapped {
+            for tensor in &mapped {
                 tensor_map::restore(client, tensor);
             }
             return Err(refusal(&reason));

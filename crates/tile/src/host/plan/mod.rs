@@ -47,8 +47,6 @@ pub struct Plan {
     tensors: Vec<(TensorView, Role)>,
     /// The outputs that the launch fills with zeros first.
     zeroed: Vec<TensorView>,
-    /// The inputs that have tensor maps.
-    mapped: Vec<TensorView>,
     refuses_grids: bool,
 }
 
@@ -96,7 +94,6 @@ impl Plan {
             lds: Arena::new(target.lds_limit),
             tensors: Vec::new(),
             zeroed: Vec::new(),
-            mapped: Vec::new(),
             refuses_grids: false,
             cluster: [1; 2],
         })

@@ -1,7 +1,7 @@
 //! What a plan shares with the arguments that it makes.
 
 use std::{
-    cell::Cell,
+    cell::{Cell, RefCell},
     sync::{
         Arc, OnceLock,
         atomic::{AtomicBool, Ordering::Relaxed},
@@ -11,7 +11,7 @@ use std::{
 use cubecl::prelude::*;
 
 use crate::{
-    Workgroup,
+    TensorView, Workgroup,
     algebra::arch::{
         agreement,
         build::{Build, Mailbox, PerKernel, refuse},
@@ -25,6 +25,8 @@ pub(super) const NARROW_LIMIT: usize = 1 << 31;
 thread_local! {
     /// The plan whose `launch!` is running on this thread, and where it looks for mistakes.
     static LAUNCHING: Cell<Option<(*const Stamp, Mailbox)>> = const { Cell::new(None) };
+    /// The inputs with tensor maps that this launch has been given, by any plan.
+    static MAPPED: RefCell<Vec<TensorView>> = const { RefCell::new(Vec::new()) };
 }
 
 /// Every argument of a plan carries this to the launch. It is shared, because a later argument
@@ -81,18 +83,28 @@ impl Stamp {
         }
     }
 
-    /// Runs `launch`, whose arguments must be this plan's, and must report to `mailbox`.
-    pub fn launching(self: &Arc<Self>, mailbox: Mailbox, launch: impl FnOnce()) {
+    /// Runs `launch`, whose arguments must be this plan's, and must report to `mailbox`. It
+    /// returns those of its inputs that have tensor maps.
+    pub fn launching(self: &Arc<Self>, mailbox: Mailbox, launch: impl FnOnce()) -> Vec<TensorView> {
         /// Ends the launch also when it panics.
         struct Launching;
         impl Drop for Launching {
             fn drop(&mut self) {
                 LAUNCHING.set(None);
+                MAPPED.take();
             }
         }
         LAUNCHING.set(Some((Arc::as_ptr(self), mailbox)));
         let _launching = Launching;
         launch();
+        MAPPED.take()
+    }
+
+    /// For an input with a tensor map that is being added to a launch.
+    pub fn note_mapped(tensor: TensorView) {
+        if LAUNCHING.get().is_some() {
+            MAPPED.with_borrow_mut(|mapped| mapped.push(tensor));
+        }
     }
 
     /// For an argument that is being added to a launch.

@@ -172,6 +172,7 @@ impl LaunchArg for TensorMap {
 
     fn register(arg: TensorMapArgument, launcher: &mut KernelLauncher) -> TensorMapKey {
         arg.mapped.register(launcher);
+        Stamp::note_mapped(arg.mapped.tensor);
         TensorMapKey(arg.stamp.key(), arg.mapped.copies)
     }
 
@@ -237,7 +238,6 @@ impl Plan {
             ));
         }
         self.note(tensor, Role::Input)?;
-        self.mapped.push(tensor.clone());
         let (stamp, tensor) = (self.stamp.clone(), tensor.clone());
         Ok(TensorMapArgument {
             stamp,
