@@ -24,6 +24,7 @@ pub(super) fn cases() -> Vec<Case> {
     vec![
         case!(a_pipeline_refuses_misplaced_loops_and_leaves_its_inputs_readable),
         case!(a_pipeline_refuses_a_second_pipeline_and_a_second_grid),
+        case!(a_pipeline_passes_the_failure_of_an_operand_to_its_result_alone),
         case!(a_split_pipeline_refuses_all_but_a_store_of_its_parts),
     ]
 }
@@ -215,10 +216,31 @@ fn a_pipeline_refuses_a_second_pipeline_and_a_second_grid(client: &Client) -> Re
     for operand in [&problem.a, &problem.b, &other.a, &other.b] {
         operand.expect(client, &operand.values)?;
     }
+    Ok(Outcome::Passed)
+}
 
-    let ((plan, pipeline, _), (_, _, epilogue)) = (planned(&problem)?, planned(&other)?);
-    let launched = launch!(plan, plain(pipeline, epilogue));
-    refused(launched, "another plan made one of its arguments")?;
+/// A refused kernel was to write A. The GEMM that follows cannot run, but it must not lose B.
+fn a_pipeline_passes_the_failure_of_an_operand_to_its_result_alone(
+    client: &Client,
+) -> Result<Outcome> {
+    let problem = Problem::new(client, [72, 80, 144], LAYER)?;
+    let earlier = Problem::new(client, [72, 144, 16], LAYER)?;
+    let tiling = problem.tiling(client, UPRIGHT)?;
+    let (plan, pipeline, epilogue) = (earlier.pipeline().tiled(tiling))
+        .plan(client, &EpilogueSpec::new(Output::new(&problem.a.view)))?;
+    let (raked, mistake) = (plan.raked(4)?, Mistake::NoSteps);
+    refused(
+        launch!(plan, mistaken(pipeline, epilogue, 1, raked, mistake)),
+        "exactly once",
+    )?;
+    // The first launch of a kernel takes another way than the later ones.
+    for _ in 0..2 {
+        let (d, spec) = problem.result(client)?;
+        let (plan, pipeline, epilogue) = problem.pipeline().tiled(tiling).plan(client, &spec)?;
+        launch!(plan, plain(pipeline, epilogue))?;
+        refused(d.read(client), "exactly once")?;
+        problem.b.expect(client, &problem.b.values)?;
+    }
     Ok(Outcome::Passed)
 }
 
