@@ -15,14 +15,23 @@ use wavetile_suite::{check_candidates, gemm_cases};
 /// So few that persistent grids loop, and enough that small products are split.
 const COMPUTE_UNITS: usize = 6;
 
+type Set = fn(Emulator) -> Emulator;
+
 pub fn trials() -> Vec<Trial> {
     let mut trials = crate::trials![a_kernel_learns_of_its_producers_from_its_lds_alone];
-    // This stands for CubeCL's LLVM back end.
-    let without_copies = || Emulator::new(Sm90).tensor_copies(false);
-    trials.extend(gemm_cases().into_iter().map(|case| {
-        let name = format!("emu:sm_90::without_tensor_copies::{}", case.name);
-        Trial::ignorable_test(name, move || crate::run(&without_copies().client(), case))
-    }));
+    // The first stands for CubeCL's LLVM back end. On the second, each workgroup takes many tiles.
+    let settings: [(&str, Set); 2] = [
+        ("without_tensor_copies", |it| it.tensor_copies(false)),
+        ("with_two_cus", |it| it.compute_units(2)),
+    ];
+    for (setting, set) in settings {
+        trials.extend(gemm_cases().into_iter().map(|case| {
+            let name = format!("emu:sm_90::{setting}::{}", case.name);
+            Trial::ignorable_test(name, move || {
+                crate::run(&set(Emulator::new(Sm90)).client(), case)
+            })
+        }));
+    }
     let classes = [
         ([Bf16, Bf16], false),
         ([E4m3, E5m2], false),

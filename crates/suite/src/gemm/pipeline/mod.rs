@@ -6,6 +6,7 @@ mod operands;
 mod own;
 mod problem;
 mod schedules;
+mod stores;
 mod workspaces;
 
 use crate::Case;
@@ -13,6 +14,7 @@ use crate::Case;
 pub(super) fn cases() -> Vec<Case> {
     [
         own::cases(),
+        stores::cases(),
         mistakes::cases(),
         operands::cases(),
         schedules::cases(),

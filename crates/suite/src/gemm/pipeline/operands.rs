@@ -5,7 +5,7 @@ use cubecl::client::Client;
 use wavetile::{
     EpilogueSpec,
     Format::{Bf16, E4m3, E4m3Fnuz, E5m2, E5m2Fnuz, F16, F32},
-    Output, Schedule, TensorView,
+    MAX_RANK, Output, Schedule, TensorView,
 };
 use wavetile_kernels::{Gemm, Tuning};
 
@@ -31,6 +31,7 @@ pub(super) fn cases() -> Vec<Case> {
         case!(pipeline_widens_fp8_on_either_side_and_takes_f32),
         case!(pipeline_takes_tiny_and_empty_lengths),
         case!(pipeline_takes_batches_and_shared_operands),
+        case!(pipeline_takes_as_many_batch_axes_as_a_tensor_can_have),
         case!(pipeline_takes_sliced_and_padded_views),
         case!(pipeline_takes_tile_widths_that_are_not_powers_of_two),
         case!(pipeline_applies_block_scales_in_both_layouts_and_in_parts),
@@ -108,6 +109,22 @@ fn pipeline_takes_batches_and_shared_operands(client: &Client) -> Result<Outcome
     ] {
         let problem = Problem::batched(client, batches, [20, 24, 136], LAYER)?;
         problem.check(client, UPRIGHT, split(parts))?;
+    }
+    // A stride of 0 shares an operand too.
+    let mut problem = Problem::batched(client, [&[2], &[]], [20, 24, 136], LAYER)?;
+    problem.gemm = Gemm::new(&problem.a.view, &problem.b.view.broadcast(0, 2)?);
+    problem.check(client, UPRIGHT, split(1))?;
+    Ok(Outcome::Passed)
+}
+
+/// With K in parts, there is no room for a further axis.
+fn pipeline_takes_as_many_batch_axes_as_a_tensor_can_have(client: &Client) -> Result<Outcome> {
+    for axes in [MAX_RANK - 3, MAX_RANK - 2] {
+        let batch = &[2, 1, 1, 1, 1, 1, 1][..axes];
+        let problem = Problem::batched(client, [batch, &[]], [4, 8, 2048], LAYER)?;
+        let (d, spec) = problem.result(client)?;
+        launch_in_workspace(client, &problem.gemm, &spec)?;
+        d.expect_integers(client, &problem.sums)?;
     }
     Ok(Outcome::Passed)
 }

@@ -13,7 +13,7 @@ use super::problem::{LAYER, Problem, SWAPPED, UPRIGHT, WIDE, along_k, split};
 use crate::{
     Case, Outcome,
     case::case,
-    gemm::tensor::{DENSE, Tensor, integer},
+    gemm::tensor::{DENSE, Tensor},
 };
 
 pub(super) fn cases() -> Vec<Case> {
@@ -21,7 +21,6 @@ pub(super) fn cases() -> Vec<Case> {
         case!(a_kernel_on_the_pipeline_needs_no_tiling_of_its_own),
         case!(a_kernel_on_the_pipeline_splits_k_and_sums_the_parts),
         case!(a_kernel_on_the_pipeline_may_skip_steps_and_list_it_last),
-        case!(a_kernel_on_the_pipeline_slices_its_epilogue_and_adds_a_function),
         case!(a_kernel_on_the_pipeline_reduces_and_redistributes_its_operands),
         case!(a_kernel_on_the_pipeline_multiplies_a_from_registers),
         case!(a_kernel_on_the_pipeline_counts_only_its_own_threads),
@@ -106,40 +105,6 @@ fn a_kernel_on_the_pipeline_may_skip_steps_and_list_it_last(client: &Client) -> 
             .sum()
     };
     d.expect_integers(client, &Vec::from_iter((0..m * n).map(sum)))?;
-    Ok(Outcome::Passed)
-}
-
-/// Stores one more than the product, to the rows and the columns from `start` up to `end`.
-#[cube(launch, address_type = "dynamic")]
-fn sliced(pipeline: &Pipeline, epilogue: &mut Epilogue, start: usize, end: usize) {
-    let mut part = epilogue
-        .slice(Axis::Rows, start, end)
-        .slice(Axis::Columns, start, end);
-    for tile in pipeline.tiles() {
-        let mut sums = Tile::splat(tile.accumulators(), 0.0);
-        for step in tile.steps() {
-            step.accumulate(&mut sums);
-        }
-        part.store_with(&sums, &tile.origin(), &tile.lds(), |z| z + 1.0f32);
-    }
-}
-
-fn a_kernel_on_the_pipeline_slices_its_epilogue_and_adds_a_function(
-    client: &Client,
-) -> Result<Outcome> {
-    let ([m, n, _], range) = (SHAPE, 3..69);
-    let problem = Problem::new(client, SHAPE, LAYER)?;
-    let d = Tensor::drawn(client, F32, &[m, n], DENSE, integer)?;
-    let (plan, pipeline, epilogue) = (problem.pipeline().tiled(problem.tiling(client, UPRIGHT)?))
-        .plan(client, &EpilogueSpec::new(Output::new(&d.view)))?;
-    launch!(plan, sliced(pipeline, epilogue, range.start, range.end))?;
-    let expected = (0..m * n).map(
-        |i| match range.contains(&(i / n)) && range.contains(&(i % n)) {
-            true => problem.sums[i - range.start * (n + 1)] + 1.0,
-            false => d.values[i],
-        },
-    );
-    d.expect_integers(client, &Vec::from_iter(expected))?;
     Ok(Outcome::Passed)
 }
 
