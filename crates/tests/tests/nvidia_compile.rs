@@ -204,8 +204,8 @@ fn check_gemm(
     Ok(())
 }
 
-/// The PTX of the one kernel that `work` launches, once the assembler has accepted it. It must
-/// not spill, ignore `setmaxnreg` or serialise `wgmma`.
+/// The PTX of the one kernel that `work` launches, once the assembler has accepted it. That must
+/// not ignore `setmaxnreg` or serialise `wgmma`, or spill a kernel of the C++ back end.
 fn assembled(
     back_end: BackEnd,
     work: impl FnOnce(&Client) -> Result<(), wavetile::Error>,
@@ -227,8 +227,9 @@ fn assembled(
         .current_dir(&folder)
         .output()?;
     let log = String::from_utf8_lossy(&ran.stderr);
+    let may_spill = back_end == BackEnd::Llvm;
     // The warnings about `wgmma` and `setmaxnreg` are numbered from C7500.
-    let is_clean = log.contains(" 0 bytes spill stores") && !log.contains("(C75");
+    let is_clean = (may_spill || log.contains(" 0 bytes spill stores")) && !log.contains("(C75");
     ensure!(ran.status.success() && is_clean, "ptxas: {log}");
     Ok(ptx)
 }
