@@ -8,33 +8,33 @@ use wavetile::{Activation, Schedule, Tiling, WIDEST_ACCESS, lds::Boxes};
 use super::{Problem, Tuning, source::Source};
 
 /// One multiply-add of a CU, on 16-bit operands and on fp8.
-const MULTIPLY_ADD: [f32; 2] = [0.271e-6, 0.137e-6];
+const MULTIPLY_ADD: [f32; 2] = [0.252e-6, 0.123e-6];
 /// What `wgmma` loses by reading its first operand, as a number of further columns.
-const EXTRA_COLUMNS: f32 = 20.0;
+const EXTRA_COLUMNS: f32 = 30.0;
 /// Each wait for a product, and what block scales add to a step.
-const LATENCY: [f32; 2] = [0.085, 0.096];
+const LATENCY: [f32; 2] = [0.085, 0.114];
 /// Widening an element of fp8 in registers, and loading one by itself because its lines cross K.
-const IN_REGISTERS: [f32; 2] = [7e-6, 33e-6];
+const IN_REGISTERS: [f32; 2] = [3.5e-6, 36e-6];
 /// A tensor copy's time for a line inside its tensor, and for one outside.
-const LINE: [f32; 2] = [0.85e-3, 2.1e-3];
+const LINE: [f32; 2] = [0.72e-3, 1.95e-3];
 /// What a line adds to the device's time, through the cache and the power that it uses.
 const SHARED_LINE: f32 = 1.5e-6;
 /// What a line counts for if it lies in two lines of the cache, and if it cuts sectors too.
-const MISALIGNED: [f32; 2] = [0.8, 0.3];
+const MISALIGNED: [f32; 2] = [0.88, 0.69];
 /// The epilogue of a tile.
-const TILE: f32 = 0.7;
+const TILE: f32 = 0.6;
 /// That of each element, and what an activation, a store with no tensor copy and unaligned rows add.
-const ELEMENT: [f32; 4] = [43e-6, 25e-6, 19e-6, 29e-6];
+const ELEMENT: [f32; 4] = [45e-6, 27e-6, 22e-6, 43e-6];
 /// How much of the epilogue is left where other waves multiply in the meantime.
-const OVERLAPPED: f32 = 0.67;
+const OVERLAPPED: f32 = 0.7;
 /// A byte of the device's memory.
-const BYTE: f32 = 0.337e-6;
+const BYTE: f32 = 0.344e-6;
 /// Starting clusters.
-const CLUSTER: f32 = 1.0;
+const CLUSTER: f32 = 0.8;
 /// The kernel that adds the parts: its start, each part, and each byte.
-const SUM: [f32; 3] = [2.6, 0.027, 0.55e-6];
+const SUM: [f32; 3] = [2.2, 0.035, 0.5e-6];
 /// The kernel that repacks an operand: its start, and each byte that it reads or writes.
-const REPACK: [f32; 2] = [2.5, 0.3e-6];
+const REPACK: [f32; 2] = [2.0, 0.35e-6];
 /// Without producers, fetching a row or a column costs about as much as summing this many elements.
 const FETCH_COST: f32 = 32.0;
 /// Without producers: filling the stages, and how much slower the steps of `wgmma` are if the waves
