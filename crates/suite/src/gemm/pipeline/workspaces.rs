@@ -94,7 +94,7 @@ fn a_gemm_refuses_a_bad_tuning_before_it_writes(client: &Client) -> Result<Outco
     let spoilers: [(Spoil, &str); 17] = [
         (|it| it.tiling.tile = [0, 64], "is empty"),
         (|it| it.tiling.tile = [60, 64], "60"),
-        (|it| it.tiling.tile = [64, 1024], "bytes of LDS"),
+        (|it| it.tiling.stages = 32, "bytes of LDS"),
         (|it| it.tiling.tile = [HUGE; 2], "use a smaller tile"),
         (|it| it.tiling.waves = [0, 1], "0 waves"),
         (|it| it.tiling.waves = [3, 1], "3"),
