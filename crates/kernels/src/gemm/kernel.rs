@@ -19,10 +19,10 @@ pub(super) fn gemm(
     for tile in pipeline.tiles() {
         if comptime!(is_asynchronous && registers <= EARLY_REGISTERS) {
             let mut pending = epilogue.start(held, &tile.origin());
-            let sums = sum(&pending.initial_sums(), &tile, scales);
+            let sums = sum(&pending.initial_sums(), &tile, scales, is_asynchronous);
             pending.finish(&sums, &tile.lds());
         } else {
-            let sums = sum(&Tile::splat(held, 0.0), &tile, scales);
+            let sums = sum(&Tile::splat(held, 0.0), &tile, scales, is_asynchronous);
             epilogue.store(&sums, &tile.origin(), &tile.lds());
         }
     }
@@ -30,7 +30,12 @@ pub(super) fn gemm(
 
 /// The main loop.
 #[cube]
-fn sum(initial: &Tile, tile: &PipelineTile, scales: &ComptimeOption<BlockScales>) -> Tile {
+fn sum(
+    initial: &Tile,
+    tile: &PipelineTile,
+    scales: &ComptimeOption<BlockScales>,
+    #[comptime] is_asynchronous: bool,
+) -> Tile {
     let mut sums = initial.unmasked();
     #[comptime]
     match scales {
@@ -39,7 +44,7 @@ fn sum(initial: &Tile, tile: &PipelineTile, scales: &ComptimeOption<BlockScales>
                 step.accumulate(&mut sums);
             }
         }
-        ComptimeOption::Some(scales) => scales.accumulate(&mut sums, tile),
+        ComptimeOption::Some(scales) => scales.accumulate(&mut sums, tile, is_asynchronous),
     }
     sums
 }

@@ -1,8 +1,8 @@
 //! The main loop of a GEMM whose operands have a scale for each block of K.
 //!
-//! Several lanes sum each row of a tile. Each of them loads that row's scale for another block, so
-//! one load serves a *run* of blocks, and a shuffle hands them out. The next run is loaded while this
-//! one is used, so no product waits for its scales.
+//! Several lanes sum each row of a tile. Where the product is asynchronous, each of them loads that
+//! row's scale for another block, so one load serves a *run* of blocks, and a shuffle hands them out.
+//! The next run is loaded while this one is used, so no product waits for its scales.
 
 use cubecl::prelude::*;
 use wavetile::{
@@ -32,6 +32,17 @@ struct Run {
 }
 
 impl Run {
+    fn of_one_block(held: Distribution) -> Self {
+        let rows = held.reduced(Axis::Columns);
+        Run {
+            blocks: 1,
+            distance: 1,
+            rows,
+            of_a: rows,
+            of_b: rows.reduced(Axis::Rows),
+        }
+    }
+
     fn new(held: Distribution) -> Self {
         let rows = held.reduced(Axis::Columns);
         let (mut lanes, mut blocks, mut distance) = (rows.lane_digits(), 1, 1);
@@ -57,7 +68,31 @@ impl Run {
 #[cube]
 impl BlockScales {
     /// Adds all the steps of `tile` to `sums`. The tile lies within one block of B's columns.
-    pub fn accumulate(&self, sums: &mut Tile, tile: &PipelineTile) {
+    pub fn accumulate(
+        &self,
+        sums: &mut Tile,
+        tile: &PipelineTile,
+        #[comptime] is_asynchronous: bool,
+    ) {
+        if comptime!(is_asynchronous) {
+            self.in_runs(sums, tile);
+        } else {
+            self.step_by_step(sums, tile);
+        }
+    }
+
+    /// With operands in registers, the scales of two runs would cost a CU some of its waves.
+    fn step_by_step(&self, sums: &mut Tile, tile: &PipelineTile) {
+        let (held, origin) = (tile.accumulators(), tile.origin());
+        let run = comptime!(Run::of_one_block(held));
+        for step in tile.steps() {
+            let block = step.start() / SCALE_BLOCK;
+            let factors = &self.of_a(run, &origin, block) * &self.of_b(run, &origin, block);
+            step.accumulate_scaled(sums, &factors);
+        }
+    }
+
+    fn in_runs(&self, sums: &mut Tile, tile: &PipelineTile) {
         let held = tile.accumulators();
         let (run, origin) = (comptime!(Run::new(held)), tile.origin());
         let blocks = comptime!(run.blocks);

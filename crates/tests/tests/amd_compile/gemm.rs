@@ -62,9 +62,13 @@ pub fn kernels() -> [Kernel; 3] {
             multiplies_by(arch, code, "f16")
         }),
         // The others have no OCP fp8, and widen it.
-        scaled.expecting(|arch, code| match arch {
-            Gfx950 | Gfx1201 | Gfx1250 => multiplies_by(arch, code, "fp8_fp8"),
-            _ => multiplies_by(arch, code, "bf16"),
+        scaled.expecting(|arch, code| {
+            // Scales that are loaded ahead and handed out by shuffles take up to 50 more registers.
+            ensure!(code.count("ds_bpermute") == 0, "it shuffles its scales");
+            match arch {
+                Gfx950 | Gfx1201 | Gfx1250 => multiplies_by(arch, code, "fp8_fp8"),
+                _ => multiplies_by(arch, code, "bf16"),
+            }
         }),
     ]
 }
