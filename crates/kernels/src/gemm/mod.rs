@@ -145,7 +145,11 @@ impl Gemm {
             .scheduled(tuning.schedule);
         let (mut plan, pipeline, epilogue) =
             spec.plan(client, to_parts.as_ref().unwrap_or(epilogue))?;
-        let mut input = |scales| Ok::<_, Error>(plan.input(scales)?.assuming(Assume::Nothing));
+        // Assuming nothing lets more shapes share a kernel, but takes too many registers on AMD chips.
+        let mut input = |scales| match problem.has_groups() {
+            true => Ok(plan.input(scales)?.assuming(Assume::Nothing)),
+            false => plan.input(scales),
+        };
         let scales = match &self.block_scales {
             Some([(a, _), (b, _)]) => Some(BlockScalesLaunch::new(input(a)?, input(b)?)),
             None => None,
