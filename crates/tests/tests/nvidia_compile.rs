@@ -44,13 +44,14 @@ enum BackEnd {
 type Check = fn(BackEnd) -> Result<()>;
 
 fn main() -> ExitCode {
-    let checks: [(&str, Check); 6] = [
+    let checks: [(&str, Check); 7] = [
         ("every_instruction", every_instruction),
         ("convert", convert),
         ("gemm", gemm),
         ("gemm_of_fp8", gemm_of_fp8),
         ("gemm_with_block_scales", gemm_with_block_scales),
         ("gemm_on_fp8_weights", gemm_on_fp8_weights),
+        ("kernels_on_the_pipeline", kernels_on_the_pipeline),
     ];
     let back_ends = [("cpp", BackEnd::Cpp), ("llvm", BackEnd::Llvm)];
     // SAFETY: it only loads NVRTC, as a launch would.
@@ -188,34 +189,72 @@ fn check_gemm(
             "{instruction} is missing from\n{ptx}"
         );
     }
-    match back_end {
-        // Barrier 0 waits for both teams, so after they split it would wait for ever.
-        BackEnd::Cpp => {
-            let is_for_all = |line: &&str| line.split_whitespace().eq(["bar.sync", "0;"]);
-            let (before, after) = ptx.split_once("setmaxnreg").expect("it was found above");
-            let counts = [before, after].map(|part| part.lines().filter(is_for_all).count());
-            ensure!(
-                counts == [1, 0],
-                "{ptx}has {counts:?} of `bar.sync 0` round the split"
-            );
+    check_teams(back_end, &ptx)
+}
+
+/// The suite's kernels that use barriers, reductions and products of their own in a pipeline.
+fn kernels_on_the_pipeline(back_end: BackEnd) -> Result<()> {
+    let emulator = emulator(back_end).keeping_launches();
+    for case in wavetile_suite::gemm_cases() {
+        if case.name.starts_with("a_kernel_on_the_pipeline") {
+            (case.run)(&emulator.client())?;
         }
-        BackEnd::Llvm => ensure!(!ptx.contains("mbarrier"), "{ptx}has producers"),
+    }
+    let launches = emulator.take_launches();
+    ensure!(!launches.is_empty(), "nothing was launched");
+    for launch in &launches {
+        let (ptx, _) = assemble(back_end, launch)?;
+        if ptx.contains("mbarrier") {
+            check_teams(back_end, &ptx)?;
+        }
     }
     Ok(())
 }
 
-/// The PTX of the one kernel that `work` launches, once the assembler has accepted it. That must
-/// not ignore `setmaxnreg` or serialise `wgmma`, or spill a kernel of the C++ back end.
+/// Only the C++ back end splits into teams. Barrier 0 is for both, so it would then wait for ever.
+fn check_teams(back_end: BackEnd, ptx: &str) -> Result<()> {
+    if back_end == BackEnd::Llvm {
+        ensure!(!ptx.contains("mbarrier"), "{ptx}has producers");
+        return Ok(());
+    }
+    let barriers = ptx
+        .lines()
+        .filter_map(|line| line.trim().strip_prefix("bar.sync"));
+    let is_for_all = Vec::from_iter(barriers.map(|operands| operands.trim() == "0;"));
+    ensure!(
+        matches!(&is_for_all[..], [true, later @ ..] if !later.contains(&true)),
+        "{ptx}must have `bar.sync 0` as its first barrier, and as no other"
+    );
+    Ok(())
+}
+
+fn emulator(back_end: BackEnd) -> Emulator {
+    let emulator = Emulator::new(Arch::Sm90).without_checker();
+    emulator.tensor_copies(back_end == BackEnd::Cpp)
+}
+
+/// The PTX of the one kernel that `work` launches. On the C++ back end it must not spill.
 fn assembled(
     back_end: BackEnd,
     work: impl FnOnce(&Client) -> Result<(), wavetile::Error>,
 ) -> Result<String> {
-    let emulator = Emulator::new(Arch::Sm90).without_checker().recording();
-    let emulator = emulator.tensor_copies(back_end == BackEnd::Cpp);
+    let emulator = emulator(back_end).recording();
     work(&emulator.client())?;
     let [launch] = &emulator.take_launches()[..] else {
         bail!("there must be exactly one launch");
     };
+    let (ptx, log) = assemble(back_end, launch)?;
+    let may_spill = back_end == BackEnd::Llvm;
+    ensure!(
+        may_spill || log.contains(" 0 bytes spill stores"),
+        "ptxas: {log}"
+    );
+    Ok(ptx)
+}
+
+/// A kernel's PTX and the assembler's log. The assembler must accept it, and neither ignore
+/// `setmaxnreg` nor serialise `wgmma`.
+fn assemble(back_end: BackEnd, launch: &Launch) -> Result<(String, String)> {
     let ptx = match back_end {
         BackEnd::Cpp => through_cpp(launch)?,
         BackEnd::Llvm => through_llvm(launch)?,
@@ -227,11 +266,12 @@ fn assembled(
         .current_dir(&folder)
         .output()?;
     let log = String::from_utf8_lossy(&ran.stderr);
-    let may_spill = back_end == BackEnd::Llvm;
-    // The warnings about `wgmma` and `setmaxnreg` are numbered from C7500.
-    let is_clean = (may_spill || log.contains(" 0 bytes spill stores")) && !log.contains("(C75");
-    ensure!(ran.status.success() && is_clean, "ptxas: {log}");
-    Ok(ptx)
+    // The warnings about those two are numbered from C7500.
+    ensure!(
+        ran.status.success() && !log.contains("(C75"),
+        "ptxas: {log}"
+    );
+    Ok((ptx, log.into_owned()))
 }
 
 fn through_cpp(launch: &Launch) -> Result<String> {
