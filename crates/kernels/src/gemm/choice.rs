@@ -1,114 +1,89 @@
-//! The tunings that suit a problem, from a short list for each kind of device.
+//! The tunings that suit a problem, and the choice among them.
 
-use wavetile::{Arch, Error, Schedule, Tiling, WIDEST_ACCESS, isa::GroupInstruction, lds::Boxes};
+use std::cell::RefCell;
 
-use super::{Problem, SCALE_BLOCK, Tuning, source::Source, workspace};
+use cubecl_common::hash::{StableHash, StableHasher};
+use cubecl_environment::collections::HashMap;
+use wavetile::{Error, Schedule, Tiling, WIDEST_ACCESS, isa::GroupInstruction, lds::Boxes};
 
-/// A tile, its waves, the bytes along K in a step, the most stages, and the workgroups on a CU.
-type Row = ([usize; 2], [usize; 2], usize, usize, usize);
-
-/// For Hopper's producers, on 16-bit operands.
-const COPIES: &[Row] = &[
-    ([128, 256], [8, 1], 128, 4, 1),
-    ([128, 224], [8, 1], 128, 4, 1),
-    ([128, 192], [8, 1], 128, 5, 1),
-    ([128, 160], [8, 1], 128, 5, 1),
-    ([256, 128], [16, 1], 128, 4, 1),
-    ([128, 128], [8, 1], 128, 6, 1),
-    ([128, 128], [4, 1], 128, 3, 2),
-    ([128, 96], [8, 1], 128, 7, 1),
-    ([128, 64], [8, 1], 128, 8, 1),
-    ([64, 64], [4, 1], 128, 6, 2),
-    ([64, 128], [1, 8], 128, 8, 1),
-    ([32, 128], [1, 8], 128, 10, 1),
-    ([32, 64], [1, 4], 256, 4, 2),
-    ([16, 64], [1, 4], 256, 5, 2),
-];
-/// The same on fp8, whose sums need promotion.
-const COPIES_FP8: &[Row] = &[
-    ([256, 128], [8, 1], 128, 4, 1),
-    ([128, 224], [8, 1], 128, 4, 1),
-    ([128, 192], [8, 1], 128, 5, 1),
-    ([192, 128], [12, 1], 128, 5, 1),
-    ([128, 128], [8, 1], 128, 6, 1),
-    ([128, 96], [8, 1], 128, 7, 1),
-    ([128, 64], [8, 1], 128, 8, 1),
-    ([64, 64], [4, 1], 128, 6, 2),
-    ([32, 128], [1, 8], 128, 5, 2),
-    ([32, 64], [1, 4], 128, 8, 2),
-    ([16, 64], [1, 4], 128, 10, 2),
-];
-/// The same where A is 16-bit and B is widened from fp8 in registers. Exchanged, they suit a narrow A.
-const WIDENING: &[Row] = &[
-    ([256, 128], [1, 8], 128, 5, 1),
-    ([192, 128], [1, 8], 128, 6, 1),
-    ([128, 128], [1, 8], 256, 4, 1),
-    ([64, 128], [1, 8], 256, 3, 2),
-    ([32, 128], [1, 8], 256, 4, 2),
-    ([16, 64], [1, 4], 256, 4, 4),
-];
-/// For Hopper where all the waves copy. Those with a step of 128 bytes take `wgmma`.
-const HOPPER: &[Row] = &[
-    ([128, 256], [8, 1], 128, 4, 1),
-    ([128, 128], [8, 1], 128, 3, 2),
-    ([128, 128], [4, 1], 128, 2, 3),
-    ([64, 128], [4, 1], 128, 8, 1),
-    ([64, 64], [4, 1], 128, 6, 2),
-    ([32, 32], [2, 2], 256, 6, 2),
-    ([16, 64], [1, 4], 256, 5, 2),
-];
-const CDNA: &[Row] = &[
-    ([128, 128], [2, 2], 64, 2, 1),
-    ([64, 128], [2, 2], 64, 2, 1),
-    ([64, 64], [2, 2], 128, 2, 1),
-    ([32, 32], [2, 2], 128, 2, 1),
-];
-const GENERAL: &[Row] = &[
-    ([128, 128], [2, 4], 64, 2, 1),
-    ([64, 128], [2, 4], 64, 2, 1),
-    ([64, 64], [2, 2], 64, 2, 1),
-    ([32, 32], [2, 2], 128, 2, 1),
-];
+use super::{Problem, SCALE_BLOCK, Tuning, rows::Row, source::Source, workspace};
 
 /// What the producers of a CU leave of its LDS.
 const EPILOGUE_LDS: usize = 19 << 10;
 /// The most rows of a transposed product with block scales.
 const MOST_SCALED_ROWS: usize = 64;
 
+/// The most problems whose choice a thread remembers.
+const REMEMBERED: usize = 4096;
+
+thread_local! {
+    /// The best candidate of each recent problem, since a search takes longer than a launch.
+    static CHOSEN: RefCell<HashMap<StableHash, Option<Tuning>>> = RefCell::default();
+}
+
 impl Problem<'_> {
     /// The candidate with the best estimate, among those that need at most `room` bytes of workspace.
     pub fn best(&self, room: usize) -> Result<Tuning, Error> {
-        let mut best: Option<(f32, Tuning)> = None;
-        self.each_candidate(room, |time, tuning| {
-            if best.is_none_or(|best| time < best.0) {
-                best = Some((time, tuning));
+        let best = CHOSEN.with_borrow_mut(|chosen| {
+            if chosen.len() >= REMEMBERED {
+                chosen.clear();
             }
+            let search = || self.estimates(room).first().map(|it| it.1);
+            *chosen.entry(self.key(room)).or_insert_with(search)
         });
-        best.map(|it| it.1).ok_or_else(|| Error::Tiling {
-            reason: "no tiling of the GEMM both fits this device and suits the blocks of the \
+        let best = best.filter(|it| self.suits_epilogue(it));
+        best.or_else(|| self.ranked(room).first().copied())
+            .ok_or_else(|| Error::Tiling {
+                reason: "no tiling of the GEMM both fits this device and suits the blocks of the \
                      output's scales; use smaller blocks whose sides are powers of two, such as \
                      1x128, or store the result unscaled and call `quantize`"
-                .into(),
-        })
+                    .into(),
+            })
     }
 
     /// All those candidates, the best first.
     pub fn ranked(&self, room: usize) -> Vec<Tuning> {
-        let mut all = Vec::new();
-        self.each_candidate(room, |time, tuning| {
-            if all.iter().all(|&(_, other)| other != tuning) {
-                all.push((time, tuning));
-            }
-        });
-        all.sort_by(|a, b| a.0.total_cmp(&b.0));
-        all.into_iter().map(|it| it.1).collect()
+        let all = self.estimates(room).into_iter().map(|it| it.1);
+        all.filter(|it| self.suits_epilogue(it)).collect()
     }
 
-    fn each_candidate(&self, room: usize, mut visit: impl FnMut(f32, Tuning)) {
-        let multiple = self.epilogue.tile_multiple();
+    fn suits_epilogue(&self, tuning: &Tuning) -> bool {
+        self.epilogue.check_tile(tuning.tiling.tile).is_ok()
+    }
+
+    /// A hash of all that [`estimates`](Self::estimates) depends on.
+    fn key(&self, room: usize) -> StableHash {
+        let operands = self.operands.each_ref().map(|it| {
+            let along = it.runs_along();
+            (
+                it.format(),
+                along,
+                it.line_alignment(along),
+                it.descriptor().elements(),
+            )
+        });
+        let epilogue = (
+            self.result_size,
+            self.epilogue.activation_function(),
+            self.epilogue.tile_multiple(),
+        );
+        let lengths = (&self.lengths, self.depth);
+        StableHasher::hash_one(&(
+            self.target,
+            operands,
+            lengths,
+            self.is_block_scaled,
+            epilogue,
+            room,
+        ))
+    }
+
+    /// The candidates with their times, the fastest first. The epilogue may yet refuse their tiles.
+    fn estimates(&self, room: usize) -> Vec<(f32, Tuning)> {
+        let (mut all, multiple) = (Vec::<(f32, Tuning)>::new(), self.epilogue.tile_multiple());
         // The epilogue shares a tile out among lanes by halves, which would cut other blocks.
         if !multiple.into_iter().all(usize::is_power_of_two) {
-            return;
+            return all;
         }
         for source in self.sources(room > 0) {
             for &row in self.rows(source) {
@@ -123,34 +98,23 @@ impl Problem<'_> {
                             ..tuning.schedule
                         };
                         let tuning = Tuning { schedule, ..tuning };
-                        if workspace::needed(self, &tuning) <= room {
-                            visit(self.estimate(source, &tuning, row.4), tuning);
+                        if workspace::needed(self, &tuning) <= room
+                            && all.iter().all(|it| it.1 != tuning)
+                        {
+                            all.push((self.estimate(source, &tuning, row.4), tuning));
                         }
                     }
                 }
             }
         }
+        all.sort_by(|a, b| a.0.total_cmp(&b.0));
+        all
     }
 
     pub fn has_groups(&self) -> bool {
         self.instruction
             .arch
             .is_some_and(GroupInstruction::exists_on)
-    }
-
-    fn rows(&self, source: Source) -> &'static [Row] {
-        // The largest tile leaves no registers for a second set of sums, or for operands in f32.
-        let crowded = usize::from(self.is_block_scaled || self.instruction.arch.is_none());
-        match (source.has_producers, source.sizes) {
-            (true, [1, 1]) => COPIES_FP8,
-            (true, [2, 2]) => COPIES,
-            (true, _) => WIDENING,
-            _ if self.has_groups() => &HOPPER[crowded..],
-            _ => match self.target.instruction_set() {
-                Some(Arch::Gfx90a | Arch::Gfx942 | Arch::Gfx950) => &CDNA[crowded..],
-                _ => &GENERAL[crowded..],
-            },
-        }
     }
 
     /// The tuning of a row, if it can launch. It has one part and no cluster.
@@ -214,8 +178,7 @@ impl Problem<'_> {
         let launches = has_registers
             && waves[0] * waves[1] * target.wave_size <= target.max_threads
             && tuning.tiling.stages >= 2
-            && self.suits_scales(tuning.tiling)
-            && self.epilogue.check_tile(tile).is_ok();
+            && self.suits_scales(tuning.tiling);
         launches.then_some(tuning)
     }
 

@@ -35,11 +35,11 @@ const CLUSTER: f32 = 0.8;
 const SUM: [f32; 3] = [2.2, 0.035, 0.5e-6];
 /// The kernel that repacks an operand: its start, and each byte that it reads or writes.
 const REPACK: [f32; 2] = [2.0, 0.35e-6];
-/// Without producers, fetching a row or a column costs about as much as summing this many elements.
-const FETCH_COST: f32 = 32.0;
-/// Without producers: filling the stages, and how much slower the steps of `wgmma` are if the waves
-/// must realign, transpose or convert its operands.
-const WINDOWS: [f32; 2] = [2.0, 5.0];
+/// Without producers: filling the stages, and copying a line.
+const WINDOWS: [f32; 2] = [2.0, 1.75e-3];
+/// What such a line counts for if it lies in two lines of the cache, and if the waves must realign,
+/// transpose or convert it for `wgmma`.
+const SLOW_WINDOWS: [f32; 2] = [0.4, 4.0];
 
 /// The time of jobs that overlap: a little more than the longest.
 fn together<const N: usize>(times: [f32; N]) -> f32 {
@@ -82,14 +82,7 @@ impl Problem<'_> {
                 rounds as f32 * (steps * usual + epilogue) + steps * (slowest - usual).max(0.0);
             [of_cu, tiles as f32 * steps * lines * SHARED_LINE]
         } else {
-            let [rows, columns] = tile.map(|side| side as f32 + FETCH_COST);
-            let is_copied = source.is_aligned && source.is_direct.contains(&true);
-            let slowness = if is_copied || !self.has_groups() {
-                1.0
-            } else {
-                WINDOWS[1]
-            };
-            let step = rows * columns * depth as f32 * self.multiply_add() * slowness;
+            let step = self.step_time_of_windows(source, tuning.tiling);
             [
                 rounds as f32 * (steps * step + epilogue + WINDOWS[0] / busy as f32),
                 0.0,
@@ -117,6 +110,27 @@ impl Problem<'_> {
 
     fn multiply_add(&self) -> f32 {
         MULTIPLY_ADD[usize::from(self.instruction.formats[0].bytes() == 1)]
+    }
+
+    /// The time of a step whose operands all the waves copy.
+    fn step_time_of_windows(&self, source: Source, tiling: Tiling) -> f32 {
+        let Tiling { tile, depth, .. } = tiling;
+        let weights = source.alignments.map(|alignment| {
+            if !self.has_groups() {
+                1.0
+            } else if source.is_aligned && source.is_direct.contains(&true) {
+                1.0 + SLOW_WINDOWS[0] * (1.0 - alignment as f32 / Boxes::LINE as f32)
+            } else {
+                SLOW_WINDOWS[1]
+            }
+        });
+        let [rows, columns] = tile.map(|side| side as f32);
+        let bytes = (depth * self.instruction.formats[0].bytes()) as f32;
+        let lines = (rows * weights[0] + columns * weights[1]) * bytes / Boxes::LINE as f32;
+        together([
+            rows * columns * depth as f32 * self.multiply_add(),
+            lines * WINDOWS[1],
+        ])
     }
 
     /// The time of a step in a usual tile and in the last one, which hangs over the edges, and the

@@ -4,6 +4,7 @@ mod choice;
 mod estimate;
 mod kernel;
 mod parts;
+mod rows;
 mod scales;
 mod source;
 mod tune;

@@ -85,7 +85,7 @@ pub(super) fn divide(
     let (needed, held) = (needed(problem, tuning), workspace.map_or(Ok(0), held)?);
     let workspace = workspace.filter(|_| needed <= held);
     let mut start = workspace.map_or(0, |it| it.descriptor().start() * it.format().bytes());
-    let place = |piece: Piece| {
+    let mut place = |piece: Piece| {
         let workspace = workspace.ok_or_else(|| Error::Workspace {
             reason: format!("the tuning {tuning} needs {needed} bytes, but {held} were lent; pass more to `with_workspace`"),
         })?;
@@ -97,7 +97,6 @@ pub(super) fn divide(
         start += piece.bytes();
         workspace.reinterpreted(*format, descriptor)
     };
-    let mut place = place;
     let [a, b, parts] = pieces(problem, tuning).map(|piece| piece.map(&mut place).transpose());
     Ok([
         a?,

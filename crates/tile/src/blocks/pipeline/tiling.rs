@@ -26,6 +26,7 @@ impl Tiling {
             .max(instruction.formats[1].bytes());
         let (tile, waves, bytes, stages) = match instruction.arch {
             Some(arch) if GroupInstruction::exists_on(arch) => match formats.map(Format::bytes) {
+                [1, 1] if !target.has_tensor_copies => ([128, 128], [4, 1], Boxes::LINE, 2),
                 [1, 1] => ([256, 128], [8, 1], Boxes::LINE, 4),
                 [1, _] => ([256, 128], [8, 1], 2 * Boxes::LINE, 3),
                 [_, 1] => ([128, 256], [1, 8], 2 * Boxes::LINE, 3),

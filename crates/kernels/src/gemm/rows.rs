@@ -1,0 +1,88 @@
+//! The short list of tilings for each kind of device.
+
+use wavetile::Arch;
+
+use super::{Problem, source::Source};
+
+/// A tile, its waves, the bytes along K in a step, the most stages, and the workgroups on a CU.
+pub(super) type Row = ([usize; 2], [usize; 2], usize, usize, usize);
+
+/// For Hopper's producers, on 16-bit operands.
+const COPIES: &[Row] = &[
+    ([128, 256], [8, 1], 128, 4, 1),
+    ([128, 224], [8, 1], 128, 4, 1),
+    ([128, 192], [8, 1], 128, 5, 1),
+    ([128, 160], [8, 1], 128, 5, 1),
+    ([256, 128], [16, 1], 128, 4, 1),
+    ([128, 128], [8, 1], 128, 6, 1),
+    ([128, 128], [4, 1], 128, 3, 2),
+    ([128, 96], [8, 1], 128, 7, 1),
+    ([128, 64], [8, 1], 128, 8, 1),
+    ([64, 64], [4, 1], 128, 6, 2),
+    ([64, 128], [1, 8], 128, 8, 1),
+    ([32, 128], [1, 8], 128, 10, 1),
+    ([32, 64], [1, 4], 256, 4, 2),
+    ([16, 64], [1, 4], 256, 5, 2),
+];
+/// The same on fp8, whose sums need promotion.
+const COPIES_FP8: &[Row] = &[
+    ([256, 128], [8, 1], 128, 4, 1),
+    ([128, 224], [8, 1], 128, 4, 1),
+    ([128, 192], [8, 1], 128, 5, 1),
+    ([192, 128], [12, 1], 128, 5, 1),
+    ([128, 128], [8, 1], 128, 6, 1),
+    ([128, 96], [8, 1], 128, 7, 1),
+    ([128, 64], [8, 1], 128, 8, 1),
+    ([64, 64], [4, 1], 128, 6, 2),
+    ([32, 128], [1, 8], 128, 5, 2),
+    ([32, 64], [1, 4], 128, 8, 2),
+    ([16, 64], [1, 4], 128, 10, 2),
+];
+/// The same where A is 16-bit and B is widened from fp8 in registers. Exchanged, they suit a narrow A.
+const WIDENING: &[Row] = &[
+    ([256, 128], [1, 8], 128, 5, 1),
+    ([192, 128], [1, 8], 128, 6, 1),
+    ([128, 128], [1, 8], 256, 4, 1),
+    ([64, 128], [1, 8], 256, 3, 2),
+    ([32, 128], [1, 8], 256, 4, 2),
+    ([16, 64], [1, 4], 256, 4, 4),
+];
+/// For Hopper where all the waves copy.
+const HOPPER: &[Row] = &[
+    ([128, 256], [8, 1], 128, 4, 1),
+    ([128, 128], [4, 1], 128, 2, 3),
+    ([64, 128], [4, 1], 128, 8, 1),
+    ([64, 64], [4, 1], 128, 6, 2),
+    ([16, 64], [1, 4], 256, 5, 2),
+];
+const CDNA: &[Row] = &[
+    ([128, 128], [2, 2], 64, 2, 1),
+    ([64, 128], [2, 2], 64, 2, 1),
+    ([64, 64], [2, 2], 128, 2, 1),
+    ([32, 32], [2, 2], 128, 2, 1),
+];
+const GENERAL: &[Row] = &[
+    ([128, 128], [2, 4], 64, 2, 1),
+    ([64, 128], [2, 4], 64, 2, 1),
+    ([64, 64], [2, 2], 64, 2, 1),
+    ([32, 32], [2, 2], 128, 2, 1),
+];
+
+impl Problem<'_> {
+    /// The list for this device and these operands.
+    pub(super) fn rows(&self, source: Source) -> &'static [Row] {
+        // The largest tile leaves no registers for a second set of sums, or for operands in f32.
+        let crowded = usize::from(self.is_block_scaled || self.instruction.arch.is_none());
+        let promotes = usize::from(self.instruction.formats[0].bytes() == 1);
+        match (source.has_producers, source.sizes) {
+            (true, [1, 1]) => COPIES_FP8,
+            (true, [2, 2]) => COPIES,
+            (true, _) => WIDENING,
+            _ if self.has_groups() => &HOPPER[crowded.max(promotes)..],
+            _ => match self.target.instruction_set() {
+                Some(Arch::Gfx90a | Arch::Gfx942 | Arch::Gfx950) => &CDNA[crowded..],
+                _ => &GENERAL[crowded..],
+            },
+        }
+    }
+}
