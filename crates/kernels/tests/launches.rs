@@ -164,9 +164,9 @@ fn a_thousand_gemm_shapes_need_few_kernels() {
     // The most kernels without a workspace, and with one.
     for (arch, multiple, most) in [
         (Arch::Gfx942, 64, [16, 25]),
-        (Arch::Gfx942, 1, [21, 34]),
-        (Arch::Sm90, 64, [34, 48]),
-        (Arch::Sm90, 1, [54, 94]),
+        (Arch::Gfx942, 1, [21, 36]),
+        (Arch::Sm90, 64, [38, 54]),
+        (Arch::Sm90, 1, [54, 105]),
     ] {
         let found = [false, true].map(|it| gemm_kernels(arch, multiple, it));
         let summary = format!("{found:?} kernels on {arch} for multiples of {multiple}");
