@@ -20,6 +20,9 @@ mod launching {}
 #[doc = include_str!("../../../docs/layouts.md")]
 mod layouts {}
 
+#[doc = include_str!("../../../docs/pipeline.md")]
+mod pipeline {}
+
 #[doc = include_str!("../../../docs/products.md")]
 mod products {}
 

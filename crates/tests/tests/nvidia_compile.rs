@@ -244,11 +244,7 @@ fn assembled(
         bail!("there must be exactly one launch");
     };
     let (ptx, log) = assemble(back_end, launch)?;
-    let may_spill = back_end == BackEnd::Llvm;
-    ensure!(
-        may_spill || log.contains(" 0 bytes spill stores"),
-        "ptxas: {log}"
-    );
+    ensure!(log.contains(" 0 bytes spill stores"), "ptxas: {log}");
     Ok(ptx)
 }
 

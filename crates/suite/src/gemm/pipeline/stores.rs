@@ -18,6 +18,7 @@ pub(super) fn cases() -> Vec<Case> {
     vec![
         case!(a_kernel_on_the_pipeline_slices_its_epilogue_and_adds_a_function),
         case!(a_kernel_on_the_pipeline_stores_halves_in_a_branch_and_off_the_grid),
+        case!(a_kernel_on_the_pipeline_adds_to_its_result_twice),
         case!(a_kernel_on_the_pipeline_gets_the_lds_that_it_reserves),
     ]
 }
@@ -104,6 +105,35 @@ fn a_kernel_on_the_pipeline_stores_halves_in_a_branch_and_off_the_grid(
         d.expect_integers(client, &Vec::from_iter(expected))
             .context(shift)?;
     }
+    Ok(Outcome::Passed)
+}
+
+#[cube(launch, address_type = "dynamic")]
+fn twice(pipeline: &Pipeline, epilogue: &mut Epilogue) {
+    for tile in pipeline.tiles() {
+        let sums = sums_of(&tile);
+        for _ in 0..2usize {
+            epilogue.store(&sums, &tile.origin(), &tile.lds());
+            sync_cube();
+        }
+    }
+}
+
+fn a_kernel_on_the_pipeline_adds_to_its_result_twice(client: &Client) -> Result<Outcome> {
+    let problem = Problem::new(client, SHAPE, LAYER)?;
+    let d = Tensor::drawn(client, F32, &SHAPE[..2], DENSE, integer)?;
+    let (plan, pipeline, epilogue) = (problem.pipeline().tiled(problem.tiling(client, UPRIGHT)?))
+        .plan(
+        client,
+        &EpilogueSpec::new(Output::new(&d.view)).beta(1.0, &d.view),
+    )?;
+    launch!(plan, twice(pipeline, epilogue))?;
+    let expected = d
+        .values
+        .iter()
+        .zip(&problem.sums)
+        .map(|(d, sum)| d + 2.0 * sum);
+    d.expect_integers(client, &Vec::from_iter(expected))?;
     Ok(Outcome::Passed)
 }
 

@@ -68,7 +68,8 @@ struct Sink {
 impl Epilogue {
     /// Finishes and stores the tile at `origin`, whose `accumulators` may have any distribution.
     /// The whole workgroup must call it. You can store the plan's tile in several calls, if each
-    /// part holds whole blocks of any computed scales.
+    /// part holds whole blocks of any computed scales. Store each element only once, unless `c` is
+    /// the output: on Hopper the stores may reach memory in any order.
     ///
     /// Lanes store 16 bytes at a time. Unless they hold that much of a row already, the tile is
     /// [redistributed](Tile::redistribute_in) through `lds`. The epilogue puts a barrier before and

@@ -199,12 +199,17 @@ impl EpilogueSpec {
     /// Whether a second launch could change its result, because `c` shares memory with an output or
     /// the amax is accumulated.
     pub fn reads_an_output(&self) -> bool {
+        self.accumulates || self.is_in_place()
+    }
+
+    /// Whether `c` shares memory with an output.
+    pub(crate) fn is_in_place(&self) -> bool {
         let is_output = |c| {
             self.outputs
                 .iter()
                 .any(|it| it.tensor.elements().overlaps(c))
         };
-        self.accumulates || self.c.as_ref().is_some_and(|(_, c)| is_output(c))
+        self.c.as_ref().is_some_and(|(_, c)| is_output(c))
     }
 
     /// What the rows and columns of a tile must be multiples of, to hold whole blocks.

@@ -132,8 +132,10 @@ impl PipelineSpec {
             Some(resident) => plan.persistent_grid(lengths, band, resident)?,
             None => plan.grid_in_bands(lengths, band)?,
         };
+        // A kernel that adds to its result twice must be able to load what it has stored.
+        let may_stream = maps.is_some() && !design.is_swapped && !epilogue.is_in_place();
         let mut epilogue = plan.epilogue(epilogue)?;
-        if maps.is_some() && !design.is_swapped {
+        if may_stream {
             let spare = plan.spare_lds().saturating_sub(self.reserved);
             epilogue.stream(&mut plan, spare);
         }
