@@ -6,8 +6,10 @@ use wavetile::{
     TensorView, Tile, View, isa::keep_order, launch,
 };
 
-/// The smallest tile. A result that is split along K is small, so it needs small tiles to fill a device.
+/// The usual tile. A result that is split along K is small, so it needs small tiles to fill a device.
 const TILE: [usize; 2] = [2, 128];
+/// The sides of the tiles that it tries where that one does not suit the blocks of an output's scales.
+const SIDES: [usize; 9] = [1, 2, 4, 8, 16, 32, 64, 128, 256];
 /// The neighbours that a lane holds: 16 bytes of a 16-bit output.
 const VECTOR: usize = 8;
 /// The most waves in a workgroup.
@@ -57,6 +59,23 @@ pub fn sum_parts(
     prepare(client, parts, epilogue)?()
 }
 
+/// The tile whose area is nearest to that of [`TILE`], among those that suit the blocks of the
+/// outputs' scales. If there is none, it is one that the epilogue refuses.
+pub(super) fn tile_for(epilogue: &EpilogueSpec) -> [usize; 2] {
+    let multiple = epilogue.tile_multiple();
+    let whole = |tile: [usize; 2]| [0, 1].map(|axis| num_integer::lcm(tile[axis], multiple[axis]));
+    let suits = |tile: &[usize; 2]| epilogue.check_tile(*tile).is_ok();
+    let usual = whole(TILE);
+    if suits(&usual) {
+        return usual;
+    }
+    let all = SIDES
+        .into_iter()
+        .flat_map(|rows| SIDES.map(|columns| whole([rows, columns.max(VECTOR)])));
+    let excess = |tile: &[usize; 2]| tile[0].saturating_mul(tile[1]).abs_diff(TILE[0] * TILE[1]);
+    all.filter(suits).min_by_key(excess).unwrap_or(usual)
+}
+
 /// Checks what [`sum_parts`] checks, and gives the call that queues its kernel.
 pub(super) fn prepare(
     client: &Client,
@@ -76,8 +95,7 @@ pub(super) fn prepare(
             expected,
         });
     }
-    let multiple = epilogue.tile_multiple();
-    let tile = [0, 1].map(|axis| num_integer::lcm(TILE[axis], multiple[axis]));
+    let tile = tile_for(epilogue);
     let lanes = tile[0].saturating_mul(tile[1]) / VECTOR;
     let mut plan = Plan::new(
         client,

@@ -75,7 +75,9 @@ fn memory(array: Value, start: usize) -> Memory {
 
 /// A block that lasts for the whole kernel.
 pub(in crate::algebra) fn block(scope: &Scope, bytes: usize, alignment: usize) -> Memory {
-    take(scope, |account| account.add_block(bytes));
+    // An empty block is declared with one byte. With producers, `SMALL_BLOCKS` has room for that.
+    let least = usize::from(Split::of(scope).planned.is_none());
+    take(scope, |account| account.add_block(bytes.max(least)));
     memory(declare(scope, bytes, alignment), 0)
 }
 

@@ -226,6 +226,18 @@ impl EpilogueSpec {
         multiple
     }
 
+    /// The rows and columns of a `tile` that share a computed scale, for each output that has those.
+    pub(crate) fn computed_blocks(&self, tile: [usize; 2]) -> Vec<[usize; 2]> {
+        let block = |output: &Output| {
+            let Destination::Quantized(tensor) = &output.tensor else {
+                return None;
+            };
+            let block = output.oriented(tensor.scheme().block().lengths());
+            Some([0, 1].map(|axis| block[axis].unwrap_or(tile[axis])))
+        };
+        self.outputs.iter().filter_map(block).collect()
+    }
+
     /// Checks that a `tile` of the result holds whole blocks of computed scales, which for a scale
     /// per row means whole rows, and that it nests with the blocks of supplied ones.
     pub fn check_tile(&self, tile: [usize; 2]) -> Result<(), Error> {

@@ -104,6 +104,11 @@ impl PipelineSpec {
             stages,
         } = tiling;
         let mut plan = Plan::new(client, tile, waves[0].saturating_mul(waves[1]))?;
+        // Beside a single tile, the partner would store the scales of its whole rows or columns too.
+        let matrix = &lengths[lengths.len() - 2..];
+        if (0..2).any(|axis| cluster[axis] > 1 && matrix[axis] <= tile[axis]) {
+            cluster = [1; 2];
+        }
         let design = Design::of(&plan, tiling, [a, b], epilogue.row_format())?;
         let [left, right] = match design.is_swapped {
             true => [b.transpose()?, a.transpose()?],
@@ -134,8 +139,14 @@ impl PipelineSpec {
         };
         // A kernel that adds to its result twice must be able to load what it has stored.
         let may_stream = maps.is_some() && !design.is_swapped && !epilogue.is_in_place();
+        let blocks = epilogue.computed_blocks(tile);
         let mut epilogue = plan.epilogue(epilogue)?;
-        if may_stream {
+        // Streams take only the LDS that the amaxes of those blocks leave.
+        let reserve = |block| {
+            plan.reserve_reduction(&design.accumulators(), block)
+                .is_ok()
+        };
+        if may_stream && blocks.into_iter().all(reserve) {
             let spare = plan.spare_lds().saturating_sub(self.reserved);
             epilogue.stream(&mut plan, spare);
         }
