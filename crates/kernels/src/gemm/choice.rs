@@ -6,7 +6,7 @@ use cubecl_common::hash::{StableHash, StableHasher};
 use cubecl_environment::collections::HashMap;
 use wavetile::{Error, Schedule, Tiling, WIDEST_ACCESS, isa::GroupInstruction, lds::Boxes};
 
-use super::{Problem, SCALE_BLOCK, Tuning, rows::Row, source::Source, workspace};
+use super::{Problem, SCALE_BLOCK, Tuning, parts, rows::Row, source::Source, workspace};
 
 /// What the producers of a CU leave of its LDS.
 const EPILOGUE_LDS: usize = 19 << 10;
@@ -28,7 +28,7 @@ impl Problem<'_> {
             if chosen.len() >= REMEMBERED {
                 chosen.clear();
             }
-            let search = || self.estimates(room).first().map(|it| it.1);
+            let search = || self.estimates(room, false).first().map(|it| it.1);
             *chosen.entry(self.key(room)).or_insert_with(search)
         });
         let best = best.filter(|it| self.suits_epilogue(it));
@@ -43,12 +43,31 @@ impl Problem<'_> {
 
     /// All those candidates, the best first.
     pub fn ranked(&self, room: usize) -> Vec<Tuning> {
-        let all = self.estimates(room).into_iter().map(|it| it.1);
-        all.filter(|it| self.suits_epilogue(it)).collect()
+        let suitable = |is_last_resort| {
+            let all = self
+                .estimates(room, is_last_resort)
+                .into_iter()
+                .map(|it| it.1);
+            Vec::from_iter(all.filter(|it| self.suits_epilogue(it)))
+        };
+        let usual = suitable(false);
+        if usual.is_empty() {
+            suitable(true)
+        } else {
+            usual
+        }
     }
 
     fn suits_epilogue(&self, tuning: &Tuning) -> bool {
-        self.epilogue.check_tile(tuning.tiling.tile).is_ok()
+        self.epilogue.check_tile(self.stored_tile(tuning)).is_ok()
+    }
+
+    /// The tile of the kernel that has the epilogue.
+    pub fn stored_tile(&self, tuning: &Tuning) -> [usize; 2] {
+        match tuning.schedule.parts {
+            1 => tuning.tiling.tile,
+            _ => parts::tile_for(self.epilogue),
+        }
     }
 
     /// A hash of all that [`estimates`](Self::estimates) depends on.
@@ -79,14 +98,15 @@ impl Problem<'_> {
     }
 
     /// The candidates with their times, the fastest first. The epilogue may yet refuse their tiles.
-    fn estimates(&self, room: usize) -> Vec<(f32, Tuning)> {
+    fn estimates(&self, room: usize, is_last_resort: bool) -> Vec<(f32, Tuning)> {
         let (mut all, multiple) = (Vec::<(f32, Tuning)>::new(), self.epilogue.tile_multiple());
         // The epilogue shares a tile out among lanes by halves, which would cut other blocks.
         if !multiple.into_iter().all(usize::is_power_of_two) {
             return all;
         }
-        for source in self.sources(room > 0) {
-            for &row in self.rows(source) {
+        for mut source in self.sources(room > 0) {
+            source.has_producers &= !is_last_resort;
+            for &row in self.rows(source, is_last_resort) {
                 let Some(tuning) = self.tuning(source, row, multiple) else {
                     continue;
                 };

@@ -41,6 +41,9 @@ const WINDOWS: [f32; 2] = [2.0, 1.75e-3];
 /// transpose or convert it for `wgmma`.
 const SLOW_WINDOWS: [f32; 2] = [0.4, 4.0];
 
+/// The most sums that a lane can keep in registers, and how much slower a step is with more.
+const SPILLS: (usize, f32) = (128, 10.0);
+
 /// The time of jobs that overlap: a little more than the longest.
 fn together<const N: usize>(times: [f32; N]) -> f32 {
     times
@@ -114,7 +117,9 @@ impl Problem<'_> {
 
     /// The time of a step whose operands all the waves copy.
     fn step_time_of_windows(&self, source: Source, tiling: Tiling) -> f32 {
-        let Tiling { tile, depth, .. } = tiling;
+        let Tiling {
+            tile, waves, depth, ..
+        } = tiling;
         let weights = source.alignments.map(|alignment| {
             if !self.has_groups() {
                 1.0
@@ -127,10 +132,10 @@ impl Problem<'_> {
         let [rows, columns] = tile.map(|side| side as f32);
         let bytes = (depth * self.instruction.formats[0].bytes()) as f32;
         let lines = (rows * weights[0] + columns * weights[1]) * bytes / Boxes::LINE as f32;
-        together([
-            rows * columns * depth as f32 * self.multiply_add(),
-            lines * WINDOWS[1],
-        ])
+        let product = rows * columns * depth as f32 * self.multiply_add();
+        let lanes = waves[0] * waves[1] * self.target.wave_size;
+        let spills = rows * columns > (lanes * SPILLS.0) as f32;
+        together([product, lines * WINDOWS[1]]) * if spills { SPILLS.1 } else { 1.0 }
     }
 
     /// The time of a step in a usual tile and in the last one, which hangs over the edges, and the

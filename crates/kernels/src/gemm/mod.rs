@@ -172,13 +172,7 @@ impl Gemm {
 
     /// Checks the tensors of several kernels as if one kernel had them all.
     fn check_overlaps(&self, problem: &Problem, tuning: Tuning) -> Result<(), Error> {
-        let tile = [0, 1].map(|axis| {
-            num_integer::lcm(
-                tuning.tiling.tile[axis],
-                problem.epilogue.tile_multiple()[axis],
-            )
-        });
-        let mut plan = Plan::for_target(problem.target, tile, 1)?;
+        let mut plan = Plan::for_target(problem.target, problem.stored_tile(&tuning), 1)?;
         let scales = self.block_scales.iter().flatten().map(|it| &it.0);
         for input in self.operands.iter().chain(scales) {
             plan.input(input)?;

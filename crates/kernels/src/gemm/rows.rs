@@ -55,6 +55,13 @@ const HOPPER: &[Row] = &[
     ([64, 64], [4, 1], 128, 6, 2),
     ([16, 64], [1, 4], 256, 5, 2),
 ];
+/// For Hopper, where no other row suits the blocks of an output's scales. They grow to hold those.
+const LAST_RESORT: &[Row] = &[
+    ([64, 256], [4, 1], 128, 2, 1),
+    ([256, 64], [4, 1], 128, 2, 1),
+    ([64, 64], [4, 1], 128, 2, 1),
+    ([32, 32], [2, 2], 128, 2, 1),
+];
 const CDNA: &[Row] = &[
     ([128, 128], [2, 2], 64, 2, 1),
     ([64, 128], [2, 2], 64, 2, 1),
@@ -70,11 +77,12 @@ const GENERAL: &[Row] = &[
 
 impl Problem<'_> {
     /// The list for this device and these operands.
-    pub(super) fn rows(&self, source: Source) -> &'static [Row] {
+    pub(super) fn rows(&self, source: Source, is_last_resort: bool) -> &'static [Row] {
         // The largest tile leaves no registers for a second set of sums, or for operands in f32.
         let crowded = usize::from(self.is_block_scaled || self.instruction.arch.is_none());
         let promotes = usize::from(self.instruction.formats[0].bytes() == 1);
         match (source.has_producers, source.sizes) {
+            _ if is_last_resort && self.has_groups() => LAST_RESORT,
             (true, [1, 1]) => COPIES_FP8,
             (true, [2, 2]) => COPIES,
             (true, _) => WIDENING,

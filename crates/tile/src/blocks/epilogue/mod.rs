@@ -103,7 +103,7 @@ impl Epilogue {
         PendingEpilogue::new(epilogue, strips, held)
     }
 
-    /// The registers that [`start`](Self::start) keeps for accumulators of the distribution `held`,
+    /// The registers that [`start`](Epilogue::start) keeps for accumulators of the distribution `held`,
     /// if the main loop starts from [`initial_sums`](PendingEpilogue::initial_sums).
     #[allow(unused_variables, reason = "they are used as the kernel is expanded")]
     pub fn registers(&self, #[comptime] held: Distribution) -> comptime_type!(usize) {

@@ -189,7 +189,7 @@ impl Step {
         );
     }
 
-    /// As [`accumulate`](Self::accumulate), but the product is multiplied by `scales` first. They
+    /// As [`accumulate`](Step::accumulate), but the product is multiplied by `scales` first. They
     /// are broadcast, so they may have one value for each row, column or block.
     pub fn accumulate_scaled(&self, sums: &mut Tile, scales: &Tile) {
         let product = comptime!(self.tile.pipeline.shared.form.product);

@@ -58,7 +58,8 @@ pub struct Schedule {
     /// pipeline with tensor copies keeps one on each CU, and any other launches one for each tile.
     pub resident: Option<usize>,
     /// `[2, 1]` runs workgroups in pairs, on tiles above each other, and fetches B once for both.
-    /// `[1, 2]` does the same for A. Only tensor copies can do that, so other pipelines ignore it.
+    /// `[1, 2]` does the same for A. Only tensor copies can do that, so other pipelines ignore it,
+    /// as does one whose result has a single tile along that axis.
     pub cluster: [usize; 2],
 }
 
