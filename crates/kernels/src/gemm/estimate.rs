@@ -35,8 +35,8 @@ const CLUSTER: f32 = 0.8;
 const SUM: [f32; 3] = [2.2, 0.035, 0.5e-6];
 /// The kernel that repacks an operand: its start, and each byte that it reads or writes.
 const REPACK: [f32; 2] = [2.0, 0.35e-6];
-/// Without producers: filling the stages, and copying a line.
-const WINDOWS: [f32; 2] = [2.0, 1.75e-3];
+/// Without producers: filling the stages, copying a line, and the latency of `cp.async`.
+const WINDOWS: [f32; 3] = [2.0, 1.75e-3, 1.1];
 /// What such a line counts for if it lies in two lines of the cache, and if the waves must realign,
 /// transpose or convert it for `wgmma`.
 const SLOW_WINDOWS: [f32; 2] = [0.4, 4.0];
@@ -85,7 +85,7 @@ impl Problem<'_> {
                 rounds as f32 * (steps * usual + epilogue) + steps * (slowest - usual).max(0.0);
             [of_cu, tiles as f32 * steps * lines * SHARED_LINE]
         } else {
-            let step = self.step_time_of_windows(source, tuning.tiling);
+            let step = self.step_time_of_windows(source, tuning.tiling, busy);
             [
                 rounds as f32 * (steps * step + epilogue + WINDOWS[0] / busy as f32),
                 0.0,
@@ -116,7 +116,7 @@ impl Problem<'_> {
     }
 
     /// The time of a step whose operands all the waves copy.
-    fn step_time_of_windows(&self, source: Source, tiling: Tiling) -> f32 {
+    fn step_time_of_windows(&self, source: Source, tiling: Tiling, busy: usize) -> f32 {
         let Tiling {
             tile, waves, depth, ..
         } = tiling;
@@ -135,7 +135,13 @@ impl Problem<'_> {
         let product = rows * columns * depth as f32 * self.multiply_add();
         let lanes = waves[0] * waves[1] * self.target.wave_size;
         let spills = rows * columns > (lanes * SPILLS.0) as f32;
-        together([product, lines * WINDOWS[1]]) * if spills { SPILLS.1 } else { 1.0 }
+        let in_flight = busy * (tiling.stages - 1);
+        let latency = if self.has_groups() {
+            WINDOWS[2] / in_flight as f32
+        } else {
+            0.0
+        };
+        together([product, lines * WINDOWS[1], latency]) * if spills { SPILLS.1 } else { 1.0 }
     }
 
     /// The time of a step in a usual tile and in the last one, which hangs over the edges, and the
