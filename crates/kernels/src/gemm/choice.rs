@@ -8,7 +8,7 @@ use wavetile::{Error, Schedule, Tiling, WIDEST_ACCESS, isa::GroupInstruction, ld
 
 use super::{Problem, SCALE_BLOCK, Tuning, parts, rows::Row, source::Source, workspace};
 
-/// What the producers of a CU leave of its LDS.
+/// The bytes of a CU's LDS that the stages leave for the epilogue, in a kernel with producers.
 const EPILOGUE_LDS: usize = 19 << 10;
 /// The most rows of a transposed product with block scales.
 const MOST_SCALED_ROWS: usize = 64;

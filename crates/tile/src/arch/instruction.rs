@@ -149,6 +149,25 @@ pub(super) enum Register {
     Float,
 }
 
+/// The pattern of the operations that make up tensor copies and teams.
+macro_rules! of_tensor_copies {
+    () => {
+        Self::InitBarrier
+            | Self::Arrive
+            | Self::ArriveInCluster
+            | Self::ExpectBytes
+            | Self::AwaitPhase
+            | Self::PrefetchMap
+            | Self::LoadBox { .. }
+            | Self::StoreBox { .. }
+            | Self::AwaitStores
+            | Self::SyncCluster
+            | Self::EnterTeam { .. }
+            | Self::SetRegisters { .. }
+            | Self::Resident { .. }
+    };
+}
+
 impl Operation {
     /// Whether `arch` has this instruction.
     pub fn exists_on(self, arch: Arch) -> bool {
@@ -169,21 +188,9 @@ impl Operation {
             | Self::UseBytes => true,
             Self::Matrix(instruction) => instruction.arch == Some(arch),
             Self::StartGroupMatrix(group) | Self::FinishGroupMatrix(group) => group.arch == arch,
-            Self::FenceLds
-            | Self::KeepOrder
-            | Self::InitBarrier
-            | Self::Arrive
-            | Self::ArriveInCluster
-            | Self::ExpectBytes
-            | Self::AwaitPhase
-            | Self::PrefetchMap
-            | Self::LoadBox { .. }
-            | Self::StoreBox { .. }
-            | Self::AwaitStores
-            | Self::SyncCluster
-            | Self::EnterTeam { .. }
-            | Self::SetRegisters { .. }
-            | Self::Resident { .. } => GroupInstruction::exists_on(arch),
+            Self::FenceLds | Self::KeepOrder | of_tensor_copies!() => {
+                GroupInstruction::exists_on(arch)
+            }
             Self::LoadMatrices { transposed, .. } => copies(CopyKind::LoadMatrices { transposed }),
             Self::StartCopy { .. } | Self::CommitCopies | Self::AwaitCopies { .. } => {
                 copies(CopyKind::Asynchronous)
@@ -219,7 +226,14 @@ impl Operation {
             Self::StartGroupMatrix(group) | Self::FinishGroupMatrix(group) => {
                 (group.accumulators(), Register::Float)
             }
-            _ => (0, Register::Word),
+            Self::StartCopy { .. }
+            | Self::CommitCopies
+            | Self::AwaitCopies { .. }
+            | Self::Overfetch
+            | Self::UseBytes
+            | Self::FenceLds
+            | Self::KeepOrder
+            | of_tensor_copies!() => (0, Register::Word),
         }
     }
 
@@ -236,22 +250,7 @@ impl Operation {
 
     /// Whether it is part of tensor copies and teams, which only some back ends can compile.
     pub(super) fn needs_tensor_copies(self) -> bool {
-        matches!(
-            self,
-            Self::InitBarrier
-                | Self::Arrive
-                | Self::ArriveInCluster
-                | Self::ExpectBytes
-                | Self::AwaitPhase
-                | Self::PrefetchMap
-                | Self::LoadBox { .. }
-                | Self::StoreBox { .. }
-                | Self::AwaitStores
-                | Self::SyncCluster
-                | Self::EnterTeam { .. }
-                | Self::SetRegisters { .. }
-                | Self::Resident { .. }
-        )
+        matches!(self, of_tensor_copies!())
     }
 
     pub(super) fn touches_memory(self) -> bool {

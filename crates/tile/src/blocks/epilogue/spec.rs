@@ -214,28 +214,21 @@ impl EpilogueSpec {
 
     /// What the rows and columns of a tile must be multiples of, to hold whole blocks.
     pub fn tile_multiple(&self) -> [usize; 2] {
-        let mut multiple = [1; 2];
-        for output in &self.outputs {
-            if let Destination::Quantized(tensor) = &output.tensor {
-                let block = output.oriented(tensor.scheme().block().lengths());
-                for (multiple, length) in multiple.iter_mut().zip(block) {
-                    *multiple = num_integer::lcm(*multiple, length.unwrap_or(1));
-                }
-            }
-        }
-        multiple
+        let blocks = self.computed_blocks([1; 2]);
+        blocks.fold([1; 2], |multiple, block| {
+            [0, 1].map(|axis| num_integer::lcm(multiple[axis], block[axis]))
+        })
     }
 
     /// The rows and columns of a `tile` that share a computed scale, for each output that has those.
-    pub(crate) fn computed_blocks(&self, tile: [usize; 2]) -> Vec<[usize; 2]> {
-        let block = |output: &Output| {
+    pub(crate) fn computed_blocks(&self, tile: [usize; 2]) -> impl Iterator<Item = [usize; 2]> {
+        self.outputs.iter().filter_map(move |output| {
             let Destination::Quantized(tensor) = &output.tensor else {
                 return None;
             };
             let block = output.oriented(tensor.scheme().block().lengths());
             Some([0, 1].map(|axis| block[axis].unwrap_or(tile[axis])))
-        };
-        self.outputs.iter().filter_map(block).collect()
+        })
     }
 
     /// Checks that a `tile` of the result holds whole blocks of computed scales, which for a scale

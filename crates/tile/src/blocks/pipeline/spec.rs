@@ -139,14 +139,14 @@ impl PipelineSpec {
         };
         // A kernel that adds to its result twice must be able to load what it has stored.
         let may_stream = maps.is_some() && !design.is_swapped && !epilogue.is_in_place();
-        let blocks = epilogue.computed_blocks(tile);
+        let mut blocks = epilogue.computed_blocks(tile);
         let mut epilogue = plan.epilogue(epilogue)?;
         // Streams take only the LDS that the amaxes of those blocks leave.
         let reserve = |block| {
             plan.reserve_reduction(&design.accumulators(), block)
                 .is_ok()
         };
-        if may_stream && blocks.into_iter().all(reserve) {
+        if may_stream && blocks.all(reserve) {
             let spare = plan.spare_lds().saturating_sub(self.reserved);
             epilogue.stream(&mut plan, spare);
         }
