@@ -9,6 +9,7 @@ use std::fmt;
 use anyhow::{Context, Result};
 use serde_json::json;
 use wavetile::{
+    Descriptor,
     Format::{self, Bf16, E4m3, F16, F32, U8},
     TensorView,
 };
@@ -74,6 +75,8 @@ struct Job {
     /// The batch, the heads of the queries and of the keys, the queries, the keys and the depth.
     shape: [usize; 6],
     is_causal: bool,
+    /// Whether the queries of all the sequences lie end to end, with offsets on the device.
+    is_packed: bool,
 }
 
 impl fmt::Display for Job {
@@ -85,6 +88,9 @@ impl fmt::Display for Job {
             "{} {batch}x{heads}/{key_heads} {queries}x{keys} d{depth} {mask}",
             self.format
         )?;
+        if self.is_packed {
+            f.write_str(" packed")?;
+        }
         match self.cache {
             Cache::Dense => f.write_str(" dense"),
             Cache::Cut => f.write_str(" with lengths"),
@@ -99,6 +105,7 @@ fn usual_jobs() -> Vec<Job> {
         cache,
         shape: [batch, 32, 8, queries, keys, depth],
         is_causal,
+        is_packed: false,
     };
     let mut jobs = vec![
         job([2, 8192, 8192, 128], false, Cache::Dense),
@@ -108,6 +115,16 @@ fn usual_jobs() -> Vec<Job> {
         job([4, 4096, 4096, 128], true, Cache::Cut),
         job([4, 4096, 4096, 128], true, Cache::Paged(Bf16)),
     ];
+    for shape in [
+        [4, 4096, 4096, 128],
+        [16, 1024, 1024, 128],
+        [4, 4096, 4096, 64],
+    ] {
+        jobs.extend([Cache::Dense, Cache::Paged(Bf16)].map(|cache| Job {
+            is_packed: true,
+            ..job(shape, true, cache)
+        }));
+    }
     for shape in [[64, 1, 4096, 128], [1, 1, 32768, 128]] {
         jobs.extend([Bf16, E4m3].map(|format| job(shape, false, Cache::Paged(format))));
     }
@@ -130,6 +147,7 @@ fn drawn_job(rng: &mut fastrand::Rng) -> Job {
             64 << rng.usize(..2),
         ],
         is_causal: rng.bool(),
+        is_packed: false,
     }
 }
 
@@ -167,7 +185,10 @@ fn noise(tensor: usize, set: usize) -> Noise {
 impl Tensors {
     fn new(bench: &Bench, job: Job) -> Result<Self> {
         let (client, [batch, heads, key_heads, queries, keys, depth]) = (&bench.client, job.shape);
-        let of_queries = (job.format, [batch, heads, queries, depth]);
+        let of_queries = match job.is_packed {
+            true => (job.format, [batch, queries, heads, depth]),
+            false => (job.format, [batch, heads, queries, depth]),
+        };
         let of_keys = match job.cache {
             Cache::Paged(format) => (format, [batch * keys / PAGE, PAGE, key_heads, depth]),
             _ => (job.format, [batch, key_heads, keys, depth]),
@@ -177,7 +198,11 @@ impl Tensors {
             let elements = lengths.iter().product::<usize>();
             let handle = client.empty(elements * format.bytes());
             noise(number, set).fill(client, &handle, format, elements)?;
-            Ok::<_, anyhow::Error>(TensorView::dense(&handle, format, &lengths)?)
+            let tensor = TensorView::dense(&handle, format, &lengths)?;
+            Ok::<_, anyhow::Error>(match job.is_packed && number == 0 {
+                true => tensor.merge(0)?,
+                false => tensor,
+            })
         };
         Ok(Tensors {
             job,
@@ -191,8 +216,10 @@ impl Tensors {
 
     /// The attention of each input set, with a workspace.
     fn attentions(&self, bench: &Bench, tiling: Option<AttentionTiling>) -> Result<Vec<Attention>> {
-        let (client, [batch, .., keys, _]) = (&bench.client, self.job.shape);
+        let (client, [batch, .., queries, keys, _]) = (&bench.client, self.job.shape);
         let lengths = TensorView::from_slice(client, &vec![keys as i32; batch], &[batch])?;
+        let offsets = Vec::from_iter((0..=batch).map(|it| (it * queries) as i32));
+        let offsets = TensorView::from_slice(client, &offsets, &[batch + 1])?;
         let one = TensorView::from_slice(client, &[1.0_f32], &[1])?;
         let attention = |[q, k, v]: &[TensorView; 3]| {
             let mut attention = match self.job.cache {
@@ -203,6 +230,9 @@ impl Tensors {
                     Attention::new(q, k, v).paged(&table, &lengths)
                 }
             };
+            if self.job.is_packed {
+                attention = attention.packed_queries(&offsets);
+            }
             if k.format() != q.format() {
                 attention = attention.cache_scales(&one, &one);
             }
@@ -238,15 +268,17 @@ impl Tensors {
             let visible = if self.job.is_causal { query + 1 } else { keys };
             let [k, v] =
                 [1, 2].map(|it| Vec::from_iter((0..visible).map(|key| row(it, key_row(key)))));
-            let q = row(0, (sequence * heads + head) * queries + query);
+            let number = match self.job.is_packed {
+                true => (sequence * queries + query) * heads + head,
+                false => (sequence * heads + head) * queries + query,
+            };
+            let q = row(0, number);
             let exact = attend(&q, &k, &v, |product, _| {
                 Some(product / (depth as f64).sqrt())
             });
-            let found = self.results[0]
-                .slice(0, sequence..sequence + 1)?
-                .slice(1, head..head + 1)?
-                .slice(2, query..query + 1)?;
-            let copy = TensorView::empty(&bench.client, F32, &[1, 1, 1, depth])?;
+            let found = Descriptor::dense(&[depth])?.offset_by(number * depth)?;
+            let found = self.results[0].with_descriptor(found)?;
+            let copy = TensorView::empty(&bench.client, F32, &[depth])?;
             wavetile_kernels::convert(&bench.client, &found, &copy, Default::default())?;
             exact.check_values(&copy.to_vec(&bench.client)?, self.job.format)?;
         }
@@ -281,7 +313,7 @@ fn time(bench: &Bench, turns: &mut Turns, job: Job, arguments: &Arguments) -> Re
             bench.sampler(move |set| Ok(attentions[set].launch(client, &tensors.results[set])?))?,
         )?;
     }
-    if job.cache == Cache::Dense {
+    if job.cache == Cache::Dense && !job.is_packed {
         let launch = move |set: usize| {
             let inputs = tensors.inputs[set].each_ref();
             Ok(example::attention(

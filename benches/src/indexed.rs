@@ -110,7 +110,8 @@ fn time_rows(bench: &Bench, row: usize, how: Move) -> Result<()> {
     // An addition reads its output too.
     let bytes = (2 + usize::from(how == Move::Add)) * lengths[0] * row;
     beside_a_copy(bench, &job, bytes, |set| {
-        let mut plan = Plan::new(client, [2048 / width, width], 4)?;
+        // With one wave, a sector that two accesses share is written by both at nearly the same time.
+        let mut plan = Plan::new(client, [1024 / width, width], 1)?;
         let (input, indices) = (plan.input(&inputs[set])?, plan.input(&indices)?);
         let (output, grid) = (plan.output(&outputs[set])?, plan.grid(lengths)?);
         Ok(launch!(

@@ -182,12 +182,25 @@ fn attention(route: Route) -> Result<()> {
             .causal()
             .launch(client, &result?)
     })?;
+    let paged = assembled_with_spill(route, allowed, |client| {
+        let tensor = |format, lengths: &[usize]| placeholder(client, format, lengths);
+        let [q, result] = [(); 2].map(|()| tensor(Format::Bf16, &[SIDE, 32, 128]));
+        let [k, v] = [(); 2].map(|()| tensor(Format::Bf16, &[SIDE, 16, 8, 128]));
+        let (table, lengths) = (tensor(Format::I32, &[4, 256])?, tensor(Format::I32, &[4])?);
+        Attention::new(&q?, &k?, &v?)
+            .packed_queries(&tensor(Format::I32, &[5])?)
+            .paged(&table, &lengths)
+            .causal()
+            .launch(client, &result?)
+    })?;
     let instruction = match route.arch.family() {
         _ if route.has_teams() => "bar.arrive",
         Family::Hopper => "wgmma.mma_async",
         _ => "ldmatrix.sync.aligned.m8n8.x4.trans",
     };
-    ensure!(ptx.contains(instruction), "it lacks {instruction}:\n{ptx}");
+    for ptx in [ptx, paged] {
+        ensure!(ptx.contains(instruction), "it lacks {instruction}:\n{ptx}");
+    }
     Ok(())
 }
 

@@ -25,8 +25,8 @@ mod blocks;
 pub use algebra::{
     arch::{Target, produce, refuse},
     host::{
-        Assume, Element, Grid, GridArg, GridExpand, LdsArg, Origins, OriginsExpand, Plan,
-        TensorMapArgument, TensorView, ViewArg,
+        Assume, Element, Grid, GridArg, GridExpand, LdsArg, Memo, Memoized, Origins, OriginsExpand,
+        Plan, TensorMapArgument, TensorView, ViewArg,
     },
     memory::{
         Barriers, BarriersExpand, Lds, LdsExpand, Origin, OriginExpand, TensorMap, TensorMapExpand,

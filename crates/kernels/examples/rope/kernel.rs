@@ -1,11 +1,13 @@
 //! The kernel and its launch.
 
 use cubecl::prelude::*;
-use wavetile::{Distribution, Error, Grid, Origin, Plan, Target, TensorView, Tile, View, launch};
+use wavetile::{
+    Distribution, Error, Grid, Origin, Plan, Target, TensorView, Tile, View, Window, launch,
+};
 
 /// The tokens of one workgroup, and its threads.
-const TOKENS: usize = 16;
-const THREADS: usize = 128;
+const TOKENS: usize = 4;
+const THREADS: usize = 64;
 
 /// The tensors of one step. A head's depth is a power of two, from 16 on.
 pub struct Step {
@@ -34,18 +36,33 @@ struct Route {
     to: View,
 }
 
-/// Rotates the head at `origin`. Element `n` of its first half pairs with element `n` of its second.
+/// The two halves of a head. Element `n` of the first is rotated together with element `n` of the second.
+#[derive(CubeType)]
+struct Halves {
+    first: Tile,
+    second: Tile,
+}
+
 #[cube]
-fn rotate(from: &View, to: &View, origin: &Origin, cosines: &Tile, sines: &Tile) {
-    let held = cosines.distribution();
-    let half = comptime!(held.shape()[1]);
-    let (from, to) = (from.window(held, origin), to.window(held, origin));
-    let (x, y) = (
-        from.load().unmasked(),
-        from.moved(0, half).load().unmasked(),
-    );
-    to.store(&(&x * cosines - &y * sines));
-    to.moved(0, half).store(&(y * cosines + x * sines));
+impl Halves {
+    /// Loads the `first` half of a head, and the half after it.
+    fn load(first: &Window) -> Halves {
+        let tile = first.load().unmasked();
+        let held = tile.distribution();
+        Halves {
+            second: first.moved(0, comptime!(held.shape()[1])).load().unmasked(),
+            first: tile,
+        }
+    }
+
+    /// Rotates them by `angles`, which are the cosines and the sines, and stores them times `factor`.
+    fn store_rotated(&self, first: &Window, angles: &Halves, factor: f32) {
+        let (cosines, sines) = (&angles.first * factor, &angles.second * factor);
+        let held = cosines.distribution();
+        first.store(&(&self.first * &cosines - &self.second * &sines));
+        let second = first.moved(0, comptime!(held.shape()[1]));
+        second.store(&(&self.second * cosines + &self.first * sines));
+    }
 }
 
 /// A workgroup takes one head of the keys and the values, and the `group` heads of the queries that share it.
@@ -64,25 +81,34 @@ fn rotate_and_cache(
     #[comptime] whole: Distribution,
 ) {
     let (origin, depth) = (grid.origin(), comptime!(whole.shape()[1]));
-    let angles = angles
-        .indexed(positions)
-        .window(half, &origin.with(origin.row(), 0));
-    let (cosines, sines) = (angles.load(), angles.moved(0, depth / 2).load().unmasked());
-    let values =
-        v.from.window(whole, &origin).load() * scales.load_scalar(&Origin::at(0, 1)).recip();
-    v.to.indexed(slots).window(whole, &origin).store(&values);
-    let inverse = scales.load_scalar(&Origin::at(0, 0)).recip();
-    rotate(
-        &k.from,
-        &k.to.indexed(slots),
-        &origin,
-        &(&cosines * inverse),
-        &(&sines * inverse),
-    );
+    let first_head = origin.with(origin.row(), origin.column() * group);
+
+    // All the loads come before the first store, so that they are in flight together.
+    let values = v.from.window(whole, &origin).load();
+    let keys = Halves::load(&k.from.window(half, &origin));
+    let mut queries = Sequence::<Halves>::new();
     #[unroll]
     for head in 0..group {
-        let at = origin.with(origin.row(), origin.column() * group + head * depth);
-        rotate(&q.from, &q.to, &at, &cosines, &sines);
+        queries.push(Halves::load(
+            &q.from.window(half, &first_head).moved(0, head * depth),
+        ));
+    }
+    let key_slots = k.to.indexed(slots).window(half, &origin);
+    let value_slots = v.to.indexed(slots).window(whole, &origin);
+    let key_scale = scales.load_scalar(&Origin::at(0, 0));
+    let value_scale = scales.load_scalar(&Origin::at(0, 1));
+    let angles = Halves::load(
+        &angles
+            .indexed(positions)
+            .window(half, &origin.with(origin.row(), 0)),
+    );
+
+    value_slots.store(&(values * value_scale.recip()));
+    keys.store_rotated(&key_slots, &angles, key_scale.recip());
+    #[unroll]
+    for head in 0..group {
+        let to = q.to.window(half, &first_head).moved(0, head * depth);
+        queries.index(head).store_rotated(&to, &angles, 1.0);
     }
 }
 
@@ -107,8 +133,8 @@ pub fn rope(client: &Client, step: &Step) -> Result<(), Error> {
     let [angles, positions, slots, scales] =
         [&step.angles, &step.positions, &step.slots, &step.scales].map(|it| plan.input(it));
     let grid = plan.grid(step.keys.merge(1)?.matrix_lengths())?;
-    let half = Distribution::raked(plan.workgroup(), [TOKENS, depth / 2], 8)?;
-    let (group, whole) = (heads / key_heads, plan.raked(16)?);
+    let half = Distribution::raked(plan.workgroup(), [TOKENS, depth / 2], 4)?;
+    let (group, whole) = (heads / key_heads, plan.raked(8)?);
     launch!(
         plan,
         rotate_and_cache(

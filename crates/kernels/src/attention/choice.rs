@@ -1,9 +1,10 @@
 //! Chooses the tiling of a problem, and how many workgroups share the keys of a tile.
 
+use num_integer::gcd;
 use wavetile::{Axis, Error, Family, Product, TensorView, isa::GroupInstruction};
 
 use super::{
-    design::{AttentionTiling, Class, Design, Form},
+    design::{AttentionTiling, Class, DESIGNS, Form},
     problem::Problem,
 };
 
@@ -15,6 +16,8 @@ const LEAST_SPLIT: usize = 128;
 const RESIDENT_WAVES: usize = 8;
 /// How much faster a score is in a tall tile than in one of a single warpgroup, at depths of 64 and 128.
 const GAINS_OF_TALL_TILES: [f32; 2] = [1.22, 1.1];
+/// Each page takes tensor copies of its own, and smaller ones would be too many for one producer.
+const LEAST_COPIED_PAGE: usize = 16;
 const MOST_STAGES: usize = 8;
 
 impl Problem<'_> {
@@ -31,14 +34,18 @@ impl Problem<'_> {
             target: self.target,
             tiling,
             depths: self.depths(),
+            operands: (self.operands.each_ref()).map(|it| (it.format(), it.runs_along())),
             can_copy: self.can_copy(),
+            has_packed_queries: self.has_packed_queries(),
         };
-        let design = Design::of(class, &self.operands)?;
+        let design = DESIGNS.get(&class)?;
         Ok(Form {
             design,
-            packed: design
-                .boxes
-                .map_or_else(|| self.packed(tiling.queries), |_| 1),
+            packed: match design.copies_queries {
+                true => 1,
+                false => self.packed(tiling.queries),
+            },
+            key_multiple: (design.boxes.and(self.page())).map_or(1, |page| gcd(page, tiling.keys)),
             has_window: self.attention.window[0] < usize::MAX,
             folds_scale: !changes_scores && self.cache_scales.is_none() && self.scale > 0.0,
             has_function: changes_scores,
@@ -57,8 +64,15 @@ impl Problem<'_> {
         fitting.filter(|_| self.can_pack).unwrap_or(1)
     }
 
-    /// Whether tensor copies can move it, and a head has enough queries to fill their tiles. They
-    /// cannot stop at a length that lies on the device.
+    /// The same in the kernel with tensor copies.
+    fn packed_beside_copies(&self, rows: usize) -> usize {
+        match self.has_packed_queries() {
+            true => self.packed(rows),
+            false => 1,
+        }
+    }
+
+    /// Whether tensor copies can move it, and there are enough queries to fill their tiles.
     fn can_copy(&self) -> bool {
         let format = self.operands[0].format();
         let along = [Axis::Columns, Axis::Rows, Axis::Columns];
@@ -66,9 +80,14 @@ impl Problem<'_> {
             it.format() == format && it.line_alignment(along).is_some()
         };
         self.target.has_tensor_copies
-            && self.attention.vectors().iter().all(|it| it.is_none())
+            && self
+                .page()
+                .is_none_or(|page| page.is_multiple_of(LEAST_COPIED_PAGE))
             && self.cache_scales.is_none()
-            && self.queries > 4 * ROWS_OF_WAVE
+            && self
+                .queries
+                .saturating_mul(self.packed_beside_copies(usize::MAX))
+                > 4 * ROWS_OF_WAVE
             && self.operands.iter().zip(along).all(suits)
     }
 
@@ -83,13 +102,14 @@ impl Problem<'_> {
     /// The scores that a head takes the time of, in tiles of so many `rows`. That counts the hidden ones
     /// in those tiles, and the last round of tiles as if it filled all the `resident` workgroups.
     fn cost(&self, rows: usize, resident: usize) -> f32 {
-        let [batch, heads, ..] = self.packed_lengths(1);
-        let covered = self.queries.next_multiple_of(rows);
-        let tiles = (batch * heads * (covered / rows)).max(1);
+        let packed = self.packed_beside_copies(rows);
+        let ([_, heads, ..], height) = (self.packed_lengths(packed), rows / packed);
+        let covered = self.queries.next_multiple_of(height);
+        let tiles = (self.sequences * heads * (covered / height)).max(1);
         let workgroups = resident * self.target.compute_units.unwrap_or(1);
         let (hidden, slots) = match self.is_causal() {
             true => (
-                (2 * self.queries).saturating_sub(covered + rows) / 2,
+                (2 * self.queries).saturating_sub(covered + height) / 2,
                 tiles.max(workgroups),
             ),
             false => (0, tiles.next_multiple_of(workgroups)),
@@ -111,23 +131,24 @@ impl Problem<'_> {
         );
         let instruction = Product::instruction_for(&self.target, [self.operands[0].format(); 2]);
         let family = self.target.family().filter(|_| instruction.arch.is_some());
-        let has_groups = self
+        let has_warpgroups = self
             .target
             .instruction_set()
             .is_some_and(GroupInstruction::exists_on);
         let can_copy = self.can_copy();
+        let copies_queries = can_copy && !self.has_packed_queries();
         let (queries, keys, waves, stages) = match depth {
             // Memory sets the pace, so many workgroups of one wave each keep their own loads in flight.
             _ if rows <= ROWS_OF_WAVE => (16, 32, 1, 2 * least - 1),
-            64 if can_copy && self.suits_tall_tiles(192, GAINS_OF_TALL_TILES[0]) => {
+            64 if copies_queries && self.suits_tall_tiles(192, GAINS_OF_TALL_TILES[0]) => {
                 (192, 128, 12, 3)
             }
             64 if can_copy => (64, 128, 4, 2),
             128 if can_copy && self.suits_tall_tiles(128, GAINS_OF_TALL_TILES[1]) => {
                 (128, 128, 8, 2)
             }
-            256 if can_copy => (128, 64, 8, 2),
-            _ if has_groups => (64, 64, 4, least),
+            256 if copies_queries => (128, 64, 8, 2),
+            _ if has_warpgroups => (64, 64, 4, least),
             ..=128 if rows > 64 && family.is_some_and(Family::is_rdna) => (128, 32, 8, 2),
             ..=128 if rows > 64 && family.is_some() => (128, 64, 8, least),
             _ => (64, 32, 4, least),
@@ -143,9 +164,9 @@ impl Problem<'_> {
     /// The tiles of queries along the grid's rows.
     pub fn tiles(&self, form: Form) -> usize {
         let rows = self.operands[0].matrix_lengths()[0];
-        match self.attention.query_offsets {
-            Some(_) => rows / form.queries() + self.sequences,
-            None => rows.div_ceil(form.queries()),
+        match self.has_packed_queries() {
+            true => rows / form.queries() + self.sequences,
+            false => rows.div_ceil(form.queries()),
         }
     }
 
@@ -170,6 +191,9 @@ impl Problem<'_> {
         let [before, _] = self.attention.window;
         let keys = self.keys.min(before.saturating_add(self.queries));
         let most = keys / LEAST_SPLIT.max(2 * form.tiling.keys);
-        (room / tiles.max(1)).min(most).max(1)
+        let splits = (room / tiles.max(1)).min(most).max(1);
+        // A split is a whole number of steps, so fewer splits of that length may cover the keys.
+        let steps = keys.div_ceil(form.tiling.keys).max(1);
+        steps.div_ceil(steps.div_ceil(splits))
     }
 }

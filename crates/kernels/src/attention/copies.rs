@@ -1,21 +1,26 @@
-//! The kernel for Hopper in which a producer copies dense queries, keys and values by tensor copies.
-//! Its workgroups are persistent, and each step's softmax runs beside the product of the step before.
+//! The kernel for Hopper in which a producer brings the keys and values by tensor copies. Its
+//! workgroups are persistent, and each step's softmax runs beside the product of the step before.
 
-use cubecl::prelude::*;
-use wavetile::{Grid, Lds, Origin, PendingProduct, Ring, TensorMap, Tile, isa::in_turns, produce};
+use cubecl::{prelude::*, unexpanded};
+use wavetile::{
+    Axis, Grid, Lds, Origin, PendingProduct, Ring, TensorMap, Tile, View, isa::in_turns, produce,
+};
 
 use super::{
     design::{Form, Queries, in_lds},
     schedule::Schedule,
     scores::ScoreFunction,
+    sequences::{QueryTile, Sequences},
     softmax::{Outputs, Scoring, Softmax},
     work::{Rules, Work},
 };
 
 /// The queries, the transposed keys and the values.
 #[derive(CubeLaunch, CubeType)]
-pub struct Maps {
-    queries: TensorMap,
+pub struct Tensors {
+    /// It has the first of these two if it [copies the queries](super::design::Design::copies_queries).
+    queries: ComptimeOption<TensorMap>,
+    packed_queries: ComptimeOption<View>,
     keys: TensorMap,
     values: TensorMap,
 }
@@ -25,11 +30,15 @@ struct Rings {
     queries: Ring,
     keys: Ring,
     values: Ring,
+    lds: Lds,
+    #[cube(comptime)]
+    form: Form,
 }
 
 #[cube(launch, address_type = "dynamic")]
 pub fn attend_by_copies<F: ScoreFunction>(
-    maps: &Maps,
+    tensors: &Tensors,
+    sequences: &Sequences,
     schedule: &Schedule,
     scale: f32,
     scoring: &Scoring<F>,
@@ -38,249 +47,261 @@ pub fn attend_by_copies<F: ScoreFunction>(
     grid: &Grid,
     #[comptime] form: Form,
 ) {
-    let (first, second) = (comptime!(form.products[0]), comptime!(form.products[1]));
     let (workgroup, stages) = (
-        comptime!(first.a().workgroup()),
+        comptime!(form.products[0].a().workgroup()),
         comptime!(form.tiling.stages),
     );
-    let format = comptime!(form.layouts[0].format());
-    // Two warpgroups do best to take turns at the softmax, and three at the first product.
-    let softmax_takes_turns = comptime!(workgroup.waves <= 8);
     let rings = Rings {
         queries: Ring::new(1usize, workgroup, 1usize),
         keys: Ring::new(stages, workgroup, 1usize),
         values: Ring::new(stages, workgroup, 1usize),
+        lds: lds.clone(),
+        form,
     };
-    produce(|| fill(maps, schedule, &scoring.rules, &rings, lds, grid, form));
+    produce(|| rings.fill(tensors, sequences, schedule, &scoring.rules, grid));
 
+    let cuts_keys = sequences.cuts_keys();
     let mut tiles = 0usize;
     let mut done = 0usize;
     for slot in grid.tiles() {
         for turn in 0..schedule.tiles_in(&slot, form) {
             let origin = schedule.tile(&slot, turn, form);
-            let work = schedule.work(&scoring.rules, &origin, form);
-            let steps = max(work.steps, 1);
-            let mut softmax = Softmax::new(form);
-            let queries = rings.queries(lds, tiles, form);
-            rings.keys.acquire(done);
-            let products = rings.finish(&queries.start(done), tiles, done, steps == 1, form);
-            let scores = softmax.scores::<F>(&products, scale, scoring, &work, 0usize);
-            let masked = scoring.rules.masked(&scores, &work, 0usize, form);
-            let first_weights = if softmax_takes_turns {
-                in_turns(|| softmax.update(&masked, scale))
-            } else {
-                softmax.update(&masked, scale)
-            };
-            let mut weights = first_weights.convert(format);
-            let mut sums = Tile::splat(second.accumulators(), 0.0);
-            if steps > 1 {
-                rings.keys.acquire(done + 1);
-            }
-            // `ptxas` moves the wait for a product up to the nearest branch. So the work that is to run
-            // beside each product lies in a branch, or before the wait for the next operand.
-            for step in 1..steps {
-                let (count, is_last) = (done + step, step + 1 == steps);
-                let (products, shrunk) = if softmax_takes_turns {
-                    rings.multiply(&queries, &softmax, &sums, tiles, count, is_last)
+            let (tile, _, work) = schedule.work(sequences, &scoring.rules, &origin, form);
+            if exists(&tile, form) {
+                let mut softmax = Softmax::new(form);
+                let queries = rings.queries(tensors, &tile, &origin, tiles);
+                let sums = rings.sum::<F>(
+                    &queries,
+                    &mut softmax,
+                    scale,
+                    scoring,
+                    &work,
+                    (tiles, done),
+                    cuts_keys,
+                );
+                if comptime!(form.copies_queries) {
+                    softmax.store(&sums, 1.0, outputs, &origin);
                 } else {
-                    in_turns(|| rings.multiply(&queries, &softmax, &sums, tiles, count, is_last))
-                };
-                let values = in_lds(lds, 2usize, count - 1, form);
-                let pending = shrunk.start_product(&weights.unmasked(), &values, second);
-                let scores = softmax.scores::<F>(&products, scale, scoring, &work, step);
-                let next = if softmax_takes_turns {
-                    in_turns(|| {
-                        weigh(
-                            &mut softmax,
-                            &scores,
-                            scale,
-                            &scoring.rules,
-                            &work,
-                            step,
-                            form,
-                        )
-                    })
-                } else {
-                    weigh(
-                        &mut softmax,
-                        &scores,
-                        scale,
-                        &scoring.rules,
-                        &work,
-                        step,
-                        form,
-                    )
-                };
-                if step + 1 < steps {
-                    rings.keys.acquire(count + 1);
+                    let corner = origin.with(0, origin.column());
+                    softmax.store(&sums, 1.0, &outputs.of(&tile), &corner);
                 }
-                sums = pending.finish();
-                rings.values.release(count - 1);
-                weights = next.convert(format);
+                tiles += 1;
+                done += max(work.steps, 1);
             }
-            let last = done + steps - 1;
-            sums = softmax.shrunk(&sums);
-            rings.values.acquire(last);
-            sums.multiply_accumulate(
-                &weights.unmasked(),
-                &in_lds(lds, 2usize, last, form),
-                second,
-            );
-            rings.values.release(last);
-            softmax.store(&sums, 1.0, outputs, &origin);
-            tiles += 1;
-            done += steps;
         }
     }
 }
 
-/// The weights of a step's `scores`. Each branch has its own softmax, since `ptxas` would copy scores that
-/// came from either.
+/// Whether `tile` has any query. Only packed sequences have spare tiles.
 #[cube]
-fn weigh(
-    softmax: &mut Softmax,
-    scores: &Tile,
-    scale: f32,
-    rules: &Rules,
-    work: &Work,
-    step: usize,
-    #[comptime] form: Form,
-) -> Tile {
-    if work.needs_mask(step, form) {
-        softmax.update(&rules.masked(scores, work, step, form), scale)
+fn exists(tile: &QueryTile, #[comptime] form: Form) -> bool {
+    if comptime!(form.copies_queries) {
+        true.runtime()
     } else {
-        softmax.update(scores, scale)
+        tile.first_query < tile.queries
     }
 }
 
-/// All that the producer does. It copies in the order in which the consumers multiply.
-#[cube]
-fn fill(
-    maps: &Maps,
-    schedule: &Schedule,
-    rules: &Rules,
-    rings: &Rings,
-    lds: &Lds,
-    grid: &Grid,
-    #[comptime] form: Form,
-) {
-    let mut tiles = 0usize;
-    let mut done = 0usize;
-    for slot in grid.tiles() {
-        for turn in 0..schedule.tiles_in(&slot, form) {
-            let origin = schedule.tile(&slot, turn, form);
-            let work = schedule.work(rules, &origin, form);
-            let head = origin.with_batch(1usize, rules.key_head(&origin));
-            let (steps, keys) = (max(work.steps, 1), comptime!(form.tiling.keys));
-            let corner = origin.with(work.first_query, 0);
-            load(
-                &rings.queries,
-                &maps.queries,
-                &corner,
-                lds,
-                0usize,
-                tiles,
-                form,
-            );
-            for step in 0..steps + 1 {
-                let first = work.key_of(step, form);
-                if step < steps {
-                    let corner = head.with(0, first);
-                    load(
-                        &rings.keys,
-                        &maps.keys,
-                        &corner,
-                        lds,
-                        1usize,
-                        done + step,
-                        form,
-                    );
-                }
-                if step > 0 {
-                    let corner = head.with(first - keys, 0);
-                    load(
-                        &rings.values,
-                        &maps.values,
-                        &corner,
-                        lds,
-                        2usize,
-                        done + step - 1,
-                        form,
-                    );
-                }
-            }
-            tiles += 1;
-            done += steps;
+/// Runs `work`, and does so [in turns](in_turns()) if `takes_turns`.
+#[allow(dead_code, unused_variables, reason = "only the expanded form runs")]
+fn in_turns_if<T>(takes_turns: bool, work: impl FnOnce() -> T) -> T {
+    unexpanded!()
+}
+
+mod in_turns_if {
+    use super::{Scope, in_turns};
+
+    pub fn expand<T>(scope: &Scope, takes_turns: bool, work: impl FnOnce(&Scope) -> T) -> T {
+        match takes_turns {
+            true => in_turns::expand(scope, work),
+            false => work(scope),
         }
     }
 }
 
-#[cube]
-fn load(
-    ring: &Ring,
-    map: &TensorMap,
-    origin: &Origin,
-    lds: &Lds,
-    #[comptime] operand: usize,
-    step: usize,
-    #[comptime] form: Form,
-) {
-    ring.reserve(step, comptime!(form.layouts[operand].bytes()));
-    ring.load(step, map, origin, &in_lds(lds, operand, step, form));
-}
-
+/// What the producer does.
 #[cube]
 impl Rings {
-    /// Waits for the queries of the `tile`th tile. If they go to registers, their LDS is free at once.
-    fn queries(&self, lds: &Lds, tile: usize, #[comptime] form: Form) -> Queries {
-        self.queries.acquire(tile);
-        let held = if comptime!(form.has_queries_in_lds) {
-            ComptimeOption::new_None()
-        } else {
-            let view = in_lds(lds, 0usize, tile, form);
-            let held = view.first_window(comptime!(form.products[0].a())).load();
-            self.queries.release(tile);
-            ComptimeOption::new_Some(held)
+    /// Copies the operands of all the workgroup's tiles, in the order in which the consumers multiply.
+    fn fill(
+        &self,
+        tensors: &Tensors,
+        sequences: &Sequences,
+        schedule: &Schedule,
+        rules: &Rules,
+        grid: &Grid,
+    ) {
+        let form = comptime!(self.form);
+        let mut tiles = 0usize;
+        let mut done = 0usize;
+        for slot in grid.tiles() {
+            for turn in 0..schedule.tiles_in(&slot, form) {
+                let origin = schedule.tile(&slot, turn, form);
+                let (tile, start, work) = schedule.work(sequences, rules, &origin, form);
+                if exists(&tile, form) {
+                    #[comptime]
+                    if let ComptimeOption::Some(map) = &tensors.queries {
+                        let corner = origin.with(work.first_query, 0);
+                        self.load(&self.queries, map, &corner, 0usize, tiles);
+                    }
+                    let (keys, values) = (
+                        sequences.map_of(&tensors.keys, tile.sequence),
+                        sequences.map_of(&tensors.values, tile.sequence),
+                    );
+                    let head = origin
+                        .with_batch(0usize, sequences.key_batch(tile.sequence))
+                        .with_batch(1usize, rules.key_head(&origin));
+                    let steps = max(work.steps, 1);
+                    for step in 0..steps + 1 {
+                        let first = start + work.key_of(step, form);
+                        if step < steps {
+                            self.load(&self.keys, &keys, &head.with(0, first), 1usize, done + step);
+                        }
+                        if step > 0 {
+                            let corner = head.with(first - comptime!(form.tiling.keys), 0);
+                            self.load(&self.values, &values, &corner, 2usize, done + step - 1);
+                        }
+                    }
+                    tiles += 1;
+                    done += steps;
+                }
+            }
+        }
+    }
+
+    fn load(
+        &self,
+        ring: &Ring,
+        map: &TensorMap,
+        origin: &Origin,
+        #[comptime] operand: usize,
+        step: usize,
+    ) {
+        let form = comptime!(self.form);
+        ring.reserve(step, comptime!(form.layouts[operand].bytes()));
+        ring.load(step, map, origin, &in_lds(&self.lds, operand, step, form));
+    }
+}
+
+/// What the consumers do.
+#[cube]
+impl Rings {
+    /// Gets the queries of `tile`, which is the workgroup's `count`th. If tensor copies bring them and
+    /// they go on to registers, their LDS is free at once.
+    fn queries(
+        &self,
+        tensors: &Tensors,
+        tile: &QueryTile,
+        origin: &Origin,
+        count: usize,
+    ) -> Queries {
+        let (form, held) = (comptime!(self.form), comptime!(self.form.products[0].a()));
+        #[comptime]
+        let loaded = match &tensors.packed_queries {
+            ComptimeOption::Some(all) => {
+                let window = tile.rows_of(all).window(held, &origin.with(0, 0));
+                ComptimeOption::new_Some(window.load().unmasked())
+            }
+            ComptimeOption::None => {
+                self.queries.acquire(count);
+                if comptime!(form.has_queries_in_lds) {
+                    ComptimeOption::new_None()
+                } else {
+                    let loaded = in_lds(&self.lds, 0usize, count, form)
+                        .first_window(held)
+                        .load();
+                    self.queries.release(count);
+                    ComptimeOption::new_Some(loaded)
+                }
+            }
         };
         Queries {
-            held,
-            lds: lds.clone(),
+            held: loaded,
+            lds: self.lds.clone(),
             form,
         }
     }
 
-    /// The products of those `queries` and the keys of `step`. While they run, it shrinks the `sums` and
-    /// waits for the values of the step before.
-    fn multiply(
+    /// The main loop, which gives the weighted sums of the values. `earlier` are the workgroup's tiles
+    /// before this one, and their steps.
+    fn sum<F: ScoreFunction>(
         &self,
         queries: &Queries,
-        softmax: &Softmax,
-        sums: &Tile,
-        tile: usize,
-        step: usize,
-        is_last: bool,
-    ) -> (Tile, Tile) {
-        let pending = queries.start(step);
-        let shrunk = softmax.shrunk(sums);
-        self.values.acquire(step - 1);
-        (
-            self.finish(&pending, tile, step, is_last, comptime!(queries.form)),
-            shrunk,
-        )
+        softmax: &mut Softmax,
+        scale: f32,
+        scoring: &Scoring<F>,
+        work: &Work,
+        earlier: (usize, usize),
+        #[comptime] cuts_keys: bool,
+    ) -> Tile {
+        let (form, second) = (comptime!(self.form), comptime!(self.form.products[1]));
+        let format = comptime!(form.layouts[0].format());
+        // Two warpgroups do best to take turns at the softmax, and three at the first product.
+        let softmax_takes_turns = comptime!(form.tiling.waves <= 8);
+        let (tiles, done) = earlier;
+        let steps = max(work.steps, 1);
+
+        self.keys.acquire(done);
+        let products = self.finish(&queries.start(done), tiles, done, steps == 1);
+        let scores = softmax.scores::<F>(&products, scale, scoring, work, 0usize);
+        let masked = scoring.rules.masked(&scores, work, 0usize, form);
+        let mut weights =
+            in_turns_if(softmax_takes_turns, || softmax.update(&masked, scale)).convert(format);
+        let mut sums = Tile::splat(second.accumulators(), 0.0);
+        if steps > 1 {
+            self.keys.acquire(done + 1);
+        }
+        // `ptxas` moves the wait for a product up to the nearest branch. So the work that is to run
+        // beside each product lies in a branch, or before the wait for the next operand.
+        for step in 1..steps {
+            let (count, is_last) = (done + step, step + 1 == steps);
+            let (products, shrunk) = in_turns_if(comptime!(!softmax_takes_turns), || {
+                let pending = queries.start(count);
+                let shrunk = softmax.shrunk(&sums);
+                self.values.acquire(count - 1);
+                (self.finish(&pending, tiles, count, is_last), shrunk)
+            });
+            let values = in_lds(&self.lds, 2usize, count - 1, form);
+            let pending = shrunk.start_product(&weights.unmasked(), &values, second);
+            let scores = softmax.scores::<F>(&products, scale, scoring, work, step);
+            // Each branch has its own softmax, since `ptxas` would copy scores that came from either.
+            let next = in_turns_if(softmax_takes_turns, || {
+                if work.needs_mask(step, form) {
+                    softmax.update(&scoring.rules.masked(&scores, work, step, form), scale)
+                } else {
+                    softmax.update(&scores, scale)
+                }
+            });
+            if step + 1 < steps {
+                self.keys.acquire(count + 1);
+            }
+            sums = pending.finish();
+            self.values.release(count - 1);
+            weights = next.convert(format);
+        }
+
+        let last = done + steps - 1;
+        sums = softmax.shrunk(&sums);
+        self.values.acquire(last);
+        let values = in_lds(&self.lds, 2usize, last, form);
+        if cuts_keys {
+            // What lies beyond the sequence has no weight, but zero times NaN would still be NaN.
+            let own = (work.lengths.keys).saturating_sub(work.key_of(steps - 1, form));
+            if own < comptime!(form.tiling.keys) {
+                let beyond = values.slice(Axis::Rows, own, comptime!(form.tiling.keys));
+                beyond.first_window(comptime!(form.copiers[2])).clear();
+            }
+        }
+        sums.multiply_accumulate(&weights.unmasked(), &values, second);
+        self.values.release(last);
+        sums
     }
 
-    /// Waits for the products of that tile's queries and the keys of `step`, which may be its last.
-    fn finish(
-        &self,
-        pending: &PendingProduct,
-        tile: usize,
-        step: usize,
-        is_last: bool,
-        #[comptime] form: Form,
-    ) -> Tile {
+    /// Waits for the products of the `tile`th tile's queries and the keys of `step`, which may be its last.
+    fn finish(&self, pending: &PendingProduct, tile: usize, step: usize, is_last: bool) -> Tile {
         let products = pending.finish();
         self.keys.release(step);
-        if comptime!(form.has_queries_in_lds) && is_last {
+        if comptime!(self.form.has_queries_in_lds) && is_last {
             self.queries.release(tile);
         }
         products

@@ -1,17 +1,11 @@
 //! How attention is cut up, and the products and layouts that follow from that.
 
-use std::{
-    hash::{Hash, Hasher},
-    ops::Deref,
-    sync::{LazyLock, PoisonError, RwLock},
-};
+use std::ops::Deref;
 
 use cubecl::prelude::*;
-use cubecl_common::hash::{StableHash, StableHasher};
-use cubecl_environment::collections::HashMap;
 use wavetile::{
-    Axis, Distribution, Error, Format, Lds, LdsLayout, Operand, PendingProduct, Product, Staging,
-    Target, TensorView, Tile, View, lds::Boxes,
+    Axis, Distribution, Error, Format, Lds, LdsLayout, Memo, Memoized, Operand, PendingProduct,
+    Product, Staging, Target, Tile, View, lds::Boxes,
 };
 
 /// The most elements of the queries that a lane keeps in its registers.
@@ -39,15 +33,17 @@ pub struct Class {
     pub tiling: AttentionTiling,
     /// The depth of a tile of queries or keys, and that of a tile of values.
     pub depths: [usize; 2],
+    /// The format and the contiguous axis of the queries, the transposed keys and the values.
+    pub operands: [(Format, Axis); 3],
     /// Whether tensor copies can move all three tensors.
     pub can_copy: bool,
+    pub has_packed_queries: bool,
 }
 
 /// The two products, and how their operands reach LDS. Arrays of three are for the queries, the
 /// transposed keys and the values.
-#[derive(Debug)]
+#[derive(Debug, Hash)]
 pub struct Design {
-    class: StableHash,
     pub tiling: AttentionTiling,
     pub depths: [usize; 2],
     pub products: [Product; 2],
@@ -59,53 +55,36 @@ pub struct Design {
     pub has_queries_in_lds: bool,
     /// If tensor copies fill the stages, their boxes.
     pub boxes: Option<[Boxes; 3]>,
+    /// Whether they bring the queries too. Packed ones come through windows, which can stop at the end
+    /// of a sequence, and can put several heads in one tile.
+    pub copies_queries: bool,
 }
 
-type Key = (Class, [(Format, Axis); 3]);
-
-static KNOWN: LazyLock<RwLock<HashMap<Key, &'static Design>>> = LazyLock::new(RwLock::default);
+pub static DESIGNS: Memo<Class, Design> = Memo::new(Design::new);
 
 impl Design {
-    /// For the queries, the transposed keys and the values in `tensors`.
-    pub fn of(class: Class, tensors: &[TensorView; 3]) -> Result<&'static Self, Error> {
-        let key = (
-            class,
-            tensors.each_ref().map(|it| (it.format(), it.runs_along())),
-        );
-        if let Some(design) = KNOWN
-            .read()
-            .unwrap_or_else(PoisonError::into_inner)
-            .get(&key)
-        {
-            return Ok(design);
-        }
-        let design = Self::new(key, tensors)?;
-        let mut known = KNOWN.write().unwrap_or_else(PoisonError::into_inner);
-        Ok(known
-            .entry(key)
-            .or_insert_with(|| Box::leak(Box::new(design))))
-    }
-
-    fn new(key: Key, [q, k, v]: &[TensorView; 3]) -> Result<Self, Error> {
+    fn new(class: &Class) -> Result<Self, Error> {
         let Class {
             target,
             tiling,
             depths,
+            operands: [q, k, v],
             can_copy,
-        } = key.0;
+            has_packed_queries,
+        } = *class;
         let AttentionTiling {
             queries,
             keys,
             waves,
             ..
         } = tiling;
-        let instruction = Product::instruction_for(&target, [q.format(); 2]);
+        let instruction = Product::instruction_for(&target, [q.0; 2]);
         let product =
             |columns| Product::with_instruction(instruction, [queries, columns], [waves, 1]);
         let products =
             (product(keys)?.with_depth(depths[0])?).chain(&product(depths[1])?, Operand::A)?;
-        let first = Staging::new(&target, products[0], [q, k], depths[0])?;
-        let second = Staging::new(&target, products[1], [q, v], keys)?;
+        let first = Staging::of_formats(&target, products[0], [q, k], depths[0])?;
+        let second = Staging::of_formats(&target, products[1], [q, v], keys)?;
         let copiers = [first.a(), first.b(), second.b()];
         let layouts = [
             products[0].lds_layout(&target, Operand::A, &copiers[0])?,
@@ -113,31 +92,37 @@ impl Design {
             products[1].lds_layout(&target, Operand::B, &copiers[2])?,
         ];
         let boxes = |operand: usize| {
-            let (format, along) = key.1[operand];
+            let (format, along) = class.operands[operand];
             let boxes = Boxes::new(format, copiers[operand].shape(), along)?;
             (boxes.layout().as_operand() == layouts[operand]).then_some(boxes)
         };
-        let copies = can_copy && first.is_asynchronous() && second.is_asynchronous();
+        let has_queries_in_lds =
+            products[0].a().registers() > MOST_QUERIES_IN_LANE || waves > MOST_WAVES_WITH_QUERIES;
+        // Windows cannot store to the LDS that tensor copies fill.
+        let copies = can_copy
+            && first.is_asynchronous()
+            && second.is_asynchronous()
+            && !(has_packed_queries && has_queries_in_lds);
+        let boxes = copies
+            .then(|| Some([boxes(0)?, boxes(1)?, boxes(2)?]))
+            .flatten();
         Ok(Design {
-            class: StableHasher::hash_one(&key),
             tiling,
             depths,
             products,
             copiers,
             layouts,
             is_asynchronous: first.is_asynchronous(),
-            has_queries_in_lds: products[0].a().registers() > MOST_QUERIES_IN_LANE
-                || waves > MOST_WAVES_WITH_QUERIES,
-            boxes: copies
-                .then(|| Some([boxes(0)?, boxes(1)?, boxes(2)?]))
-                .flatten(),
+            has_queries_in_lds,
+            boxes,
+            copies_queries: boxes.is_some() && !has_packed_queries,
         })
     }
 
     /// The stages of an operand in LDS.
     fn stages(&self, operand: usize) -> usize {
         match operand {
-            0 => (self.has_queries_in_lds || self.boxes.is_some()).into(),
+            0 => (self.has_queries_in_lds || self.copies_queries).into(),
             _ => self.tiling.stages,
         }
     }
@@ -194,13 +179,15 @@ impl Queries {
 }
 
 /// All of an attention kernel that is known at compile time.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Form {
-    pub design: &'static Design,
+    pub design: Memoized<Design>,
     /// The heads of one query that lie in neighbouring rows of a tile, and so read the keys together.
     pub packed: usize,
     /// Whether keys before a query can be hidden from it.
     pub has_window: bool,
+    /// Each step starts at a multiple of so many keys, as tensor copies of pages need.
+    pub key_multiple: usize,
     /// Whether a score is its product times a positive number. One multiply-add then scales it and
     /// subtracts the row's maximum.
     pub folds_scale: bool,
@@ -213,34 +200,12 @@ impl Form {
     pub fn queries(&self) -> usize {
         self.tiling.queries / self.packed
     }
-
-    fn key(&self) -> (StableHash, usize, [bool; 3]) {
-        (
-            self.design.class,
-            self.packed,
-            [self.has_window, self.folds_scale, self.has_function],
-        )
-    }
 }
 
 impl Deref for Form {
     type Target = Design;
 
     fn deref(&self) -> &Design {
-        self.design
-    }
-}
-
-impl PartialEq for Form {
-    fn eq(&self, other: &Self) -> bool {
-        self.key() == other.key()
-    }
-}
-
-impl Eq for Form {}
-
-impl Hash for Form {
-    fn hash<H: Hasher>(&self, state: &mut H) {
-        self.key().hash(state);
+        &self.design
     }
 }

@@ -1,16 +1,17 @@
 //! Plans the kernels of an attention, and queues them.
 
 use cubecl::prelude::*;
-use wavetile::{Assume, Error, Plan, TensorView, ViewArg, launch, lds::Boxes};
+use wavetile::{Assume, Error, Plan, TensorView, View, ViewArg, launch, lds::Boxes};
 
 use super::{
-    copies::{MapsLaunch, attend_by_copies},
+    copies::{TensorsLaunch, attend_by_copies},
     design::Form,
     parts::{self, Parts},
     problem::{Problem, pack},
     scores::ScoreFunction,
+    sequences::SequencesLaunch,
     softmax::{OutputsLaunch, ScoringLaunch},
-    windows::{CacheLaunch, SequencesLaunch, attend},
+    windows::{CacheLaunch, attend},
     work::RulesLaunch,
 };
 use crate::gemm::workspace;
@@ -21,9 +22,16 @@ struct Main<'a, F: ScoreFunction> {
     form: Form,
     splits: usize,
     plan: Plan,
+    sequences: SequencesLaunch,
     scoring: ScoringLaunch<F>,
     result: ViewArg,
     log_sum_exp: Option<ViewArg>,
+}
+
+/// The argument for a tensor whose elements are loaded one at a time.
+fn small(plan: &mut Plan, tensor: Option<&TensorView>) -> Result<ComptimeOptionArgs<View>, Error> {
+    let argument = tensor.map(|it| plan.input(it)).transpose()?;
+    Ok(argument.map(|it| it.assuming(Assume::Nothing)).into())
 }
 
 impl Problem<'_> {
@@ -37,8 +45,10 @@ impl Problem<'_> {
 
     /// The splits that it would best have, or as many as its workspace has room for.
     fn fitting_splits(&self, form: Form) -> Result<usize, Error> {
-        let room = (self.attention.workspace.as_ref()).map_or(Ok(0), workspace::held)?;
-        let fitting = room / Parts::new(self, form, 1)?.bytes().max(1);
+        let Some(workspace) = &self.attention.workspace else {
+            return Ok(1);
+        };
+        let fitting = workspace::held(workspace)? / Parts::new(self, form, 1)?.bytes().max(1);
         Ok(self.splits(form).min(fitting).max(1))
     }
 
@@ -99,7 +109,9 @@ impl Problem<'_> {
             .window
             .map(|it| u32::try_from(it).unwrap_or(u32::MAX));
         let rules = RulesLaunch::new(before, after, self.group / form.packed, splits);
+        let [a, b, c, d] = self.attention.vectors().map(|it| small(&mut plan, it));
         let main = Main::<F> {
+            sequences: SequencesLaunch::new(a?, b?, c?, d?),
             problem: self,
             form,
             splits,
@@ -132,18 +144,17 @@ impl<F: ScoreFunction> Main<'_, F> {
             problem,
             form,
             mut plan,
+            sequences,
             scoring,
             ..
         } = self;
         let [q, k, v] = &problem.operands;
-        let mut small = |tensor: Option<&TensorView>| {
-            let argument = tensor.map(|it| plan.input(it)).transpose()?;
-            Ok::<_, Error>(argument.map(|it| it.assuming(Assume::Nothing)).into())
-        };
-        let [a, b, c, d] = problem.attention.vectors().map(&mut small);
-        let sequences = SequencesLaunch::new(a?, b?, c?, d?);
-        let [of_keys, of_values] =
-            [0, 1].map(|it| small(problem.cache_scales.as_ref().map(|both| &both[it])));
+        let [of_keys, of_values] = [0, 1].map(|it| {
+            small(
+                &mut plan,
+                problem.cache_scales.as_ref().map(|both| &both[it]),
+            )
+        });
         // A depth that fills its tile needs no mask. The rows are masked whatever their number is.
         let mut input = |tensor: &TensorView, depth| plan.input_in_tiles(tensor, [1, depth]);
         let q = input(&pack(q, form.packed)?, form.depths[0])?;
@@ -179,23 +190,33 @@ impl<F: ScoreFunction> Main<'_, F> {
         let [.., rows, columns] = self.grid(slots);
         let Main {
             mut plan,
+            sequences,
             scoring,
             mut result,
             ..
         } = self;
-        let [q, k, v] =
-            [0, 1, 2].map(|it| plan.tensor_map(&problem.operands[it], boxes[it], false));
-        let (maps, lds) = (
-            MapsLaunch::new(q?, k?, v?),
-            plan.lds_block(form.lds_bytes())?,
-        );
-        plan.stream(&mut result, usize::MAX);
+        let [k, v] = [1, 2].map(|it| match problem.page() {
+            Some(_) => plan.paged_tensor_map(&problem.operands[it], boxes[it]),
+            None => plan.tensor_map(&problem.operands[it], boxes[it], false),
+        });
+        let (q, mut map, mut view) = (&problem.operands[0], None, None);
+        match form.copies_queries {
+            true => map = Some(plan.tensor_map(q, boxes[0], false)?),
+            false => view = Some(plan.input_in_tiles(&pack(q, form.packed)?, [1, form.depths[0]])?),
+        }
+        let tensors = TensorsLaunch::new(map.into(), view.into(), k?, v?);
+        let lds = plan.lds_block(form.lds_bytes())?;
+        // A tensor copy could not stop at the end of a packed sequence.
+        if form.copies_queries {
+            plan.stream(&mut result, usize::MAX);
+        }
         let outputs = OutputsLaunch::new(result, self.log_sum_exp.into());
         let grid = plan.persistent_grid([rows, columns], 1, resident)?;
         launch!(
             plan,
             attend_by_copies::<F>(
-                maps,
+                tensors,
+                sequences,
                 schedule,
                 problem.scale,
                 scoring,

@@ -8,6 +8,7 @@ mod parts;
 mod problem;
 mod schedule;
 mod scores;
+mod sequences;
 mod softmax;
 mod windows;
 mod work;

@@ -9,8 +9,8 @@ use wavetile::{
 use super::{
     design::Form,
     problem::Problem,
+    sequences::bounds,
     softmax::{Outputs, OutputsLaunch},
-    windows::bounds,
 };
 
 /// The splits and the columns that a workgroup takes at a time.
@@ -104,26 +104,25 @@ fn join(
     }
     let height = comptime!(held.shape()[0]);
     let steps = results.length(Axis::Rows).div_ceil(height);
+    // Each lane weighs its parts by their own running maximum, so that all of a step's loads go at once.
     let mut greatest = Tile::splat(comptime!(held.reduced(Axis::Columns)), f32::MIN);
-    for step in 0..steps {
-        let at = origin.with(step * height, 0);
-        greatest.accumulate_by(
-            &log_sum_exps.block_window(held, &at, Block::Row).load(),
-            Reduction::Max,
-        );
-    }
-    let peak = greatest.reduce(Axis::Rows, Reduction::Max);
     let mut totals = Tile::splat(greatest.distribution(), 0.0);
     let mut sums = Tile::splat(held, 0.0);
     for step in 0..steps {
         let at = origin.with(step * height, origin.column());
+        let parts = results.window(held, &at).load().unmasked();
         let logarithms = log_sum_exps.block_window(held, &at, Block::Row).load();
-        let weights = (logarithms - &peak).exp().fill(0.0);
-        sums = &sums + results.window(held, &at).load().unmasked() * &weights;
-        totals = &totals + weights;
+        let logarithms = logarithms.fill(f32::NEG_INFINITY);
+        let raised = greatest.max(&logarithms);
+        let (decay, weights) = ((&greatest - &raised).exp(), (logarithms - &raised).exp());
+        sums = &sums * &decay + parts * &weights;
+        totals = &totals * decay + weights;
+        greatest = raised;
     }
-    let total = totals.reduce(Axis::Rows, Reduction::Sum);
-    let result = (sums.reduce(Axis::Rows, Reduction::Sum))
+    let peak = greatest.reduce(Axis::Rows, Reduction::Max);
+    let decay = (&greatest - &peak).exp();
+    let total = (&totals * &decay).reduce(Axis::Rows, Reduction::Sum);
+    let result = ((&sums * decay).reduce(Axis::Rows, Reduction::Sum))
         .zip(&total, |sum, total| select(total == 0.0, 0.0, sum / total));
     let at = Origin::at(row, origin.column())
         .in_batch(origin.batch(1usize))

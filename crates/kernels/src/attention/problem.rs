@@ -209,6 +209,16 @@ impl<'a> Problem<'a> {
         })
     }
 
+    pub fn has_packed_queries(&self) -> bool {
+        self.attention.query_offsets.is_some()
+    }
+
+    /// The slots in a page, if the keys are paged.
+    pub fn page(&self) -> Option<usize> {
+        let slots = self.operands[2].matrix_lengths()[0];
+        self.attention.page_table.as_ref().map(|_| slots)
+    }
+
     /// The lengths of the queries, with so many heads of each in neighbouring rows.
     pub fn packed_lengths(&self, packed: usize) -> [usize; 4] {
         let [batch, heads, rows, depth] =

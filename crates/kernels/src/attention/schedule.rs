@@ -1,8 +1,9 @@
-//! Shares the tiles of dense sequences among persistent workgroups, which take every nth *slot* of a grid.
+//! Shares the tiles among persistent workgroups, which take every nth *slot* of a grid.
 //!
 //! Under a causal mask, a later tile takes longer. So a slot holds a *pair*: one tile counted from the
 //! end of a head, and one counted from its start. If pairs are too few to keep every workgroup busy until
 //! the end, the slots hold all heads' longest tiles first, and every second round runs backwards.
+//! Packed sequences have no pairs, since only the device knows where each one ends.
 
 use cubecl::prelude::*;
 use wavetile::Origin;
@@ -10,7 +11,8 @@ use wavetile::Origin;
 use super::{
     design::Form,
     problem::Problem,
-    work::{Lengths, Rules, Work},
+    sequences::{QueryTile, Sequences},
+    work::{Rules, Work},
 };
 
 /// Pairs are good enough if they keep the workgroups busy for this share of the time.
@@ -18,8 +20,9 @@ const BUSY: f32 = 0.96;
 
 #[derive(CubeLaunch, CubeType)]
 pub struct Schedule {
-    queries: usize,
-    keys: usize,
+    /// The rows of the queries, and those of the keys or of all the pages in a row of the table.
+    query_rows: usize,
+    key_rows: usize,
     heads: usize,
     /// The heads of all the sequences.
     matrices: usize,
@@ -33,30 +36,29 @@ pub struct Schedule {
 impl Problem<'_> {
     /// Its schedule for so many `workgroups`, and the slots that the grid needs.
     pub fn schedule(&self, form: Form, workgroups: usize) -> (ScheduleLaunch, usize) {
-        let ([batch, heads, ..], tiles) = (self.packed_lengths(1), self.tiles(form));
+        let ([batch, heads, query_rows, _], tiles) =
+            (self.packed_lengths(form.packed), self.tiles(form));
         let (matrices, is_causal) = (batch * heads, self.is_causal() && !form.has_window);
         let is_uneven = is_causal && matrices * tiles > workgroups;
         let in_pairs = (matrices * tiles.div_ceil(2)).next_multiple_of(workgroups) * 2;
         // Workgroups that run together must share their keys, or else memory sets the pace.
         let shares_keys = self.group > 1 || 2 * matrices <= workgroups;
-        let is_by_length =
-            is_uneven && shares_keys && ((matrices * tiles) as f32) < BUSY * in_pairs as f32;
-        let pairs = if is_uneven && !is_by_length {
+        let suits_pairs = !self.has_packed_queries();
+        let is_by_length = is_uneven
+            && shares_keys
+            && (!suits_pairs || ((matrices * tiles) as f32) < BUSY * in_pairs as f32);
+        let pairs = if is_uneven && suits_pairs && !is_by_length {
             tiles / 2
         } else {
             0
         };
+        let key_rows = match self.page() {
+            Some(_) => self.keys.min(i32::MAX as usize),
+            None => self.operands[2].matrix_lengths()[0],
+        };
         let (places, round) = (tiles - pairs, if is_by_length { workgroups } else { 0 });
         (
-            ScheduleLaunch::new(
-                self.queries,
-                self.keys,
-                heads,
-                matrices,
-                places,
-                pairs,
-                round,
-            ),
+            ScheduleLaunch::new(query_rows, key_rows, heads, matrices, places, pairs, round),
             (matrices * places).next_multiple_of(round.max(1)),
         )
     }
@@ -83,12 +85,18 @@ impl Schedule {
         (slot.with(row, slot.column()).in_batch(matrix % self.heads)).in_batch(matrix / self.heads)
     }
 
-    pub fn work(&self, rules: &Rules, origin: &Origin, #[comptime] form: Form) -> Work {
-        let lengths = Lengths {
-            queries: self.queries,
-            keys: self.keys,
-        };
-        rules.work(origin, origin.batch(0usize), lengths, origin.row(), form)
+    /// The queries of the tile at `origin`, the row at which their sequence's keys start, and their work.
+    pub fn work(
+        &self,
+        sequences: &Sequences,
+        rules: &Rules,
+        origin: &Origin,
+        #[comptime] form: Form,
+    ) -> (QueryTile, usize, Work) {
+        let tile = sequences.tile_at(origin, self.query_rows, form);
+        let (start, end) = sequences.key_bounds(tile.sequence, self.key_rows);
+        let work = rules.work(origin, &tile, end - start, form);
+        (tile, start, work)
     }
 
     /// The matrix that `slot` belongs to, and its place there.

@@ -8,6 +8,7 @@ use wavetile::{Axis, Distribution, Origin, Reduction, Tile, View, isa::approxima
 use super::{
     design::Form,
     scores::{Pair, ScoreFunction, ScoreFunctionExpand},
+    sequences::QueryTile,
     work::{Rules, Work},
 };
 
@@ -32,6 +33,22 @@ pub struct Scoring<F: ScoreFunction> {
 pub struct Outputs {
     pub result: View,
     pub log_sum_exp: ComptimeOption<View>,
+}
+
+#[cube]
+impl Outputs {
+    /// Their rows that belong to `tile`.
+    pub fn of(&self, tile: &QueryTile) -> Outputs {
+        #[comptime]
+        let log_sum_exp = match &self.log_sum_exp {
+            ComptimeOption::Some(view) => ComptimeOption::new_Some(tile.rows_of(view)),
+            ComptimeOption::None => ComptimeOption::new_None(),
+        };
+        Outputs {
+            result: tile.rows_of(&self.result),
+            log_sum_exp,
+        }
+    }
 }
 
 /// What the rows of a tile have seen so far.

@@ -11,18 +11,10 @@ use wavetile::{
 use super::{
     design::{Form, Queries, in_lds},
     scores::ScoreFunction,
+    sequences::Sequences,
     softmax::{Outputs, Scoring, Softmax},
-    work::{Lengths, Work},
+    work::Work,
 };
-
-/// The vectors on the device that say where each sequence lies.
-#[derive(CubeLaunch, CubeType)]
-pub struct Sequences {
-    query_offsets: ComptimeOption<View>,
-    key_offsets: ComptimeOption<View>,
-    key_lengths: ComptimeOption<View>,
-    page_table: ComptimeOption<View>,
-}
 
 /// The keys or the values, and one scale for each of their heads.
 #[derive(CubeLaunch, CubeType)]
@@ -44,25 +36,25 @@ pub fn attend<F: ScoreFunction>(
     grid: &Grid,
     #[comptime] form: Form,
 ) {
-    let origin = grid.origin();
-    let (sequence, first_query, start, end) = sequences.queries_at(q, &origin, form);
+    let (origin, rows) = (grid.origin(), q.length(Axis::Rows));
+    // Under a causal mask the last tiles take longest, so they go first.
+    let row = if comptime!(sequences.query_offsets.is_some()) {
+        origin.row()
+    } else {
+        let last = rows.div_ceil(comptime!(form.queries() * form.packed)) - 1;
+        last * comptime!(form.tiling.queries) - origin.row()
+    };
+    let tile = sequences.tile_at(&origin.with(row, 0), rows, form);
     let head = scoring.rules.key_head(&origin);
     let (keys, values) = (
-        sequences.keys_of(&k.all, sequence, head),
-        sequences.keys_of(&v.all, sequence, head),
+        sequences.keys_of(&k.all, tile.sequence, head),
+        sequences.keys_of(&v.all, tile.sequence, head),
     );
-    let packed = comptime!(form.packed);
-    let lengths = Lengths {
-        queries: q.slice(Axis::Rows, start, end).length(Axis::Rows) / packed,
-        keys: keys.length(Axis::Rows),
-    };
-    if first_query < lengths.queries {
-        let first_row = start + first_query * packed;
-        let end_row = min(end, first_row + comptime!(form.queries() * packed));
-        let work = (scoring.rules).work(&origin, sequence, lengths, first_query, form);
+    if tile.first_query < tile.queries {
+        let work = (scoring.rules).work(&origin, &tile, keys.length(Axis::Rows), form);
         // The cut views load zeros in place of every other key, whatever its slot holds.
         let source = Source {
-            queries: q.slice(Axis::Rows, first_row, end_row),
+            queries: tile.rows_of(q),
             keys: (keys.slice(Axis::Rows, work.first_key, work.end_key)).transposed(),
             values: values.slice(Axis::Rows, work.first_key, work.end_key),
             lds: lds.clone(),
@@ -71,7 +63,7 @@ pub fn attend<F: ScoreFunction>(
         let mut softmax = Softmax::new(form);
         let scale = scale * k.scale(head);
         let sums = source.sum::<F>(&origin.with(0, 0), &mut softmax, scale, scoring, &work);
-        let outputs = rows_of(outputs, first_row, end_row);
+        let outputs = outputs.of(&tile);
         softmax.store(
             &sums,
             v.scale(head),
@@ -82,74 +74,6 @@ pub fn attend<F: ScoreFunction>(
 }
 
 #[cube]
-impl Sequences {
-    /// For the tile at `origin`: its sequence, its first query there, and the start and the end of
-    /// the sequence's rows in `q`.
-    fn queries_at(
-        &self,
-        q: &View,
-        origin: &Origin,
-        #[comptime] form: Form,
-    ) -> (usize, usize, usize, usize) {
-        let (queries, packed) = (comptime!(form.queries()), comptime!(form.packed));
-        let (tile, rows) = (
-            origin.row() / comptime!(form.tiling.queries),
-            q.length(Axis::Rows),
-        );
-        #[comptime]
-        match &self.query_offsets {
-            ComptimeOption::None => {
-                // Under a causal mask the last tiles take longest, so they go first.
-                let last = rows.div_ceil(queries * packed) - 1;
-                (origin.batch(0usize), (last - tile) * queries, 0usize, rows)
-            }
-            ComptimeOption::Some(offsets) => {
-                let (sequence, first_query) = offsets.group_at(tile * queries, queries);
-                let (start, end) = bounds(offsets, sequence, rows / packed);
-                (sequence, first_query, start * packed, end * packed)
-            }
-        }
-    }
-
-    /// The matrix of one `sequence` and `head` of the keys or the values.
-    fn keys_of(&self, all: &View, sequence: usize, head: usize) -> View {
-        #[comptime]
-        let heads = match &self.page_table {
-            ComptimeOption::Some(table) => all.paged(0usize, &table.row(sequence)),
-            ComptimeOption::None =>
-            {
-                #[comptime]
-                match &self.key_offsets {
-                    ComptimeOption::None => all.pick(0usize, sequence),
-                    ComptimeOption::Some(offsets) => {
-                        let (start, end) = bounds(offsets, sequence, all.length(Axis::Rows));
-                        all.pick(0usize, 0usize).slice(Axis::Rows, start, end)
-                    }
-                }
-            }
-        };
-        let rows = heads.pick(0usize, head);
-        #[comptime]
-        match &self.key_lengths {
-            ComptimeOption::None => rows,
-            ComptimeOption::Some(lengths) => {
-                rows.until(Axis::Rows, lengths.load_index(&Origin::at(0, sequence)))
-            }
-        }
-    }
-}
-
-/// Where `sequence` starts and ends among so many `rows`. It is cut to them, and is empty if an offset
-/// is negative.
-#[cube]
-pub fn bounds(offsets: &View, sequence: usize, rows: usize) -> (usize, usize) {
-    let end = offsets.load_index(&Origin::at(0, sequence + 1));
-    // Only a negative number wraps round when it is doubled.
-    let end = select(end * 2 < end, 0usize, min(end, rows));
-    (min(offsets.load_index(&Origin::at(0, sequence)), end), end)
-}
-
-#[cube]
 impl Cache {
     fn scale(&self, head: usize) -> f32 {
         #[comptime]
@@ -157,19 +81,6 @@ impl Cache {
             ComptimeOption::None => 1.0f32,
             ComptimeOption::Some(scales) => scales.load_scalar(&Origin::at(0, head)),
         }
-    }
-}
-
-#[cube]
-fn rows_of(outputs: &Outputs, start: usize, end: usize) -> Outputs {
-    #[comptime]
-    let log_sum_exp = match &outputs.log_sum_exp {
-        ComptimeOption::Some(view) => ComptimeOption::new_Some(view.slice(Axis::Rows, start, end)),
-        ComptimeOption::None => ComptimeOption::new_None(),
-    };
-    Outputs {
-        result: outputs.result.slice(Axis::Rows, start, end),
-        log_sum_exp,
     }
 }
 

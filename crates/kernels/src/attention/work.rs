@@ -3,7 +3,7 @@
 use cubecl::prelude::*;
 use wavetile::{Origin, Tile};
 
-use super::design::Form;
+use super::{design::Form, sequences::QueryTile};
 
 /// What all the tiles of a launch share.
 #[derive(CubeLaunch, CubeType)]
@@ -72,36 +72,34 @@ impl Rules {
         })
     }
 
-    /// The work of the workgroup at `origin`, for the queries of `sequence` from `first_query` on.
+    /// The work of the workgroup at `origin`, for a `tile` of a sequence that has so many `keys`.
     pub fn work(
         &self,
         origin: &Origin,
-        sequence: usize,
-        lengths: Lengths,
-        first_query: usize,
+        tile: &QueryTile,
+        keys: usize,
         #[comptime] form: Form,
     ) -> Work {
+        let (queries, first_query) = (tile.queries, tile.first_query);
+        let lengths = Lengths { queries, keys };
         let (first, end_shared) = self.visible(&lengths, first_query);
         let (first_shared, end) =
             self.visible(&lengths, first_query + comptime!(form.queries() - 1));
         // From key 0 on, every step is known to start where a page does.
-        let mut start = 0usize;
-        if comptime!(form.has_window) {
-            start = first;
-        }
+        let start = if comptime!(form.has_window) {
+            first / comptime!(form.key_multiple) * comptime!(form.key_multiple)
+        } else {
+            0usize.runtime()
+        };
         let keys = comptime!(form.tiling.keys);
         let steps_in_split = (end.saturating_sub(start))
             .div_ceil(keys)
             .div_ceil(self.splits);
         let skipped = origin.column() / comptime!(form.depths[1]) * steps_in_split * keys;
-        let first_key = if comptime!(form.has_window) {
-            start + skipped
-        } else {
-            skipped
-        };
+        let first_key = start + skipped;
         let end_key = min(end, first_key + steps_in_split * keys);
         Work {
-            sequence,
+            sequence: tile.sequence,
             head: origin.batch(1usize),
             lengths,
             first_query,

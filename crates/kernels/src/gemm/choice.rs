@@ -143,8 +143,8 @@ impl Problem<'_> {
         self.groups.is_none() && self.epilogue.halves() == 1
     }
 
-    /// Whether it takes `wgmma`, whose waves work in groups.
-    pub fn has_groups(&self) -> bool {
+    /// Whether it takes `wgmma`, for which four waves work together.
+    pub fn has_warpgroups(&self) -> bool {
         self.instruction
             .arch
             .is_some_and(GroupInstruction::exists_on)
@@ -165,7 +165,7 @@ impl Problem<'_> {
         let (depth, mut sizes) = (bytes / size, [size; 2]);
         // `wgmma` takes only its first operand through registers.
         let second = usize::from(waves[0] > 1);
-        if self.has_groups()
+        if self.has_warpgroups()
             && source.is_aligned
             && !source.is_direct[second]
             && source.is_direct[1 - second]

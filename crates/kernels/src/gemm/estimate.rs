@@ -139,7 +139,7 @@ impl Problem<'_> {
         let weights = source.alignments.map(|alignment| {
             if self.is_amd() && alignment == 0 {
                 REALIGNED_ON_AMD
-            } else if !self.has_groups() {
+            } else if !self.has_warpgroups() {
                 1.0
             } else if source.is_aligned && source.is_direct.contains(&true) {
                 1.0 + SLOW_WINDOWS[0] * (1.0 - alignment as f32 / Boxes::LINE as f32)
@@ -154,7 +154,7 @@ impl Problem<'_> {
         let lanes = waves[0] * waves[1] * self.target.wave_size;
         let spills = rows * columns > (lanes * SPILLS.0) as f32;
         let in_flight = busy * (tiling.stages - 1);
-        let latency = if self.has_groups() {
+        let latency = if self.has_warpgroups() {
             WINDOWS[2] / in_flight as f32
         } else {
             0.0

@@ -166,7 +166,7 @@ impl Gemm {
         let (mut plan, pipeline, epilogue) =
             spec.plan(client, to_parts.as_ref().unwrap_or(epilogue))?;
         // Assuming nothing lets more shapes share a kernel, but takes too many registers on AMD chips.
-        let mut input = |scales| match problem.has_groups() {
+        let mut input = |scales| match problem.has_warpgroups() {
             true => Ok(plan.input(scales)?.assuming(Assume::Nothing)),
             false => plan.input(scales),
         };

@@ -118,7 +118,7 @@ impl Problem<'_> {
         let crowded = usize::from(self.is_block_scaled || self.instruction.arch.is_none());
         let promotes = usize::from(self.instruction.formats[0].bytes() == 1);
         match (source.has_producers, source.sizes) {
-            _ if is_last_resort && self.has_groups() => LAST_RESORT,
+            _ if is_last_resort && self.has_warpgroups() => LAST_RESORT,
             (true, [a, b]) if self.epilogue.halves() > 1 => {
                 [GATED_WIDENING, GATED][usize::from(a == b)]
             }
@@ -126,8 +126,8 @@ impl Problem<'_> {
             (true, [2, 2]) => COPIES,
             (true, _) => WIDENING,
             // With a gate, the largest tile is two halves that each suit block scales and promotion.
-            _ if self.has_groups() && self.epilogue.halves() > 1 => HOPPER,
-            _ if self.has_groups() => &HOPPER[crowded.max(promotes)..],
+            _ if self.has_warpgroups() && self.epilogue.halves() > 1 => HOPPER,
+            _ if self.has_warpgroups() => &HOPPER[crowded.max(promotes)..],
             _ => match self.instruction.arch.map(Arch::family) {
                 Some(family) if family.is_amd() => {
                     let rows = if family.is_cdna() { CDNA } else { RDNA };

@@ -33,7 +33,7 @@ impl Problem<'_> {
             let along = tensor.runs_along();
             // A group may start at any row, and so inside a vector that runs across the rows.
             let is_cut = self.groups.is_some() && (operand, along) == (Operand::A, Axis::Rows);
-            let alignment = ((self.has_groups() || self.is_amd()) && !is_cut)
+            let alignment = ((self.has_warpgroups() || self.is_amd()) && !is_cut)
                 .then(|| tensor.line_alignment(along));
             (
                 tensor.format(),
@@ -73,7 +73,7 @@ impl Problem<'_> {
         );
         let may_gain = [0, 1].map(|side| {
             let alignment = plain.alignments[side];
-            let is_slow = match self.has_groups() {
+            let is_slow = match self.has_warpgroups() {
                 true => !plain.is_direct[side] || alignment < Boxes::LINE,
                 false => self.is_amd() && alignment == 0,
             };

@@ -109,16 +109,23 @@ fn attention_refuses_tensors_that_do_not_fit_together(client: &Client) -> Result
     Ok(Outcome::Passed)
 }
 
-/// The keys are zeros, so a query gives the mean of the values that it sees. Page `n` holds `n + 1`.
+/// With many heads, Hopper takes the kernel with tensor copies.
 fn attention_stays_inside_its_tensors_whatever_the_device_says(client: &Client) -> Result<Outcome> {
+    check_wrong_numbers(client, 1)?;
+    check_wrong_numbers(client, 72)?;
+    Ok(Outcome::Passed)
+}
+
+/// The keys are zeros, so a query gives the mean of the values that it sees. Page `n` holds `n + 1`.
+fn check_wrong_numbers(client: &Client, heads: usize) -> Result<()> {
     const PAGE: usize = 16 * 64;
     let filled = |lengths: &[usize], value: fn(usize) -> f32| {
         let values = (0..lengths.iter().product()).map(|it| bf16::from_f32(value(it)));
         TensorView::from_slice(client, &Vec::from_iter(values), lengths)
     };
     let (q, result) = (
-        filled(&[6, 1, 64], |_| 1.0)?,
-        filled(&[6, 1, 64], |_| -1.0)?,
+        filled(&[6, heads, 64], |_| 1.0)?,
+        filled(&[6, heads, 64], |_| -1.0)?,
     );
     let k = filled(&[3, 16, 1, 64], |_| 0.0)?;
     let v = filled(&[3, 16, 1, 64], |it| (it / PAGE + 1) as f32)?;
@@ -147,9 +154,8 @@ fn attention_stays_inside_its_tensors_whatever_the_device_says(client: &Client) 
         [6, 5, 4, 3, 2, 1, 0],
         [i32::MIN, 0, 0, -7, 9, 9, 3],
     ] {
-        expect(&run(offsets)?, &[-1.0; 6 * 64])?;
+        expect(&run(offsets)?, &vec![-1.0; 6 * heads * 64])?;
     }
-    let means = sequences.map(|it| [it.2; 64]);
-    expect(&run([0, 1, 2, 3, 4, 5, i32::MAX])?, means.as_flattened())?;
-    Ok(Outcome::Passed)
+    let means = sequences.map(|it| vec![it.2; heads * 64]);
+    expect(&run([0, 1, 2, 3, 4, 5, i32::MAX])?, &means.concat())
 }

@@ -22,6 +22,7 @@ pub(crate) fn cases() -> Vec<Case> {
         case!(quick dense_attention_is_causal_from_the_last_key),
         case!(packed_attention_takes_uneven_sequences_a_window_and_a_function),
         case!(paged_attention_splits_an_fp8_cache_and_ignores_unused_slots),
+        case!(paged_attention_of_many_queries_ignores_unused_slots),
     ];
     cases.extend(mistakes::cases());
     cases.extend(layer::cases());
@@ -76,6 +77,20 @@ fn paged_attention_splits_an_fp8_cache_and_ignores_unused_slots(
     Ok(Outcome::Passed)
 }
 
+/// On Hopper, tensor copies bring whole pages, and so the NaN in their unused slots too.
+fn paged_attention_of_many_queries_ignores_unused_slots(client: &Client) -> Result<Outcome> {
+    let setup = Setup {
+        heads: [4, 1],
+        sequences: vec![[50, 291], [1, 17], [0, 3], [40, 0], [35, 35]],
+        packs_queries: true,
+        keys: Keys::Paged(16),
+        window: [150, 0],
+        ..Setup::default()
+    };
+    setup.check(client)?;
+    Ok(Outcome::Passed)
+}
+
 /// Checks a causal attention of three tiles for each head, with a `tiling` for a depth of 64.
 pub fn check_causal(client: &Client, tiling: AttentionTiling) -> Result<()> {
     let setup = Setup {
@@ -101,26 +116,28 @@ fn random(seed: u64) -> Setup {
         items[rng.usize(..items.len())]
     }
     let rng = &mut fastrand::Rng::with_seed(seed);
-    // Every third has the form that Hopper moves by tensor copies, and every fourth splits its keys.
-    let (is_dense, splits) = (seed.is_multiple_of(3), seed.is_multiple_of(4));
+    // Every third suits Hopper's tensor copies, and every fourth splits its keys.
+    let (suits_copies, splits) = (seed.is_multiple_of(3), seed.is_multiple_of(4));
     let format = one_of(rng, &[F16, Bf16]);
+    let page = match suits_copies {
+        true => one_of(rng, &[32, 48, 256]),
+        false => rng.usize(1..40),
+    };
     let layouts = [
         Keys::Dense,
         Keys::Cut,
         Keys::Packed,
         Keys::Paged(16),
-        Keys::Paged(rng.usize(1..40)),
+        Keys::Paged(page),
     ];
-    let keys = if is_dense {
-        Keys::Dense
-    } else {
-        one_of(rng, &layouts)
+    let (keys, packs_queries) = (one_of(rng, &layouts), rng.bool());
+    let group = match suits_copies && !packs_queries {
+        true => 1,
+        false => one_of(rng, &[1, 2, 3, 7]),
     };
-    let packs_queries = !is_dense && rng.bool();
-    let (fewest, most) = if is_dense {
-        (65, 300)
-    } else {
-        (1, one_of(rng, &[3, 20, 140]))
+    let (fewest, most) = match suits_copies {
+        true => (64 / group + 1, 300 / group),
+        false => (1, one_of(rng, &[3, 20, 140])),
     };
     let mut lengths = || {
         [
@@ -129,7 +146,7 @@ fn random(seed: u64) -> Setup {
         ]
     };
     let first = lengths();
-    let sequences = Vec::from_iter((0..if splits { 1 } else { 1 + seed % 3 }).map(|_| {
+    let sequences = Vec::from_iter((0..if splits { 1 } else { 1 + seed / 3 % 3 }).map(|_| {
         let own = lengths();
         [
             if packs_queries { own[0] } else { first[0] },
@@ -151,20 +168,12 @@ fn random(seed: u64) -> Setup {
     );
     Setup {
         format,
-        cache: if is_dense || rng.bool() {
+        cache: if suits_copies || rng.bool() {
             format
         } else {
             one_of(rng, &[E4m3, E5m2, E4m3Fnuz, E5m2Fnuz])
         },
-        heads: [
-            key_heads
-                * if is_dense {
-                    1
-                } else {
-                    one_of(rng, &[1, 2, 3, 7])
-                },
-            key_heads,
-        ],
+        heads: [key_heads * group, key_heads],
         depths: [depth, one_of(rng, &[depth, depth, 64])],
         sequences,
         packs_queries,

@@ -49,9 +49,9 @@ impl Target {
     pub(super) fn check_runs_as(&self, older: Arch) -> Result<(), Error> {
         let lacks = |own: Arch| {
             // Each generation keeps the instructions of those before it, except Hopper's own.
-            let has_groups = |arch| Operation::FenceLds.exists_on(arch);
+            let has_warpgroups = |arch| Operation::FenceLds.exists_on(arch);
             own.compute_capability() < older.compute_capability()
-                || has_groups(older) && !has_groups(own)
+                || has_warpgroups(older) && !has_warpgroups(own)
         };
         let (lds, needed) = (self.lds_limit, older.info().lds_per_workgroup);
         let reason = match self.instruction_set() {

@@ -77,7 +77,9 @@ fn as_index(low: u32, high: u32, #[comptime] format: Format, #[comptime] is_narr
     } else {
         i64::cast_from(low)
     };
-    if is_narrow {
+    if comptime!(is_narrow && format == Format::I32) {
+        usize::cast_from(low)
+    } else if is_narrow {
         let fitting = clamp(number, -0x8000_0000i64, 0x7fff_ffffi64);
         usize::cast_from(u32::reinterpret(i32::cast_from(fitting)))
     } else {

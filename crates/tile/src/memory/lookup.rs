@@ -77,7 +77,10 @@ impl View {
 impl ViewExpand {
     fn looked_up(&self, scope: &Scope, indices: &ViewExpand, page_axis: Option<usize>) -> Self {
         let (emitter, mut view) = (Emitter::new(scope), self.clone());
-        if let Some(reason) = self.why_not_indexed(&emitter, indices) {
+        if let Some(reason) = indices
+            .why_not_indices(&emitter)
+            .or_else(|| self.why_not_indexed())
+        {
             refuse(scope, reason);
             return view;
         }
@@ -103,23 +106,30 @@ impl ViewExpand {
         view
     }
 
-    fn why_not_indexed(&self, emitter: &Emitter<'_>, indices: &ViewExpand) -> Option<String> {
-        let has_batch = indices.strided.rank() > 2 + indices.selection.picked.len();
-        Some(if !indices.format.is_integer() {
+    /// Why it cannot serve as the indices or the page table of another tensor, if it cannot.
+    pub(super) fn why_not_indices(&self, emitter: &Emitter<'_>) -> Option<String> {
+        let has_batch = self.strided.rank() > 2 + self.selection.picked.len();
+        Some(if !self.format.is_integer() {
             format!(
                 "indices must be integers, but this view of them holds {}; write \
                  `data.indexed(&indices)`, with a tensor of an integer format",
-                indices.format
+                self.format
             )
-        } else if indices.writable || indices.memory.lds_place().is_some() {
+        } else if self.writable || self.memory.lds_place().is_some() {
             "indices must not change while the kernel runs, so they cannot lie in an output or in \
              LDS; bind them with `Plan::input`"
                 .into()
-        } else if has_batch || indices.matrix_lengths(emitter)[0].facts().max > 1 {
+        } else if has_batch || self.matrix_lengths(emitter)[0].facts().max > 1 {
             "indices must be one row, but this view of them may have more; pass a tensor of rank 1, \
              or choose a row with `pick` and `row`"
                 .into()
-        } else if self.memory.lds_place().is_some() {
+        } else {
+            return None;
+        })
+    }
+
+    fn why_not_indexed(&self) -> Option<String> {
+        Some(if self.memory.lds_place().is_some() {
             "a view of LDS cannot be indexed; index the view of global memory that you copy from or to"
                 .into()
         } else if self.is_indexed() {
@@ -129,6 +139,15 @@ impl ViewExpand {
         } else {
             return None;
         })
+    }
+
+    /// Entry `number` of a row of indices, or -1 if there is none.
+    pub(super) fn entry(&self, emitter: &Emitter<'_>, number: Index) -> Index {
+        self.coordinate_at(emitter, &self.index_of_entry(number))
+    }
+
+    fn index_of_entry(&self, number: Index) -> Vec<Index> {
+        [&self.selection.picked[..], &[0.into(), number]].concat()
     }
 
     pub(in crate::algebra) fn is_indexed(&self) -> bool {
@@ -274,11 +293,11 @@ impl Lookup {
 
     /// Entry `number`, or -1 if there is none.
     pub fn load(&self, emitter: &Emitter<'_>, number: Index) -> Index {
-        self.indices.coordinate_at(emitter, &self.index_of(number))
+        self.indices.entry(emitter, number)
     }
 
     fn index_of(&self, number: Index) -> Vec<Index> {
-        [&self.indices.selection.picked[..], &[0.into(), number]].concat()
+        self.indices.index_of_entry(number)
     }
 
     pub fn is_same_as(&self, other: &Self) -> bool {

@@ -3,7 +3,9 @@
 use cubecl::{ir::ContextExt, prelude::*};
 use pliron::value::Value;
 
-use super::{Barriers, BarriersExpand, Origin, View, notes::Notes, origin::OriginExpand};
+use super::{
+    Barriers, BarriersExpand, Origin, View, ViewExpand, notes::Notes, origin::OriginExpand,
+};
 use crate::{
     Axis, WIDEST_ACCESS,
     algebra::{
@@ -29,6 +31,8 @@ pub(in crate::algebra) struct Copies {
     pub rank: usize,
     /// The workgroups that load the same tile. Each copies a part of it, for all of them.
     pub sharers: usize,
+    /// If the tensor's first axis counts pages, the lines in each.
+    pub page: Option<usize>,
 }
 
 impl Copies {
@@ -36,8 +40,18 @@ impl Copies {
     pub fn lines(&self) -> Option<usize> {
         let (all, sharers) = (self.boxes.lines(), self.sharers);
         let copies = sharers * all.div_ceil(sharers * MOST_LINES);
-        all.is_multiple_of(copies * self.group())
-            .then_some(all / copies)
+        // No copy may reach from one page into the next.
+        let lines = num_integer::gcd(all / copies, self.page.unwrap_or(0));
+        (all.is_multiple_of(copies) && lines.is_multiple_of(self.group())).then_some(lines)
+    }
+
+    /// A tile must start at a multiple of so many lines.
+    fn line_multiple(&self) -> usize {
+        match (self.page, self.boxes.interleave) {
+            (Some(_), _) => self.lines().expect("the plan checks it"),
+            (None, 1) => 1,
+            (None, _) => self.group(),
+        }
     }
 
     /// A copy starts and ends at a multiple of so many lines.
@@ -75,6 +89,7 @@ kernel_type! {
     TensorMap => TensorMapExpand {
         pub(in crate::algebra) map: Value,
         pub(in crate::algebra) copies: Copies,
+        pub(in crate::algebra) table: Option<ViewExpand>,
         pub(in crate::algebra) _recount: Recount,
     }
 }
@@ -87,6 +102,30 @@ impl IntoMut for TensorMapExpand {
 
 #[cube]
 impl TensorMap {
+    /// The map of the pages that `table` names, one after another, as [`View::paged`] gives them. This
+    /// map must come from [`Plan::paged_tensor_map`](crate::Plan::paged_tensor_map).
+    ///
+    /// A copy cannot stop within a page, so it brings the unused rows of the last one too.
+    /// [`Window::clear`](crate::Window::clear) can overwrite them.
+    pub fn paged(&self, table: &View) -> TensorMap {
+        intrinsic!(|scope| {
+            let is_new = self.copies.page.is_some() && self.table.is_none();
+            let reason = "a tensor map takes one page table, and only if it comes from \
+                          `Plan::paged_tensor_map`";
+            let reason = (!is_new).then(|| reason.into());
+            match reason.or_else(|| table.why_not_indices(&Emitter::new(scope))) {
+                Some(reason) => {
+                    refuse(scope, reason);
+                    self.clone()
+                }
+                None => TensorMapExpand {
+                    table: Some(table.clone()),
+                    ..self.clone()
+                },
+            }
+        })
+    }
+
     /// Starts to copy the tile at `origin` to the view `to`, which has the map's layout. Elements
     /// outside the tensor arrive as zero. The origin must be a multiple of 16 bytes along the
     /// contiguous axis.
@@ -102,6 +141,7 @@ impl TensorMap {
             let Copies { boxes, .. } = self.copies;
             let (layout, along) = (boxes.layout(), boxes.along);
             let start = origin.corner(scope)[along.index()];
+            let multiple = self.copies.line_multiple();
             if to.operand_layout(scope) != Some(layout.as_operand()) {
                 let reason = format!(
                     "a tensor copy needs a whole view of LDS in its map's layout, {layout}, marked \
@@ -115,12 +155,15 @@ impl TensorMap {
                      {along}; write that coordinate as a product, such as `step * 64`"
                 );
                 refuse(scope, reason);
-            } else if boxes.interleave > 1
-                && origin.corner(scope)[along.other().index()].alignment() < self.copies.group()
-            {
+            } else if self.copies.page.is_some() && self.table.is_none() {
+                let reason = "this tensor map is of pages, but has no table; copy from \
+                              `map.paged(&table)`";
+                refuse(scope, reason);
+            } else if origin.corner(scope)[along.other().index()].alignment() < multiple {
                 let reason = format!(
-                    "a tensor copy of interleaved lines must start at a multiple of {} of them",
-                    self.copies.group()
+                    "a tensor copy of pages or of interleaved lines must start at a multiple of \
+                     {multiple} {}; write that coordinate as a product, such as `step * {multiple}`",
+                    along.other()
                 );
                 refuse(scope, reason);
             } else {
@@ -136,7 +179,7 @@ impl TensorMapExpand {
         &self,
         scope: &Scope,
         origin: &OriginExpand,
-        to: &super::ViewExpand,
+        to: &ViewExpand,
         barriers: &BarriersExpand,
         number: NativeExpand<usize>,
     ) {
@@ -145,6 +188,7 @@ impl TensorMapExpand {
             boxes,
             rank,
             sharers,
+            page,
         } = copies;
         let (lines, share) = (
             copies.lines().expect("the plan checks it"),
@@ -153,14 +197,24 @@ impl TensorMapExpand {
         let own = emitter.mul(emitter.rem(emitter.workgroup(), sharers), share.into());
         let (barrier, batch) = (
             barriers.address(&emitter, number),
-            origin.batch_coordinates(scope, rank),
+            origin.batch_coordinates(scope, rank - usize::from(page.is_some())),
         );
         let (along, across) = (boxes.along.index(), boxes.along.other().index());
-        for number in 0..boxes.count() {
-            for line in (0..share).step_by(lines).map(|line| own.plus(line)) {
-                let mut corner = origin.corner(scope);
-                corner[along] = corner[along].plus(number * boxes.line_length());
-                corner[across] = emitter.add(corner[across], line);
+        // The first line of each copy within the tile, and the index of its first element in the tensor.
+        // All the pages are looked up first, so that those loads are in flight together.
+        let starts = (0..share).step_by(lines).map(|line| {
+            let (line, mut corner) = (own.plus(line), origin.corner(scope));
+            corner[across] = emitter.add(corner[across], line);
+            let page = self.table.as_ref().zip(page).map(|(table, page)| {
+                let entry = table.entry(&emitter, emitter.div(corner[across], page));
+                corner[across] = emitter.rem(corner[across], page);
+                entry
+            });
+            (line, [page.as_slice(), &batch, &corner].concat())
+        });
+        let starts = Vec::from_iter(starts);
+        for (line, mut index) in starts {
+            for number in 0..boxes.count() {
                 let offset =
                     emitter.mul(line.plus(number * boxes.lines()), boxes.line_bytes.into());
                 let mut operands = vec![
@@ -168,12 +222,13 @@ impl TensorMapExpand {
                     barrier,
                     self.map,
                 ];
-                operands.extend(copies.coordinates(&emitter, &[&batch[..], &corner].concat()));
+                operands.extend(copies.coordinates(&emitter, &index));
                 let load = Operation::LoadBox {
                     rank: operands.len() - 3,
                     workgroups: sharers,
                 };
                 op::emit(scope, load, operands.into_iter().map(Into::into));
+                index[rank - 2 + along] = index[rank - 2 + along].plus(boxes.line_length());
             }
         }
     }

@@ -26,7 +26,7 @@ use crate::{
         },
     },
 };
-use crate::{Origin, View};
+use crate::{Origin, View, sync_operands};
 
 kernel_type! {
     /// A tile-shaped part of a [`View`](crate::View), spread over the workgroup by a
@@ -110,6 +110,22 @@ impl Window {
                     None => store(&emitter, &index),
                 }
             }
+        })
+    }
+
+    /// Stores zeros, and then waits as [`sync_operands()`] does, so the whole workgroup must call it.
+    ///
+    /// Unlike a store, it may write to LDS that [tensor copies](crate::TensorMap::load) fill. Those
+    /// cannot stop at a length that lies on the device, so this clears what they bring from beyond it.
+    pub fn clear(&self) {
+        intrinsic!(|scope| {
+            if self.is_writable(scope) {
+                let (emitter, bytes) = (Emitter::new(scope), self.view.format.bytes());
+                let words = (self.distribution.registers() * bytes).div_ceil(WORD);
+                self.transfer(&emitter)
+                    .store(&emitter, &vec![emitter.word(0); words]);
+            }
+            sync_operands::expand(scope);
         })
     }
 
@@ -317,31 +333,35 @@ impl WindowExpand {
         self.distribution.transposed()
     }
 
-    /// The tile in the view's format, unless it cannot be stored here.
-    pub(super) fn storable(&self, scope: &Scope, tile: &TileExpand) -> Option<Contents> {
+    /// Whether the kernel may write through it here. If not, the kernel is refused.
+    fn is_writable(&self, scope: &Scope) -> bool {
         if !self.view.writable && self.view.memory.lds_place().is_some() {
             refuse(
                 scope,
                 "the kernel stores to a view of LDS that is read-only, such as an operand of a \
                  pipeline's step; load it, and multiply the tile that you compute from it",
             );
-            return None;
-        }
-        if !self.view.writable {
+        } else if !self.view.writable {
             refuse(
                 scope,
                 "the kernel stores to an input; bind that tensor with `Plan::output`, and check \
                  the order of the kernel's arguments",
             );
-            return None;
         }
+        self.view.check_not_awaited(scope);
+        self.view.writable
+    }
+
+    /// The tile in the view's format, unless it cannot be stored here.
+    pub(super) fn storable(&self, scope: &Scope, tile: &TileExpand) -> Option<Contents> {
+        self.is_writable(scope).then_some(())?;
         if self.view.is_filled_by_copies(scope) {
             refuse(
                 scope,
-                "the kernel stores to a block of LDS that tensor copies fill; use another block",
+                "the kernel stores to a block of LDS that tensor copies fill; use another block, or \
+                 `Window::clear` to store zeros",
             );
         }
-        self.view.check_not_awaited(scope);
         let contents = tile.read(scope).stored_to(scope, &self.view);
         let Some(contents) = contents.renamed(scope, self.distribution) else {
             refuse(

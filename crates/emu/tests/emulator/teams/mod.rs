@@ -3,6 +3,7 @@
 mod boxes;
 mod hazards;
 mod order;
+mod pages;
 mod products;
 mod ring;
 mod tamper;

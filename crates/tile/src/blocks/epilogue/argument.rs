@@ -12,6 +12,7 @@ use super::{
 use crate::{
     Assume, Axis, Descriptor, Distribution, Error, Format, Plan, TensorView, View, ViewArg,
     ViewExpand,
+    isa::{Operation, has},
     quant::{Division, QuantizedArg, QuantizedTensor, QuantizedView, QuantizedViewExpand, Scheme},
 };
 
@@ -154,6 +155,7 @@ impl Terms<ViewExpand, NativeExpand<f32>, ExpandedOutput> {
                 .find(|&axis| view.__expand_is_contiguous_method(scope, axis)),
             needs_no_move: false,
             is_atomic,
+            adds_vectors: has::expand(scope, Operation::AddFloats { count: 4 }),
         };
         let is_scaled = self.alpha.is_some() || self.scales.iter().any(Option::is_some);
         let block = |it: &QuantizedViewExpand| {

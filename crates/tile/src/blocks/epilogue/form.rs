@@ -16,8 +16,9 @@ pub struct Storage {
     pub contiguous: Option<Axis>,
     /// Whether each lane accesses the elements that it has summed, however few are neighbours.
     pub needs_no_move: bool,
-    /// Whether its elements are added to, one at a time.
+    /// Whether its elements are added to, and whether the device can add a vector of them at once.
     pub is_atomic: bool,
+    pub adds_vectors: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -148,7 +149,7 @@ impl Storage {
             && held.wave_digits().iter().all(|digit| digit.axis.is_some())
     }
 
-    /// `held` with each lane's run of neighbours spread over lanes, which a shuffle can do. An atomic
+    /// `held` with each lane's run of neighbours spread over lanes, which a shuffle can do. A scalar
     /// addition takes one element from each lane, and is fastest if those fill whole sectors.
     fn spread(self, held: Distribution) -> Option<Distribution> {
         let (axis, run) = (self.axis(), held.runs(self.axis())[0].len());
@@ -179,7 +180,7 @@ impl Storage {
         lds: usize,
         is_lent: bool,
     ) -> Distribution {
-        if self.is_atomic {
+        if self.is_atomic && !self.adds_vectors {
             return self.spread(held).unwrap_or(held);
         }
         if self.needs_no_move {

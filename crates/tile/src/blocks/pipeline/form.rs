@@ -1,21 +1,14 @@
 //! What specialises a pipeline, worked out once for each class of problem.
 
-use std::{
-    hash::{Hash, Hasher},
-    ops::Deref,
-    sync::{LazyLock, PoisonError, RwLock},
-};
-
-use cubecl_common::hash::{StableHash, StableHasher};
-use cubecl_environment::collections::HashMap;
+use std::ops::Deref;
 
 use super::{
     Staging, Tiling,
     pieces::{Piece, gated_box, pieces},
 };
 use crate::{
-    Axis, Distribution, Error, Format, LdsLayout, Operand, Plan, Product, Target, TensorView,
-    WIDEST_ACCESS, isa::Operation, lds::Boxes,
+    Axis, Distribution, Error, Format, LdsLayout, Memo, Memoized, Operand, Plan, Product, Target,
+    TensorView, WIDEST_ACCESS, isa::Operation, lds::Boxes,
 };
 
 /// All that a [`Design`] depends on.
@@ -60,7 +53,7 @@ impl Sources<'_> {
 /// biases and stores their fp8 codes with an eighth of the instructions.
 const INTERLEAVE: usize = 8;
 
-static KNOWN: LazyLock<RwLock<HashMap<Class, &'static Design>>> = LazyLock::new(RwLock::default);
+static DESIGNS: Memo<Class, Design> = Memo::new(Design::fastest);
 
 /// Whether a main loop can move A and B in aligned vectors that no edge cuts. It sees only whole
 /// steps of K, so only an edge of M or N could cut one.
@@ -77,7 +70,7 @@ pub fn has_whole_vectors(operands: [&TensorView; 2]) -> bool {
 }
 
 /// How the stages are filled.
-#[derive(Debug)]
+#[derive(Debug, Hash)]
 #[allow(
     clippy::large_enum_variant,
     reason = "there is one for each class, and it never moves"
@@ -90,9 +83,8 @@ pub enum Path {
 }
 
 /// The product that the hardware computes, and the LDS of its two operands.
-#[derive(Debug)]
+#[derive(Debug, Hash)]
 pub struct Design {
-    class: StableHash,
     pub tiling: Tiling,
     /// Whether that is the transpose of the result, from the transposes of B and A.
     pub is_swapped: bool,
@@ -118,7 +110,7 @@ impl Design {
         tiling: Tiling,
         sources: Sources,
         row_format: Option<Format>,
-    ) -> Result<&'static Self, Error> {
+    ) -> Result<Memoized<Self>, Error> {
         let operands = sources.operands;
         let can_copy = |it: &TensorView| it.line_alignment(it.runs_along()).is_some();
         let has = |operation: Operation| {
@@ -145,22 +137,16 @@ impl Design {
             row_format,
             halves: 1 + usize::from(sources.up.is_some()),
         };
-        if let Some(design) = KNOWN
-            .read()
-            .unwrap_or_else(PoisonError::into_inner)
-            .get(&class)
-        {
-            return Ok(design);
+        DESIGNS.get(&class)
+    }
+
+    /// With few rows it computes the transpose of the result, if that lets it use `wgmma`.
+    fn fastest(&class: &Class) -> Result<Self, Error> {
+        let swapped = (class.tiling.waves[0] == 1).then(|| Self::new(class, true).ok());
+        match swapped.flatten().filter(|it| it.is_asynchronous) {
+            Some(design) => Ok(design),
+            None => Self::new(class, false),
         }
-        let swapped = (tiling.waves[0] == 1).then(|| Self::new(class, true).ok());
-        let design = match swapped.flatten().filter(|it| it.is_asynchronous) {
-            Some(design) => design,
-            None => Self::new(class, false)?,
-        };
-        let mut known = KNOWN.write().unwrap_or_else(PoisonError::into_inner);
-        Ok(known
-            .entry(class)
-            .or_insert_with(|| Box::leak(Box::new(design))))
     }
 
     fn new(class: Class, is_swapped: bool) -> Result<Self, Error> {
@@ -229,7 +215,6 @@ impl Design {
             pieces(side, shapes[side], halves[side], piece)
         };
         Ok(Design {
-            class: StableHasher::hash_one(&class),
             tiling,
             is_swapped,
             product,
@@ -292,9 +277,9 @@ impl Design {
 
 /// All of a pipeline that is known at compile time. Every launch copies, hashes and compares it
 /// several times, so it is small.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Form {
-    pub(super) design: &'static Design,
+    pub(super) design: Memoized<Design>,
     /// Whether the stages hold all of a tile's K, so that windows fill none twice.
     pub(super) holds_all: bool,
     /// Whether a ragged last step is fetched outside the loop, which then has no masks along K.
@@ -308,17 +293,6 @@ pub struct Form {
 }
 
 impl Form {
-    fn key(&self) -> (StableHash, [bool; 5], usize) {
-        let flags = [
-            self.holds_all,
-            self.has_passes,
-            self.is_split,
-            self.is_persistent,
-            self.chooses_rows,
-        ];
-        (self.design.class, flags, self.cluster)
-    }
-
     /// Whether a step refills its own stage, once all the waves have read it. That takes a second
     /// barrier, but gives a single stage a next step, and leaves direct loads to two in flight.
     pub(super) fn refills_own_stage(&self) -> bool {
@@ -342,20 +316,6 @@ impl Deref for Form {
     type Target = Design;
 
     fn deref(&self) -> &Design {
-        self.design
-    }
-}
-
-impl PartialEq for Form {
-    fn eq(&self, other: &Self) -> bool {
-        self.key() == other.key()
-    }
-}
-
-impl Eq for Form {}
-
-impl Hash for Form {
-    fn hash<H: Hasher>(&self, state: &mut H) {
-        self.key().hash(state);
+        &self.design
     }
 }

@@ -6,7 +6,7 @@
 use crate::{Axis, Operand, lds::Boxes};
 
 /// A part of an operand's tile that one window or one tensor map copies.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Hash)]
 pub struct Piece {
     /// The left operand (0) or the right one (1).
     pub side: usize,

@@ -31,7 +31,7 @@ impl Staging {
     }
 
     /// For tensors of these formats, which are contiguous along these axes.
-    pub(super) fn of_formats(
+    pub fn of_formats(
         target: &Target,
         product: Product,
         [a, b]: [(Format, Axis); 2],

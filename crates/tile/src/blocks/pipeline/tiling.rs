@@ -82,8 +82,8 @@ impl Tiling {
             self.waves[0].saturating_mul(self.waves[1]),
             instruction.shape[0],
         );
-        let has_groups = instruction.arch.is_some_and(GroupInstruction::exists_on);
-        if has_groups && self.waves[0] == 1 {
+        let has_warpgroups = instruction.arch.is_some_and(GroupInstruction::exists_on);
+        if has_warpgroups && self.waves[0] == 1 {
             self.tile[1] = self.tile[1].max(all.saturating_mul(2 * rows));
         } else if self.tile[0].is_multiple_of(all.saturating_mul(rows)) {
             self.waves = [all, 1];

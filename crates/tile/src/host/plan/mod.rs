@@ -3,7 +3,6 @@
 mod binding;
 pub(super) mod class;
 mod grid;
-mod interned;
 mod launch;
 mod order;
 mod quantized_arg;

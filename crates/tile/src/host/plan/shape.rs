@@ -1,14 +1,14 @@
 //! The static part of a view, for which its kernel is compiled.
 
-use std::sync::{PoisonError, RwLock};
+use std::{
+    convert::Infallible,
+    sync::{PoisonError, RwLock},
+};
 
 use wavetile_layout::descriptor::{Padding, Part, Strided};
 
-use super::{
-    class::Class,
-    interned::{Interned, Interner},
-};
-use crate::{Format, Swizzle, WIDEST_ACCESS};
+use super::class::Class;
+use crate::{Format, Memo, Memoized, Swizzle, WIDEST_ACCESS};
 
 /// The most that a kernel may rely on in a view, for
 /// [`ViewArg::assuming`](crate::ViewArg::assuming). Without it, a kernel is also specialised for
@@ -57,7 +57,7 @@ enum Change {
 
 /// What each change has made of a shape. It follows from the rest, so it tells no shapes apart.
 #[derive(Default)]
-struct Changed(RwLock<Vec<(Change, Interned<Shape>)>>);
+struct Changed(RwLock<Vec<(Change, Memoized<Shape>)>>);
 
 impl Clone for Changed {
     fn clone(&self) -> Self {
@@ -88,35 +88,36 @@ impl Shape {
         format: Format,
         (classes, padding): (Strided<Class>, Vec<Padding<Class>>),
         place: Place,
-    ) -> Interned<Self> {
-        static SHAPES: Interner<Shape> = Interner::new();
-        SHAPES.intern(&Shape {
+    ) -> Memoized<Self> {
+        static SHAPES: Memo<Shape, Shape, Infallible> = Memo::new(|shape| Ok(shape.clone()));
+        let Ok(shape) = SHAPES.get(&Shape {
             format,
             classes,
             padding,
             place,
             changed: Changed::default(),
-        })
+        });
+        shape
     }
 
     /// The shape of the same view of global memory, if a kernel relies on no more than `assume`.
-    pub fn assuming(&self, assume: Assume) -> Interned<Self> {
+    pub fn assuming(&self, assume: Assume) -> Memoized<Self> {
         self.after(Change::Assuming(assume))
     }
 
     /// The shape of the same view, if its last two axes are single parts whose lengths are
     /// multiples of these powers of two. A window of that size then needs one mask.
-    pub fn in_whole_tiles(&self, tile: [usize; 2]) -> Interned<Self> {
+    pub fn in_whole_tiles(&self, tile: [usize; 2]) -> Memoized<Self> {
         self.after(Change::MultiplesOf(tile))
     }
 
     /// The shape of the same view, if each of its last two axes that `is_single` is one part of
     /// length 1.
-    pub fn with_single(&self, is_single: [bool; 2]) -> Interned<Self> {
+    pub fn with_single(&self, is_single: [bool; 2]) -> Memoized<Self> {
         self.after(Change::Single(is_single))
     }
 
-    fn after(&self, change: Change) -> Interned<Self> {
+    fn after(&self, change: Change) -> Memoized<Self> {
         let known = self
             .changed
             .0
@@ -141,7 +142,7 @@ impl Shape {
     }
 
     /// With any new `class` for the runtime length of the rows and for that of the columns.
-    fn refined(&self, class: impl Fn(usize) -> Option<Class>) -> Interned<Self> {
+    fn refined(&self, class: impl Fn(usize) -> Option<Class>) -> Memoized<Self> {
         let rows = self.classes.rank() - 2;
         let parts = self.classes.parts().iter().map(|part| {
             let axis = usize::from(part.axis).checked_sub(rows);
@@ -154,7 +155,7 @@ impl Shape {
         Shape::new(self.format, (classes, self.padding.clone()), Place::Global)
     }
 
-    fn coarsened(&self, assume: Assume) -> Interned<Self> {
+    fn coarsened(&self, assume: Assume) -> Memoized<Self> {
         let (classes, size) = (&self.classes, self.format.bytes());
         let stride = |class| match (class, assume) {
             (Class::MultipleOf(bytes), Assume::Contiguity | Assume::Nothing) => {

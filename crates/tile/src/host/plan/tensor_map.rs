@@ -186,6 +186,7 @@ impl LaunchArg for TensorMap {
         TensorMapExpand {
             map,
             copies,
+            table: None,
             _recount: Recount::new(&builder.scope),
         }
     }
@@ -203,6 +204,38 @@ impl Plan {
         boxes: Boxes,
         is_shared: bool,
     ) -> Result<TensorMapArgument, Error> {
+        self.map_of(tensor, boxes, is_shared, None)
+    }
+
+    /// The same for a tensor whose first axis counts pages. The kernel gives the map its table with
+    /// [`TensorMap::paged`], and a tile then runs from page to page across the lines of `boxes`.
+    ///
+    /// A page has a multiple of 8 lines. Each page takes copies of its own, so larger ones are faster.
+    pub fn paged_tensor_map(
+        &mut self,
+        tensor: &TensorView,
+        boxes: Boxes,
+    ) -> Result<TensorMapArgument, Error> {
+        let page = tensor.matrix_lengths()[boxes.along.other().index()];
+        if tensor.descriptor().rank() < 3 || !page.is_multiple_of(Boxes::PERIOD) {
+            let reason = format!(
+                "a tensor map of pages needs an axis that counts them, and a multiple of {} {} in \
+                 each, which {tensor} does not have",
+                Boxes::PERIOD,
+                boxes.along.other()
+            );
+            return Err(Error::Tiling { reason });
+        }
+        self.map_of(tensor, boxes, false, Some(page))
+    }
+
+    fn map_of(
+        &mut self,
+        tensor: &TensorView,
+        boxes: Boxes,
+        is_shared: bool,
+        page: Option<usize>,
+    ) -> Result<TensorMapArgument, Error> {
         let refuse = |reason| Err(Error::Tiling { reason });
         let Some(teams) = self.stamp.teams.get() else {
             return refuse("a tensor map needs a plan with producers; see `with_producers`".into());
@@ -219,6 +252,7 @@ impl Plan {
             boxes,
             rank: tensor.descriptor().rank(),
             sharers: if is_shared { teams.cluster.into() } else { 1 },
+            page,
         };
         let lines = tensor.matrix_lengths()[boxes.along.other().index()];
         if boxes.interleave > 1 && (copies.rank > 2 || !lines.is_multiple_of(copies.group())) {
@@ -285,6 +319,7 @@ impl Plan {
             boxes,
             rank,
             sharers: 1,
+            page: None,
         };
         (suits && bytes > 0).then_some((Mapped { tensor, copies }, bytes))
     }

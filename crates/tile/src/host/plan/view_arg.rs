@@ -8,14 +8,13 @@ use super::{
     Assume, Role, Stamp, StampKey,
     binding::Binding,
     class::{Class, classify},
-    interned::Interned,
     scalars::{self, Scalars},
     shape::{Place, Shape},
     tensor_map::{self, Mapped},
 };
 use crate::algebra::memory::notes::Notes;
 use crate::{
-    Extent, Lds, LdsLayout, SECTOR, TensorView, View, WIDEST_ACCESS, Workgroup,
+    Extent, Lds, LdsLayout, Memoized, SECTOR, TensorView, View, WIDEST_ACCESS, Workgroup,
     algebra::{
         arch::{
             build::PerKernel,
@@ -41,7 +40,7 @@ use wavetile_layout::descriptor::{Padding, Strided};
 pub struct ViewArg {
     stamp: Arc<Stamp>,
     numbers: Arc<Numbers>,
-    shape: Interned<Shape>,
+    shape: Memoized<Shape>,
     /// A view of LDS counts as an output.
     role: Role,
     /// The tensor, if it is an output of a plan with producers.
@@ -54,7 +53,7 @@ pub struct ViewArg {
 /// once for all its launches.
 #[derive(Debug)]
 pub(in crate::algebra) struct Numbers {
-    shape: Interned<Shape>,
+    shape: Memoized<Shape>,
     /// In bytes, as is the padding.
     values: Strided<usize>,
     padding: Vec<Padding<usize>>,
@@ -67,7 +66,7 @@ pub(in crate::algebra) struct Numbers {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ViewKey {
     stamp: StampKey,
-    shape: Interned<Shape>,
+    shape: Memoized<Shape>,
     writable: bool,
     /// The earlier view of global memory whose buffer this one uses.
     alias: Option<usize>,

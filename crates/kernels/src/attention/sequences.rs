@@ -1,0 +1,134 @@
+//! Finds each sequence's queries and keys, from the vectors on the device.
+
+use cubecl::prelude::*;
+use wavetile::{Axis, Origin, TensorMap, View};
+
+use super::design::Form;
+
+/// The vectors that say where each sequence lies.
+#[derive(CubeLaunch, CubeType)]
+pub struct Sequences {
+    pub query_offsets: ComptimeOption<View>,
+    pub key_offsets: ComptimeOption<View>,
+    pub key_lengths: ComptimeOption<View>,
+    pub page_table: ComptimeOption<View>,
+}
+
+/// Where a tile's queries lie.
+#[derive(CubeType)]
+pub struct QueryTile {
+    pub sequence: usize,
+    /// The queries of that sequence, and the first of them in this tile. A spare tile starts beyond them.
+    pub queries: usize,
+    pub first_query: usize,
+    /// Its rows in the tensor of queries, and in the result.
+    first_row: usize,
+    end_row: usize,
+}
+
+#[cube]
+impl Sequences {
+    /// The tile at `origin`, among so many `rows` of queries.
+    pub fn tile_at(&self, origin: &Origin, rows: usize, #[comptime] form: Form) -> QueryTile {
+        let (height, packed) = (comptime!(form.queries()), comptime!(form.packed));
+        let first = origin.row() / comptime!(form.tiling.queries) * height;
+        #[comptime]
+        let found = match &self.query_offsets {
+            ComptimeOption::None => (origin.batch(0usize), first, 0usize.runtime(), rows / packed),
+            ComptimeOption::Some(offsets) => {
+                let (sequence, first_query) = offsets.group_at(first, height);
+                let (start, end) = bounds(offsets, sequence, rows / packed);
+                (sequence, first_query, start, end)
+            }
+        };
+        let (sequence, first_query, start, end) = found;
+        QueryTile {
+            sequence,
+            queries: end - start,
+            first_query,
+            first_row: (start + first_query) * packed,
+            end_row: min(end, start + first_query + height) * packed,
+        }
+    }
+
+    /// Whether only the device knows how many keys a sequence has.
+    pub fn cuts_keys(&self) -> comptime_type!(bool) {
+        comptime!(self.key_offsets.is_some() || self.key_lengths.is_some())
+    }
+
+    /// Where the keys of `sequence` start and end, in a matrix or in pages of so many `rows`.
+    pub fn key_bounds(&self, sequence: usize, rows: usize) -> (usize, usize) {
+        #[comptime]
+        let whole = match &self.key_offsets {
+            ComptimeOption::None => (0usize.runtime(), rows),
+            ComptimeOption::Some(offsets) => bounds(offsets, sequence, rows),
+        };
+        let (start, end) = whole;
+        #[comptime]
+        match &self.key_lengths {
+            ComptimeOption::None => (start, end),
+            ComptimeOption::Some(lengths) => {
+                (start, start + at_most(lengths, sequence, end - start))
+            }
+        }
+    }
+
+    /// The coordinate of `sequence` on the batch axis of keys that are not paged.
+    pub fn key_batch(&self, sequence: usize) -> usize {
+        if comptime!(self.key_offsets.is_some()) {
+            0usize.runtime()
+        } else {
+            sequence
+        }
+    }
+
+    /// The map of the keys or the values, with the pages of `sequence` if they are paged.
+    pub fn map_of(&self, all: &TensorMap, sequence: usize) -> TensorMap {
+        #[comptime]
+        match &self.page_table {
+            ComptimeOption::Some(table) => all.paged(&table.row(sequence)),
+            ComptimeOption::None => all.clone(),
+        }
+    }
+
+    /// The matrix of one `sequence` and `head` of the keys or the values.
+    pub fn keys_of(&self, all: &View, sequence: usize, head: usize) -> View {
+        #[comptime]
+        let heads = match &self.page_table {
+            ComptimeOption::Some(table) => all.paged(0usize, &table.row(sequence)),
+            ComptimeOption::None => all.pick(0usize, self.key_batch(sequence)),
+        };
+        let rows = heads.pick(0usize, head);
+        let is_cut = self.cuts_keys();
+        if comptime!(is_cut) {
+            let (start, end) = self.key_bounds(sequence, rows.length(Axis::Rows));
+            rows.slice(Axis::Rows, start, end)
+        } else {
+            rows
+        }
+    }
+}
+
+#[cube]
+impl QueryTile {
+    /// Its rows of the queries, the result or the log-sum-exp.
+    pub fn rows_of(&self, all: &View) -> View {
+        all.slice(Axis::Rows, self.first_row, self.end_row)
+    }
+}
+
+/// Where `sequence` starts and ends among so many `rows`. It is cut to them, and is empty if an offset
+/// is negative.
+#[cube]
+pub fn bounds(offsets: &View, sequence: usize, rows: usize) -> (usize, usize) {
+    let end = at_most(offsets, sequence + 1, rows);
+    (min(offsets.load_index(&Origin::at(0, sequence)), end), end)
+}
+
+/// Element `number` of `vector`, but at most `limit`. A negative one counts as 0.
+#[cube]
+fn at_most(vector: &View, number: usize, limit: usize) -> usize {
+    let value = vector.load_index(&Origin::at(0, number));
+    // Only a negative number wraps round when it is doubled.
+    select(value * 2 < value, 0usize, min(value, limit))
+}
