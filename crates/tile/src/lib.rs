@@ -23,7 +23,7 @@ mod algebra {
 mod blocks;
 
 pub use algebra::{
-    arch::{Target, produce, refuse},
+    arch::{Target, produce, producer_count, refuse},
     host::{
         Assume, Element, Grid, GridArg, GridExpand, LdsArg, Memo, Memoized, Origins, OriginsExpand,
         Plan, TensorMapArgument, TensorView, ViewArg,

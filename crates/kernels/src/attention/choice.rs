@@ -16,7 +16,7 @@ const LEAST_SPLIT: usize = 128;
 const RESIDENT_WAVES: usize = 8;
 /// How much faster a score is in a tall tile than in one of a single warpgroup, at depths of 64 and 128.
 const GAINS_OF_TALL_TILES: [f32; 2] = [1.22, 1.1];
-/// Each page takes tensor copies of its own, and smaller ones would be too many for one producer.
+/// Each page takes tensor copies of its own, and smaller ones would be too many for the producers.
 const LEAST_COPIED_PAGE: usize = 16;
 const MOST_STAGES: usize = 8;
 

@@ -66,7 +66,10 @@ impl Problem<'_> {
             form.tiling.waves,
         )?;
         if form.boxes.is_some() {
-            plan = plan.with_producers(self.resident(form), [1; 2])?;
+            plan = match self.page() {
+                Some(_) => plan.with_four_producers(self.resident(form)),
+                None => plan.with_producers(self.resident(form), [1; 2]),
+            }?;
         }
         let result = pack(&self.result, form.packed)?;
         let log_sum_exp = self

@@ -24,7 +24,7 @@ pub use instruction::{Instruction, Operation, Work};
 pub use older::run_as;
 pub use op::{HardwareOp, InstructionAttr};
 pub use target::{EMULATOR_FINGERPRINT, RuntimeKind, Target};
-pub use team::produce;
+pub use team::{produce, producer_count};
 pub use turns::in_turns;
 
 use crate::Arch;

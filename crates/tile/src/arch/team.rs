@@ -1,5 +1,7 @@
 //! Teams: a workgroup's waves, split into producers that copy and consumers that compute.
 
+#![allow(missing_docs, reason = "`#[cube]` adds a module with no docs")]
+
 use cubecl::{
     ir::{
         OpInserter,
@@ -34,6 +36,8 @@ pub(in crate::algebra) struct Teams {
     pub resident: u8,
     /// The workgroups in a cluster.
     pub cluster: u8,
+    /// The producer waves that have a lane at work.
+    pub producers: u8,
 }
 
 impl Teams {
@@ -107,9 +111,9 @@ impl Split {
     }
 }
 
-/// Splits the workgroup into its two teams. One lane of the producers runs `work`, and the
-/// producers then end. The plan's own waves, the consumers, run the rest of the kernel at the same
-/// time, with most of the producers' registers.
+/// Splits the workgroup into its two teams. One lane of the producers runs `work`, or
+/// [one lane of each wave](crate::Plan::with_four_producers), and the producers then end. The plan's
+/// own waves, the consumers, run the rest of the kernel at the same time, with most of the producers' registers.
 ///
 /// The plan must have [producers](crate::Plan::with_producers). Call this once, outside any branch
 /// or loop, after making the [`Barriers`](crate::Barriers) and before using a window or a tile.
@@ -170,13 +174,16 @@ pub mod produce {
                 PRODUCER_WAVES * consumers.wave_size,
                 of_producer,
             );
-            branch::if_expand(
-                scope,
-                wave.__expand_eq_method(scope, &first.into()),
-                |scope| {
-                    branch::if_expand(scope, plane_elect::expand(scope), work);
-                },
-            );
+            let elected =
+                |scope: &Scope| branch::if_expand(scope, plane_elect::expand(scope), work);
+            match teams.producers {
+                1 => branch::if_expand(
+                    scope,
+                    wave.__expand_eq_method(scope, &first.into()),
+                    elected,
+                ),
+                _ => elected(scope),
+            }
             branch::return_expand(scope);
         });
         enter(scope, Role::Consumers, consumers.threads(), of_consumer);
@@ -184,6 +191,13 @@ pub mod produce {
         Split::with(scope, |it| it.start = start);
         recount::from_here(scope);
     }
+}
+
+/// How many lanes run the work of [`produce`](crate::produce()): one, or
+/// [four](crate::Plan::with_four_producers).
+#[cube]
+pub fn producer_count() -> comptime_type!(usize) {
+    intrinsic!(|scope| (Split::of(scope).planned).map_or(1, |(teams, _)| teams.producers.into()))
 }
 
 #[cube]

@@ -7,7 +7,7 @@
 
 use cubecl::prelude::*;
 
-use crate::{Barriers, Origin, TensorMap, View, Workgroup};
+use crate::{Barriers, Origin, TensorMap, View, Workgroup, producer_count};
 
 /// The barriers of a ring of stages in LDS, for a kernel with [producers](crate::produce()).
 ///
@@ -38,8 +38,9 @@ impl Ring {
         #[comptime] consumers: Workgroup,
         #[comptime] cluster: usize,
     ) -> Ring {
+        let producers = producer_count();
         Ring {
-            full: Barriers::new(stages, 1usize),
+            full: Barriers::new(stages, producers),
             empty: Barriers::new(stages, comptime!(consumers.waves * cluster)),
             stages,
             cluster,
@@ -50,8 +51,10 @@ impl Ring {
     /// Waits until the stage of `step` is free, and makes the step wait for `bytes` of copies.
     pub fn reserve(&self, step: usize, #[comptime] bytes: usize) {
         self.await_empty(step);
+        let producers = producer_count();
+        let share = comptime!(bytes / producers);
         self.full
-            .expect(step % comptime!(self.stages), bytes.runtime());
+            .expect(step % comptime!(self.stages), share.runtime());
     }
 
     /// Starts to copy the tile of `map` at `origin` to the view `to`, as a part of `step`.

@@ -14,8 +14,12 @@ use crate::{
             build::{PerKernel, refuse},
             op,
             recount::Recount,
+            team::{Role, Split},
         },
-        emit::{emitter::Emitter, index::Index},
+        emit::{
+            emitter::Emitter,
+            index::{Facts, Index},
+        },
     },
     lds::Boxes,
 };
@@ -31,6 +35,8 @@ pub(in crate::algebra) struct Copies {
     pub rank: usize,
     /// The workgroups that load the same tile. Each copies a part of it, for all of them.
     pub sharers: usize,
+    /// The producers of each workgroup, which divide its part among them.
+    pub producers: usize,
     /// If the tensor's first axis counts pages, the lines in each.
     pub page: Option<usize>,
 }
@@ -38,8 +44,8 @@ pub(in crate::algebra) struct Copies {
 impl Copies {
     /// The lines that each copy moves, if the tile's can be divided evenly.
     pub fn lines(&self) -> Option<usize> {
-        let (all, sharers) = (self.boxes.lines(), self.sharers);
-        let copies = sharers * all.div_ceil(sharers * MOST_LINES);
+        let (all, parts) = (self.boxes.lines(), self.sharers * self.producers);
+        let copies = parts * all.div_ceil(parts * MOST_LINES);
         // No copy may reach from one page into the next.
         let lines = num_integer::gcd(all / copies, self.page.unwrap_or(0));
         (all.is_multiple_of(copies) && lines.is_multiple_of(self.group())).then_some(lines)
@@ -135,7 +141,8 @@ impl TensorMap {
     /// a block of LDS that tensor copies fill.
     ///
     /// If the map is shared, every workgroup of the cluster must call this with the same arguments,
-    /// and only when all of them have finished reading `to`.
+    /// and only when all of them have finished reading `to`. [Four producers](crate::Plan::with_four_producers)
+    /// must all call it likewise.
     pub fn load(&self, origin: &Origin, to: &View, barriers: &Barriers, number: usize) {
         intrinsic!(|scope| {
             let Copies { boxes, .. } = self.copies;
@@ -154,6 +161,10 @@ impl TensorMap {
                     "a tensor copy must start at a multiple of {WIDEST_ACCESS} bytes along the \
                      {along}; write that coordinate as a product, such as `step * 64`"
                 );
+                refuse(scope, reason);
+            } else if self.copies.producers > 1 && Split::of(scope).role != Role::Producer {
+                let reason = "this plan's four producers divide each tensor copy among them, so start \
+                              it inside `produce`";
                 refuse(scope, reason);
             } else if self.copies.page.is_some() && self.table.is_none() {
                 let reason = "this tensor map is of pages, but has no table; copy from \
@@ -188,13 +199,18 @@ impl TensorMapExpand {
             boxes,
             rank,
             sharers,
+            producers,
             page,
         } = copies;
         let (lines, share) = (
             copies.lines().expect("the plan checks it"),
-            boxes.lines() / sharers,
+            boxes.lines() / sharers / producers,
         );
-        let own = emitter.mul(emitter.rem(emitter.workgroup(), sharers), share.into());
+        let part = match Split::of(scope).wave.filter(|_| producers > 1) {
+            Some(wave) => emitter.rem(Index::variable(wave, Facts::multiple_of(1)), producers),
+            None => emitter.rem(emitter.workgroup(), sharers),
+        };
+        let own = emitter.mul(part, share.into());
         let (barrier, batch) = (
             barriers.address(&emitter, number),
             origin.batch_coordinates(scope, rank - usize::from(page.is_some())),

@@ -3,13 +3,13 @@
 use anyhow::Result;
 use cubecl::prelude::*;
 use wavetile::{
-    Arch, Axis, Barriers, Distribution, Format, Grid, Lds, LdsLayout, Origin, Plan, TensorMap,
+    Arch, Axis, Distribution, Format, Grid, Lds, LdsLayout, Origin, Plan, Ring, TensorMap,
     TensorView, View, launch, lds::Boxes, produce,
 };
 use wavetile_emu::Emulator;
 
 /// Two boxes wide.
-const TILE: [usize; 2] = [32, 64];
+const TILE: [usize; 2] = [64, 64];
 const PAGES: usize = 4;
 const HEADS: usize = 2;
 /// Two of these pages do not exist.
@@ -25,6 +25,7 @@ enum Mistake {
     StartsWithinCopy,
     StoresZeros,
     OneWaveClears,
+    ConsumersCopy,
 }
 
 #[cube(launch, address_type = "dynamic")]
@@ -39,18 +40,24 @@ fn read_pages(
     #[comptime] held: Distribution,
     #[comptime] mistake: Mistake,
 ) {
-    let (full, origin) = (Barriers::new(1usize, 1usize), grid.origin());
+    let (ring, origin) = (
+        Ring::new(1usize, comptime!(held.workgroup()), 1usize),
+        grid.origin(),
+    );
     produce(|| {
-        full.expect(0, comptime!(layout.bytes()).runtime());
+        ring.reserve(0, comptime!(layout.bytes()));
         let map = match mistake {
             Mistake::NoTable => pages.clone(),
             Mistake::TwoTables => pages.paged(table).paged(table),
             _ => pages.paged(table),
         };
         let row = origin.row() + comptime!(usize::from(mistake == Mistake::StartsWithinCopy));
-        map.load(&origin.with(row, 0), &lds.view(layout), &full, 0);
+        ring.load(0, &map, &origin.with(row, 0), &lds.view(layout));
     });
-    full.wait(0, 0);
+    if comptime!(mistake == Mistake::ConsumersCopy) {
+        ring.load(0, &pages.paged(table), &origin, &lds.view(layout));
+    }
+    ring.acquire(0);
     let (view, own) = (lds.view(layout), length.saturating_sub(origin.row()));
     let beyond = view.slice(Axis::Rows, own, comptime!(TILE[0]));
     if comptime!(mistake == Mistake::StoresZeros) {
@@ -65,7 +72,7 @@ fn read_pages(
 }
 
 /// Reads the first `length` rows of the table's pages, which have so many `slots`. The result is longer.
-fn check(slots: usize, length: usize, mistake: Mistake) -> Result<()> {
+fn check(slots: usize, length: usize, producers: usize, mistake: Mistake) -> Result<()> {
     let client = Emulator::new(Arch::Sm90).client();
     let (lengths, rows) = ([PAGES, slots, HEADS, TILE[1]], TABLE.len() * slots + 40);
     let values = Vec::from_iter((1..=lengths.iter().product::<usize>()).map(|it| it as f32));
@@ -73,7 +80,11 @@ fn check(slots: usize, length: usize, mistake: Mistake) -> Result<()> {
     let table = TensorView::from_slice(&client, &TABLE, &[TABLE.len()])?;
     let result = TensorView::empty(&client, Format::F32, &[HEADS, rows, TILE[1]])?;
 
-    let mut plan = Plan::new(&client, TILE, 4)?.with_producers(1, [1, 1])?;
+    let plan = Plan::new(&client, TILE, 4)?;
+    let mut plan = match producers {
+        1 => plan.with_producers(1, [1, 1])?,
+        _ => plan.with_four_producers(1)?,
+    };
     let boxes = Boxes::new(Format::F32, TILE, Axis::Columns).unwrap();
     let map = match mistake {
         Mistake::NoPages => plan.tensor_map(&pages, boxes, false)?,
@@ -112,7 +123,8 @@ fn check(slots: usize, length: usize, mistake: Mistake) -> Result<()> {
 fn pages_of_any_multiple_of_8_rows_arrive_in_the_order_of_the_table() -> Result<()> {
     for slots in [8, 16, 24, 32, 80] {
         for length in [0, 5 * slots + 3, 100 * slots] {
-            check(slots, length, Mistake::None)?;
+            check(slots, length, 1, Mistake::None)?;
+            check(slots, length, 4, Mistake::None)?;
         }
     }
     Ok(())
@@ -128,9 +140,10 @@ fn each_misuse_of_pages_is_an_error_that_names_it() {
         (16, Mistake::TableIsOutput, "cannot lie in an output"),
         (16, Mistake::StartsWithinCopy, "a multiple of 16 rows"),
         (16, Mistake::StoresZeros, "`Window::clear`"),
+        (16, Mistake::ConsumersCopy, "inside `produce`"),
         (16, Mistake::OneWaveClears, "barrier"),
     ] {
-        let error = format!("{:#}", check(slots, 50, mistake).unwrap_err());
+        let error = format!("{:#}", check(slots, 50, 4, mistake).unwrap_err());
         assert!(error.contains(cause), "{mistake:?}: {error}");
     }
 }

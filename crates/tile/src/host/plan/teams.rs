@@ -21,7 +21,26 @@ impl Plan {
     /// `[2, 1]` or `[1, 2]` for workgroups that run in pairs, on tiles above or beside each other.
     /// A pair can share its [tensor copies](Plan::tensor_map), and needs a
     /// [persistent grid](Plan::persistent_grid).
-    pub fn with_producers(mut self, resident: usize, cluster: [usize; 2]) -> Result<Self, Error> {
+    pub fn with_producers(self, resident: usize, cluster: [usize; 2]) -> Result<Self, Error> {
+        self.with_teams(resident, cluster, 1)
+    }
+
+    /// The same with no cluster, but one lane of each of the four producer waves runs the work of
+    /// [`produce`](crate::produce()), and starts a quarter of each tensor copy. Use it for small
+    /// [pages](Plan::paged_tensor_map), whose copies one lane cannot start fast enough.
+    ///
+    /// A [`Ring`](crate::Ring) allows for that by itself. At [`Barriers`](crate::Barriers) of your own,
+    /// four lanes arrive, and each expects a quarter of the bytes.
+    pub fn with_four_producers(self, resident: usize) -> Result<Self, Error> {
+        self.with_teams(resident, [1; 2], PRODUCER_WAVES as u8)
+    }
+
+    fn with_teams(
+        mut self,
+        resident: usize,
+        cluster: [usize; 2],
+        producers: u8,
+    ) -> Result<Self, Error> {
         let (workgroup, size) = (self.workgroup(), cluster[0].saturating_mul(cluster[1]));
         let threads = workgroup.threads() + PRODUCER_WAVES * workgroup.wave_size;
         let reason = if !self.target.has_tensor_copies {
@@ -49,6 +68,7 @@ impl Plan {
             self.stamp.teams.get_or_init(|| Teams {
                 resident: resident as u8,
                 cluster: size as u8,
+                producers,
             });
             self.cluster = cluster;
             self.lds.add_block(arena::SMALL_BLOCKS)?;

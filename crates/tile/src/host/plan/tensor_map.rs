@@ -210,7 +210,8 @@ impl Plan {
     /// The same for a tensor whose first axis counts pages. The kernel gives the map its table with
     /// [`TensorMap::paged`], and a tile then runs from page to page across the lines of `boxes`.
     ///
-    /// A page has a multiple of 8 lines. Each page takes copies of its own, so larger ones are faster.
+    /// A page has a multiple of 8 lines. Each page takes copies of its own, so small ones are faster
+    /// [with four producers](Plan::with_four_producers).
     pub fn paged_tensor_map(
         &mut self,
         tensor: &TensorView,
@@ -252,6 +253,7 @@ impl Plan {
             boxes,
             rank: tensor.descriptor().rank(),
             sharers: if is_shared { teams.cluster.into() } else { 1 },
+            producers: teams.producers.into(),
             page,
         };
         let lines = tensor.matrix_lengths()[boxes.along.other().index()];
@@ -264,10 +266,10 @@ impl Plan {
         }
         if copies.lines().is_none() {
             return refuse(format!(
-                "the {} lines of a tile do not divide into equal copies for {} workgroups; each \
+                "the {} lines of a tile do not divide into equal copies for {} producers; each \
                  copy needs a multiple of {}",
                 boxes.lines(),
-                copies.sharers,
+                copies.sharers * copies.producers,
                 copies.group()
             ));
         }
@@ -319,6 +321,7 @@ impl Plan {
             boxes,
             rank,
             sharers: 1,
+            producers: 1,
             page: None,
         };
         (suits && bytes > 0).then_some((Mapped { tensor, copies }, bytes))
