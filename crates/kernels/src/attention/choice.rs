@@ -18,6 +18,7 @@ const RESIDENT_WAVES: usize = 8;
 const GAINS_OF_TALL_TILES: [f32; 2] = [1.22, 1.1];
 /// Each page takes tensor copies of its own, and smaller ones would be too many for the producers.
 const LEAST_COPIED_PAGE: usize = 16;
+const MOST_MERGED_HEADS: usize = 16;
 const MOST_STAGES: usize = 8;
 
 impl Problem<'_> {
@@ -36,14 +37,13 @@ impl Problem<'_> {
             depths: self.depths(),
             operands: (self.operands.each_ref()).map(|it| (it.format(), it.runs_along())),
             can_copy: self.can_copy(),
-            has_packed_queries: self.has_packed_queries(),
         };
         let design = DESIGNS.get(&class)?;
         Ok(Form {
             design,
-            packed: match design.copies_queries {
-                true => 1,
-                false => self.packed(tiling.queries),
+            packed: match design.boxes {
+                Some(_) => self.packed_for_copies(),
+                None => self.packed(tiling.queries),
             },
             key_multiple: (design.boxes.and(self.page())).map_or(1, |page| gcd(page, tiling.keys)),
             has_window: self.attention.window[0] < usize::MAX,
@@ -64,10 +64,11 @@ impl Problem<'_> {
         fitting.filter(|_| self.can_pack).unwrap_or(1)
     }
 
-    /// The same in the kernel with tensor copies.
-    fn packed_beside_copies(&self, rows: usize) -> usize {
-        match self.has_packed_queries() {
-            true => self.packed(rows),
+    /// The heads of one query that share a tile which tensor copies fill. That pays for packed sequences,
+    /// some of which may have only a few queries. A tensor map can merge 2, 4, 8 or 16 heads into its rows.
+    fn packed_for_copies(&self) -> usize {
+        match self.can_pack && self.has_packed_queries() {
+            true => gcd(self.group, MOST_MERGED_HEADS),
             false => 1,
         }
     }
@@ -84,10 +85,7 @@ impl Problem<'_> {
                 .page()
                 .is_none_or(|page| page.is_multiple_of(LEAST_COPIED_PAGE))
             && self.cache_scales.is_none()
-            && self
-                .queries
-                .saturating_mul(self.packed_beside_copies(usize::MAX))
-                > 4 * ROWS_OF_WAVE
+            && self.queries.saturating_mul(self.packed_for_copies()) > 4 * ROWS_OF_WAVE
             && self.operands.iter().zip(along).all(suits)
     }
 
@@ -102,7 +100,7 @@ impl Problem<'_> {
     /// The scores that a head takes the time of, in tiles of so many `rows`. That counts the hidden ones
     /// in those tiles, and the last round of tiles as if it filled all the `resident` workgroups.
     fn cost(&self, rows: usize, resident: usize) -> f32 {
-        let packed = self.packed_beside_copies(rows);
+        let packed = self.packed_for_copies();
         let ([_, heads, ..], height) = (self.packed_lengths(packed), rows / packed);
         let covered = self.queries.next_multiple_of(height);
         let tiles = (self.sequences * heads * (covered / height)).max(1);
@@ -135,21 +133,25 @@ impl Problem<'_> {
             .target
             .instruction_set()
             .is_some_and(GroupInstruction::exists_on);
-        let can_copy = self.can_copy();
-        let copies_queries = can_copy && !self.has_packed_queries();
+        let (can_copy, is_rdna) = (self.can_copy(), family.is_some_and(Family::is_rdna));
         let (queries, keys, waves, stages) = match depth {
+            // RDNA's lanes have no registers for a longer step, if so few of them copy it. RDNA 3 holds
+            // each operand twice, and needs a second wave to share the copies.
+            _ if rows <= 2 * ROWS_OF_WAVE && family == Some(Family::Rdna3) => (32, 16, 2, 2),
+            _ if rows <= ROWS_OF_WAVE && is_rdna => (16, 16, 1, 2),
+            _ if rows <= 4 * ROWS_OF_WAVE && is_rdna => (64, 16, 4, 2),
             // Memory sets the pace, so many workgroups of one wave each keep their own loads in flight.
             _ if rows <= ROWS_OF_WAVE => (16, 32, 1, 2 * least - 1),
-            64 if copies_queries && self.suits_tall_tiles(192, GAINS_OF_TALL_TILES[0]) => {
+            64 if can_copy && self.suits_tall_tiles(192, GAINS_OF_TALL_TILES[0]) => {
                 (192, 128, 12, 3)
             }
             64 if can_copy => (64, 128, 4, 2),
             128 if can_copy && self.suits_tall_tiles(128, GAINS_OF_TALL_TILES[1]) => {
                 (128, 128, 8, 2)
             }
-            256 if copies_queries => (128, 64, 8, 2),
+            256 if can_copy => (128, 64, 8, 2),
             _ if has_warpgroups => (64, 64, 4, least),
-            ..=128 if rows > 64 && family.is_some_and(Family::is_rdna) => (128, 32, 8, 2),
+            ..=128 if is_rdna => (128, 32, 8, 2),
             ..=128 if rows > 64 && family.is_some() => (128, 64, 8, least),
             _ => (64, 32, 4, least),
         };

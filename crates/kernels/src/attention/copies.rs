@@ -1,9 +1,10 @@
-//! The kernel for Hopper in which a producer brings the keys and values by tensor copies. Its
+//! The kernel for Hopper in which producers bring the queries, keys and values by tensor copies. Its
 //! workgroups are persistent, and each step's softmax runs beside the product of the step before.
 
 use cubecl::{prelude::*, unexpanded};
 use wavetile::{
-    Axis, Grid, Lds, Origin, PendingProduct, Ring, TensorMap, Tile, View, isa::in_turns, produce,
+    Axis, Distribution, Grid, Lds, Origin, PendingProduct, Ring, TensorMap, Tile, View,
+    isa::in_turns, produce,
 };
 
 use super::{
@@ -17,10 +18,8 @@ use super::{
 
 /// The queries, the transposed keys and the values.
 #[derive(CubeLaunch, CubeType)]
-pub struct Tensors {
-    /// It has the first of these two if it [copies the queries](super::design::Design::copies_queries).
-    queries: ComptimeOption<TensorMap>,
-    packed_queries: ComptimeOption<View>,
+pub struct Maps {
+    queries: TensorMap,
     keys: TensorMap,
     values: TensorMap,
 }
@@ -37,7 +36,7 @@ struct Rings {
 
 #[cube(launch, address_type = "dynamic")]
 pub fn attend_by_copies<F: ScoreFunction>(
-    tensors: &Tensors,
+    maps: &Maps,
     sequences: &Sequences,
     schedule: &Schedule,
     scale: f32,
@@ -58,7 +57,7 @@ pub fn attend_by_copies<F: ScoreFunction>(
         lds: lds.clone(),
         form,
     };
-    produce(|| rings.fill(tensors, sequences, schedule, &scoring.rules, grid));
+    produce(|| rings.fill(maps, sequences, schedule, &scoring.rules, grid));
 
     let cuts_keys = sequences.cuts_keys();
     let mut tiles = 0usize;
@@ -67,9 +66,9 @@ pub fn attend_by_copies<F: ScoreFunction>(
         for turn in 0..schedule.tiles_in(&slot, form) {
             let origin = schedule.tile(&slot, turn, form);
             let (tile, _, work) = schedule.work(sequences, &scoring.rules, &origin, form);
-            if exists(&tile, form) {
+            if sequences.has(&tile) {
                 let mut softmax = Softmax::new(form);
-                let queries = rings.queries(tensors, &tile, &origin, tiles);
+                let queries = rings.queries(sequences, &tile, tiles);
                 let sums = rings.sum::<F>(
                     &queries,
                     &mut softmax,
@@ -79,11 +78,12 @@ pub fn attend_by_copies<F: ScoreFunction>(
                     (tiles, done),
                     cuts_keys,
                 );
-                if comptime!(form.copies_queries) {
-                    softmax.store(&sums, 1.0, outputs, &origin);
-                } else {
+                if sequences.is_cut(&tile, form) {
                     let corner = origin.with(0, origin.column());
                     softmax.store(&sums, 1.0, &outputs.of(&tile), &corner);
+                } else {
+                    let corner = origin.with(tile.mapped_row(), origin.column());
+                    softmax.store(&sums, 1.0, outputs, &corner);
                 }
                 tiles += 1;
                 done += max(work.steps, 1);
@@ -92,14 +92,11 @@ pub fn attend_by_copies<F: ScoreFunction>(
     }
 }
 
-/// Whether `tile` has any query. Only packed sequences have spare tiles.
+/// Clears the rows of a stage from `row` on.
 #[cube]
-fn exists(tile: &QueryTile, #[comptime] form: Form) -> bool {
-    if comptime!(form.copies_queries) {
-        true.runtime()
-    } else {
-        tile.first_query < tile.queries
-    }
+fn clear_from(stage: &View, row: usize, #[comptime] held: Distribution) {
+    let beyond = stage.slice(Axis::Rows, row, comptime!(held.shape()[0]));
+    beyond.first_window(held).clear();
 }
 
 /// Runs `work`, and does so [in turns](in_turns()) if `takes_turns`.
@@ -125,7 +122,7 @@ impl Rings {
     /// Copies the operands of all the workgroup's tiles, in the order in which the consumers multiply.
     fn fill(
         &self,
-        tensors: &Tensors,
+        maps: &Maps,
         sequences: &Sequences,
         schedule: &Schedule,
         rules: &Rules,
@@ -138,15 +135,12 @@ impl Rings {
             for turn in 0..schedule.tiles_in(&slot, form) {
                 let origin = schedule.tile(&slot, turn, form);
                 let (tile, start, work) = schedule.work(sequences, rules, &origin, form);
-                if exists(&tile, form) {
-                    #[comptime]
-                    if let ComptimeOption::Some(map) = &tensors.queries {
-                        let corner = origin.with(work.first_query, 0);
-                        self.load(&self.queries, map, &corner, 0usize, tiles);
-                    }
+                if sequences.has(&tile) {
+                    let corner = origin.with(tile.mapped_row(), 0);
+                    self.load(&self.queries, &maps.queries, &corner, 0usize, tiles);
                     let (keys, values) = (
-                        sequences.map_of(&tensors.keys, tile.sequence),
-                        sequences.map_of(&tensors.values, tile.sequence),
+                        sequences.map_of(&maps.keys, tile.sequence),
+                        sequences.map_of(&maps.values, tile.sequence),
                     );
                     let head = origin
                         .with_batch(0usize, sequences.key_batch(tile.sequence))
@@ -186,37 +180,25 @@ impl Rings {
 /// What the consumers do.
 #[cube]
 impl Rings {
-    /// Gets the queries of `tile`, which is the workgroup's `count`th. If tensor copies bring them and
-    /// they go on to registers, their LDS is free at once.
-    fn queries(
-        &self,
-        tensors: &Tensors,
-        tile: &QueryTile,
-        origin: &Origin,
-        count: usize,
-    ) -> Queries {
-        let (form, held) = (comptime!(self.form), comptime!(self.form.products[0].a()));
-        #[comptime]
-        let loaded = match &tensors.packed_queries {
-            ComptimeOption::Some(all) => {
-                let window = tile.rows_of(all).window(held, &origin.with(0, 0));
-                ComptimeOption::new_Some(window.load().unmasked())
-            }
-            ComptimeOption::None => {
-                self.queries.acquire(count);
-                if comptime!(form.has_queries_in_lds) {
-                    ComptimeOption::new_None()
-                } else {
-                    let loaded = in_lds(&self.lds, 0usize, count, form)
-                        .first_window(held)
-                        .load();
-                    self.queries.release(count);
-                    ComptimeOption::new_Some(loaded)
-                }
-            }
+    /// Waits for the queries of `tile`, which is the workgroup's `count`th. If they go on to registers,
+    /// their LDS is free at once.
+    fn queries(&self, sequences: &Sequences, tile: &QueryTile, count: usize) -> Queries {
+        let form = comptime!(self.form);
+        let view = in_lds(&self.lds, 0usize, count, form);
+        self.queries.acquire(count);
+        // A wave's rows raise their peaks together, so another sequence's queries would change the rounding.
+        if sequences.is_cut(tile, form) {
+            clear_from(&view, tile.rows(), comptime!(form.copiers[0]));
+        }
+        let held = if comptime!(form.has_queries_in_lds) {
+            ComptimeOption::new_None()
+        } else {
+            let held = view.first_window(comptime!(form.products[0].a())).load();
+            self.queries.release(count);
+            ComptimeOption::new_Some(held)
         };
         Queries {
-            held: loaded,
+            held,
             lds: self.lds.clone(),
             form,
         }
@@ -288,8 +270,7 @@ impl Rings {
             // What lies beyond the sequence has no weight, but zero times NaN would still be NaN.
             let own = (work.lengths.keys).saturating_sub(work.key_of(steps - 1, form));
             if own < comptime!(form.tiling.keys) {
-                let beyond = values.slice(Axis::Rows, own, comptime!(form.tiling.keys));
-                beyond.first_window(comptime!(form.copiers[2])).clear();
+                clear_from(&values, own, comptime!(form.copiers[2]));
             }
         }
         sums.multiply_accumulate(&weights.unmasked(), &values, second);

@@ -18,7 +18,7 @@ const MOST_WAVES_WITH_QUERIES: usize = 8;
 pub struct AttentionTiling {
     /// The rows of a workgroup's tile: a multiple of 16 for each wave. A row is one head of one query.
     pub queries: usize,
-    /// The keys of one step, a multiple of 32.
+    /// The keys of one step. Every device takes a multiple of 32.
     pub keys: usize,
     /// The waves that share the rows.
     pub waves: usize,
@@ -37,7 +37,6 @@ pub struct Class {
     pub operands: [(Format, Axis); 3],
     /// Whether tensor copies can move all three tensors.
     pub can_copy: bool,
-    pub has_packed_queries: bool,
 }
 
 /// The two products, and how their operands reach LDS. Arrays of three are for the queries, the
@@ -55,9 +54,6 @@ pub struct Design {
     pub has_queries_in_lds: bool,
     /// If tensor copies fill the stages, their boxes.
     pub boxes: Option<[Boxes; 3]>,
-    /// Whether they bring the queries too. Packed ones come through windows, which can stop at the end
-    /// of a sequence, and can put several heads in one tile.
-    pub copies_queries: bool,
 }
 
 pub static DESIGNS: Memo<Class, Design> = Memo::new(Design::new);
@@ -70,7 +66,6 @@ impl Design {
             depths,
             operands: [q, k, v],
             can_copy,
-            has_packed_queries,
         } = *class;
         let AttentionTiling {
             queries,
@@ -96,16 +91,7 @@ impl Design {
             let boxes = Boxes::new(format, copiers[operand].shape(), along)?;
             (boxes.layout().as_operand() == layouts[operand]).then_some(boxes)
         };
-        let has_queries_in_lds =
-            products[0].a().registers() > MOST_QUERIES_IN_LANE || waves > MOST_WAVES_WITH_QUERIES;
-        // Windows cannot store to the LDS that tensor copies fill.
-        let copies = can_copy
-            && first.is_asynchronous()
-            && second.is_asynchronous()
-            && !(has_packed_queries && has_queries_in_lds);
-        let boxes = copies
-            .then(|| Some([boxes(0)?, boxes(1)?, boxes(2)?]))
-            .flatten();
+        let copies = can_copy && first.is_asynchronous() && second.is_asynchronous();
         Ok(Design {
             tiling,
             depths,
@@ -113,16 +99,18 @@ impl Design {
             copiers,
             layouts,
             is_asynchronous: first.is_asynchronous(),
-            has_queries_in_lds,
-            boxes,
-            copies_queries: boxes.is_some() && !has_packed_queries,
+            has_queries_in_lds: products[0].a().registers() > MOST_QUERIES_IN_LANE
+                || waves > MOST_WAVES_WITH_QUERIES,
+            boxes: copies
+                .then(|| Some([boxes(0)?, boxes(1)?, boxes(2)?]))
+                .flatten(),
         })
     }
 
     /// The stages of an operand in LDS.
     fn stages(&self, operand: usize) -> usize {
         match operand {
-            0 => (self.has_queries_in_lds || self.copies_queries).into(),
+            0 => (self.has_queries_in_lds || self.boxes.is_some()).into(),
             _ => self.tiling.stages,
         }
     }

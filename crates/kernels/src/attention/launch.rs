@@ -4,7 +4,7 @@ use cubecl::prelude::*;
 use wavetile::{Assume, Error, Plan, TensorView, View, ViewArg, launch, lds::Boxes};
 
 use super::{
-    copies::{TensorsLaunch, attend_by_copies},
+    copies::{MapsLaunch, attend_by_copies},
     design::Form,
     parts::{self, Parts},
     problem::{Problem, pack},
@@ -202,23 +202,18 @@ impl<F: ScoreFunction> Main<'_, F> {
             Some(_) => plan.paged_tensor_map(&problem.operands[it], boxes[it]),
             None => plan.tensor_map(&problem.operands[it], boxes[it], false),
         });
-        let (q, mut map, mut view) = (&problem.operands[0], None, None);
-        match form.copies_queries {
-            true => map = Some(plan.tensor_map(q, boxes[0], false)?),
-            false => view = Some(plan.input_in_tiles(&pack(q, form.packed)?, [1, form.depths[0]])?),
-        }
-        let tensors = TensorsLaunch::new(map.into(), view.into(), k?, v?);
-        let lds = plan.lds_block(form.lds_bytes())?;
-        // A tensor copy could not stop at the end of a packed sequence.
-        if form.copies_queries {
-            plan.stream(&mut result, usize::MAX);
-        }
+        let q = plan.tensor_map(&pack(&problem.operands[0], form.packed)?, boxes[0], false)?;
+        let (maps, lds) = (
+            MapsLaunch::new(q, k?, v?),
+            plan.lds_block(form.lds_bytes())?,
+        );
+        plan.stream(&mut result, usize::MAX);
         let outputs = OutputsLaunch::new(result, self.log_sum_exp.into());
         let grid = plan.persistent_grid([rows, columns], 1, resident)?;
         launch!(
             plan,
             attend_by_copies::<F>(
-                tensors,
+                maps,
                 sequences,
                 schedule,
                 problem.scale,

@@ -100,7 +100,7 @@ impl Attention {
         self
     }
 
-    /// Sequence `n` has only its first `lengths[n]` keys. The others are never read, and may hold NaN.
+    /// Sequence `n` has only its first `lengths[n]` keys. The others have no effect, and may hold NaN.
     pub fn key_lengths(mut self, lengths: &TensorView) -> Self {
         self.key_lengths = Some(lengths.clone());
         self

@@ -80,9 +80,10 @@ impl Schedule {
     pub fn tile(&self, slot: &Origin, turn: usize, #[comptime] form: Form) -> Origin {
         let ((matrix, place), height) = (self.place(slot, form), comptime!(form.tiling.queries));
         let tile = select(turn == 0, self.places + self.pairs - 1 - place, place);
-        // The remainder changes nothing. It shows that the row is not negative, as a tensor store needs.
-        let row = tile % comptime!(i32::MAX as usize / height) * height;
-        (slot.with(row, slot.column()).in_batch(matrix % self.heads)).in_batch(matrix / self.heads)
+        (slot
+            .with(tile * height, slot.column())
+            .in_batch(matrix % self.heads))
+        .in_batch(matrix / self.heads)
     }
 
     /// The queries of the tile at `origin`, the row at which their sequence's keys start, and their work.

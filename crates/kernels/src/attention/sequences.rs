@@ -21,9 +21,11 @@ pub struct QueryTile {
     /// The queries of that sequence, and the first of them in this tile. A spare tile starts beyond them.
     pub queries: usize,
     pub first_query: usize,
-    /// Its rows in the tensor of queries, and in the result.
-    first_row: usize,
-    end_row: usize,
+    /// Where its queries start and end among those of all the sequences.
+    first_token: usize,
+    end_token: usize,
+    #[cube(comptime)]
+    packed: usize,
 }
 
 #[cube]
@@ -46,8 +48,27 @@ impl Sequences {
             sequence,
             queries: end - start,
             first_query,
-            first_row: (start + first_query) * packed,
-            end_row: min(end, start + first_query + height) * packed,
+            first_token: start + first_query,
+            end_token: min(end, start + first_query + height),
+            packed,
+        }
+    }
+
+    /// Whether `tile` has any query. Only packed sequences have spare tiles.
+    pub fn has(&self, tile: &QueryTile) -> bool {
+        if comptime!(self.query_offsets.is_some()) {
+            tile.first_query < tile.queries
+        } else {
+            true.runtime()
+        }
+    }
+
+    /// Whether `tile` reaches past its sequence, into rows that may belong to the next.
+    pub fn is_cut(&self, tile: &QueryTile, #[comptime] form: Form) -> bool {
+        if comptime!(self.query_offsets.is_some()) {
+            tile.rows() < comptime!(form.tiling.queries)
+        } else {
+            false.runtime()
         }
     }
 
@@ -113,7 +134,23 @@ impl Sequences {
 impl QueryTile {
     /// Its rows of the queries, the result or the log-sum-exp.
     pub fn rows_of(&self, all: &View) -> View {
-        all.slice(Axis::Rows, self.first_row, self.end_row)
+        let packed = comptime!(self.packed);
+        all.slice(
+            Axis::Rows,
+            self.first_token * packed,
+            self.end_token * packed,
+        )
+    }
+
+    /// How many rows those are.
+    pub fn rows(&self) -> usize {
+        (self.end_token - self.first_token) * comptime!(self.packed)
+    }
+
+    /// The first of those rows. A tensor store needs proof that it is not negative, which the remainder
+    /// gives. No tensor map has so many rows that it would change the value.
+    pub fn mapped_row(&self) -> usize {
+        self.first_token % comptime!(i32::MAX as usize / self.packed) * comptime!(self.packed)
     }
 }
 

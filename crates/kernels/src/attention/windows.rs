@@ -50,7 +50,7 @@ pub fn attend<F: ScoreFunction>(
         sequences.keys_of(&k.all, tile.sequence, head),
         sequences.keys_of(&v.all, tile.sequence, head),
     );
-    if tile.first_query < tile.queries {
+    if sequences.has(&tile) {
         let work = (scoring.rules).work(&origin, &tile, keys.length(Axis::Rows), form);
         // The cut views load zeros in place of every other key, whatever its slot holds.
         let source = Source {

@@ -85,7 +85,7 @@ impl Rules {
         let (first, end_shared) = self.visible(&lengths, first_query);
         let (first_shared, end) =
             self.visible(&lengths, first_query + comptime!(form.queries() - 1));
-        // From key 0 on, every step is known to start where a page does.
+        // The mask hides any keys that the rounding adds.
         let start = if comptime!(form.has_window) {
             first / comptime!(form.key_multiple) * comptime!(form.key_multiple)
         } else {

@@ -18,6 +18,7 @@ pub fn trials() -> Vec<Trial> {
         causal_tiles_are_each_taken_once_in_every_order,
         a_finite_mask_of_any_size_hides_its_keys,
         huge_scores_give_the_right_result_or_nan,
+        a_sequence_has_the_same_bits_whatever_the_next_one_holds,
         turns_that_would_hang_a_gpu_are_reported,
     ]
 }
@@ -77,6 +78,33 @@ fn even_attention(client: &Client, queries: usize) -> Result<(Attention, TensorV
         Attention::new(&q, &k, &tensor(300, |it| it as f32)?),
         result,
     ))
+}
+
+/// On Hopper, the tile of the first sequence's 70 queries holds the second's too.
+fn a_sequence_has_the_same_bits_whatever_the_next_one_holds() -> Result<()> {
+    let client = Emulator::new(Arch::Sm90).client();
+    let tensor = |seed, lengths: &[usize], scale: &dyn Fn(usize) -> f32| {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let value = |it| f16::from_f32((2.0 * rng.f32() - 1.0) * scale(it / 64));
+        let values = Vec::from_iter((0..lengths.iter().product()).map(value));
+        TensorView::from_slice(&client, &values, lengths)
+    };
+    let (k, v) = (
+        tensor(1, &[2, 1, 600, 64], &|_| 1.0)?,
+        tensor(2, &[2, 1, 600, 64], &|_| 1.0)?,
+    );
+    let offsets = TensorView::from_slice(&client, &[0, 70, 140], &[3])?;
+    let first_sequence = |next: f32| -> Result<Vec<f32>> {
+        let q = tensor(3, &[140, 1, 64], &|row| if row < 70 { 1.0 } else { next })?;
+        let result = TensorView::empty(&client, Format::F32, &[140, 1, 64])?;
+        (Attention::new(&q, &k, &v).packed_queries(&offsets)).launch(&client, &result)?;
+        Ok(result.to_vec(&client)?[..70 * 64].into())
+    };
+    ensure!(
+        first_sequence(0.0)? == first_sequence(100.0)?,
+        "its bits differ"
+    );
+    Ok(())
 }
 
 /// Adds `bias` to the scores of the keys before `end`.

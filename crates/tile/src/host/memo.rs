@@ -17,7 +17,8 @@ use crate::Error;
 /// CubeCL clones, hashes and compares a kernel's `#[comptime]` arguments several times in every
 /// launch. For a [`Memoized`] value each of those takes a few instructions, however large it is.
 ///
-/// Values are never freed, so use keys that each name a kernel, and not the lengths of a tensor.
+/// Values are never freed, so use keys that each name a kernel, and not the lengths of a tensor. They
+/// are compared by their hashes, so a value's `Hash` must cover all that a kernel reads of it.
 ///
 /// ```
 /// use wavetile::{Distribution, Error, Memo, Workgroup};

@@ -33,6 +33,8 @@ pub(in crate::algebra) struct Copies {
     pub boxes: Boxes,
     /// The axes of the tensor.
     pub rank: usize,
+    /// If the lines are an uneven merge of two axes, the length of the inner one, and otherwise 1.
+    pub nested: usize,
     /// The workgroups that load the same tile. Each copies a part of it, for all of them.
     pub sharers: usize,
     /// The producers of each workgroup, which divide its part among them.
@@ -46,23 +48,24 @@ impl Copies {
     pub fn lines(&self) -> Option<usize> {
         let (all, parts) = (self.boxes.lines(), self.sharers * self.producers);
         let copies = parts * all.div_ceil(parts * MOST_LINES);
-        // No copy may reach from one page into the next.
-        let lines = num_integer::gcd(all / copies, self.page.unwrap_or(0));
+        // No copy may reach from one page into the next. A kernel can check that only for a power of two.
+        let aligned = self.page.map_or(0, |page| 1 << page.trailing_zeros());
+        let lines = num_integer::gcd(all / copies, aligned);
         (all.is_multiple_of(copies) && lines.is_multiple_of(self.group())).then_some(lines)
     }
 
     /// A tile must start at a multiple of so many lines.
-    fn line_multiple(&self) -> usize {
+    pub fn line_multiple(&self) -> usize {
         match (self.page, self.boxes.interleave) {
             (Some(_), _) => self.lines().expect("the plan checks it"),
-            (None, 1) => 1,
+            (None, 1) => self.nested,
             (None, _) => self.group(),
         }
     }
 
     /// A copy starts and ends at a multiple of so many lines.
     pub fn group(&self) -> usize {
-        self.boxes.interleave * Boxes::PERIOD
+        self.nested.max(self.boxes.interleave * Boxes::PERIOD)
     }
 
     /// The coordinates of the element at `index` as an instruction takes them, innermost first.
@@ -72,9 +75,17 @@ impl Copies {
             index.swap(0, 1);
         }
         // The map then has an axis for each digit of a line's number.
-        if self.boxes.interleave > 1 {
-            let group = emitter.floor_div(index[1], self.group(), emitter.is_negative(index[1]));
-            index.splice(1..2, [0.into(), 0.into(), 0.into(), group]);
+        let inner_axes = match self.boxes.interleave {
+            1 => usize::from(self.nested > 1),
+            _ => 3,
+        };
+        if inner_axes > 0 {
+            let group = emitter.floor_div(
+                index[1],
+                self.line_multiple(),
+                emitter.is_negative(index[1]),
+            );
+            index.splice(1..2, vec![0.into(); inner_axes].into_iter().chain([group]));
         }
         let narrowed = |coordinate: Index| {
             if emitter.scope.ctx().address_type() == AddressType::U32 {
@@ -172,8 +183,8 @@ impl TensorMap {
                 refuse(scope, reason);
             } else if origin.corner(scope)[along.other().index()].alignment() < multiple {
                 let reason = format!(
-                    "a tensor copy of pages or of interleaved lines must start at a multiple of \
-                     {multiple} {}; write that coordinate as a product, such as `step * {multiple}`",
+                    "a tensor copy of pages, or of merged or interleaved lines, must start at a \
+                     multiple of {multiple} {}; write that coordinate as a product, such as `step * {multiple}`",
                     along.other()
                 );
                 refuse(scope, reason);
@@ -201,6 +212,7 @@ impl TensorMapExpand {
             sharers,
             producers,
             page,
+            ..
         } = copies;
         let (lines, share) = (
             copies.lines().expect("the plan checks it"),

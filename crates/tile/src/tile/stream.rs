@@ -43,12 +43,13 @@ impl Window {
 impl WindowExpand {
     /// The number of its view's stream, and the distribution of the piece that fills one slot.
     fn stream_for(&self, scope: &Scope) -> Option<(usize, Distribution)> {
-        let (number, boxes) = Streams::with(scope, |streams| {
+        let (number, copies) = Streams::with(scope, |streams| {
             let mut all = streams.all.iter();
             let number =
                 all.position(|it| it.view.is_same_as(&self.view) && !self.view.is_picked())?;
-            Some((number, streams.all[number].copies.boxes))
+            Some((number, streams.all[number].copies))
         })?;
+        let boxes = copies.boxes;
         let (held, [rows, columns]) = (self.distribution, boxes.shape);
         let waves = held.workgroup().waves;
         let piece = held.sliced(Axis::Rows, rows * waves).ok()?;
@@ -61,6 +62,7 @@ impl WindowExpand {
             && corner
                 .iter()
                 .all(|it| !it.may_be_negative(scope) && !it.is_on_overlapping_grid(scope))
+            && corner[0].alignment() >= copies.line_multiple()
             && corner[1].alignment().saturating_mul(boxes.format.bytes()) >= WIDEST_ACCESS;
         fits.then_some((number, piece))
     }
@@ -133,7 +135,9 @@ impl WindowExpand {
             operands.extend(stream.copies.coordinates(emitter, &index));
             op::emit(
                 emitter.scope,
-                Operation::StoreBox { rank },
+                Operation::StoreBox {
+                    rank: operands.len() - 2,
+                },
                 operands.into_iter().map(Into::into),
             );
         });

@@ -113,7 +113,7 @@ impl Window {
         })
     }
 
-    /// Stores zeros, and then waits as [`sync_operands()`] does, so the whole workgroup must call it.
+    /// Stores zero bits, and then waits as [`sync_operands()`] does, so the whole workgroup must call it.
     ///
     /// Unlike a store, it may write to LDS that [tensor copies](crate::TensorMap::load) fill. Those
     /// cannot stop at a length that lies on the device, so this clears what they bring from beyond it.

@@ -93,6 +93,79 @@ fn boxes_of_every_swizzle_element_and_rank_arrive_with_zeros_outside_the_tensor(
     Ok(())
 }
 
+#[cube(launch, address_type = "dynamic")]
+fn copy_from_row(
+    input: &wavetile::TensorMap,
+    lds: &Lds,
+    output: &mut View,
+    grid: &Grid,
+    #[comptime] layout: LdsLayout,
+    #[comptime] held: Distribution,
+    #[comptime] first: usize,
+) {
+    let (full, origin) = (Barriers::new(1usize, 1usize), grid.origin());
+    produce(|| {
+        full.expect(0, comptime!(layout.bytes()).runtime());
+        input.load(
+            &origin.with(origin.row() + first, 0),
+            &lds.view(layout),
+            &full,
+            0,
+        );
+    });
+    full.wait(0, 0);
+    let tile = lds.view(layout).first_window(held).load();
+    output.window(held, &origin).stream(&tile);
+}
+
+/// Copies the rows from `first` on, between two tensors whose rows are so many `heads` of each token.
+fn check_merged_rows(heads: usize, first: usize) -> Result<()> {
+    const TOKENS: usize = 37;
+    let (client, tile) = (Emulator::new(Arch::Sm90).client(), [ROWS, 32]);
+    let lengths = [heads, TOKENS, tile[1]];
+    let values = Vec::from_iter((1..=heads * TOKENS * tile[1]).map(|it| it as f32));
+    let input = TensorView::from_slice(&client, &values, &lengths)?;
+    let result = TensorView::empty(&client, Format::F32, &lengths)?;
+    let merged = |it: &TensorView| it.permute(&[1, 0, 2])?.merge(0);
+
+    let mut plan = Plan::new(&client, tile, 4)?.with_producers(1, [1, 1])?;
+    let boxes = Boxes::new(Format::F32, tile, Axis::Columns).unwrap();
+    let (map, layout) = (
+        plan.tensor_map(&merged(&input)?, boxes, false)?,
+        boxes.layout().as_operand(),
+    );
+    let held = Product::new(&plan, [4, 1], [Format::Bf16; 2])?.accumulators();
+    let (lds, mut output) = (
+        plan.lds_block(layout.bytes())?,
+        plan.output(&merged(&result)?)?,
+    );
+    assert!(plan.can_stream(&output, layout.bytes()));
+    plan.stream(&mut output, layout.bytes());
+    let grid = plan.grid([TOKENS * heads, tile[1]])?;
+    launch!(
+        plan,
+        copy_from_row(map, lds, output, grid, layout, held, first)
+    )?;
+
+    let skipped = first / heads * tile[1];
+    let of_head = |head: &[f32]| [&head[skipped..], &vec![0.0; skipped]].concat();
+    let expected = Vec::from_iter(values.chunks(TOKENS * tile[1]).flat_map(of_head));
+    assert_eq!(result.to_vec::<f32>(&client)?, expected);
+    Ok(())
+}
+
+#[test]
+fn merged_rows_are_copied_both_ways_if_their_inner_axis_divides_a_box() -> Result<()> {
+    for heads in [2, 4, 8, 16] {
+        check_merged_rows(heads, 3 * heads)?;
+    }
+    for (heads, first, cause) in [(4, 2, "a multiple of 4 rows"), (3, 0, "uneven merge")] {
+        let error = check_merged_rows(heads, first).unwrap_err().to_string();
+        assert!(error.contains(cause), "{error}");
+    }
+    Ok(())
+}
+
 #[cube(launch)]
 fn take_map(_map: &TensorMap<u32, Tiled>) {}
 

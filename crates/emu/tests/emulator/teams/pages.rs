@@ -9,7 +9,7 @@ use wavetile::{
 use wavetile_emu::Emulator;
 
 /// Two boxes wide.
-const TILE: [usize; 2] = [64, 64];
+const TILE: [usize; 2] = [96, 64];
 const PAGES: usize = 4;
 const HEADS: usize = 2;
 /// Two of these pages do not exist.
@@ -121,7 +121,7 @@ fn check(slots: usize, length: usize, producers: usize, mistake: Mistake) -> Res
 
 #[test]
 fn pages_of_any_multiple_of_8_rows_arrive_in_the_order_of_the_table() -> Result<()> {
-    for slots in [8, 16, 24, 32, 80] {
+    for slots in [8, 16, 24, 32, 48, 96, 160] {
         for length in [0, 5 * slots + 3, 100 * slots] {
             check(slots, length, 1, Mistake::None)?;
             check(slots, length, 4, Mistake::None)?;
@@ -138,7 +138,7 @@ fn each_misuse_of_pages_is_an_error_that_names_it() {
         (16, Mistake::TwoTables, "takes one page table"),
         (16, Mistake::NoPages, "paged_tensor_map"),
         (16, Mistake::TableIsOutput, "cannot lie in an output"),
-        (16, Mistake::StartsWithinCopy, "a multiple of 16 rows"),
+        (16, Mistake::StartsWithinCopy, "a multiple of 8 rows"),
         (16, Mistake::StoresZeros, "`Window::clear`"),
         (16, Mistake::ConsumersCopy, "inside `produce`"),
         (16, Mistake::OneWaveClears, "barrier"),

@@ -47,15 +47,34 @@ impl TensorView {
     /// They need 16, and `axis` must be contiguous. The tensor has two to five axes, none of which
     /// is empty, padded, broadcast or an uneven merge.
     pub fn line_alignment(&self, axis: Axis) -> Option<usize> {
+        let (bytes, nested) = self.for_map(axis)?;
+        (nested == 1).then_some(bytes)
+    }
+
+    /// That alignment, and [the length of the inner axis](Copies::nested) of rows that are an uneven merge.
+    fn for_map(&self, axis: Axis) -> Option<(usize, usize)> {
         let (descriptor, size) = (self.descriptor(), self.format().bytes());
         let (rank, parts) = (descriptor.rank(), descriptor.parts());
-        if !(2..=MOST_AXES).contains(&rank) || parts.len() > rank || descriptor.is_padded() {
+        if rank < 2 || parts.len() > MOST_AXES || descriptor.is_padded() {
             return None;
         }
+        let nested = match parts[rank - 2..] {
+            [_, _] => 1,
+            [outer, inner, _]
+                if axis == Axis::Columns
+                    && [outer, inner]
+                        .iter()
+                        .all(|it| usize::from(it.axis) == rank - 2) =>
+            {
+                Some(inner.length.get()).filter(|&it| it > 1 && ROWS_OF_WAVE.is_multiple_of(it))?
+            }
+            _ => return None,
+        };
+        (self.matrix_lengths()[0] < NARROW_LIMIT).then_some(())?;
         let mut bits = self.span().start | Boxes::LINE;
         for (number, part) in parts.iter().enumerate() {
             let (length, stride) = (part.length.get(), part.stride.get().saturating_mul(size));
-            let is_line = number == rank - 2 + axis.index();
+            let is_line = number == parts.len() - 2 + axis.index();
             let is_stride = if is_line {
                 stride == size
             } else {
@@ -66,21 +85,19 @@ impl TensorView {
                 bits |= stride;
             }
         }
-        Some(1 << bits.trailing_zeros()).filter(|&bytes| bytes >= WIDEST_ACCESS)
+        Some((1 << bits.trailing_zeros(), nested)).filter(|it| it.0 >= WIDEST_ACCESS)
     }
 }
 
 impl Mapped {
     pub fn register(&self, launcher: &mut KernelLauncher) {
         let (descriptor, boxes) = (self.tensor.descriptor(), self.copies.boxes);
-        let (rank, size) = (descriptor.rank(), boxes.format.bytes());
-        let stride = |axis| match descriptor.length(axis) {
-            1 => WIDEST_ACCESS / size,
-            _ => descriptor.parts()[axis].stride.get(),
-        };
+        let (rank, size) = (descriptor.parts().len(), boxes.format.bytes());
         // The length, the stride and the length of a box, for each axis of the map.
-        let mut axes =
-            Vec::from_iter((0..rank).map(|axis| [descriptor.length(axis), stride(axis), 1]));
+        let mut axes = Vec::from_iter(descriptor.parts().iter().map(|it| match it.length.get() {
+            1 => [1, WIDEST_ACCESS / size, 1],
+            length => [length, it.stride.get(), 1],
+        }));
         if boxes.along == Axis::Rows {
             axes.swap(rank - 2, rank - 1);
         }
@@ -89,7 +106,10 @@ impl Mapped {
             axes[rank - 2],
         );
         axes[rank - 1] = [axes[rank - 1][0], 1, boxes.line_length()];
-        axes[rank - 2][2] = lines;
+        match self.copies.nested {
+            1 => axes[rank - 2][2] = lines,
+            nested => (axes[rank - 3][2], axes[rank - 2][2]) = (lines / nested, nested),
+        }
         if boxes.interleave > 1 {
             let mut digits = boxes
                 .line_order()
@@ -112,8 +132,8 @@ impl Mapped {
         let tensor =
             unsafe { TensorBinding::from_raw_parts_binding(bytes, [1].into(), [1].into()) };
         // Lines that are not those of the cache would fetch ahead what their neighbours fetch too.
-        let prefetch = match self.tensor.line_alignment(boxes.along) {
-            Some(Boxes::LINE) => TensorMapPrefetch::B256,
+        let prefetch = match self.tensor.for_map(boxes.along) {
+            Some((Boxes::LINE, _)) => TensorMapPrefetch::B256,
             _ => TensorMapPrefetch::B128,
         };
         let tiles = TiledArgs {
@@ -197,7 +217,9 @@ impl Plan {
     /// `is_shared`, the workgroups of a cluster load the same tiles, and each fetches only a part.
     ///
     /// The plan must have [producers](Plan::with_producers), and the tensor must
-    /// [suit a map](TensorView::line_alignment).
+    /// [suit a map](TensorView::line_alignment). If its columns are contiguous, its rows may also be an
+    /// uneven merge of two axes whose inner one has a length of 2, 4, 8 or 16. Tiles must then start at a
+    /// multiple of that length.
     pub fn tensor_map(
         &mut self,
         tensor: &TensorView,
@@ -207,10 +229,12 @@ impl Plan {
         self.map_of(tensor, boxes, is_shared, None)
     }
 
-    /// The same for a tensor whose first axis counts pages. The kernel gives the map its table with
-    /// [`TensorMap::paged`], and a tile then runs from page to page across the lines of `boxes`.
+    /// The same for a tensor whose first axis counts pages, and whose matrices are each one page. So permute a
+    /// cache of `[pages, slots, heads, depth]` to `[pages, heads, slots, depth]` first. The kernel gives the map
+    /// its table with [`TensorMap::paged`], and a tile then runs from page to page across the lines of `boxes`.
     ///
-    /// A page has a multiple of 8 lines. Each page takes copies of its own, so small ones are faster
+    /// A page has a multiple of 8 lines. A tile must start at a multiple of the greatest power of two that
+    /// divides both its lines and a page's. Each page takes copies of its own, so small ones are faster
     /// [with four producers](Plan::with_four_producers).
     pub fn paged_tensor_map(
         &mut self,
@@ -242,15 +266,22 @@ impl Plan {
             return refuse("a tensor map needs a plan with producers; see `with_producers`".into());
         };
         tensor.check_format("tensor of a tensor map", &[boxes.format])?;
-        if tensor.line_alignment(boxes.along).is_none() {
+        let may_merge = page.is_none() && boxes.interleave == 1;
+        let Some((_, nested)) = tensor
+            .for_map(boxes.along)
+            .filter(|it| it.1 == 1 || may_merge)
+        else {
             return refuse(format!(
                 "tensor copies cannot move {tensor} along its {}; they need that axis to be \
-                 contiguous, and the start and other strides to be multiples of {WIDEST_ACCESS} bytes",
+                 contiguous, and the start and other strides to be multiples of {WIDEST_ACCESS} bytes. \
+                 There are at most {MOST_AXES} axes, none of them empty, padded or broadcast. Only the \
+                 rows may be an uneven merge, with an inner length of 2, 4, 8 or 16",
                 boxes.along
             ));
-        }
+        };
         let copies = Copies {
             boxes,
+            nested,
             rank: tensor.descriptor().rank(),
             sharers: if is_shared { teams.cluster.into() } else { 1 },
             producers: teams.producers.into(),
@@ -296,7 +327,7 @@ impl Plan {
     /// Whether `output` can be [streamed](Plan::stream) through `lds` bytes.
     ///
     /// It can if the plan has [producers](Plan::with_producers), the tensor
-    /// [suits a map](TensorView::line_alignment) along its columns, its rows are whole vectors
+    /// [suits a map](Plan::tensor_map) along its columns, its rows are whole vectors
     /// of 16 bytes, and the rows of the plan's tile are multiples of 32 bytes.
     pub fn can_stream(&self, output: &ViewArg, lds: usize) -> bool {
         self.stream_of(output, lds).is_some()
@@ -315,11 +346,12 @@ impl Plan {
             .min(rows.saturating_mul(row_bytes))
             / slot
             * slot;
-        let suits = tensor.line_alignment(Axis::Columns).is_some()
-            && (tensor.matrix_lengths()[1] * format.bytes()).is_multiple_of(WIDEST_ACCESS);
+        let (_, nested) = tensor.for_map(Axis::Columns)?;
+        let suits = (tensor.matrix_lengths()[1] * format.bytes()).is_multiple_of(WIDEST_ACCESS);
         let copies = Copies {
             boxes,
             rank,
+            nested,
             sharers: 1,
             producers: 1,
             page: None,
