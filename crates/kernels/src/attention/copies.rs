@@ -32,6 +32,9 @@ struct Rings {
     lds: Lds,
     #[cube(comptime)]
     form: Form,
+    /// Whether the copies can bring keys from beyond the end of a sequence.
+    #[cube(comptime)]
+    cuts_keys: bool,
 }
 
 #[cube(launch, address_type = "dynamic")]
@@ -50,16 +53,17 @@ pub fn attend_by_copies<F: ScoreFunction>(
         comptime!(form.products[0].a().workgroup()),
         comptime!(form.tiling.stages),
     );
+    let cuts_keys = sequences.cuts_keys();
     let rings = Rings {
         queries: Ring::new(1usize, workgroup, 1usize),
         keys: Ring::new(stages, workgroup, 1usize),
         values: Ring::new(stages, workgroup, 1usize),
         lds: lds.clone(),
         form,
+        cuts_keys,
     };
     produce(|| rings.fill(maps, sequences, schedule, &scoring.rules, grid));
 
-    let cuts_keys = sequences.cuts_keys();
     let mut tiles = 0usize;
     let mut done = 0usize;
     for slot in grid.tiles() {
@@ -69,15 +73,8 @@ pub fn attend_by_copies<F: ScoreFunction>(
             if sequences.has(&tile) {
                 let mut softmax = Softmax::new(form);
                 let queries = rings.queries(sequences, &tile, tiles);
-                let sums = rings.sum::<F>(
-                    &queries,
-                    &mut softmax,
-                    scale,
-                    scoring,
-                    &work,
-                    (tiles, done),
-                    cuts_keys,
-                );
+                let sums =
+                    rings.sum::<F>(&queries, &mut softmax, scale, scoring, &work, (tiles, done));
                 if sequences.is_cut(&tile, form) {
                     let corner = origin.with(0, origin.column());
                     softmax.store(&sums, 1.0, &outputs.of(&tile), &corner);
@@ -214,7 +211,6 @@ impl Rings {
         scoring: &Scoring<F>,
         work: &Work,
         earlier: (usize, usize),
-        #[comptime] cuts_keys: bool,
     ) -> Tile {
         let (form, second) = (comptime!(self.form), comptime!(self.form.products[1]));
         let format = comptime!(form.layouts[0].format());
@@ -266,7 +262,7 @@ impl Rings {
         sums = softmax.shrunk(&sums);
         self.values.acquire(last);
         let values = in_lds(&self.lds, 2usize, last, form);
-        if cuts_keys {
+        if comptime!(self.cuts_keys) {
             // What lies beyond the sequence has no weight, but zero times NaN would still be NaN.
             let own = (work.lengths.keys).saturating_sub(work.key_of(steps - 1, form));
             if own < comptime!(form.tiling.keys) {

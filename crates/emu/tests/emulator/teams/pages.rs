@@ -8,8 +8,8 @@ use wavetile::{
 };
 use wavetile_emu::Emulator;
 
-/// Two boxes wide.
-const TILE: [usize; 2] = [96, 64];
+/// Its rows are no power of two, and neither are those of some pages.
+const TILE: [usize; 2] = [96, 32];
 const PAGES: usize = 4;
 const HEADS: usize = 2;
 /// Two of these pages do not exist.
