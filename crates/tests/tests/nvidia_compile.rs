@@ -25,13 +25,13 @@ use cubecl_llvm::nvptx::ptx_version::PtxVersion;
 use cudarc::nvrtc;
 use libtest_mimic::{Arguments, Completion, Trial};
 use wavetile::{
-    Arch, EpilogueSpec, Family, Format, Output, Overflow,
+    Activation, Arch, EpilogueSpec, Family, Format, Output, Overflow,
     isa::MatrixInstruction,
     quant::{Block, QuantizedTensor, Recipe, Scheme},
 };
 use wavetile_emu::Emulator;
 use wavetile_inspect::compile::{Launch, Source, placeholder};
-use wavetile_kernels::{Attention, Gemm};
+use wavetile_kernels::{Attention, Gemm, GroupedGemm};
 
 /// The side of the GEMMs' matrices.
 const SIDE: usize = 4096;
@@ -77,13 +77,14 @@ type Check = fn(Route) -> Result<()>;
 
 fn main() -> ExitCode {
     // Every chip takes the first two, and only Hopper the last. One chip of each family takes the rest.
-    let checks: [(&str, Check); 8] = [
+    let checks: [(&str, Check); 9] = [
         ("every_instruction", every_instruction),
         ("gemm", gemm),
         ("convert", convert),
         ("attention", attention),
         ("gemm_of_fp8", gemm_of_fp8),
         ("gemm_with_block_scales", gemm_with_block_scales),
+        ("grouped_gate_of_fp8", grouped_gate_of_fp8),
         ("gemm_on_fp8_weights", gemm_on_fp8_weights),
         ("kernels_on_the_pipeline", kernels_on_the_pipeline),
     ];
@@ -234,6 +235,24 @@ fn gemm_with_block_scales(route: Route) -> Result<()> {
         let d = placeholder(client, Format::Bf16, &[SIDE; 2])?;
         Gemm::quantized(&a, &b.transpose()?).launch(client, &EpilogueSpec::new(Output::new(&d)))
     })
+}
+
+/// The gather, the product and the gate of a mixture of experts, for few rows and for many.
+fn grouped_gate_of_fp8(route: Route) -> Result<()> {
+    for rows in [512, 32768] {
+        assembled(route, |client| {
+            let scheme = Scheme::new(Format::E4m3, Block::SQUARE_128, Recipe::DEFAULT)?;
+            let weights = QuantizedTensor::empty(client, scheme, &[32, 1024, SIDE])?;
+            let integers = |length| placeholder(client, Format::I32, &[length]);
+            let result = placeholder(client, Format::Bf16, &[rows, 512])?;
+            let epilogue = EpilogueSpec::new(Output::new(&result)).gated(Activation::Silu);
+            let rows_of_a = quantized(client, Block::ROW_128)?;
+            GroupedGemm::quantized(&rows_of_a, &weights.transpose()?, &integers(33)?)
+                .gathered(&integers(rows)?)
+                .launch(client, &epilogue)
+        })?;
+    }
+    Ok(())
 }
 
 /// A few rows of bf16 on fp8 weights, which are widened in registers.

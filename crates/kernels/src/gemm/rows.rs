@@ -75,6 +75,13 @@ const HOPPER: &[Row] = &[
     ([64, 64], [4, 1], 128, 6, 2),
     ([16, 64], [1, 4], 256, 5, 2),
 ];
+/// The same for a gate on block-scaled fp8. A step is one block, and a lane has a second set of sums.
+const HOPPER_SCALED_GATE: &[Row] = &[
+    ([128, 256], [8, 1], 128, 4, 1),
+    ([128, 128], [8, 1], 128, 6, 1),
+    ([64, 128], [4, 1], 128, 4, 2),
+    ([16, 128], [1, 4], 128, 5, 2),
+];
 /// For Hopper, where no other row suits the blocks of an output's scales. They grow to hold those.
 const LAST_RESORT: &[Row] = &[
     ([64, 256], [4, 1], 128, 2, 1),
@@ -125,8 +132,12 @@ impl Problem<'_> {
             (true, [1, 1]) => COPIES_FP8,
             (true, [2, 2]) => COPIES,
             (true, _) => WIDENING,
-            // With a gate, the largest tile is two halves that each suit block scales and promotion.
-            _ if self.has_warpgroups() && self.epilogue.halves() > 1 => HOPPER,
+            // With a gate, the largest tile is two halves that each suit block scales or promotion.
+            _ if self.has_warpgroups() && self.epilogue.halves() > 1 => {
+                // With both, it spills under the LLVM back end, which is the one with no tensor copies.
+                let spills = usize::from(!self.target.has_tensor_copies);
+                [HOPPER, &HOPPER_SCALED_GATE[spills..]][crowded.min(promotes)]
+            }
             _ if self.has_warpgroups() => &HOPPER[crowded.max(promotes)..],
             _ => match self.instruction.arch.map(Arch::family) {
                 Some(family) if family.is_amd() => {
