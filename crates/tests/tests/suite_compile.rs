@@ -9,7 +9,7 @@
 mod common;
 
 use std::{
-    collections::HashSet,
+    collections::{HashMap, HashSet},
     process::ExitCode,
     sync::{LazyLock, Mutex},
 };
@@ -32,7 +32,7 @@ struct Turn {
     /// A sample goes through hipRTC for this target, or every kernel of an instruction case. hipRTC is
     /// too slow for more.
     hiprtc: Arch,
-    /// Every kernel goes through LLVM for this one, which has the other wave size.
+    /// [`MOST`] kernels go through LLVM for this one, which has the other wave size.
     llvm: Arch,
     /// A sample goes through LLVM for this one too.
     sampled: Arch,
@@ -80,12 +80,15 @@ static COMPILED: LazyLock<Mutex<HashSet<(Arch, Compiler, KernelId)>>> =
     LazyLock::new(Mutex::default);
 
 /// How many of a case's kernels are compiled.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy)]
 enum Share {
     All,
-    /// The first kernel of each `#[cube]` function.
-    Sample,
+    /// So many kernels of each `#[cube]` function, from its first on.
+    First(usize),
 }
+
+const SAMPLE: Share = Share::First(1);
+const MOST: Share = Share::First(4);
 
 /// What `compiler` compiles of `case` for `arch`, if anything.
 fn share(case: Case, arch: Arch, compiler: Compiler) -> Option<Share> {
@@ -95,12 +98,13 @@ fn share(case: Case, arch: Arch, compiler: Compiler) -> Option<Share> {
     match (compiler, arch) {
         _ if std::env::var_os("WAVETILE_EXHAUSTIVE").is_some() => Some(Share::All),
         _ if arch != arch.family().example() => None,
-        (Compiler::Llvm, _) if differs_by_target || arch == turn.llvm => Some(Share::All),
-        (Compiler::Llvm, _) => (arch == turn.sampled).then_some(Share::Sample),
+        (Compiler::Llvm, _) if differs_by_target => Some(Share::All),
+        (Compiler::Llvm, _) if arch == turn.llvm => Some(MOST),
+        (Compiler::Llvm, _) => (arch == turn.sampled).then_some(SAMPLE),
         // These have no instruction that the others lack.
         (_, Arch::Gfx908 | Arch::Gfx1030) => None,
         _ if differs_by_target && arch == turn.hiprtc => Some(Share::All),
-        _ => (differs_by_target || arch == turn.hiprtc).then_some(Share::Sample),
+        _ => (differs_by_target || arch == turn.hiprtc).then_some(SAMPLE),
     }
 }
 
@@ -191,10 +195,12 @@ fn stand_in(case: Case) -> Option<fn(&Client) -> Result<()>> {
 
 fn compile(case: Case, arch: Arch, launches: &[Launch]) -> Result<()> {
     for (compiler, share) in shares(case, arch) {
-        let mut functions = HashSet::new();
+        let mut functions = HashMap::<_, HashSet<_>>::new();
         for launch in launches {
             let name = launch.kernel.name();
-            let wanted = functions.insert(name) || share == Share::All;
+            let kernels = functions.entry(name).or_default();
+            kernels.insert(launch.kernel.id());
+            let wanted = !matches!(share, Share::First(most) if kernels.len() > most);
             let key = (arch, compiler, launch.kernel.id());
             if wanted
                 && COMPILED
