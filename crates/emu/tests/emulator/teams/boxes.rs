@@ -17,6 +17,7 @@ const ROWS: usize = 64;
 /// How far the input is moved down, and to the right.
 const SHIFT: [usize; 2] = [3, 16];
 
+/// Moves the input down and to the right `by` so many elements. The numbers wrap, so they may be negative.
 #[cube(launch, address_type = "dynamic")]
 fn shift(
     input: &wavetile::TensorMap,
@@ -25,13 +26,14 @@ fn shift(
     grid: &Grid,
     #[comptime] layout: LdsLayout,
     #[comptime] held: Distribution,
+    #[comptime] by: [usize; 2],
 ) {
     let full = Barriers::new(1usize, 1usize);
     produce(|| {
         let origin = grid.origin();
         let corner = origin.with(
-            origin.row() - comptime!(SHIFT[0]),
-            origin.column() - comptime!(SHIFT[1]),
+            origin.row() - comptime!(by[0]),
+            origin.column() - comptime!(by[1]),
         );
         full.expect(0, comptime!(layout.bytes()).runtime());
         input.load(&corner, &lds.view(layout), &full, 0);
@@ -66,7 +68,7 @@ fn check_shift(format: Format, line: usize, batch: &[usize]) -> Result<()> {
     assert!(plan.can_stream(&output, layout.bytes()));
     plan.stream(&mut output, layout.bytes());
     let grid = plan.grid(lengths)?;
-    launch!(plan, shift(map, lds, output, grid, layout, held))?;
+    launch!(plan, shift(map, lds, output, grid, layout, held, SHIFT))?;
 
     let expected = (0..count).map(|i| {
         let (row, column) = (i / size / width % rows, i / size % width);
@@ -93,31 +95,6 @@ fn boxes_of_every_swizzle_element_and_rank_arrive_with_zeros_outside_the_tensor(
     Ok(())
 }
 
-#[cube(launch, address_type = "dynamic")]
-fn copy_from_row(
-    input: &wavetile::TensorMap,
-    lds: &Lds,
-    output: &mut View,
-    grid: &Grid,
-    #[comptime] layout: LdsLayout,
-    #[comptime] held: Distribution,
-    #[comptime] first: usize,
-) {
-    let (full, origin) = (Barriers::new(1usize, 1usize), grid.origin());
-    produce(|| {
-        full.expect(0, comptime!(layout.bytes()).runtime());
-        input.load(
-            &origin.with(origin.row() + first, 0),
-            &lds.view(layout),
-            &full,
-            0,
-        );
-    });
-    full.wait(0, 0);
-    let tile = lds.view(layout).first_window(held).load();
-    output.window(held, &origin).stream(&tile);
-}
-
 /// Copies the rows from `first` on, between two tensors whose rows are so many `heads` of each token.
 fn check_merged_rows(heads: usize, first: usize) -> Result<()> {
     const TOKENS: usize = 37;
@@ -142,10 +119,8 @@ fn check_merged_rows(heads: usize, first: usize) -> Result<()> {
     assert!(plan.can_stream(&output, layout.bytes()));
     plan.stream(&mut output, layout.bytes());
     let grid = plan.grid([TOKENS * heads, tile[1]])?;
-    launch!(
-        plan,
-        copy_from_row(map, lds, output, grid, layout, held, first)
-    )?;
+    let by = [first.wrapping_neg(), 0];
+    launch!(plan, shift(map, lds, output, grid, layout, held, by))?;
 
     let skipped = first / heads * tile[1];
     let of_head = |head: &[f32]| [&head[skipped..], &vec![0.0; skipped]].concat();
