@@ -53,6 +53,20 @@ pub(crate) fn lane_functions(instruction: Instruction) -> Vec<LaneFn> {
             let ([a_low, a_high], [b_low, b_high]) = (unpack_f16(a), unpack_f16(b));
             pack_f16([a_low * b_low, a_high * b_high])
         }),
+        Operation::MultiplyAddHalves(format) => ternary(move |a: u32, b: u32, c: u32| {
+            let half = |place: u32| {
+                let [a, b, c] =
+                    [a, b, c].map(|it| format.value_of(it >> place).unwrap_or_default());
+                rounded_to_odd(f64::from(a).mul_add(b.into(), c.into()))
+            };
+            match format {
+                Format::F16 => pack_f16([half(0), half(16)]),
+                _ => join(
+                    bf16::from_f32(half(0)).to_bits(),
+                    bf16::from_f32(half(16)).to_bits(),
+                ),
+            }
+        }),
         Operation::Median => ternary(|value: f32, low: f32, high: f32| value.max(low).min(high)),
         Operation::Pack(Format::F16) => binary(|low, high| pack_f16([low, high])),
         Operation::Pack(_) => binary(|low, high| {
@@ -135,6 +149,8 @@ pub(crate) fn lane_functions(instruction: Instruction) -> Vec<LaneFn> {
         | Operation::EnterTeam { .. }
         | Operation::SetRegisters { .. }
         | Operation::Resident { .. }
+        | Operation::LoadPart
+        | Operation::StorePart
         | Operation::AwaitCopies { .. } => return Vec::new(),
     }]
 }
@@ -306,4 +322,14 @@ mod tests {
             assert_eq!(widen_f16(bits).to_bits(), expected.to_bits(), "{bits:#x}");
         }
     }
+}
+
+/// An f32 whose last bit is set if it is not exact, so that a narrower format rounds it as it would `value`.
+fn rounded_to_odd(value: f64) -> f32 {
+    let nearest = value as f32;
+    if !nearest.is_finite() || f64::from(nearest) == value {
+        return nearest;
+    }
+    let is_beyond = f64::from(nearest).abs() > value.abs();
+    f32::from_bits((nearest.to_bits() - u32::from(is_beyond)) | 1)
 }

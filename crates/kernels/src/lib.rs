@@ -8,7 +8,8 @@ mod quantize;
 pub use attention::Attention;
 pub use convert::{Tiling, convert, convert_tiled};
 pub use quantize::{
-    Amax, Extras, amax, dequantize, quantize, quantize_both, quantize_with, reencode_fnuz,
+    Amax, Extras, amax, amax_to_tensor_scale, dequantize, quantize, quantize_blocks, quantize_both,
+    quantize_with, reencode_fnuz,
 };
 mod gemm;
 

@@ -1,6 +1,6 @@
-//! Scaled fp8: recipes as data, and the tile operations that follow them bit for bit.
+//! Quantisation: recipes as data, and the tile operations that follow them bit for bit.
 //!
-//! A [`Scheme`] names the fp8 format, the [`Block`] that shares a scale and the [`Recipe`]. A
+//! A [`Scheme`] names the format of the codes, the [`Block`] that shares a scale and the [`Recipe`]. A
 //! [`QuantizedTensor`] is codes, scales and a scheme together. A kernel sees it as a
 //! [`QuantizedView`], whose `store` finds the scales and rounds the tile:
 //!
@@ -21,10 +21,12 @@
 //! here is the other type, [`InverseScales`].
 
 pub use crate::algebra::{
-    host::{QuantizedArg, QuantizedTensor},
+    host::{
+        QuantizedArg, QuantizedTensor, ScalesArg, TensorDivisor, TensorMultiplier, TensorScale,
+    },
     memory::{Block, Division, Recipe, ScaleRounding, Scheme},
     tile::{
         InverseScales, InverseScalesExpand, Quantized, QuantizedExpand, QuantizedView,
-        QuantizedViewExpand, Scales, ScalesExpand,
+        QuantizedViewExpand, Scales, ScalesExpand, ScalesView, ScalesViewExpand, tensor_scales,
     },
 };

@@ -15,6 +15,7 @@ use wavetile::Format;
 /// What safetensors calls a format.
 pub fn dtype_of(format: Format) -> Dtype {
     match format {
+        Format::E2m1 | Format::I4 | Format::U4 => Dtype::F4,
         Format::F32 => Dtype::F32,
         Format::F16 => Dtype::F16,
         Format::Bf16 => Dtype::BF16,

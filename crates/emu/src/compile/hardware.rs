@@ -77,6 +77,8 @@ impl Compiler<'_> {
                 self.tell_checker(Action::Scatter, ins);
                 Vec::new()
             }
+            Operation::LoadPart => self.load_part(node)?,
+            Operation::StorePart => self.store_part(node)?,
             Operation::AddFloats { .. } => self.add_floats(node)?,
             Operation::StartCopy { .. } => self.start_copy(node)?,
             Operation::CommitCopies => self.code.emit(Action::Copy(CopyAction::Commit), ins, 0),

@@ -18,7 +18,7 @@ use super::{
 };
 use crate::{
     Fault, Memory,
-    lanes::{Reg, binary, unary},
+    lanes::{Reg, binary, ternary, unary},
     program::{Action, MemoryAction, MemoryOperation, POINTER_ROWS, Region},
 };
 
@@ -290,6 +290,44 @@ impl Compiler<'_> {
             pointer.regs = self.advance(&pointer.regs, &one, 4);
         }
         Ok(Vec::new())
+    }
+
+    /// The bytes of a word that a mask touches, with zeros for the others.
+    pub(super) fn load_part(&mut self, node: &Node) -> Lowered {
+        let mut word = self.code.word(0);
+        for place in [0, 8, 16, 24] {
+            let (pointer, mask) = self.part_of_word(node, place)?;
+            let start = self.code.begin_if(mask[1]);
+            let byte = self.load(&pointer)?;
+            self.code.end(start);
+            let joined =
+                ternary(move |word: u32, byte: u32, mask: u32| word | (byte & mask) << place);
+            word = self.code.compute(joined, &[word, byte[0], mask[0]])[0];
+        }
+        Ok(vec![word])
+    }
+
+    /// Replaces the masked bits of a word, by an atomic update of each byte that has any.
+    pub(super) fn store_part(&mut self, node: &Node) -> Lowered {
+        for place in [0, 8, 16, 24] {
+            let (pointer, mask) = self.part_of_word(node, place)?;
+            let both = binary(move |mask: u32, bits: u32| mask << 8 | bits >> place & 0xff);
+            let operand = self.code.compute(both, &[mask[0], node.args[2][0]]);
+            let replace = MemoryOperation::Update(|old, new| old & !(new >> 8) | new & 0xff);
+            let start = self.code.begin_if(mask[1]);
+            self.access(replace, &pointer, Layout { rows: 1, unit: 1 }, &operand, 1)?;
+            self.code.end(start);
+        }
+        Ok(Vec::new())
+    }
+
+    /// The pointer to the byte at bit `place` of such a word, its mask, and whether that has any bit.
+    fn part_of_word(&mut self, node: &Node, place: u32) -> Result<(Pointer, [Reg; 2]), Fault> {
+        let (mut pointer, one) = (self.pointer(node, 0)?, [self.code.word(1)]);
+        pointer.regs = self.advance(&pointer.regs, &one, place as usize / 8);
+        let mask = (self.code).compute(unary(move |it: u32| it >> place & 0xff), &node.args[1]);
+        let has_any = self.code.compute(unary(|it: u32| it > 0), &mask);
+        Ok((pointer, [mask[0], has_any[0]]))
     }
 
     pub(super) fn atomic(&mut self, node: &Node) -> Lowered {

@@ -90,6 +90,11 @@ impl<'a> RawBytes<'a> {
     pub fn update(self, offset: usize, bytes: usize, new: impl Fn(u64) -> u64) -> u64 {
         match bytes {
             8 => self.cell::<AtomicU64>(offset).update(SeqCst, SeqCst, new),
+            1 => {
+                let cell = self.cell::<AtomicU8>(offset);
+                cell.update(SeqCst, SeqCst, |old| new(old.into()) as u8)
+                    .into()
+            }
             _ => {
                 let cell = self.cell::<AtomicU32>(offset);
                 cell.update(SeqCst, SeqCst, |old| new(old.into()) as u32)

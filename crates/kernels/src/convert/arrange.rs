@@ -1,7 +1,7 @@
 //! Reorders and merges the axes of two views, alike in both, into a batch of matrices whose tiles
 //! lie in long runs of memory on both sides.
 
-use wavetile::{Descriptor, Error, TensorView, WIDEST_ACCESS};
+use wavetile::{Descriptor, Error, Format, TensorView};
 
 use crate::SMALL;
 
@@ -54,7 +54,7 @@ impl Arranged {
                 form: Form::Alike,
             });
         };
-        let (form, mut groups) = group(axes, destination.format().bytes());
+        let (form, mut groups) = group(axes, destination.format());
         // Workgroups that run together then meet the source's neighbours in the cache too.
         groups[0].sort_by_key(|axis| axis.strides[0]);
         Ok(Arranged {
@@ -66,7 +66,7 @@ impl Arranged {
 }
 
 /// Sorts axes into the batch, the rows and the columns. Every list runs from the innermost out.
-fn group(mut axes: Vec<Axis>, size: usize) -> (Form, [Vec<Axis>; 3]) {
+fn group(mut axes: Vec<Axis>, format: Format) -> (Form, [Vec<Axis>; 3]) {
     let finer = |&number: &usize| (1..axes[0].strides[0]).contains(&axes[number].strides[0]);
     let finest = (1..axes.len())
         .filter(finer)
@@ -80,7 +80,8 @@ fn group(mut axes: Vec<Axis>, size: usize) -> (Form, [Vec<Axis>; 3]) {
     let packs = axes[0].strides[1] == 1
         && dense > inner
         && row <= SHORT
-        && !(row * size).is_multiple_of(WIDEST_ACCESS)
+        && !row.is_multiple_of(format.per_vector())
+        && !format.is_packed()
         && length(&axes) >= SMALL;
     let (form, most, enough) = match (finest, packs) {
         (Some(finest), false) => {

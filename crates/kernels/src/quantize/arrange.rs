@@ -3,7 +3,10 @@
 
 use std::ops::Range;
 
-use wavetile::{Axis, Error, TensorView, WIDEST_ACCESS, quant::Block};
+use wavetile::{
+    Axis, Error, TensorView, WIDEST_ACCESS,
+    quant::{Block, QuantizedTensor, Scheme, TensorScale},
+};
 
 use super::tiling::{has_small_matrices, is_narrow, is_small, is_tall};
 
@@ -14,6 +17,8 @@ pub(super) struct Operands {
     pub destinations: Vec<TensorView>,
     pub scales: TensorView,
     pub block: Block,
+    zero_points: Option<TensorView>,
+    tensor_scale: Option<TensorScale>,
 }
 
 impl Operands {
@@ -23,8 +28,39 @@ impl Operands {
         scales: &TensorView,
         block: Block,
     ) -> Result<Self, Error> {
-        let mut this = Self::unmerged(source, destinations, scales, block);
-        if has_small_matrices(source) || is_narrow(source) {
+        Self::unmerged(source, destinations, scales, block).arranged()
+    }
+
+    /// With the scales of `tensor`, and any zero points or tensor scale. Nothing is turned or merged yet.
+    pub fn of(source: &TensorView, destinations: &[&TensorView], tensor: &QuantizedTensor) -> Self {
+        Operands {
+            zero_points: tensor.zero_points().cloned(),
+            tensor_scale: tensor.tensor_scale().cloned(),
+            ..Self::unmerged(
+                source,
+                destinations,
+                tensor.scales(),
+                tensor.scheme().block(),
+            )
+        }
+    }
+
+    /// The tensor that has its scales and these `codes`, given the `scheme` from before it was arranged.
+    pub fn tensor(&self, codes: &TensorView, scheme: Scheme) -> Result<QuantizedTensor, Error> {
+        let (zero_points, tensor_scale) = (self.zero_points.as_ref(), self.tensor_scale.as_ref());
+        QuantizedTensor::from_parts(
+            codes,
+            &self.scales,
+            zero_points,
+            tensor_scale,
+            scheme.with_block(self.block)?,
+        )
+    }
+
+    /// Turned and merged.
+    pub fn arranged(self) -> Result<Self, Error> {
+        let mut this = self;
+        if has_small_matrices(&this.source) || is_narrow(&this.source) {
             this = this.with_fitted_block()?;
         }
         // A row of one element stays a small block, whichever way the axes turn.
@@ -124,18 +160,23 @@ impl Operands {
             destinations: destinations.iter().copied().cloned().collect(),
             scales: scales.clone(),
             block,
+            zero_points: None,
+            tensor_scale: None,
         }
     }
 
     pub fn transposed(self) -> Result<Self, Error> {
         let destinations = self.destinations.iter().map(TensorView::transpose);
+        let of_blocks = |view: &TensorView| match self.block {
+            Block::Tensor => Ok(view.clone()),
+            _ => view.transpose(),
+        };
         Ok(Operands {
             source: self.source.transpose()?,
             destinations: destinations.collect::<Result<_, _>>()?,
-            scales: match self.block {
-                Block::Tensor => self.scales,
-                _ => self.scales.transpose()?,
-            },
+            scales: of_blocks(&self.scales)?,
+            zero_points: self.zero_points.as_ref().map(of_blocks).transpose()?,
+            tensor_scale: self.tensor_scale,
             block: self.block.transposed(),
         })
     }
@@ -174,6 +215,10 @@ impl Operands {
 
     /// Merges `axis` with the next in every view, or else in none.
     fn merge_axis(&mut self, axis: usize) -> bool {
+        // Matrices that each have a tensor scale must stay apart.
+        if (self.tensor_scale.as_ref()).is_some_and(|it| it.view().descriptor().rank() > 1) {
+            return false;
+        }
         let merge = |view: &mut TensorView| view.with_descriptor(view.descriptor().merge(axis)?);
         let Ok(merged) = self.views().map(merge).collect::<Result<Vec<_>, _>>() else {
             return false;
@@ -184,7 +229,11 @@ impl Operands {
 
     /// Those that have the source's axes.
     fn views(&mut self) -> impl Iterator<Item = &mut TensorView> {
-        let scales = (self.block != Block::Tensor).then_some(&mut self.scales);
+        let has_axes = self.block != Block::Tensor;
+        let scales = [&mut self.scales]
+            .into_iter()
+            .chain(&mut self.zero_points)
+            .filter(move |_| has_axes);
         let elements = [&mut self.source].into_iter().chain(&mut self.destinations);
         elements.chain(scales)
     }

@@ -11,6 +11,7 @@ use super::{
     arrange::{Operands, needs_transposing, runs_down},
     check_apart, maxima,
     rescale::{self, Rescaling},
+    tensor_scale,
     tiling::{Tiling, has_small_matrices},
 };
 use crate::convert;
@@ -72,7 +73,10 @@ impl Way {
         if scales.descriptor().elements() == 0 {
             return Ok(Way::Empty);
         }
-        let arranged = Operands::new(source, &[codes], scales, block)?;
+        let unmerged = || Operands::of(source, &[codes], output);
+        let arranged = unmerged().arranged()?;
+        let scheme = output.scheme();
+        let follows_from_amax = !scheme.has_zero_points() && !scheme.has_tensor_scale();
         if source.descriptor().elements() > 0 {
             let down = (&arranged.destinations[0], arranged.block);
             let tiling = match needs_transposing(down.0) {
@@ -83,8 +87,7 @@ impl Way {
                 return Ok(Way::OneRead(tiling, arranged));
             }
             // Two reads would be faster than one across memory, but these scales cannot hold an amax.
-            if scales.format() != Format::F32 {
-                let unmerged = || Operands::unmerged(source, &[codes], scales, block);
+            if scales.format() != Format::F32 || !follows_from_amax {
                 let fitted = unmerged().with_fitted_block()?.into_one_row();
                 let turned = fitted.clone().transposed().ok();
                 for it in [unmerged(), fitted].into_iter().chain(turned) {
@@ -93,6 +96,14 @@ impl Way {
                     }
                 }
             }
+        }
+        if !follows_from_amax {
+            return Err(Error::Quantization {
+                reason: format!(
+                    "zero points and NVFP4's block scales are computed in one read, but a workgroup \
+                     cannot hold a block (`{block}`) of {source}; use smaller blocks, such as 1x128"
+                ),
+            });
         }
         if scales.format() != Format::F32 {
             return Err(Error::Format {
@@ -121,21 +132,23 @@ impl Way {
 type Output<'a> = (&'a Operands, Scheme);
 
 fn bind(plan: &mut Plan, (it, scheme): Output<'_>) -> Result<QuantizedArg, Error> {
-    let scheme = scheme.with_block(it.block)?;
-    plan.quantized_output(&QuantizedTensor::new(
-        &it.destinations[0],
-        &it.scales,
-        scheme,
-    )?)
+    plan.quantized_output(&it.tensor(&it.destinations[0], scheme)?)
 }
 
+/// Computes the scales of the blocks, and first any tensor scale unless that `is_supplied`.
 pub(super) fn one(
     client: &Client,
     source: &TensorView,
     output: &QuantizedTensor,
+    is_supplied: bool,
 ) -> Result<(), Error> {
     let target = Target::of(client)?;
-    Way::choose(&target, source, output)?.run(client, &target, output.scheme())
+    let way = Way::choose(&target, source, output)?;
+    if let Some(tensor_scale) = output.tensor_scale().filter(|_| !is_supplied) {
+        check_apart(target, source, &Vec::from_iter(output.parts()))?;
+        tensor_scale::compute(client, source, tensor_scale)?;
+    }
+    way.run(client, &target, output.scheme())
 }
 
 pub(super) fn both(
@@ -150,23 +163,39 @@ pub(super) fn both(
         sides.reverse();
     }
     let schemes = sides.map(|(_, output)| output.scheme());
-    let [direct, turned] = sides.map(|(source, it)| {
-        Operands::unmerged(source, &[it.codes()], it.scales(), it.scheme().block())
-    });
+    let [direct, turned] = sides.map(|(source, it)| Operands::of(source, &[it.codes()], it));
     let plain =
         !runs_down(output.codes()) && !runs_down(transposed.codes()) && !has_small_matrices(source);
     let turned = turned.transposed()?;
     let down = (&turned.destinations[0], turned.block);
     let first = Some((&direct.destinations[0], direct.block));
     let tiling = Tiling::transposing_blocks(&target, &direct.source, first, down);
+    let outputs = || {
+        Vec::from_iter(
+            [output, transposed]
+                .into_iter()
+                .flat_map(QuantizedTensor::parts),
+        )
+    };
+    let compute_tensor_scales = || {
+        for (source, scale) in sides
+            .iter()
+            .filter_map(|it| Some((it.0, it.1.tensor_scale()?)))
+        {
+            check_apart(target, source, &outputs())?;
+            tensor_scale::compute(client, source, scale)?;
+        }
+        Ok::<_, Error>(())
+    };
     if let Some(tiling) = tiling.filter(|_| plain && source.descriptor().elements() > 0) {
+        compute_tensor_scales()?;
         let (direct, turned) = ((&direct, schemes[0]), (&turned, schemes[1]));
         return in_one_read(client, &target, tiling, Some(direct), turned);
     }
-    let outputs = [output, transposed].map(|it| [it.codes(), it.scales()]);
-    check_apart(target, source, outputs.as_flattened())?;
+    check_apart(target, source, &outputs())?;
     let [first, second] = sides.map(|(source, output)| Way::choose(&target, source, output));
     let ways = [first?, second?];
+    compute_tensor_scales()?;
     if let [Way::TwoReads(_), Way::TwoReads(_)] = ways
         && schemes[0] == schemes[1]
         && schemes[0].block() == Block::Tensor
@@ -229,5 +258,5 @@ fn in_two_reads(
     check_apart(*target, source, &[&operands.destinations[0], scales])?;
     maxima::run(client, source, Amax::Reset(scales), *block)?;
     maxima::into_scales(client, scales, scheme)?;
-    rescale::run(client, operands, None, Rescaling::Divide(scheme))
+    rescale::run(client, (operands, scheme), None, Rescaling::Divide)
 }

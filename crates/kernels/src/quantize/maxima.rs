@@ -3,14 +3,14 @@
 use cubecl::prelude::*;
 use wavetile::{
     Assume, Distribution, Error, Format, Grid, Target, TensorView, View, launch,
-    quant::{Block, Scales, Scheme},
+    quant::{Block, Scales, Scheme, tensor_scales},
 };
 
 use super::{
     Amax,
     arrange::Operands,
     check_apart, check_block,
-    tiling::{Tiling, per_block},
+    tiling::{Tiling, assumed_of_scales},
 };
 
 #[cube(launch, address_type = "dynamic")]
@@ -33,7 +33,7 @@ fn gather_amax(
     }
 }
 
-/// Puts each scale in the place of its amax.
+/// Puts each scale in the place of its amax. For NVFP4 they are those of whole tensors.
 #[cube(launch, address_type = "dynamic")]
 fn scale_amax(
     amax: &mut View,
@@ -42,7 +42,11 @@ fn scale_amax(
     #[comptime] scheme: Scheme,
 ) {
     let window = amax.window(held, &grid.origin());
-    window.store(&Scales::from_amax(&window.load(), scheme).values());
+    if comptime!(scheme.has_tensor_scale()) {
+        window.store(&tensor_scales(&window.load(), scheme));
+    } else {
+        window.store(&Scales::from_amax(&window.load(), scheme).values());
+    }
 }
 
 pub(super) fn check(source: &TensorView, amax: Amax<'_>, block: Block) -> Result<(), Error> {
@@ -96,7 +100,7 @@ fn gather(client: &Client, operands: &Operands, amax: Amax<'_>) -> Result<(), Er
         plan,
         gather_amax(
             input,
-            per_block(output, block),
+            output.per_block(block).assuming(assumed_of_scales(block)),
             grid,
             is_atomic.into(),
             held,

@@ -1,4 +1,4 @@
-//! Scaled fp8 as ready calls: quantise, dequantise, amax and re-encode.
+//! Quantisation as ready calls: quantise, dequantise, amax and re-encode.
 //!
 //! No call allocates, reads back or waits. Views may have any strides, and so may scales.
 
@@ -8,12 +8,13 @@ mod maxima;
 mod reencode;
 mod rescale;
 mod rows;
+mod tensor_scale;
 mod tiling;
 
 use cubecl::prelude::*;
 use wavetile::{
     Error, Format, Plan, Target, TensorView, ViewArg,
-    quant::{Block, QuantizedTensor},
+    quant::{Block, QuantizedTensor, TensorScale},
 };
 
 use rescale::Rescaling;
@@ -63,6 +64,8 @@ pub struct Extras<'a> {
 /// up to 128 KiB that runs along memory in both tensors. Any other block, such as the whole tensor,
 /// is read twice and needs f32 scales, aligned to 4 bytes. With e8m0 scales, a row, a column or a
 /// whole tensor of that size is read once in any layout, more slowly where it runs across memory.
+///
+/// NVFP4's tensor scale takes a further read. If you have it already, call [`quantize_blocks`].
 pub fn quantize(
     client: &Client,
     source: &TensorView,
@@ -70,7 +73,27 @@ pub fn quantize(
 ) -> Result<(), Error> {
     check_quantizing(source, output)?;
     output.check_holds_computed_scales()?;
-    computed::one(client, source, output)
+    computed::one(client, source, output, false)
+}
+
+/// As [`quantize`], but under the tensor scale that `output` holds already, so NVFP4 takes one read.
+pub fn quantize_blocks(
+    client: &Client,
+    source: &TensorView,
+    output: &QuantizedTensor,
+) -> Result<(), Error> {
+    check_quantizing(source, output)?;
+    output.check_holds_computed_scales()?;
+    computed::one(client, source, output, true)
+}
+
+/// Replaces the amax that `scale` holds with NVFP4's tensor scale for that amax.
+///
+/// To give several layers one tensor scale, [accumulate](Amax::Accumulate) their [`amax`] in its view,
+/// call this once, and then call [`quantize_blocks`] for each layer.
+pub fn amax_to_tensor_scale(client: &Client, scale: &TensorScale) -> Result<(), Error> {
+    scale.view().check_format("tensor scale", &[Format::F32])?;
+    maxima::into_scales(client, scale.view(), scale.scheme())
 }
 
 /// [`quantize`] of `source` into `output`, and of its transpose into `transposed`, each with its
@@ -97,13 +120,20 @@ pub fn quantize_with(
     extras: Extras<'_>,
 ) -> Result<(), Error> {
     check_quantizing(source, output)?;
-    let (scheme, block) = (output.scheme(), output.scheme().block());
-    let (scales, rescaling) = match extras.inverse_scales {
-        None => (output.scales(), Rescaling::Divide(scheme)),
-        Some(inverses) => {
-            block.check_scales(source, inverses)?;
-            (inverses, Rescaling::Multiply(scheme))
+    let scheme = output.scheme();
+    let (scaled, rescaling) = match extras.inverse_scales {
+        None => (output.clone(), Rescaling::Divide),
+        Some(_) if scheme.has_zero_points() || scheme.has_tensor_scale() => {
+            return Err(Error::Quantization {
+                reason: "inverse scales have no zero points and no tensor scale, but this scheme \
+                         has one of those; leave `inverse_scales` out"
+                    .into(),
+            });
         }
+        Some(inverses) => (
+            QuantizedTensor::new(output.codes(), inverses, scheme)?,
+            Rescaling::Multiply,
+        ),
     };
     let transposed = extras.transposed.map(TensorView::transpose).transpose()?;
     if let Some(transposed) = &transposed {
@@ -114,8 +144,8 @@ pub fn quantize_with(
         maxima::check(source, amax, Block::Tensor)?;
     }
     let destinations: Vec<_> = [output.codes()].into_iter().chain(&transposed).collect();
-    let operands = arrange::Operands::new(source, &destinations, scales, block)?;
-    rescale::run(client, &operands, extras.amax, rescaling)
+    let operands = arrange::Operands::of(source, &destinations, &scaled).arranged()?;
+    rescale::run(client, (&operands, scheme), extras.amax, rescaling)
 }
 
 /// Multiplies each code by the scale of its block in f32, and rounds to the format of
@@ -129,9 +159,9 @@ pub fn dequantize(
     destination.check_format("destination", &UNSCALED)?;
     check_lengths(codes, destination)?;
     check_block(block)?;
-    let operands = arrange::Operands::new(codes, &[destination], source.scales(), block)?;
+    let operands = arrange::Operands::of(codes, &[destination], source).arranged()?;
     let rescaling = Rescaling::Dequantize(destination.format());
-    rescale::run(client, &operands, None, rescaling)
+    rescale::run(client, (&operands, source.scheme()), None, rescaling)
 }
 
 /// The greatest magnitude in each `block` of `source`. It keeps NaN.

@@ -3,20 +3,21 @@
 use cubecl::prelude::*;
 use wavetile::{
     Distribution, Error, Format, Grid, Target, View, launch,
-    quant::{Block, InverseScales, Scales, Scheme},
+    quant::{Block, InverseScales, ScalesView, Scheme},
 };
 
 use super::{
     Amax,
     arrange::{Operands, needs_transposing},
     check_apart,
-    tiling::{Tiling, per_block},
+    tiling::{Tiling, assumed_of_scales},
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Rescaling {
-    Divide(Scheme),
-    Multiply(Scheme),
+    Divide,
+    /// The scales are the reciprocals.
+    Multiply,
     Dequantize(Format),
 }
 
@@ -31,26 +32,26 @@ struct Transposed {
 #[cube(launch, address_type = "dynamic")]
 fn rescale(
     source: &View,
-    scales: &View,
+    scales: &ScalesView,
     direct: &mut ComptimeOption<View>,
     transposed: &mut ComptimeOption<Transposed>,
     amax: &mut ComptimeOption<View>,
     grid: &Grid,
     #[comptime] held: Distribution,
-    #[comptime] how: (Block, Rescaling),
+    #[comptime] how: Rescaling,
 ) {
-    let (origin, block) = (grid.origin(), comptime!(how.0));
-    let values = scales.block_window(held, &origin, block).load();
+    let (origin, scheme) = (grid.origin(), scales.scheme());
+    let scales = scales.load(held, &origin);
     let tile = source.window(held, &origin).load().unmasked();
     #[comptime]
     if let ComptimeOption::Some(amax) = amax {
         amax.block_window(held, &origin, Block::Tensor)
             .store_max(&tile.amax(Block::Tensor));
     }
-    let result = match comptime!(how.1) {
-        Rescaling::Divide(scheme) => tile.quantize_with(&Scales::new(&values, block), scheme),
-        Rescaling::Multiply(scheme) => tile.quantize_by(&InverseScales::new(&values), scheme),
-        Rescaling::Dequantize(format) => tile.dequantize(&Scales::new(&values, block), format),
+    let result = match how {
+        Rescaling::Divide => tile.quantize_with(&scales, scheme),
+        Rescaling::Multiply => tile.quantize_by(&InverseScales::new(&scales.values()), scheme),
+        Rescaling::Dequantize(format) => tile.dequantize(&scales, format),
     };
     #[comptime]
     if let ComptimeOption::Some(destination) = direct {
@@ -63,18 +64,18 @@ fn rescale(
     }
 }
 
+/// The `scheme` is that from before the `operands` were arranged.
 pub(super) fn run(
     client: &Client,
-    operands: &Operands,
+    (operands, scheme): (&Operands, Scheme),
     amax: Option<Amax<'_>>,
     rescaling: Rescaling,
 ) -> Result<(), Error> {
-    let Operands {
-        source,
-        scales,
-        block,
-        ..
-    } = operands;
+    let (source, block) = (&operands.source, operands.block);
+    let tensor = match rescaling {
+        Rescaling::Dequantize(_) => operands.tensor(source, scheme)?,
+        _ => operands.tensor(&operands.destinations[0], scheme)?,
+    };
     let target = Target::of(client)?;
     let (transposed, direct): (Vec<_>, Vec<_>) = operands
         .destinations
@@ -86,22 +87,23 @@ pub(super) fn run(
             .into_iter()
             .chain(amax.map(Amax::view))
             .collect();
-        check_apart(target, source, &outputs)?;
-        check_apart(target, scales, &outputs)?;
-        let only = |destination| Operands::unmerged(source, &[destination], scales, *block);
-        run(client, &only(first), amax, rescaling)?;
-        return run(client, &only(second), None, rescaling);
+        let mut inputs = tensor.parts().skip(1).chain([source]);
+        inputs.try_for_each(|input| check_apart(target, input, &outputs))?;
+        let only = |destination| Operands::of(source, &[destination], &tensor);
+        run(client, (&only(first), scheme), amax, rescaling)?;
+        return run(client, (&only(second), scheme), None, rescaling);
     }
 
     let (direct, transposed) = (direct.first().copied(), transposed.first().copied());
     let tiling = match transposed {
         None => Tiling::streaming(&target, source, direct),
-        Some(destination) => Tiling::transposing(&target, source, direct, (destination, *block)),
+        Some(destination) => Tiling::transposing(&target, source, direct, (destination, block)),
     };
     let mut plan = tiling.plan(client, &target)?;
     let (input, scales) = (
         tiling.shared(plan.input(source)?),
-        per_block(plan.input(scales)?, *block),
+        plan.scales_input(&tensor)?
+            .assuming(assumed_of_scales(block)),
     );
     let direct = direct.map(|it| plan.output(it)).transpose()?;
     let direct = direct.map(|it| tiling.shared(it)).into();
@@ -117,9 +119,11 @@ pub(super) fn run(
         plan.grid(source.descriptor().lengths())?,
         tiling.along_rows(&plan)?,
     );
-    let (transposed, amax, how) = (transposed.into(), amax.into(), (*block, rescaling));
+    let (transposed, amax) = (transposed.into(), amax.into());
     launch!(
         plan,
-        rescale(input, scales, direct, transposed, amax, grid, held, how)
+        rescale(
+            input, scales, direct, transposed, amax, grid, held, rescaling
+        )
     )
 }

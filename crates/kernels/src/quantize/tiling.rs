@@ -302,13 +302,13 @@ impl Tiling {
     }
 }
 
-/// The argument of a view with one element for each `block`. Unless blocks are narrower than a
-/// lane's run, no lane has neighbouring elements of it, so all its layouts share a kernel.
-pub(super) fn per_block(view: ViewArg, block: Block) -> ViewArg {
-    view.per_block(block).assuming(match block.lengths()[1] {
+/// What a kernel relies on in a view with one element for each `block`. Unless blocks are narrower
+/// than a lane's run, no lane has neighbouring elements of it, so all its layouts share a kernel.
+pub(super) fn assumed_of_scales(block: Block) -> Assume {
+    match block.lengths()[1] {
         Some(..CODES) => Assume::Alignment,
         _ => Assume::Nothing,
-    })
+    }
 }
 
 /// Whether tiles of `height` rows meet off alignment in the columns of `destination`.

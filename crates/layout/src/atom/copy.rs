@@ -117,7 +117,7 @@ impl CopyInstruction {
     ) -> Option<(Self, Distribution)> {
         let mut loads = Self::all(chip.instruction_set()?).filter(|copy| {
             !matches!(copy.kind, CopyKind::Asynchronous | CopyKind::Direct)
-                && 8 * format.bytes() <= copy.widest_element
+                && (8..=copy.widest_element).contains(&format.bits())
         });
         loads.find_map(|copy| {
             let addressed = copy.addressed(wanted, format).ok()?;

@@ -239,7 +239,8 @@ impl Descriptor {
                 .all(|part| part.length.is_static() && part.stride.is_static())
     }
 
-    /// As a window sees it: with rows and columns, and with its start and strides in bytes.
+    /// As a window sees it: with rows and columns, and with its start and strides in bytes. Those
+    /// of a [packed](Format::PACKED) format count nibbles.
     pub fn in_bytes(&self, format: Format) -> Strided<Extent> {
         let size = Extent::Static(format.bytes());
         let parts = self.strided.parts().iter().map(|part| Part {

@@ -51,7 +51,7 @@ fn collide<'a>(parts: impl IntoIterator<Item = &'a Part<Extent>>) -> bool {
 }
 
 /// Whether two tensors may share a byte. Each is a descriptor, the size of its elements, and the
-/// address of its offset 0.
+/// address of its offset 0. With sizes and addresses in nibbles, it says whether they share a nibble.
 pub fn share_bytes(a: (&Descriptor, usize, usize), b: (&Descriptor, usize, usize)) -> bool {
     if a.0.span() == 0 || b.0.span() == 0 {
         return false;

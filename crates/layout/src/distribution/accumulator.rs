@@ -3,7 +3,7 @@
 use std::{fmt, str::FromStr};
 
 use super::{Axis, Digit, Distribution, Workgroup};
-use crate::{Arch, Error, Family, Format, WIDEST_ACCESS};
+use crate::{Arch, Error, Family, Format};
 
 /// The layout of a matrix instruction's f32 result over one wave.
 ///
@@ -174,7 +174,7 @@ impl Distribution {
         format: Format,
     ) -> Result<Self, Error> {
         let share = shape[0].saturating_mul(shape[1]) / workgroup.threads().max(1);
-        let vector = [shape[1], share.max(1), WIDEST_ACCESS / format.bytes()]
+        let vector = [shape[1], share.max(1), format.per_vector()]
             .into_iter()
             .fold(0, num_integer::gcd);
         let raked = Self::raked(workgroup, shape, vector)?;

@@ -93,6 +93,18 @@ impl Distribution {
         Self::new(&registers, &coarsen(&self.lanes)?, &coarsen(&self.waves)?)
     }
 
+    /// The distribution of the bytes of a 4-bit tile whose pairs lie along `axis`.
+    #[doc(hidden)]
+    pub fn in_pairs(&self, axis: Axis) -> Result<Self, Error> {
+        self.per_block(Axis::BOTH.map(|it| if it == axis { 2 } else { 1 }))
+    }
+
+    /// Whether each lane holds both elements of such a pair.
+    #[doc(hidden)]
+    pub fn has_pairs(&self, axis: Axis) -> bool {
+        self.runs(axis)[0].len().is_multiple_of(2)
+    }
+
     /// [`per_block`](Self::per_block) for the whole of `axis`: reducing the columns leaves one
     /// value for each row.
     pub fn reduced(&self, axis: Axis) -> Self {

@@ -12,7 +12,8 @@ impl Format {
             Format::Bf16 => 7,
             Format::E4m3 | Format::E4m3Fnuz => 3,
             Format::E5m2 | Format::E5m2Fnuz => 2,
-            Format::E8m0 | Format::I8 | Format::U8 | Format::I32 | Format::U32 | Format::I64 => 0,
+            Format::E2m1 => 1,
+            _ => 0,
         }
     }
 
@@ -24,7 +25,8 @@ impl Format {
             Format::E5m2Fnuz => 16,
             Format::E4m3 => 7,
             Format::E4m3Fnuz => 8,
-            Format::I8 | Format::U8 | Format::I32 | Format::U32 | Format::I64 => 0,
+            Format::E2m1 => 1,
+            _ => 0,
         }
     }
 
@@ -38,6 +40,9 @@ impl Format {
             Format::E4m3Fnuz => 240.0,
             Format::E5m2 | Format::E5m2Fnuz => 57344.0,
             Format::E8m0 => f32::from_bits(0x7f00_0000),
+            Format::E2m1 => 6.0,
+            Format::I4 => 7.0,
+            Format::U4 => 15.0,
             Format::I8 => i8::MAX as f32,
             Format::U8 => u8::MAX as f32,
             Format::I32 => i32::MAX as f32,
@@ -49,6 +54,8 @@ impl Format {
     /// The least and the greatest value of an integer format.
     pub const fn integer_range(self) -> Option<(i64, i64)> {
         Some(match self {
+            Format::I4 => (-8, 7),
+            Format::U4 => (0, 15),
             Format::I8 => (i8::MIN as i64, i8::MAX as i64),
             Format::U8 => (0, u8::MAX as i64),
             Format::I32 => (i32::MIN as i64, i32::MAX as i64),
@@ -63,7 +70,9 @@ impl Format {
     pub fn holds(self, other: Format) -> bool {
         match (self.integer_range(), other.integer_range()) {
             (Some(own), Some(other)) => own.0 <= other.0 && other.1 <= own.1,
-            (None, Some((_, greatest))) => greatest < 2 << self.mantissa_bits(),
+            (None, Some((_, greatest))) => {
+                self != Format::E8m0 && greatest < 2 << self.mantissa_bits()
+            }
             (_, None) => self == other || self == Format::F32,
         }
     }

@@ -37,6 +37,13 @@ pub enum Format {
     U32,
     /// A signed 64-bit integer, for indices. In arithmetic it saturates to the range of i32.
     I64,
+    /// The 4-bit float of MXFP4 and NVFP4: 0, 0.5, 1, 1.5, 2, 3, 4 and 6, with a sign. It has no
+    /// infinity and no NaN. Conversion to it always saturates, and turns NaN into 6 of either sign.
+    E2m1,
+    /// A signed 4-bit integer, from -8 to 7.
+    I4,
+    /// An unsigned 4-bit integer, from 0 to 15.
+    U4,
 }
 
 /// What a value too large for an fp8 format becomes. f16 and bf16 always overflow to infinity.
@@ -50,7 +57,7 @@ pub enum Overflow {
 }
 
 impl Format {
-    /// The seven float formats of data, which leaves out [`Format::E8m0`] and the integers.
+    /// The seven float formats of data that have whole bytes. It leaves out [`Format::E8m0`].
     pub const ALL: [Format; 7] = [
         Format::F32,
         Format::F16,
@@ -61,7 +68,7 @@ impl Format {
         Format::E5m2Fnuz,
     ];
 
-    /// The integer formats.
+    /// The integer formats that have whole bytes.
     pub const INTEGERS: [Format; 5] = [
         Format::I8,
         Format::U8,
@@ -69,6 +76,9 @@ impl Format {
         Format::U32,
         Format::I64,
     ];
+
+    /// The formats with two elements in a byte. The element at an even offset is the low nibble.
+    pub const PACKED: [Format; 3] = [Format::E2m1, Format::I4, Format::U4];
 
     /// The size of one element, in bits.
     pub const fn bits(self) -> usize {
@@ -78,12 +88,34 @@ impl Format {
             Format::F16 | Format::Bf16 => 16,
             Format::E4m3 | Format::E5m2 | Format::E4m3Fnuz | Format::E5m2Fnuz | Format::E8m0 => 8,
             Format::I8 | Format::U8 => 8,
+            Format::E2m1 | Format::I4 | Format::U4 => 4,
         }
     }
 
-    /// The size of one element, in bytes.
+    /// The size of one element, in whole bytes. That is 1 for a [packed](Self::PACKED) format, so
+    /// use [`bytes_for`](Self::bytes_for) for the size of a tensor.
     pub const fn bytes(self) -> usize {
-        self.bits() / 8
+        self.bits().div_ceil(8)
+    }
+
+    /// Whether two of its elements share a byte.
+    pub const fn is_packed(self) -> bool {
+        self.bits() < 8
+    }
+
+    /// 2 for a [packed](Self::PACKED) format, and 1 for any other.
+    pub const fn per_byte(self) -> usize {
+        8_usize.div_ceil(self.bits())
+    }
+
+    /// The elements in the widest access, of 16 bytes.
+    pub const fn per_vector(self) -> usize {
+        8 * crate::WIDEST_ACCESS / self.bits()
+    }
+
+    /// The bytes that hold `count` neighbouring elements, from the start of a byte.
+    pub const fn bytes_for(self, count: usize) -> usize {
+        count.saturating_mul(self.bytes()).div_ceil(self.per_byte())
     }
 
     /// Whether its elements are integers.
@@ -107,6 +139,9 @@ impl Format {
             Format::I32 => "i32",
             Format::U32 => "u32",
             Format::I64 => "i64",
+            Format::E2m1 => "e2m1",
+            Format::I4 => "i4",
+            Format::U4 => "u4",
         }
     }
 }
@@ -120,11 +155,11 @@ impl fmt::Display for Format {
 impl FromStr for Format {
     type Err = Error;
 
-    /// Takes the name of one of [`Format::ALL`], in any letter case.
+    /// Takes the name of one of [`Format::ALL`] or `e2m1`, in any letter case.
     fn from_str(text: &str) -> Result<Self, Error> {
-        Format::ALL
-            .into_iter()
+        let floats = || Format::ALL.into_iter().chain([Format::E2m1]);
+        floats()
             .find(|format| format.name().eq_ignore_ascii_case(text))
-            .ok_or_else(|| Error::unknown_name("type", text, Format::ALL))
+            .ok_or_else(|| Error::unknown_name("type", text, floats()))
     }
 }

@@ -25,8 +25,14 @@ impl Addresses {
 
 impl LdsLayout {
     /// From (row, column) to bytes from the tile's start, before the swizzle. Rows and columns are
-    /// the last two axes.
+    /// the last two axes. A [packed](crate::Format::PACKED) format is an error, since its elements have no bytes of their own.
     pub fn offsets(&self) -> Result<Layout<2, 1>, Error> {
+        if self.format().is_packed() {
+            return Err(Error::LdsLayout {
+                layout: self.to_string(),
+                reason: "has two elements in each byte; ask `byte_offset` for each element".into(),
+            });
+        }
         let strided = self.descriptor().in_bytes(self.format());
         Layout::new([2, 1].map(|back| {
             let parts = strided.axis(strided.rank() - back).iter().rev();

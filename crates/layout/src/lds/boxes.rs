@@ -42,7 +42,9 @@ impl Boxes {
     ///
     /// The tile needs a multiple of eight lines, and a power of two if it takes more than one box.
     pub fn new(format: Format, shape: [usize; 2], along: Axis) -> Option<Self> {
-        let bytes = shape[along.index()].checked_mul(format.bytes())?;
+        let length =
+            Some(shape[along.index()]).filter(|it| it.is_multiple_of(format.per_byte()))?;
+        let bytes = format.bytes_for(length);
         let padded = bytes.checked_next_power_of_two()?;
         let boxes = Boxes {
             format,
@@ -66,7 +68,7 @@ impl Boxes {
 
     /// The elements in a line.
     pub fn line_length(&self) -> usize {
-        self.line_bytes / self.format.bytes()
+        8 * self.line_bytes / self.format.bits()
     }
 
     /// How many boxes there are.
@@ -107,6 +109,10 @@ impl Boxes {
 
     /// The layout of the tile.
     pub fn layout(&self) -> LdsLayout {
+        if self.format.is_packed() {
+            let layout = self.in_bytes().layout().of_pairs(self.format, self.along);
+            return layout.expect("`new` has checked the shape");
+        }
         let (axis, mut padded) = (self.along.index(), *self);
         padded.shape[axis] = self.shape[axis].next_power_of_two();
         let layout = || {
@@ -117,6 +123,13 @@ impl Boxes {
             self.with_pitch(padded.shape[axis])?.swizzled(swizzle)
         };
         layout().expect("`new` has checked the shape")
+    }
+
+    /// The same boxes, with each pair of 4-bit elements as one byte.
+    fn in_bytes(mut self) -> Self {
+        self.shape[self.along.index()] /= 2;
+        self.format = Format::U8;
+        self
     }
 
     /// From the offsets of a dense tile to those in the boxes. The tile's sides are powers of two.

@@ -9,8 +9,8 @@ use crate::{Descriptor, Error, Extent, Format, WIDEST_ACCESS};
 /// No two of its elements share memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct LdsLayout {
-    format: Format,
-    descriptor: Descriptor,
+    pub(super) format: Format,
+    pub(super) descriptor: Descriptor,
     swizzle: Swizzle,
     capacity: usize,
     /// Divides, in bytes, the runtime start and each runtime stride.
@@ -42,7 +42,7 @@ impl LdsLayout {
         Self::with_capacity(
             format,
             descriptor,
-            descriptor.span() * format.bytes(),
+            format.bytes_for(descriptor.span()),
             WIDEST_ACCESS,
         )
     }
@@ -63,8 +63,8 @@ impl LdsLayout {
         if descriptor.overlaps_itself() {
             return refuse("puts two elements in one place");
         }
-        if descriptor.span() * size > capacity {
-            let needed = descriptor.span() * size;
+        let needed = format.bytes_for(descriptor.span());
+        if needed > capacity {
             return refuse(&format!(
                 "needs {needed} bytes, but its capacity is {capacity}"
             ));
@@ -76,7 +76,8 @@ impl LdsLayout {
         }
         let strides = descriptor.strided.parts().iter().map(|part| part.stride);
         for number in strides.chain([descriptor.strided.start]) {
-            if !number.is_static() && !number.get().is_multiple_of(alignment / size) {
+            let multiple = alignment / size * format.per_byte();
+            if !number.is_static() && !number.get().is_multiple_of(multiple) {
                 return refuse(&format!(
                     "has the runtime stride or start {number}, which is not a multiple of \
                      {alignment} bytes; lower the alignment, or make a unit stride static"
@@ -95,8 +96,13 @@ impl LdsLayout {
 
     /// The same layout with `swizzle` applied to its byte offsets.
     pub fn swizzled(&self, swizzle: Swizzle) -> Result<Self, Error> {
-        if swizzle.kept_bytes() < self.format.bytes() {
-            let reason = format!("would have its elements torn apart by `{swizzle}`");
+        // Four-bit elements that share a byte with another lane's are updated in whole words.
+        let (kept, what) = match self.format.is_packed() {
+            true => (size_of::<u32>(), "words"),
+            false => (self.format.bytes(), "elements"),
+        };
+        if swizzle.kept_bytes() < kept {
+            let reason = format!("would have its {what} torn apart by `{swizzle}`");
             return Err(refuse(self.format, &self.descriptor, &reason));
         }
         Ok(LdsLayout {
@@ -157,12 +163,10 @@ impl LdsLayout {
             .next_multiple_of(WIDEST_ACCESS)
     }
 
-    /// The byte offset of the element at `index`, if it has one there.
+    /// The offset of the byte that holds the element at `index`, if it has one there.
     pub fn byte_offset(&self, index: &[usize]) -> Option<usize> {
-        Some(
-            self.swizzle
-                .apply(self.descriptor.offset(index)? * self.format.bytes()),
-        )
+        let offset = self.descriptor.offset(index)? * self.format.bytes();
+        Some(self.swizzle.apply(offset / self.format.per_byte()))
     }
 }
 

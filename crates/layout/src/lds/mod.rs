@@ -7,6 +7,7 @@ mod boxes;
 mod layout;
 mod linear;
 mod model;
+mod packed;
 mod passes;
 mod solver;
 mod swizzle;

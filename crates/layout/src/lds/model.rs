@@ -79,6 +79,10 @@ impl Banks {
         layout: &LdsLayout,
         access: &LdsAccess,
     ) -> Result<LdsInstructions, Error> {
+        if layout.format().is_packed() {
+            let (bytes, axis) = layout.in_pairs()?;
+            return self.instructions(&bytes, &access.in_pairs(axis)?);
+        }
         let (plain, format) = (access.plain_instructions(layout)?, layout.format());
         let strided = layout.descriptor().in_bytes(format);
         let is_element = |stride| stride == Extent::Static(format.bytes());
@@ -150,6 +154,14 @@ impl LdsAccess {
     /// Whether it loads or stores.
     pub const fn direction(&self) -> Direction {
         self.direction
+    }
+
+    /// The pass over the bytes of a 4-bit tile whose pairs lie along `axis`.
+    pub(super) fn in_pairs(&self, axis: Axis) -> Result<Self, Error> {
+        Ok(LdsAccess {
+            distribution: self.distribution.in_pairs(axis)?,
+            ..*self
+        })
     }
 
     /// Its instructions if each lane moves its own elements.

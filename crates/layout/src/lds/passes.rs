@@ -74,7 +74,7 @@ fn smaller(parts: [Distribution; 2], format: Format) -> Option<(Digit, [Distribu
         Some((digit, [parts[0].without(digit)?, parts[1].without(digit)?]))
     };
     let widths = |part: &Distribution| -> usize {
-        let width = |axis| WIDEST_ACCESS.min(part.runs(axis)[0].len() * format.bytes());
+        let width = |axis| WIDEST_ACCESS.min(format.bytes_for(part.runs(axis)[0].len()));
         Axis::BOTH.map(width).iter().sum()
     };
     pairs

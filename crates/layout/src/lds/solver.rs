@@ -73,7 +73,7 @@ impl Banks {
             problem.layout(pitch.unwrap_or(problem.line), Swizzle::NONE)
         };
         match self.solve(format, accesses)?.descriptor().stride(1) {
-            Some(1) => pad(&Problem::new(
+            Some(1) if !format.is_packed() => pad(&Problem::new(
                 self,
                 format,
                 accesses,
@@ -92,6 +92,11 @@ impl Banks {
         linear_sample: usize,
         choose: impl Fn(&Problem) -> Result<LdsLayout, Error>,
     ) -> Result<LdsLayout, Error> {
+        if format.is_packed() {
+            return Self::in_pairs(format, accesses, |pairs, axis| {
+                choose(&Problem::new(self, Format::U8, pairs, axis, linear_sample)?)
+            });
+        }
         let problem = |axis| Problem::new(self, format, accesses, axis, linear_sample);
         let (rows, columns) = (problem(Axis::Columns)?, problem(Axis::Rows)?);
         let row_major = choose(&rows)?;

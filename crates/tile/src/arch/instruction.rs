@@ -35,6 +35,8 @@ pub enum Operation {
     MaxFloats,
     /// `(a, b)`: the product of each f16 half.
     MultiplyF16,
+    /// `(a, b, c)`: `a * b + c` in each half, which is f16 or bf16. It rounds once, and keeps subnormals.
+    MultiplyAddHalves(Format),
     /// `(value, low, high)`: the median of three floats. It loses a NaN.
     Median,
     /// Two floats to a pair of f16 or bf16.
@@ -210,6 +212,11 @@ pub enum Operation {
     /// `(global address, bytes, index's offset)`: a note for the checker that those bytes are stored
     /// through that entry of an index tensor.
     Scatter,
+    /// `(address of a word's first byte, mask)`: the emulator's form of a load of that word. It reads
+    /// only the bytes that the mask touches.
+    LoadPart,
+    /// `(the same two, bits)`: the emulator's form of the two atomic operations that replace the masked bits.
+    StorePart,
 }
 
 /// A kind of instruction, for [`schedule`](super::schedule()).
@@ -270,7 +277,12 @@ impl Operation {
             | Self::Reciprocal
             | Self::Overfetch
             | Self::UseBytes
+            | Self::LoadPart
+            | Self::StorePart
             | Self::Scatter => true,
+            Self::MultiplyAddHalves(format) => {
+                matches!(format, Format::F16 | Format::Bf16) && !arch.is_amd()
+            }
             Self::MoveLanes(how) => how.exists_in(arch.family()),
             Self::LoadTransposed { bits } => copies(CopyKind::LoadTransposed { bits }),
             Self::Matrix(instruction) => instruction.arch == Some(arch),
@@ -310,6 +322,8 @@ impl Operation {
             | Self::ShiftBytes
             | Self::MaxHalves
             | Self::MultiplyF16
+            | Self::MultiplyAddHalves(_)
+            | Self::LoadPart
             | Self::MaxMagnitudes
             | Self::Median
             | Self::FirstLane
@@ -345,6 +359,7 @@ impl Operation {
             | Self::Overfetch
             | Self::UseBytes
             | Self::Scatter
+            | Self::StorePart
             | Self::FenceLds
             | Self::KeepOrder
             | of_tensor_copies!() => (0, Register::Word),
@@ -390,6 +405,8 @@ impl Operation {
                     | Self::FinishGroupMatrix(_)
                     | Self::FenceLds
                     | Self::LoadTransposed { .. }
+                    | Self::LoadPart
+                    | Self::StorePart
             )
     }
 

@@ -136,10 +136,23 @@ impl<'a> Word<'a> {
         then: impl Operand,
         otherwise: impl Operand,
     ) -> Self {
-        let emitter = self.emitter;
-        let above = emitter.binary(UGreaterThanOp::new, self.value, emitter.word(limit));
+        let (emitter, above) = (self.emitter, self.is_above(limit));
         let (then, otherwise) = (then.emit(emitter), otherwise.emit(emitter));
-        self.with(emitter.select(Condition::When(above), then, otherwise))
+        self.with(emitter.select(above, then, otherwise))
+    }
+
+    /// Whether this word is more than `limit`.
+    pub(in crate::algebra) fn is_above(self, limit: u32) -> Condition {
+        let limit = self.emitter.word(limit);
+        Condition::When(self.emitter.binary(UGreaterThanOp::new, self.value, limit))
+    }
+
+    /// The magnitude of this word as an f32, which most instructions take for free.
+    pub(in crate::algebra) fn float_magnitude(self) -> Self {
+        self.with_bits(
+            self.bits_as::<f32>()
+                .__expand_abs_method(self.emitter.scope),
+        )
     }
 
     /// The product of `factor` and this word, read as an f32.

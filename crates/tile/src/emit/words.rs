@@ -6,10 +6,18 @@ use cubecl::{
 };
 use pliron::value::Value;
 
-use super::{emitter::Emitter, index::Index, word::Word};
+use super::{
+    emitter::Emitter,
+    index::Index,
+    word::{Word, each_byte},
+};
+use crate::Format;
 
 /// The bytes in a word.
 pub(in crate::algebra) const WORD: usize = size_of::<u32>();
+
+/// The 4-bit elements in a word.
+pub(in crate::algebra) const NIBBLES: usize = 2 * WORD;
 
 /// A word, and which of its bytes.
 pub(in crate::algebra) type Byte = (Value, u8);
@@ -54,6 +62,69 @@ pub(in crate::algebra) fn pack(scope: &Scope, bytes: &[Byte]) -> Vec<Value> {
         permute(sources[0], sources[sources.len() - 1], selector)
     };
     bytes.chunks(WORD).map(word).collect()
+}
+
+/// The words that hold `count` elements of `format`.
+pub(in crate::algebra) fn count(format: Format, count: usize) -> usize {
+    format.bytes_for(count).div_ceil(WORD)
+}
+
+/// The bytes of element `number` of `words`. That of a packed format is a word and one of its nibbles.
+pub(in crate::algebra) fn element(format: Format, words: &[Value], number: usize) -> Vec<Byte> {
+    if format.is_packed() {
+        return vec![(words[number / NIBBLES], (number % NIBBLES) as u8)];
+    }
+    let bytes = number * format.bytes()..(number + 1) * format.bytes();
+    bytes.map(|number| byte(words, number)).collect()
+}
+
+/// As [`pack`], for the pieces that [`element`] gives. Nibbles that stay in pairs move as bytes.
+pub(in crate::algebra) fn pack_elements(
+    scope: &Scope,
+    format: Format,
+    pieces: &[Byte],
+) -> Vec<Value> {
+    if !format.is_packed() {
+        return pack(scope, pieces);
+    }
+    let emitter = Emitter::new(scope);
+    // The bytes that have the nibbles for one half of each new byte, in that half.
+    let half = |half: usize| {
+        let byte = |pair: &[Byte]| {
+            let (word, place) = pair.get(half).copied().unwrap_or(pair[0]);
+            let word = Word::new(&emitter, word);
+            let moved = match (usize::from(place % 2), half) {
+                (0, 1) if pair.len() == 2 => word << 4,
+                (1, 0) => word >> 4,
+                (1, 1) if pair.len() == 1 => word >> 4,
+                _ => word,
+            };
+            (moved.value, place / 2)
+        };
+        Vec::from_iter(pieces.chunks(2).map(byte))
+    };
+    let (low, high) = (half(0), half(1));
+    if low == high {
+        return pack(scope, &low);
+    }
+    let halves = pack(scope, &low).into_iter().zip(pack(scope, &high));
+    let mask = Word::new(&emitter, each_byte(0x0f));
+    halves
+        .map(|(low, high)| mask.choose(low, high).value)
+        .collect()
+}
+
+/// The elements of `words` that have these `numbers`, packed in that order.
+pub(in crate::algebra) fn picked(
+    scope: &Scope,
+    format: Format,
+    words: &[Value],
+    numbers: impl IntoIterator<Item = usize>,
+) -> Vec<Value> {
+    let pieces = numbers
+        .into_iter()
+        .flat_map(|it| element(format, words, it));
+    pack_elements(scope, format, &Vec::from_iter(pieces))
 }
 
 fn sources(bytes: &[Byte]) -> Vec<Value> {

@@ -57,7 +57,7 @@ elements! {
 
 /// Translates between formats and CubeCL's element types.
 pub trait Dtype: Sized {
-    /// CubeCL's type for this format. It has none for the FNUZ formats.
+    /// CubeCL's type for this format. It has none for the FNUZ formats, nor for single 4-bit elements.
     fn dtype(self) -> Option<ElemType>;
 
     /// The format of one of CubeCL's types, if it has one.
@@ -78,7 +78,9 @@ impl Dtype for Format {
             Format::I64 => ElemType::Int(IntKind::I64),
             Format::U8 => ElemType::UInt(UIntKind::U8),
             Format::U32 => ElemType::UInt(UIntKind::U32),
-            Format::E4m3Fnuz | Format::E5m2Fnuz => return None,
+            Format::E4m3Fnuz | Format::E5m2Fnuz | Format::E2m1 | Format::I4 | Format::U4 => {
+                return None;
+            }
         })
     }
 

@@ -6,13 +6,15 @@ mod plan;
 mod product;
 mod quantized;
 mod tensor;
+mod tensor_scale;
 mod values;
 
 pub use element::{Dtype, Element};
 pub use memo::{Memo, Memoized};
 pub use plan::{
     Assume, Grid, GridArg, GridExpand, LdsArg, Origins, OriginsExpand, Plan, QuantizedArg,
-    TensorMapArgument, ViewArg,
+    ScalesArg, TensorMapArgument, ViewArg,
 };
 pub use quantized::QuantizedTensor;
 pub use tensor::TensorView;
+pub use tensor_scale::{TensorDivisor, TensorMultiplier, TensorScale};

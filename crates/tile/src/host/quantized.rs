@@ -6,46 +6,145 @@ use cubecl::client::Client;
 
 use crate::{
     Error, Format, TensorView,
-    quant::{Block, Scheme},
+    quant::{Block, Scheme, TensorScale},
 };
 
-/// fp8 codes `q`, one scale `s` for each block of them, and the [`Scheme`] of both. An element's
-/// value is `q * s`.
+/// Codes `q`, one scale `s` for each block of them, and the [`Scheme`] of both. An element's value
+/// is `q * s`. Some schemes also have [zero points](Scheme::with_zero_points) or a [`TensorScale`].
 ///
-/// The three are checked against each other once, when it is made. Like a [`TensorView`], it
+/// The parts are checked against each other once, when it is made. Like a [`TensorView`], it
 /// only names memory, so a clone shares the same codes and scales.
 #[derive(Clone, Debug)]
 pub struct QuantizedTensor {
     codes: TensorView,
     scales: TensorView,
+    zero_points: Option<TensorView>,
+    tensor_scale: Option<TensorScale>,
     scheme: Scheme,
 }
 
 impl QuantizedTensor {
     /// From views that may have any strides. The `codes` have the scheme's format. The `scales`
-    /// are f32, f16, bf16 or e8m0, with the lengths that [`Block::scale_lengths`] gives.
+    /// are f32, f16, bf16, e8m0 or e4m3, with the lengths that [`Block::scale_lengths`] gives.
     pub fn new(codes: &TensorView, scales: &TensorView, scheme: Scheme) -> Result<Self, Error> {
+        Self::from_parts(codes, scales, None, None, scheme)
+    }
+
+    /// The same for a scheme with `zero_points`, which have the format of the codes and the lengths
+    /// of the scales.
+    pub fn with_zero_points(
+        codes: &TensorView,
+        scales: &TensorView,
+        zero_points: &TensorView,
+        scheme: Scheme,
+    ) -> Result<Self, Error> {
+        Self::from_parts(codes, scales, Some(zero_points), None, scheme)
+    }
+
+    /// The same for NVFP4. The type of the `tensor_scale` must be that of the scheme's convention.
+    pub fn with_tensor_scale(
+        codes: &TensorView,
+        scales: &TensorView,
+        tensor_scale: impl Into<TensorScale>,
+        scheme: Scheme,
+    ) -> Result<Self, Error> {
+        Self::from_parts(codes, scales, None, Some(&tensor_scale.into()), scheme)
+    }
+
+    /// From the parts that any `scheme` has.
+    pub fn from_parts(
+        codes: &TensorView,
+        scales: &TensorView,
+        zero_points: Option<&TensorView>,
+        tensor_scale: Option<&TensorScale>,
+        scheme: Scheme,
+    ) -> Result<Self, Error> {
         codes.check_format("tensor of codes", &[scheme.format()])?;
         scheme.block().check_scales(codes, scales)?;
+        let refuse = |reason: &str| {
+            let reason = reason.into();
+            Err(Error::Quantization { reason })
+        };
+        match (zero_points, scheme.has_zero_points()) {
+            (Some(zero_points), true) => {
+                zero_points.check_format("tensor of zero points", &[scheme.format()])?;
+                scheme
+                    .block()
+                    .check_lengths("tensor of zero points", codes, zero_points)?;
+            }
+            (Some(_), false) => {
+                return refuse("the scheme has no zero points; call `Scheme::with_zero_points`");
+            }
+            (None, true) => {
+                return refuse(
+                    "the scheme has zero points; pass them to `QuantizedTensor::with_zero_points`",
+                );
+            }
+            (None, false) => {}
+        }
+        match tensor_scale {
+            Some(tensor_scale) => tensor_scale.check(codes, scheme)?,
+            None if scheme.has_tensor_scale() => {
+                return refuse(
+                    "NVFP4 has a tensor scale; pass it to `QuantizedTensor::with_tensor_scale`",
+                );
+            }
+            None => {}
+        }
         Ok(QuantizedTensor {
             codes: codes.clone(),
             scales: scales.clone(),
+            zero_points: zero_points.cloned(),
+            tensor_scale: tensor_scale.cloned(),
             scheme,
         })
     }
 
     /// A new row-major tensor of `lengths` for a kernel to write, with scales in the
-    /// [scheme's usual format](Scheme::scale_format).
+    /// [scheme's usual format](Scheme::scale_format), and any zero points or single tensor scale.
     pub fn empty(client: &Client, scheme: Scheme, lengths: &[usize]) -> Result<Self, Error> {
         let codes = TensorView::empty(client, scheme.format(), lengths)?;
         let blocks = scheme.block().scale_lengths(lengths);
         let scales = TensorView::empty(client, scheme.scale_format(), &blocks)?;
-        Self::new(&codes, &scales, scheme)
+        let part = |is_needed: bool, format, lengths| {
+            is_needed
+                .then(|| TensorView::empty(client, format, lengths))
+                .transpose()
+        };
+        let zero_points = part(scheme.has_zero_points(), scheme.format(), &blocks[..])?;
+        let tensor_scale = part(scheme.has_tensor_scale(), Format::F32, &[1])?;
+        let tensor_scale = tensor_scale.map(|view| TensorScale::of(scheme, view));
+        Self::from_parts(
+            &codes,
+            &scales,
+            zero_points.as_ref(),
+            tensor_scale.as_ref(),
+            scheme,
+        )
     }
 
-    /// The fp8 codes.
+    /// The codes.
     pub fn codes(&self) -> &TensorView {
         &self.codes
+    }
+
+    /// One zero point for each block, if the scheme has them.
+    pub fn zero_points(&self) -> Option<&TensorView> {
+        self.zero_points.as_ref()
+    }
+
+    /// The scale of the whole tensor, if the scheme has one.
+    pub fn tensor_scale(&self) -> Option<&TensorScale> {
+        self.tensor_scale.as_ref()
+    }
+
+    /// All the memory that it names: the codes, the scales, and any zero points or tensor scale.
+    pub fn parts(&self) -> impl Iterator<Item = &TensorView> {
+        let others = self
+            .zero_points
+            .iter()
+            .chain(self.tensor_scale.iter().map(TensorScale::view));
+        [&self.codes, &self.scales].into_iter().chain(others)
     }
 
     /// One scale for each block.
@@ -60,12 +159,15 @@ impl QuantizedTensor {
 
     /// The same memory with the last two axes swapped, in the codes, the scales and the block.
     pub fn transpose(&self) -> Result<Self, Error> {
+        let of_blocks = |view: &TensorView| match self.scheme.block() {
+            Block::Tensor => Ok(view.clone()),
+            _ => view.transpose(),
+        };
         Ok(QuantizedTensor {
             codes: self.codes.transpose()?,
-            scales: match self.scheme.block() {
-                Block::Tensor => self.scales.clone(),
-                _ => self.scales.transpose()?,
-            },
+            scales: of_blocks(&self.scales)?,
+            zero_points: self.zero_points.as_ref().map(of_blocks).transpose()?,
+            tensor_scale: self.tensor_scale.clone(),
             scheme: self.scheme.transposed(),
         })
     }
@@ -78,7 +180,12 @@ impl QuantizedTensor {
             self.scheme.recipe().gives_powers_of_two(),
         ) {
             (Format::F32, _) | (Format::E8m0, true) => return Ok(()),
+            (format, _) if format == self.scheme.scale_format() => return Ok(()),
             (_, true) => "f32 or e8m0",
+            _ if self.scheme.has_tensor_scale() => "e4m3 or f32",
+            _ if self.scheme.format().is_integer() => {
+                "f32, or the format that you gave to `Scheme::with_scale_format`"
+            }
             (_, false) => "f32; e8m0 holds only powers of two, so it needs a recipe that rounds",
         };
         Err(Error::Format {
@@ -97,14 +204,24 @@ impl fmt::Display for QuantizedTensor {
 }
 
 impl Block {
-    /// Checks that `scales` has one number for each block of `tensor`, in f32, f16, bf16 or e8m0.
+    /// Checks that `scales` has one number for each block of `tensor`, in f32, f16, bf16, e8m0 or e4m3.
     pub fn check_scales(self, tensor: &TensorView, scales: &TensorView) -> Result<(), Error> {
-        use Format::{Bf16, E8m0, F16, F32};
+        use Format::{Bf16, E4m3, E8m0, F16, F32};
         self.check()?;
-        scales.check_format("tensor of scales", &[F32, F16, Bf16, E8m0])?;
+        scales.check_format("tensor of scales", &[F32, F16, Bf16, E8m0, E4m3])?;
+        self.check_lengths("tensor of scales", tensor, scales)
+    }
+
+    /// Checks that `scales` has one element for each block of `tensor`. `what` names it in the error.
+    fn check_lengths(
+        self,
+        what: &'static str,
+        tensor: &TensorView,
+        scales: &TensorView,
+    ) -> Result<(), Error> {
         if scales.descriptor().is_padded() {
             return Err(Error::Quantization {
-                reason: format!("the scales {scales} are padded, but every block needs a scale"),
+                reason: format!("the {what} {scales} is padded, but every block needs a scale"),
             });
         }
         let tensor = tensor.descriptor();
@@ -113,7 +230,7 @@ impl Block {
             return Ok(());
         }
         Err(Error::Lengths {
-            what: "tensor of scales",
+            what,
             found: scales.descriptor().lengths().collect(),
             expected: expected().collect(),
         })

@@ -99,7 +99,7 @@ impl TensorView {
         depth: usize,
     ) -> Result<Self, Error> {
         let (needed, held) = (
-            descriptor.span() * format.bytes(),
+            format.bytes_for(descriptor.span()),
             buffer.binding.size_in_used() as usize,
         );
         if needed > held {
@@ -238,7 +238,7 @@ impl TensorView {
         }
         let strided = self.0.descriptor.in_bytes(self.0.format);
         let parts = strided.axis(strided.rank() - 2 + axis.index());
-        super::plan::class::has_vectors(parts, self.0.format.bytes())
+        super::plan::class::has_vectors(parts, self.0.format)
     }
 
     /// Checks that it has `lengths`, or only the last two or more of them, so that a batch shares
@@ -283,10 +283,14 @@ impl TensorView {
         Err(Error::Alignment { what, view, bytes })
     }
 
-    /// Whether it may share a byte with `other`.
+    /// Whether it may share memory with `other`. The two halves of a byte count as separate.
     pub fn overlaps(&self, other: &TensorView) -> bool {
         fn place(tensor: &TensorView) -> (&Descriptor, usize, usize) {
-            (tensor.descriptor(), tensor.format().bytes(), tensor.base())
+            (
+                tensor.descriptor(),
+                tensor.format().bits() / 4,
+                2 * tensor.base(),
+            )
         }
         self.buffer().binding.memory.id() == other.buffer().binding.memory.id()
             && wavetile_layout::descriptor::share_bytes(place(self), place(other))
@@ -309,9 +313,9 @@ impl TensorView {
             .map(|part| part.stride.get())
             .filter(|&stride| stride != 1);
         let steps = steps.chain(descriptor.padding().iter().map(|it| it.before));
-        let start = self.base() + descriptor.start() * size;
+        let start = self.base() * self.0.format.per_byte() + descriptor.start() * size;
         let mut places = steps.map(|step| step.saturating_mul(size)).chain([start]);
-        places.all(|place| place.is_multiple_of(bytes))
+        places.all(|place| place.is_multiple_of(bytes * self.0.format.per_byte()))
     }
 
     pub(in crate::algebra) fn buffer(&self) -> &Buffer {
@@ -335,8 +339,9 @@ impl TensorView {
 
     /// The bytes of its allocation, from its first element to the end of its last.
     pub(in crate::algebra) fn span(&self) -> Range<usize> {
-        let [first, end] = [self.0.descriptor.start(), self.0.descriptor.span()]
-            .map(|offset| self.base() + offset * self.0.format.bytes());
+        let (format, descriptor) = (self.0.format, &self.0.descriptor);
+        let first = self.base() + descriptor.start() * format.bytes() / format.per_byte();
+        let end = self.base() + format.bytes_for(descriptor.span());
         first.min(end)..end
     }
 

@@ -32,18 +32,24 @@ impl TensorView {
     /// A new row-major tensor for a kernel to write. Until then, its elements may hold anything.
     pub fn empty(client: &Client, format: Format, lengths: &[usize]) -> Result<Self, Error> {
         let descriptor = Descriptor::dense(lengths)?;
-        let handle = client.empty(descriptor.elements() * format.bytes());
+        let handle = client.empty(format.bytes_for(descriptor.elements()));
         Self::new(&handle, format, descriptor)
     }
 
     /// Waits for the kernels that write the tensor, and returns its elements in row-major order of
     /// their indices, whatever its strides are. Padding reads as zero bits.
     ///
-    /// `T` is the type of its format. A tensor of any float format can also be read as `f32`.
+    /// `T` is the type of its format. A tensor of any float format can also be read as `f32`. Read
+    /// i4 as `i8`, and u4 as `u8`.
     pub fn to_vec<T: Element>(&self, client: &Client) -> Result<Vec<T>, Error> {
         let (format, descriptor) = (self.format(), self.descriptor());
         let widens = T::FORMAT == Format::F32 && !format.is_integer();
-        if format != T::FORMAT && !widens {
+        let own = match format {
+            Format::I4 => Format::I8,
+            Format::U4 => Format::U8,
+            _ => format,
+        };
+        if own != T::FORMAT && !widens {
             return Err(Error::Read {
                 view: self.to_string(),
                 reason: format!(
@@ -63,8 +69,13 @@ impl TensorView {
         let element = |place: Option<usize>| {
             let mut word = [0; 8];
             if let Some(offset) = place {
-                let first = (offset - descriptor.start()) * size;
-                word[..size].copy_from_slice(&bytes[first..][..size]);
+                let [first, start] =
+                    [offset, descriptor.start()].map(|it| it * size / format.per_byte());
+                word[..size].copy_from_slice(&bytes[first - start..][..size]);
+                if format.is_packed() {
+                    let sign = if format == Format::I4 { 8 } else { 0 };
+                    word[0] = ((word[0] >> (offset % 2 * 4) & 15) ^ sign).wrapping_sub(sign);
+                }
             }
             let word = u64::from_le_bytes(word);
             let wide = widens.then(|| format.value_of(word as u32)).flatten();

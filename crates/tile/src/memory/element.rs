@@ -9,6 +9,7 @@ use crate::{
     algebra::emit::{
         emitter::{Condition, Emitter},
         index::{Facts, Index},
+        word::Word,
         words::{self, WORD},
     },
 };
@@ -27,6 +28,8 @@ impl ViewExpand {
         });
         let (offset, is_data) = self.locate(emitter, index);
         let width = size.min(offset.alignment()).min(self.memory.widest());
+        let place = emitter.mul(emitter.rem(offset, self.format.per_byte()), 4.into());
+        let offset = emitter.div(offset, self.format.per_byte());
         let load = |emitter: &Emitter<'_>| {
             let piece = |first| {
                 let address = self.memory.address(emitter, offset.plus(first));
@@ -34,7 +37,11 @@ impl ViewExpand {
                 (0..width).map(move |number| words::byte(&loaded, number))
             };
             let bytes: Vec<_> = (0..size).step_by(width).flat_map(piece).collect();
-            words::pack(emitter.scope, &bytes)
+            let words = words::pack(emitter.scope, &bytes);
+            match self.format.is_packed() {
+                true => vec![((Word::new(emitter, words[0]) >> emitter.as_word(place)) & 15).value],
+                false => words,
+            }
         };
         let (count, is_loaded) = (size.div_ceil(WORD), emitter.both(is_inside, is_data));
         let words = emitter.choose(is_loaded, count, load, |it| vec![it.word(0); count]);
@@ -72,8 +79,9 @@ fn as_index(low: u32, high: u32, #[comptime] format: Format, #[comptime] is_narr
         i64::reinterpret((u64::cast_from(high) << 32) | u64::cast_from(low))
     } else if comptime!(format == Format::I32) {
         i64::cast_from(i32::reinterpret(low))
-    } else if comptime!(format == Format::I8) {
-        i64::cast_from(i32::reinterpret(low << 24) >> 24)
+    } else if comptime!(matches!(format, Format::I8 | Format::I4)) {
+        let unused = comptime!(32 - format.bits() as i32);
+        i64::cast_from((i32::reinterpret(low) << unused) >> unused)
     } else {
         i64::cast_from(low)
     };

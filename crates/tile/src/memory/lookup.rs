@@ -115,6 +115,11 @@ impl ViewExpand {
                  `data.indexed(&indices)`, with a tensor of an integer format",
                 self.format
             )
+        } else if self.format.is_packed() {
+            format!(
+                "indices cannot be {}; convert them to i32 first",
+                self.format
+            )
         } else if self.writable || self.memory.lds_place().is_some() {
             "indices must not change while the kernel runs, so they cannot lie in an output or in \
              LDS; bind them with `Plan::input`"

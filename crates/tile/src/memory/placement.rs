@@ -10,6 +10,7 @@ use crate::{
 };
 
 /// The running thread's place in a distribution.
+#[derive(Clone)]
 pub(in crate::algebra) struct Placement {
     pub distribution: Distribution,
     /// The row and column of register 0.

@@ -5,7 +5,7 @@ use cubecl::prelude::*;
 use super::notes::Notes;
 use super::{origin::OriginExpand, transfer::Ownership, view::ViewExpand};
 use crate::{
-    Axis, WIDEST_ACCESS,
+    Axis,
     algebra::{
         arch::build::{PerKernel, refuse},
         emit::{
@@ -117,7 +117,7 @@ impl Position {
     ) -> Option<(Condition, Vec<Index>)> {
         let mut contiguous = Axis::BOTH.into_iter().filter(|&it| view.has_runs(it));
         let axis = view.number_of(contiguous.next_back().filter(|_| self.is_from_variable)?);
-        let (coordinate, vector) = (index[axis], WIDEST_ACCESS / view.format.bytes());
+        let (coordinate, vector) = (index[axis], view.format.per_vector());
         if coordinate.varying().alignment() >= vector {
             return None;
         }

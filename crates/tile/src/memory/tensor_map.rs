@@ -74,6 +74,10 @@ impl Copies {
         if self.boxes.along == Axis::Rows {
             index.swap(0, 1);
         }
+        let per_byte = self.boxes.format.per_byte();
+        if per_byte > 1 {
+            index[0] = emitter.floor_div(index[0], per_byte, emitter.is_negative(index[0]));
+        }
         // The map then has an axis for each digit of a line's number.
         let inner_axes = match self.boxes.interleave {
             1 => usize::from(self.nested > 1),
@@ -167,7 +171,7 @@ impl TensorMap {
                     Boxes::ALIGNMENT
                 );
                 refuse(scope, reason);
-            } else if start.alignment().saturating_mul(boxes.format.bytes()) < WIDEST_ACCESS {
+            } else if start.alignment() < boxes.format.per_vector() {
                 let reason = format!(
                     "a tensor copy must start at a multiple of {WIDEST_ACCESS} bytes along the \
                      {along}; write that coordinate as a product, such as `step * 64`"

@@ -32,7 +32,7 @@ kernel_type! {
     View => ViewExpand {
         pub(in crate::algebra) memory: Memory,
         pub(in crate::algebra) format: Format,
-        /// Of rank 2 or more, with its start and strides in bytes.
+        /// Of rank 2 or more, with its start and strides in bytes. Those of a packed format count nibbles.
         pub(in crate::algebra) strided: Strided<Index>,
         /// In bytes too.
         pub(in crate::algebra) padding: Vec<Padding<Index>>,
@@ -279,6 +279,16 @@ impl ViewExpand {
     ) -> Index {
         let slice = self.selection.slices[axis.index()];
         slice.map_or(coordinate, |slice| emitter.add(slice.first, coordinate))
+    }
+
+    /// Applies `half` to the numbers of its slice along `axis`, and says whether it has one.
+    pub(super) fn halve_slice(&mut self, axis: Axis, mut half: impl FnMut(Index) -> Index) -> bool {
+        let slice = &mut self.selection.slices[axis.index()];
+        *slice = slice.map(|it| Slice {
+            first: half(it.first),
+            length: half(it.length),
+        });
+        slice.is_some()
     }
 
     /// The edges of a tile of `shape` at `origin`.

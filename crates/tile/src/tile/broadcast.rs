@@ -231,7 +231,7 @@ impl Contents {
         self.in_f32(scope).broadcast(scope, distribution)
     }
 
-    fn broadcast(&self, scope: &Scope, distribution: Distribution) -> Self {
+    pub(super) fn broadcast(&self, scope: &Scope, distribution: Distribution) -> Self {
         if distribution == self.distribution {
             return self.clone();
         }
@@ -251,14 +251,8 @@ impl Contents {
             );
             return Contents::zeros(scope, distribution, self.format);
         };
-        let (emitter, size) = (Emitter::new(scope), self.format.bytes());
+        let emitter = Emitter::new(scope);
         let sources = distribution.block_registers(block, &self.distribution);
-        let numbers = sources
-            .into_iter()
-            .flat_map(|register| register * size..(register + 1) * size);
-        let bytes: Vec<_> = numbers
-            .map(|number| words::byte(&self.words, number))
-            .collect();
         let edges = [0, 1].map(|axis| {
             let length = self.distribution.shape()[axis].into();
             let repeated = |bound| emitter.mul(emitter.min(bound, length), block[axis].into());
@@ -267,7 +261,7 @@ impl Contents {
         Contents {
             distribution,
             format: self.format,
-            words: words::pack(scope, &bytes),
+            words: words::picked(scope, self.format, &self.words, sources),
             edges,
             places: [0, 1].map(|axis| match self.places[axis] {
                 Place::At(..) if block[axis] > 1 => Place::Nowhere,

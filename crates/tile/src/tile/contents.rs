@@ -13,10 +13,7 @@ use crate::{
             agreement,
             build::{PerKernel, refuse},
         },
-        emit::{
-            emitter::Emitter,
-            words::{self, WORD},
-        },
+        emit::{emitter::Emitter, words},
         memory::edge::Edges,
     },
     quant::Block,
@@ -216,7 +213,7 @@ impl Contents {
         mut words: Vec<Value>,
     ) -> Self {
         agreement::check_workgroup(scope, distribution.workgroup());
-        let needed = (distribution.registers() * format.bytes()).div_ceil(WORD);
+        let needed = words::count(format, distribution.registers());
         if words.len() != needed {
             refuse(
                 scope,
@@ -256,7 +253,7 @@ impl Contents {
     }
 
     pub fn zeros(scope: &Scope, distribution: Distribution, format: Format) -> Self {
-        let count = (distribution.registers() * format.bytes()).div_ceil(WORD);
+        let count = words::count(format, distribution.registers());
         let words = vec![Emitter::new(scope).word(0); count];
         Self::new(scope, distribution, format, words)
     }

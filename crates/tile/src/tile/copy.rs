@@ -43,7 +43,9 @@ impl Window {
             let started =
                 (self.distribution, self.view.format) == (to.distribution, to.view.format) && {
                     let (from, to) = (self.transfer(&emitter), to.transfer(&emitter));
-                    from.start_copies(&emitter, &to) || from.start_direct_loads(&emitter, &to)
+                    from.in_bytes_with(&to).is_some_and(|(from, to)| {
+                        from.start_copies(&emitter, to) || from.start_direct_loads(&emitter, to)
+                    })
                 };
             if started {
                 to.view.check_not_awaited(scope);

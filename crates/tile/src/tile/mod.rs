@@ -31,6 +31,6 @@ pub use multiply::{
 pub use reduce::Reduction;
 pub use scale::{
     InverseScales, InverseScalesExpand, Quantized, QuantizedExpand, QuantizedView,
-    QuantizedViewExpand, Scales, ScalesExpand,
+    QuantizedViewExpand, Scales, ScalesExpand, ScalesView, ScalesViewExpand, tensor_scales,
 };
 pub use window::{Window, WindowExpand};

@@ -183,7 +183,7 @@ impl Contents {
         Ok(Contents {
             edges,
             places,
-            ..Contents::new(scope, distribution, self.format, words::pack(scope, &bytes))
+            ..Contents::new(scope, distribution, self.format, self.packed(scope, &bytes))
         })
     }
 
@@ -210,7 +210,7 @@ impl Contents {
         Ok(Contents {
             edges,
             places: [0, 1].map(|axis| self.places[axis].moved(corner[axis])),
-            ..Contents::new(scope, to, self.format, words::pack(scope, &bytes))
+            ..Contents::new(scope, to, self.format, self.packed(scope, &bytes))
         })
     }
 
@@ -224,9 +224,12 @@ impl Contents {
 
     /// The bytes of element `number` of some `words` in this tile's format.
     fn element(&self, words: &[Value], number: usize) -> Vec<Byte> {
-        let size = self.format.bytes();
-        let bytes = number * size..(number + 1) * size;
-        bytes.map(|byte| words::byte(words, byte)).collect()
+        words::element(self.format, words, number)
+    }
+
+    /// The words of elements in this tile's format.
+    fn packed(&self, scope: &Scope, bytes: &[Byte]) -> Vec<Value> {
+        words::pack_elements(scope, self.format, bytes)
     }
 
     /// Each new register, with the bytes of its element. If one comes twice, the first counts.
@@ -245,7 +248,7 @@ impl Contents {
         let mut packets: Vec<_> = (0..1 << choices.len())
             .map(|chosen| {
                 let distance = sum_of(chosen, choices.iter().map(|it| it.distance));
-                words::pack(
+                self.packed(
                     scope,
                     &self.bytes(together.iter().map(|it| it[0] + distance)),
                 )
@@ -332,7 +335,7 @@ impl Contents {
                     LdsExpand { memory, bytes }.__expand_view_method(scope, passes.layout)
                 }
             };
-            let words = words::pack(scope, &self.bytes(written));
+            let words = self.packed(scope, &self.bytes(written));
             let part = Contents::new(scope, passes.parts[0], format, words).tile(scope);
             WindowExpand::new(scope, &view, passes.parts[0], &origin)
                 .__expand_store_method(scope, &part);

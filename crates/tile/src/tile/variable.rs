@@ -113,7 +113,7 @@ impl Form {
 
     /// Alignments that any tile of this form has.
     fn unaligned(self) -> Vec<usize> {
-        let bytes = self.distribution.registers() * self.format.bytes();
+        let bytes = self.format.bytes_for(self.distribution.registers());
         vec![1; self.bounds() + bytes.div_ceil(WORD)]
     }
 

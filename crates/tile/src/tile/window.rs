@@ -14,7 +14,7 @@ use crate::{
         emit::{
             emitter::{Condition, Emitter},
             index::Index,
-            words::WORD,
+            words,
         },
         memory::{
             edge::Edges,
@@ -120,8 +120,8 @@ impl Window {
     pub fn clear(&self) {
         intrinsic!(|scope| {
             if self.is_writable(scope) {
-                let (emitter, bytes) = (Emitter::new(scope), self.view.format.bytes());
-                let words = (self.distribution.registers() * bytes).div_ceil(WORD);
+                let emitter = Emitter::new(scope);
+                let words = words::count(self.view.format, self.distribution.registers());
                 self.transfer(&emitter)
                     .store(&emitter, &vec![emitter.word(0); words]);
             }
@@ -284,7 +284,7 @@ impl WindowExpand {
         };
         let words = emitter.choose(
             is_aligned,
-            (distribution.registers() * self.view.format.bytes()).div_ceil(WORD),
+            words::count(self.view.format, distribution.registers()),
             |it| Transfer::new(it, &self.view, &aligned, distribution).load(it),
             |it| transfer.load(it),
         );
@@ -375,8 +375,7 @@ impl WindowExpand {
             return None;
         };
         let (own, format) = (tile.format, self.view.format);
-        let are_fp8 = [own, format].iter().all(|it| it.fp8_family().is_some());
-        if tile.history == History::Codes && are_fp8 && own != format {
+        if tile.history == History::Codes && format.bits() <= 8 && own != format {
             refuse(
                 scope,
                 format!(
@@ -393,7 +392,7 @@ impl WindowExpand {
     /// elements: the tile does not line up with the blocks, or the view has too many values.
     fn nan_unless_blocks_match(&self, emitter: &Emitter<'_>, mut tile: Contents) -> Contents {
         let (scope, lines_up) = (emitter.scope, self.position.lines_up_with_blocks(emitter));
-        if tile.format.is_integer() {
+        if tile.format.is_integer() || tile.format == Format::E2m1 {
             if lines_up != Condition::Always {
                 refuse(
                     scope,

@@ -79,6 +79,7 @@ pub(super) fn template(operation: Operation) -> String {
         }
         Operation::MaxFloats => "max.NaN.f32 $0, $1, $2;".into(),
         Operation::MultiplyF16 => "mul.rn.f16x2 $0, $1, $2;".into(),
+        Operation::MultiplyAddHalves(format) => format!("fma.rn.{format}x2 $0, $1, $2, $3;"),
         Operation::Pack(format) => format!("cvt.rn.{format}x2.f32 $0, $2, $1;"),
         Operation::UnpackF16 => {
             halves("mov.b32 {low, high}, $2; cvt.f32.f16 $0, low; cvt.f32.f16 $1, high;")
@@ -144,6 +145,7 @@ pub(super) fn template(operation: Operation) -> String {
             format!("setmaxnreg.{change}.sync.aligned.u32 {count};")
         }
         Operation::Overfetch | Operation::UseBytes | Operation::Scatter | Operation::Resident { .. } => String::new(),
+        Operation::LoadPart | Operation::StorePart => unreachable!("only the emulator has {operation:?}"),
         Operation::Median | Operation::DecodeFp8(_) | Operation::MoveLanes(_) | Operation::LoadTransposed { .. } | Operation::BufferLoad { .. } | Operation::BufferStore { .. } | Operation::DirectLoad | Operation::AwaitLoads { .. } | Operation::LoadLds { .. } | Operation::AwaitLds | Operation::Opaque | Operation::SyncLds | Operation::FirstLane | Operation::Schedule { .. } => unreachable!("only AMD has {operation:?}"),
     }
 }

@@ -52,18 +52,18 @@ impl Destination<TensorView, QuantizedTensor> {
 }
 
 impl Output {
-    /// The result, rounded once to the format of `tensor`. Into fp8 it saturates.
+    /// The result, rounded once to the format of `tensor`. Into fp8 and e2m1 it saturates.
     pub fn new(tensor: &TensorView) -> Self {
         Self::to(Destination::Plain(tensor.clone()))
     }
 
-    /// The result in fp8, divided by the scales that `tensor` holds already.
+    /// The result as codes, divided by the scales that `tensor` holds already.
     pub fn scaled(tensor: &QuantizedTensor) -> Self {
         Self::to(Destination::Scaled(tensor.clone()))
     }
 
-    /// The result in fp8, with a computed scale for each block. A tile must hold whole blocks,
-    /// such as 1x128 or MX ones.
+    /// The result as codes, with a computed scale for each block. A tile must hold whole blocks,
+    /// such as 1x128 or MX ones. NVFP4's tensor scale must be on the device already.
     pub fn quantized(tensor: &QuantizedTensor) -> Self {
         Self::to(Destination::Quantized(tensor.clone()))
     }

@@ -11,7 +11,7 @@ use super::{
 use crate::{
     Axis, Distribution, Format, Lds, Origin, Tile, View,
     isa::{self, Operation},
-    quant::{Block, InverseScales, Scales, Scheme},
+    quant::{Block, InverseScales, QuantizedView, Scales},
 };
 
 /// A user's function of each element, as CubeCL expands a closure.
@@ -197,7 +197,7 @@ impl Strip {
                     };
                     // Once the tile is wide, a block lies in a few lanes, where its amax is cheap.
                     let values = self.mask(&widen(&values, lds, storage), &output.view);
-                    let (codes, scales) = quantize(&values, tensor.scheme(), may_double);
+                    let (codes, scales) = quantize(&values, tensor, &self.origin, may_double);
                     // The fence of a stream would wait for the scales, if they came first.
                     self.put(&codes, output);
                     scales.store(&mut tensor.clone(), &self.origin);
@@ -291,7 +291,13 @@ fn wide(
 /// The codes and the scales of `tile`. If the tile is `doubled`, they are those of half of it, which
 /// takes one product for each block instead of one for each element.
 #[cube]
-fn quantize(tile: &Tile, #[comptime] scheme: Scheme, #[comptime] doubled: bool) -> (Tile, Scales) {
+fn quantize(
+    tile: &Tile,
+    tensor: &QuantizedView,
+    origin: &Origin,
+    #[comptime] doubled: bool,
+) -> (Tile, Scales) {
+    let scheme = tensor.scheme();
     if doubled {
         let amax = tile.amax(comptime!(scheme.block())).map(|amax| amax * 0.5);
         let scales = Scales::from_amax(&amax, scheme);
@@ -301,7 +307,7 @@ fn quantize(tile: &Tile, #[comptime] scheme: Scheme, #[comptime] doubled: bool) 
             scales,
         )
     } else {
-        let quantized = tile.quantize(scheme);
+        let quantized = tensor.quantize(tile, origin);
         (quantized.codes(), quantized.scales())
     }
 }

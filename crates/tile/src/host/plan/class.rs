@@ -22,14 +22,15 @@ impl Class {
 
 /// Whether a window can move whole vectors along an axis of these `parts`, whose strides are in
 /// bytes. In an uneven merge, the innermost part must hold whole vectors or have a static length.
-pub(in crate::algebra) fn has_vectors(parts: &[Part<Extent>], size: usize) -> bool {
+pub(in crate::algebra) fn has_vectors(parts: &[Part<Extent>], format: Format) -> bool {
+    let size = format.bytes();
     match parts {
         [] => false,
         [only] => only.stride.get() == size,
         [.., inner] => {
-            let bytes = inner.length.get() * size;
             inner.stride.get() == size
-                && (inner.length.is_static() || bytes.is_multiple_of(WIDEST_ACCESS))
+                && (inner.length.is_static()
+                    || inner.length.get().is_multiple_of(format.per_vector()))
         }
     }
 }
@@ -38,7 +39,8 @@ pub(in crate::algebra) fn has_vectors(parts: &[Part<Extent>], size: usize) -> bo
 ///
 /// There are few, so that many shapes share a kernel: which of the last two axes is contiguous,
 /// whether all its vectors are aligned, and whether it ends on a whole vector. The plan adds
-/// whether it ends on a whole tile.
+/// whether it ends on a whole tile. The numbers of a packed format count nibbles, and its classes
+/// also say whether its rows are whole bytes.
 pub(super) fn classify(
     strided: &Strided<Extent>,
     padding: &[Padding<usize>],
@@ -47,7 +49,7 @@ pub(super) fn classify(
     let (size, rows) = (format.bytes(), strided.rank() - 2);
     let axes = [rows, rows + 1].map(|axis| strided.axis(axis));
     // An axis of one element is contiguous whatever its stride, so the longer axis wins.
-    let unit = (axes.into_iter().filter(|parts| has_vectors(parts, size)))
+    let unit = (axes.into_iter().filter(|parts| has_vectors(parts, format)))
         .map(|parts| (&parts[parts.len() - 1], parts.len() == 1))
         .max_by_key(|&(inner, is_even)| (inner.length.get() > 1, is_even))
         .map(|(inner, _)| inner);
@@ -58,15 +60,16 @@ pub(super) fn classify(
         .map(|part| part.stride.get());
     let distances = stepped.chain(padding.iter().map(|it| it.before));
     let bits = distances.fold(strided.start.get(), |bits, distance| bits | distance);
-    let alignment = [WIDEST_ACCESS, size]
+    let (widest, whole) = (WIDEST_ACCESS * format.per_byte(), size * format.per_byte());
+    let alignment = [widest, whole]
         .into_iter()
         .find(|&n| bits.is_multiple_of(n))
         .unwrap_or(1);
 
     let parts = strided.parts().iter().map(|part| {
-        let vector = WIDEST_ACCESS / size;
-        let ends_on_vector = is_unit(part) && part.length.get().is_multiple_of(vector);
-        let multiple = if ends_on_vector { vector } else { 1 };
+        let divides = |&it: &usize| is_unit(part) && part.length.get().is_multiple_of(it);
+        let multiples = [format.per_vector(), format.per_byte()];
+        let multiple = multiples.into_iter().find(divides).unwrap_or(1);
         let stride = match is_unit(part) {
             true => Class::Static(size),
             false => Class::of(part.stride, alignment),
@@ -75,10 +78,10 @@ pub(super) fn classify(
     });
     let padding = padding.iter().enumerate().map(|(number, padding)| {
         let ends_on_vector = unit.is_some_and(|unit| unit.padded_by() == Some(number))
-            && padding.extent.is_multiple_of(WIDEST_ACCESS);
+            && padding.extent.is_multiple_of(widest);
         Padding {
             before: Class::MultipleOf(alignment),
-            extent: Class::MultipleOf(if ends_on_vector { WIDEST_ACCESS } else { 1 }),
+            extent: Class::MultipleOf(if ends_on_vector { widest } else { 1 }),
         }
     });
     let start = Class::of(strided.start, alignment);

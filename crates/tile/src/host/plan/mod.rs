@@ -7,6 +7,7 @@ mod launch;
 mod order;
 mod quantized_arg;
 mod scalars;
+mod scales_arg;
 mod shape;
 mod stamp;
 mod teams;
@@ -20,6 +21,7 @@ use cubecl::prelude::*;
 
 pub use grid::{Grid, GridArg, GridExpand, Origins, OriginsExpand};
 pub use quantized_arg::QuantizedArg;
+pub use scales_arg::ScalesArg;
 pub use shape::Assume;
 use stamp::{Stamp, StampKey};
 pub use tensor_map::TensorMapArgument;
@@ -353,11 +355,11 @@ fn same_elements(a: &TensorView, b: &TensorView) -> bool {
             .descriptor()
             .in_bytes(tensor.format())
             .map(crate::Extent::get);
-        strided.start += tensor.base();
+        strided.start += tensor.base() * tensor.format().per_byte();
         (
             strided,
             tensor.descriptor().padding(),
-            tensor.format().bytes(),
+            tensor.format().bits(),
         )
     });
     x == y

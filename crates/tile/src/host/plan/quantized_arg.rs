@@ -2,10 +2,10 @@
 
 use cubecl::prelude::*;
 
-use super::{Assume, Plan, ViewArg, view_arg::ViewKey};
+use super::{Assume, Plan, ScalesArg, ViewArg, scales_arg::ScaleParts, view_arg::ViewKey};
 use crate::{
     Error, View,
-    quant::{QuantizedTensor, QuantizedView, QuantizedViewExpand, Scheme},
+    quant::{QuantizedTensor, QuantizedView, QuantizedViewExpand, ScalesView},
 };
 
 /// With blocks of this many elements, the scales are too few for wide stores to gain anything.
@@ -13,31 +13,18 @@ const LARGE_BLOCK: usize = 32;
 
 /// The launch argument for a [`QuantizedView`], from a [`Plan`].
 #[derive(Clone, Debug)]
-pub struct QuantizedArg(Parts<ViewArg>);
+pub struct QuantizedArg(Parts<ViewArg, ScalesArg>);
 
-/// A quantised tensor's views `V`, which are first launch arguments and then a JIT key.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Parts<V> {
+/// A quantised tensor's codes `V` and scales `S`, which are first launch arguments and then a JIT key.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Parts<V, S> {
     codes: V,
-    scales: V,
-    scheme: Scheme,
+    scales: S,
     tile: [usize; 2],
     holds_blocks: bool,
 }
 
-impl std::hash::Hash for Parts<ViewKey> {
-    fn hash<H: std::hash::Hasher>(&self, state: &mut H) {
-        let Parts {
-            codes,
-            scales,
-            scheme,
-            tile,
-            holds_blocks,
-        } = self;
-        (codes, scales).hash(state);
-        wavetile_layout::hash::in_one_piece((scheme, tile, holds_blocks), state);
-    }
-}
+type Key = Parts<ViewKey, ScaleParts<ViewKey>>;
 
 impl QuantizedArg {
     /// [`ViewArg::assuming`] for its codes.
@@ -54,16 +41,20 @@ impl QuantizedArg {
 }
 
 impl Plan {
-    /// The argument for a [`QuantizedView`] whose codes and scales the kernel writes.
+    /// The argument for a [`QuantizedView`] whose codes and scales the kernel writes. It reads any
+    /// tensor scale, which must be on the device already.
     pub fn quantized_output(&mut self, tensor: &QuantizedTensor) -> Result<QuantizedArg, Error> {
         tensor.check_holds_computed_scales()?;
-        let (codes, mut scales) = (self.output(tensor.codes())?, self.output(tensor.scales())?);
+        let (codes, mut scales) = (
+            self.output(tensor.codes())?,
+            self.scales_arg(tensor, Self::output)?,
+        );
         let block = tensor.scheme().block();
         let [rows, columns] = block.lengths().map(|it| it.unwrap_or(LARGE_BLOCK));
         if rows.saturating_mul(columns) >= LARGE_BLOCK {
             scales = scales.assuming(Assume::Nothing);
         }
-        let mut arg = self.quantized_arg(tensor, codes, scales);
+        let mut arg = self.quantized_arg(codes, scales);
         let holds = |shape| block.is_whole_in(shape, tensor.codes());
         arg.0.holds_blocks = holds(self.tile) && holds(self.step);
         Ok(arg)
@@ -72,21 +63,20 @@ impl Plan {
     /// The argument for a [`QuantizedView`] whose scales are on the device already. The kernel
     /// divides by them, and writes only the codes.
     pub fn scaled_output(&mut self, tensor: &QuantizedTensor) -> Result<QuantizedArg, Error> {
-        let (codes, scales) = (self.output(tensor.codes())?, self.input(tensor.scales())?);
-        Ok(self.quantized_arg(tensor, codes, scales))
+        let (codes, scales) = (self.output(tensor.codes())?, self.scales_input(tensor)?);
+        Ok(self.quantized_arg(codes, scales))
     }
 
     /// The argument for a [`QuantizedView`] that the kernel loads from.
     pub fn quantized_input(&mut self, tensor: &QuantizedTensor) -> Result<QuantizedArg, Error> {
-        let (codes, scales) = (self.input(tensor.codes())?, self.input(tensor.scales())?);
-        Ok(self.quantized_arg(tensor, codes, scales))
+        let (codes, scales) = (self.input(tensor.codes())?, self.scales_input(tensor)?);
+        Ok(self.quantized_arg(codes, scales))
     }
 
-    fn quantized_arg(&self, of: &QuantizedTensor, codes: ViewArg, scales: ViewArg) -> QuantizedArg {
+    fn quantized_arg(&self, codes: ViewArg, scales: ScalesArg) -> QuantizedArg {
         QuantizedArg(Parts {
             codes,
-            scales: scales.per_block(of.scheme().block()),
-            scheme: of.scheme(),
+            scales,
             tile: self.tile,
             holds_blocks: true,
         })
@@ -95,23 +85,21 @@ impl Plan {
 
 impl LaunchArg for QuantizedView {
     type RuntimeArg = QuantizedArg;
-    type CompilationArg = Parts<ViewKey>;
+    type CompilationArg = Key;
 
-    fn register(QuantizedArg(arg): QuantizedArg, launcher: &mut KernelLauncher) -> Parts<ViewKey> {
+    fn register(QuantizedArg(arg): QuantizedArg, launcher: &mut KernelLauncher) -> Key {
         Parts {
             codes: View::register(arg.codes, launcher),
-            scales: View::register(arg.scales, launcher),
-            scheme: arg.scheme,
+            scales: ScalesView::register(arg.scales, launcher),
             tile: arg.tile,
             holds_blocks: arg.holds_blocks,
         }
     }
 
-    fn expand(key: &Parts<ViewKey>, builder: &mut KernelBuilder) -> QuantizedViewExpand {
+    fn expand(key: &Key, builder: &mut KernelBuilder) -> QuantizedViewExpand {
         QuantizedViewExpand {
             codes: View::expand(&key.codes, builder),
-            scales: View::expand(&key.scales, builder),
-            scheme: key.scheme,
+            scales: ScalesView::expand(&key.scales, builder),
             tile: key.tile,
             holds_blocks: key.holds_blocks,
         }

@@ -8,7 +8,7 @@ use std::{
 use wavetile_layout::descriptor::{Padding, Part, Strided};
 
 use super::class::Class;
-use crate::{Format, Memo, Memoized, Swizzle, WIDEST_ACCESS};
+use crate::{Format, Memo, Memoized, Swizzle};
 
 /// The most that a kernel may rely on in a view, for
 /// [`ViewArg::assuming`](crate::ViewArg::assuming). Without it, a kernel is also specialised for
@@ -147,6 +147,7 @@ impl Shape {
         let parts = self.classes.parts().iter().map(|part| {
             let axis = usize::from(part.axis).checked_sub(rows);
             match (axis.and_then(&class), part.length) {
+                (Some(Class::MultipleOf(1)), _) if self.format.is_packed() => *part,
                 (Some(length), Class::MultipleOf(_)) => part.with(length, part.stride),
                 _ => *part,
             }
@@ -157,11 +158,13 @@ impl Shape {
 
     fn coarsened(&self, assume: Assume) -> Memoized<Self> {
         let (classes, size) = (&self.classes, self.format.bytes());
+        // Without whole bytes, 4-bit elements would be stored atomically, so that fact is always kept.
+        let per_byte = self.format.per_byte();
         let stride = |class| match (class, assume) {
             (Class::MultipleOf(bytes), Assume::Contiguity | Assume::Nothing) => {
-                Class::MultipleOf(bytes.min(size))
+                Class::MultipleOf(bytes.min(size * per_byte))
             }
-            (Class::Static(_), Assume::Nothing) => Class::MultipleOf(size),
+            (Class::Static(_), Assume::Nothing) if per_byte == 1 => Class::MultipleOf(size),
             _ => class,
         };
         let parts = classes.parts().iter().map(|part| Part {
@@ -169,9 +172,9 @@ impl Shape {
                 Class::MultipleOf(elements)
                     if assume == Assume::Vectors && part.stride == Class::Static(size) =>
                 {
-                    Class::MultipleOf(elements.min(WIDEST_ACCESS / size))
+                    Class::MultipleOf(elements.min(self.format.per_vector()))
                 }
-                Class::MultipleOf(_) => Class::MultipleOf(1),
+                Class::MultipleOf(elements) => Class::MultipleOf(elements.min(per_byte)),
                 length => length,
             },
             stride: stride(part.stride),

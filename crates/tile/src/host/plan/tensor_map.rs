@@ -53,7 +53,8 @@ impl TensorView {
 
     /// That alignment, and [the length of the inner axis](Copies::nested) of rows that are an uneven merge.
     fn for_map(&self, axis: Axis) -> Option<(usize, usize)> {
-        let (descriptor, size) = (self.descriptor(), self.format().bytes());
+        let (descriptor, format) = (self.descriptor(), self.format());
+        let (size, per_byte) = (format.bytes(), format.per_byte());
         let (rank, parts) = (descriptor.rank(), descriptor.parts());
         if rank < 2 || parts.len() > MOST_AXES || descriptor.is_padded() {
             return None;
@@ -71,7 +72,9 @@ impl TensorView {
             _ => return None,
         };
         (self.matrix_lengths()[0] < NARROW_LIMIT).then_some(())?;
-        let mut bits = self.span().start | Boxes::LINE;
+        // The numbers of a packed format count nibbles.
+        let mut bits =
+            (self.base() * per_byte + descriptor.start() * size) | (Boxes::LINE * per_byte);
         for (number, part) in parts.iter().enumerate() {
             let (length, stride) = (part.length.get(), part.stride.get().saturating_mul(size));
             let is_line = number == parts.len() - 2 + axis.index();
@@ -81,11 +84,12 @@ impl TensorView {
                 (1..STRIDE_LIMIT).contains(&(stride as u64))
             };
             ((1..NARROW_LIMIT).contains(&length) && (is_stride || length == 1)).then_some(())?;
+            (!is_line || length.is_multiple_of(per_byte)).then_some(())?;
             if !is_line && length > 1 {
                 bits |= stride;
             }
         }
-        Some((1 << bits.trailing_zeros(), nested)).filter(|it| it.0 >= WIDEST_ACCESS)
+        Some(((1 << bits.trailing_zeros()) / per_byte, nested)).filter(|it| it.0 >= WIDEST_ACCESS)
     }
 }
 
@@ -93,10 +97,12 @@ impl Mapped {
     pub fn register(&self, launcher: &mut KernelLauncher) {
         let (descriptor, boxes) = (self.tensor.descriptor(), self.copies.boxes);
         let (rank, size) = (descriptor.parts().len(), boxes.format.bytes());
+        // A map moves 4-bit elements as bytes.
+        let per_byte = boxes.format.per_byte();
         // The length, the stride and the length of a box, for each axis of the map.
         let mut axes = Vec::from_iter(descriptor.parts().iter().map(|it| match it.length.get() {
             1 => [1, WIDEST_ACCESS / size, 1],
-            length => [length, it.stride.get(), 1],
+            length => [length, it.stride.get() / per_byte, 1],
         }));
         if boxes.along == Axis::Rows {
             axes.swap(rank - 2, rank - 1);
@@ -105,7 +111,11 @@ impl Mapped {
             self.copies.lines().expect("the plan checks it"),
             axes[rank - 2],
         );
-        axes[rank - 1] = [axes[rank - 1][0], 1, boxes.line_length()];
+        axes[rank - 1] = [
+            axes[rank - 1][0] / per_byte,
+            1,
+            boxes.line_length() / per_byte,
+        ];
         match self.copies.nested {
             1 => axes[rank - 2][2] = lines,
             nested => (axes[rank - 3][2], axes[rank - 2][2]) = (lines / nested, nested),
@@ -328,7 +338,7 @@ impl Plan {
     ///
     /// It can if the plan has [producers](Plan::with_producers), the tensor
     /// [suits a map](Plan::tensor_map) along its columns, its rows are whole vectors
-    /// of 16 bytes, and the rows of the plan's tile are multiples of 32 bytes.
+    /// of 16 bytes, its elements are whole bytes, and the rows of the plan's tile are multiples of 32 bytes.
     pub fn can_stream(&self, output: &ViewArg, lds: usize) -> bool {
         self.stream_of(output, lds).is_some()
     }
@@ -337,7 +347,9 @@ impl Plan {
     fn stream_of(&self, output: &ViewArg, lds: usize) -> Option<(Mapped, usize)> {
         let (tensor, [rows, columns]) = (output.streamable()?.clone(), self.tile);
         let (format, rank) = (tensor.format(), tensor.descriptor().rank());
-        let row_bytes = columns.checked_mul(format.bytes())?;
+        let row_bytes = columns
+            .checked_mul(format.bytes())
+            .filter(|_| !format.is_packed())?;
         let line = num_integer::gcd(row_bytes, Boxes::LINE);
         let boxes = Boxes::new(format, [ROWS_OF_WAVE, line / format.bytes()], Axis::Columns)?;
         let slot = self.workgroup().waves * ROWS_OF_WAVE * line;

@@ -93,12 +93,14 @@ impl Numbers {
         // Bind only the aligned bytes round the view, so that its span alone decides the address
         // width, and a start off alignment is the descriptor's to know.
         let range = tensor.buffer().binding.range();
-        let last = tensor.base() + descriptor.span() * format.bytes();
+        let (last, per_byte) = (tensor.span().end, format.per_byte());
         let end = last.next_multiple_of(WIDEST_ACCESS).min(range.end as usize);
-        let first = (tensor.base() + strided.start.get()).min(end);
-        let base = first - first % SECTOR;
-        strided.start = Extent::Runtime(first - base);
-        let mut reach = descriptor.lengths().fold(end - base, usize::max);
+        let first = (tensor.base() * per_byte + strided.start.get()).min(end * per_byte);
+        let base = first / per_byte - first / per_byte % SECTOR;
+        strided.start = Extent::Runtime(first - base * per_byte);
+        let mut reach = descriptor
+            .lengths()
+            .fold((end - base) * per_byte, usize::max);
 
         let in_bytes = |padding: &Padding<usize>| padding.map(|it| it * format.bytes());
         let padding: Vec<_> = descriptor.padding().iter().map(in_bytes).collect();
@@ -197,11 +199,12 @@ impl ViewArg {
 
     pub(super) fn lds(stamp: &Arc<Stamp>, layout: &LdsLayout) -> Self {
         let strided = layout.descriptor().in_bytes(layout.format());
+        let alignment = layout.alignment() * layout.format().per_byte();
         let parts = strided.parts().iter().map(|part| {
-            let stride = Class::of(part.stride, layout.alignment());
+            let stride = Class::of(part.stride, alignment);
             part.with(Class::of(part.length, 1), stride)
         });
-        let classes = Strided::new(Class::of(strided.start, layout.alignment()), parts);
+        let classes = Strided::new(Class::of(strided.start, alignment), parts);
         let place = Place::Lds {
             bytes: layout.bytes(),
             swizzle: *layout.swizzle(),

@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use cubecl::prelude::*;
 
 use super::{Assume, Plan};
-use crate::{Distribution, Error, Grid, TensorView, Tile, View, WIDEST_ACCESS, launch};
+use crate::{Distribution, Error, Grid, TensorView, Tile, View, launch};
 
 const WAVES: usize = 4;
 
@@ -23,7 +23,7 @@ pub(super) fn launch(client: &Client, owner: &Plan, tensor: &TensorView) -> Resu
     order.sort_by_key(|&axis| Reverse(descriptor.stride(axis)));
     let row = (1..order.len()).try_fold(descriptor.permute(&order)?, |it, _| it.merge(0))?;
 
-    let run = WIDEST_ACCESS / tensor.format().bytes();
+    let run = tensor.format().per_vector();
     let mut plan = Plan::new(client, [1, WAVES * owner.target.wave_size * run], WAVES)?;
     let output = plan.output(&tensor.with_descriptor(row)?)?;
     let (output, grid) = (

@@ -25,8 +25,10 @@ impl Block {
     pub const SQUARE_128: Block = Block::Of(128, 128);
     /// 32 neighbours in a row, as the MX formats have it.
     pub const MX: Block = Block::Of(1, 32);
+    /// 16 neighbours in a row, as NVFP4 has it.
+    pub const NV: Block = Block::Of(1, 16);
 
-    /// The blocks that the command line names.
+    /// The blocks that the command line names for fp8.
     pub const NAMED: [Block; 5] = [
         Block::Tensor,
         Block::Row,
@@ -113,6 +115,7 @@ impl fmt::Display for Block {
             Block::Row => f.pad("row"),
             Block::Column => f.pad("column"),
             Block::MX => f.pad("mx"),
+            Block::NV => f.pad("nv"),
             Block::Of(rows, columns) => f.pad(&format!("{rows}x{columns}")),
         }
     }
@@ -121,11 +124,11 @@ impl fmt::Display for Block {
 impl FromStr for Block {
     type Err = Error;
 
-    /// Takes one of [`Block::NAMED`], in any letter case.
+    /// Takes one of [`Block::NAMED`] or `nv`, in any letter case.
     fn from_str(text: &str) -> Result<Self, Error> {
-        Block::NAMED
-            .into_iter()
+        let all = || Block::NAMED.into_iter().chain([Block::NV]);
+        all()
             .find(|block| block.to_string().eq_ignore_ascii_case(text))
-            .ok_or_else(|| Error::unknown_name("scale", text, Block::NAMED))
+            .ok_or_else(|| Error::unknown_name("scale", text, all()))
     }
 }

@@ -23,36 +23,153 @@ pub struct Scheme {
     format: Format,
     block: Block,
     recipe: Recipe,
+    scale_format: Format,
+    has_zero_points: bool,
 }
 
 impl Scheme {
-    /// Codes of the fp8 `format`, with a scale for each `block` that follows `recipe`.
-    pub fn new(format: Format, block: Block, recipe: Recipe) -> Result<Self, Error> {
-        block.check()?;
-        if format.fp8_family().is_none() {
-            return refuse(format!(
-                "{format} is not an fp8 type; use e4m3, e5m2, e4m3fnuz or e5m2fnuz"
-            ));
-        }
-        let scheme = Scheme {
+    /// MXFP4: e2m1 codes, with a power of two for each 32 by [the even rule](Recipe::MX_EVEN).
+    pub const MXFP4: Scheme = Scheme::unchecked(Format::E2m1, Block::MX, Recipe::MX_EVEN);
+    /// NVFP4 in the convention of compressed-tensors, whose tensor scale divides.
+    pub const NVFP4: Scheme = Scheme::unchecked(Format::E2m1, Block::NV, Recipe::NV);
+    /// NVFP4 in the convention of ModelOpt, whose tensor scale multiplies.
+    pub const NVFP4_MODELOPT: Scheme =
+        Scheme::unchecked(Format::E2m1, Block::NV, Recipe::NV_MODELOPT);
+
+    const fn unchecked(format: Format, block: Block, recipe: Recipe) -> Self {
+        Scheme {
             format,
             block,
             recipe,
-        };
-        let (bound, largest) = (scheme.bound(), format.largest());
-        if !(LEAST_BOUND..=largest).contains(&bound) {
+            scale_format: match () {
+                _ if recipe.is_mx() => Format::E8m0,
+                _ if recipe.is_nv() => Format::E4m3,
+                _ => Format::F32,
+            },
+            has_zero_points: matches!(format, Format::U4 | Format::U8),
+        }
+    }
+
+    /// Codes of `format`, with a scale for each `block` that follows `recipe`.
+    ///
+    /// The format is an fp8 one, e2m1, i4, u4, i8 or u8. Unsigned codes always have
+    /// [zero points](Self::with_zero_points).
+    pub fn new(format: Format, block: Block, recipe: Recipe) -> Result<Self, Error> {
+        block.check()?;
+        if format.bits() > 8 || format == Format::E8m0 {
+            return refuse(format!(
+                "{format} is not an fp8 type, nor a narrower one; use e4m3, e5m2, e4m3fnuz, \
+                 e5m2fnuz, e2m1, or an integer of 4 or 8 bits"
+            ));
+        }
+        let is_nv = format == Format::E2m1 && [Recipe::NV, Recipe::NV_MODELOPT].contains(&recipe);
+        if recipe.is_nv() && !is_nv {
+            return refuse(format!(
+                "NVFP4 has e2m1 codes and `Recipe::NV` or `Recipe::NV_MODELOPT`, not {format} and {recipe:?}"
+            ));
+        }
+        if recipe.rounding == ScaleRounding::Integer && !format.is_integer() {
+            return refuse(format!(
+                "`Recipe::INTEGER` is for integer codes, not {format}"
+            ));
+        }
+        let largest = format.largest();
+        if let Some(bound) = recipe
+            .bound
+            .filter(|it| !(LEAST_BOUND..=largest).contains(it))
+        {
             return refuse(format!(
                 "the bound is {bound}; for {format} use one from {LEAST_BOUND} to {largest}"
             ));
         }
-        let least = if recipe.is_mx() { 0.0 } else { LEAST_FLOOR };
+        let least = if recipe.has_floor() { LEAST_FLOOR } else { 0.0 };
         if !(least..=f32::MAX).contains(&recipe.floor) || recipe.floor.is_sign_negative() {
             let floor = recipe.floor;
             return refuse(format!(
                 "the floor is {floor:e}; use a finite one of at least {least:e}"
             ));
         }
-        Ok(scheme)
+        match Self::unchecked(format, block, recipe) {
+            scheme if scheme.has_zero_points => scheme.with_zero_points(),
+            scheme => Ok(scheme),
+        }
+    }
+
+    /// The recipes for `format` and `block` that have names, `default` first.
+    pub fn recipes(format: Format, block: Block) -> &'static [(&'static str, Recipe)] {
+        match (format, block) {
+            _ if format.is_integer() => &[("default", Recipe::INTEGER)],
+            (Format::E2m1, Block::NV) => {
+                &[("default", Recipe::NV), ("modelopt", Recipe::NV_MODELOPT)]
+            }
+            (Format::E2m1, Block::MX) => &[
+                ("default", Recipe::MX_EVEN),
+                ("mx-even", Recipe::MX_EVEN),
+                ("mx-floor", Recipe::MX_FLOOR),
+                ("mx-up", Recipe::MX),
+            ],
+            _ => Recipe::all_for(block),
+        }
+    }
+
+    /// With the first of its [recipes](Self::recipes).
+    pub fn usual(format: Format, block: Block) -> Result<Self, Error> {
+        Self::new(format, block, Self::recipes(format, block)[0].1)
+    }
+
+    /// With one of its [recipes](Self::recipes), in any letter case.
+    pub fn named(format: Format, block: Block, recipe: &str) -> Result<Self, Error> {
+        Self::new(
+            format,
+            block,
+            Recipe::among(Self::recipes(format, block), recipe)?,
+        )
+    }
+
+    /// With a zero point `z` for each block, so that a code `q` stands for `(q - z) * s`. The codes then
+    /// cover the range from a block's least value to its greatest, widened to include 0.
+    ///
+    /// It needs [`Recipe::INTEGER`]. Unsigned codes and zero points are the signed ones plus 8 or 128.
+    pub fn with_zero_points(self) -> Result<Self, Error> {
+        if self.recipe != Recipe::INTEGER {
+            return refuse(format!(
+                "zero points, which unsigned codes always have, need integer codes and \
+                 `Recipe::INTEGER`, not {} and {:?}",
+                self.format, self.recipe
+            ));
+        }
+        Ok(Scheme {
+            has_zero_points: true,
+            ..self
+        })
+    }
+
+    /// With scales that are rounded to f16 or bf16 before the codes are computed, as checkpoints of
+    /// int4 have them. A GEMM is fastest if they have the format of its activations.
+    pub fn with_scale_format(self, scale_format: Format) -> Result<Self, Error> {
+        let is_float = [Format::F32, Format::F16, Format::Bf16].contains(&scale_format);
+        let may_choose = is_float && self.recipe.rounding == ScaleRounding::Integer;
+        if scale_format != self.scale_format && !may_choose {
+            return refuse(format!(
+                "the scales of {} codes cannot be rounded to {scale_format}; only `Recipe::INTEGER` \
+                 has a choice, of f32, f16 or bf16",
+                self.format
+            ));
+        }
+        Ok(Scheme {
+            scale_format,
+            ..self
+        })
+    }
+
+    /// Whether each block has a [zero point](Self::with_zero_points).
+    pub const fn has_zero_points(self) -> bool {
+        self.has_zero_points
+    }
+
+    /// Whether the tensor has a [scale of its own](crate::quant::TensorScale), as NVFP4 does.
+    pub const fn has_tensor_scale(self) -> bool {
+        self.recipe.is_nv()
     }
 
     /// The format of the codes.
@@ -70,17 +187,21 @@ impl Scheme {
         self.recipe
     }
 
-    /// The magnitude at which elements saturate.
+    /// The magnitude that a block's amax is mapped to. Elements saturate there, or at the ends of
+    /// their format's range.
     pub fn bound(self) -> f32 {
-        self.recipe.bound.unwrap_or(self.format.largest())
+        let range = self.format.integer_range();
+        let range = range.filter(|_| self.recipe.rounding == ScaleRounding::Integer);
+        let usual = range.map_or(self.format.largest(), |(least, most)| {
+            (most - least) as f32 / 2.0
+        });
+        self.recipe.bound.unwrap_or(usual)
     }
 
-    /// The usual format of the scales: E8M0 for MX, else f32.
+    /// The usual format of the scales: E8M0 for MX, e4m3 for NVFP4, and else f32 or
+    /// [the one that you chose](Self::with_scale_format).
     pub const fn scale_format(self) -> Format {
-        match self.recipe.is_mx() {
-            true => Format::E8m0,
-            false => Format::F32,
-        }
+        self.scale_format
     }
 
     /// With the rows and columns of its block swapped.

@@ -25,6 +25,19 @@ pub enum ScaleRounding {
     /// Both are first rounded down to powers of two, as the OCP specification of MX has it, so the
     /// largest elements may saturate. The range is that of [`ScaleRounding::MxUp`].
     MxFloor,
+    /// As [`ScaleRounding::MxFloor`], but an amax whose significand is 1.75 or more counts as the
+    /// next power of two.
+    MxEven,
+    /// For integer codes. The usual bound is half of their range, such as 7.5. The quotient is
+    /// rounded to the [format of the scales](super::Scheme::with_scale_format), and zero becomes that
+    /// format's epsilon.
+    Integer,
+    /// It is multiplied by a [`TensorDivisor`](crate::quant::TensorDivisor), and rounded to e4m3.
+    /// Zero becomes 0.125.
+    NvDivisor,
+    /// It is divided by a [`TensorMultiplier`](crate::quant::TensorMultiplier), and rounded to e4m3,
+    /// to no less than 2^-9. A block of zeros gets 1.
+    NvMultiplier,
 }
 
 /// How a scale and its elements are computed, in f32:
@@ -36,8 +49,8 @@ pub enum ScaleRounding {
 /// NaN and infinity pass from amax into `s`, so such a block dequantises to no finite number.
 #[derive(Clone, Copy, Debug)]
 pub struct Recipe {
-    /// The least amax, which gives an all-zero block a usable scale. It is at least 1e-20 unless
-    /// the scale is rounded as MX does.
+    /// The least amax, which gives an all-zero block a usable scale. It is at least 1e-20 if the
+    /// rounding is [`ScaleRounding::None`] or [`ScaleRounding::PowerOfTwo`].
     pub floor: f32,
     /// What amax is mapped to, from 4 up. `None` is the format's largest value.
     pub bound: Option<f32>,
@@ -89,11 +102,38 @@ impl Recipe {
         rounding: ScaleRounding::MxFloor,
         ..Recipe::MX
     };
+    /// MX as compressed-tensors, Quark and aiter convert to e2m1.
+    pub const MX_EVEN: Recipe = Recipe {
+        rounding: ScaleRounding::MxEven,
+        ..Recipe::MX
+    };
+    /// NVFP4 as compressed-tensors computes it, under a tensor scale that divides.
+    pub const NV: Recipe = Recipe {
+        floor: 0.0,
+        rounding: ScaleRounding::NvDivisor,
+        ..Recipe::DEFAULT
+    };
+    /// NVFP4 as ModelOpt computes it, under a tensor scale that multiplies.
+    pub const NV_MODELOPT: Recipe = Recipe {
+        rounding: ScaleRounding::NvMultiplier,
+        ..Recipe::NV
+    };
+    /// Integer codes as compressed-tensors computes them from f32 weights.
+    pub const INTEGER: Recipe = Recipe {
+        rounding: ScaleRounding::Integer,
+        ..Recipe::NV
+    };
 
-    /// The recipes for `block` that have names, `default` first.
+    /// The recipes for fp8 in `block` that have names, `default` first.
+    /// [`Scheme::recipes`](super::Scheme::recipes) has those of any format.
     pub fn all_for(block: Block) -> &'static [(&'static str, Recipe)] {
         match block {
-            Block::MX => &[("default", Recipe::MX), ("mx-floor", Recipe::MX_FLOOR)],
+            Block::MX => &[
+                ("default", Recipe::MX),
+                ("mx-floor", Recipe::MX_FLOOR),
+                ("mx-even", Recipe::MX_EVEN),
+                ("mx-up", Recipe::MX),
+            ],
             _ => &[
                 ("default", Recipe::DEFAULT),
                 ("deepseek", Recipe::DEEPSEEK),
@@ -110,7 +150,11 @@ impl Recipe {
 
     /// One of [`Recipe::all_for`], in any letter case.
     pub fn named(name: &str, block: Block) -> Result<Recipe, Error> {
-        let all = Recipe::all_for(block).iter();
+        Self::among(Recipe::all_for(block), name)
+    }
+
+    pub(super) fn among(all: &[(&str, Recipe)], name: &str) -> Result<Recipe, Error> {
+        let all = all.iter();
         let found = all.clone().find(|it| it.0.eq_ignore_ascii_case(name));
         found
             .map(|it| it.1)
@@ -127,21 +171,40 @@ impl Recipe {
 
     /// With scales rounded up to powers of two, unless they are powers of two already.
     pub const fn with_power_of_two(self) -> Recipe {
-        let rounding = match self.rounding {
-            ScaleRounding::None => ScaleRounding::PowerOfTwo,
-            rounding => rounding,
+        let rounding = match self.is_mx() {
+            true => self.rounding,
+            false => ScaleRounding::PowerOfTwo,
         };
         Recipe { rounding, ..self }
     }
 
     /// Whether every scale that it computes is a power of two.
     pub const fn gives_powers_of_two(self) -> bool {
-        !matches!(self.rounding, ScaleRounding::None)
+        self.is_mx() || matches!(self.rounding, ScaleRounding::PowerOfTwo)
     }
 
     /// Whether it rounds scales as MX does.
     pub const fn is_mx(self) -> bool {
-        matches!(self.rounding, ScaleRounding::MxUp | ScaleRounding::MxFloor)
+        matches!(
+            self.rounding,
+            ScaleRounding::MxUp | ScaleRounding::MxFloor | ScaleRounding::MxEven
+        )
+    }
+
+    /// Whether it computes NVFP4's block scales, which need a scale of the whole tensor.
+    pub const fn is_nv(self) -> bool {
+        matches!(
+            self.rounding,
+            ScaleRounding::NvDivisor | ScaleRounding::NvMultiplier
+        )
+    }
+
+    /// Whether its floor keeps every finite scale where a quotient needs no further care.
+    pub(in crate::algebra) const fn has_floor(self) -> bool {
+        matches!(
+            self.rounding,
+            ScaleRounding::None | ScaleRounding::PowerOfTwo
+        )
     }
 
     fn key(&self) -> impl Eq + Hash {

@@ -5,7 +5,7 @@ use cubecl::prelude::*;
 use pliron::value::Value;
 use wavetile_layout::atom::{CopyInstruction, CopyKind};
 
-use super::{Run, Transfer};
+use super::{Run, Transfer, pairs::Pairs};
 use crate::{
     Axis, Distribution,
     algebra::{
@@ -26,6 +26,17 @@ impl Transfer {
         plain: impl FnOnce(&Emitter<'_>) -> Vec<Value>,
     ) -> Option<Vec<Value>> {
         view.memory.lds_place()?;
+        if view.format.is_packed() {
+            let pairs =
+                Pairs::of(emitter, view, origin, distribution).filter(Pairs::is_in_order)?;
+            let Transfer {
+                view,
+                origin,
+                placement,
+                ..
+            } = &pairs.bytes;
+            return Self::load_matrices(emitter, view, origin, placement.distribution, plain);
+        }
         let (scope, mut axes) = (emitter.scope, Axis::BOTH.into_iter());
         let axis = axes.find(|&axis| view.is_contiguous(axis))?;
         let (copy, addressed) =

@@ -5,8 +5,11 @@ mod atomic;
 mod buffer;
 mod direct;
 mod hardware;
+mod interleaved;
 mod matrices;
+mod nibbles;
 mod overlapped;
+mod pairs;
 mod realigned;
 
 use std::ops::Range;
@@ -44,15 +47,17 @@ fn moved(emitter: &Emitter<'_>, origin: &[Index], by: [Index; 2]) -> Vec<Index> 
 }
 
 /// Registers of one lane that are neighbours in memory.
+#[derive(Clone)]
 struct Run {
     registers: Vec<usize>,
-    /// Of the first, in bytes.
+    /// Of the first, in bytes. That of a 4-bit element counts nibbles.
     offset: Index,
     /// Whether it is neither padding nor in a row whose index is out of range.
     is_data: Condition,
 }
 
 /// One load or store of a window.
+#[derive(Clone)]
 pub(in crate::algebra) struct Transfer {
     memory: Memory,
     view: ViewExpand,
@@ -70,6 +75,8 @@ pub(in crate::algebra) struct Transfer {
     widest: usize,
     aligned: usize,
     share: Option<overlapped::Share>,
+    /// The same transfer in bytes, if it has 4-bit elements that all move in pairs.
+    pairs: Option<Box<pairs::Pairs>>,
 }
 
 impl Transfer {
@@ -118,11 +125,19 @@ impl Transfer {
             runs,
             widest,
             share: None,
+            pairs: pairs::Pairs::of(emitter, view, origin, distribution).map(Box::new),
         }
     }
 
     /// The tile's words. Elements outside the view are zero.
     pub fn load(&self, emitter: &Emitter<'_>) -> Vec<Value> {
+        if let Some(pairs) = &self.pairs {
+            return pairs.load(emitter);
+        } else if self.view.format.is_packed() {
+            return self.load_nibbles(emitter);
+        } else if let Some(words) = self.load_interleaved(emitter) {
+            return words;
+        }
         let loaded = match self.memory.space {
             Space::Global { bytes } if self.gains_by_realigning() => {
                 super::instructions::overfetch(
@@ -142,6 +157,11 @@ impl Transfer {
     }
 
     pub fn store(&self, emitter: &Emitter<'_>, tile: &[Value]) {
+        if let Some(pairs) = &self.pairs {
+            return pairs.store(emitter, [None; 2], tile);
+        } else if self.view.format.is_packed() {
+            return self.store_nibbles(emitter, tile);
+        }
         let bytes: Vec<Byte> = self
             .tile_bytes()
             .map(|number| words::byte(tile, number))

@@ -58,7 +58,13 @@ impl Transfer {
         owned: [Option<Ownership>; 2],
         tile: &[Value],
     ) {
-        self.share = owned[self.axis.index()].and_then(|it| self.share_of_row(emitter, it));
+        if let Some(pairs) = self.pairs.take()
+            && let Some(owned) = pairs.owned(emitter, owned)
+        {
+            return pairs.store(emitter, owned, tile);
+        }
+        let along = owned[self.axis.index()].filter(|_| !self.view.format.is_packed());
+        self.share = along.and_then(|it| self.share_of_row(emitter, it));
         self.keep_to_owned(emitter, owned);
         self.store(emitter, tile);
     }

@@ -91,15 +91,9 @@ impl Transfer {
 
     /// For each run, a pointer to the bytes of it that are inside the view, and their number.
     pub(super) fn used_bytes(&self, emitter: &Emitter<'_>) -> Vec<[Value; 2]> {
-        let (along, byte) = (self.axis.index(), u8::__expand_as_type(emitter.scope));
+        let byte = u8::__expand_as_type(emitter.scope);
         let used = |run: &Run| {
-            let position = self.placement.position(run.registers[0])[along];
-            let elements = Index::from(run.registers.len());
-            let within = |bound| emitter.min(emitter.saturating_sub(bound, position), elements);
-            let [first, end] = self.edges[along]
-                .map_or([0.into(), elements], |edge| {
-                    [edge.first, edge.end].map(within)
-                })
+            let [first, end] = (self.inside_of(emitter, run))
                 .map(|element| emitter.mul(element, self.size.into()));
             let any = self.covers(emitter, Cover::Any, run, 0..self.run_bytes());
             let count = emitter.select_index(any, emitter.saturating_sub(end, first), 0.into());
@@ -110,6 +104,16 @@ impl Transfer {
             ]
         };
         self.runs.iter().map(used).collect()
+    }
+
+    /// The first element of `run` that is inside the edges along it, and the end of those that are.
+    pub(super) fn inside_of(&self, emitter: &Emitter<'_>, run: &Run) -> [Index; 2] {
+        let (along, elements) = (self.axis.index(), Index::from(run.registers.len()));
+        let position = self.placement.position(run.registers[0])[along];
+        let within = |bound| emitter.min(emitter.saturating_sub(bound, position), elements);
+        self.edges[along].map_or([0.into(), elements], |edge| {
+            [edge.first, edge.end].map(within)
+        })
     }
 
     /// The buffer may end within a chunk; this reads only what is there.
@@ -250,7 +254,7 @@ impl Transfer {
 
 /// The word that begins at bit `first` of a run, with all but the run's first `bits` cleared.
 #[cube]
-fn keep_low_bits(word: u32, bits: u32, #[comptime] first: u32) -> u32 {
+pub(super) fn keep_low_bits(word: u32, bits: u32, #[comptime] first: u32) -> u32 {
     // In two steps, since a shift by all 32 bits is undefined.
     let half = (clamp(bits, first, comptime!(first + 32)) - first) >> 1;
     word & !(0xffff_ffffu32 << half << half)

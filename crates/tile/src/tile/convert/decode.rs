@@ -108,6 +108,6 @@ fn high_bytes(word: Word<'_>) -> [Word<'_>; 2] {
     [[4, 0, 4, 1], [4, 2, 4, 3]].map(|bytes| word.bytes(0, bytes))
 }
 
-fn top_halves([a, b, c, d]: [Word<'_>; 4]) -> [Word<'_>; 2] {
+pub(super) fn top_halves([a, b, c, d]: [Word<'_>; 4]) -> [Word<'_>; 2] {
     [(a, b), (c, d)].map(|(low, high)| low.bytes(high, [2, 3, 6, 7]))
 }

@@ -6,6 +6,7 @@ mod decode;
 mod encode;
 mod exponent;
 mod integer;
+mod packed;
 mod round;
 mod wide;
 
@@ -13,21 +14,30 @@ use cubecl::prelude::*;
 use decode::decode;
 use encode::encode;
 use integer::Integers;
+pub(super) use packed::centred;
 use wide::Quad;
 
 use crate::{
     Format, Overflow,
-    algebra::emit::{emitter::Emitter, word::Word},
+    algebra::emit::{
+        emitter::Emitter,
+        word::Word,
+        words::{self, NIBBLES},
+    },
 };
 
+/// Converts one group of elements.
+type Route = for<'a> fn(&[Word<'a>], Format, Format, Overflow) -> Vec<Word<'a>>;
+
 /// Converts `count` elements that are packed little-endian in `words`, and packs the results
-/// likewise. Unused bytes of the last input word are ignored, and those of the last result are
+/// likewise. Unused bits of the last input word are ignored, and those of the last result are
 /// zero.
 ///
 /// There is one rounding, to nearest even, and subnormals are kept. The device's own instructions
 /// are used where it has them; every path gives the same bits, except that a NaN's sign and
-/// payload are free. Conversion to an integer saturates, and turns NaN into 0. Multiples of four
-/// elements cost least.
+/// payload are free. Conversion to an integer saturates, and turns NaN into 0. Conversion to e2m1
+/// saturates, and turns NaN into 6 of either sign. Multiples of four elements cost least, or of eight
+/// if they have four bits.
 #[cube]
 #[allow(unused_variables, reason = "they are used as the kernel is expanded")]
 pub fn convert_words(
@@ -43,7 +53,7 @@ pub fn convert_words(
             .iter_cloned()
             .map(|w| Word::new(&emitter, w))
             .collect();
-        let needed = (count * from.bytes()).div_ceil(4);
+        let needed = words::count(from, count);
         if input.len() < needed {
             crate::algebra::arch::build::refuse(
                 scope,
@@ -53,18 +63,21 @@ pub fn convert_words(
                 ),
             );
         }
-        // Four elements fill as many words as one has bytes.
+        let (group, convert): (_, Route) = match from.is_packed() || to.is_packed() {
+            true => (NIBBLES, packed::convert_eight),
+            false => (4, convert_four),
+        };
         input.truncate(needed);
-        input.resize(count.div_ceil(4) * from.bytes(), Word::new(&emitter, 0));
-        let converted = input
-            .chunks(from.bytes())
-            .flat_map(|four| convert_four(four, from, to, overflow));
+        let padded = words::count(from, count.next_multiple_of(group));
+        input.resize(padded, Word::new(&emitter, 0));
+        let groups = input.chunks(words::count(from, group));
+        let converted = groups.flat_map(|words| convert(words, from, to, overflow));
 
-        let bytes = count * to.bytes();
+        let bits = count * to.bits();
         let mut output = Sequence::__expand_new(scope);
-        for (start, word) in (0..bytes).step_by(4).zip(converted) {
-            let word = match bytes - start {
-                used @ 1..4 => word & ((1u32 << (8 * used)) - 1),
+        for (start, word) in (0..bits).step_by(32).zip(converted) {
+            let word = match bits - start {
+                used @ 1..32 => word & ((1u32 << used) - 1),
                 _ => word,
             };
             output.__expand_push_method(scope, word.value.into());
@@ -90,7 +103,7 @@ fn convert_four<'a>(
             integers if to.is_integer() => return integers.pack(to),
             integers => integers.floats(from, to),
         },
-        Format::E8m0 => exponent::decode(words[0]),
+        Format::E8m0 => exponent::decode(words[0], to),
         _ if from.fp8_family().is_some() => decode(words[0], from, to),
         _ => Quad::new(from, words),
     };

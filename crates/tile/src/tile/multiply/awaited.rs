@@ -29,7 +29,8 @@ impl Region {
         Some(Region {
             array,
             start: start.fingerprint(scope),
-            bytes: (reaches.sum::<usize>() + view.format.bytes()) as u64,
+            bytes: (reaches.sum::<usize>() + view.format.bytes()).div_ceil(view.format.per_byte())
+                as u64,
         })
     }
 

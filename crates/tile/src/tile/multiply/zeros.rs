@@ -12,7 +12,7 @@ use crate::{
     Axis, Distribution, ViewExpand,
     algebra::{
         arch::build::PerKernel,
-        emit::{emitter::Emitter, variable::before, words::WORD},
+        emit::{emitter::Emitter, variable::before, words::NIBBLES},
         memory::{edge::Edges, placement::Placement, space::Space},
         tile::contents::Contents,
     },
@@ -109,23 +109,27 @@ impl Contents {
         if edges == [None; 2] {
             return self;
         }
-        let (emitter, size) = (Emitter::new(scope), self.format.bytes());
+        let (emitter, size) = (Emitter::new(scope), self.format.bits() / 4);
         let (placement, zero) = (Placement::new(&emitter, self.distribution), emitter.word(0));
         let last = self.distribution.registers() - 1;
         for (number, word) in self.words.iter_mut().enumerate() {
-            let inside: [_; WORD] = std::array::from_fn(|byte| {
-                placement.inside(&emitter, &edges, last.min((number * WORD + byte) / size))
+            let inside: [_; NIBBLES] = std::array::from_fn(|nibble| {
+                placement.inside(
+                    &emitter,
+                    &edges,
+                    last.min((number * NIBBLES + nibble) / size),
+                )
             });
             // The elements of a word mostly share one condition, and then one selection does.
             let mut first = 0;
-            for bytes in inside.chunk_by(|a, b| a == b) {
-                let bits = u32::MAX >> (8 * (WORD - bytes.len())) << (8 * first);
+            for nibbles in inside.chunk_by(|a, b| a == b) {
+                let bits = u32::MAX >> (4 * (NIBBLES - nibbles.len())) << (4 * first);
                 let cleared = match !bits {
                     0 => zero,
                     kept => emitter.binary(BitwiseAndOp::new, *word, emitter.word(kept)),
                 };
-                *word = emitter.select(bytes[0], *word, cleared);
-                first += bytes.len();
+                *word = emitter.select(nibbles[0], *word, cleared);
+                first += nibbles.len();
             }
         }
         self

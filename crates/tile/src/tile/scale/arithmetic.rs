@@ -34,12 +34,16 @@ pub(super) fn scale(amax: f32, #[comptime] scheme: Scheme) -> f32 {
     let up = (bits + FRACTION) & INFINITY;
     let finite = amax < INFINITY;
     f32::reinterpret(match comptime!(recipe.rounding) {
-        ScaleRounding::None => bits,
+        ScaleRounding::None
+        | ScaleRounding::Integer
+        | ScaleRounding::NvDivisor
+        | ScaleRounding::NvMultiplier => bits,
         ScaleRounding::PowerOfTwo => select(finite, up, amax),
         ScaleRounding::MxUp => select(finite, select(bits > LEAST_POWER, up, LEAST_POWER), NAN),
-        ScaleRounding::MxFloor => {
+        ScaleRounding::MxFloor | ScaleRounding::MxEven => {
             let emax = comptime!((scheme.bound().to_bits() & INFINITY) - 1f32.to_bits());
-            let binade = amax & INFINITY;
+            let quarter = comptime!(u32::from(recipe.rounding == ScaleRounding::MxEven) << 21);
+            let binade = (amax + quarter) & INFINITY;
             select(
                 finite,
                 select(binade > emax, binade - emax, LEAST_POWER),
@@ -49,10 +53,58 @@ pub(super) fn scale(amax: f32, #[comptime] scheme: Scheme) -> f32 {
     })
 }
 
-/// `1 / scale`, for a scale that a recipe with this rounding made.
+/// NVFP4's scale of a block, before it is rounded to e4m3. That would saturate an infinite one, so
+/// such a block gets NaN.
 #[cube]
-pub(super) fn reciprocal(scale: f32, #[comptime] rounding: ScaleRounding) -> f32 {
-    if comptime!(rounding == ScaleRounding::None) {
+pub(super) fn nv_scale(amax: f32, tensor_scale: f32, #[comptime] scheme: Scheme) -> f32 {
+    let least = comptime!(2_f32.powi(-9));
+    let scale = if comptime!(scheme.recipe().rounding == ScaleRounding::NvDivisor) {
+        let scale = tensor_scale * (amax / comptime!(scheme.bound()));
+        select(is_within(scale, comptime!(least / 2.0)), 0.125f32, scale)
+    } else {
+        let scale = amax / (tensor_scale * comptime!(scheme.bound()));
+        select(
+            scale == 0.0,
+            1.0f32,
+            select(scale < least, least.runtime(), scale),
+        )
+    };
+    select(
+        magnitude(amax) < INFINITY,
+        scale,
+        f32::reinterpret(NAN.runtime()),
+    )
+}
+
+/// NVFP4's scale of a tensor, which takes its amax to the largest code times the largest block scale.
+#[cube]
+pub(super) fn tensor_scale(amax: f32, #[comptime] scheme: Scheme) -> f32 {
+    let top = comptime!(scheme.bound() * scheme.scale_format().largest());
+    let amax = magnitude(amax);
+    let scale = if comptime!(scheme.recipe().rounding == ScaleRounding::NvDivisor) {
+        // PyTorch divides a number by a tensor in these two steps.
+        (1.0f32 / f32::reinterpret(amax)) * top
+    } else {
+        f32::reinterpret(amax) / top
+    };
+    let is_usable = scale > 0.0 && magnitude(scale) < INFINITY;
+    select(
+        amax < INFINITY,
+        select(is_usable, scale, 1.0f32),
+        f32::reinterpret(NAN.runtime()),
+    )
+}
+
+/// `scale`, or `instead` if it is zero.
+#[cube]
+pub(super) fn unless_zero(scale: f32, #[comptime] instead: f32) -> f32 {
+    select(scale == 0.0, instead.runtime(), scale)
+}
+
+/// `1 / scale`, for a scale that a recipe made.
+#[cube]
+pub(super) fn reciprocal(scale: f32, #[comptime] is_power_of_two: bool) -> f32 {
+    if comptime!(!is_power_of_two) {
         1.0f32 / scale
     } else {
         let bits = u32::reinterpret(scale);

@@ -2,12 +2,14 @@
 
 use cubecl::prelude::*;
 
-use super::arithmetic;
+use super::{
+    arithmetic,
+    recipes::{to_codes, unsigned_offset},
+};
 use crate::{
     Format, Overflow, Reduction, Tile, TileExpand,
     algebra::{
         arch::build::refuse,
-        emit::emitter::{Condition, Emitter},
         tile::contents::{Contents, History},
     },
     quant::{Block, Division, InverseScales, InverseScalesExpand, Scales, ScalesExpand, Scheme},
@@ -16,7 +18,7 @@ use crate::{
 type Float = NativeExpand<f32>;
 
 kernel_type! {
-    /// A tile of fp8 codes with the scales that dequantise it.
+    /// A tile of codes with the scales that dequantise it.
     Quantized => QuantizedExpand {
         codes: TileExpand,
         scales: ScalesExpand,
@@ -31,7 +33,7 @@ impl IntoMut for QuantizedExpand {
 
 #[cube]
 impl Quantized {
-    /// The fp8 codes.
+    /// The codes.
     pub fn codes(&self) -> Tile {
         intrinsic!(|scope| self.codes.__expand_clone_method(scope))
     }
@@ -62,11 +64,12 @@ impl Tile {
         })
     }
 
-    /// Finds the amax and the scale of each block, and rounds the scaled elements to fp8. The tile
+    /// Finds the amax and the scale of each block, and rounds the scaled elements to codes. The tile
     /// must hold whole blocks. [`QuantizedView::store`](crate::quant::QuantizedView::store) does
-    /// this and stores the result.
+    /// this and stores the result. NVFP4 needs a tensor scale, so use
+    /// [`QuantizedView::quantize`](crate::quant::QuantizedView::quantize) for it.
     pub fn quantize(&self, #[comptime] scheme: Scheme) -> Quantized {
-        intrinsic!(|scope| self.quantize(scope, scheme))
+        intrinsic!(|scope| self.quantize(scope, scheme, None))
     }
 
     /// Divides by any `scales` as the scheme's recipe does, and rounds to its format. Whatever
@@ -80,7 +83,7 @@ impl Tile {
         intrinsic!(|scope| self.quantize_by(scope, inverses, scheme))
     }
 
-    /// Multiplies by `scales` in f32, and rounds to `format`. The product of a finite element and
+    /// Subtracts any zero points, multiplies by `scales` in f32, and rounds to `format`. The product of a finite element and
     /// a finite scale saturates.
     pub fn dequantize(&self, scales: &Scales, #[comptime] format: Format) -> Tile {
         intrinsic!(|scope| self.dequantize(scope, scales, format))
@@ -94,7 +97,13 @@ impl Tile {
 }
 
 impl TileExpand {
-    fn quantize(&self, scope: &Scope, scheme: Scheme) -> QuantizedExpand {
+    /// NVFP4 needs its `tensor_scale`.
+    pub(super) fn quantize(
+        &self,
+        scope: &Scope,
+        scheme: Scheme,
+        tensor_scale: Option<&Self>,
+    ) -> QuantizedExpand {
         let (shape, block) = (self.distribution.shape(), scheme.block());
         if (0..2).any(|axis| block.lengths()[axis].is_some_and(|length| length > shape[axis])) {
             refuse(
@@ -104,11 +113,11 @@ impl TileExpand {
                 ),
             );
         }
-        let amax = self.__expand_amax_method(scope, block);
-        let scales = ScalesExpand {
-            measured: Some(shape),
-            ..Scales::__expand_from_amax(scope, &amax, scheme)
-        };
+        let scales = ScalesExpand::of_tile(scope, self, scheme, tensor_scale);
+        if !scheme.recipe().has_floor() && !scheme.recipe().is_mx() {
+            let codes = self.quantize_with(scope, &scales, scheme);
+            return QuantizedExpand { codes, scales };
+        }
         let inverses = scales.__expand_inverse_method(scope);
         let codes = if divides(scheme, &scales) {
             self.divided(scope, &scales, &inverses, arithmetic::quotient::expand)
@@ -131,60 +140,41 @@ impl TileExpand {
                 ),
             );
         }
+        if scheme.has_zero_points() != scales.zero_points.is_some() {
+            refuse(
+                scope,
+                "only one of the scheme and the scales has zero points; load the scales from the \
+                 tensor's `QuantizedView`, and use its `scheme()`",
+            );
+        }
         if !divides(scheme, scales) {
             return self.quantize_by(scope, &scales.__expand_inverse_method(scope), scheme);
         }
         let factors = (scales.values).__expand_map_method(scope, arithmetic::taming_factor::expand);
         let tamed =
             |tile: &Self| tile.__expand_zip_method(scope, &factors, arithmetic::product::expand);
-        let scales = Scales::__expand_new(scope, &tamed(&scales.values), scales.block);
+        let tame = Scales::__expand_new(scope, &tamed(&scales.values), scales.block);
         // A reciprocal branches, and elements that were widened before it would all stay live.
-        let inverses = scales.__expand_inverse_method(scope);
-        tamed(self)
-            .divided(scope, &scales, &inverses, arithmetic::any_quotient::expand)
-            .saturated(scope, scheme)
+        let inverses = tame.__expand_inverse_method(scope);
+        let quotients =
+            tamed(self).divided(scope, &tame, &inverses, arithmetic::any_quotient::expand);
+        match scales.zero_points.as_deref() {
+            Some(zero_points) => {
+                shifted::expand(scope, &quotients, zero_points).known_as(History::Codes)
+            }
+            None => quotients.saturated(scope, scheme),
+        }
     }
 
     fn quantize_by(&self, scope: &Scope, inverses: &InverseScalesExpand, scheme: Scheme) -> Self {
+        if scheme.has_zero_points() {
+            refuse(
+                scope,
+                "inverse scales have no zero points; call `quantize_with`",
+            );
+        }
         self.__expand_zip_method(scope, &inverses.values, arithmetic::product::expand)
             .saturated(scope, scheme)
-    }
-
-    fn dequantize(&self, scope: &Scope, scales: &ScalesExpand, format: Format) -> Self {
-        let largest = format.largest();
-        // Half the quotient leaves room for its rounding.
-        let limit = largest / self.format.largest() / 2.0;
-        let emitter = Emitter::new(scope);
-        let small = |all, scale| {
-            let within = arithmetic::is_within::expand(scope, scale, limit);
-            emitter.both(all, Condition::When(within.read_value(scope)))
-        };
-        let words = |inner: &Emitter<'_>, product: &dyn Fn(&Scope, Float, Float) -> Float| {
-            let products = self.__expand_zip_method(inner.scope, &scales.values, product);
-            products
-                .read(inner.scope)
-                .converted(inner.scope, format, Overflow::Saturate)
-                .words
-        };
-        let saturate =
-            |scope: &Scope, q, s| arithmetic::saturated_product::expand(scope, q, s, largest);
-        let words = emitter.choose(
-            scales
-                .values
-                .read(scope)
-                .floats(scope)
-                .into_iter()
-                .fold(Condition::Always, small),
-            (self.distribution.registers() * format.bytes()).div_ceil(size_of::<u32>()),
-            |inner| words(inner, &arithmetic::product::expand),
-            |inner| words(inner, &saturate),
-        );
-        Contents {
-            format,
-            words,
-            ..self.read(scope)
-        }
-        .tile(scope)
     }
 
     fn halved_to_fnuz(&self, scope: &Scope) -> Self {
@@ -233,11 +223,21 @@ impl TileExpand {
     fn saturated(&self, scope: &Scope, scheme: Scheme) -> Self {
         let (format, bound) = (scheme.format(), scheme.bound());
         let clamp = |scope: &Scope, x| arithmetic::clamped::expand(scope, x, bound);
-        let clamped = (bound != format.largest()).then(|| self.__expand_map_method(scope, clamp));
+        let clamped = (bound < format.largest()
+            || format.is_integer() && bound == format.largest())
+        .then(|| self.__expand_map_method(scope, clamp));
         (clamped.as_ref().unwrap_or(self))
             .__expand_convert_with_method(scope, format, Overflow::Saturate)
             .known_as(History::Codes)
     }
+}
+
+/// The codes of `quotients` plus their `zero_points`.
+#[cube]
+fn shifted(quotients: &Tile, zero_points: &Tile) -> Tile {
+    let format = zero_points.format();
+    let signed = (zero_points - comptime!(unsigned_offset(format))).convert(Format::F32);
+    to_codes(&(quotients + signed), format)
 }
 
 /// Whether a product with the reciprocal will not do. That of a power of two is exact.

@@ -11,9 +11,13 @@ use crate::{
 };
 
 kernel_type! {
-    /// For each block of a tile, the `s` that dequantises it: `x = q * s`.
+    /// For each block of a tile, the `s` that dequantises it: `x = q * s`. With zero points it is
+    /// `x = (q - z) * s`. In NVFP4, `s` includes the tensor scale.
     Scales => ScalesExpand {
         pub(super) values: TileExpand,
+        /// What a tensor stores, if that is not `values`.
+        pub(super) stored: Option<Box<TileExpand>>,
+        pub(super) zero_points: Option<Box<TileExpand>>,
         pub(super) block: Block,
         /// The scheme that computed them, if one did.
         pub(super) scheme: Option<Scheme>,
@@ -30,9 +34,66 @@ kernel_type! {
     }
 }
 
+impl ScalesExpand {
+    /// With `change` applied to the values and to any other tiles.
+    pub(in crate::algebra) fn with_each_tile(
+        &self,
+        change: impl Fn(&TileExpand) -> TileExpand,
+    ) -> Self {
+        let other = |tile: &Option<Box<TileExpand>>| tile.as_deref().map(&change).map(Box::new);
+        ScalesExpand {
+            values: change(&self.values),
+            stored: other(&self.stored),
+            zero_points: other(&self.zero_points),
+            ..*self
+        }
+    }
+
+    /// What `clone` does in a kernel: the new scales keep their values when these change.
+    #[doc(hidden)]
+    pub fn __expand_clone_method(&self, scope: &Scope) -> Self {
+        self.with_each_tile(|tile| tile.__expand_clone_method(scope))
+    }
+}
+
 impl IntoMut for ScalesExpand {
-    fn into_mut(self, _: &Scope) -> Self {
-        self
+    fn into_mut(self, scope: &Scope) -> Self {
+        self.with_each_tile(|tile| tile.clone().into_mut(scope))
+    }
+}
+
+/// So that a main loop can load the scales of its next step.
+impl Assign for ScalesExpand {
+    fn __expand_assign_method(&mut self, scope: &Scope, value: Self) {
+        let kind = |it: &Self| {
+            (
+                it.block,
+                it.scheme,
+                it.measured,
+                it.stored.is_some(),
+                it.zero_points.is_some(),
+            )
+        };
+        if kind(self) != kind(&value) {
+            let reason =
+                "scales are assigned others of another block or scheme; use a new variable";
+            return refuse(scope, reason);
+        }
+        self.values.__expand_assign_method(scope, value.values);
+        for (own, new) in [
+            (&mut self.stored, value.stored),
+            (&mut self.zero_points, value.zero_points),
+        ] {
+            if let Some((own, new)) = own.as_mut().zip(new) {
+                own.__expand_assign_method(scope, *new);
+            }
+        }
+    }
+}
+
+impl RuntimeAssign for ScalesExpand {
+    fn init_mut(&self, scope: &Scope) -> Self {
+        self.with_each_tile(|tile| tile.init_mut(scope))
     }
 }
 
@@ -73,7 +134,7 @@ impl View {
 }
 
 /// The rows and columns of `block`. An empty one fails the kernel.
-fn block_lengths(scope: &Scope, block: Block) -> [Option<usize>; 2] {
+pub(super) fn block_lengths(scope: &Scope, block: Block) -> [Option<usize>; 2] {
     match block.check() {
         Ok(()) => block.lengths(),
         Err(error) => {
@@ -85,7 +146,7 @@ fn block_lengths(scope: &Scope, block: Block) -> [Option<usize>; 2] {
 
 /// The shape of the one tile that an amax comes from, if that is known. Fails the kernel if it is
 /// the amax of other elements than `block`.
-fn measured(scope: &Scope, amax: History, block: Block) -> Option<[usize; 2]> {
+pub(super) fn measured(scope: &Scope, amax: History, block: Block) -> Option<[usize; 2]> {
     let History::Amax {
         block: own,
         shape,
@@ -119,23 +180,18 @@ fn measured(scope: &Scope, amax: History, block: Block) -> Option<[usize; 2]> {
 
 #[cube]
 impl Scales {
-    /// The scales that `scheme` gives blocks whose greatest magnitudes are `amax`.
+    /// The scales that `scheme` gives blocks whose greatest magnitudes are `amax`. A scheme with zero
+    /// points or a tensor scale needs more than that, so use [`QuantizedView::quantize`] for it.
     pub fn from_amax(amax: &Tile, #[comptime] scheme: Scheme) -> Scales {
-        intrinsic!(|scope| {
-            let scale = |scope: &Scope, amax| arithmetic::scale::expand(scope, amax, scheme);
-            ScalesExpand {
-                values: amax.__expand_map_method(scope, scale),
-                block: scheme.block(),
-                scheme: Some(scheme),
-                measured: measured(scope, amax.history, scheme.block()),
-            }
-        })
+        intrinsic!(|scope| ScalesExpand::from_amax(scope, amax, scheme, None))
     }
 
     /// Any `values`, one for each `block`.
     pub fn new(values: &Tile, #[comptime] block: Block) -> Scales {
         intrinsic!(|scope| ScalesExpand {
             values: values.__expand_clone_method(scope),
+            stored: None,
+            zero_points: None,
             block,
             scheme: None,
             measured: None,
@@ -153,7 +209,7 @@ impl Scales {
         Scales::new(&values, block)
     }
 
-    /// Stores them in the scales of `target`, for the tile at `origin`.
+    /// Stores them and any zero points in `target`, for the tile at `origin`.
     pub fn store(&self, target: &mut QuantizedView, origin: &Origin) {
         intrinsic!(|scope| {
             if let Some(reason) = target.mismatch(self) {
@@ -167,8 +223,19 @@ impl Scales {
                     1 => 1,
                     scales => scales * block[axis].unwrap_or(1),
                 }));
-            WindowExpand::in_blocks(scope, &target.scales, held, origin, tile, block)
-                .__expand_store_method(scope, &self.values)
+            let stored = self.stored.as_deref().unwrap_or(&self.values);
+            let zero_points = target
+                .scales
+                .zero_points
+                .iter()
+                .zip(self.zero_points.as_deref());
+            for (view, values) in [(&target.scales.scales, stored)]
+                .into_iter()
+                .chain(zero_points)
+            {
+                WindowExpand::in_blocks(scope, view, held, origin, tile, block)
+                    .__expand_store_method(scope, values);
+            }
         })
     }
 
@@ -177,11 +244,29 @@ impl Scales {
         intrinsic!(|scope| self.values.__expand_clone_method(scope))
     }
 
-    /// `1 / s`, rounded once.
+    /// The same with rows and columns swapped, for the transpose of the tile.
+    pub fn transposed(&self) -> Scales {
+        intrinsic!(|scope| ScalesExpand {
+            block: self.block.transposed(),
+            scheme: self.scheme.map(Scheme::transposed),
+            measured: self.measured.map(|[rows, columns]| [columns, rows]),
+            ..self.with_each_tile(|tile| tile.__expand_transposed_method(scope))
+        })
+    }
+
+    /// `1 / s`, rounded once. Scales that have zero points have no inverse.
     pub fn inverse(&self) -> InverseScales {
         intrinsic!(|scope| {
+            if self.zero_points.is_some() {
+                refuse(
+                    scope,
+                    "inverse scales would lose the zero points; call `quantize_with`",
+                );
+            }
             let invert = |scope: &Scope, scale| match self.scheme {
-                Some(it) => arithmetic::reciprocal::expand(scope, scale, it.recipe().rounding),
+                Some(it) => {
+                    arithmetic::reciprocal::expand(scope, scale, it.recipe().gives_powers_of_two())
+                }
                 None => arithmetic::divide::expand(scope, 1.0.into(), scale),
             };
             InverseScalesExpand {

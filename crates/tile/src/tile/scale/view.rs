@@ -11,7 +11,7 @@ use crate::{
             index::Index,
         },
     },
-    quant::{Scales, ScalesExpand, Scheme},
+    quant::{Quantized, Scales, ScalesExpand, ScalesViewExpand, Scheme},
 };
 
 kernel_type! {
@@ -23,8 +23,7 @@ kernel_type! {
     /// the kernel needs no other parameter for that.
     QuantizedView => QuantizedViewExpand {
         pub(in crate::algebra) codes: ViewExpand,
-        pub(in crate::algebra) scales: ViewExpand,
-        pub(in crate::algebra) scheme: Scheme,
+        pub(in crate::algebra) scales: ScalesViewExpand,
         /// The plan's tile.
         pub(in crate::algebra) tile: [usize; 2],
         /// Whether each such tile holds whole blocks. Only the host knows how long a row is.
@@ -50,13 +49,23 @@ impl QuantizedView {
         let (held, scheme) = (tile.distribution(), self.scheme());
         let computes_scales = self.computes_scales();
         if comptime!(computes_scales) {
-            let quantized = tile.quantize(scheme);
+            let quantized = self.quantize(tile, origin);
             self.codes().window(held, origin).store(&quantized.codes());
             quantized.scales().store(self, origin);
         } else {
             let codes = tile.quantize_with(&self.load_scales(held, origin), scheme);
             self.codes().window(held, origin).store(&codes);
         }
+    }
+
+    /// [`Tile::quantize`] in this tensor's scheme, under any tensor scale of the matrix at `origin`.
+    pub fn quantize(&self, tile: &Tile, origin: &Origin) -> Quantized {
+        intrinsic!(|scope| {
+            let tensor_scale = self
+                .scales
+                .load_tensor_scale(scope, tile.distribution, origin);
+            tile.quantize(scope, self.scales.scheme, tensor_scale.as_ref())
+        })
     }
 
     /// The tile of `distribution` at `origin`, dequantised to f32.
@@ -68,13 +77,9 @@ impl QuantizedView {
 
     /// The scales of the tile of `distribution` at `origin`.
     pub fn load_scales(&self, #[comptime] distribution: Distribution, origin: &Origin) -> Scales {
-        let scheme = self.scheme();
-        Scales::load(
-            &self.scales(),
-            distribution,
-            origin,
-            comptime!(scheme.block()),
-        )
+        intrinsic!(|scope| self
+            .scales
+            .__expand_load_method(scope, distribution, origin))
     }
 
     /// [`View::slice`] of the codes, with the scales that go with them. The slice must start where
@@ -87,8 +92,8 @@ impl QuantizedView {
             let mut view = self.clone();
             view.codes = self.codes.__expand_slice_method(scope, axis, start, end);
             let (emitter, start) = (Emitter::new(scope), Index::coordinate(scope, start));
-            let Some(block) = self.scheme.block().lengths()[axis.index()] else {
-                if self.scales.writable && start.known() != Some(0) {
+            let Some(block) = self.scales.scheme.block().lengths()[axis.index()] else {
+                if self.scales.scales.writable && start.known() != Some(0) {
                     refuse(
                         scope,
                         format!(
@@ -112,39 +117,47 @@ impl QuantizedView {
             let length = Index::of(scope, view.codes.__expand_length_method(scope, axis));
             let first = emitter.div(start, block);
             let last = emitter.add(first, emitter.div(length.plus(block - 1), block));
-            view.scales =
-                self.scales
-                    .__expand_slice_method(scope, axis, first.give(scope), last.give(scope));
+            let [first, last] = [first, last].map(|it| it.give(scope));
+            for view in [&mut view.scales.scales]
+                .into_iter()
+                .chain(&mut view.scales.zero_points)
+            {
+                *view = view.__expand_slice_method(scope, axis, first, last);
+            }
             view
         })
     }
 
-    /// The view of the fp8 codes.
+    /// The view of the codes.
     pub fn codes(&self) -> View {
         intrinsic!(|_| self.codes.clone())
     }
 
     /// The view of the scales, with one element for each block.
     pub fn scales(&self) -> View {
-        intrinsic!(|_| self.scales.clone())
+        intrinsic!(|_| self.scales.scales.clone())
     }
 
     /// The tensor's scheme.
     pub fn scheme(&self) -> comptime_type!(Scheme) {
-        intrinsic!(|_| self.scheme)
+        intrinsic!(|_| self.scales.scheme)
     }
 
     /// Whether the kernel writes the scales, and does not only read them.
     pub fn computes_scales(&self) -> comptime_type!(bool) {
-        intrinsic!(|_| self.scales.writable)
+        intrinsic!(|_| self.scales.scales.writable)
     }
 }
 
 impl QuantizedViewExpand {
     /// Why `scales` would not dequantise this tensor, if they would not.
     pub(super) fn mismatch(&self, scales: &ScalesExpand) -> Option<String> {
-        let (scheme, tile, block) = (self.scheme, self.tile, self.scheme.block());
-        if scales.block != block || scales.scheme.is_some_and(|used| used != scheme) {
+        let (scheme, tile, block) = (self.scales.scheme, self.tile, self.scales.scheme.block());
+        let parts = [scales.zero_points.is_some(), scales.stored.is_some()];
+        if scales.block != block
+            || scales.scheme.is_some_and(|used| used != scheme)
+            || parts != [scheme.has_zero_points(), scheme.has_tensor_scale()]
+        {
             let used = scales.scheme.map_or_else(
                 || format!("the blocks `{}`", scales.block),
                 |used| format!("{used:?}"),

@@ -1,0 +1,174 @@
+//! Conversion from and to the 4-bit formats, a word of eight elements at a time.
+
+use half::{bf16, f16};
+
+use super::{convert_four, round::widen_magnitude, wide::Quad};
+use crate::{
+    Format, Overflow,
+    algebra::{
+        arch::Operation,
+        emit::{
+            bytes::Pick::{Byte, Sign},
+            word::{Word, each_byte, each_half},
+        },
+    },
+};
+
+/// 2^23. The last place of a sum with it is 1, so the sum holds the rounded integer in its low bits.
+const WHOLE: f32 = 8_388_608.0;
+
+/// Eight elements, of which those before or after have four bits.
+pub(super) fn convert_eight<'a>(
+    words: &[Word<'a>],
+    from: Format,
+    to: Format,
+    overflow: Overflow,
+) -> Vec<Word<'a>> {
+    if from == to {
+        return words.to_vec();
+    }
+    let (wide, words) = match from {
+        Format::E2m1 => decode(words[0], to),
+        Format::I4 | Format::U4 => match centred(words[0], from, to, None) {
+            Some(pairs) => return pairs.to_vec(),
+            None => widen_integers(words[0], from),
+        },
+        _ => (from, words.to_vec()),
+    };
+    let both = |to| {
+        let halves = words.chunks(words.len() / 2);
+        Vec::from_iter(halves.flat_map(|four| convert_four(four, wide, to, overflow)))
+    };
+    match to {
+        Format::E2m1 => vec![encode(&both(Format::F32))],
+        Format::I4 | Format::U4 => {
+            let (least, greatest) = to.integer_range().expect("the format is an integer");
+            let clamped = |word: Word<'a>| word.clamp_signed(least as i32, greatest as i32) & 15;
+            vec![joined(both(Format::I32).into_iter().map(clamped))]
+        }
+        _ => both(to),
+    }
+}
+
+/// The word whose nibbles are the low ones of `codes`, plus what their higher bits carry in.
+fn joined<'a>(codes: impl DoubleEndedIterator<Item = Word<'a>>) -> Word<'a> {
+    let word = codes.rev().reduce(|word, code| word * 16 + code);
+    word.expect("there are eight codes")
+}
+
+/// The e2m1 codes of eight floats.
+///
+/// A magnitude's code is the least of three lines, one for each spacing of e2m1's values. The f32
+/// adder rounds each, and that keeps their order.
+fn encode<'a>(floats: &[Word<'a>]) -> Word<'a> {
+    let code = |float: &Word<'a>| {
+        let magnitude = float.float_magnitude();
+        let lines = [(2.0, 0.0), (1.0, 2.0), (0.5, 4.0)]
+            .map(|(slope, start)| magnitude.times_plus(slope, (WHOLE + start).to_bits()));
+        lines
+            .into_iter()
+            .fold(float.with((WHOLE + 7.0).to_bits()), Word::min)
+    };
+    // Only the first two floats leave bits of 2^23 in the word.
+    let fields = joined(floats.iter().map(code)) - WHOLE.to_bits().wrapping_mul(17);
+    let [even, odd] = [0, 1].map(|first| {
+        Quad::new(Format::F32, &[0, 2, 4, 6].map(|it| floats[first + it])).top_bytes()
+    });
+    fields | ((even >> 4) & each_byte(0x08)) | (odd & each_byte(0x80))
+}
+
+/// Four pairs of halves, each of which has one nibble of `word` in its low bits.
+fn spread(word: Word<'_>) -> [Word<'_>; 4] {
+    let [even, odd] = [word, word >> 4].map(|it| it & each_byte(0x0f));
+    // The sign of any of those bytes gives a zero.
+    [0, 1, 2, 3].map(|byte| even.permute(odd, [Byte(byte), Sign(1), Byte(byte + 4), Sign(1)]))
+}
+
+fn half_bits(value: f32, format: Format) -> u32 {
+    each_half(match format {
+        Format::F16 => f16::from_f32(value).to_bits().into(),
+        _ => bf16::from_f32(value).to_bits().into(),
+    })
+}
+
+/// The values of eight e2m1 codes, in a wide format from which `to` is cheap to reach.
+fn decode(word: Word<'_>, to: Format) -> (Format, Vec<Word<'_>>) {
+    // With the fields in a wider format's places, subnormals line up and only the bias differs.
+    let factor =
+        |format: Format| word.with(half_bits(2_f32.powi(format.bias() as i32 - 1), format));
+    let in_bf16 = Operation::MultiplyAddHalves(Format::Bf16);
+    if to != Format::F16 && word.has(in_bf16) {
+        let operands = [factor(Format::Bf16), word.with(each_half(0x8000))];
+        let pairs = spread(word).map(|pair| (pair * (1 << 12 | 1 << 6)) & each_half(0x81c0));
+        let pairs = pairs
+            .into_iter()
+            .filter_map(|it| it.apply::<1>(in_bf16, &operands));
+        return (Format::Bf16, pairs.flatten().collect());
+    }
+    if word.has(Operation::MultiplyF16) {
+        let pairs = spread(word).map(|pair| (pair << 12 | pair << 9) & each_half(0x8e00));
+        let operands = [factor(Format::F16)];
+        let pairs = pairs
+            .into_iter()
+            .filter_map(|it| it.apply::<1>(Operation::MultiplyF16, &operands));
+        let pairs = Vec::from_iter(pairs.flatten());
+        if to != Format::Bf16 {
+            return (Format::F16, pairs);
+        }
+        // No value needs rounding on the way to bf16.
+        let floats = pairs
+            .chunks(2)
+            .map(|four| Quad::new(Format::F16, four).floats());
+        return (to, floats.flat_map(super::decode::top_halves).collect());
+    }
+    let float = |place: u32| {
+        let code = word >> (4 * place);
+        let rebiased = ((code & 7) << 22) + (Format::E2m1.smallest_normal_bits() - (1 << 23));
+        widen_magnitude(rebiased, Format::E2m1) | (code >> 3 << 31)
+    };
+    (Format::F32, (0..8).map(float).collect())
+}
+
+/// Eight 4-bit integers as bytes of the same signedness.
+fn widen_integers(word: Word<'_>, from: Format) -> (Format, Vec<Word<'_>>) {
+    let [even, odd] = [word, word >> 4].map(|it| match from {
+        Format::U4 => it & each_byte(0x0f),
+        _ => (it & each_byte(0x0f)) | ((it & each_byte(0x08)) * 0x1e),
+    });
+    let bytes = [[0, 4, 1, 5], [2, 6, 3, 7]].map(|bytes| even.bytes(odd, bytes));
+    (
+        if from == Format::U4 {
+            Format::U8
+        } else {
+            Format::I8
+        },
+        bytes.into(),
+    )
+}
+
+/// Eight 4-bit integers as four pairs of `to`, if that is f16 or bf16 and the chip has arithmetic on
+/// those. Any `zero_points`, which are such pairs too, are subtracted at no further cost.
+pub(in crate::algebra::tile) fn centred<'a>(
+    word: Word<'a>,
+    from: Format,
+    to: Format,
+    zero_points: Option<&[Word<'a>]>,
+) -> Option<[Word<'a>; 4]> {
+    let operation = Operation::MultiplyAddHalves(to);
+    word.has(operation).then_some(())?;
+    let multiply_add = |a: Word<'a>, factor: f32, c: Word<'a>| {
+        let operands = [word.with(half_bits(factor, to)), c];
+        a.apply::<1>(operation, &operands).expect("the chip has it")[0]
+    };
+    // The last place of this power of two is 1, so an unsigned code can be put in its low bits.
+    let base = (1 << to.mantissa_bits()) as f32;
+    let (flipped, offset) = match from {
+        Format::I4 => (word ^ 0x8888_8888, 8.0),
+        _ => (word, 0.0),
+    };
+    let (pairs, less) = (spread(flipped), word.with(half_bits(-base - offset, to)));
+    Some(std::array::from_fn(|number| {
+        let less = zero_points.map_or(less, |it| multiply_add(it[number], -1.0, less));
+        multiply_add(pairs[number] | half_bits(base, to), 1.0, less)
+    }))
+}

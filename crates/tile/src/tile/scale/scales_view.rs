@@ -1,0 +1,109 @@
+//! All of a quantised tensor but its codes, as a kernel sees it.
+
+use cubecl::prelude::*;
+
+use super::recipes::under_tensor_scale;
+use crate::{
+    Distribution, Origin, OriginExpand, Tile, TileExpand, ViewExpand,
+    quant::{Block, Scales, ScalesExpand, Scheme},
+};
+
+kernel_type! {
+    /// The scales of a quantised tensor in a kernel, with any zero points or tensor scale.
+    ///
+    /// It is a kernel parameter, which [`Plan::scales_input`](crate::Plan::scales_input) supplies. Use it
+    /// where the codes come by another way, such as a [`Pipeline`](crate::Pipeline).
+    ScalesView => ScalesViewExpand {
+        pub(in crate::algebra) scales: ViewExpand,
+        pub(in crate::algebra) zero_points: Option<ViewExpand>,
+        pub(in crate::algebra) tensor_scale: Option<ViewExpand>,
+        pub(in crate::algebra) scheme: Scheme,
+    }
+}
+
+impl IntoMut for ScalesViewExpand {
+    fn into_mut(self, _: &Scope) -> Self {
+        self
+    }
+}
+
+#[cube]
+impl ScalesView {
+    /// The scales of the tile of `distribution` at `origin`. They include any tensor scale.
+    pub fn load(&self, #[comptime] distribution: Distribution, origin: &Origin) -> Scales {
+        intrinsic!(|scope| {
+            let mut scales = self.__expand_load_blocks_method(scope, distribution, origin);
+            if let Some(of_tensor) = self.load_tensor_scale(scope, distribution, origin) {
+                let values =
+                    under_tensor_scale::expand(scope, &scales.values, &of_tensor, self.scheme);
+                scales.stored = Some(std::mem::replace(&mut scales.values, values).into());
+            }
+            scales
+        })
+    }
+
+    /// The same without the tensor scale. NVFP4's codes times these are exact in f16 and bf16, so a
+    /// GEMM multiplies those, and then calls [`apply_tensor_scale`](Self::apply_tensor_scale) on its sums.
+    pub fn load_blocks(&self, #[comptime] distribution: Distribution, origin: &Origin) -> Scales {
+        intrinsic!(|scope| {
+            let block = self.scheme.block();
+            let load = |view| load_per_block(scope, view, distribution, origin, block);
+            ScalesExpand {
+                zero_points: self.zero_points.as_ref().map(|it| load(it).into()),
+                ..Scales::__expand_new(scope, &load(&self.scales), block)
+            }
+        })
+    }
+
+    /// `tile` times the tensor scale of the matrix at `origin`, or times its reciprocal if that divides.
+    /// Without a tensor scale it is `tile` itself.
+    pub fn apply_tensor_scale(&self, tile: &Tile, origin: &Origin) -> Tile {
+        intrinsic!(
+            |scope| match self.load_tensor_scale(scope, tile.distribution, origin) {
+                Some(scale) => times_tensor_scale::expand(scope, tile, &scale, self.scheme),
+                None => tile.__expand_clone_method(scope),
+            }
+        )
+    }
+
+    /// The tensor's scheme.
+    pub fn scheme(&self) -> comptime_type!(Scheme) {
+        intrinsic!(|_| self.scheme)
+    }
+}
+
+#[cube]
+fn times_tensor_scale(tile: &Tile, scale: &Tile, #[comptime] scheme: Scheme) -> Tile {
+    tile * under_tensor_scale(&Tile::splat(scale.distribution(), 1.0), scale, scheme)
+}
+
+/// The values of `view`, one for each `block` of the tile of `distribution` at `origin`.
+fn load_per_block(
+    scope: &Scope,
+    view: &ViewExpand,
+    distribution: Distribution,
+    origin: &OriginExpand,
+    block: Block,
+) -> TileExpand {
+    let window = view.__expand_block_window_method(scope, distribution, origin, block);
+    window.__expand_load_method(scope)
+}
+
+impl ScalesViewExpand {
+    /// The tensor scale that goes with the tile of `distribution` at `origin`, if the scheme has one.
+    pub(super) fn load_tensor_scale(
+        &self,
+        scope: &Scope,
+        distribution: Distribution,
+        origin: &OriginExpand,
+    ) -> Option<TileExpand> {
+        let scale = load_per_block(
+            scope,
+            self.tensor_scale.as_ref()?,
+            distribution,
+            origin,
+            Block::Tensor,
+        );
+        Some(scale.__expand_unmasked_method(scope))
+    }
+}
