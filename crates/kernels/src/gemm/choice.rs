@@ -98,7 +98,12 @@ impl Problem<'_> {
             self.target,
             operands,
             lengths,
-            (self.is_block_scaled, self.has_row_scales, self.most_sums()),
+            (
+                self.is_block_scaled,
+                self.has_row_scales,
+                self.blocks,
+                self.most_sums(),
+            ),
             epilogue,
             room,
         ))
@@ -162,7 +167,11 @@ impl Problem<'_> {
         let size = instruction.formats[0]
             .bytes()
             .max(instruction.formats[1].bytes());
-        let (depth, mut sizes) = (bytes / size, [size; 2]);
+        let depth = bytes / size;
+        let in_lds = |side: usize| match source.has_producers || source.has_codes[side] {
+            true => source.bits[side],
+            false => 8 * size,
+        };
         // `wgmma` takes only its first operand through registers.
         let second = usize::from(waves[0] > 1);
         if self.has_warpgroups()
@@ -183,7 +192,6 @@ impl Problem<'_> {
             .for_gate(instruction);
         }
         if source.has_producers {
-            sizes = source.sizes;
             self.suits_copies(source, tile, waves, depth, multiple)
                 .then_some(())?;
         } else {
@@ -207,8 +215,8 @@ impl Problem<'_> {
                 tile[side].next_power_of_two()
             }
         };
-        let step =
-            (padded(0).saturating_mul(sizes[0])).saturating_add(padded(1).saturating_mul(sizes[1]));
+        let [a, b] = [0, 1].map(|side| padded(side).saturating_mul(in_lds(side)));
+        let step = a.saturating_add(b).div_ceil(8);
         // Registers hold one further step, so more than two stages help only direct loads.
         let least = Tiling::least_stages(target);
         let stages = match is_amd {
@@ -249,9 +257,11 @@ impl Problem<'_> {
         multiple: [usize; 2],
     ) -> bool {
         let is_boxes = |side: usize| {
-            let (size, is_first) = (source.sizes[side], waves[side] > 1);
+            let (size, is_first) = (source.bits[side].div_ceil(8), waves[side] > 1);
             match source.along_k[side] {
-                true => depth * size <= Boxes::LINE || tile[side].is_power_of_two(),
+                true => {
+                    depth * source.bits[side] <= 8 * Boxes::LINE || tile[side].is_power_of_two()
+                }
                 // Each half of a gated B is copied by itself, in whole lines.
                 false if side == 1 && self.epilogue.halves() > 1 => {
                     (tile[side] * size).is_multiple_of(2 * Boxes::LINE)

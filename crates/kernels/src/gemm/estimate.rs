@@ -13,8 +13,8 @@ const MULTIPLY_ADD: [f32; 2] = [0.252e-6, 0.123e-6];
 const EXTRA_COLUMNS: f32 = 30.0;
 /// Each wait for a product, and what block scales add to a step.
 const LATENCY: [f32; 2] = [0.085, 0.114];
-/// Widening an element of fp8 in registers, and loading one by itself because its lines cross K.
-const IN_REGISTERS: [f32; 2] = [3.5e-6, 36e-6];
+/// Widening an element in registers, loading one by itself because its lines cross K, and dequantising one.
+const IN_REGISTERS: [f32; 3] = [3.5e-6, 36e-6, 20e-6];
 /// A tensor copy's time for a line inside its tensor, and for one outside.
 const LINE: [f32; 2] = [0.72e-3, 1.95e-3];
 /// What a line adds to the device's time, through the cache and the power that it uses.
@@ -109,20 +109,20 @@ impl Problem<'_> {
         }
         let [a, b] = [0, 1].map(|side| [read, repacked][usize::from(source.repacks[side])][side]);
         let result = self.lengths.iter().map(|&it| it as f32).product::<f32>();
-        let bytes = a * source.sizes[0] as f32
-            + b * self.busy_share() * source.sizes[1] as f32
+        let bytes = a * source.size(0)
+            + b * self.busy_share() * source.size(1)
             + result * self.result_size as f32 / self.epilogue.halves() as f32;
         let mut time = together([of_cu, bytes * BYTE]) + shared + CLUSTER * (in_cluster - 1) as f32;
         if parts > 1 {
             time += SUM[0] + parts as f32 * (SUM[1] + 4.0 * result * SUM[2]);
         }
         for side in (0..2).filter(|&side| source.repacks[side]) {
-            let size = self.operands[side].format().bytes();
-            let moved = read[side] * size as f32 + repacked[side] * source.sizes[side] as f32;
+            let size = self.operands[side].format().bits() as f32 / 8.0;
+            let moved = read[side] * size + repacked[side] * source.size(side);
             time += REPACK[0] + moved * REPACK[1];
         }
         if self.is_gathered && self.target.has_tensor_copies && !source.has_producers {
-            time *= WITHOUT_PRODUCERS[usize::from(source.sizes == [1, 1])];
+            time *= WITHOUT_PRODUCERS[usize::from(source.bits == [8, 8])];
         }
         time
     }
@@ -175,12 +175,16 @@ impl Problem<'_> {
         let first = usize::from(waves[0] == 1);
         let elements = (tile[first] * depth) as f32;
         let product = elements * (tile[1 - first] as f32 + EXTRA_COLUMNS) * self.multiply_add();
-        let is_narrow = source.sizes[first] < source.sizes[1 - first];
-        let is_bytewise = source.sizes[first] == 1 && !source.along_k[first];
-        let loads = elements * sum_of(IN_REGISTERS, [is_narrow, is_bytewise]);
+        let is_narrow = source.bits[first] < source.bits[1 - first];
+        let is_bytewise = source.bits[first] <= 8 && !source.along_k[first];
+        let loads = elements
+            * sum_of(
+                IN_REGISTERS,
+                [is_narrow, is_bytewise, source.has_codes[first]],
+            );
         // A group waits for each 64 rows of fp8, whose sums it must promote.
         let groups = waves[first] / 4;
-        let waits = if source.sizes == [1, 1] {
+        let waits = if source.bits == [8, 8] {
             tile[first] / 64 / groups
         } else {
             1
@@ -195,8 +199,11 @@ impl Problem<'_> {
 
         let (mut copies, mut fetched) = ([0.0; 2], 0.0);
         for (side, length) in self.matrix().into_iter().enumerate() {
-            let lines =
-                (tile[side] * depth * source.sizes[side] / Boxes::LINE / cluster[1 - side]) as f32;
+            // A short line of codes takes as long as a whole one.
+            let least = Boxes::LINE * usize::from(source.has_codes[side]);
+            let lines = (tile[side] * (depth * source.bits[side] / 8).max(least)
+                / Boxes::LINE
+                / cluster[1 - side]) as f32;
             let alignment = source.alignments[side];
             let weight = 1.0
                 + MISALIGNED[0] * (1.0 - alignment as f32 / Boxes::LINE as f32)

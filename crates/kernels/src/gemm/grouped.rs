@@ -23,18 +23,14 @@ impl GroupedGemm {
         Self::of(Gemm::new(a, b), offsets)
     }
 
-    /// The same for quantised operands. A has 1x128 blocks, and B has 128x128 blocks.
+    /// The same for quantised operands, as [`Gemm::quantized`] takes them.
     pub fn quantized(a: &QuantizedTensor, b: &QuantizedTensor, offsets: &TensorView) -> Self {
         Self::of(Gemm::quantized(a, b), offsets)
     }
 
-    /// The same for an A with no scales, such as bf16, and a B in 128x128 blocks.
+    /// The same for an A with no scales and a quantised B, as [`Gemm::quantized_weights`] takes them.
     pub fn quantized_weights(a: &TensorView, b: &QuantizedTensor, offsets: &TensorView) -> Self {
-        let gemm = Gemm {
-            block_scales: [None, Some(super::scales_of(b))],
-            ..Gemm::new(a, b.codes())
-        };
-        Self::of(gemm, offsets)
+        Self::of(Gemm::quantized_weights(a, b), offsets)
     }
 
     fn of(gemm: Gemm, offsets: &TensorView) -> Self {

@@ -1,7 +1,7 @@
 //! The GEMM kernel: a pipelined main loop, and then the epilogue.
 
 use cubecl::prelude::*;
-use wavetile::{Epilogue, Pipeline, PipelineTile, Tile};
+use wavetile::{Epilogue, Pipeline, PipelineTile, Tile, quant::ScalesView};
 
 use super::scales::BlockScales;
 
@@ -12,17 +12,22 @@ const EARLY_REGISTERS: usize = 16;
 pub(super) fn gemm(
     pipeline: &Pipeline,
     scales: &ComptimeOption<BlockScales>,
+    tensor_scales: &Sequence<ScalesView>,
     epilogue: &mut Epilogue,
 ) {
     let (held, is_asynchronous) = (pipeline.accumulators(), pipeline.is_asynchronous());
-    let registers = epilogue.registers(held);
+    let (registers, count) = (epilogue.registers(held), tensor_scales.len());
     for tile in pipeline.tiles() {
-        if comptime!(is_asynchronous && registers <= EARLY_REGISTERS) {
+        if comptime!(is_asynchronous && registers <= EARLY_REGISTERS && count == 0) {
             let mut pending = epilogue.start(held, &tile.origin());
             let sums = sum(&pending.initial_sums(), &tile, scales, is_asynchronous);
             pending.finish(&sums, &tile.lds());
         } else {
-            let sums = sum(&Tile::splat(held, 0.0), &tile, scales, is_asynchronous);
+            let mut sums = sum(&Tile::splat(held, 0.0), &tile, scales, is_asynchronous);
+            #[unroll]
+            for number in 0..count {
+                sums = tensor_scales[number].apply_tensor_scale(&sums, &tile.origin());
+            }
             epilogue.store(&sums, &tile.origin(), &tile.lds());
         }
     }

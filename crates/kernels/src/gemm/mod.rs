@@ -15,8 +15,8 @@ pub(crate) mod workspace;
 
 use cubecl::prelude::*;
 use wavetile::{
-    Assume, EpilogueSpec, Error, Output, Overflow, PipelineSpec, Plan, Product, Target, TensorView,
-    Tiling,
+    Assume, EpilogueSpec, Error, Operand, Output, Overflow, PipelineSpec, Plan, Product, Target,
+    TensorView, Tiling,
     isa::MatrixInstruction,
     launch,
     quant::{Block, QuantizedTensor},
@@ -41,6 +41,8 @@ pub struct Gemm {
     operands: [TensorView; 2],
     /// Those of A and of B. A has none unless B does.
     block_scales: [Option<(TensorView, Block)>; 2],
+    /// The operands that are dequantised before they are multiplied. `operands` has their codes.
+    quantized: [Option<QuantizedTensor>; 2],
     /// The groups of rows, and the rows of A that it gathers. Only a [`GroupedGemm`] has them.
     offsets: Option<TensorView>,
     indices: Option<TensorView>,
@@ -63,6 +65,8 @@ struct Problem<'a> {
     is_block_scaled: bool,
     /// Whether A has block scales too.
     has_row_scales: bool,
+    /// The blocks of the operands that are dequantised.
+    blocks: [Option<Block>; 2],
     groups: Option<usize>,
     is_gathered: bool,
 }
@@ -71,12 +75,19 @@ fn scales_of(tensor: &QuantizedTensor) -> (TensorView, Block) {
     (tensor.scales().clone(), tensor.scheme().block())
 }
 
+/// Whether the matrix instructions multiply its codes, and the main loop then scales each step's sums.
+fn has_square_blocks(tensor: &QuantizedTensor) -> bool {
+    let scheme = tensor.scheme();
+    scheme.format().fp8_family().is_some() && scheme.block() == Block::SQUARE_128
+}
+
 impl Gemm {
     /// The product of `a` and `b`.
     pub fn new(a: &TensorView, b: &TensorView) -> Self {
         Gemm {
             operands: [a.clone(), b.clone()],
             block_scales: [None, None],
+            quantized: [None, None],
             offsets: None,
             indices: None,
             tuning: None,
@@ -84,12 +95,42 @@ impl Gemm {
         }
     }
 
-    /// The product of two quantised operands, which it dequantises as it sums. A has 1x128 blocks,
-    /// and B has 128x128 blocks.
+    /// The product of two quantised operands, which it dequantises as it sums.
+    ///
+    /// They are fp8, with A in 1x128 blocks and B in 128x128 blocks. Or else the blocks of both lie
+    /// along K, as those of MXFP8 and MXFP4 do; then see [`quantized_weights`](Self::quantized_weights).
     pub fn quantized(a: &QuantizedTensor, b: &QuantizedTensor) -> Self {
-        Gemm {
-            block_scales: [a, b].map(|it| Some(scales_of(it))),
-            ..Self::new(a.codes(), b.codes())
+        let gemm = Self::new(a.codes(), b.codes());
+        match has_square_blocks(b) {
+            true => Gemm {
+                block_scales: [a, b].map(|it| Some(scales_of(it))),
+                ..gemm
+            },
+            false => Gemm {
+                quantized: [a, b].map(|it| Some(it.clone())),
+                ..gemm
+            },
+        }
+    }
+
+    /// The product of an A with no scales, such as bf16, and a quantised B. Pass `weights.transpose()?`
+    /// for an N x K matrix.
+    ///
+    /// B is fp8 in 128x128 blocks, or has any scheme whose blocks lie along K and have a power of two of
+    /// elements: MXFP4, NVFP4, int4 in groups, or a scale for each row of the weights. Each such weight is
+    /// dequantised to the format of A, as [`dequantize`](crate::dequantize) does it, but one that is too
+    /// large for that format may become infinite. NVFP4's tensor scale is applied to the sums.
+    pub fn quantized_weights(a: &TensorView, b: &QuantizedTensor) -> Self {
+        let gemm = Self::new(a, b.codes());
+        match has_square_blocks(b) {
+            true => Gemm {
+                block_scales: [None, Some(scales_of(b))],
+                ..gemm
+            },
+            false => Gemm {
+                quantized: [None, Some(b.clone())],
+                ..gemm
+            },
         }
     }
 
@@ -158,9 +199,8 @@ impl Gemm {
             .map(|parts| parts::prepare(client, parts, epilogue))
             .transpose()?;
         let to_parts = parts.map(|parts| EpilogueSpec::new(Output::new(&parts)));
-        let [a, b] = [0, 1].map(|side| repacked[side].as_ref().unwrap_or(&self.operands[side]));
         let spec = self
-            .pipeline(a, b, repacked[0].is_none())
+            .pipeline(&repacked)
             .tiled(tuning.tiling)
             .scheduled(tuning.schedule);
         let (mut plan, pipeline, epilogue) =
@@ -181,28 +221,48 @@ impl Gemm {
             _ => None,
         };
 
-        let gathers = [self.indices.as_ref(), None];
-        for ((from, to), indices) in self.operands.iter().zip(&repacked).zip(gathers) {
-            match (to, indices) {
-                (Some(to), Some(indices)) => gather::gather(client, from, indices, to)?,
-                (Some(to), None) => crate::convert(client, from, to, Overflow::default())?,
-                (None, _) => {}
+        let mut tensor_scales = SequenceArg::new();
+        for tensor in self
+            .quantized
+            .iter()
+            .flatten()
+            .filter(|it| it.tensor_scale().is_some())
+        {
+            tensor_scales.push(plan.scales_input(tensor)?);
+        }
+
+        for (side, to) in repacked.iter().enumerate() {
+            let (from, indices) = (
+                &self.operands[side],
+                self.indices.as_ref().filter(|_| side == 0),
+            );
+            match (to, indices, &self.quantized[side]) {
+                (Some(to), Some(indices), _) => gather::gather(client, from, indices, to)?,
+                (Some(to), _, Some(from)) => {
+                    crate::dequantize(client, &from.without_tensor_scale(), to)?
+                }
+                (Some(to), ..) => crate::convert(client, from, to, Overflow::default())?,
+                (None, ..) => {}
             }
         }
-        launch!(plan, gemm(pipeline, scales.into(), epilogue))?;
+        launch!(plan, gemm(pipeline, scales.into(), tensor_scales, epilogue))?;
         sum.map_or(Ok(()), |sum| sum())
     }
 
-    /// The pipeline of `a` and `b`. Unless it `gathers`, `a` has the result's rows already.
-    fn pipeline(&self, a: &TensorView, b: &TensorView, gathers: bool) -> PipelineSpec {
-        let spec = self
-            .offsets
-            .iter()
-            .fold(PipelineSpec::new(a, b), PipelineSpec::grouped);
-        self.indices
-            .iter()
-            .filter(|_| gathers)
-            .fold(spec, PipelineSpec::gathered)
+    /// The pipeline of its operands, or of those that were `repacked`. These are dequantised, and a
+    /// repacked A has the result's rows already.
+    fn pipeline(&self, repacked: &[Option<TensorView>; 2]) -> PipelineSpec {
+        let [a, b] = [0, 1].map(|side| repacked[side].as_ref().unwrap_or(&self.operands[side]));
+        let mut spec = (self.offsets.iter()).fold(PipelineSpec::new(a, b), PipelineSpec::grouped);
+        for operand in Operand::BOTH {
+            if let (Some(tensor), None) =
+                (&self.quantized[operand.index()], &repacked[operand.index()])
+            {
+                spec = spec.quantized(operand, &tensor.without_tensor_scale());
+            }
+        }
+        let indices = self.indices.iter().filter(|_| repacked[0].is_none());
+        indices.fold(spec, PipelineSpec::gathered)
     }
 
     /// The bytes of workspace that it has been lent.
@@ -214,6 +274,12 @@ impl Gemm {
     fn check_overlaps(&self, problem: &Problem, tuning: Tuning) -> Result<(), Error> {
         let mut plan = Plan::for_target(problem.target, problem.stored_tile(&tuning), 1)?;
         let scales = self.block_scales.iter().flatten().map(|it| &it.0);
+        let scales = scales.chain(
+            self.quantized
+                .iter()
+                .flatten()
+                .flat_map(QuantizedTensor::parts),
+        );
         for input in self.operands.iter().chain(scales).chain(&self.indices) {
             plan.input(input)?;
         }
@@ -234,19 +300,23 @@ impl Gemm {
         client: &Client,
         epilogue: &'a EpilogueSpec,
     ) -> Result<Problem<'a>, Error> {
-        let (target, [a, b]) = (Target::of(client)?, &self.operands);
-        let (lengths, pipeline) = (epilogue.product_lengths()?, self.pipeline(a, b, true));
+        let target = Target::of(client)?;
+        let (lengths, pipeline) = (epilogue.product_lengths()?, self.pipeline(&[None, None]));
         let depth = pipeline.check_lengths(&lengths)?;
         self.check_blocks(epilogue)?;
+        let blocks =
+            (self.quantized.each_ref()).map(|it| it.as_ref().map(|it| it.scheme().block()));
+        self.check_blocks_along_k(blocks)?;
         Ok(Problem {
             target,
             operands: &self.operands,
             epilogue,
+            instruction: Product::instruction_for(&target, pipeline.formats()),
             pipeline,
+            blocks,
             lengths,
             depth,
             result_size: epilogue.row_format().map_or(2, |format| format.bytes()),
-            instruction: Product::instruction_for(&target, [a.format(), b.format()]),
             is_block_scaled: self.block_scales[1].is_some(),
             has_row_scales: self.block_scales[0].is_some(),
             groups: self
@@ -255,6 +325,33 @@ impl Gemm {
                 .map(|it| it.descriptor().elements() - 1),
             is_gathered: self.indices.is_some(),
         })
+    }
+
+    /// Checks that the main loop can dequantise operands that have these `blocks`.
+    fn check_blocks_along_k(&self, blocks: [Option<Block>; 2]) -> Result<(), Error> {
+        let is_along_k = |operand: Operand| {
+            let (sides, k) = (blocks[operand.index()]?.lengths(), operand.k_axis());
+            let is_thin = sides[k.other().index()].is_none_or(|side| side == 1);
+            Some(is_thin && sides[k.index()].is_none_or(usize::is_power_of_two))
+        };
+        let reason = match Operand::BOTH
+            .into_iter()
+            .find(|&it| is_along_k(it) == Some(false))
+        {
+            Some(operand) => format!(
+                "the GEMM takes fp8 with A in 1x128 blocks and B in 128x128 blocks, or blocks that \
+                 lie along K and have a power of two of elements, but {operand:?} has `{}`; B is \
+                 K x N, so pass `weights.transpose()?`, or else call `dequantize` first",
+                blocks[operand.index()].unwrap_or(Block::Tensor)
+            ),
+            None if blocks[0].is_some() && self.indices.is_some() => {
+                "the GEMM gathers the rows of a quantised A only if that is fp8 in 1x128 blocks; \
+                 gather them before you quantise them"
+                    .into()
+            }
+            None => return Ok(()),
+        };
+        Err(Error::Quantization { reason })
     }
 
     /// Checks that the main loop can apply the operands' block scales.
@@ -266,9 +363,10 @@ impl Gemm {
             a.as_ref().map(|it| it.1),
             self.operands[1].matrix_lengths()[1],
         );
-        let reason = if a.is_some_and(|a| a != Block::ROW_128) || *b != Block::SQUARE_128 {
+        let is_fp8 = self.operands[0].format().fp8_family().is_some();
+        let reason = if a.is_some_and(|a| a != Block::ROW_128 || !is_fp8) {
             format!(
-                "the GEMM takes A in 1x128 blocks and B in 128x128 blocks, not {}`{b}`; for a scale \
+                "with B in 128x128 blocks, the GEMM takes A as fp8 in 1x128 blocks, not {}`{b}`; for a scale \
                  per row, column or tensor, pass the codes to `Gemm::new` and the scales to \
                  `EpilogueSpec::scales`, or else call `dequantize` first",
                 a.map_or(String::new(), |a| format!("`{a}` and "))

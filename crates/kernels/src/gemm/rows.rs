@@ -47,6 +47,20 @@ const WIDENING: &[Row] = &[
     ([32, 128], [1, 8], 256, 4, 2),
     ([16, 64], [1, 4], 256, 4, 4),
 ];
+/// The same where B is dequantised in registers, with or without a gate.
+const DEQUANTIZING: &[Row] = &[
+    ([256, 128], [1, 8], 128, 5, 1),
+    ([192, 128], [1, 8], 128, 6, 1),
+    ([128, 256], [1, 8], 256, 4, 1),
+    ([128, 128], [1, 8], 256, 5, 1),
+    ([64, 256], [1, 8], 256, 6, 1),
+    ([64, 128], [1, 8], 256, 4, 2),
+    ([32, 128], [1, 8], 512, 3, 2),
+    ([16, 128], [1, 8], 512, 4, 2),
+    ([16, 64], [1, 4], 512, 4, 3),
+    ([8, 128], [1, 8], 512, 4, 2),
+    ([8, 64], [1, 4], 512, 4, 4),
+];
 /// For Hopper's producers and a gate. Each lane sums the same columns of both halves.
 const GATED: &[Row] = &[
     ([128, 256], [8, 1], 128, 4, 1),
@@ -74,6 +88,12 @@ const HOPPER: &[Row] = &[
     ([64, 128], [4, 1], 128, 8, 1),
     ([64, 64], [4, 1], 128, 6, 2),
     ([16, 64], [1, 4], 256, 5, 2),
+];
+/// The same where an operand is dequantised in registers.
+const HOPPER_DEQUANTIZING: &[Row] = &[
+    ([128, 128], [1, 8], 128, 4, 1),
+    ([64, 128], [1, 8], 256, 4, 2),
+    ([16, 64], [1, 4], 512, 4, 3),
 ];
 /// The same for a gate on block-scaled fp8. A step is one block, and a lane has a second set of sums.
 const HOPPER_SCALED_GATE: &[Row] = &[
@@ -124,14 +144,17 @@ impl Problem<'_> {
         // The largest tile leaves no registers for a second set of sums, or for operands in f32.
         let crowded = usize::from(self.is_block_scaled || self.instruction.arch.is_none());
         let promotes = usize::from(self.instruction.formats[0].bytes() == 1);
-        match (source.has_producers, source.sizes) {
+        let has_codes = source.has_codes.contains(&true);
+        match (source.has_producers, source.bits) {
             _ if is_last_resort && self.has_warpgroups() => LAST_RESORT,
+            (true, _) if has_codes => DEQUANTIZING,
             (true, [a, b]) if self.epilogue.halves() > 1 => {
                 [GATED_WIDENING, GATED][usize::from(a == b)]
             }
-            (true, [1, 1]) => COPIES_FP8,
-            (true, [2, 2]) => COPIES,
+            (true, [8, 8]) => COPIES_FP8,
+            (true, [16, 16]) => COPIES,
             (true, _) => WIDENING,
+            _ if self.has_warpgroups() && has_codes => HOPPER_DEQUANTIZING,
             // With a gate, the largest tile is two halves that each suit block scales or promotion.
             _ if self.has_warpgroups() && self.epilogue.halves() > 1 => {
                 // With both, it spills under the LLVM back end, which is the one with no tensor copies.

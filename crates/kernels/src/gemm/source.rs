@@ -8,8 +8,10 @@ use super::Problem;
 #[derive(Clone, Copy)]
 pub(super) struct Source {
     pub repacks: [bool; 2],
-    /// The bytes in an element.
-    pub sizes: [usize; 2],
+    /// The bits in an element.
+    pub bits: [usize; 2],
+    /// Whether it is dequantised in registers.
+    pub has_codes: [bool; 2],
     /// Whether it is contiguous along K.
     pub along_k: [bool; 2],
     /// The bytes that divide its start and its strides, from 16 to 128. It is 0 if 16 bytes do
@@ -24,6 +26,13 @@ pub(super) struct Source {
     pub has_producers: bool,
 }
 
+impl Source {
+    /// The bytes in an element of A (0) or B (1).
+    pub fn size(&self, side: usize) -> f32 {
+        self.bits[side] as f32 / 8.0
+    }
+}
+
 impl Problem<'_> {
     /// The operands as they are, and with each repacked that might gain from it.
     pub(super) fn sources(&self, may_repack: bool) -> impl Iterator<Item = Source> {
@@ -33,8 +42,10 @@ impl Problem<'_> {
             let along = tensor.runs_along();
             // A group may start at any row, and so inside a vector that runs across the rows.
             let is_cut = self.groups.is_some() && (operand, along) == (Operand::A, Axis::Rows);
-            let alignment = ((self.has_warpgroups() || self.is_amd()) && !is_cut)
-                .then(|| tensor.line_alignment(along));
+            let is_packed_across = tensor.format().is_packed() && along != operand.k_axis();
+            let alignment =
+                ((self.has_warpgroups() || self.is_amd()) && !is_cut && !is_packed_across)
+                    .then(|| tensor.line_alignment(along));
             (
                 tensor.format(),
                 along == operand.k_axis(),
@@ -56,7 +67,8 @@ impl Problem<'_> {
             let is_aligned = facts.iter().all(|it| it.2 > 0);
             Source {
                 repacks,
-                sizes: facts.map(|it| it.0.bytes()),
+                bits: facts.map(|it| it.0.bits()),
+                has_codes: [0, 1].map(|side| self.blocks[side].is_some() && !repacks[side]),
                 along_k: facts.map(|it| it.1),
                 alignments: facts.map(|it| it.2),
                 is_aligned,

@@ -77,7 +77,7 @@ pub(crate) fn held(workspace: &TensorView) -> Result<usize, Error> {
             reason: format!("{workspace} must start at a multiple of {WIDEST_ACCESS} bytes"),
         });
     }
-    Ok(descriptor.elements() * size)
+    Ok(descriptor.elements() * size / workspace.format().per_byte())
 }
 
 /// The tensors of `tuning` in `workspace`: the repacked A and B, and the parts.
@@ -88,7 +88,7 @@ pub(super) fn divide(
 ) -> Result<[Option<TensorView>; 3], Error> {
     let (needed, held) = (needed(problem, tuning), workspace.map_or(Ok(0), held)?);
     let workspace = workspace.filter(|_| needed <= held);
-    let mut start = workspace.map_or(0, |it| it.descriptor().start() * it.format().bytes());
+    let mut start = workspace.map_or(0, |it| it.descriptor().start() * it.format().bits() / 8);
     let mut place = |piece: Piece| {
         let workspace = workspace.ok_or_else(|| Error::Workspace {
             reason: format!("the tuning {tuning} needs {needed} bytes, but {held} were lent; pass more to `with_workspace`"),

@@ -1,6 +1,7 @@
 //! Cases for the GEMM and the epilogue.
 
 mod blocks;
+mod codes;
 mod epilogues;
 mod fragments;
 mod lent_lds;
@@ -11,6 +12,7 @@ mod ranges;
 mod signed_zero;
 mod subnormals;
 pub(crate) mod tensor;
+mod weights;
 
 use crate::Case;
 
@@ -21,6 +23,7 @@ pub(crate) fn instruction_cases() -> Vec<Case> {
         fragments::cases(),
         subnormals::cases(),
         blocks::instruction_cases(),
+        weights::instruction_cases(),
     ]
     .concat()
 }
@@ -36,6 +39,7 @@ pub(crate) fn other_cases() -> Vec<Case> {
         ranges::cases(),
         blocks::other_cases(),
         signed_zero::cases(),
+        weights::other_cases(),
     ]
     .concat()
 }

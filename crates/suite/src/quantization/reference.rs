@@ -66,6 +66,7 @@ fn scale(amax: f32, scheme: Scheme) -> f32 {
         ScaleRounding::None => return quotient,
         ScaleRounding::PowerOfTwo | ScaleRounding::MxUp => log(quotient).ceil(),
         ScaleRounding::MxFloor => log(amax).floor() - log(scheme.bound()).floor(),
+        other => unreachable!("{other:?} has an oracle of its own"),
     };
     exponent.clamp(-127.0, 127.0).exp2() as f32
 }

@@ -1,11 +1,11 @@
 //! A quantised tensor on a device, as the host names it.
 
-use std::fmt;
+use std::{fmt, ops::Range};
 
 use cubecl::client::Client;
 
 use crate::{
-    Error, Format, TensorView,
+    Axis, Error, Format, TensorView,
     quant::{Block, Scheme, TensorScale},
 };
 
@@ -170,6 +170,45 @@ impl QuantizedTensor {
             tensor_scale: self.tensor_scale.clone(),
             scheme: self.scheme.transposed(),
         })
+    }
+
+    /// The `range` of its rows or columns. That must start where a block does.
+    pub fn slice(&self, axis: Axis, range: Range<usize>) -> Result<Self, Error> {
+        let number = (self.codes.descriptor().rank() + axis.index()).saturating_sub(2);
+        let side = self.scheme.block().lengths()[axis.index()];
+        if let Some(side) = side.filter(|&it| !range.start.is_multiple_of(it)) {
+            return Err(Error::Quantization {
+                reason: format!(
+                    "the {axis} {range:?} of {self} start inside a block; start at a multiple of {side}"
+                ),
+            });
+        }
+        let of_blocks = |view: &TensorView| match side {
+            Some(side) if range.is_empty() => {
+                view.slice(number, range.start / side..range.start / side)
+            }
+            Some(side) => view.slice(number, range.start / side..range.end.div_ceil(side)),
+            None => Ok(view.clone()),
+        };
+        Ok(QuantizedTensor {
+            codes: self.codes.slice(number, range.clone())?,
+            scales: of_blocks(&self.scales)?,
+            zero_points: self.zero_points.as_ref().map(of_blocks).transpose()?,
+            ..self.clone()
+        })
+    }
+
+    /// The tensor of `q * s` alone, which differs from this one by any tensor scale.
+    ///
+    /// NVFP4's codes times their block scales are exact in f16 and bf16, and quick to compute. So a GEMM
+    /// multiplies those, and then [applies the tensor scale](crate::quant::ScalesView::apply_tensor_scale) to its sums.
+    #[must_use]
+    pub fn without_tensor_scale(&self) -> Self {
+        QuantizedTensor {
+            tensor_scale: None,
+            scheme: self.scheme.without_tensor_scale(),
+            ..self.clone()
+        }
     }
 
     /// Checks that its scales can hold those that the recipe computes, without rounding them.

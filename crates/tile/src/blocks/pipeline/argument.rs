@@ -9,7 +9,7 @@ use super::{
     loops::Progress,
     pieces::Piece,
 };
-use crate::{Grid, Lds, Origin, TensorMap, View};
+use crate::{Grid, Lds, Origin, TensorMap, View, quant::ScalesView};
 
 /// The waves that issue one `wgmma` together.
 const WARPGROUP: usize = 4;
@@ -90,6 +90,8 @@ pub struct Shared {
     pub(super) lds: Lds,
     pub(super) grid: Grid,
     pub(super) groups: ComptimeOption<Groups>,
+    /// One for each quantised operand, or for each half of a gated one.
+    pub(super) scales: Sequence<ScalesView>,
     /// The steps in all of K, and those in each part but the last.
     steps: usize,
     steps_in_part: usize,

@@ -5,6 +5,7 @@ use std::ops::Deref;
 use super::{
     Staging, Tiling,
     pieces::{Piece, gated_box, pieces},
+    scales::Scaled,
 };
 use crate::{
     Axis, Distribution, Error, Format, LdsLayout, Memo, Memoized, Operand, Plan, Product, Target,
@@ -18,6 +19,9 @@ struct Class {
     tiling: Tiling,
     /// The format and the contiguous axis of A and of B.
     operands: [(Format, Axis); 2],
+    /// The formats that the product takes them in, and whether each is quantised.
+    multiplied: [Format; 2],
+    are_quantized: [bool; 2],
     can_copy: bool,
     /// Whether windows reach both operands through buffers, and whether by direct loads.
     has_buffers: bool,
@@ -37,6 +41,9 @@ pub struct Sources<'a> {
     pub up: Option<&'a TensorView>,
     pub is_grouped: bool,
     pub is_gathered: bool,
+    /// See [`PipelineSpec::formats`](super::PipelineSpec::formats).
+    pub multiplied: [Format; 2],
+    pub are_quantized: [bool; 2],
 }
 
 impl Sources<'_> {
@@ -63,9 +70,10 @@ pub fn has_whole_vectors(operands: [&TensorView; 2]) -> bool {
         .zip(operands)
         .all(|(operand, tensor)| {
             let along = tensor.runs_along();
-            let bytes = tensor.matrix_lengths()[along.index()] * tensor.format().bytes();
+            let length = tensor.matrix_lengths()[along.index()];
             tensor.line_alignment(along).is_some()
-                && (along == operand.k_axis() || bytes.is_multiple_of(WIDEST_ACCESS))
+                && (along == operand.k_axis()
+                    || length.is_multiple_of(tensor.format().per_vector()))
         })
 }
 
@@ -101,6 +109,8 @@ pub struct Design {
     /// 2 if B is gated, or else 1.
     pub halves: usize,
     pub pieces: Vec<Piece>,
+    /// The quantised operands: the left one's halves, and then the right one's.
+    pub scaled: Vec<Scaled>,
 }
 
 impl Design {
@@ -125,6 +135,8 @@ impl Design {
             target: *plan.target(),
             tiling,
             operands: operands.map(|it| (it.format(), it.runs_along())),
+            multiplied: sources.multiplied,
+            are_quantized: sources.are_quantized,
             can_copy: plan.target().has_tensor_copies
                 && !sources.is_gathered
                 && sources.all(|operands| operands.into_iter().all(can_copy)),
@@ -154,6 +166,8 @@ impl Design {
             target,
             tiling,
             mut operands,
+            mut multiplied,
+            mut are_quantized,
             ..
         } = class;
         let Tiling {
@@ -164,10 +178,12 @@ impl Design {
         } = tiling;
         if is_swapped {
             operands = [operands[1], operands[0]].map(|(format, along)| (format, along.other()));
+            multiplied.reverse();
+            are_quantized.reverse();
             tile.reverse();
             waves.reverse();
         }
-        let instruction = Product::instruction_for(&target, operands.map(|it| it.0));
+        let instruction = Product::instruction_for(&target, multiplied);
         let mut product = Product::with_instruction(instruction, tile, waves)?;
         let shapes = [[tile[0], depth], [depth, tile[1]]];
         let [a, b] =
@@ -199,7 +215,11 @@ impl Design {
             None => {
                 product =
                     row_format.map_or(Ok(product), |format| product.for_direct_store(format))?;
-                let staging = Staging::of_formats(&target, product, operands, depth)?;
+                instruction.check_widening(multiplied)?;
+                let mut staging = Staging::unchecked(&target, product, operands, depth)?;
+                for side in (0..2).filter(|&side| are_quantized[side]) {
+                    staging = staging.with_codes(&target, side, operands[side])?;
+                }
                 let staging = a.map_or(staging, |boxes| staging.with_narrow_a(boxes));
                 let copier = |side: usize| {
                     staging.copier_of_half(&target, side, operands[side], halves[side])
@@ -214,7 +234,13 @@ impl Design {
             };
             pieces(side, shapes[side], halves[side], piece)
         };
+        let mut scaled = Vec::new();
+        for side in (0..2).filter(|&side| are_quantized[side]) {
+            let codes = product.with_depth(depth)?.operand(Operand::BOTH[side]);
+            scaled.extend(Scaled::all(side, codes, halves[side])?);
+        }
         Ok(Design {
+            scaled,
             tiling,
             is_swapped,
             product,

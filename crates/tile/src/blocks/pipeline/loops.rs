@@ -8,10 +8,11 @@ use pliron::{basic_block::BasicBlock, context::Ptr};
 
 use super::{
     PipelineExpand, PipelineTile, PipelineTileExpand, Step, StepExpand, copies::CopiesExpand,
-    groups::PlaceExpand, windows::own_rows,
+    groups::PlaceExpand, scales::NextScales, windows::own_rows,
 };
 use crate::{
     isa::{await_copies, schedule, sync_lds},
+    quant::Scales,
     refuse,
 };
 
@@ -179,6 +180,7 @@ impl PipelineExpand {
 
 impl PipelineTileExpand {
     fn run_loop(&self, scope: &Scope, body: &mut dyn FnMut(&Scope, StepExpand)) {
+        let mut scales = NextScales::first(scope, self);
         let run = || match &self.pipeline.ring {
             ComptimeOptionExpand::Some(CopiesExpand {
                 ring,
@@ -188,7 +190,8 @@ impl PipelineTileExpand {
                 each(scope, 0_usize.into(), self.count, |scope, number| {
                     let count = done.__expand_add_method(scope, number);
                     ring.__expand_acquire_method(scope, count);
-                    whole(scope, body, self.step(scope, number, count));
+                    let scales = scales.take(scope, self, number);
+                    whole(scope, body, self.step(scope, number, count, scales));
                     ring.__expand_release_method(scope, count);
                 });
                 finished.__expand_store_method(scope, done.__expand_add_method(scope, self.count));
@@ -197,7 +200,7 @@ impl PipelineTileExpand {
                 self.__expand_before_steps_method(scope);
                 let mut steps = |scope: &Scope, first, end| {
                     each(scope, first, end, |scope, number| {
-                        self.step_of_windows(scope, number, body);
+                        self.step_of_windows(scope, number, scales.take(scope, self, number), body);
                     });
                 };
                 // Both passes share one copy of the user's code.
@@ -221,6 +224,7 @@ impl PipelineTileExpand {
         &self,
         scope: &Scope,
         number: NativeExpand<usize>,
+        scales: SequenceExpand<Scales>,
         body: &mut dyn FnMut(&Scope, StepExpand),
     ) {
         let form = self.pipeline.shared.form;
@@ -232,7 +236,7 @@ impl PipelineTileExpand {
             self.__expand_begin_step_method(scope);
         }
         let early = (fetches && !is_late).then(fetch);
-        let step = self.step(scope, number, number);
+        let step = self.step(scope, number, number, scales);
         whole(scope, body, step.clone());
         step.__expand_look_ahead_method(scope);
         if form.refills_own_stage() {
@@ -253,6 +257,7 @@ impl PipelineTileExpand {
         scope: &Scope,
         number: NativeExpand<usize>,
         count: NativeExpand<usize>,
+        scales: SequenceExpand<Scales>,
     ) -> StepExpand {
         let (left, right) = self.pipeline.shared.__expand_stage_method(scope, count);
         StepExpand {
@@ -260,6 +265,7 @@ impl PipelineTileExpand {
             number,
             left: left.__expand_read_only_method(scope),
             right: right.__expand_read_only_method(scope),
+            scales,
             progress: Progress::new(scope),
         }
     }

@@ -13,6 +13,7 @@ mod groups;
 mod loops;
 mod order;
 mod pieces;
+mod scales;
 mod spec;
 mod stage;
 mod staging;
@@ -31,7 +32,7 @@ pub use staging::Staging;
 pub use tiling::{Schedule, Tiling};
 use windows::Rows;
 
-use crate::{Distribution, Lds, Origin, PendingProduct, Tile, View};
+use crate::{Distribution, Lds, Origin, PendingProduct, Tile, View, quant::Scales};
 
 /// Brings the operands of a GEMM to LDS, one step of K after another, while the kernel multiplies.
 /// It is a kernel parameter, which [`PipelineSpec::plan`] supplies.
@@ -92,6 +93,8 @@ pub struct Step {
     /// The operands of the product that the hardware computes.
     left: View,
     right: View,
+    /// The scales of those that are quantised.
+    scales: Sequence<Scales>,
     #[cube(comptime)]
     progress: Progress,
 }
@@ -174,6 +177,7 @@ impl Step {
     }
 
     /// Its part of A, in LDS: the tile's rows by the step's K. You can load from it, but not store.
+    /// If the operand is [quantised](PipelineSpec::quantized), these are its codes.
     pub fn a(&self) -> View {
         if comptime!(self.tile.pipeline.shared.form.is_swapped) {
             self.right.transposed()
@@ -194,11 +198,10 @@ impl Step {
     /// Adds the product of its operands to `sums`, which have the distribution
     /// [`PipelineTile::accumulators`]. Rows beyond the end of a [group](PipelineSpec::grouped) may get any sums.
     pub fn accumulate(&self, sums: &mut Tile) {
-        let product = comptime!(self.tile.pipeline.shared.form.product);
         if self.tile.is_busy {
             let before = self.oriented(&*sums);
             self.finish(
-                &before.start_product(&self.left, &self.right, product),
+                &self.start_product(&before, ComptimeOption::new_None()),
                 sums,
             );
         }
@@ -207,11 +210,10 @@ impl Step {
     /// As [`accumulate`](Step::accumulate), but the product is multiplied by `scales` first. They
     /// are broadcast, so they may have one value for each row, column or block.
     pub fn accumulate_scaled(&self, sums: &mut Tile, scales: &Tile) {
-        let product = comptime!(self.tile.pipeline.shared.form.product);
         if self.tile.is_busy {
             let (before, scales) = (self.oriented(&*sums), self.oriented(scales));
             self.finish(
-                &before.start_scaled_product(&self.left, &self.right, &scales, product),
+                &self.start_product(&before, ComptimeOption::new_Some(scales)),
                 sums,
             );
         }

@@ -10,9 +10,11 @@ use super::{
     groups::{GroupsLaunch, Slots},
 };
 use crate::{
-    EpilogueArg, EpilogueSpec, Error, Family, Operand, Plan, Product, Target, TensorView,
+    Axis, EpilogueArg, EpilogueSpec, Error, Family, Format, Operand, Plan, Product, Target,
+    TensorView,
     blocks::epilogue::{check_indices, count_groups},
     lds::Boxes,
+    quant::{QuantizedTensor, ScalesView, Scheme},
 };
 
 /// Workgroups that run together cover this many rows of the result, so that they share B in the cache.
@@ -31,6 +33,8 @@ const MOST_STAGES: usize = 32;
 #[must_use]
 pub struct PipelineSpec {
     operands: [TensorView; 2],
+    /// The tensors of which those are the codes.
+    quantized: [Option<QuantizedTensor>; 2],
     offsets: Option<TensorView>,
     indices: Option<TensorView>,
     tiling: Option<Tiling>,
@@ -43,12 +47,35 @@ impl PipelineSpec {
     pub fn new(a: &TensorView, b: &TensorView) -> Self {
         PipelineSpec {
             operands: [a.clone(), b.clone()],
+            quantized: [None, None],
             offsets: None,
             indices: None,
             tiling: None,
             schedule: Schedule::default(),
             reserved: 0,
         }
+    }
+
+    /// With a quantised `tensor` in the place of an operand. Its codes pass through LDS as they are,
+    /// and [`Step::accumulate`](crate::Step::accumulate) dequantises them in registers, to
+    /// [the format of the other operand](Self::formats). Its blocks must nest with the tile and the depth.
+    ///
+    /// NVFP4 is faster and more exact [without its tensor scale](QuantizedTensor::without_tensor_scale).
+    pub fn quantized(mut self, operand: Operand, tensor: &QuantizedTensor) -> Self {
+        self.operands[operand.index()] = tensor.codes().clone();
+        self.quantized[operand.index()] = Some(tensor.clone());
+        self
+    }
+
+    /// The formats in which the product takes A and B. A quantised operand has that of the other one
+    /// if that is f16 or f32, and otherwise bf16.
+    pub fn formats(&self) -> [Format; 2] {
+        let stored = self.operands.each_ref().map(TensorView::format);
+        [0, 1].map(|side| match (&self.quantized[side], stored[1 - side]) {
+            (None, _) => stored[side],
+            (_, other @ (Format::F16 | Format::F32)) => other,
+            _ => Format::Bf16,
+        })
     }
 
     /// With the rows of A and of the result in groups, each of which has a matrix of its own in B,
@@ -97,10 +124,19 @@ impl PipelineSpec {
     /// The tiling that it takes unless it is [given one](Self::tiled). That is [`Tiling::new`] if the
     /// result has tiles for half the CUs and all else fits beside it, and otherwise [`Tiling::compact`].
     pub fn usual_tiling(&self, target: &Target, epilogue: &EpilogueSpec) -> Tiling {
-        let formats = self.operands.each_ref().map(TensorView::format);
+        // A tiling suits all narrow operands alike, and fp8 stands for them here.
+        let (multiplied, mut formats) = (self.formats(), self.formats());
+        if let Some(side) = self.quantized.iter().rposition(Option::is_some) {
+            formats[side] = Format::E4m3;
+            formats[1 - side] = if multiplied[1 - side].bits() < 16 {
+                Format::Bf16
+            } else {
+                multiplied[1 - side]
+            };
+        }
         let [large, compact] = [Tiling::new, Tiling::compact].map(|it| it(target, formats));
         if epilogue.halves() > 1 {
-            return compact.for_gate(Product::instruction_for(target, formats));
+            return compact.for_gate(Product::instruction_for(target, multiplied));
         }
         if large == compact {
             return large;
@@ -132,6 +168,7 @@ impl PipelineSpec {
         let is_rdna = target.family().is_some_and(Family::is_rdna);
         let is_near = |it: &TensorView| it.descriptor().span() * it.format().bytes() < OUT_OF_RANGE;
         !self.chooses_rows()
+            && self.quantized.iter().all(Option::is_none)
             && has_whole_vectors(operands)
             && Product::instruction_for(target, formats).formats == formats
             && (!is_rdna || Operand::BOTH.into_iter().all(is_along_k))
@@ -214,6 +251,9 @@ impl PipelineSpec {
         } = tiling;
         let tile = [tiling.tile[0], tiling.tile[1] / epilogue.halves()];
         let mut plan = Plan::new(client, tile, waves[0].saturating_mul(waves[1]))?;
+        if tiling.depth > 0 {
+            self.check_quantized(tiling, tile[1])?;
+        }
         // Beside a single tile, the partner would store the scales of its whole rows or columns too.
         let matrix = [2, 1].map(|from_end| lengths[lengths.len() - from_end]);
         if (0..2).any(|axis| cluster[axis] > 1 && matrix[axis] <= tile[axis]) {
@@ -225,6 +265,8 @@ impl PipelineSpec {
             up: up.as_ref(),
             is_grouped: self.offsets.is_some(),
             is_gathered: self.indices.is_some(),
+            multiplied: self.formats(),
+            are_quantized: self.quantized.each_ref().map(Option::is_some),
         };
         let design = Design::of(&plan, tiling, sources, epilogue.row_format())?;
         let (left, right, up) = match design.is_swapped {
@@ -262,6 +304,7 @@ impl PipelineSpec {
                 .transpose()?;
             views = Some(ViewsLaunch::new(left, right, up.into(), indices.into()));
         }
+        let scales = self.scales(&mut plan, &design)?;
         let lds = plan.lds_block(design.stage_bytes() * stages)?;
         let slots = Slots {
             shape: [0, 1].map(|axis| tile[axis] * cluster[axis]),
@@ -320,6 +363,7 @@ impl PipelineSpec {
             lds,
             grid,
             groups.into(),
+            scales,
             steps,
             in_part,
             form,
@@ -341,6 +385,63 @@ impl PipelineSpec {
             [a, b.slice(axis, 0..half)?],
             Some(b.slice(axis, half..2 * half)?),
         ))
+    }
+
+    /// The arguments for the scales of the quantised operands, in the order of [`Design::scaled`].
+    fn scales(&self, plan: &mut Plan, design: &Design) -> Result<SequenceArg<ScalesView>, Error> {
+        let (mut operands, mut arguments) = (Operand::BOTH, SequenceArg::new());
+        operands.rotate_left(design.is_swapped.into());
+        for operand in operands {
+            let Some(tensor) = &self.quantized[operand.index()] else {
+                continue;
+            };
+            let halves = [1, design.halves][operand.index()];
+            let width = tensor.codes().matrix_lengths()[1] / halves;
+            for number in 0..halves {
+                let half = match halves {
+                    1 => tensor.clone(),
+                    _ => tensor.slice(Axis::Columns, number * width..(number + 1) * width)?,
+                };
+                let half = if design.is_swapped {
+                    half.transpose()?
+                } else {
+                    half
+                };
+                arguments.push(plan.scales_input(&half)?);
+            }
+        }
+        Ok(arguments)
+    }
+
+    /// Checks that the quantised operands suit each other and the `tiling`, whose tile has these columns of the result.
+    fn check_quantized(&self, tiling: Tiling, columns: usize) -> Result<(), Error> {
+        let shapes = [[tiling.tile[0], tiling.depth], [tiling.depth, columns]];
+        let [a, b] = self
+            .quantized
+            .each_ref()
+            .map(|it| it.as_ref().map(QuantizedTensor::scheme));
+        let cut = [a, b].into_iter().zip(shapes).find_map(|(scheme, shape)| {
+            Some((scheme?.block(), shape)).filter(|it| !it.0.nests_with(shape))
+        });
+        let reason = if let Some((block, shape)) = cut {
+            format!(
+                "an operand's tile of {shape:?} does not nest with its blocks (`{block}`); use a \
+                 tiling whose sides divide a block's, or are multiples of them"
+            )
+        } else if a.is_some() && self.indices.is_some() {
+            "a pipeline cannot gather the rows of a quantised A; gather them before you quantise them".into()
+        } else if self.offsets.is_some() && a.is_some_and(|it| it.block().lengths()[0] > Some(1)) {
+            "several rows of A share a scale, but a group may end among them; use blocks of one row"
+                .into()
+        } else if [a, b]
+            .iter()
+            .all(|it| it.is_some_and(Scheme::has_zero_points))
+        {
+            "only one operand of a product can have zero points; dequantise the other first".into()
+        } else {
+            return Ok(());
+        };
+        Err(Error::Quantization { reason })
     }
 
     /// Checks what a plan, a product and a staging do not.

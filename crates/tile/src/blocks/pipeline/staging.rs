@@ -38,6 +38,16 @@ impl Staging {
         depth: usize,
     ) -> Result<Self, Error> {
         product.instruction().check_widening([a.0, b.0])?;
+        Self::unchecked(target, product, [a, b], depth)
+    }
+
+    /// The same for operands that may be integer codes.
+    pub(super) fn unchecked(
+        target: &Target,
+        product: Product,
+        [a, b]: [(Format, Axis); 2],
+        depth: usize,
+    ) -> Result<Self, Error> {
         let copiers = [
             copier(target, product, Operand::A, a, [depth, 1])?,
             copier(target, product, Operand::B, b, [depth, 1])?,
@@ -59,6 +69,29 @@ impl Staging {
             self.layouts[0] = boxes.layout().as_operand();
         }
         self
+    }
+
+    /// With the operand on `side` in LDS as the codes that are `stored` so.
+    pub(super) fn with_codes(
+        mut self,
+        target: &Target,
+        side: usize,
+        (format, along): (Format, Axis),
+    ) -> Result<Self, Error> {
+        let (writer, operand) = (self.copiers[side], Operand::BOTH[side]);
+        // NVIDIA's lanes read whole vectors of eight lines, which is what boxes are made for.
+        let is_nvidia = target.instruction_set().is_some_and(|arch| !arch.is_amd());
+        let boxes = Boxes::new(format, writer.shape(), along)
+            .filter(|_| is_nvidia && along == operand.k_axis());
+        let layout = match boxes {
+            Some(boxes) => boxes.layout(),
+            None => {
+                let reader = self.product.with_depth(self.depth())?.operand(operand);
+                LdsLayout::solve(target, format, &writer, &reader)?
+            }
+        };
+        self.layouts[side] = layout.as_operand();
+        Ok(self)
     }
 
     /// Who copies one of the `halves` of the operand on `side`, from a tensor that is `stored` so.
@@ -147,7 +180,7 @@ fn copier(
         true => 1,
         false => WIDEST_ACCESS / format.bytes(),
     };
-    let vector = gcd(WIDEST_ACCESS / stored.bytes(), shape[1]);
+    let vector = gcd(stored.per_vector(), shape[1]);
     let workgroup = reader.workgroup();
     let vectors = ((shape[1] / vector).saturating_mul(shape[0]) / workgroup.threads()).max(1);
     let block = [gcd(gcd(vectors, shape[0]), rows), vector];

@@ -14,7 +14,7 @@ pub struct Tiling {
     pub tile: [usize; 2],
     /// The rows and columns of waves that share them. Hopper's `wgmma` needs `[n, 1]` or `[1, n]`,
     /// for a multiple of four. With `[1, n]` it computes the transpose, which suits few rows, and
-    /// lets B be fp8 when A is not.
+    /// lets B be fp8 or quantised when A is not.
     pub waves: [usize; 2],
     /// The K of one step of the main loop.
     pub depth: usize,

@@ -212,6 +212,14 @@ impl Scheme {
         }
     }
 
+    /// A scheme with the same codes and blocks that has no tensor scale.
+    pub(in crate::algebra) const fn without_tensor_scale(self) -> Scheme {
+        match self.has_tensor_scale() {
+            true => Scheme::unchecked(self.format, self.block, Recipe::DEFAULT),
+            false => self,
+        }
+    }
+
     /// The same format and recipe for another block.
     pub fn with_block(self, block: Block) -> Result<Scheme, Error> {
         block.check().map(|()| Scheme { block, ..self })

@@ -1,7 +1,13 @@
 //! Conversion from and to the integer formats. Whatever is out of range saturates.
 
-use super::wide::{INFINITY, MAGNITUDE, Quad};
-use crate::{Format, algebra::emit::word::Word};
+use super::{
+    decode::top_halves,
+    wide::{INFINITY, MAGNITUDE, Quad},
+};
+use crate::{
+    Format,
+    algebra::emit::word::{Word, each_byte},
+};
 
 /// The f32 bits of 2^23, from which on every f32 is an integer.
 const WHOLE: u32 = (127 + 23) << 23;
@@ -83,6 +89,19 @@ impl<'a> Integers<'a> {
             negative.map_or(float, |_| float | (word & !MAGNITUDE))
         });
         Quad::new(Format::F32, &floats)
+    }
+}
+
+/// Four packed i8 or u8, in f32 or in bf16 if they go `to` that. Both hold them exactly.
+pub(super) fn floats_of_bytes(word: Word<'_>, from: Format, to: Format) -> Quad<'_> {
+    let offset = if from == Format::I8 { 0x80 } else { 0 };
+    let (unsigned, less) = (word ^ each_byte(offset), WHOLE | offset | !MAGNITUDE);
+    // With a byte in its low bits, 2^23 becomes the sum of the two.
+    let floats =
+        [0, 1, 2, 3].map(|byte| unsigned.bytes(WHOLE, [byte, 5, 6, 7]).times_plus(1.0, less));
+    match to {
+        Format::Bf16 => Quad::new(to, &top_halves(floats)),
+        _ => Quad::new(Format::F32, &floats),
     }
 }
 

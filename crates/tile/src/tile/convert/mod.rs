@@ -99,6 +99,7 @@ fn convert_four<'a>(
     }
     let wide = match from {
         Format::I64 if !to.is_integer() => integer::floats_of_i64(words, to),
+        Format::I8 | Format::U8 if !to.is_integer() => integer::floats_of_bytes(words[0], from, to),
         _ if from.is_integer() => match Integers::unpack(words, from, to) {
             integers if to.is_integer() => return integers.pack(to),
             integers => integers.floats(from, to),

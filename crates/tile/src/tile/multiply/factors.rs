@@ -16,34 +16,43 @@ use crate::{
         tile::{contents::Contents, place::Place},
     },
     isa::GroupInstruction,
+    quant::{Quantized, QuantizedExpand, ScalesExpand},
 };
 
-/// What a product multiplies: a [`Tile`] in registers, or a [`View`] of a tile in LDS.
+/// What a product multiplies: a [`Tile`] or a [`Quantized`] one in registers, or a [`View`] of a tile in LDS.
 #[diagnostic::on_unimplemented(
     note = "an operand is a `Tile` or a `View` of LDS; call `load` on a `Window`"
 )]
 pub trait TileOrView {}
 
 impl TileOrView for Tile {}
+impl TileOrView for Quantized {}
 impl TileOrView for View {}
 
 /// The twin of a [`TileOrView`], as a kernel is built. `#[cube]` converts each argument with `into`.
 #[doc(hidden)]
 #[derive(Clone)]
 pub enum Source {
-    Registers(Box<TileExpand>),
+    /// With scales, the tile holds codes.
+    Registers(Box<TileExpand>, Option<Box<ScalesExpand>>),
     Lds(Box<ViewExpand>),
 }
 
 impl From<&TileExpand> for Source {
     fn from(tile: &TileExpand) -> Self {
-        Source::Registers(Box::new(tile.clone()))
+        Source::Registers(Box::new(tile.clone()), None)
     }
 }
 
 impl From<&mut TileExpand> for Source {
     fn from(tile: &mut TileExpand) -> Self {
-        Source::Registers(Box::new(tile.clone()))
+        Source::Registers(Box::new(tile.clone()), None)
+    }
+}
+
+impl From<&QuantizedExpand> for Source {
+    fn from(tile: &QuantizedExpand) -> Self {
+        Source::Registers(tile.codes.clone().into(), Some(tile.scales.clone().into()))
     }
 }
 
@@ -63,7 +72,9 @@ impl Source {
     /// What it holds now. A later assignment does not change that.
     pub(super) fn read(self, scope: &Scope) -> Self {
         match self {
-            Source::Registers(tile) => Source::from(&tile.read(scope).tile(scope)),
+            Source::Registers(tile, scales) => {
+                Source::Registers(tile.read(scope).tile(scope).into(), scales)
+            }
             view => view,
         }
     }
@@ -71,7 +82,7 @@ impl Source {
     /// Its rows and columns. A view that the kernel has cut counts with its greatest lengths.
     fn shape(&self, scope: &Scope, operand: Operand) -> Result<[usize; 2], Error> {
         match self {
-            Source::Registers(tile) => Ok(tile.distribution.shape()),
+            Source::Registers(tile, _) => Ok(tile.distribution.shape()),
             Source::Lds(view) => {
                 let lengths = view.matrix_lengths(&Emitter::new(scope));
                 let shape = lengths.map(|length| length.facts().max);
@@ -89,7 +100,7 @@ impl Source {
     /// Whether part of `axis` may lie outside a tensor. LDS keeps no edges, so it cannot say.
     pub(super) fn may_hang_over(&self, scope: &Scope, axis: usize) -> bool {
         match self {
-            Source::Registers(tile) => {
+            Source::Registers(tile, _) => {
                 let tile = tile.read(scope);
                 tile.edges[axis].is_some() || tile.places[axis] == Place::Lost
             }
@@ -99,7 +110,7 @@ impl Source {
 
     pub(super) fn view(&self) -> Option<&ViewExpand> {
         match self {
-            Source::Registers(_) => None,
+            Source::Registers(..) => None,
             Source::Lds(view) => Some(view),
         }
     }
@@ -109,7 +120,7 @@ impl Source {
 /// edge there, or lies in LDS with zeros beyond it.
 fn check_depths(scope: &Scope, sources: &[Source; 2]) {
     let tiles = Operand::BOTH.map(|operand| match &sources[operand.index()] {
-        Source::Registers(tile) => Some((tile.read(scope), operand.k_axis())),
+        Source::Registers(tile, _) => Some((tile.read(scope), operand.k_axis())),
         Source::Lds(_) => None,
     });
     let is_ended = tiles.iter().any(|it| {
@@ -147,31 +158,41 @@ impl Factors {
                  distributions from one `Product`, or `slice` the longer"
             ));
         }
-        tiling
-            .instruction
-            .check_widening(sources.each_ref().map(|source| match source {
-                Source::Registers(tile) => tile.format,
-                Source::Lds(view) => view.format,
-            }))?;
+        let format = |side: usize| match &sources[side] {
+            Source::Registers(tile, None) => tile.format,
+            Source::Registers(..) => tiling.instruction.formats[side],
+            Source::Lds(view) => view.format,
+        };
+        tiling.instruction.check_widening([0, 1].map(format))?;
         let slice = tiling.slice_of(depth)?;
         check_depths(scope, &sources);
         let mut are_as_loaded = [true; 2];
         for operand in Operand::BOTH {
-            let tile = match &mut sources[operand.index()] {
-                Source::Registers(tile) => tile,
+            let (tile, scales) = match &mut sources[operand.index()] {
+                Source::Registers(tile, scales) => (tile, scales),
                 Source::Lds(view) => {
                     zeros::note_operand(scope, view);
                     continue;
                 }
             };
-            are_as_loaded[operand.index()] = tile.read(scope).is_as_loaded(scope);
+            are_as_loaded[operand.index()] =
+                scales.is_none() && tile.read(scope).is_as_loaded(scope);
             let (wanted, format) = (
                 tiling.product(depth)?.operand(operand),
                 slice.format(operand),
             );
             // Narrow elements cost less to move between lanes, and more to pick out of their words.
             let changes_lanes = tile.distribution.route_to(&wanted)? > Route::Registers;
-            if changes_lanes == (format.bytes() < tile.format.bytes()) {
+            if let Some(scales) = scales {
+                **scales = scales.part(scope, wanted.shape(), (operand.k_axis(), 0), wanted)?;
+                // Each slice must hold whole blocks, or lie within one.
+                scales.part(
+                    scope,
+                    wanted.shape(),
+                    (operand.k_axis(), 0),
+                    slice.operand(operand),
+                )?;
+            } else if changes_lanes == (format.bytes() < tile.format.bytes()) {
                 **tile = tile.__expand_convert_method(scope, format);
             }
             **tile = tile.__expand_redistribute_method(scope, wanted);
@@ -187,6 +208,11 @@ impl Factors {
     /// The operands that are in LDS.
     pub fn views(&self) -> impl Iterator<Item = &ViewExpand> {
         self.sources.iter().filter_map(Source::view)
+    }
+
+    /// Whether A is loaded or dequantised on its way to the instruction.
+    pub fn has_work_on_a(&self) -> bool {
+        !matches!(self.sources[0], Source::Registers(_, None))
     }
 
     /// The instruction that reads B from LDS by itself, if there is one.
@@ -230,9 +256,22 @@ impl Factors {
         wave::note_whole(scope);
         let k = operand.k_axis();
         let tile = match &self.sources[operand.index()] {
-            Source::Registers(tile) if self.depth == self.slice.depth() => return tile.read(scope),
-            Source::Registers(tile) => {
-                tile.__expand_slice_method(scope, k, first, self.slice.depth())
+            Source::Registers(tile, scales) => {
+                let part = match self.depth == self.slice.depth() {
+                    true => *tile.clone(),
+                    false => tile.__expand_slice_method(scope, k, first, self.slice.depth()),
+                };
+                let Some(scales) = scales else {
+                    return part.read(scope);
+                };
+                let scales = scales.part(
+                    scope,
+                    tile.distribution.shape(),
+                    (k, first),
+                    part.distribution,
+                );
+                let scales = scales.expect("`new` has checked the blocks");
+                return part.times(scope, &scales, self.slice.format(operand));
             }
             Source::Lds(view) => {
                 let corner = Axis::BOTH.map(|axis| if axis == k { first } else { 0 }.into());

@@ -64,7 +64,7 @@ impl Running {
         group.adds = group.promotion_interval().is_none() && scales.is_none();
         group.depth = group.promotion_interval().unwrap_or(group.depth);
         // The waves load and widen one line of A while the instruction multiplies the line before.
-        if group.adds && group.a_in_registers && factors.sources[0].view().is_some() {
+        if group.adds && group.a_in_registers && factors.has_work_on_a() {
             group.depth = Boxes::LINE / group.formats[0].bytes();
         }
         if !group.adds && sums.len() + per_repeat > MOST_SUMS && columns.is_multiple_of(16) {

@@ -76,7 +76,9 @@ impl Tile {
     /// Adds the product of `a`, which is M x K, and `b`, which is K x N, to this tile, in f32. This
     /// tile has the distribution [`Product::accumulators`]. K is any multiple of the instruction's.
     ///
-    /// Each operand is a [`Tile`] or a [`View`](crate::View) of LDS, in any format. A tile in
+    /// Each operand is a [`Tile`] or a [`View`](crate::View) of LDS, in any float format. It may
+    /// also be a [`Quantized`](crate::quant::Quantized) tile, which is dequantised to the format of the
+    /// product's instruction, one slice of K at a time. A tile in
     /// another distribution than [`Product::a`] or [`Product::b`] is
     /// [redistributed](Self::redistribute). Put a barrier between the stores to a view and this call.
     /// What lies beyond an operand's edges along K adds nothing, whatever a map has made of it.

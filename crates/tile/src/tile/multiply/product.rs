@@ -57,10 +57,13 @@ impl Product {
     /// The instruction that [`Product::new`] takes for these formats of A and B.
     pub fn instruction_for(target: &Target, formats: [Format; 2]) -> MatrixInstruction {
         let widened = |wide| {
-            let formats = formats.map(|format| format.fp8_family().map_or(format, |_| wide));
+            let formats = formats.map(|format| match format.fp8_family() {
+                None if format != Format::E2m1 => format,
+                _ => wide,
+            });
             MatrixInstruction::for_target(target, formats)
         };
-        // Both hold every fp8 value, but only in bf16 are all of them normal.
+        // Both hold every fp8 and e2m1 value, but only in bf16 are all of them normal.
         MatrixInstruction::for_target(target, formats)
             .or_else(|| widened(Format::Bf16))
             .or_else(|| widened(Format::F16))

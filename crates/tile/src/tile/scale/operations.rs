@@ -18,10 +18,11 @@ use crate::{
 type Float = NativeExpand<f32>;
 
 kernel_type! {
-    /// A tile of codes with the scales that dequantise it.
+    /// A tile of codes with the scales that dequantise it. It can be an operand of
+    /// [a product](Tile::multiply_accumulate).
     Quantized => QuantizedExpand {
-        codes: TileExpand,
-        scales: ScalesExpand,
+        pub(in crate::algebra::tile) codes: TileExpand,
+        pub(in crate::algebra::tile) scales: ScalesExpand,
     }
 }
 
@@ -33,6 +34,14 @@ impl IntoMut for QuantizedExpand {
 
 #[cube]
 impl Quantized {
+    /// Any `codes`, and the `scales` of their blocks.
+    pub fn new(codes: &Tile, scales: &Scales) -> Quantized {
+        intrinsic!(|scope| QuantizedExpand {
+            codes: codes.__expand_clone_method(scope),
+            scales: scales.__expand_clone_method(scope),
+        })
+    }
+
     /// The codes.
     pub fn codes(&self) -> Tile {
         intrinsic!(|scope| self.codes.__expand_clone_method(scope))

@@ -5,7 +5,7 @@ use cubecl::prelude::*;
 
 use super::arithmetic;
 use crate::{
-    Distribution, Origin, Tile, TileExpand, View, ViewExpand, Window, WindowExpand,
+    Axis, Distribution, Error, Origin, Tile, TileExpand, View, ViewExpand, Window, WindowExpand,
     algebra::{arch::build::refuse, tile::contents::History},
     quant::{Block, QuantizedView, Scheme},
 };
@@ -49,6 +49,40 @@ impl ScalesExpand {
         }
     }
 
+    fn tiles(&mut self) -> impl Iterator<Item = &mut TileExpand> {
+        let others = self.stored.iter_mut().chain(&mut self.zero_points);
+        [&mut self.values]
+            .into_iter()
+            .chain(others.map(|it| &mut **it))
+    }
+
+    /// Whether the two differ only in their values.
+    fn is_like(&self, other: &Self) -> bool {
+        let kind = |it: &Self| {
+            let parts = [it.stored.is_some(), it.zero_points.is_some()];
+            (it.block, it.scheme, it.measured, parts)
+        };
+        kind(self) == kind(other)
+    }
+
+    /// Those of the tile of `distribution` that starts at `first` along `axis` of a tile of `shape`.
+    pub(in crate::algebra::tile) fn part(
+        &self,
+        scope: &Scope,
+        shape: [usize; 2],
+        (axis, first): (Axis, usize),
+        distribution: Distribution,
+    ) -> Result<Self, Error> {
+        let [whole, own] = [shape, distribution.shape()].map(|it| self.block.within(it));
+        let (held, along) = (distribution.per_block(own)?, axis.index());
+        Ok(self.with_each_tile(|tile| {
+            let tile = tile.__expand_unmasked_method(scope);
+            let part =
+                tile.__expand_slice_method(scope, axis, first / whole[along], held.shape()[along]);
+            part.__expand_redistribute_method(scope, held)
+        }))
+    }
+
     /// What `clone` does in a kernel: the new scales keep their values when these change.
     #[doc(hidden)]
     pub fn __expand_clone_method(&self, scope: &Scope) -> Self {
@@ -65,28 +99,20 @@ impl IntoMut for ScalesExpand {
 /// So that a main loop can load the scales of its next step.
 impl Assign for ScalesExpand {
     fn __expand_assign_method(&mut self, scope: &Scope, value: Self) {
-        let kind = |it: &Self| {
-            (
-                it.block,
-                it.scheme,
-                it.measured,
-                it.stored.is_some(),
-                it.zero_points.is_some(),
-            )
-        };
-        if kind(self) != kind(&value) {
+        if !self.is_like(&value) {
             let reason =
                 "scales are assigned others of another block or scheme; use a new variable";
             return refuse(scope, reason);
         }
-        self.values.__expand_assign_method(scope, value.values);
-        for (own, new) in [
-            (&mut self.stored, value.stored),
-            (&mut self.zero_points, value.zero_points),
-        ] {
-            if let Some((own, new)) = own.as_mut().zip(new) {
-                own.__expand_assign_method(scope, *new);
-            }
+        let ScalesExpand {
+            values,
+            stored,
+            zero_points,
+            ..
+        } = value;
+        let others = stored.into_iter().chain(zero_points).map(|it| *it);
+        for (own, new) in self.tiles().zip([values].into_iter().chain(others)) {
+            own.__expand_assign_method(scope, new);
         }
     }
 }
@@ -251,6 +277,23 @@ impl Scales {
             scheme: self.scheme.map(Scheme::transposed),
             measured: self.measured.map(|[rows, columns]| [columns, rows]),
             ..self.with_each_tile(|tile| tile.__expand_transposed_method(scope))
+        })
+    }
+
+    /// These scales and then `other` along `axis`, for two tiles that were [joined](Tile::join). Both
+    /// must come from one tensor. They lose their edges.
+    pub fn join(&self, other: &Scales, #[comptime] axis: Axis) -> Scales {
+        intrinsic!(|scope| {
+            if !self.is_like(other) {
+                refuse(scope, "`join` needs scales of one block and scheme");
+                return self.clone();
+            }
+            let (mut joined, mut other) = (self.clone(), other.clone());
+            for (own, next) in joined.tiles().zip(other.tiles()) {
+                let [first, second] = [&*own, next].map(|it| it.__expand_unmasked_method(scope));
+                *own = first.__expand_join_method(scope, &second, axis);
+            }
+            joined
         })
     }
 

@@ -12,7 +12,7 @@ kernel_type! {
     /// The scales of a quantised tensor in a kernel, with any zero points or tensor scale.
     ///
     /// It is a kernel parameter, which [`Plan::scales_input`](crate::Plan::scales_input) supplies. Use it
-    /// where the codes come by another way, such as a [`Pipeline`](crate::Pipeline).
+    /// where the codes come by another way, such as through LDS.
     ScalesView => ScalesViewExpand {
         pub(in crate::algebra) scales: ViewExpand,
         pub(in crate::algebra) zero_points: Option<ViewExpand>,
@@ -32,7 +32,7 @@ impl ScalesView {
     /// The scales of the tile of `distribution` at `origin`. They include any tensor scale.
     pub fn load(&self, #[comptime] distribution: Distribution, origin: &Origin) -> Scales {
         intrinsic!(|scope| {
-            let mut scales = self.__expand_load_blocks_method(scope, distribution, origin);
+            let mut scales = self.load_blocks(scope, distribution, origin);
             if let Some(of_tensor) = self.load_tensor_scale(scope, distribution, origin) {
                 let values =
                     under_tensor_scale::expand(scope, &scales.values, &of_tensor, self.scheme);
@@ -42,21 +42,11 @@ impl ScalesView {
         })
     }
 
-    /// The same without the tensor scale. NVFP4's codes times these are exact in f16 and bf16, so a
-    /// GEMM multiplies those, and then calls [`apply_tensor_scale`](Self::apply_tensor_scale) on its sums.
-    pub fn load_blocks(&self, #[comptime] distribution: Distribution, origin: &Origin) -> Scales {
-        intrinsic!(|scope| {
-            let block = self.scheme.block();
-            let load = |view| load_per_block(scope, view, distribution, origin, block);
-            ScalesExpand {
-                zero_points: self.zero_points.as_ref().map(|it| load(it).into()),
-                ..Scales::__expand_new(scope, &load(&self.scales), block)
-            }
-        })
-    }
-
     /// `tile` times the tensor scale of the matrix at `origin`, or times its reciprocal if that divides.
     /// Without a tensor scale it is `tile` itself.
+    ///
+    /// Call it on the sums of a product whose operand was
+    /// [without its tensor scale](crate::quant::QuantizedTensor::without_tensor_scale).
     pub fn apply_tensor_scale(&self, tile: &Tile, origin: &Origin) -> Tile {
         intrinsic!(
             |scope| match self.load_tensor_scale(scope, tile.distribution, origin) {
@@ -90,6 +80,21 @@ fn load_per_block(
 }
 
 impl ScalesViewExpand {
+    /// The scales as they are stored, and any zero points.
+    fn load_blocks(
+        &self,
+        scope: &Scope,
+        distribution: Distribution,
+        origin: &OriginExpand,
+    ) -> ScalesExpand {
+        let block = self.scheme.block();
+        let load = |view| load_per_block(scope, view, distribution, origin, block);
+        ScalesExpand {
+            zero_points: self.zero_points.as_ref().map(|it| load(it).into()),
+            ..Scales::__expand_new(scope, &load(&self.scales), block)
+        }
+    }
+
     /// The tensor scale that goes with the tile of `distribution` at `origin`, if the scheme has one.
     pub(super) fn load_tensor_scale(
         &self,

@@ -1,0 +1,280 @@
+//! Products whose operands are dequantised in registers: MXFP4, NVFP4, int4, int8 and MXFP8.
+
+use anyhow::{Context, Result, ensure};
+use cubecl::prelude::*;
+use wavetile::{
+    Activation, Axis, Epilogue, EpilogueSpec,
+    Format::{self, Bf16, E2m1, E4m3, F16, F32, I4, I8, U4},
+    Operand, Output, Pipeline, PipelineSpec, TensorView, Tile, Tiling, launch,
+    quant::{Block, QuantizedTensor, Recipe, Scheme},
+};
+use wavetile_kernels::{Gemm, GroupedGemm, Tuning};
+
+use super::{
+    codes::{Codes, integers},
+    tensor::{Bounded, DENSE, Tensor, integer, signed},
+};
+use crate::{Case, Outcome, case::case, device::integer_tolerance, windows::harness::refused};
+
+pub(super) fn instruction_cases() -> Vec<Case> {
+    vec![case!(a_gemm_dequantises_four_bit_weights)]
+}
+
+pub(super) fn other_cases() -> Vec<Case> {
+    vec![
+        case!(a_gemm_takes_four_bit_and_int8_weights_in_any_order_and_length),
+        case!(four_bit_weights_give_the_same_sums_when_split_or_repacked),
+        case!(a_gemm_multiplies_mxfp8_and_four_bit_activations),
+        case!(a_grouped_gemm_gathers_and_gates_on_four_bit_experts),
+        case!(a_users_pipeline_dequantises_four_bit_weights),
+        case!(misused_four_bit_weights_are_errors),
+    ]
+}
+
+/// The sums of rows of `a` and rows of `b`, both of length `k`.
+fn sums(client: &Client, a: &[f64], b: &[f64], k: usize) -> Vec<Bounded> {
+    let sum = |a: &[f64], b: &[f64]| {
+        let mut sum = Bounded::sum(a.iter().zip(b).map(|(a, b)| a * b));
+        sum.error += integer_tolerance(client);
+        sum
+    };
+    (a.chunks(k)
+        .flat_map(|a| b.chunks(k).map(move |b| sum(a, b))))
+    .collect()
+}
+
+/// Activations and N x K weights.
+struct Layer {
+    a: Tensor,
+    b: QuantizedTensor,
+    lengths: [usize; 2],
+    expected: Vec<Bounded>,
+}
+
+impl Layer {
+    fn new(
+        client: &Client,
+        format: Format,
+        scheme: Scheme,
+        [m, n, k]: [usize; 3],
+        is_across: bool,
+    ) -> Result<Self> {
+        let a = Tensor::drawn(client, format, &[m, k], DENSE, signed)?;
+        let weights = Codes::new(client, scheme, &[n, k], is_across)?;
+        Ok(Layer {
+            expected: sums(client, &a.values, &weights.values(format), k),
+            b: weights.tensor.transpose()?,
+            lengths: [m, n],
+            a,
+        })
+    }
+
+    fn gemm(&self) -> Gemm {
+        Gemm::quantized_weights(&self.a.view, &self.b)
+    }
+
+    /// Checks `gemm` with a bias, which no tensor scale may touch.
+    fn check(&self, client: &Client, gemm: &Gemm) -> Result<()> {
+        let d = Tensor::output(client, F32, &self.lengths, DENSE)?;
+        let bias = Tensor::drawn(client, F32, &self.lengths[1..], DENSE, integer)?;
+        gemm.launch(
+            client,
+            &EpilogueSpec::new(Output::new(&d.view)).bias(Axis::Columns, &bias.view),
+        )?;
+        let biased = self.expected.iter().zip(bias.values.iter().cycle());
+        let biased = Vec::from_iter(biased.map(|(sum, &bias)| sum.plus(bias)));
+        d.expect_near(client, &biased)
+            .with_context(|| format!("{} by {}", self.a.view, self.b))
+    }
+}
+
+fn a_gemm_dequantises_four_bit_weights(client: &Client) -> Result<Outcome> {
+    let affine = integers(I4, Some(128), Bf16)?.with_zero_points()?;
+    for (format, scheme) in [(Bf16, Scheme::MXFP4), (F16, Scheme::NVFP4), (Bf16, affine)] {
+        let layer = Layer::new(client, format, scheme, [5, 40, 512], false)?;
+        layer.check(client, &layer.gemm())?;
+    }
+    Ok(Outcome::Passed)
+}
+
+fn a_gemm_takes_four_bit_and_int8_weights_in_any_order_and_length(
+    client: &Client,
+) -> Result<Outcome> {
+    for (format, scheme, shape, is_across) in [
+        (F16, Scheme::MXFP4, [3, 21, 301], false),
+        (Bf16, Scheme::NVFP4_MODELOPT, [70, 34, 96], true),
+        (F16, integers(U4, Some(32), F32)?, [9, 17, 160], false),
+        (Bf16, integers(I8, None, F32)?, [4, 24, 144], false),
+    ] {
+        let layer = Layer::new(client, format, scheme, shape, is_across)?;
+        layer.check(client, &layer.gemm())?;
+    }
+    Ok(Outcome::Passed)
+}
+
+fn four_bit_weights_give_the_same_sums_when_split_or_repacked(client: &Client) -> Result<Outcome> {
+    let layer = Layer::new(client, Bf16, Scheme::NVFP4, [7, 24, 800], false)?;
+    let d = TensorView::empty(client, F32, &layer.lengths)?;
+    let usual = layer
+        .gemm()
+        .candidates(client, &EpilogueSpec::new(Output::new(&d)))?[0];
+    let workspace = TensorView::from_slice(client, &[0xff_u8; 1 << 16], &[1 << 16])?;
+    let (mut split, mut repacked) = (usual, Tuning::from(usual.tiling));
+    (
+        split.schedule.parts,
+        repacked.repacks,
+        repacked.tiling.stages,
+    ) = (3, [false, true], 2);
+    for tuning in [split, repacked] {
+        layer
+            .check(
+                client,
+                &layer.gemm().with_workspace(&workspace).tuned(tuning),
+            )
+            .context(tuning)?;
+    }
+    Ok(Outcome::Passed)
+}
+
+fn a_gemm_multiplies_mxfp8_and_four_bit_activations(client: &Client) -> Result<Outcome> {
+    let (mxfp8, [m, n, k]) = (Scheme::new(E4m3, Block::MX, Recipe::MX)?, [19, 40, 288]);
+    for schemes in [
+        [mxfp8, Scheme::MXFP4],
+        [Scheme::NVFP4, Scheme::NVFP4_MODELOPT],
+    ] {
+        let a = Codes::new(client, schemes[0], &[m, k], false)?;
+        let b = Codes::new(client, schemes[1], &[n, k], false)?;
+        let d = Tensor::output(client, F32, &[m, n], DENSE)?;
+        Gemm::quantized(&a.tensor, &b.tensor.transpose()?)
+            .launch(client, &EpilogueSpec::new(Output::new(&d.view)))?;
+        d.expect_near(client, &sums(client, &a.values(Bf16), &b.values(Bf16), k))?;
+    }
+    Ok(Outcome::Passed)
+}
+
+fn a_grouped_gemm_gathers_and_gates_on_four_bit_experts(client: &Client) -> Result<Outcome> {
+    let (offsets, [tokens, half, k]) = ([0_i32, 3, 3, 22], [11, 24, 320]);
+    let rows = Vec::from_iter((0..22).map(|row| row * 7 % tokens as i32));
+    let a = Tensor::drawn(client, Bf16, &[tokens, k], DENSE, signed)?;
+    let [offsets_view, rows_view] =
+        [&offsets[..], &rows].map(|it| TensorView::from_slice(client, it, &[it.len()]));
+    let (offsets_view, rows_view) = (offsets_view?, rows_view?);
+    let affine = integers(I4, Some(64), Bf16)?.with_zero_points()?;
+    for (scheme, has_workspace) in [(Scheme::NVFP4, false), (affine, true)] {
+        let experts = Codes::new(client, scheme, &[3, 2 * half, k], false)?;
+        let all = sums(client, &a.values, &experts.values(Bf16), k);
+        let element = |index: usize| {
+            let (row, column) = (index / half, index % half);
+            let expert = offsets.partition_point(|&it| it <= row as i32) - 1;
+            let first = (rows[row] as usize * 3 + expert) * 2 * half + column;
+            let (gate, up) = (
+                all[first].activated(Activation::Relu, false),
+                all[first + half],
+            );
+            let product = Bounded::sum([gate.value * up.value]);
+            let error = product.error + gate.error * up.reach() + up.error * gate.reach();
+            Bounded { error, ..product }
+        };
+        let d = Tensor::output(client, F32, &[rows.len(), half], DENSE)?;
+        let spec = EpilogueSpec::new(Output::new(&d.view)).gated(Activation::Relu);
+        let mut gemm =
+            GroupedGemm::quantized_weights(&a.view, &experts.tensor.transpose()?, &offsets_view)
+                .gathered(&rows_view);
+        if has_workspace {
+            // It has room to gather the rows, but not to dequantise the experts.
+            gemm = gemm.with_workspace(&TensorView::empty(client, Bf16, &[rows.len(), k])?);
+            let gathers_first = gemm
+                .candidates(client, &spec)?
+                .into_iter()
+                .find(|it| it.repacks[0]);
+            gemm = gathers_first.into_iter().fold(gemm, GroupedGemm::tuned);
+        }
+        gemm.launch(client, &spec)?;
+        d.expect_near(client, &Vec::from_iter((0..rows.len() * half).map(element)))?;
+    }
+    Ok(Outcome::Passed)
+}
+
+#[cube(launch, address_type = "dynamic")]
+fn own_gemm(pipeline: &Pipeline, epilogue: &mut Epilogue) {
+    for tile in pipeline.tiles() {
+        let mut sums = Tile::splat(tile.accumulators(), 0.0);
+        for step in tile.steps() {
+            step.accumulate(&mut sums);
+        }
+        epilogue.store(&sums, &tile.origin(), &tile.lds());
+    }
+}
+
+/// This kernel knows nothing of scales, so the pipeline must apply the tensor scale too.
+fn a_users_pipeline_dequantises_four_bit_weights(client: &Client) -> Result<Outcome> {
+    let layer = Layer::new(client, Bf16, Scheme::NVFP4, [6, 10, 144], false)?;
+    let d = Tensor::output(client, F32, &layer.lengths, DENSE)?;
+    let spec = PipelineSpec::new(&layer.a.view, layer.b.codes()).quantized(Operand::B, &layer.b);
+    let (plan, pipeline, epilogue) = spec.plan(client, &EpilogueSpec::new(Output::new(&d.view)))?;
+    launch!(plan, own_gemm(pipeline, epilogue))?;
+    // Each weight is then rounded to bf16, which is 2^15 times as coarse as the one addition in f32.
+    let coarser = |it: &Bounded| Bounded {
+        error: it.error * (1.0 + 32768.0 / 148.0),
+        ..*it
+    };
+    d.expect_near(client, &Vec::from_iter(layer.expected.iter().map(coarser)))?;
+    Ok(Outcome::Passed)
+}
+
+fn misused_four_bit_weights_are_errors(client: &Client) -> Result<Outcome> {
+    let a = TensorView::empty(client, Bf16, &[96, 96])?;
+    let spec = EpilogueSpec::new(Output::new(&TensorView::empty(client, F32, &[96, 96])?));
+    let square = |scheme| QuantizedTensor::empty(client, scheme, &[96, 96]);
+    let launch = |b: &QuantizedTensor| Gemm::quantized_weights(&a, b).launch(client, &spec);
+    refused(
+        launch(&square(Scheme::MXFP4)?),
+        "pass `weights.transpose()?`",
+    )?;
+    refused(
+        launch(&square(integers(I4, Some(48), F32)?)?.transpose()?),
+        "power of two",
+    )?;
+    refused(
+        launch(&square(Scheme::usual(E2m1, Block::SQUARE_128)?)?),
+        "lie along K",
+    )?;
+
+    let affine = square(integers(U4, Some(32), F32)?)?;
+    refused(
+        Gemm::new(&a, affine.codes()).launch(client, &spec),
+        "an operand holds u4",
+    )?;
+    let both = Gemm::quantized(&affine, &affine.transpose()?);
+    refused(
+        both.launch(client, &spec),
+        "only one operand of a product can have zero points",
+    )?;
+    let gemm = Gemm::quantized_weights(&a, &affine.transpose()?);
+    let tiling = Tiling {
+        depth: 48,
+        ..gemm.candidates(client, &spec)?[0].tiling
+    };
+    refused(
+        gemm.tiled(tiling).launch(client, &spec),
+        "does not nest with its blocks",
+    )?;
+
+    let indices = TensorView::from_slice(client, &[0_i32; 96], &[96])?;
+    let experts = QuantizedTensor::empty(client, Scheme::MXFP4, &[95, 96, 96])?.transpose()?;
+    let gathered =
+        GroupedGemm::quantized(&square(Scheme::MXFP4)?, &experts, &indices).gathered(&indices);
+    refused(
+        gathered.launch(client, &spec),
+        "gather them before you quantise them",
+    )?;
+    ensure!(
+        affine
+            .slice(Axis::Columns, 32..70)?
+            .scales()
+            .matrix_lengths()
+            == [96, 2]
+    );
+    refused(affine.slice(Axis::Columns, 16..64), "start inside a block")?;
+    Ok(Outcome::Passed)
+}
