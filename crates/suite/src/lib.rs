@@ -6,6 +6,7 @@ mod barriers;
 mod case;
 mod conversion;
 mod device;
+mod four_bits;
 mod gemm;
 mod grouped;
 mod instructions;
@@ -41,6 +42,7 @@ pub fn cases() -> Vec<Case> {
     cases.extend(attention::cases());
     cases.extend(shuffle::cases());
     cases.extend(quantization::cases());
+    cases.extend(four_bits::cases());
     cases
 }
 

@@ -11,6 +11,7 @@ use wavetile::{
 use crate::{
     Case, Outcome,
     case::case,
+    reference::decode,
     windows::harness::{Setup, expect, launch_refused, matrix, result, run},
 };
 
@@ -91,9 +92,19 @@ pub fn check_random_moves(
     seeds: std::ops::Range<u64>,
     rotates: bool,
 ) -> Result<Vec<Route>> {
+    check_moves_of(client, &FORMATS, seeds, rotates)
+}
+
+/// [`check_random_moves`] in these float formats.
+pub(crate) fn check_moves_of(
+    client: &Client,
+    formats: &[Format],
+    seeds: impl IntoIterator<Item = u64>,
+    rotates: bool,
+) -> Result<Vec<Route>> {
     let check = |seed| {
         let mut rng = Rng::with_seed(seed);
-        let format = FORMATS[rng.usize(..FORMATS.len())];
+        let format = formats[rng.usize(..formats.len())];
         let shape @ [rows, columns] = [4 << rng.u8(..3), [16, 24, 32][rng.usize(..3)]];
         let mut plan = Plan::new(client, shape, 1 << rng.u8(..3))?;
         let group = plan.workgroup();
@@ -106,7 +117,13 @@ pub fn check_random_moves(
         ][seed as usize % 4];
         let (to, _) = drawn(&mut rng, group, shape, &thread[..kept]);
 
-        let mut expected = values(&mut rng, rows * columns);
+        let mut expected = match format {
+            Format::E2m1 => decode(
+                &Vec::from_iter((0..rows * columns).map(|_| rng.u8(..16))),
+                format,
+            ),
+            _ => values(&mut rng, rows * columns),
+        };
         let target = TensorView::empty(client, format, &shape)?;
         let input = plan.input(&matrix(client, format, &shape, &expected)?.1)?;
         let (output, _) = (plan.output(&target)?, plan.grid(shape)?);
@@ -124,7 +141,7 @@ pub fn check_random_moves(
         })?;
         Ok(from.route_to(&to)?)
     };
-    seeds.map(check).collect()
+    seeds.into_iter().map(check).collect()
 }
 
 fn a_tile_reaches_any_distribution(client: &Client) -> Result<Outcome> {

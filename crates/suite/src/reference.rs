@@ -1,5 +1,7 @@
 //! Conversion on the host, one element at a time in f64. It shares nothing with the kernels, and
 //! is itself tested against `ml_dtypes`.
+//!
+//! A four-bit element takes a whole byte here. [`packed`] gives the bytes that a device holds.
 
 use anyhow::{bail, ensure};
 use wavetile::{Format, Overflow};
@@ -27,11 +29,12 @@ impl Definition {
             Format::E5m2 => (2, -14, 0x7b, true, false),
             Format::E4m3Fnuz => (3, -7, 0x7f, false, true),
             Format::E5m2Fnuz => (2, -15, 0x7f, false, true),
+            Format::E2m1 => (1, 0, 0x7, false, false),
             Format::E8m0 => (0, -127, 0xfe, false, false),
             _ => panic!("{format} is not a float format"),
         };
         let infinity = infinite.then_some(largest + 1);
-        let sign = u32::from(format != Format::E8m0) << (8 * format.bytes() - 1);
+        let sign = u32::from(format != Format::E8m0) << (format.bits() - 1);
         Definition {
             fraction_bits,
             least_exponent,
@@ -109,6 +112,23 @@ impl Definition {
     }
 }
 
+/// `elements` as they lie in memory: four-bit ones in pairs, with the first in the low nibble.
+pub fn packed(elements: &[u8], format: Format) -> Vec<u8> {
+    let pair = |pair: &[u8]| pair[0] | pair.get(1).map_or(0, |second| second << 4);
+    match format.bits() {
+        4 => elements.chunks(2).map(pair).collect(),
+        _ => elements.to_vec(),
+    }
+}
+
+/// The inverse of [`packed`].
+pub fn unpacked(memory: &[u8], format: Format) -> Vec<u8> {
+    match format.bits() {
+        4 => memory.iter().flat_map(|it| [it & 15, it >> 4]).collect(),
+        _ => memory.to_vec(),
+    }
+}
+
 /// The code of each element of little-endian `bytes`.
 pub fn codes(bytes: &[u8], format: Format) -> impl Iterator<Item = u32> + '_ {
     bytes
@@ -147,10 +167,11 @@ fn rounded_to_odd(integer: i64) -> f64 {
 }
 
 /// The value of each element of any format, with an i64 [`rounded_to_odd`].
-fn decode_exact(bytes: &[u8], format: Format) -> Vec<f64> {
+pub fn decode_exact(bytes: &[u8], format: Format) -> Vec<f64> {
     let value = |element: &[u8]| match (format, element) {
         (Format::I8, &[byte]) => byte.cast_signed().into(),
-        (Format::U8, &[byte]) => byte.into(),
+        (Format::I4, &[code]) => ((code << 4).cast_signed() >> 4).into(),
+        (Format::U4 | Format::U8, &[byte]) => byte.into(),
         (Format::I32, &[a, b, c, d]) => i32::from_le_bytes([a, b, c, d]).into(),
         (Format::U32, &[a, b, c, d]) => u32::from_le_bytes([a, b, c, d]).into(),
         _ => rounded_to_odd(i64::from_le_bytes(
@@ -173,6 +194,10 @@ pub fn encode(values: &[f32], format: Format, overflow: Overflow) -> Vec<u8> {
 pub fn encode_exact(values: &[f64], format: Format, overflow: Overflow) -> Vec<u8> {
     let whole = values.iter().map(|value| value.round_ties_even());
     match format {
+        Format::I4 => whole
+            .map(|it| (it as i8).clamp(-8, 7).cast_unsigned() & 15)
+            .collect(),
+        Format::U4 => whole.map(|it| (it as u8).min(15)).collect(),
         Format::I8 => whole.map(|it| (it as i8).cast_unsigned()).collect(),
         Format::U8 => whole.map(|it| it as u8).collect(),
         Format::I32 => whole.flat_map(|it| (it as i32).to_le_bytes()).collect(),
@@ -180,7 +205,8 @@ pub fn encode_exact(values: &[f64], format: Format, overflow: Overflow) -> Vec<u
         Format::I64 => whole.flat_map(|it| (it as i64).to_le_bytes()).collect(),
         _ => {
             let definition = Definition::of(format);
-            let saturate = overflow == Overflow::Saturate && format.fp8_family().is_some();
+            let saturate = format == Format::E2m1
+                || overflow == Overflow::Saturate && format.fp8_family().is_some();
             let code = |&value| definition.code(value, saturate);
             bytes(values.iter().map(code), format)
         }

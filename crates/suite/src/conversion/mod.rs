@@ -1,6 +1,6 @@
 //! Cases for the 49 conversions.
 
-mod oracle;
+pub(crate) mod oracle;
 
 use anyhow::{Context, ensure};
 use cubecl::prelude::*;
@@ -170,7 +170,7 @@ fn convert_runs(
     #[comptime] path: Path,
 ) {
     take(path);
-    let held = comptime!((count * from.bytes()).div_ceil(4));
+    let held = comptime!(from.bytes_for(count).div_ceil(4));
     if ABSOLUTE_POS * held < input.len() {
         let mut words = Sequence::new();
         #[unroll]
@@ -185,7 +185,7 @@ fn convert_runs(
     }
 }
 
-fn convert_in_runs(
+pub(crate) fn convert_in_runs(
     client: &Client,
     input: &[u8],
     count: usize,
@@ -194,7 +194,7 @@ fn convert_in_runs(
     path: Path,
 ) -> anyhow::Result<Vec<u8>> {
     const THREADS: usize = 256;
-    let words = |format: Format| (count * format.bytes()).div_ceil(4);
+    let words = |format: Format| format.bytes_for(count).div_ceil(4);
     let runs = input.len() / 4 / words(from);
     let output = client.create_from_slice(&vec![0xa5; 4 * runs * words(to)]);
     convert_runs::launch(

@@ -13,7 +13,7 @@ const DIGESTS: &str = include_str!("digests.txt");
 const COARSE_STEP: u32 = 1 << 19;
 
 /// Every code of a narrow format. For f32, each value and tie of `to`, with its neighbours.
-fn inputs(from: Format, to: Format) -> &'static [u8] {
+pub(crate) fn inputs(from: Format, to: Format) -> &'static [u8] {
     static MADE: [OnceLock<Vec<u8>>; 5] = [const { OnceLock::new() }; 5];
     let every_code = || reference::bytes(0..1 << (8 * from.bytes()), from);
     let (slot, step) = match (from.bytes(), to) {

@@ -52,10 +52,10 @@ fn finish(
 }
 
 #[derive(Clone, Copy)]
-struct Kernel {
-    tile: [usize; 2],
-    lds: usize,
-    squares: bool,
+pub(crate) struct Kernel {
+    pub tile: [usize; 2],
+    pub lds: usize,
+    pub squares: bool,
 }
 
 const KERNEL: Kernel = Kernel {
@@ -66,7 +66,7 @@ const KERNEL: Kernel = Kernel {
 
 impl Kernel {
     /// On four waves of the device's own accumulator layout.
-    fn launch(self, client: &Client, accumulators: &Tensor, spec: &EpilogueSpec) -> Result<()> {
+    pub fn launch(self, client: &Client, accumulators: &Tensor, spec: &EpilogueSpec) -> Result<()> {
         let mut plan = Plan::new(client, self.tile, 4)?;
         let held = Product::new(&plan, [2, 2], [F16; 2])?.accumulators();
         let (input, lds, grid) = (

@@ -2,7 +2,7 @@
 
 mod blocks;
 mod codes;
-mod epilogues;
+pub(crate) mod epilogues;
 mod fragments;
 mod lent_lds;
 pub(crate) mod pipeline;

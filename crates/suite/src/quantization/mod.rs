@@ -4,10 +4,10 @@
 mod embedded;
 mod layouts;
 mod mistakes;
-mod oracle;
+pub(crate) mod oracle;
 mod pitfalls;
-mod reference;
-mod tensors;
+pub(crate) mod reference;
+pub(crate) mod tensors;
 mod transposed;
 
 use anyhow::Result;

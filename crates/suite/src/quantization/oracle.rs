@@ -25,7 +25,7 @@ pub(super) struct Trial {
 /// The codes, the scales as f32, and what they dequantise to in the source's format.
 pub(super) type Results = [Vec<u8>; 3];
 
-fn scrambled(number: u32) -> u32 {
+pub(crate) fn scrambled(number: u32) -> u32 {
     let bits = number.wrapping_mul(0x9e37_79b1);
     let bits = (bits ^ bits >> 15).wrapping_mul(0x85eb_ca77);
     bits ^ bits >> 13

@@ -9,7 +9,7 @@ use wavetile::{
 use crate::reference::{decode, encode};
 
 /// For each element of a row-major tensor of `lengths`, the number of its block.
-fn block_numbers(lengths: &[usize], block: Block) -> impl Iterator<Item = usize> + use<> {
+pub fn block_numbers(lengths: &[usize], block: Block) -> impl Iterator<Item = usize> + use<> {
     let length = |back| {
         lengths
             .len()
@@ -66,7 +66,10 @@ fn scale(amax: f32, scheme: Scheme) -> f32 {
         ScaleRounding::None => return quotient,
         ScaleRounding::PowerOfTwo | ScaleRounding::MxUp => log(quotient).ceil(),
         ScaleRounding::MxFloor => log(amax).floor() - log(scheme.bound()).floor(),
-        other => unreachable!("{other:?} has an oracle of its own"),
+        ScaleRounding::MxEven => {
+            (f64::from(amax) / 0.875).log2().floor() - log(scheme.bound()).floor()
+        }
+        other => panic!("{other:?} is not for fp8"),
     };
     exponent.clamp(-127.0, 127.0).exp2() as f32
 }

@@ -13,7 +13,7 @@ use crate::{
     windows::strided::Strided,
 };
 
-pub(super) struct Tensor<'a> {
+pub(crate) struct Tensor<'a> {
     client: &'a Client,
     layout: Strided,
     handle: Handle,
@@ -21,7 +21,7 @@ pub(super) struct Tensor<'a> {
 }
 
 /// Row-major, with guard bytes behind.
-pub(super) fn dense(format: Format, lengths: &[usize]) -> Strided {
+pub(crate) fn dense(format: Format, lengths: &[usize]) -> Strided {
     let order: Vec<_> = (0..lengths.len()).collect();
     Strided::nested(format, lengths, &order, 0).guarded(0, 16)
 }
@@ -49,7 +49,8 @@ impl<'a> Tensor<'a> {
         let (layout, end) = (&self.layout, self.layout.lengths.iter().product::<usize>());
         let end = end * layout.format.bytes();
         // A plain copy is much the quicker in a build that is not optimised.
-        if layout.before == 0 && layout.strides == dense(layout.format, &layout.lengths).strides {
+        let starts_first = layout.before == 0 && layout.start == 0 && layout.format.per_byte() == 1;
+        if starts_first && layout.strides == dense(layout.format, &layout.lengths).strides {
             let untouched = buffer[end..]
                 .iter()
                 .all(|&byte| byte == crate::windows::strided::GUARD);

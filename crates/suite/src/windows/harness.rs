@@ -66,7 +66,8 @@ pub(crate) fn matrix(
     lengths: &[usize],
     values: &[f32],
 ) -> Result<(Handle, TensorView)> {
-    let handle = client.create_from_slice(&reference::encode(values, format, Overflow::Saturate));
+    let elements = reference::encode(values, format, Overflow::Saturate);
+    let handle = client.create_from_slice(&reference::packed(&elements, format));
     let view = TensorView::dense(&handle, format, lengths)?;
     Ok((handle, view))
 }

@@ -14,7 +14,9 @@ pub(crate) struct Strided {
     pub format: Format,
     pub lengths: Vec<usize>,
     pub strides: Vec<usize>,
-    /// Guard bytes before the first element, and after the last.
+    /// The descriptor's start, in elements. The elements before it are guards too.
+    pub start: usize,
+    /// Guard bytes before the view's buffer, and after the last element.
     pub before: usize,
     pub after: usize,
 }
@@ -25,6 +27,7 @@ impl Strided {
             format,
             lengths: lengths.into(),
             strides: strides.into(),
+            start: 0,
             before: 0,
             after: 0,
         }
@@ -49,11 +52,16 @@ impl Strided {
         }
     }
 
-    /// The byte of each element, in row-major order of the indices.
+    pub fn starting_at(self, start: usize) -> Self {
+        Strided { start, ..self }
+    }
+
+    /// Where each element lies in the [unpacked](reference::unpacked) buffer, in row-major order of
+    /// the indices.
     fn places(&self) -> Vec<usize> {
         let size = self.format.bytes();
         self.lengths.iter().zip(&self.strides).fold(
-            vec![self.before],
+            vec![self.before * self.format.per_byte() + self.start * size],
             |outer, (&length, &stride)| {
                 outer
                     .iter()
@@ -66,16 +74,18 @@ impl Strided {
     /// The whole buffer, with `elements` in their places and guard bytes everywhere else.
     pub fn buffer(&self, elements: &[u8]) -> Vec<u8> {
         let (places, size) = (self.places(), self.format.bytes());
-        let end = places.iter().max().map_or(self.before, |last| last + size);
-        let mut bytes = vec![GUARD; end + self.after];
+        let byte_after = |last: &usize| (last + size).div_ceil(self.format.per_byte());
+        let end = places.iter().max().map_or(self.before, byte_after);
+        let mut bytes = reference::unpacked(&vec![GUARD; end + self.after], self.format);
         for (place, element) in places.into_iter().zip(elements.chunks(size)) {
             bytes[place..place + size].copy_from_slice(element);
         }
-        bytes
+        reference::packed(&bytes, self.format)
     }
 
     /// The elements that `buffer` holds.
     pub fn elements(&self, buffer: &[u8]) -> Vec<u8> {
+        let buffer = reference::unpacked(buffer, self.format);
         self.places()
             .into_iter()
             .flat_map(|place| &buffer[place..][..self.format.bytes()])
@@ -86,6 +96,9 @@ impl Strided {
     /// Finite values of both signs, which differ from their neighbours.
     pub fn random(&self, rng: &mut Rng) -> Vec<u8> {
         let count = self.lengths.iter().product();
+        if self.format.per_byte() == 2 {
+            return (0..count).map(|_| rng.u8(..16)).collect();
+        }
         let values: Vec<f32> = (0..count)
             .map(|_| (rng.f32() - 0.5) * 2_f32.powi(rng.i32(-4..9)))
             .collect();
@@ -99,7 +112,7 @@ impl Strided {
 
     pub fn upload(&self, client: &Client, elements: &[u8]) -> Result<(Handle, TensorView)> {
         let handle = client.create_from_slice(&self.buffer(elements));
-        let descriptor = Descriptor::new(&self.lengths, &self.strides)?;
+        let descriptor = Descriptor::new(&self.lengths, &self.strides)?.offset_by(self.start)?;
         let view = TensorView::new(
             &handle.clone().offset_start(self.before as u64),
             self.format,
@@ -123,7 +136,7 @@ impl Strided {
 }
 
 /// Converts random values from one layout to another, and checks the result.
-pub(super) fn check_convert(client: &Client, from: &Strided, to: &Strided) -> Result<()> {
+pub(crate) fn check_convert(client: &Client, from: &Strided, to: &Strided) -> Result<()> {
     let buffer = from.buffer(&from.random(&mut Rng::with_seed(7)));
     // Read back, since a broadcast source holds fewer values than it has indices.
     let elements = from.elements(&buffer);
