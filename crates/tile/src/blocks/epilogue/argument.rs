@@ -422,14 +422,16 @@ impl Plan {
         Ok(match &output {
             Destination::Plain(tensor) => Destination::Plain(self.output(tensor)?),
             Destination::Scaled(tensor) => Destination::Scaled(self.scaled_output(tensor)?),
+            Destination::Quantized(tensor)
+                if !activation.is_approximate() || !may_approximate(tensor.scheme()) =>
+            {
+                Destination::Quantized(self.quantized_output(tensor)?)
+            }
             Destination::Quantized(tensor) => {
                 let scheme = tensor.scheme();
                 let mut recipe = scheme.recipe();
                 // An exact quotient costs three times as much, and its last bit is noise here.
-                if activation.is_approximate() {
-                    (recipe.scale, recipe.element) =
-                        (Division::ByReciprocal, Division::ByReciprocal);
-                }
+                (recipe.scale, recipe.element) = (Division::ByReciprocal, Division::ByReciprocal);
                 let scheme = Scheme::new(scheme.format(), scheme.block(), recipe)?;
                 let tensor = QuantizedTensor::new(tensor.codes(), tensor.scales(), scheme)?;
                 Destination::Quantized(self.quantized_output(&tensor)?)
@@ -475,4 +477,9 @@ impl Plan {
             false => self.zeroed_output(amax),
         }
     }
+}
+
+/// Whether `scheme` may multiply by reciprocals. Those of NVFP4's and the integers' scales may overflow.
+fn may_approximate(scheme: Scheme) -> bool {
+    !scheme.has_tensor_scale() && !scheme.format().is_integer()
 }
