@@ -31,12 +31,18 @@ pub(super) fn under_tensor_scale(values: &Tile, scale: &Tile, #[comptime] scheme
     }
 }
 
-/// Integer codes' `scales`, rounded to their own format. Zero becomes that format's epsilon.
+/// Integer codes' `scales`, rounded to their own format. Zero becomes that format's epsilon, and a
+/// finite scale that is too large for f16 saturates.
 #[cube]
 fn as_stored(scales: &Tile, #[comptime] scheme: Scheme) -> Tile {
     let format = comptime!(scheme.scale_format());
     let epsilon = comptime!(0.5_f32.powi(format.mantissa_bits() as i32));
-    scales
+    let finite = if comptime!(format == Format::F16) {
+        scales.map(|scale| arithmetic::saturated_product(1.0, scale, comptime!(format.largest())))
+    } else {
+        scales.clone()
+    };
+    finite
         .convert(format)
         .map(|scale| arithmetic::unless_zero(scale, epsilon))
 }
