@@ -156,6 +156,14 @@ impl TileExpand {
                  tensor's `QuantizedView`, and use its `scheme()`",
             );
         }
+        // With the tensor scale in them, they would be f32.
+        if scheme.has_tensor_scale() && scales.values.format == Format::E4m3 {
+            refuse(
+                scope,
+                "these block scales lack NVFP4's tensor scale; call `load_scales` on the tensor's \
+                 `QuantizedView`",
+            );
+        }
         if !divides(scheme, scales) {
             return self.quantize_by(scope, &scales.__expand_inverse_method(scope), scheme);
         }
