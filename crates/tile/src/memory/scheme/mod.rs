@@ -82,6 +82,10 @@ impl Scheme {
                 "the bound is {bound}; for {format} use one from {LEAST_BOUND} to {largest}"
             ));
         }
+        if recipe.rounding == ScaleRounding::PowerOfTwo && recipe.floor == 0.0 {
+            return refuse("`with_power_of_two` needs a recipe with a floor, such as `Recipe::DEFAULT`; those of \
+                 NVFP4 and of integers have none".into());
+        }
         let least = if recipe.has_floor() { LEAST_FLOOR } else { 0.0 };
         if !(least..=f32::MAX).contains(&recipe.floor) || recipe.floor.is_sign_negative() {
             let floor = recipe.floor;
