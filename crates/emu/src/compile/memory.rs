@@ -293,17 +293,31 @@ impl Compiler<'_> {
     }
 
     /// The bytes of a word that a mask touches, with zeros for the others.
+    ///
+    /// The checker follows whole bytes. In global memory, half a byte therefore counts as an overfetch,
+    /// since another wave may store the other half, as it does in a conversion in place.
     pub(super) fn load_part(&mut self, node: &Node) -> Lowered {
-        let mut word = self.code.word(0);
+        let (mut word, overfetches) = (self.code.word(0), self.overfetches);
         for place in [0, 8, 16, 24] {
-            let (pointer, mask) = self.part_of_word(node, place)?;
-            let start = self.code.begin_if(mask[1]);
-            let byte = self.load(&pointer)?;
-            self.code.end(start);
-            let joined =
-                ternary(move |word: u32, byte: u32, mask: u32| word | (byte & mask) << place);
-            word = self.code.compute(joined, &[word, byte[0], mask[0]])[0];
+            let (pointer, [mask, _]) = self.part_of_word(node, place)?;
+            for is_whole in [true, false] {
+                let is_such = unary(move |mask: u32| mask > 0 && (mask == 0xff) == is_whole);
+                let is_such = self.code.compute(is_such, &[mask])[0];
+                let start = self.code.begin_if(is_such);
+                self.overfetches = !is_whole && pointer.space != AddressSpace::Shared;
+                let byte = self.load(&pointer)?[0];
+                self.code.end(start);
+                let joined = ternary(move |word: u32, byte: u32, mask: u32| {
+                    if (mask == 0xff) == is_whole {
+                        word | (byte & mask) << place
+                    } else {
+                        word
+                    }
+                });
+                word = self.code.compute(joined, &[word, byte, mask])[0];
+            }
         }
+        self.overfetches = overfetches;
         Ok(vec![word])
     }
 
