@@ -6,11 +6,13 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail};
+use safetensors::Dtype;
 
 use crate::{
     file::{Shard, Tensor, Tensors, folder_of},
     folder::{CONFIG, Config, Folder, Index, WEIGHTS},
-    scales::{Marks, Stated, is_quantised, is_scale_like, owner_names},
+    quantized::is_packed_name,
+    scales::{Marks, Stated, companion_owner_names, is_quantised, is_scale_like, named_as_scales},
 };
 
 /// One safetensors file, or a model folder as Hugging Face's hub has it.
@@ -128,8 +130,13 @@ impl Checkpoint {
 
         // The config describes the model's own files. Any other may have been put beside them.
         let (config, is_own) = (folder.join(CONFIG), is_listed || name == WEIGHTS);
-        let has_fp8 = tensors.values().any(|it| it.fp8_format().is_some());
-        let stated = match (has_fp8 && config.exists()).then(|| Config::read(&config)) {
+        let has_codes = |it: &Tensor| {
+            it.fp8_format().is_some()
+                || (is_quantised(it) && is_packed_name(&it.name))
+                || (it.dtype == Dtype::I8 && !named_as_scales(&it.name, tensors).is_empty())
+        };
+        let is_needed = tensors.values().any(has_codes);
+        let stated = match (is_needed && config.exists()).then(|| Config::read(&config)) {
             Some(Ok(config)) => Stated::of(&config, is_own),
             Some(Err(error)) if is_own => return Err(error),
             _ => Stated::default(),
@@ -152,13 +159,16 @@ impl Checkpoint {
         };
         for scale in absent.keys() {
             let quantised_here = |name: &String| self.holds(name) && is_quantised(&found[name]);
-            if let Some(owner) = owner_names(scale).into_iter().find(quantised_here) {
+            if let Some(owner) = companion_owner_names(scale)
+                .into_iter()
+                .find(quantised_here)
+            {
                 return refuse(&owner, scale);
             }
         }
         for Tensor { name: scale, .. } in self.tensors() {
             let known = |name: &String| found.contains_key(name) || absent.contains_key(name);
-            let owner = owner_names(scale).into_iter().find(known);
+            let owner = companion_owner_names(scale).into_iter().find(known);
             if let Some(owner) = owner.filter(|owner| absent.contains_key(owner)) {
                 return refuse(scale, &owner);
             }

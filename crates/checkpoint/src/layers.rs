@@ -53,6 +53,18 @@ const UNRESTORED_MODELS: &str = "\
     sam3_tracker_video sapiens2 step3p7 tipsv2 tipsv2_text_model tipsv2_vision_model ultravbert \
     unlimited_ocr vit_msn zamba";
 
+/// vLLM joins the layers of each of these sets into one matrix.
+const FUSED: [&[&str]; 8] = [
+    &["q_proj", "k_proj", "v_proj"],
+    &["query", "key", "value"],
+    &["wq", "wk", "wv"],
+    &["gate_proj", "up_proj"],
+    &["w1", "w3"],
+    &["c_fc_0", "c_fc_1"],
+    &["q_a_proj", "kv_a_proj_with_mqa"],
+    &["wq_a", "wkv_a_with_mqa"],
+];
+
 /// The last parts of names that leave it to the layer's name to say what the tensor is for.
 const PARAMETERS: [&str; 6] = ["weight", "kernel", "gamma", "beta", "w_e", "w_u"];
 
@@ -159,6 +171,12 @@ pub fn layer_of(name: &str) -> &str {
 pub fn experts_of(name: &str) -> Option<&str> {
     const PART: &str = ".experts.";
     name.find(PART).map(|start| &name[..start + PART.len() - 1])
+}
+
+/// The module and the number of the set in [`FUSED`] that a weight belongs to.
+pub fn fused_set(name: &str) -> Option<(&str, usize)> {
+    let (module, last) = split_name(layer_of(name));
+    Some((module, FUSED.iter().position(|set| set.contains(&last))?))
 }
 
 fn is_in_block(name: &str) -> bool {

@@ -23,6 +23,7 @@ mod file;
 mod folder;
 mod layers;
 mod plan;
+mod quantized;
 mod run;
 mod scales;
 mod weights;

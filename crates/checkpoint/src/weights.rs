@@ -2,24 +2,22 @@
 
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use cubecl::client::Client;
-use wavetile::{
-    Format, TensorView,
-    quant::{Block, QuantizedTensor, Recipe, Scheme},
-};
+use wavetile::{Format, TensorView, quant::QuantizedTensor};
 
 use crate::{
     Checkpoint,
     checkpoint::Model,
     file::Tensor,
+    quantized::QuantizedWeight,
     run::upload,
-    scales::{Scales, any_is_scaled, as_scale},
+    scales::{Scales, any_is_scaled, as_scale, suffix},
 };
 
 /// The tensors of a safetensors file or a model folder, for use in kernels.
 ///
-/// It reads every layout of fp8 that [`Dequantize`](crate::Dequantize) does.
+/// It reads every layout that [`Dequantize`](crate::Dequantize) does.
 pub struct Weights {
     checkpoint: Checkpoint,
     model: Model,
@@ -33,8 +31,8 @@ pub struct Weights {
 pub enum Weight {
     /// A tensor with no scales, in the format of the file. A scalar has the lengths `[1]`.
     Plain(TensorView),
-    /// fp8 codes with their scales. A file does not say which recipe computed those, so the scheme
-    /// has the default one for its block.
+    /// Codes with their scales, and with a tensor scale or zero points if they have those. A file
+    /// does not say which recipe computed the scales, so the scheme has the usual one.
     Quantized(QuantizedTensor),
 }
 
@@ -59,67 +57,62 @@ impl Weights {
     }
 
     /// Copies the tensor `name` and its scales to the device.
+    ///
+    /// A packed weight is also found under the name that it has in the plain model, such as
+    /// `L.weight` for `L.weight_packed`. Its lengths count elements, and end in N x K.
     pub fn load(&self, client: &Client, name: &str) -> Result<Weight> {
         self.checkpoint.named(|| {
-            let tensor = (self.model.tensors.get(name))
-                .with_context(|| format!("there is no tensor {name:?}"))?;
-            let format = tensor.format().with_context(|| {
-                format!(
-                    "{name:?} is {}, which is none of wavetile's formats",
-                    tensor.dtype
-                )
-            })?;
-            let scales = match self.has_scales && format.fp8_family().is_some() {
-                true => Scales::if_any(tensor, &self.model, self.has_scaled_fp8)?,
-                false => None,
+            let named = |suffix| self.model.tensors.get(&format!("{name}{suffix}"));
+            let tensor = (["", suffix::PACKED, suffix::BLOCKS]
+                .into_iter()
+                .find_map(named))
+            .with_context(|| format!("there is no tensor {name:?}"))?;
+            let Some(weight) = self.quantized(tensor)? else {
+                ensure!(tensor.name == name, "there is no tensor {name:?}");
+                return plain(client, tensor).map(Weight::Plain);
             };
-            let lengths = if tensor.shape.is_empty() {
-                &[1]
-            } else {
-                &tensor.shape[..]
-            };
-            let values = view(client, tensor, format, lengths)?;
-            match scales {
-                None => Ok(Weight::Plain(values)),
-                Some(scales) => self
-                    .with_scales(client, name, &values, &scales)
-                    .map(Weight::Quantized),
+            if let Some(folder) = &self.checkpoint.folder {
+                folder.config.check_readable()?;
             }
+            let block = weight.block().with_context(|| {
+                format!("the matrices of {name:?} share scales in a way that no block describes")
+            })?;
+            weight
+                .read_all(block)?
+                .upload(client)
+                .map(Weight::Quantized)
         })
     }
 
-    /// Copies to the device the `scales` of the tensor `name`, whose `codes` are there.
-    fn with_scales(
-        &self,
-        client: &Client,
-        name: &str,
-        codes: &TensorView,
-        scales: &Scales,
-    ) -> Result<QuantizedTensor> {
-        if let Some(folder) = &self.checkpoint.folder {
-            folder.config.check_plain_fp8()?;
+    /// The weight whose codes `tensor` holds, if it has scales.
+    fn quantized(&self, tensor: &Tensor) -> Result<Option<QuantizedWeight>> {
+        let (model, name) = (&self.model, &tensor.name);
+        let Some(format) = tensor.fp8_format() else {
+            let weight = QuantizedWeight::find(tensor, model)?;
+            ensure!(
+                weight.is_some() || !self.has_scales || tensor.format() != Some(Format::E2m1),
+                "the scales of {name:?} are missing, as there is no {:?}",
+                format!("{name}{}", suffix::SCALE)
+            );
+            return Ok(weight);
+        };
+        // NVFP4's block scales are fp8 themselves.
+        if !self.has_scales || as_scale(tensor, &model.tensors).is_some() {
+            return Ok(None);
         }
-        let block = scales.grouping.block(&scales.tensor.shape);
-        let block = block.with_context(|| {
-            format!("the matrices of {name:?} share scales in a way that no block describes")
-        })?;
-        let lengths = block.scale_lengths(&Vec::from_iter(codes.descriptor().lengths()));
-        let scales = view(client, &scales.tensor, scales.format, &lengths)?;
-        stored_tensor(codes, &scales, block)
+        let scales = Scales::if_any(tensor, model, self.has_scaled_fp8)?;
+        Ok(scales.map(|scales| QuantizedWeight::new(tensor, format, scales)))
     }
 }
 
-/// The codes and the scales from a file, under the default recipe for their `block`.
-pub(crate) fn stored_tensor(
-    codes: &TensorView,
-    scales: &TensorView,
-    block: Block,
-) -> Result<QuantizedTensor> {
-    let scheme = Scheme::new(codes.format(), block, Recipe::default_for(block))?;
-    Ok(QuantizedTensor::new(codes, scales, scheme)?)
-}
-
-fn view(client: &Client, tensor: &Tensor, format: Format, lengths: &[usize]) -> Result<TensorView> {
+fn plain(client: &Client, tensor: &Tensor) -> Result<TensorView> {
+    let Tensor {
+        name, dtype, shape, ..
+    } = tensor;
+    let format = (tensor.format()).with_context(|| {
+        format!("{name:?} is {dtype}, which is none of wavetile's float formats")
+    })?;
+    let lengths = if shape.is_empty() { &[1] } else { &shape[..] };
     let handle = upload(client, tensor.read_all()?);
     Ok(TensorView::dense(&handle, format, lengths)?)
 }

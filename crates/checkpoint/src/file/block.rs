@@ -21,11 +21,7 @@ impl Block {
         if shape.contains(&0) {
             return Vec::new();
         }
-        let stack @ [matrices, rows, columns] = match *shape {
-            [] => [1, 1, 1],
-            [columns] => [1, 1, columns],
-            [ref leading @ .., rows, columns] => [leading.iter().product(), rows, columns],
-        };
+        let stack @ [matrices, rows, columns] = Block::all(shape).stack;
         let step = |wanted: usize, align: usize, length: usize| match wanted < length {
             true => ((wanted / align).max(1) * align).min(length),
             false => length,
@@ -62,11 +58,16 @@ impl Block {
         Block::cut(shape, budget, align[0], align)
     }
 
-    /// All of `length` consecutive items, which are at least one.
-    pub fn whole(length: usize) -> Block {
+    /// All of a shape, which may be empty.
+    pub fn all(shape: &[usize]) -> Block {
+        let stack = match *shape {
+            [] => [1, 1, 1],
+            [columns] => [1, 1, columns],
+            [ref leading @ .., rows, columns] => [leading.iter().product(), rows, columns],
+        };
         Block {
-            stack: [1, 1, length],
-            ranges: [0..1, 0..1, 0..length],
+            stack,
+            ranges: stack.map(|length| 0..length),
         }
     }
 

@@ -9,7 +9,7 @@ use std::{
     time::SystemTime,
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use safetensors::{Dtype, tensor::Metadata as Header};
 use wavetile::Format;
 
@@ -145,7 +145,13 @@ impl Shard {
 impl Tensor {
     /// Its format, if it is one of wavetile's floats.
     pub fn format(&self) -> Option<Format> {
-        (Format::ALL.into_iter()).find(|&format| dtype_of(format) == self.dtype)
+        let mut floats = Format::ALL.into_iter().chain([Format::E2m1]);
+        floats.find(|&format| dtype_of(format) == self.dtype)
+    }
+
+    /// Its format, if that is f32, f16 or bf16.
+    pub fn wide_format(&self) -> Option<Format> {
+        self.format().filter(|format| format.bytes() > 1)
     }
 
     /// Its format, if that is one of the four fp8.
@@ -155,8 +161,8 @@ impl Tensor {
 
     /// Whether it holds floats of a type that wavetile lacks.
     pub fn is_unknown_float(&self) -> bool {
-        use Dtype::{C64, F4, F6_E2M3, F6_E3M2, F64};
-        matches!(self.dtype, F64 | C64 | F4 | F6_E2M3 | F6_E3M2)
+        use Dtype::{C64, F6_E2M3, F6_E3M2, F64};
+        matches!(self.dtype, F64 | C64 | F6_E2M3 | F6_E3M2)
     }
 
     /// The file that it lies in.
@@ -164,17 +170,34 @@ impl Tensor {
         &self.source.path
     }
 
-    /// The elements of a block, `size` bytes each, in row-major order with no gaps.
-    pub fn read(&self, block: &Block, size: usize) -> Result<Vec<u8>> {
-        let mut bytes = vec![0; block.elements() * size];
+    /// The elements of a block, `bits` each, in row-major order with no gaps. Of two elements in a
+    /// byte, the first is the low nibble.
+    pub fn read(&self, block: &Block, bits: usize) -> Result<Vec<u8>> {
+        let mut bytes = vec![0; (block.elements() * bits).div_ceil(8)];
+        if bytes.is_empty() {
+            return Ok(bytes);
+        }
         let (length, starts) = block.runs();
         let Source {
             path,
             file,
             version,
         } = &*self.source;
-        let read = (bytes.chunks_exact_mut(length * size).zip(starts))
-            .try_for_each(|(run, start)| read_at(file, run, self.offset + (start * size) as u64));
+        let read = starts.enumerate().try_for_each(|(run, start)| {
+            let [from, to, count] = [start, run * length, length].map(|it| it * bits);
+            let offset = self.offset + (from / 8) as u64;
+            if (from | to | count) % 8 == 0 {
+                return read_at(file, &mut bytes[to / 8..][..count / 8], offset);
+            }
+            // The run starts or ends inside a byte, so its nibbles are moved one at a time.
+            let mut covering = vec![0; (from % 8 + count).div_ceil(8)];
+            read_at(file, &mut covering, offset)?;
+            for bit in (0..count).step_by(4) {
+                let (from, to) = (from % 8 + bit, to + bit);
+                bytes[to / 8] |= (covering[from / 8] >> (from % 8) & 0xF) << (to % 8);
+            }
+            Ok(())
+        });
         // An open file still shows what another program writes into it.
         version.check(file, path)?;
         read.with_context(|| format!("reading {:?} from {}", self.name, path.display()))?;
@@ -183,10 +206,21 @@ impl Tensor {
 
     /// All of its bytes.
     pub fn read_all(&self) -> Result<Vec<u8>> {
-        match self.bytes {
-            0 => Ok(Vec::new()),
-            bytes => self.read(&Block::whole(bytes), 1),
-        }
+        self.read(&Block::all(&[self.bytes]), 8)
+    }
+
+    /// All the values of a tensor of I32 or I64.
+    pub fn read_integers(&self) -> Result<Vec<i64>> {
+        let bytes = self.read_all()?;
+        Ok(match self.dtype {
+            Dtype::I32 => (bytes.as_chunks().0.iter())
+                .map(|&it| i32::from_le_bytes(it).into())
+                .collect(),
+            Dtype::I64 => (bytes.as_chunks().0.iter())
+                .map(|&it| i64::from_le_bytes(it))
+                .collect(),
+            dtype => bail!("{:?} is {dtype}; save it as I32 or I64", self.name),
+        })
     }
 }
 

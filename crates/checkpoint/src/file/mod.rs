@@ -12,7 +12,12 @@ use safetensors::Dtype;
 pub use staged::{folder_of, partial};
 use wavetile::Format;
 
-/// What safetensors calls a format.
+/// The size of one element.
+pub fn bits_of(format: Format) -> usize {
+    8 * format.bytes() / format.per_byte()
+}
+
+/// What safetensors calls a format. It has no four-bit integers, so those are bytes to it.
 pub fn dtype_of(format: Format) -> Dtype {
     match format {
         Format::E2m1 | Format::I4 | Format::U4 => Dtype::F4,
@@ -24,8 +29,9 @@ pub fn dtype_of(format: Format) -> Dtype {
         Format::E4m3Fnuz => Dtype::F8_E4M3FNUZ,
         Format::E5m2Fnuz => Dtype::F8_E5M2FNUZ,
         Format::E8m0 => Dtype::F8_E8M0,
+        Format::E2m1 => Dtype::F4,
         Format::I8 => Dtype::I8,
-        Format::U8 => Dtype::U8,
+        Format::U8 | Format::I4 | Format::U4 => Dtype::U8,
         Format::I32 => Dtype::I32,
         Format::U32 => Dtype::U32,
         Format::I64 => Dtype::I64,

@@ -97,17 +97,20 @@ impl Output {
         Ok(state.0.file().set_permissions(permissions)?)
     }
 
-    /// Writes one block of the tensor `name` from its elements in row-major order.
+    /// Writes one block of the tensor `name` from its elements in row-major order. Each run of
+    /// the block must start and end on a whole byte.
     pub fn write(&self, name: &str, block: &Block, bytes: &[u8]) -> Result<()> {
-        let size = bytes.len() / block.elements();
+        let bits = 8 * bytes.len() / block.elements();
         let (length, starts) = block.runs();
         // File systems take one writer of a file at a time anyway.
         let mut state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
         let mut file = state.0.file();
-        for (run, start) in bytes.chunks_exact(length * size).zip(starts) {
-            file.seek(SeekFrom::Start(self.offsets[name] + (start * size) as u64))
-                .and_then(|_| file.write_all(run))
-                .context("writing the output")?;
+        for (run, start) in bytes.chunks_exact(length * bits / 8).zip(starts) {
+            file.seek(SeekFrom::Start(
+                self.offsets[name] + (start * bits / 8) as u64,
+            ))
+            .and_then(|_| file.write_all(run))
+            .context("writing the output")?;
         }
         state.1 = state.1.wrapping_sub(bytes.len());
         Ok(())

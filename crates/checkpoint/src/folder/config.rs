@@ -10,15 +10,27 @@ use serde_json::{Deserializer, Value};
 /// within, such as `text_config` or `llm_config`.
 const QUANTIZATION: [&str; 2] = ["quantization_config", "compression_config"];
 const TEXT_MODEL: &str = "text_config";
-/// The values of `quant_method` under which an fp8 weight is its codes times its scales, and keeps
-/// its name.
-const METHODS: [&str; 6] = [
+/// The values of `quant_method` whose weights are in the layouts that wavetile reads.
+const METHODS: [&str; 7] = [
     "fp8",
     "compressed-tensors",
     "fbgemm_fp8",
     "modelopt",
+    "mxfp4",
     "mxfp8",
     "quark",
+];
+/// The same for the `format` of compressed-tensors.
+const FORMATS: [&str; 9] = [
+    "float-quantized",
+    "mxfp8-quantized",
+    "mxfp4-pack-quantized",
+    "nvfp4-pack-quantized",
+    "pack-quantized",
+    "int-quantized",
+    "naive-quantized",
+    "mixed-precision",
+    "dense",
 ];
 
 #[derive(Clone, Debug)]
@@ -88,14 +100,24 @@ impl Config {
         })
     }
 
-    /// Refuses a quantisation under which an fp8 weight is more than its codes times its scales.
-    pub fn check_plain_fp8(&self) -> Result<()> {
+    /// Refuses a quantisation under which a weight is more than its codes and its scales say.
+    pub fn check_readable(&self) -> Result<()> {
         for quantization in self.quantizations() {
             if let Some(method) = quantization["quant_method"].as_str() {
                 ensure!(
                     METHODS.contains(&method),
-                    "its quant_method {method:?} is unsupported; wavetile reads the fp8 of {}",
+                    "its quant_method {method:?} is unsupported; wavetile reads {}",
                     METHODS.join(", ")
+                );
+            }
+            let groups = quantization["config_groups"].as_object().into_iter();
+            let groups = groups.flat_map(|it| it.values()).chain([quantization]);
+            for format in groups.filter_map(|it| it["format"].as_str()) {
+                ensure!(
+                    quantization["quant_method"] != "compressed-tensors"
+                        || FORMATS.contains(&format),
+                    "its format {format:?} is unsupported; wavetile reads {}",
+                    FORMATS.join(", ")
                 );
             }
             let transforms = quantization["transform_config"].as_object();

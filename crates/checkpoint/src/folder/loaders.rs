@@ -11,8 +11,10 @@ use wavetile::{
 };
 
 use crate::{
-    file::{Entry, Tensor},
+    file::{Entry, Tensor, bits_of, dtype_of},
     layers::{absent_layers, experts_of},
+    plan::Entries,
+    scales::suffix,
 };
 
 /// How a loader wants one kind of quantised linear layer to be saved.
@@ -23,9 +25,17 @@ pub struct LoaderFormat {
     /// The scales of `L.weight` are named `L.weight` and this.
     scale_suffix: &'static str,
     scale_type: Dtype,
-    /// Whether transformers also restores the layers of a mixture's experts.
-    has_experts: bool,
+    experts: Experts,
     method: Method,
+}
+
+/// Which loaders restore the layers of a mixture's experts.
+#[derive(Debug, PartialEq, Eq)]
+enum Experts {
+    Both,
+    /// transformers loads them without their tensor scales.
+    NotTransformers,
+    Refused,
 }
 
 /// The `quant_method` of a config.
@@ -36,8 +46,9 @@ enum Method {
     CompressedTensors {
         format: &'static str,
         weights: Strategy,
-        /// Their scales are found as the model runs, so they need no calibration.
-        activations: Strategy,
+        /// Their scales are found as the model runs, so they need no calibration. With `None`
+        /// they are not quantised.
+        activations: Option<Strategy>,
     },
 }
 
@@ -47,20 +58,22 @@ enum Strategy {
     Named(&'static str),
     /// So many neighbours in a row, with an E8M0 scale that is saved as a byte.
     Mx(usize),
+    /// So many neighbours in a row, with an e4m3 scale, under one scale for the tensor.
+    Nv(usize),
 }
 
 /// The first one fits any linear layer.
-const FORMATS: [LoaderFormat; 4] = [
+const FORMATS: [LoaderFormat; 6] = [
     LoaderFormat {
         elements: Format::E4m3,
         block: Block::Row,
         scale_suffix: "_scale",
         scale_type: Dtype::F32,
-        has_experts: true,
+        experts: Experts::Both,
         method: Method::CompressedTensors {
             format: "float-quantized",
             weights: Strategy::Named("channel"),
-            activations: Strategy::Named("token"),
+            activations: Some(Strategy::Named("token")),
         },
     },
     LoaderFormat {
@@ -68,11 +81,11 @@ const FORMATS: [LoaderFormat; 4] = [
         block: Block::Tensor,
         scale_suffix: "_scale",
         scale_type: Dtype::F32,
-        has_experts: true,
+        experts: Experts::Both,
         method: Method::CompressedTensors {
             format: "float-quantized",
             weights: Strategy::Named("tensor"),
-            activations: Strategy::Named("token"),
+            activations: Some(Strategy::Named("token")),
         },
     },
     LoaderFormat {
@@ -80,7 +93,7 @@ const FORMATS: [LoaderFormat; 4] = [
         block: Block::SQUARE_128,
         scale_suffix: "_scale_inv",
         scale_type: Dtype::F32,
-        has_experts: true,
+        experts: Experts::Both,
         method: Method::Fp8,
     },
     LoaderFormat {
@@ -88,11 +101,35 @@ const FORMATS: [LoaderFormat; 4] = [
         block: Block::MX,
         scale_suffix: "_scale",
         scale_type: Dtype::U8,
-        has_experts: false,
+        experts: Experts::Refused,
         method: Method::CompressedTensors {
             format: "mxfp8-quantized",
             weights: Strategy::Mx(32),
-            activations: Strategy::Mx(32),
+            activations: Some(Strategy::Mx(32)),
+        },
+    },
+    LoaderFormat {
+        elements: Format::E2m1,
+        block: Block::MX,
+        scale_suffix: "_scale",
+        scale_type: Dtype::U8,
+        experts: Experts::Both,
+        method: Method::CompressedTensors {
+            format: "mxfp4-pack-quantized",
+            weights: Strategy::Mx(32),
+            activations: None,
+        },
+    },
+    LoaderFormat {
+        elements: Format::E2m1,
+        block: Block::NV,
+        scale_suffix: "_scale",
+        scale_type: Dtype::F8_E4M3,
+        experts: Experts::NotTransformers,
+        method: Method::CompressedTensors {
+            format: "nvfp4-pack-quantized",
+            weights: Strategy::Nv(16),
+            activations: None,
         },
     },
 ];
@@ -100,6 +137,11 @@ const FORMATS: [LoaderFormat; 4] = [
 impl LoaderFormat {
     /// The format that saves `scheme`.
     pub fn of(scheme: Scheme) -> Result<&'static Self> {
+        ensure!(
+            scheme != Scheme::NVFP4_MODELOPT,
+            "a folder is written in compressed-tensors' layout, whose tensor scale divides, and \
+             that of --recipe modelopt multiplies; leave out --recipe, or quantise a single file"
+        );
         let wanted = (scheme.format(), scheme.block());
         let fits = |it: &&Self| {
             (it.elements, it.block) == wanted
@@ -125,24 +167,48 @@ impl LoaderFormat {
         format!("--to {} --scale {}", self.elements, self.block)
     }
 
-    /// The scales of `weight`, if the loaders take that layer in this format.
-    pub fn scales_of(&self, Tensor { name, shape, .. }: &Tensor) -> Result<Entry> {
-        let (block, remedy) = (self.block, FORMATS[0].options());
+    /// Whether transformers would load the tensor `name` wrongly, though vLLM would not.
+    pub fn is_lost_in_transformers(&self, name: &str) -> bool {
+        self.experts == Experts::NotTransformers && experts_of(name).is_some()
+    }
+
+    /// The tensors that `weight` becomes, if the loaders take that layer in this format.
+    pub fn entries(&self, weight: &Tensor, scheme: Scheme) -> Result<Entries> {
+        let (Tensor { name, shape, .. }, block) = (weight, self.block);
+        let remedy = FORMATS[0].options();
         let divides = |(length, side): (&usize, Option<usize>)| length % side.unwrap_or(1) == 0;
         ensure!(
             shape.iter().zip(block.lengths()).all(divides),
             "{name:?} has the shape {shape:?}, and the loaders read --scale {block} only if its \
-             blocks divide both lengths; use {remedy}, which fits any shape"
+             blocks of {} x {} divide both lengths; --skip it, or use {remedy}, which fits any shape",
+            block.lengths()[0].unwrap_or(1),
+            block.lengths()[1].unwrap_or(1),
         );
         ensure!(
-            self.has_experts || experts_of(name).is_none(),
+            self.experts != Experts::Refused || experts_of(name).is_none(),
             "{name:?} belongs to an expert, and transformers cannot load experts with --scale \
              {block}; use {remedy}"
         );
-        Ok(Entry {
+        let codes = match self.elements {
+            Format::E2m1 => Entry {
+                name: format!("{name}{}", suffix::PACKED),
+                dtype: Dtype::U8,
+                shape: vec![shape[0], shape[1] / 2],
+            },
+            format => Entry {
+                dtype: dtype_of(format),
+                ..weight.into()
+            },
+        };
+        let scales = Entry {
             name: format!("{name}{}", self.scale_suffix),
             dtype: self.scale_type,
             shape: block.scale_lengths(shape),
+        };
+        Ok(Entries {
+            codes,
+            scales,
+            ..Entries::new(weight, scheme)
         })
     }
 
@@ -181,7 +247,7 @@ impl LoaderFormat {
                         "targets": ["Linear"],
                         "format": format,
                         "weights": self.arguments(weights, false),
-                        "input_activations": self.arguments(activations, true),
+                        "input_activations": activations.as_ref().map(|it| self.arguments(it, true)),
                     }},
                     "ignore": names,
                 })
@@ -191,7 +257,7 @@ impl LoaderFormat {
 
     fn arguments(&self, strategy: &Strategy, dynamic: bool) -> Value {
         let mut arguments = json!({
-            "num_bits": 8 * self.elements.bytes(),
+            "num_bits": bits_of(self.elements),
             "type": "float",
             "symmetric": true,
             "dynamic": dynamic,
@@ -202,6 +268,11 @@ impl LoaderFormat {
                 arguments["strategy"] = "group".into();
                 arguments["group_size"] = size.into();
                 arguments["scale_dtype"] = "torch.uint8".into();
+            }
+            Strategy::Nv(size) => {
+                arguments["strategy"] = "tensor_group".into();
+                arguments["group_size"] = size.into();
+                arguments["scale_dtype"] = "torch.float8_e4m3fn".into();
             }
         }
         arguments

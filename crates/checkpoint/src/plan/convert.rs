@@ -3,11 +3,12 @@
 use anyhow::{Result, bail, ensure};
 use wavetile::{Format, Overflow};
 
-use super::{Action, Plan};
+use super::{Action, Plan, entries::check_whole_bytes};
 use crate::{
     Checkpoint,
     checkpoint::Model,
     file::Tensor,
+    quantized::QuantizedWeight,
     scales::{Marks, Scales, as_scale, is_activation_scale},
 };
 
@@ -20,7 +21,7 @@ pub struct Convert {
     /// Whether to swap the last two axes of every float tensor that has two.
     pub transpose: bool,
     /// What a finite value that is too large for fp8 becomes; in f16 and bf16 it becomes infinity.
-    /// With `None`, such a value is an error.
+    /// With `None`, such a value is an error. e2m1 can only saturate, and NaN counts as such a value.
     pub overflow: Option<Overflow>,
 }
 
@@ -43,9 +44,14 @@ impl Convert {
                 "it is a folder, and `convert` takes one .safetensors file"
             );
             ensure!(
-                Format::ALL.contains(&self.to),
+                Format::ALL.contains(&self.to) || self.to == Format::E2m1,
                 "{} holds only scales or integers; convert to a float type",
                 self.to
+            );
+            ensure!(
+                self.to != Format::E2m1 || self.overflow != Some(Overflow::NonFinite),
+                "e2m1 has neither NaN nor infinity, so it can only saturate; use --allow-overflow \
+                 in place of --no-saturate"
             );
             refuse_scales(input, &model)?;
             Plan::new(input, &model, |tensor| self.action(tensor).map(Some))
@@ -55,10 +61,10 @@ impl Convert {
                 "use a wider type or `wavetile quantize`, or accept the loss with --allow-overflow",
             );
         }
-        let changes_fp8 = |it: &Tensor| it.fp8_format().is_some_and(|from| from != self.to);
+        let changes_codes = |it: &Tensor| ![it.wide_format(), Some(self.to)].contains(&it.format());
         if input
             .tensors()
-            .any(|it| changes_fp8(it) || Marks::is_mark(it))
+            .any(|it| changes_codes(it) || Marks::is_mark(it))
         {
             plan.drop_marks();
         }
@@ -80,12 +86,22 @@ impl Convert {
             tensor.dtype
         );
         Ok(match tensor.format() {
-            Some(from) if is_data && (transpose || from != to) => Action::Convert {
-                from,
-                to,
-                transpose,
-                overflow: self.overflow.unwrap_or_default(),
-            },
+            Some(from) if is_data && (transpose || from != to) => {
+                if to == Format::E2m1 {
+                    let mut shape = tensor.shape.clone();
+                    if let (true, [.., rows, columns]) = (transpose, &mut shape[..]) {
+                        std::mem::swap(rows, columns);
+                    }
+                    let remedy = "use a wider type, or `wavetile quantize`, which can --skip it";
+                    check_whole_bytes(name, &shape, remedy)?;
+                }
+                Action::Convert {
+                    from,
+                    to,
+                    transpose,
+                    overflow: self.overflow.unwrap_or_default(),
+                }
+            }
             _ => Action::Copy,
         })
     }
@@ -107,15 +123,19 @@ fn refuse_scales(input: &Checkpoint, model: &Model) -> Result<()> {
              dequantize`, or else the layout is unsupported"
         );
     };
-    let remedy = match owner.fp8_format().map(|_| Scales::of(owner, model)) {
-        Some(Ok(_)) => "run `wavetile dequantize` first, or `wavetile quantize` to re-encode OCP \
-                        fp8 as FNUZ"
-            .to_owned(),
-        Some(Err(cause)) => {
-            format!("nor can `dequantize` read this unsupported layout: {cause:#}")
-        }
-        None => format!("scaled {} is an unsupported layout", owner.dtype),
+    let remedy = match owner.fp8_format() {
+        Some(_) => Scales::of(owner, model).map(|_| {
+            "run `wavetile dequantize` first, or `wavetile quantize` to re-encode OCP fp8 as FNUZ"
+                .to_owned()
+        }),
+        None => QuantizedWeight::find(owner, model).map(|weight| match weight {
+            Some(_) => "run `wavetile dequantize` first".to_owned(),
+            None => format!("scaled {} is an unsupported layout", owner.dtype),
+        }),
     };
+    let remedy = remedy.unwrap_or_else(|cause| {
+        format!("nor can `dequantize` read this unsupported layout: {cause:#}")
+    });
     bail!(
         "{name:?} holds the scales of {:?}, and a cast or a transpose would corrupt them; {remedy}",
         owner.name

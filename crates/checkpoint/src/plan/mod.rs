@@ -2,6 +2,7 @@
 
 mod convert;
 mod dequantize;
+mod entries;
 mod model;
 mod notes;
 mod quantize;
@@ -12,6 +13,7 @@ use std::{collections::BTreeSet, path::PathBuf};
 use anyhow::Result;
 pub use convert::Convert;
 pub use dequantize::Dequantize;
+pub(crate) use entries::Entries;
 pub(crate) use notes::{Notes, listed};
 pub use quantize::Quantize;
 use serde_json::Value;
@@ -22,7 +24,8 @@ use crate::{
     checkpoint::Model,
     file::{Entry, Metadata, Tensor, dtype_of},
     folder::FolderOutput,
-    scales::{Marks, Scales},
+    quantized::QuantizedWeight,
+    scales::Marks,
 };
 
 /// What will be written for each tensor of a checkpoint. Making it has no side effect.
@@ -33,7 +36,7 @@ pub struct Plan {
     pub(crate) folder: Option<FolderOutput>,
     /// Every file that is read, none of which may be replaced.
     pub(crate) inputs: BTreeSet<PathBuf>,
-    /// What to advise if a finite value overflows, or `None` if that is allowed.
+    /// What to advise if a finite value overflows or a NaN is lost, or `None` if that is allowed.
     pub(crate) overflow_remedy: Option<&'static str>,
     notes: Notes,
 }
@@ -64,12 +67,11 @@ pub(crate) enum Action {
     Quantize {
         from: Format,
         scheme: Scheme,
-        scales: Entry,
+        entries: Box<Entries>,
     },
     Dequantize {
-        from: Format,
         to: Format,
-        scales: Scales,
+        weight: Box<QuantizedWeight>,
     },
     /// OCP codes become FNUZ.
     Reencode {
@@ -89,17 +91,24 @@ impl Task {
             dtype: dtype_of(format),
             ..same.clone()
         };
+        let transposed_if = |transpose: bool, mut entry: Entry| {
+            if let (true, [.., rows, columns]) = (transpose, &mut entry.shape[..]) {
+                std::mem::swap(rows, columns);
+            }
+            vec![entry]
+        };
         match &self.action {
             Action::Copy | Action::Double { .. } => vec![same],
-            &Action::Convert { to, transpose, .. } => {
-                let (mut entry, rank) = (with(to), same.shape.len());
-                if transpose {
-                    entry.shape.swap(rank - 2, rank - 1);
-                }
-                vec![entry]
+            &Action::Convert { to, transpose, .. } => transposed_if(transpose, with(to)),
+            Action::Quantize { entries, .. } => entries.all(),
+            Action::Dequantize { to, weight } => {
+                let entry = Entry {
+                    name: weight.name.clone(),
+                    dtype: dtype_of(*to),
+                    shape: weight.shape.clone(),
+                };
+                transposed_if(weight.is_transposed, entry)
             }
-            Action::Quantize { scheme, scales, .. } => vec![with(scheme.format()), scales.clone()],
-            Action::Dequantize { to, .. } => vec![with(*to)],
             Action::Reencode { from } => vec![with(from.sibling())],
         }
     }

@@ -4,28 +4,18 @@ use std::collections::BTreeMap;
 
 use anyhow::{Result, bail, ensure};
 
-use super::{
-    Action, Plan, Quantize,
-    quantize::{check_room_for_scales, is_float_matrix},
-};
+use super::{Action, Plan, Quantize, quantize::is_float_matrix};
 use crate::{
     Checkpoint,
     checkpoint::Model,
     file::Tensor,
     folder::{Config, LoaderFormat},
     layers::{
-        Role, could_be_linear, experts_of, is_conv1d, is_known_linear, is_unrestored, layer_of,
+        Role, could_be_linear, experts_of, fused_set, is_conv1d, is_known_linear, is_unrestored,
+        layer_of,
     },
-    scales::{as_scale, split_name},
+    scales::as_scale,
 };
-
-/// vLLM joins the layers of each of these sets into one matrix.
-const FUSED: [&[&str]; 4] = [
-    &["q_proj", "k_proj", "v_proj"],
-    &["query", "key", "value"],
-    &["gate_proj", "up_proj"],
-    &["q_a_proj", "kv_a_proj_with_mqa"],
-];
 
 impl Quantize {
     pub(super) fn plan_folder(
@@ -36,7 +26,8 @@ impl Quantize {
     ) -> Result<Plan> {
         let (all, scheme) = (&model.tensors, self.scheme);
         let format = LoaderFormat::of(scheme)?;
-        let is_quantised = |it: &Tensor| it.fp8_format().is_some() || as_scale(it, all).is_some();
+        let is_quantised =
+            |it: &Tensor| it.format() != it.wide_format() || as_scale(it, all).is_some();
         ensure!(
             config.quantizations().next().is_none() && !all.values().any(is_quantised),
             "it is quantised already; start from the original model, or run `wavetile dequantize` \
@@ -62,12 +53,12 @@ impl Quantize {
                 return Ok(Some(Action::Copy));
             };
             check_restorable(tensor, config)?;
-            let scales = format.scales_of(tensor)?;
-            check_room_for_scales(tensor, &scales, all)?;
+            let entries = Box::new(format.entries(tensor, scheme)?);
+            entries.check_room(tensor, scheme, all)?;
             Ok(Some(Action::Quantize {
                 from,
                 scheme,
-                scales,
+                entries,
             }))
         })?;
         let taken = plan.tensors(|action| matches!(action, Action::Quantize { .. }));
@@ -93,6 +84,13 @@ impl Quantize {
             "warning: these are quantised as --only asks, but a loader may drop their scales with \
              no error, so check the model's output",
             taken.iter().filter(|it| !is_known_linear(it, config)),
+        );
+        plan.notes.tensors(
+            "warning: transformers ignores the tensor scales of experts, so load this model in \
+             vLLM, or use --scale mx",
+            taken
+                .iter()
+                .filter(|it| format.is_lost_in_transformers(&it.name)),
         );
         self.note_left(
             left.iter().copied().filter(|it| is_float_matrix(it)),
@@ -149,12 +147,6 @@ fn check_restorable(tensor: &Tensor, config: &Config) -> Result<()> {
         "{:?} is {what}, so the loaders would drop its scales; narrow --only, or --skip it",
         tensor.name
     )
-}
-
-/// The module and the number of the set in [`FUSED`] that a weight belongs to.
-fn fused_set(name: &str) -> Option<(&str, usize)> {
-    let (module, last) = split_name(layer_of(name));
-    Some((module, FUSED.iter().position(|set| set.contains(&last))?))
 }
 
 /// A tensor that is `taken` and one that is `left`, which belong to the same set.

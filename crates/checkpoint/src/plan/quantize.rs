@@ -3,24 +3,22 @@
 use anyhow::{Result, bail, ensure};
 use glob::Pattern;
 use wavetile::{
+    Format,
     quant::{Block, Scheme},
     target::Fp8Family,
 };
 
-use super::{Action, Plan};
+use super::{Action, Entries, Plan};
 use crate::{
     Checkpoint,
     checkpoint::Model,
-    file::{Entry, Tensor, Tensors, dtype_of},
+    file::Tensor,
     layers::Role,
     scales::{
         Marks, Scales, as_scale, foreign_scale_names, has_shape_of, is_activation_scale,
-        is_input_scale, named_as_scales, scale_format, scale_name, split_name,
+        is_input_scale, scale_format, split_name,
     },
 };
-
-/// The most bytes of scales that an empty tensor may ask for.
-const MOST_IDLE_SCALES: usize = 1 << 24;
 
 /// Quantises the matrices of a file, or the linear layers of a model folder. In a file it also
 /// re-encodes scaled OCP fp8 as FNUZ.
@@ -45,8 +43,26 @@ impl Quantize {
         }
     }
 
+    /// Refuses a scheme that no checkpoint is written in. The schemes are fp8, MXFP4 and NVFP4.
+    pub fn check_scheme(&self) -> Result<()> {
+        let (scheme, format) = (self.scheme, self.scheme.format());
+        let is_mx = scheme.block() == Block::MX && scheme.recipe().is_mx();
+        match format {
+            Format::E2m1 => ensure!(
+                is_mx || scheme.has_tensor_scale(),
+                "e2m1 is saved as MXFP4 or NVFP4; use --scale mx or --scale nv"
+            ),
+            _ => ensure!(
+                format.fp8_family().is_some(),
+                "{format} is not written; use an fp8 type or e2m1"
+            ),
+        }
+        Ok(())
+    }
+
     /// For a folder, it refuses anything that transformers and vLLM would not load.
     pub fn plan(&self, input: &Checkpoint) -> Result<Plan> {
+        self.check_scheme()?;
         let model = input.model()?;
         input.named(|| match &input.folder {
             Some(folder) => self.plan_folder(input, &model, &folder.config),
@@ -69,6 +85,10 @@ impl Quantize {
             .filter(|it| is_float_matrix(it) && as_scale(it, all).is_none());
         self.note_left(left, &mut plan.notes);
         plan.notes.unknown_floats(&copied);
+        plan.notes.tensors(
+            "note: these are in e2m1 already, and stay as they are",
+            copied.iter().filter(|it| it.format() == Some(Format::E2m1)),
+        );
 
         if !quantised.is_empty() {
             plan.notes.tensors(
@@ -124,17 +144,13 @@ impl Quantize {
         match tensor.format() {
             Some(from) if self.reencodes(tensor, model)? => Ok(Action::Reencode { from }),
             Some(from) if is_float_matrix(tensor) && is_taken() => {
-                let scales = Entry {
-                    name: scale_name(name, scheme.block()),
-                    dtype: dtype_of(scheme.scale_format()),
-                    shape: scheme.block().scale_lengths(&tensor.shape),
-                };
+                let entries = Box::new(Entries::new(tensor, scheme));
                 check_unmarked(tensor, model)?;
-                check_room_for_scales(tensor, &scales, all)?;
+                entries.check_room(tensor, scheme, all)?;
                 Ok(Action::Quantize {
                     from,
                     scheme,
-                    scales,
+                    entries,
                 })
             }
             _ => Ok(Action::Copy),
@@ -200,8 +216,7 @@ impl Quantize {
 
 /// Whether it is data in f32, f16 or bf16, with two axes or more.
 pub(super) fn is_float_matrix(tensor: &Tensor) -> bool {
-    let is_wide = tensor.format().is_some() && tensor.fp8_format().is_none();
-    is_wide && tensor.shape.len() >= 2 && !is_activation_scale(&tensor.name)
+    tensor.wide_format().is_some() && tensor.shape.len() >= 2 && !is_activation_scale(&tensor.name)
 }
 
 /// A mark would go on naming the format that the tensor had.
@@ -211,23 +226,6 @@ fn check_unmarked(tensor: &Tensor, model: &Model) -> Result<()> {
         "ComfyUI has marked {:?} with a format, and the mark would become false; run `wavetile \
          dequantize` first, which drops the marks",
         tensor.name
-    );
-    Ok(())
-}
-
-pub(super) fn check_room_for_scales(tensor: &Tensor, scales: &Entry, all: &Tensors) -> Result<()> {
-    let Tensor { name, shape, .. } = tensor;
-    if let Some(taken) = named_as_scales(name, all).first() {
-        bail!(
-            "the name {:?} is already taken, and would be read as the scales of {name:?}; rename \
-             it, or --skip {name:?}",
-            taken.name
-        );
-    }
-    ensure!(
-        tensor.bytes > 0 || scales.bytes() <= MOST_IDLE_SCALES,
-        "{name:?} is empty, but its shape {shape:?} asks for scales of the shape {:?}; --skip it",
-        scales.shape
     );
     Ok(())
 }

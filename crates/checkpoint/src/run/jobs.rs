@@ -7,7 +7,7 @@ use wavetile::Format;
 
 use super::streaming::BLOCK_BYTES;
 use crate::{
-    file::{Block, Output},
+    file::{Block, Output, bits_of},
     plan::{Action, Task},
 };
 
@@ -23,7 +23,7 @@ pub struct Job<'a> {
     pub output: &'a Output,
     /// The block of a copy counts bytes.
     pub block: Block,
-    /// The scales of groups that are larger than the block.
+    /// The scales of groups that are larger than the block. For NVFP4, that is the tensor scale.
     pub scales: Option<Vec<f32>>,
 }
 
@@ -33,23 +33,23 @@ pub fn source_format(task: &Task) -> Option<Format> {
         Action::Copy => None,
         Action::Convert { from, .. }
         | Action::Quantize { from, .. }
-        | Action::Dequantize { from, .. }
         | Action::Reencode { from }
         | Action::Double { from } => Some(from),
+        Action::Dequantize { ref weight, .. } => Some(weight.format),
     }
 }
 
-fn element_size(task: &Task) -> usize {
-    source_format(task).map_or(1, Format::bytes)
+fn element_bits(task: &Task) -> usize {
+    source_format(task).map_or(8, bits_of)
 }
 
 impl Job<'_> {
     pub fn bytes(&self) -> u64 {
-        (self.block.elements() * element_size(self.task)) as u64
+        (self.block.elements() * element_bits(self.task) / 8) as u64
     }
 
     pub fn read(&self) -> Result<Vec<u8>> {
-        self.task.tensor.read(&self.block, element_size(self.task))
+        self.task.tensor.read(&self.block, element_bits(self.task))
     }
 }
 
@@ -91,24 +91,29 @@ impl<'a> Jobs<'a> {
 
 /// The blocks of a task, and whether it has scales that no one block can find.
 fn blocks(task: &Task) -> (Vec<Block>, bool) {
-    // Single bytes count as two, since they usually grow to 16 bits.
-    let (shape, budget) = (&task.tensor.shape, BLOCK_BYTES / element_size(task).max(2));
+    // Narrow elements count as 16 bits, since they usually grow to that.
+    let (shape, budget) = (
+        &task.tensor.shape,
+        8 * BLOCK_BYTES / element_bits(task).max(16),
+    );
+    // Each row of such a block is a read of its own, so a wider block pays.
+    let transposed = |shape| Block::cut(shape, 2 * budget, TRANSPOSED_ROWS, [256, 256]);
     let blocks = match &task.action {
         Action::Quantize { scheme, .. } => {
             let blocks = Block::cut_per(shape, budget, scheme.block());
             let scales = |block: &Block| block.of_scales(scheme.block()).elements();
             let needed: usize = scheme.block().scale_lengths(shape).into_iter().product();
             let spans = blocks.iter().map(scales).sum::<usize>() != needed;
-            return (blocks, spans);
+            return (blocks, spans || scheme.has_tensor_scale());
         }
-        Action::Dequantize { scales, .. } => {
-            Block::cut_per(shape, budget, scales.grouping.kernel_block())
+        Action::Dequantize { weight, .. } if !weight.is_transposed => {
+            Block::cut_per(&weight.shape, budget, weight.kernel_block())
         }
-        // Each row of such a block is a read of its own, so a wider block pays.
+        Action::Dequantize { weight, .. } => transposed(&weight.shape),
         Action::Convert {
             transpose: true, ..
-        } => Block::cut(shape, 2 * budget, TRANSPOSED_ROWS, [256, 256]),
-        _ => Block::cut_flat(task.tensor.bytes / element_size(task), budget),
+        } => transposed(shape),
+        _ => Block::cut_flat(8 * task.tensor.bytes / element_bits(task), budget),
     };
     (blocks, false)
 }

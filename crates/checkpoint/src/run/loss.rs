@@ -25,9 +25,11 @@ pub struct Loss {
     pub(super) is_destroyed: bool,
     /// Whether a conversion made an infinity finite.
     pub(super) is_clamped: bool,
+    /// The NaNs that a conversion made finite, since the new format has no NaN.
+    pub(super) lost_nans: usize,
 }
 
-/// Elements in row-major order, and their format.
+/// Elements in row-major order, with at least one byte for each, and their format.
 pub type Stored<'a> = (&'a [u8], Format);
 
 impl Loss {
@@ -138,11 +140,11 @@ impl Loss {
     }
 
     /// Sums `measure` over each run of neighbours that share a scale, in a stack of matrices that
-    /// has `scales` for each `block`.
+    /// has a scale for each `block`. `measure` also gets the index of that scale.
     pub(super) fn over_groups(
         [matrices, rows, columns]: [usize; 3],
-        (block, scales): (quant::Block, &[f32]),
-        measure: impl Fn(Range<usize>, f32) -> Loss,
+        block: quant::Block,
+        measure: impl Fn(Range<usize>, usize) -> Loss,
     ) -> Loss {
         let [height, width] = block.lengths();
         let (height, width) = (height.unwrap_or(rows), width.unwrap_or(columns));
@@ -152,11 +154,8 @@ impl Loss {
                 quant::Block::Tensor => 0,
                 _ => line / rows * rows.div_ceil(height) + line % rows / height,
             };
-            let (end, scales) = (
-                (line + 1) * columns,
-                &scales[band * columns.div_ceil(width)..],
-            );
-            for (start, &scale) in (line * columns..end).step_by(width).zip(scales) {
+            let (end, first) = ((line + 1) * columns, band * columns.div_ceil(width));
+            for (start, scale) in (line * columns..end).step_by(width).zip(first..) {
                 loss += measure(start..end.min(start + width), scale);
             }
         }
@@ -173,5 +172,6 @@ impl AddAssign for Loss {
         self.not_finite += other.not_finite;
         self.is_destroyed |= other.is_destroyed;
         self.is_clamped |= other.is_clamped;
+        self.lost_nans += other.lost_nans;
     }
 }

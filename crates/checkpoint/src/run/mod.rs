@@ -3,6 +3,7 @@
 mod destination;
 mod jobs;
 mod loss;
+mod sharing;
 mod streaming;
 mod values;
 mod worker;
@@ -16,6 +17,7 @@ use jobs::{Job, Jobs};
 pub use loss::Loss;
 use streaming::stream;
 pub(crate) use streaming::upload;
+pub(crate) use values::decode;
 use worker::Worker;
 
 use crate::{
@@ -52,7 +54,7 @@ pub struct Change {
 pub enum Operation {
     /// It is rounded to another format, or transposed.
     Convert,
-    /// It becomes fp8 with scales.
+    /// It becomes fp8 or e2m1, with scales.
     Quantize,
     /// It is multiplied by its scales.
     Dequantize,
@@ -93,13 +95,7 @@ impl Plan {
         let maxima = stream(client, &jobs.parts, |job| {
             worker.amax(job).inspect(|_| advance(job))
         })?;
-        for (number, range) in jobs.spanning {
-            worker.share_scales(
-                tasks[number],
-                &mut jobs.parts[range.clone()],
-                &maxima[range],
-            )?;
-        }
+        worker.share(&tasks, &mut jobs, &maxima)?;
         jobs.whole.append(&mut jobs.parts);
         let measured = stream(client, &jobs.whole, |job| {
             worker.run(job).inspect(|_| advance(job))
@@ -113,6 +109,14 @@ impl Plan {
         let changes: Vec<_> = changes.collect();
         if let Some(remedy) = self.overflow_remedy {
             refuse_overflow(&changes, remedy)?;
+            if let Some(Change { name, loss, .. }) = changes.iter().find(|it| it.loss.lost_nans > 0)
+            {
+                bail!(
+                    "{name:?} has {} NaN, which would become finite, as the new type has no NaN; \
+                     {remedy}",
+                    loss.lost_nans
+                );
+            }
         }
         let mut notes = warnings(&changes);
         claim.commit(self, &mut notes).with_context(shown)?;
@@ -167,6 +171,10 @@ fn warnings(changes: &[Change]) -> Notes {
     notes.names(
         "warning: infinity became the largest finite value",
         names(|it| it.loss.is_clamped),
+    );
+    notes.names(
+        "warning: NaN became a finite value",
+        names(|it| it.loss.lost_nans > 0),
     );
     notes.names(
         "warning: finite values overflowed",

@@ -1,6 +1,6 @@
 //! The values of stored elements, on the host.
 
-use std::{array, sync::LazyLock};
+use std::{array, borrow::Cow, sync::LazyLock};
 
 use half::{f16, slice::HalfFloatSliceExt};
 use wavetile::Format;
@@ -19,12 +19,28 @@ pub fn overflow_limit(format: Format) -> f64 {
     }
 }
 
-/// The value of each code of a one-byte format.
+/// The elements with at least one byte for each, as the other functions here take them. An odd
+/// number of four-bit elements gains one at its end.
+pub fn unpacked(bytes: &[u8], format: Format) -> Cow<'_, [u8]> {
+    match format.per_byte() {
+        1 => bytes.into(),
+        _ => Vec::from_iter(bytes.iter().map(|byte| [byte & 0xF, byte >> 4]))
+            .into_flattened()
+            .into(),
+    }
+}
+
+/// The value of each code of a format of one byte or less.
 fn table(format: Format) -> &'static [f32; 256] {
-    use Format::{E4m3, E4m3Fnuz, E5m2, E5m2Fnuz, E8m0};
-    const FORMATS: [Format; 5] = [E4m3, E5m2, E4m3Fnuz, E5m2Fnuz, E8m0];
-    static TABLES: LazyLock<[[f32; 256]; 5]> = LazyLock::new(|| {
-        FORMATS.map(|it| array::from_fn(|code| it.value_of(code as u32).unwrap_or(f32::NAN)))
+    use Format::{E2m1, E4m3, E4m3Fnuz, E5m2, E5m2Fnuz, E8m0, I4, I8};
+    const FORMATS: [Format; 8] = [E4m3, E5m2, E4m3Fnuz, E5m2Fnuz, E8m0, E2m1, I4, I8];
+    static TABLES: LazyLock<[[f32; 256]; 8]> = LazyLock::new(|| {
+        let value = |format: Format, code: u8| match format {
+            I8 => f32::from(code.cast_signed()),
+            I4 => f32::from((code << 4).cast_signed() >> 4),
+            _ => format.value_of(code.into()).unwrap_or(f32::NAN),
+        };
+        FORMATS.map(|format| array::from_fn(|code| value(format, code as u8)))
     });
     &TABLES[FORMATS.iter().take_while(|&&it| it != format).count()]
 }

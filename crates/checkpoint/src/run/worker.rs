@@ -7,20 +7,19 @@ use wavetile::{
     quant::{self, QuantizedTensor, Scheme},
 };
 use wavetile_kernels::{
-    Amax, Extras, amax, convert, dequantize, quantize, quantize_with, reencode_fnuz,
+    Extras, convert, dequantize, quantize, quantize_blocks, quantize_with, reencode_fnuz,
 };
 
 use super::{
     Loss,
-    jobs::{Job, source_format},
+    jobs::Job,
     upload,
-    values::{decode, overflow_limit},
+    values::{decode, overflow_limit, unpacked},
 };
 use crate::{
-    file::{Block, Entry, Output},
-    plan::{Action, Task},
-    scales::Scales,
-    weights::stored_tensor,
+    file::Block,
+    plan::{Action, Entries, Task},
+    quantized::{Parts, QuantizedWeight},
 };
 
 /// A block's amax over its scale may pass the bound by a rounding, which is no saturation.
@@ -31,9 +30,9 @@ pub struct Worker<'a> {
 }
 
 /// A dense tensor on the device.
-struct Buffer {
+pub struct Buffer {
     handle: Handle,
-    view: TensorView,
+    pub view: TensorView,
 }
 
 impl Buffer {
@@ -45,100 +44,73 @@ impl Buffer {
     }
 }
 
-/// The scheme of a task that quantises, and its tensor of scales.
-fn quantization(task: &Task) -> Result<(Scheme, &Entry)> {
+/// The scheme of a task that quantises, and the tensors that it writes.
+pub fn quantization(task: &Task) -> Result<(Scheme, &Entries)> {
     match &task.action {
-        Action::Quantize { scheme, scales, .. } => Ok((*scheme, scales)),
+        Action::Quantize {
+            scheme, entries, ..
+        } => Ok((*scheme, entries)),
         _ => anyhow::bail!("{:?} is not being quantised", task.tensor.name),
     }
 }
 
-/// The place among all of a tensor's scales of each one in `block`, which is a block of scales.
-fn places(Block { stack, ranges }: &Block) -> impl Iterator<Item = usize> {
-    let lines = (ranges[0].clone())
-        .flat_map(move |matrix| ranges[1].clone().map(move |row| matrix * stack[1] + row));
-    lines.flat_map(move |line| {
-        ranges[2]
-            .clone()
-            .map(move |column| line * stack[2] + column)
+/// Counts the finite values of a stack of matrices that are too large for `to`.
+fn overflow_of(parts: &Parts, lengths: [usize; 3], to: Format) -> Loss {
+    let (from, factors, limit) = (parts.scheme.format(), parts.factors(), overflow_limit(to));
+    let overflows = |code: f32, factor: f32| {
+        let product = f64::from(code) * f64::from(factor);
+        product.is_finite() && product.abs() > limit
+    };
+    let largest = match from {
+        // No integer is further than this from its zero point.
+        Format::I4 | Format::I8 => 255.0,
+        _ => from.largest(),
+    };
+    if !factors.iter().any(|&factor| overflows(largest, factor)) {
+        return Loss::default();
+    }
+    let codes = unpacked(&parts.codes, from);
+    Loss::over_groups(lengths, parts.scheme.block(), |range, group| {
+        let zero = parts.zero_points.get(group).copied().map_or(0.0, f32::from);
+        let codes = decode(&codes[range], from).into_iter();
+        let mut loss = Loss::default();
+        loss.overflowed = codes
+            .filter(|code| overflows(code - zero, factors[group]))
+            .count();
+        loss
     })
 }
 
 impl Worker<'_> {
-    fn upload(&self, bytes: Vec<u8>, format: Format, lengths: &[usize]) -> Result<Buffer> {
+    pub fn upload(&self, bytes: Vec<u8>, format: Format, lengths: &[usize]) -> Result<Buffer> {
         Buffer::new(upload(self.client, bytes), format, lengths)
     }
 
-    fn empty(&self, format: Format, lengths: &[usize]) -> Result<Buffer> {
-        let bytes = lengths.iter().product::<usize>() * format.bytes();
+    pub fn empty(&self, format: Format, lengths: &[usize]) -> Result<Buffer> {
+        let bytes = format.bytes_for(lengths.iter().product());
         Buffer::new(self.client.empty(bytes), format, lengths)
     }
 
-    fn read(&self, buffer: Buffer) -> Result<Bytes> {
+    pub fn read(&self, buffer: Buffer) -> Result<Bytes> {
         Ok(self.client.read_one(buffer.handle)?)
     }
 
-    /// That of each group in the job, as bits, which order as magnitudes do and keep NaN on top.
-    pub fn amax(&self, job: &Job) -> Result<Vec<u32>> {
-        let (per, lengths) = (quantization(job.task)?.0.block(), job.block.lengths());
-        let from = source_format(job.task).context("only floats have an amax")?;
-        let source = self.upload(job.read()?, from, &lengths)?;
-        let largest = self.empty(Format::F32, &per.scale_lengths(&lengths))?;
-        amax(self.client, &source.view, Amax::Reset(&largest.view), per)?;
-        let bytes = self.read(largest)?;
-        Ok(bytes
-            .as_chunks()
-            .0
-            .iter()
-            .copied()
-            .map(u32::from_le_bytes)
-            .collect())
-    }
-
-    /// Writes the scales of a task from the `maxima` of its jobs, and gives each job its own.
-    pub fn share_scales(
-        &self,
-        (task, output): (&Task, &Output),
-        jobs: &mut [Job],
-        maxima: &[Vec<u32>],
-    ) -> Result<()> {
-        let (scheme, entry) = quantization(task)?;
-        let mut largest = vec![0_u32; entry.shape.iter().product()];
-        for (job, maxima) in jobs.iter().zip(maxima) {
-            for (place, &amax) in places(&job.block.of_scales(scheme.block())).zip(maxima) {
-                largest[place] = largest[place].max(amax);
-            }
-        }
-        // A row that holds only an amax gets the scale of that amax.
-        let (count, rows) = (largest.len(), scheme.with_block(quant::Block::Row)?);
-        let bytes = largest.into_iter().flat_map(u32::to_le_bytes).collect();
-        let (_, scales) = self.quantize(&self.upload(bytes, Format::F32, &[count, 1])?, rows)?;
-        let values = decode(&scales, scheme.scale_format());
-        for job in jobs {
-            let own = job.block.of_scales(scheme.block());
-            job.scales = Some(places(&own).map(|place| values[place]).collect());
-        }
-        output.write(&entry.name, &Block::whole(count), &scales)
-    }
-
     pub fn run(&self, job: &Job) -> Result<Loss> {
-        let (name, bytes) = (&job.task.tensor.name, job.read()?);
+        let name = &job.task.tensor.name;
         match job.task.action {
-            Action::Copy => (job.output.write(name, &job.block, &bytes)).map(|()| Loss::default()),
+            Action::Copy => {
+                (job.output.write(name, &job.block, &job.read()?)).map(|()| Loss::default())
+            }
             Action::Convert {
                 from,
                 to,
                 transpose,
                 overflow,
-            } => self.write_converted(job, bytes, [from, to], transpose, overflow),
-            Action::Quantize { from, .. } => self.write_quantized(job, bytes, from),
-            Action::Dequantize {
-                from,
-                to,
-                ref scales,
-            } => self.write_dequantized(job, bytes, [from, to], scales),
+            } => self.write_converted(job, job.read()?, [from, to], transpose, overflow),
+            Action::Quantize { from, .. } => self.write_quantized(job, job.read()?, from),
+            Action::Dequantize { to, ref weight } => self.write_dequantized(job, weight, to),
             Action::Reencode { from } | Action::Double { from } => {
-                self.write_reencoded(job, bytes, from)
+                self.write_reencoded(job, job.read()?, from)
             }
         }
         .with_context(|| format!("{name:?}"))
@@ -169,6 +141,7 @@ impl Worker<'_> {
         };
         let mut result = converted(&view, &place)?;
         output.write(&task.tensor.name, &place, &result)?;
+        let bytes = unpacked(&bytes, from);
         if from == to || to == Format::F32 {
             return Ok(Loss::exact((&bytes, from)));
         }
@@ -176,93 +149,105 @@ impl Worker<'_> {
             // The device puts the elements in the source's order faster than the host could.
             result = converted(&source.view, block)?;
         }
-        let (all, limit) = (0..block.elements(), overflow_limit(to));
+        let (all, limit, result) = (
+            0..block.elements(),
+            overflow_limit(to),
+            unpacked(&result, to),
+        );
         let mut loss = Loss::of((&bytes, from), (&result, to), all, 1.0, limit);
-        loss.is_clamped =
-            loss.not_finite > 0 && Loss::exact((&result, to)).not_finite < loss.not_finite;
+        if loss.not_finite > 0 {
+            if to == Format::E2m1 {
+                loss.lost_nans = decode(&bytes, from).iter().filter(|it| it.is_nan()).count();
+            }
+            loss.is_clamped =
+                Loss::exact((&result, to)).not_finite + loss.lost_nans < loss.not_finite;
+        }
         Ok(loss)
     }
 
-    /// The codes and the scales.
-    fn quantize(&self, source: &Buffer, scheme: Scheme) -> Result<(Bytes, Bytes)> {
+    /// Computes the codes and their scales. `tensor_scales` holds one value if the scheme needs it.
+    pub fn quantize(
+        &self,
+        source: &Buffer,
+        scheme: Scheme,
+        tensor_scales: &[f32],
+    ) -> Result<Parts> {
         let lengths: Vec<_> = source.view.descriptor().lengths().collect();
         let codes = self.empty(scheme.format(), &lengths)?;
-        let scales = self.empty(
-            scheme.scale_format(),
-            &scheme.block().scale_lengths(&lengths),
-        )?;
-        let output = QuantizedTensor::new(&codes.view, &scales.view, scheme)?;
-        quantize(self.client, &source.view, &output)?;
-        Ok((self.read(codes)?, self.read(scales)?))
+        let scale_format = scheme.scale_format();
+        let scales = self.empty(scale_format, &scheme.block().scale_lengths(&lengths))?;
+        if scheme.has_tensor_scale() {
+            let scale = TensorView::from_slice(self.client, tensor_scales, &[1])?;
+            let scale = Parts::tensor_scale(scheme, scale);
+            let output =
+                QuantizedTensor::with_tensor_scale(&codes.view, &scales.view, scale, scheme)?;
+            quantize_blocks(self.client, &source.view, &output)?;
+        } else {
+            let output = QuantizedTensor::new(&codes.view, &scales.view, scheme)?;
+            quantize(self.client, &source.view, &output)?;
+        }
+        Ok(Parts {
+            scheme,
+            lengths,
+            codes: self.read(codes)?.to_vec(),
+            scales: self.read(scales)?.to_vec(),
+            scale_format,
+            zero_points: Vec::new(),
+            tensor_scales: tensor_scales.to_vec(),
+        })
     }
 
     fn write_quantized(&self, job: &Job, bytes: Vec<u8>, from: Format) -> Result<Loss> {
-        let (Job { output, block, .. }, (scheme, entry)) = (job, quantization(job.task)?);
+        let (Job { output, block, .. }, (scheme, entries)) = (job, quantization(job.task)?);
         let (lengths, per, to) = (block.lengths(), scheme.block(), scheme.format());
         let source = self.upload(bytes.clone(), from, &lengths)?;
         let (codes, scales) = match &job.scales {
-            None => {
-                let (codes, scales) = self.quantize(&source, scheme)?;
-                output.write(&entry.name, &block.of_scales(per), &scales)?;
-                (codes, decode(&scales, scheme.scale_format()))
-            }
-            Some(scales) => {
+            Some(scales) if !scheme.has_tensor_scale() => {
                 let stored = scales.iter().flat_map(|it| it.to_le_bytes()).collect();
                 let supplied = self.upload(stored, Format::F32, &per.scale_lengths(&lengths))?;
                 let codes = self.empty(to, &lengths)?;
                 let output = QuantizedTensor::new(&codes.view, &supplied.view, scheme)?;
                 quantize_with(self.client, &source.view, &output, Extras::default())?;
-                (self.read(codes)?, scales.clone())
+                (self.read(codes)?.to_vec(), scales.clone())
+            }
+            shared => {
+                let parts =
+                    self.quantize(&source, scheme, shared.as_deref().unwrap_or_default())?;
+                output.write(&entries.scales.name, &block.of_scales(per), &parts.scales)?;
+                let factors = parts.factors();
+                (parts.codes, factors)
             }
         };
         drop(source);
-        output.write(&job.task.tensor.name, block, &codes)?;
-        let bound = f64::from(scheme.bound()) * ROUNDING;
-        Ok(Loss::over_groups(
-            lengths,
-            (per, &scales),
-            |range, scale| {
-                Loss::of(
-                    (&bytes, from),
-                    (&codes, to),
-                    range,
-                    scale,
-                    bound * f64::from(scale),
-                )
-            },
-        ))
+        output.write(&entries.codes.name, block, &codes)?;
+        let (codes, bound) = (unpacked(&codes, to), f64::from(scheme.bound()) * ROUNDING);
+        Ok(Loss::over_groups(lengths, per, |range, group| {
+            let scale = scales[group];
+            Loss::of(
+                (&bytes, from),
+                (&codes, to),
+                range,
+                scale,
+                bound * f64::from(scale),
+            )
+        }))
     }
 
-    fn write_dequantized(
-        &self,
-        job: &Job,
-        codes: Vec<u8>,
-        [from, to]: [Format; 2],
-        scales: &Scales,
-    ) -> Result<Loss> {
-        let (lengths, per) = (job.block.lengths(), scales.grouping.kernel_block());
-        let stored = scales.grouping.read(&scales.tensor, &job.block)?;
-        let (values, limit) = (decode(&stored, scales.format), overflow_limit(to));
-        let overflows = |code: f32, scale: f32| {
-            let product = f64::from(code) * f64::from(scale);
-            product.is_finite() && product.abs() > limit
+    fn write_dequantized(&self, job: &Job, weight: &QuantizedWeight, to: Format) -> Result<Loss> {
+        let parts = weight.read(&job.block)?;
+        let loss = overflow_of(&parts, job.block.lengths(), to);
+        let place = match weight.is_transposed {
+            true => job.block.transposed(),
+            false => job.block.clone(),
         };
-        let mut loss = Loss::default();
-        if values.iter().any(|&scale| overflows(from.largest(), scale)) {
-            loss = Loss::over_groups(lengths, (per, &values), |range, scale| {
-                let mut loss = Loss::default();
-                let codes = decode(&codes[range], from).into_iter();
-                loss.overflowed = codes.filter(|&code| overflows(code, scale)).count();
-                loss
-            });
-        }
-        let codes = self.upload(codes, from, &lengths)?;
-        let scales = self.upload(stored, scales.format, &per.scale_lengths(&lengths))?;
-        let result = self.empty(to, &lengths)?;
-        let source = stored_tensor(&codes.view, &scales.view, per)?;
-        dequantize(self.client, &source, &result.view)?;
+        let result = self.empty(to, &place.lengths())?;
+        let view = match weight.is_transposed {
+            true => result.view.transpose()?,
+            false => result.view.clone(),
+        };
+        dequantize(self.client, &parts.upload(self.client)?, &view)?;
         job.output
-            .write(&job.task.tensor.name, &job.block, &self.read(result)?)?;
+            .write(&weight.name, &place, &self.read(result)?)?;
         Ok(loss)
     }
 
@@ -284,7 +269,9 @@ impl Worker<'_> {
             ),
         };
         let fnuz = codes.with_format(codes.format().sibling())?;
-        let [source, output] = [codes, fnuz].map(|codes| stored_tensor(&codes, &scales, block));
+        let [source, output] = [codes, fnuz].map(|codes| {
+            QuantizedTensor::new(&codes, &scales, Scheme::usual(codes.format(), block)?)
+        });
         reencode_fnuz(self.client, &source?, &output?)?;
         let result = self.read(buffer)?;
         ensure!(

@@ -6,10 +6,7 @@ use anyhow::{Result, bail};
 use serde_json::Value;
 use wavetile::quant;
 
-use crate::{
-    file::{Block, Tensor},
-    folder::Config,
-};
+use crate::{file::Block, folder::Config};
 
 /// The side of the largest block that a kernel is given.
 const LARGEST_SIDE: usize = 128;
@@ -23,6 +20,15 @@ pub struct Stated {
     /// Whether the statement is certainly about this checkpoint, so that no other block may be
     /// read off a shape.
     pub is_binding: bool,
+    /// The kinds of integer weights that a config of compressed-tensors lists.
+    pub integers: Vec<Integers>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Integers {
+    pub bits: usize,
+    /// Whether they have no zero points.
+    pub is_symmetric: bool,
 }
 
 impl Stated {
@@ -49,6 +55,13 @@ impl Stated {
             }
             _ => Some([length(&value[0])?, length(&value[1])?]),
         };
+        if key == "weights" && value["type"] == "int" {
+            self.integers
+                .extend(length(&value["num_bits"]).map(|bits| Integers {
+                    bits,
+                    is_symmetric: value["symmetric"] != false,
+                }));
+        }
         let statements = match key {
             "weight_block_size" => vec![value],
             "weights" | "weight" => vec![&value["block_structure"], &value["block_size"]],
@@ -92,11 +105,26 @@ pub fn has_shape_of(scales: &[usize], shape: &[usize], per: quant::Block) -> boo
     expected == scales || (may_omit && expected.split_last() == Some((&1, scales)))
 }
 
+/// With unit axes in front, if it has fewer than two.
+fn as_matrices(shape: &[usize]) -> Vec<usize> {
+    [&vec![1; 2_usize.saturating_sub(shape.len())], shape].concat()
+}
+
 impl Grouping {
+    /// For a format that has only one block.
+    pub fn of(shape: &[usize], per: quant::Block) -> Self {
+        let shape = as_matrices(shape);
+        Grouping {
+            groups: groups_of(per, &shape),
+            shape,
+            is_stated: true,
+        }
+    }
+
     /// A stated block comes first, then one of the named blocks, and then any other block that
     /// the shapes leave no doubt about.
     pub fn find(original: &[usize], scales: &[usize], stated: &Stated) -> Result<Self> {
-        let shape = [&vec![1; 2_usize.saturating_sub(original.len())], original].concat();
+        let shape = as_matrices(original);
         let aligned = alignments(scales, shape.len());
         let fitting = |per: quant::Block| {
             let fits = |counts: &Vec<usize>| per.scale_lengths(&shape) == *counts;
@@ -175,6 +203,18 @@ impl Grouping {
         self.groups == groups_of(per, &self.shape)
     }
 
+    /// How many neighbours in a row share a scale.
+    pub fn columns(&self) -> usize {
+        self.groups[self.groups.len() - 1]
+    }
+
+    /// How many scales lie along each axis.
+    pub fn counts(&self) -> Vec<usize> {
+        let axes = self.shape.iter().zip(&self.groups);
+        axes.map(|(length, &group)| length.div_ceil(group))
+            .collect()
+    }
+
     /// The library's name for it, unless some but not all matrices share scales. Where a small
     /// tensor fits several, it is the one that gives `scales` their shape.
     pub fn block(&self, scales: &[usize]) -> Option<quant::Block> {
@@ -199,16 +239,20 @@ impl Grouping {
         quant::Block::Of(side(2), side(1))
     }
 
-    /// The scale of each [`Grouping::kernel_block`] of `block`, read from `scales`.
-    pub fn read(&self, scales: &Tensor, block: &Block) -> Result<Vec<u8>> {
-        let (per, size) = (self.kernel_block(), scales.dtype.bitsize() / 8);
-        let (wanted, rank) = (block.of_scales(per), self.shape.len());
-        let counts = |axis: usize| self.shape[axis].div_ceil(self.groups[axis]);
+    /// The scale, or the zero point, of each `per` of `block`. Each `per` must lie within one group.
+    /// `read` gives a block of them as they are stored, one for each group.
+    pub fn gather(
+        &self,
+        block: &Block,
+        per: quant::Block,
+        read: impl FnOnce(&Block) -> Result<Vec<u8>>,
+    ) -> Result<Vec<u8>> {
+        let (wanted, rank, counts) = (block.of_scales(per), self.shape.len(), self.counts());
         let matrix = |mut index: usize| {
             let (mut found, mut stride) = (0, 1);
             for axis in (0..rank - 2).rev() {
                 found += index % self.shape[axis] / self.groups[axis] * stride;
-                (index, stride) = (index / self.shape[axis], stride * counts(axis));
+                (index, stride) = (index / self.shape[axis], stride * counts[axis]);
             }
             found
         };
@@ -227,17 +271,14 @@ impl Grouping {
         ];
 
         let covering = Block {
-            stack: [
-                (0..rank - 2).map(counts).product(),
-                counts(rank - 2),
-                counts(rank - 1),
-            ],
+            stack: Block::all(&counts).stack,
             ranges: indices.each_ref().map(|indices| {
                 let (least, most) = (indices.iter().min(), indices.iter().max());
                 *least.unwrap_or(&0)..most.map_or(0, |most| most + 1)
             }),
         };
-        let (stored, [_, height, width]) = (scales.read(&covering, size)?, covering.lengths());
+        let (stored, [_, height, width]) = (read(&covering)?, covering.lengths());
+        let size = stored.len() / covering.elements();
         let [first_matrix, first_row, first_column] = covering.ranges.map(|range| range.start);
         let mut bytes = Vec::with_capacity(wanted.elements() * size);
         for matrix in &indices[0] {

@@ -90,7 +90,7 @@ impl Marks {
         endings(name).filter_map(|it| self.layers.get(it)).flatten()
     }
 
-    /// The block that a mark gives the fp8 tensor `name`. It fails for a format whose scales are
+    /// The block that a mark gives the quantised tensor `name`. It fails for a format whose scales are
     /// not in row-major order.
     pub fn block_of(&self, name: &str) -> Result<Option<Stated>> {
         ensure!(
@@ -112,7 +112,7 @@ impl Marks {
                 stated = Some(Stated {
                     blocks: vec![[side as usize; 2]],
                     is_binding: true,
-                    unreadable: None,
+                    ..Stated::default()
                 });
             }
         }

@@ -8,8 +8,9 @@ use anyhow::{Context, Result, bail, ensure};
 pub use grouping::{Grouping, Stated, has_shape_of};
 pub use marks::Marks;
 pub use names::{
-    as_scale, foreign_scale_names, is_activation_scale, is_input_scale, is_quantised,
-    is_scale_like, named_as_scales, own_scales, owner_names, scale_name, split_name,
+    as_scale, companion_owner_names, foreign_scale_names, is_activation_scale, is_input_scale,
+    is_quantised, is_scale_like, named_as_scales, own_scales, owner_names, scale_name, split_name,
+    suffix,
 };
 use safetensors::Dtype;
 use wavetile::{Format, quant};
@@ -21,9 +22,9 @@ use crate::{
 };
 
 /// With one of these after its name, a tensor's values are more than its codes times its scales.
-const FURTHER_FACTORS: [&str; 3] = ["_scale_2", "_global_scale", "_g_idx"];
+const FURTHER_FACTORS: [&str; 3] = [suffix::MULTIPLIER, suffix::DIVISOR, suffix::GROUP_INDEX];
 
-/// The scales of an fp8 tensor, and the elements that share each.
+/// The scales of a quantised tensor, and the elements that share each.
 #[derive(Clone, Debug)]
 pub struct Scales {
     pub tensor: Tensor,
@@ -33,9 +34,9 @@ pub struct Scales {
 
 /// The format of a tensor of scales, if scales may have it.
 pub fn scale_format(scales: &Tensor) -> Result<Format> {
-    match (scales.dtype, scales.format()) {
+    match (scales.dtype, scales.wide_format()) {
         (Dtype::F8_E8M0, _) => Ok(Format::E8m0),
-        (_, Some(format)) if format.fp8_family().is_none() => Ok(format),
+        (_, Some(format)) => Ok(format),
         (dtype, _) => bail!(
             "the scales {:?} are {dtype}; save them as F32, F16, BF16 or F8_E8M0",
             scales.name
@@ -45,7 +46,7 @@ pub fn scale_format(scales: &Tensor) -> Result<Format> {
 
 /// The zero points of `owner`. Some programs save them for fp8 too, where they are all zero.
 pub fn zero_points<'a>(owner: &Tensor, all: &'a Tensors) -> Option<&'a Tensor> {
-    all.get(&format!("{}_zero_point", owner.name))
+    all.get(&format!("{}{}", owner.name, suffix::ZERO_POINT))
 }
 
 impl Scales {

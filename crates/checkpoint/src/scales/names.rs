@@ -5,8 +5,28 @@ use wavetile::quant;
 
 use crate::file::{Tensor, Tensors};
 
+/// What follows a weight's name in the names of the tensors that hold it.
+pub mod suffix {
+    pub const SCALE: &str = "_scale";
+    /// NVFP4's tensor scale, as compressed-tensors has it.
+    pub const DIVISOR: &str = "_global_scale";
+    /// NVFP4's tensor scale, as ModelOpt has it.
+    pub const MULTIPLIER: &str = "_scale_2";
+    pub const ZERO_POINT: &str = "_zero_point";
+    /// The group of each column.
+    pub const GROUP_INDEX: &str = "_g_idx";
+    /// compressed-tensors' packed codes.
+    pub const PACKED: &str = "_packed";
+    /// The lengths that packed codes stand for.
+    pub const SHAPE: &str = "_shape";
+    /// gpt-oss's codes.
+    pub const BLOCKS: &str = "_blocks";
+    /// gpt-oss's scales.
+    pub const BLOCK_SCALES: &str = "_scales";
+}
+
 /// The scales of `NAME` are `NAME` and one of these.
-const TENSOR_SUFFIXES: [&str; 2] = ["_scale_inv", "_scale"];
+const TENSOR_SUFFIXES: [&str; 2] = ["_scale_inv", suffix::SCALE];
 /// The last parts of a weight's name and of its scales', where a program names them otherwise.
 const OTHER_LAYOUTS: [[&str; 2]; 5] = [
     ["weight", "scale"],
@@ -15,10 +35,11 @@ const OTHER_LAYOUTS: [[&str; 2]; 5] = [
     ["_data", "_scale"],
     ["_weight_qdata", "_weight_scale"],
 ];
-const LAYER_WEIGHTS: [&str; 6] = [
+const LAYER_WEIGHTS: [&str; 7] = [
     "weight",
     "qweight",
     "weight_packed",
+    "blocks",
     "weight._data",
     "_data",
     "_weight_qdata",
@@ -30,8 +51,11 @@ const INPUT_SCALES: [&str; 4] = [
     "scale_input",
     "qscale_act",
 ];
-/// The last parts of the names of other scales that belong to no weight.
-const OTHER_ACTIVATIONS: [&str; 5] = [
+/// The last parts of the names of other scales, and zero points, that belong to no weight.
+const OTHER_ACTIVATIONS: [&str; 8] = [
+    "input_global_scale",
+    "input_zero_point",
+    "output_zero_point",
     "input_scale_ub",
     "output_scale",
     "k_scale",
@@ -110,6 +134,10 @@ pub fn is_scale_like(name: &str) -> bool {
 pub fn owner_names(name: &str) -> Vec<String> {
     let (layer, last) = split_name(name);
     let mut owners = Vec::new();
+    owners.extend((name.strip_suffix(suffix::DIVISOR)).map(str::to_owned));
+    owners.extend(
+        (name.strip_suffix(suffix::BLOCK_SCALES)).map(|it| format!("{it}{}", suffix::BLOCKS)),
+    );
     if let Some((stem, _)) = last.rsplit_once("_scale") {
         owners.push(format!("{layer}{stem}"));
         // Fused experts: `w13_input_scale` goes with `w13` or `w13_weight`.
@@ -126,6 +154,15 @@ pub fn owner_names(name: &str) -> Vec<String> {
     owners
 }
 
+/// As [`owner_names`], but `name` may also be another tensor that goes with a quantised one.
+pub fn companion_owner_names(name: &str) -> Vec<String> {
+    let suffixes = [suffix::ZERO_POINT, suffix::GROUP_INDEX, suffix::SHAPE];
+    match suffixes.iter().find_map(|it| name.strip_suffix(it)) {
+        Some(weight) => vec![weight.to_owned(), format!("{weight}{}", suffix::PACKED)],
+        None => owner_names(name),
+    }
+}
+
 /// `tensor` as a scale, if it is one among `all` the tensors of its checkpoint.
 pub fn as_scale(tensor: &Tensor, all: &Tensors) -> Option<Scale> {
     let name = &tensor.name;
@@ -133,8 +170,10 @@ pub fn as_scale(tensor: &Tensor, all: &Tensors) -> Option<Scale> {
         .filter_map(|owner| all.get(owner))
         .collect();
     let owner = owners.iter().find(|owner| {
-        // No program gives fp8 scales to fp8, so such a neighbour is data that was cast with it.
-        let cast_alike = tensor.fp8_format().is_some() && owner.fp8_format().is_some();
+        // No program gives fp8 scales to fp8, or four-bit scales to anything, so such a neighbour
+        // is data that was cast with it.
+        let cast_alike = (tensor.fp8_format().is_some() && owner.fp8_format().is_some())
+            || tensor.dtype == Dtype::F4;
         let named_for_it = |end| name.strip_suffix(end) == Some(&owner.name);
         is_quantised(owner) && (!cast_alike || TENSOR_SUFFIXES.into_iter().any(named_for_it))
     });

@@ -14,7 +14,8 @@ use crate::checkpoint::{Files, print_losses};
 pub struct Arguments {
     #[command(flatten)]
     conversion: Conversion,
-    /// Let a finite value overflow: to the largest value in fp8, and to infinity in f16 and bf16
+    /// Let a finite value overflow: to the largest value in fp8 and e2m1, and to infinity in f16
+    /// and bf16. It also lets NaN become finite in e2m1
     #[arg(long)]
     allow_overflow: bool,
     #[command(flatten)]
@@ -24,7 +25,7 @@ pub struct Arguments {
 /// What `convert` does to a tensor.
 #[derive(clap::Args)]
 pub struct Conversion {
-    /// The type to write: f32, f16, bf16, e4m3, e5m2, e4m3fnuz or e5m2fnuz
+    /// The type to write: f32, f16, bf16, e4m3, e5m2, e4m3fnuz, e5m2fnuz or e2m1
     #[arg(long, value_name = "TYPE")]
     to: Format,
     /// Swap the last two axes of every float tensor of rank 2 or more

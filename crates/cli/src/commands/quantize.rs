@@ -2,7 +2,7 @@
 
 use std::io::Write;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use wavetile::{
     Format,
     quant::{self, Recipe, Scheme},
@@ -14,16 +14,16 @@ use crate::{
     checkpoint::{Files, print_losses},
 };
 
-/// Quantise a model's folder or a safetensors file to scaled fp8, or re-encode OCP fp8 as FNUZ
+/// Quantise a model's folder or a safetensors file to scaled fp8, MXFP4 or NVFP4, or re-encode OCP fp8 as FNUZ
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// The type to write: e4m3; for a file also e5m2, e4m3fnuz or e5m2fnuz
+    /// The type to write: e4m3 or e2m1; for a file also e5m2, e4m3fnuz or e5m2fnuz
     #[arg(long, value_name = "TYPE")]
     to: Format,
-    /// What shares a scale: row, tensor, 128x128 or mx; for a file also 1x128
+    /// What shares a scale: row, tensor, 128x128 or mx, and for a file also 1x128; with e2m1, mx or nv
     #[arg(long, value_name = "BLOCK")]
     scale: quant::Block,
-    /// default, deepseek, deepgemm or aiter; with mx, default or mx-floor
+    /// default, deepseek, deepgemm or aiter; with mx, mx-even, mx-floor or mx-up; with nv, modelopt
     #[arg(long, value_name = "NAME", default_value = "default")]
     recipe: String,
     /// Round each scale up to a power of two
@@ -46,19 +46,25 @@ impl Arguments {
     fn scheme(&self) -> Result<Scheme> {
         let recipe = Recipe {
             bound: self.bound,
-            ..Recipe::named(&self.recipe, self.scale)?
+            ..Scheme::named(self.to, self.scale, &self.recipe)?.recipe()
         };
         let recipe = if self.power_of_two {
             recipe.with_power_of_two()
         } else {
             recipe
         };
+        ensure!(
+            !self.power_of_two || recipe.gives_powers_of_two(),
+            "the scales of --scale {} cannot be powers of two; use --scale mx",
+            self.scale
+        );
         Ok(Scheme::new(self.to, self.scale, recipe)?)
     }
 }
 
 pub fn run(arguments: Arguments, out: &mut dyn Write) -> Result<()> {
     let mut quantize = Quantize::new(arguments.scheme().context(BadUsage)?);
+    quantize.check_scheme().context(BadUsage)?;
     (quantize.only, quantize.skip) = (arguments.only, arguments.skip);
     arguments.files.rewrite(
         |input| quantize.plan(input),
