@@ -5,6 +5,7 @@ mod convert;
 #[path = "../../../inspect/tests/inspect/fixture.rs"]
 mod fixture;
 mod folders;
+mod four_bits;
 mod kernels;
 mod layouts;
 mod names;
