@@ -12,15 +12,9 @@ use safetensors::Dtype;
 pub use staged::{folder_of, partial};
 use wavetile::Format;
 
-/// The size of one element.
-pub fn bits_of(format: Format) -> usize {
-    8 * format.bytes() / format.per_byte()
-}
-
 /// What safetensors calls a format. It has no four-bit integers, so those are bytes to it.
 pub fn dtype_of(format: Format) -> Dtype {
     match format {
-        Format::E2m1 | Format::I4 | Format::U4 => Dtype::F4,
         Format::F32 => Dtype::F32,
         Format::F16 => Dtype::F16,
         Format::Bf16 => Dtype::BF16,

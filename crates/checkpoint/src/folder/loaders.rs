@@ -11,7 +11,7 @@ use wavetile::{
 };
 
 use crate::{
-    file::{Entry, Tensor, bits_of, dtype_of},
+    file::{Entry, Tensor, dtype_of},
     layers::{absent_layers, experts_of},
     plan::Entries,
     scales::suffix,
@@ -257,7 +257,7 @@ impl LoaderFormat {
 
     fn arguments(&self, strategy: &Strategy, dynamic: bool) -> Value {
         let mut arguments = json!({
-            "num_bits": bits_of(self.elements),
+            "num_bits": self.elements.bits(),
             "type": "float",
             "symmetric": true,
             "dynamic": dynamic,

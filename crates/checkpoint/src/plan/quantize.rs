@@ -49,12 +49,13 @@ impl Quantize {
         let is_mx = scheme.block() == Block::MX && scheme.recipe().is_mx();
         match format {
             Format::E2m1 => ensure!(
-                is_mx || scheme.has_tensor_scale(),
+                is_mx || (scheme.block() == Block::NV && scheme.has_tensor_scale()),
                 "e2m1 is saved as MXFP4 or NVFP4; use --scale mx or --scale nv"
             ),
+            _ if format.is_integer() => bail!("{format} is not written; use an fp8 type or e2m1"),
             _ => ensure!(
-                format.fp8_family().is_some(),
-                "{format} is not written; use an fp8 type or e2m1"
+                scheme.block() != Block::NV,
+                "--scale nv is NVFP4, whose codes are e2m1; for {format} use --scale mx"
             ),
         }
         Ok(())

@@ -11,7 +11,7 @@ use wavetile::{
 use super::QuantizedWeight;
 use crate::{
     checkpoint::Model,
-    file::{Tensor, bits_of},
+    file::Tensor,
     scales::{Grouping, Scales, scale_format, split_name, suffix},
 };
 
@@ -302,7 +302,7 @@ impl<'a> Search<'a> {
         );
         match (points.dtype, &mut expected[..]) {
             (Dtype::I8, _) => {}
-            (Dtype::I32, [.., rows, _]) => *rows = rows.div_ceil(32 / bits_of(format)),
+            (Dtype::I32, [.., rows, _]) => *rows = rows.div_ceil(32 / format.bits()),
             (dtype, _) => bail!(
                 "the zero points {:?} are {dtype}, an unsupported layout",
                 points.name

@@ -10,7 +10,7 @@ use wavetile::{
 
 use super::QuantizedWeight;
 use crate::{
-    file::{Block, Tensor, bits_of},
+    file::{Block, Tensor},
     run::{decode, upload},
 };
 
@@ -60,7 +60,7 @@ impl QuantizedWeight {
             }
             None => Vec::new(),
         };
-        let read_scales = |block: &Block| scales.tensor.read(block, bits_of(scales.format));
+        let read_scales = |block: &Block| scales.tensor.read(block, scales.format.bits());
         Ok(Parts {
             scheme: self.scheme(per)?,
             lengths: block.lengths().to_vec(),
@@ -73,7 +73,7 @@ impl QuantizedWeight {
     }
 
     fn read_codes(&self, block: &Block) -> Result<Vec<u8>> {
-        let bits = bits_of(self.format);
+        let bits = self.format.bits();
         if self.codes.dtype != Dtype::I32 {
             return self.codes.read(block, bits);
         }
@@ -88,7 +88,7 @@ impl QuantizedWeight {
 
     /// The zero points of a `block` of the scales, each as a signed byte.
     fn read_zero_points(&self, points: &Tensor, block: &Block) -> Result<Vec<u8>> {
-        let bits = bits_of(self.format);
+        let bits = self.format.bits();
         let (per_word, half) = (32 / bits, 1 << (bits - 1));
         if points.dtype == Dtype::I8 {
             let bytes = points.read(block, 8)?;
@@ -162,27 +162,30 @@ impl Parts {
         let counts = scheme.block().scale_lengths(lengths);
         let codes = view(self.codes, scheme.format(), lengths)?;
         let scales = view(self.scales, self.scale_format, &counts)?;
-        Ok(if scheme.has_tensor_scale() {
+        let tensor_scale = scheme.has_tensor_scale().then(|| {
             let shape = match self.tensor_scales.len() {
                 1 => vec![1],
                 _ => [&lengths[..lengths.len() - 2], &[1, 1]].concat(),
             };
-            let scale = TensorView::from_slice(client, &self.tensor_scales, &shape)?;
-            let scale = Parts::tensor_scale(scheme, scale);
-            QuantizedTensor::with_tensor_scale(&codes, &scales, scale, scheme)?
-        } else if scheme.has_zero_points() {
-            let bits = bits_of(scheme.format());
-            let pack = |points: &[i8]| {
-                let field = |(at, &point): (usize, &i8)| {
-                    (point.cast_unsigned() & u8::MAX >> (8 - bits)) << (at * bits)
-                };
-                points.iter().enumerate().map(field).sum()
+            let scale = TensorView::from_slice(client, &self.tensor_scales, &shape);
+            scale.map(|view| Parts::tensor_scale(scheme, view))
+        });
+        let zero_points = scheme.has_zero_points().then(|| {
+            let bits = scheme.format().bits();
+            let field = |(at, &point): (usize, &i8)| {
+                (point.cast_unsigned() & (u8::MAX >> (8 - bits))) << (at * bits)
             };
-            let points = self.zero_points.chunks(8 / bits).map(pack).collect();
-            let points = view(points, scheme.format(), &counts)?;
-            QuantizedTensor::with_zero_points(&codes, &scales, &points, scheme)?
-        } else {
-            QuantizedTensor::new(&codes, &scales, scheme)?
-        })
+            let bytes = self.zero_points.chunks(8 / bits);
+            let bytes = bytes.map(|points| points.iter().enumerate().map(field).sum());
+            view(bytes.collect(), scheme.format(), &counts)
+        });
+        let (zero_points, tensor_scale) = (zero_points.transpose()?, tensor_scale.transpose()?);
+        Ok(QuantizedTensor::from_parts(
+            &codes,
+            &scales,
+            zero_points.as_ref(),
+            tensor_scale.as_ref(),
+            scheme,
+        )?)
     }
 }

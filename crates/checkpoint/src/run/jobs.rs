@@ -7,7 +7,7 @@ use wavetile::Format;
 
 use super::streaming::BLOCK_BYTES;
 use crate::{
-    file::{Block, Output, bits_of},
+    file::{Block, Output},
     plan::{Action, Task},
 };
 
@@ -40,7 +40,7 @@ pub fn source_format(task: &Task) -> Option<Format> {
 }
 
 fn element_bits(task: &Task) -> usize {
-    source_format(task).map_or(8, bits_of)
+    source_format(task).map_or(8, Format::bits)
 }
 
 impl Job<'_> {

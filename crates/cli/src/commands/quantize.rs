@@ -44,20 +44,20 @@ pub struct Arguments {
 
 impl Arguments {
     fn scheme(&self) -> Result<Scheme> {
+        let named = Scheme::named(self.to, self.scale, &self.recipe)?;
+        ensure!(
+            !(named.has_tensor_scale() && (self.power_of_two || self.bound.is_some())),
+            "NVFP4 takes neither --power-of-two nor --bound; leave them out, or use --scale mx"
+        );
         let recipe = Recipe {
             bound: self.bound,
-            ..Scheme::named(self.to, self.scale, &self.recipe)?.recipe()
+            ..named.recipe()
         };
         let recipe = if self.power_of_two {
             recipe.with_power_of_two()
         } else {
             recipe
         };
-        ensure!(
-            !self.power_of_two || recipe.gives_powers_of_two(),
-            "the scales of --scale {} cannot be powers of two; use --scale mx",
-            self.scale
-        );
         Ok(Scheme::new(self.to, self.scale, recipe)?)
     }
 }

@@ -221,6 +221,8 @@ fn what_cannot_be_written_in_four_bits_is_refused_with_the_reason() {
         assert_mentions(&folder.run(&line, status).err, &[reason]);
         assert_eq!(folder.names(), ["in"]);
     }
+    let refusal = file.run("quantize in out --to e4m3 --scale nv", 2).err;
+    assert_mentions(&refusal, &["whose codes are e2m1"]);
     let refusal = file.run("convert in out --to e2m1", 1).err;
     assert_mentions(&refusal, &[weight.0, "even length"]);
     for command in [
