@@ -12,7 +12,7 @@ use safetensors::{
 use wavetile::{Arch, EpilogueSpec, Format, Output, TensorView, quant::Scheme};
 use wavetile_checkpoint::{Checkpoint, Dequantize, Destination, Quantize, Weight, Weights};
 use wavetile_emu::Emulator;
-use wavetile_kernels::Gemm;
+use wavetile_kernels::{Gemm, dequantize};
 
 /// The value of an e2m1 code, as the OCP specification lists them.
 fn e2m1(code: u8) -> f32 {
@@ -179,6 +179,25 @@ fn each_layout_loads_straight_into_a_gemm() -> Result<()> {
         let expected: Vec<f32> = sample.values.chunks(k).map(dot).collect();
         assert_eq!(result.to_vec::<f32>(&client)?, expected);
     }
+    Ok(())
+}
+
+#[test]
+fn experts_load_as_n_by_k_and_block_scales_load_as_plain_tensors() -> Result<()> {
+    let (lengths, client) = ([2, 3, 64], Emulator::new(Arch::Gfx1201).client());
+    let file = tempfile::NamedTempFile::new()?;
+    for sample in [Sample::gpt_oss(&[2], 3, 64), Sample::modelopt(&[2], 3, 64)] {
+        sample.save(file.path())?;
+        let Weight::Quantized(weight) = Weights::open(file.path())?.load(&client, "l.weight")?
+        else {
+            bail!("the weight has no scales");
+        };
+        let result = TensorView::empty(&client, Format::F32, &lengths)?;
+        dequantize(&client, &weight, &result)?;
+        assert_eq!(result.to_vec::<f32>(&client)?, sample.values);
+    }
+    let scales = Weights::open(file.path())?.load(&client, "l.weight_scale")?;
+    assert!(matches!(scales, Weight::Plain(view) if view.format() == Format::E4m3));
     Ok(())
 }
 

@@ -53,6 +53,13 @@ impl Quantize {
                 return Ok(Some(Action::Copy));
             };
             check_restorable(tensor, config)?;
+            ensure!(
+                !(self.only.is_empty() && format.is_lost_in_transformers(&tensor.name)),
+                "{:?} belongs to an expert, and transformers loads experts without NVFP4's tensor \
+                 scales; use --scale mx, or for vLLM alone name the layers with --only, such as \
+                 '*_proj'",
+                tensor.name
+            );
             let entries = Box::new(format.entries(tensor, scheme)?);
             entries.check_room(tensor, scheme, all)?;
             Ok(Some(Action::Quantize {

@@ -172,7 +172,7 @@ fn fused_layers_share_a_tensor_scale_across_shards_and_nan_in_one_is_reported_fo
 }
 
 #[test]
-fn a_folder_in_mxfp4_has_bytes_for_codes_and_scales() {
+fn a_folder_in_mxfp4_has_bytes_for_codes_and_scales_and_experts_take_nvfp4_only_when_named() {
     let values = values_times(&[4., 4.]);
     let folder = model(
         &[("h.0.experts.0.w1.weight", F32, &[1, 32], &values)],
@@ -191,7 +191,10 @@ fn a_folder_in_mxfp4_has_bytes_for_codes_and_scales() {
     assert_holds(&folder.read("q/model.safetensors"), &expected);
     let config = String::from_utf8(folder.read("q/config.json")).unwrap();
     assert_mentions(&config, &["mxfp4-pack-quantized", "torch.uint8"]);
-    let warning = folder.run("quantize in nv --to e2m1 --scale nv", 0).err;
+
+    let nv = "quantize in nv --to e2m1 --scale nv";
+    assert_mentions(&folder.run(nv, 1).err, &["belongs to an expert", "--only"]);
+    let warning = folder.run(&format!("{nv} --only *.w1"), 0).err;
     assert_mentions(
         &warning,
         &["warning: transformers ignores the tensor scales"],
