@@ -180,7 +180,8 @@ impl LoaderFormat {
         ensure!(
             shape.iter().zip(block.lengths()).all(divides),
             "{name:?} has the shape {shape:?}, and the loaders read --scale {block} only if its \
-             blocks of {} x {} divide both lengths; --skip it, or use {remedy}, which fits any shape",
+             blocks of {} x {} divide both lengths; --skip it, or use {remedy}, which fits any \
+             shape",
             block.lengths()[0].unwrap_or(1),
             block.lengths()[1].unwrap_or(1),
         );
@@ -238,6 +239,7 @@ impl LoaderFormat {
                 weights,
                 activations,
             } => {
+                let activations = activations.as_ref().map(|it| self.arguments(it, true));
                 names.extend(patterns.iter().map(|it| format!(r"re:{it}(\..*)?$")));
                 json!({
                     "quant_method": "compressed-tensors",
@@ -247,7 +249,7 @@ impl LoaderFormat {
                         "targets": ["Linear"],
                         "format": format,
                         "weights": self.arguments(weights, false),
-                        "input_activations": activations.as_ref().map(|it| self.arguments(it, true)),
+                        "input_activations": activations,
                     }},
                     "ignore": names,
                 })

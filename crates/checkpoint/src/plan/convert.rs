@@ -21,7 +21,8 @@ pub struct Convert {
     /// Whether to swap the last two axes of every float tensor that has two.
     pub transpose: bool,
     /// What a finite value that is too large for fp8 becomes; in f16 and bf16 it becomes infinity.
-    /// With `None`, such a value is an error. e2m1 can only saturate, and NaN counts as such a value.
+    /// With `None`, such a value is an error. e2m1 can only saturate, and there NaN is such a
+    /// value too.
     pub overflow: Option<Overflow>,
 }
 

@@ -58,7 +58,7 @@ impl Entries {
         all.chain(&self.tensor_scale).cloned().collect()
     }
 
-    /// Refuses what could not be written for `weight`, or not be read back, among `all` the tensors.
+    /// Refuses a `weight` that could not be written, or read back, among `all` the tensors.
     pub fn check_room(&self, weight: &Tensor, scheme: Scheme, all: &Tensors) -> Result<()> {
         let Tensor { name, shape, .. } = weight;
         let mut taken = named_as_scales(name, all);
@@ -72,14 +72,15 @@ impl Entries {
         }
         if let Some(taken) = taken.first() {
             bail!(
-                "the name {:?} is already taken, and would be read as the scales of {name:?}; rename \
-                 it, or --skip {name:?}",
+                "the name {:?} is already taken, and would be read as the scales of {name:?}; \
+                 rename it, or --skip {name:?}",
                 taken.name
             );
         }
         ensure!(
             weight.bytes > 0 || self.scales.bytes() <= MOST_IDLE_SCALES,
-            "{name:?} is empty, but its shape {shape:?} asks for scales of the shape {:?}; --skip it",
+            "{name:?} is empty, but its shape {shape:?} asks for scales of the shape {:?}; \
+             --skip it",
             self.scales.shape
         );
         Ok(())

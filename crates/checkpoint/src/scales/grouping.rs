@@ -239,8 +239,8 @@ impl Grouping {
         quant::Block::Of(side(2), side(1))
     }
 
-    /// The scale, or the zero point, of each `per` of `block`. Each `per` must lie within one group.
-    /// `read` gives a block of them as they are stored, one for each group.
+    /// The scale, or the zero point, of each `per` of `block`. Each `per` must lie within one
+    /// group. `read` gives a block of them as they are stored, one for each group.
     pub fn gather(
         &self,
         block: &Block,

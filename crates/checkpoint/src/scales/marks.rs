@@ -90,8 +90,8 @@ impl Marks {
         endings(name).filter_map(|it| self.layers.get(it)).flatten()
     }
 
-    /// The block that a mark gives the quantised tensor `name`. It fails for a format whose scales are
-    /// not in row-major order.
+    /// The block that a mark gives the quantised tensor `name`. It fails for a format whose scales
+    /// are not in row-major order.
     pub fn block_of(&self, name: &str) -> Result<Option<Stated>> {
         ensure!(
             !self.swizzled.contains(layer_of(name)),
