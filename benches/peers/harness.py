@@ -28,7 +28,6 @@ import torch
 SETS = 4
 SAMPLES = 7
 SAMPLE_SECONDS = 0.005
-LAUNCHES_IN_GRAPH = 2 * SETS
 # Jobs above this size take turns even to warm up, so that together they fit the device.
 LARGE_BYTES = 1 << 30
 
@@ -86,24 +85,25 @@ def seconds(repeats: int, call: Callable[[], object]) -> float:
 
 
 class Sampler:
-    """A graph of launches that is ready to be timed."""
+    """A graph that launches each input set twice, and is ready to be timed."""
 
-    def __init__(self, launch: Launch) -> None:
+    def __init__(self, launch: Launch, sets: int = SETS) -> None:
         # It keeps the inputs alive.
         self.launch = launch
         self.graph = torch.cuda.CUDAGraph()
         # Outputs stay alive for a whole rotation, so that they rotate as ours do.
-        self.outputs: list[Any] = [None] * SETS
+        self.outputs: list[Any] = [None] * sets
+        self.launches = 2 * sets
         with torch.cuda.graph(self.graph):
-            for number in range(LAUNCHES_IN_GRAPH):
-                self.outputs[number % SETS] = None
-                self.outputs[number % SETS] = launch(number % SETS)
+            for number in range(self.launches):
+                self.outputs[number % sets] = None
+                self.outputs[number % sets] = launch(number % sets)
         seconds(1, self.graph.replay)
         self.replays = math.ceil(SAMPLE_SECONDS / seconds(1, self.graph.replay))
 
     def sample(self) -> float:
         """The microseconds of one launch."""
-        return seconds(self.replays, self.graph.replay) * 1e6 / LAUNCHES_IN_GRAPH
+        return seconds(self.replays, self.graph.replay) * 1e6 / self.launches
 
     def sample_in_turn(self) -> float:
         """A sample just after another process used the device. The switch is not timed."""

@@ -6,6 +6,7 @@ mod convert;
 #[cfg(feature = "cubek")]
 mod cubek;
 mod emulator;
+mod four_bits;
 mod gemm;
 mod grouped;
 mod host;
@@ -97,6 +98,8 @@ enum Command {
     GemmWorker,
     /// The grouped GEMMs of a mixture of experts.
     Grouped(grouped::Arguments),
+    /// Four-bit weights in turns with their peers: conversions, GEMMs and experts.
+    FourBits(four_bits::Arguments),
     /// CK Tile's CShuffle microbenchmarks: LDS stores and loads in its layout and in ours.
     Lds(lds::Arguments),
     /// The time that the LDS layout solver takes on the host.
@@ -148,6 +151,7 @@ fn main() -> Result<ExitCode> {
         Command::Gemm(arguments) => gemm::run(&options, &arguments),
         Command::GemmWorker => gemm::ours::serve(&bench()?),
         Command::Grouped(arguments) => grouped::run(&bench()?, &arguments),
+        Command::FourBits(arguments) => four_bits::run(&bench()?, &arguments),
         Command::Lds(arguments) => lds::run(&bench()?, &arguments),
         Command::Solver => solver::run(),
         #[cfg(feature = "cubek")]

@@ -4,6 +4,7 @@
 use anyhow::Result;
 use cubecl::{prelude::*, server::Handle};
 use wavetile::{Distribution, Format, Grid, Overflow, Plan, TensorView, Tile, View, launch};
+use wavetile_kernels::convert;
 use wavetile_suite::reference::{decode, encode};
 
 #[derive(Clone, Copy)]
@@ -42,6 +43,18 @@ impl Noise {
             rounded[((bits & 1023) + ((bits >> 10) & 1023) + (bits >> 22)) as usize].into()
         }
     }
+}
+
+/// Fills a matrix with NaN, so that a launch that writes nothing cannot pass for right.
+pub fn spoil(client: &Client, matrix: &TensorView) -> Result<()> {
+    let [rows, columns] = matrix.matrix_lengths();
+    let row = TensorView::from_slice(client, &vec![f32::NAN; columns], &[columns])?;
+    Ok(convert(
+        client,
+        &row.broadcast(0, rows)?,
+        matrix,
+        Overflow::default(),
+    )?)
 }
 
 #[cube(launch, address_type = "dynamic")]

@@ -23,7 +23,6 @@ pub const SETS: usize = 4;
 pub const OURS: &str = "wavetile";
 /// A sample is this long, which makes the wait at its end a fraction of a percent.
 const SAMPLE: Duration = Duration::from_millis(5);
-const LAUNCHES_IN_GRAPH: usize = 2 * SETS;
 
 /// Options that every benchmark takes.
 #[derive(Clone, clap::Args)]
@@ -128,6 +127,15 @@ impl Bench {
 
     /// Captures a graph of `launch`, and replays it to find how many replays make a sample.
     pub fn sampler<'a>(&'a self, launch: impl Fn(usize) -> Result<()> + 'a) -> Result<Sampler<'a>> {
+        self.sampler_of(SETS, launch)
+    }
+
+    /// [`Bench::sampler`] for any number of input `sets`. The graph launches each of them twice.
+    pub fn sampler_of<'a>(
+        &'a self,
+        sets: usize,
+        launch: impl Fn(usize) -> Result<()> + 'a,
+    ) -> Result<Sampler<'a>> {
         if matches!(self.options.device, Device::Emulator(_)) {
             launch(0)?;
             return Ok(Sampler {
@@ -138,7 +146,7 @@ impl Bench {
             });
         }
         let client = &self.client;
-        let launches = || (0..LAUNCHES_IN_GRAPH).try_for_each(|number| launch(number % SETS));
+        let launches = || (0..2 * sets).try_for_each(|number| launch(number % sets));
         client.graph_prepare()?;
         launches()?;
         client.start_capture()?;
@@ -155,7 +163,7 @@ impl Bench {
         Ok(Sampler {
             bench: self,
             replay: Box::new(replay),
-            launches: LAUNCHES_IN_GRAPH,
+            launches: 2 * sets,
             replays,
         })
     }

@@ -1,7 +1,7 @@
 //! Times several kernels of one job in turns, because a card at its power limit runs faster or slower
 //! according to what ran just before. The peers run in a Python process, which `harness.Peers` serves.
 
-use std::{path::PathBuf, time::Duration};
+use std::{path::PathBuf, thread, time::Duration};
 
 use anyhow::Result;
 use serde_json::json;
@@ -36,6 +36,24 @@ impl<'a> Turns<'a> {
         })
     }
 
+    /// Has the peers compile the jobs that `specs` describe, and calls `meanwhile`. With no peers it
+    /// does neither.
+    pub fn compile(
+        &mut self,
+        specs: &impl serde::Serialize,
+        meanwhile: impl FnOnce(),
+    ) -> Result<()> {
+        let Some(peers) = &mut self.peers else {
+            return Ok(());
+        };
+        let request = json!({ "compile": specs });
+        thread::scope(|scope| {
+            let compiling = scope.spawn(|| peers.ask::<()>(&request));
+            meanwhile();
+            compiling.join().expect("it does not panic")
+        })
+    }
+
     /// Records the times of `ours`, which each move `bytes`, and of the peers that `spec` describes.
     pub fn time(
         &mut self,
@@ -44,6 +62,18 @@ impl<'a> Turns<'a> {
         ours: &[(String, Sampler<'_>)],
         spec: &impl serde::Serialize,
     ) -> Result<()> {
+        let records = self.measure(job, bytes, ours, spec)?;
+        records.iter().try_for_each(|it| self.bench.record(it))
+    }
+
+    /// What [`Turns::time`] records: ours in their order, and then the peers.
+    pub fn measure(
+        &mut self,
+        job: &str,
+        bytes: usize,
+        ours: &[(String, Sampler<'_>)],
+        spec: &impl serde::Serialize,
+    ) -> Result<Vec<Record>> {
         let mut names = Vec::from_iter(ours.iter().map(|it| it.0.clone()));
         if let Some(peers) = &mut self.peers {
             names.extend(peers.ask::<Vec<String>>(&json!({ "load": spec }))?);
@@ -61,17 +91,13 @@ impl<'a> Turns<'a> {
                 });
             }
         }
-        names
-            .into_iter()
-            .zip(samples)
-            .try_for_each(|(who, samples)| {
-                self.bench.record(&Record {
-                    job: job.into(),
-                    bytes: if who.starts_with(OURS) { bytes } else { 0 },
-                    who,
-                    microseconds: median(samples),
-                    spec: None,
-                })
-            })
+        let record = |(who, samples): (String, Vec<f64>)| Record {
+            job: job.into(),
+            bytes: if who.starts_with(OURS) { bytes } else { 0 },
+            who,
+            microseconds: median(samples),
+            spec: None,
+        };
+        Ok(names.into_iter().zip(samples).map(record).collect())
     }
 }

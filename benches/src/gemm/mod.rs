@@ -6,7 +6,7 @@
 
 pub mod jobs;
 pub mod ours;
-mod reference;
+pub mod reference;
 mod summary;
 pub mod worker;
 

@@ -157,7 +157,7 @@ fn gelu(z: f64) -> f64 {
     z / 2.0 * (1.0 + (0.797_884_56 * (z + 0.044715 * z.powi(3))).tanh())
 }
 
-fn root_mean_square(values: impl ExactSizeIterator<Item = f64>) -> f64 {
+pub fn root_mean_square(values: impl ExactSizeIterator<Item = f64>) -> f64 {
     let count = values.len() as f64;
     (values.map(|value| value * value).sum::<f64>() / count).sqrt()
 }

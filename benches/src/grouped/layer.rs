@@ -6,13 +6,13 @@ use fastrand::Rng;
 use wavetile::{
     Activation, EpilogueSpec,
     Format::{self, E4m3, F32},
-    Output, Overflow, TensorView,
+    Output, TensorView,
     quant::{Block, QuantizedTensor, Recipe, Scheme},
 };
-use wavetile_kernels::{GroupedGemm, convert};
+use wavetile_kernels::GroupedGemm;
 
 use super::jobs::Job;
-use crate::noise::Noise;
+use crate::noise::{Noise, spoil};
 
 const BLOCK: usize = 128;
 /// The rows and the columns of a result that are checked.
@@ -143,14 +143,7 @@ impl Layer {
 
     /// Fills the result with NaN, so that a launch that writes nothing cannot pass for right.
     pub fn spoil(&self, client: &Client) -> Result<()> {
-        let [rows, columns] = self.result.matrix_lengths();
-        let row = TensorView::from_slice(client, &vec![f32::NAN; columns], &[columns])?;
-        Ok(convert(
-            client,
-            &row.broadcast(0, rows)?,
-            &self.result,
-            Overflow::default(),
-        )?)
+        spoil(client, &self.result)
     }
 
     /// Fails if a sampled element of the result is further off than rounding explains.

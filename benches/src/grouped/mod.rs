@@ -1,6 +1,6 @@
 //! Times the grouped GEMMs of a mixture of experts, in turns with their peers.
 
-mod jobs;
+pub mod jobs;
 mod layer;
 
 use anyhow::Result;
