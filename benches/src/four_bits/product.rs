@@ -7,7 +7,7 @@ use cubecl::client::Client;
 use wavetile::{
     Activation, EpilogueSpec, Error, Format, Output, TensorView, quant::QuantizedTensor,
 };
-use wavetile_kernels::{Gemm, GroupedGemm, Tuning};
+use wavetile_kernels::{Gemm, GroupedGemm, Tuning, reorder_weights};
 
 use super::{
     Entrant,
@@ -31,6 +31,9 @@ pub struct Ways {
     /// Lends our products no workspace.
     #[arg(long)]
     no_workspace: bool,
+    /// Leaves our four-bit weights in the plain order.
+    #[arg(long)]
+    plain_order: bool,
     /// Also times every one of the candidates.
     #[arg(long, conflicts_with = "candidates")]
     tune_all: bool,
@@ -97,7 +100,7 @@ struct Expected {
 }
 
 impl Set {
-    fn new(client: &Client, job: &Job) -> Result<Self> {
+    fn new(client: &Client, job: &Job, may_reorder: bool) -> Result<Self> {
         let [of_a, of_result] = job.lengths();
         let (a, weights) = (noise(client, job.wide, &of_a)?, weights(client, job)?);
         // The product of a gate and its other half may overflow f16.
@@ -107,8 +110,14 @@ impl Set {
             job.wide
         };
         let result = TensorView::empty(client, format, &of_result)?;
+        let reordered = (may_reorder && weights.codes().reordered().is_ok())
+            .then(|| reorder_weights(client, &weights));
         let (b, epilogue) = (
-            weights.transpose()?,
+            reordered
+                .transpose()?
+                .as_ref()
+                .unwrap_or(&weights)
+                .transpose()?,
             EpilogueSpec::new(Output::new(&result)),
         );
         let vector = |values: &[i32]| TensorView::from_slice(client, values, &[values.len()]);
@@ -205,7 +214,7 @@ impl Ways {
     ) -> Result<Vec<Entrant<'a>>> {
         let client = &bench.client;
         let inputs: Rc<[Set]> = (0..sets)
-            .map(|_| Set::new(client, job))
+            .map(|_| Set::new(client, job, !self.plain_order))
             .collect::<Result<_>>()?;
         let (first, expected) = (&inputs[0], inputs[0].expected(client, job)?);
         let sampler = |tuning: Option<Tuning>| -> Result<Sampler<'a>> {

@@ -49,6 +49,9 @@ pub(crate) fn lane_functions(instruction: Instruction) -> Vec<LaneFn> {
             true => u32::MAX >> 1,
             false => std::cmp::max_by(a, b, f32::total_cmp).to_bits(),
         }),
+        Operation::RepeatHalf { is_high } => {
+            unary(move |word: u32| (word >> (16 * u32::from(is_high)) & 0xffff) * 0x1_0001)
+        }
         Operation::MultiplyF16 => binary(|a, b| {
             let ([a_low, a_high], [b_low, b_high]) = (unpack_f16(a), unpack_f16(b));
             pack_f16([a_low * b_low, a_high * b_high])

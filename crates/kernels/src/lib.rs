@@ -13,7 +13,7 @@ pub use quantize::{
 };
 mod gemm;
 
-pub use gemm::{Gemm, GroupedGemm, Tuning, sum_parts};
+pub use gemm::{Gemm, GroupedGemm, Tuning, reorder_weights, sum_parts};
 pub use wavetile::Tiling as GemmTiling;
 
 /// Under this many elements the launch takes longer than the work, so few kernels serve all shapes.

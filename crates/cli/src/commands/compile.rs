@@ -10,7 +10,10 @@ use std::{
 use anyhow::{Context, Result, anyhow, bail};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use cubecl::client::Client;
-use wavetile::{Arch, EpilogueSpec, Format, Output};
+use wavetile::{
+    Arch, EpilogueSpec, Format, Output,
+    quant::{Block, QuantizedTensor, Scheme, TensorDivisor},
+};
 use wavetile_inspect::{
     Error,
     compile::{Compiler, Launch, Source, placeholder, record},
@@ -67,6 +70,12 @@ struct Layer {
     /// The type of B [default: that of A]
     #[arg(long, value_name = "TYPE")]
     weights: Option<Format>,
+    /// The blocks of B that share a scale: mx, nv, row, 1x128 or 128x128 [default: B has no scales]
+    #[arg(long, value_name = "SCALE")]
+    scale: Option<Block>,
+    /// B has four bits, in the order that `reorder_weights` gives it
+    #[arg(long, requires = "scale")]
+    reordered: bool,
     /// The type of the result
     #[arg(long, value_name = "TYPE", default_value = "bf16")]
     to: Format,
@@ -79,9 +88,22 @@ impl Layer {
     fn launch(&self, client: &Client) -> Result<(), wavetile::Error> {
         let [m, n, k] = self.shape;
         let a = placeholder(client, self.from, &[m, k])?;
-        let b = placeholder(client, self.weights.unwrap_or(self.from), &[n, k])?.transpose()?;
+        let b = placeholder(client, self.weights.unwrap_or(self.from), &[n, k])?;
+        let gemm = match self.scale {
+            None => Gemm::new(&a, &b.transpose()?),
+            Some(block) => {
+                let codes = if self.reordered { b.reordered()? } else { b };
+                let scheme = Scheme::usual(codes.format(), block)?;
+                let scales =
+                    placeholder(client, scheme.scale_format(), &block.scale_lengths(&[n, k]))?;
+                let divisor = TensorDivisor(placeholder(client, Format::F32, &[1])?).into();
+                let divisor = scheme.has_tensor_scale().then_some(&divisor);
+                let weights = QuantizedTensor::from_parts(&codes, &scales, None, divisor, scheme)?;
+                Gemm::quantized_weights(&a, &weights.transpose()?)
+            }
+        };
         let result = placeholder(client, self.to, &[m, n])?;
-        Gemm::new(&a, &b).launch(client, &EpilogueSpec::new(Output::new(&result)))
+        gemm.launch(client, &EpilogueSpec::new(Output::new(&result)))
     }
 }
 

@@ -4,7 +4,9 @@ use std::cell::RefCell;
 
 use cubecl_common::hash::{StableHash, StableHasher};
 use cubecl_environment::collections::HashMap;
-use wavetile::{Arch, Error, Schedule, Tiling, WIDEST_ACCESS, isa::GroupInstruction, lds::Boxes};
+use wavetile::{
+    Arch, Error, Operand, Schedule, Tiling, WIDEST_ACCESS, isa::GroupInstruction, lds::Boxes,
+};
 
 use super::{Problem, SCALE_BLOCK, Tuning, parts, rows::Row, source::Source, workspace};
 
@@ -102,6 +104,7 @@ impl Problem<'_> {
                 self.is_block_scaled,
                 self.has_row_scales,
                 self.blocks,
+                Operand::BOTH.map(|it| self.pipeline.is_reordered(it)),
                 self.most_sums(),
             ),
             epilogue,
@@ -306,7 +309,9 @@ impl Problem<'_> {
         let suits = move |axis: usize| {
             let is_larger = tiling.tile[1 - axis] >= tiling.tile[axis];
             let may_gain = is_larger || axis == 1 && self.groups.is_some();
-            source.has_producers && may_gain && [m, n][axis] > tiling.tile[axis]
+            // Each of the two copies half of the shared tile's lines.
+            let divides = tiling.tile[1 - axis].is_multiple_of(2 * Boxes::PERIOD);
+            source.has_producers && may_gain && divides && [m, n][axis] > tiling.tile[axis]
         };
         let pairs = [[2, 1], [1, 2]]
             .into_iter()

@@ -6,6 +6,7 @@ mod gather;
 mod grouped;
 mod kernel;
 mod parts;
+mod reorder;
 mod rows;
 mod scales;
 mod source;
@@ -25,6 +26,7 @@ use wavetile::{
 pub use grouped::GroupedGemm;
 use kernel::gemm;
 pub use parts::sum_parts;
+pub use reorder::reorder_weights;
 use scales::BlockScalesLaunch;
 pub use tuning::Tuning;
 
@@ -53,7 +55,8 @@ pub struct Gemm {
 /// What the choice of a tuning looks at.
 struct Problem<'a> {
     target: Target,
-    operands: &'a [TensorView; 2],
+    /// As they lie in memory.
+    operands: [TensorView; 2],
     epilogue: &'a EpilogueSpec,
     pipeline: PipelineSpec,
     /// The product's batch axes, M and N. With a gate, N counts both halves.
@@ -309,7 +312,7 @@ impl Gemm {
         self.check_blocks_along_k(blocks)?;
         Ok(Problem {
             target,
-            operands: &self.operands,
+            operands: pipeline.operands().clone(),
             epilogue,
             instruction: Product::instruction_for(&target, pipeline.formats()),
             pipeline,

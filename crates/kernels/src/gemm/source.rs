@@ -90,7 +90,9 @@ impl Problem<'_> {
                 false => self.is_amd() && alignment == 0,
             };
             let gathers = side == 0 && self.is_gathered && self.target.has_tensor_copies;
-            may_repack && !is_empty && (is_slow || gathers)
+            // Reordered codes are quick to read only in the main loop.
+            let is_reordered = self.pipeline.is_reordered(Operand::BOTH[side]);
+            may_repack && !is_empty && !is_reordered && (is_slow || gathers)
         });
         let choices = [[false, false], [true, false], [false, true], [true, true]];
         let is_worth_it =

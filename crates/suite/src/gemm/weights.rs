@@ -5,10 +5,10 @@ use cubecl::prelude::*;
 use wavetile::{
     Activation, Axis, Epilogue, EpilogueSpec,
     Format::{self, Bf16, E2m1, E4m3, F16, F32, I4, I8, U4},
-    Operand, Output, Pipeline, PipelineSpec, TensorView, Tile, Tiling, launch,
+    Operand, Output, Overflow, Pipeline, PipelineSpec, TensorView, Tile, Tiling, launch,
     quant::{Block, QuantizedTensor, Recipe, Scheme},
 };
-use wavetile_kernels::{Gemm, GroupedGemm, Tuning};
+use wavetile_kernels::{Gemm, GroupedGemm, Tuning, convert, reorder_weights};
 
 use super::{
     codes::{Codes, integers},
@@ -24,6 +24,7 @@ pub(super) fn other_cases() -> Vec<Case> {
     vec![
         case!(a_gemm_takes_four_bit_and_int8_weights_in_any_order_and_length),
         case!(four_bit_weights_give_the_same_sums_when_split_or_repacked),
+        case!(reordered_four_bit_weights_keep_their_values_and_their_sums),
         case!(a_gemm_multiplies_mxfp8_and_four_bit_activations),
         case!(a_grouped_gemm_gathers_and_gates_on_four_bit_experts),
         case!(a_users_pipeline_dequantises_four_bit_weights),
@@ -133,6 +134,33 @@ fn four_bit_weights_give_the_same_sums_when_split_or_repacked(client: &Client) -
             )
             .context(tuning)?;
     }
+    Ok(Outcome::Passed)
+}
+
+fn reordered_four_bit_weights_keep_their_values_and_their_sums(client: &Client) -> Result<Outcome> {
+    for (format, scheme) in [(Bf16, Scheme::MXFP4), (F16, integers(I4, Some(32), F16)?)] {
+        let mut layer = Layer::new(client, format, scheme, [3, 20, 352], false)?;
+        let plain = layer.b.transpose()?;
+        // AMD's weights stay as they are, so there a conversion makes the order.
+        let mut reordered = reorder_weights(client, &plain)?;
+        if reordered.codes().as_stored(Axis::Columns).is_none() {
+            let codes = TensorView::empty(client, scheme.format(), &[20, 352])?.reordered()?;
+            convert(client, plain.codes(), &codes, Overflow::default())?;
+            reordered = QuantizedTensor::new(&codes, plain.scales(), scheme)?;
+        }
+        let stored = reordered
+            .codes()
+            .as_stored(Axis::Columns)
+            .context("the order is lost")?;
+        let nibbles = |view: &TensorView| view.with_format(U4)?.to_vec::<u8>(client);
+        let (before, after) = (nibbles(plain.codes())?, nibbles(&stored)?);
+        ensure!(nibbles(reordered.codes())? == before);
+        ensure!(after[32..42] == [0, 8, 16, 24, 1, 9, 17, 25, 2, 10].map(|it| before[32 + it]));
+        layer.b = reordered.transpose()?;
+        layer.check(client, &layer.gemm())?;
+    }
+    let ragged = QuantizedTensor::empty(client, Scheme::NVFP4, &[8, 48])?;
+    refused(reorder_weights(client, &ragged), "multiples of 32 long")?;
     Ok(Outcome::Passed)
 }
 

@@ -25,6 +25,11 @@ pub enum Operation {
     /// each: 0 to 7, or 8 to 11 for the sign of byte 1, 3, 5 or 7. `prmt` takes a nibble for each:
     /// 0 to 7, plus 8 for that byte's sign.
     PermuteBytes,
+    /// `(word)`: one half of it in both halves. Arithmetic on pairs of f16 or bf16 can take that for free.
+    RepeatHalf {
+        /// Which half.
+        is_high: bool,
+    },
     /// `(low, high, bytes)`: the four bytes that start at `bytes % 4`.
     ShiftBytes,
     /// `(a, b)`: the unsigned maximum of each half.
@@ -311,7 +316,9 @@ impl Operation {
             Self::DecodeFp8(format) => native(format) && arch.is_amd(),
             Self::EncodeFp8FromF16(format) => native(format) && !arch.is_amd(),
             Self::DecodeE4m3ToF16 => native(Format::E4m3) && !arch.is_amd(),
-            Self::MaxMagnitudes | Self::MaxFloats | Self::Tanh => !arch.is_amd(),
+            Self::RepeatHalf { .. } | Self::MaxMagnitudes | Self::MaxFloats | Self::Tanh => {
+                !arch.is_amd()
+            }
         }
     }
 
@@ -323,6 +330,7 @@ impl Operation {
             | Self::MaxHalves
             | Self::MultiplyF16
             | Self::MultiplyAddHalves(_)
+            | Self::RepeatHalf { .. }
             | Self::LoadPart
             | Self::MaxMagnitudes
             | Self::Median

@@ -89,6 +89,17 @@ pub(in crate::algebra) enum Pick {
 impl Word<'_> {
     /// Four bytes from this word (0 to 3) and `high` (4 to 7).
     pub(in crate::algebra) fn permute(self, high: impl Operand, picks: [Pick; 4]) -> Self {
+        if let [
+            Pick::Byte(first @ (0 | 2)),
+            Pick::Byte(b),
+            Pick::Byte(c),
+            Pick::Byte(d),
+        ] = picks
+            && [b, c, d] == [first + 1, first, first + 1]
+            && let Some([word]) = self.apply(Operation::RepeatHalf { is_high: first > 0 }, &[])
+        {
+            return word;
+        }
         let high = self.with(high);
         let amd = self.arch().is_some_and(|arch| arch.is_amd());
         let selector = picks

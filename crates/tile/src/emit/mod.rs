@@ -8,6 +8,7 @@ mod fingerprint;
 pub(super) mod index;
 pub(super) mod lanes;
 mod loaded;
+pub(super) mod nibbles;
 pub(super) mod variable;
 pub(super) mod wave;
 pub(super) mod word;

@@ -37,7 +37,7 @@ pub(in crate::algebra) fn is_whole(scope: &Scope, lanes: usize) -> Condition {
 }
 
 /// Whether whole waves are sure to run this stretch of the kernel: it is in no branch or loop, it
-/// has a barrier, or it has been [noted](note_whole).
+/// has a barrier or a `sync_plane`, or it has been [noted](note_whole).
 fn is_known_whole(scope: &Scope) -> bool {
     let block = block(scope);
     if WholeWaves::with(scope, |blocks| blocks.0.contains(&block)) {
@@ -46,7 +46,7 @@ fn is_known_whole(scope: &Scope) -> bool {
     let ctx = scope.ctx();
     let is_barrier = |op: Ptr<pliron::operation::Operation>| {
         let is_sync_lds = |it: HardwareOp| it.instruction(ctx).operation == Operation::SyncLds;
-        (op.as_op::<SyncOp>(ctx)).is_some_and(|it| it.scope(ctx).0 >= SyncScope::Cube)
+        (op.as_op::<SyncOp>(ctx)).is_some_and(|it| it.scope(ctx).0 >= SyncScope::Plane)
             || op.as_op(ctx).is_some_and(is_sync_lds)
     };
     block == scope.state().entry_func.get_entry_block(ctx)

@@ -141,6 +141,17 @@ impl<'a> Word<'a> {
         self.with(emitter.select(above, then, otherwise))
     }
 
+    /// `then` if this word is a NaN as an f32, else `otherwise`.
+    pub(in crate::algebra) fn if_nan(self, then: impl Operand, otherwise: impl Operand) -> Self {
+        let (emitter, scope) = (self.emitter, self.emitter.scope);
+        let is_nan = Condition::When(
+            self.bits_as::<f32>()
+                .__expand_is_nan_method(scope)
+                .read_value(scope),
+        );
+        self.with(emitter.select(is_nan, then.emit(emitter), otherwise.emit(emitter)))
+    }
+
     /// Whether this word is more than `limit`.
     pub(in crate::algebra) fn is_above(self, limit: u32) -> Condition {
         let limit = self.emitter.word(limit);
@@ -170,6 +181,11 @@ impl<'a> Word<'a> {
     pub(in crate::algebra) fn nearest_float(self) -> Self {
         let integer = NativeExpand::<u32>::from(self.value);
         self.with_bits(f32::__expand_cast_from(self.emitter.scope, integer))
+    }
+
+    /// Where it is emitted.
+    pub(super) fn scope(self) -> &'a Scope {
+        self.emitter.scope
     }
 
     /// The architecture whose instructions this kernel may use.

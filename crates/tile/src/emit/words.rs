@@ -6,11 +6,7 @@ use cubecl::{
 };
 use pliron::value::Value;
 
-use super::{
-    emitter::Emitter,
-    index::Index,
-    word::{Word, each_byte},
-};
+use super::{emitter::Emitter, index::Index, word::Word};
 use crate::Format;
 
 /// The bytes in a word.
@@ -78,40 +74,16 @@ pub(in crate::algebra) fn element(format: Format, words: &[Value], number: usize
     bytes.map(|number| byte(words, number)).collect()
 }
 
-/// As [`pack`], for the pieces that [`element`] gives. Nibbles that stay in pairs move as bytes.
+/// As [`pack`], for the pieces that [`element`] gives.
 pub(in crate::algebra) fn pack_elements(
     scope: &Scope,
     format: Format,
     pieces: &[Byte],
 ) -> Vec<Value> {
-    if !format.is_packed() {
-        return pack(scope, pieces);
+    match format.is_packed() {
+        true => super::nibbles::pack(scope, pieces),
+        false => pack(scope, pieces),
     }
-    let emitter = Emitter::new(scope);
-    // The bytes that have the nibbles for one half of each new byte, in that half.
-    let half = |half: usize| {
-        let byte = |pair: &[Byte]| {
-            let (word, place) = pair.get(half).copied().unwrap_or(pair[0]);
-            let word = Word::new(&emitter, word);
-            let moved = match (usize::from(place % 2), half) {
-                (0, 1) if pair.len() == 2 => word << 4,
-                (1, 0) => word >> 4,
-                (1, 1) if pair.len() == 1 => word >> 4,
-                _ => word,
-            };
-            (moved.value, place / 2)
-        };
-        Vec::from_iter(pieces.chunks(2).map(byte))
-    };
-    let (low, high) = (half(0), half(1));
-    if low == high {
-        return pack(scope, &low);
-    }
-    let halves = pack(scope, &low).into_iter().zip(pack(scope, &high));
-    let mask = Word::new(&emitter, each_byte(0x0f));
-    halves
-        .map(|(low, high)| mask.choose(low, high).value)
-        .collect()
 }
 
 /// The elements of `words` that have these `numbers`, packed in that order.

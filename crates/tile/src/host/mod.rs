@@ -5,6 +5,7 @@ mod memo;
 mod plan;
 mod product;
 mod quantized;
+mod reordered;
 mod tensor;
 mod tensor_scale;
 mod values;

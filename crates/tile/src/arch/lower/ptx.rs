@@ -73,6 +73,10 @@ pub(super) fn template(operation: Operation) -> String {
     match operation {
         Operation::PermuteBytes => "prmt.b32 $0, $1, $2, $3;".into(),
         Operation::ShiftBytes => "prmt.b32.f4e $0, $1, $2, $3;".into(),
+        Operation::RepeatHalf { is_high } => {
+            let half = if is_high { "high" } else { "low" };
+            halves(&format!("mov.b32 {{low, high}}, $1; mov.b32 $0, {{{half}, {half}}};"))
+        }
         Operation::MaxHalves => "max.u16x2 $0, $1, $2;".into(),
         Operation::MaxMagnitudes => {
             "{ .reg .f32 a, b; abs.f32 a, $1; abs.f32 b, $2; max.NaN.f32 $0, a, b; }".into()

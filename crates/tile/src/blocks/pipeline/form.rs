@@ -22,6 +22,7 @@ struct Class {
     /// The formats that the product takes them in, and whether each is quantised.
     multiplied: [Format; 2],
     are_quantized: [bool; 2],
+    are_reordered: [bool; 2],
     can_copy: bool,
     /// Whether windows reach both operands through buffers, and whether by direct loads.
     has_buffers: bool,
@@ -44,6 +45,8 @@ pub struct Sources<'a> {
     /// See [`PipelineSpec::formats`](super::PipelineSpec::formats).
     pub multiplied: [Format; 2],
     pub are_quantized: [bool; 2],
+    /// Whether the codes of each are [reordered](TensorView::reordered). `operands` has their plain views.
+    pub are_reordered: [bool; 2],
 }
 
 impl Sources<'_> {
@@ -137,6 +140,7 @@ impl Design {
             operands: operands.map(|it| (it.format(), it.runs_along())),
             multiplied: sources.multiplied,
             are_quantized: sources.are_quantized,
+            are_reordered: sources.are_reordered,
             can_copy: plan.target().has_tensor_copies
                 && !sources.is_gathered
                 && sources.all(|operands| operands.into_iter().all(can_copy)),
@@ -237,7 +241,12 @@ impl Design {
         let mut scaled = Vec::new();
         for side in (0..2).filter(|&side| are_quantized[side]) {
             let codes = product.with_depth(depth)?.operand(Operand::BOTH[side]);
-            scaled.extend(Scaled::all(side, codes, halves[side])?);
+            scaled.extend(Scaled::all(
+                side,
+                codes,
+                halves[side],
+                class.are_reordered[side ^ usize::from(is_swapped)],
+            )?);
         }
         Ok(Design {
             scaled,

@@ -9,7 +9,8 @@ use super::{
     pieces::{half_shape, outer_axis},
 };
 use crate::{
-    Distribution, Operand, PendingProduct, Tile,
+    Axis, Distribution, Error, Operand, PendingProduct, TensorView, Tile,
+    isa::{Operation, has},
     quant::{Quantized, QuantizedExpand, Scales, ScalesExpand},
 };
 
@@ -20,31 +21,54 @@ pub struct Scaled {
     pub side: usize,
     /// The distribution of the whole operand's codes.
     pub codes: Distribution,
+    /// Where the same registers lie in LDS. That differs if the weights are reordered.
+    pub stored: Distribution,
     /// The distribution for which its scales are loaded.
     pub loaded: Distribution,
 }
 
 impl Scaled {
-    /// One for each of the `halves` of an operand whose `codes` have this distribution.
-    pub fn all(side: usize, codes: Distribution, halves: usize) -> Result<Vec<Self>, crate::Error> {
-        let (outer, k) = (outer_axis(side), Operand::BOTH[side].k_axis());
-        let half = codes.sliced(
-            outer,
-            half_shape(side, codes.shape(), halves)[outer.index()],
-        )?;
+    /// One for each of the `halves` of an operand whose product wants the distribution `wanted`.
+    pub fn all(
+        side: usize,
+        wanted: Distribution,
+        halves: usize,
+        is_reordered: bool,
+    ) -> Result<Vec<Self>, Error> {
+        let (outer, k, shape) = (
+            outer_axis(side),
+            Operand::BOTH[side].k_axis(),
+            wanted.shape(),
+        );
+        let (mut codes, mut stored) = (wanted, wanted);
+        if is_reordered {
+            let order = TensorView::reordering(shape, k)?;
+            stored = along(
+                k,
+                Distribution::from_layout(&wanted.layout().then(&order)?)?,
+            )?;
+            codes = Distribution::from_layout(&stored.layout().then(&order.inverse()?)?)?;
+        }
+        let half = wanted.sliced(outer, half_shape(side, shape, halves)[outer.index()])?;
         // In the order of memory, no instruction has to wait for the scales until the next step.
-        let mut registers = half.register_digits();
-        registers.sort_by_key(|digit| (digit.axis != Some(k), digit.step));
-        let loaded = Distribution::new(&registers, &half.lane_digits(), &half.wave_digits())?;
+        let loaded = along(k, half)?;
         Ok(vec![
             Scaled {
                 side,
                 codes,
+                stored,
                 loaded
             };
             halves
         ])
     }
+}
+
+/// `held` with its registers in the order of memory that is contiguous along `k`.
+fn along(k: Axis, held: Distribution) -> Result<Distribution, Error> {
+    let mut registers = held.register_digits();
+    registers.sort_by_key(|digit| (digit.axis != Some(k), digit.step));
+    Distribution::new(&registers, &held.lane_digits(), &held.wave_digits())
 }
 
 #[cube]
@@ -147,10 +171,18 @@ impl StepExpand {
                     )
                 })?;
         let window =
-            [&self.left, &self.right][side].__expand_first_window_method(scope, scaled.codes);
-        let codes = window
-            .__expand_load_method(scope)
-            .__expand_unmasked_method(scope);
+            [&self.left, &self.right][side].__expand_first_window_method(scope, scaled.stored);
+        // This tells the window that the whole wave is here, as `ldmatrix` needs.
+        let matrices = Operation::LoadMatrices {
+            count: 4,
+            transposed: false,
+        };
+        if has::expand(scope, matrices) {
+            sync_plane::expand(scope);
+        }
+        let stored = window.__expand_load_method(scope);
+        let words = stored.__expand_words_method(scope);
+        let codes = Tile::__expand_from_words(scope, scaled.codes, stored.format(), &words);
         Some(Quantized::__expand_new(scope, &codes, &scales))
     }
 }

@@ -62,7 +62,8 @@ impl PipelineSpec {
     ///
     /// NVFP4 is faster and more exact [without its tensor scale](QuantizedTensor::without_tensor_scale).
     pub fn quantized(mut self, operand: Operand, tensor: &QuantizedTensor) -> Self {
-        self.operands[operand.index()] = tensor.codes().clone();
+        let (codes, k) = (tensor.codes(), operand.k_axis());
+        self.operands[operand.index()] = codes.as_stored(k).unwrap_or_else(|| codes.clone());
         self.quantized[operand.index()] = Some(tensor.clone());
         self
     }
@@ -176,6 +177,18 @@ impl PipelineSpec {
             && operands.into_iter().all(is_near)
     }
 
+    /// Whether an operand is quantised, and its codes are [reordered](TensorView::reordered) along K.
+    pub fn is_reordered(&self, operand: Operand) -> bool {
+        let stored = self.operands[operand.index()].descriptor();
+        (self.quantized[operand.index()].as_ref())
+            .is_some_and(|it| it.codes().descriptor() != stored)
+    }
+
+    /// A and B as they lie in memory.
+    pub fn operands(&self) -> &[TensorView; 2] {
+        &self.operands
+    }
+
     fn chooses_rows(&self) -> bool {
         self.offsets.is_some() || self.indices.is_some()
     }
@@ -266,6 +279,7 @@ impl PipelineSpec {
             is_grouped: self.offsets.is_some(),
             is_gathered: self.indices.is_some(),
             multiplied: self.formats(),
+            are_reordered: Operand::BOTH.map(|it| self.is_reordered(it)),
             are_quantized: self.quantized.each_ref().map(Option::is_some),
         };
         let design = Design::of(&plan, tiling, sources, epilogue.row_format())?;

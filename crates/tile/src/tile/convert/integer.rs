@@ -11,6 +11,8 @@ use crate::{
 
 /// The f32 bits of 2^23, from which on every f32 is an integer.
 const WHOLE: u32 = (127 + 23) << 23;
+/// The f32 bits of 1.5 * 2^23. The low bits of its sum with a small float are the nearest integer.
+pub(super) const ROUNDER: u32 = WHOLE | 1 << 22;
 /// The f32 bits of 2^32.
 const BEYOND: u32 = (127 + 32) << 23;
 /// The f32 bits of 2^63.
@@ -90,6 +92,15 @@ impl<'a> Integers<'a> {
         });
         Quad::new(Format::F32, &floats)
     }
+}
+
+/// [`ROUNDER`] plus the nearest integer of `to`, which has 4 or 8 bits, plus an even `offset`. NaN counts as 0.
+pub(super) fn small_integer(float: Word<'_>, to: Format, offset: u32) -> Word<'_> {
+    let (least, greatest) = to.integer_range().expect("the format is an integer");
+    let zero = ROUNDER + offset;
+    // A sum that is negative as a float is negative as an integer too.
+    let sum = float.if_nan(0, float).times_plus(1.0, zero);
+    sum.clamp_signed(zero as i32 + least as i32, zero as i32 + greatest as i32)
 }
 
 /// Four packed i8 or u8, in f32 or in bf16 if they go `to` that. Both hold them exactly.

@@ -110,6 +110,11 @@ fn convert_four<'a>(
     };
     match to {
         Format::I64 => integer::i64_of_floats(&wide),
+        Format::I8 | Format::U8 => {
+            vec![Word::low_bytes(
+                wide.floats().map(|it| integer::small_integer(it, to, 0)),
+            )]
+        }
         _ if to.is_integer() => Integers::rounded(&wide, to).pack(to),
         Format::E8m0 => vec![exponent::encode(&wide)],
         _ if to.fp8_family().is_some() => vec![encode(&wide, to, overflow)],

@@ -2,13 +2,18 @@
 
 use half::{bf16, f16};
 
-use super::{convert_four, round::widen_magnitude, wide::Quad};
+use super::{
+    convert_four,
+    integer::{ROUNDER, small_integer},
+    round::widen_magnitude,
+    wide::Quad,
+};
 use crate::{
     Format, Overflow,
     algebra::{
         arch::Operation,
         emit::{
-            bytes::Pick::{Byte, Sign},
+            nibbles::spread,
             word::{Word, each_byte, each_half},
         },
     },
@@ -41,19 +46,26 @@ pub(super) fn convert_eight<'a>(
     };
     match to {
         Format::E2m1 => vec![encode(&both(Format::F32))],
+        Format::I4 | Format::U4 if !wide.is_integer() => {
+            let offset = if to == Format::I4 { 8 } else { 0 };
+            let codes = both(Format::F32)
+                .into_iter()
+                .map(|it| small_integer(it, to, offset));
+            vec![joined(codes, ROUNDER) ^ (offset * 0x1111_1111)]
+        }
         Format::I4 | Format::U4 => {
             let (least, greatest) = to.integer_range().expect("the format is an integer");
             let clamped = |word: Word<'a>| word.clamp_signed(least as i32, greatest as i32) & 15;
-            vec![joined(both(Format::I32).into_iter().map(clamped))]
+            vec![joined(both(Format::I32).into_iter().map(clamped), 0)]
         }
         _ => both(to),
     }
 }
 
-/// The word whose nibbles are the low ones of `codes`, plus what their higher bits carry in.
-fn joined<'a>(codes: impl DoubleEndedIterator<Item = Word<'a>>) -> Word<'a> {
+/// The word of eight `codes`, each of which is `base` plus a nibble.
+fn joined<'a>(codes: impl DoubleEndedIterator<Item = Word<'a>>, base: u32) -> Word<'a> {
     let word = codes.rev().reduce(|word, code| word * 16 + code);
-    word.expect("there are eight codes")
+    word.expect("there are eight codes") - base.wrapping_mul(0x1111_1111)
 }
 
 /// The e2m1 codes of eight floats.
@@ -69,19 +81,11 @@ fn encode<'a>(floats: &[Word<'a>]) -> Word<'a> {
             .into_iter()
             .fold(float.with((WHOLE + 7.0).to_bits()), Word::min)
     };
-    // Only the first two floats leave bits of 2^23 in the word.
-    let fields = joined(floats.iter().map(code)) - WHOLE.to_bits().wrapping_mul(17);
+    let fields = joined(floats.iter().map(code), WHOLE.to_bits());
     let [even, odd] = [0, 1].map(|first| {
         Quad::new(Format::F32, &[0, 2, 4, 6].map(|it| floats[first + it])).top_bytes()
     });
     fields | ((even >> 4) & each_byte(0x08)) | (odd & each_byte(0x80))
-}
-
-/// Four pairs of halves, each of which has one nibble of `word` in its low bits.
-fn spread(word: Word<'_>) -> [Word<'_>; 4] {
-    let [even, odd] = [word, word >> 4].map(|it| it & each_byte(0x0f));
-    // The sign of any of those bytes gives a zero.
-    [0, 1, 2, 3].map(|byte| even.permute(odd, [Byte(byte), Sign(1), Byte(byte + 4), Sign(1)]))
 }
 
 fn half_bits(value: f32, format: Format) -> u32 {
@@ -99,14 +103,16 @@ fn decode(word: Word<'_>, to: Format) -> (Format, Vec<Word<'_>>) {
     let in_bf16 = Operation::MultiplyAddHalves(Format::Bf16);
     if to != Format::F16 && word.has(in_bf16) {
         let operands = [factor(Format::Bf16), word.with(each_half(0x8000))];
-        let pairs = spread(word).map(|pair| (pair * (1 << 12 | 1 << 6)) & each_half(0x81c0));
+        let pairs = spread(word, true)
+            .map(|(pair, start)| (pair * ((1 << 12 | 1 << 6) >> start)) & each_half(0x81c0));
         let pairs = pairs
             .into_iter()
             .filter_map(|it| it.apply::<1>(in_bf16, &operands));
         return (Format::Bf16, pairs.flatten().collect());
     }
     if word.has(Operation::MultiplyF16) {
-        let pairs = spread(word).map(|pair| (pair << 12 | pair << 9) & each_half(0x8e00));
+        let pairs = spread(word, true)
+            .map(|(pair, start)| (pair << (12 - start) | pair << (9 - start)) & each_half(0x8e00));
         let operands = [factor(Format::F16)];
         let pairs = pairs
             .into_iter()
@@ -162,13 +168,17 @@ pub(in crate::algebra::tile) fn centred<'a>(
     };
     // The last place of this power of two is 1, so an unsigned code can be put in its low bits.
     let base = (1 << to.mantissa_bits()) as f32;
-    let (flipped, offset) = match from {
-        Format::I4 => (word ^ 0x8888_8888, 8.0),
-        _ => (word, 0.0),
-    };
-    let (pairs, less) = (spread(flipped), word.with(half_bits(-base - offset, to)));
+    let offset = if from == Format::I4 { 8 } else { 0 };
+    let (pairs, less) = (
+        spread(word, false),
+        word.with(half_bits(-base - offset as f32, to)),
+    );
     Some(std::array::from_fn(|number| {
         let less = zero_points.map_or(less, |it| multiply_add(it[number], -1.0, less));
-        multiply_add(pairs[number] | half_bits(base, to), 1.0, less)
+        multiply_add(
+            pairs[number].0 ^ (half_bits(base, to) | each_half(offset)),
+            1.0,
+            less,
+        )
     }))
 }

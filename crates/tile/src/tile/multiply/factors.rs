@@ -184,7 +184,9 @@ impl Factors {
             // Narrow elements cost less to move between lanes, and more to pick out of their words.
             let changes_lanes = tile.distribution.route_to(&wanted)? > Route::Registers;
             if let Some(scales) = scales {
-                **scales = scales.part(scope, wanted.shape(), (operand.k_axis(), 0), wanted)?;
+                **scales = scales
+                    .part(scope, wanted.shape(), (operand.k_axis(), 0), wanted)?
+                    .prepared(scope, tile.format, format);
                 // Each slice must hold whole blocks, or lie within one.
                 scales.part(
                     scope,

@@ -132,6 +132,12 @@ pub(super) fn any_quotient(x: f32, scale: f32, reciprocal: f32) -> f32 {
     select(corrected.is_nan(), first, corrected)
 }
 
+/// Whether [`quotient`] can take `scale`, which may be any number.
+#[cube]
+pub(super) fn is_tame(scale: f32) -> bool {
+    u32::reinterpret(scale) - LEAST_TAME <= comptime!(LARGEST_TAME - LEAST_TAME)
+}
+
 /// A signed power of two whose product with `scale` is tame, zero or not finite. Its product with
 /// an element is exact unless their quotient is far outside fp8's range.
 #[cube]

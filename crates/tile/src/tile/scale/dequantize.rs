@@ -120,13 +120,9 @@ impl TileExpand {
         scales: &ScalesExpand,
         format: Format,
     ) -> Option<Vec<Value>> {
-        let (operation, of_scales) = (Operation::MultiplyAddHalves(format), scales.values.format);
-        let is_exact = |it: Format| {
-            it == format || it.bits() <= 8 && (it, format) != (Format::E8m0, Format::F16)
-        };
         let is_whole = self.distribution.registers().is_multiple_of(NIBBLES);
-        arch::host_of(scope, operation)?;
-        (is_exact(self.format) && is_exact(of_scales) && is_whole).then_some(())?;
+        (is_whole && scales.suit_halves(scope, self.format, format)).then_some(())?;
+        let operation = Operation::MultiplyAddHalves(format);
 
         let emitter = Emitter::new(scope);
         let spread = |tile: &TileExpand| {
@@ -143,7 +139,6 @@ impl TileExpand {
         let codes = match &zero_points {
             None => spread(self),
             Some(zero_points) => {
-                self.format.is_packed().then_some(())?;
                 let words = self
                     .read(scope)
                     .words
@@ -161,5 +156,32 @@ impl TileExpand {
         products
             .map(|(code, factor)| Some(code.apply::<1>(operation, &[factor, nothing])?[0].value))
             .collect()
+    }
+}
+
+impl ScalesExpand {
+    /// Whether `codes` can be multiplied by them in pairs of `format`.
+    fn suit_halves(&self, scope: &Scope, codes: Format, format: Format) -> bool {
+        let is_exact = |it: Format| {
+            it == format || it.bits() <= 8 && (it, format) != (Format::E8m0, Format::F16)
+        };
+        arch::host_of(scope, Operation::MultiplyAddHalves(format)).is_some()
+            && is_exact(codes)
+            && is_exact(self.values.format)
+            && (codes.is_packed() || self.zero_points.is_none())
+    }
+
+    /// The same scales for `codes` that are dequantised to `format` in many slices. If those would each
+    /// convert their few scales, all are converted now.
+    pub(in crate::algebra::tile) fn prepared(
+        mut self,
+        scope: &Scope,
+        codes: Format,
+        format: Format,
+    ) -> Self {
+        if self.suit_halves(scope, codes, format) {
+            self.values = self.values.__expand_convert_method(scope, format);
+        }
+        self
     }
 }

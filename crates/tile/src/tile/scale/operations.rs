@@ -10,6 +10,10 @@ use crate::{
     Format, Overflow, Reduction, Tile, TileExpand,
     algebra::{
         arch::build::refuse,
+        emit::{
+            emitter::{Condition, Emitter},
+            words,
+        },
         tile::contents::{Contents, History},
     },
     quant::{Block, Division, InverseScales, InverseScalesExpand, Scales, ScalesExpand, Scheme},
@@ -124,7 +128,7 @@ impl TileExpand {
         }
         let scales = ScalesExpand::of_tile(scope, self, scheme, tensor_scale);
         if !scheme.recipe().has_floor() && !scheme.recipe().is_mx() {
-            let codes = self.quantize_with(scope, &scales, scheme);
+            let codes = self.quantize_without_floor(scope, &scales, scheme);
             return QuantizedExpand { codes, scales };
         }
         let inverses = scales.__expand_inverse_method(scope);
@@ -175,11 +179,62 @@ impl TileExpand {
         let inverses = tame.__expand_inverse_method(scope);
         let quotients =
             tamed(self).divided(scope, &tame, &inverses, arithmetic::any_quotient::expand);
+        quotients.rounded(scope, scales, scheme)
+    }
+
+    /// Divides by the tile's own `scales`, which no floor has kept tame. Nearly all are, and a lane
+    /// that has only such scales takes the short way.
+    fn quantize_without_floor(&self, scope: &Scope, scales: &ScalesExpand, scheme: Scheme) -> Self {
+        let emitter = Emitter::new(scope);
+        let all = |tile: &Self, test: &dyn Fn(Float) -> NativeExpand<bool>| {
+            let tests = tile
+                .read(scope)
+                .floats(scope)
+                .into_iter()
+                .map(|it| test(it).read_value(scope));
+            tests.fold(Condition::Always, |all, it| {
+                emitter.both(all, Condition::When(it))
+            })
+        };
+        let mut is_usual = all(&scales.values, &|it| arithmetic::is_tame::expand(scope, it));
+        // Under a block scale that has saturated, a quotient could overflow.
+        if let Some(stored) = scales.stored.as_deref() {
+            let limit = stored.format.largest().next_down();
+            is_usual = emitter.both(
+                is_usual,
+                all(stored, &|it| {
+                    arithmetic::is_within::expand(scope, it, limit)
+                }),
+            );
+        }
+        let short = |inner: &Emitter<'_>| {
+            let scope = inner.scope;
+            let inverses = Scales::__expand_new(scope, &scales.values, scales.block)
+                .__expand_inverse_method(scope);
+            let quotients = self.divided(scope, scales, &inverses, arithmetic::quotient::expand);
+            quotients.rounded(scope, scales, scheme).read(scope).words
+        };
+        let long = |inner: &Emitter<'_>| {
+            self.quantize_with(inner.scope, scales, scheme)
+                .read(inner.scope)
+                .words
+        };
+        let (format, count) = (scheme.format(), self.distribution.registers());
+        let words = emitter.choose(is_usual, words::count(format, count), short, long);
+        Contents {
+            format,
+            words,
+            ..self.read(scope)
+        }
+        .tile(scope)
+        .known_as(History::Codes)
+    }
+
+    /// These quotients as codes.
+    fn rounded(&self, scope: &Scope, scales: &ScalesExpand, scheme: Scheme) -> Self {
         match scales.zero_points.as_deref() {
-            Some(zero_points) => {
-                shifted::expand(scope, &quotients, zero_points).known_as(History::Codes)
-            }
-            None => quotients.saturated(scope, scheme),
+            Some(zero_points) => shifted::expand(scope, self, zero_points).known_as(History::Codes),
+            None => self.saturated(scope, scheme),
         }
     }
 

@@ -82,8 +82,12 @@ pub(super) fn to_codes(values: &Tile, #[comptime] format: Format) -> Tile {
     if comptime!(offset == 0) {
         values.convert(format)
     } else {
-        let signed = values.convert(Format::I32).min(comptime!(offset - 1));
-        (signed + offset).convert(format)
+        let signed = comptime!(if format.is_packed() {
+            Format::I4
+        } else {
+            Format::I8
+        });
+        (values.convert(signed) + offset).convert(format)
     }
 }
 
