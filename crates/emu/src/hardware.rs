@@ -10,7 +10,10 @@ use wavetile::{
     target::Fp8Family,
 };
 
-use crate::lanes::{LaneFn, binary, ternary, unary};
+use crate::{
+    lanes::{LaneFn, binary, ternary, unary},
+    scaled,
+};
 
 /// Takes one wave's operand registers and fills its result registers. Each is a slice with a word
 /// for each lane.
@@ -109,11 +112,14 @@ pub(crate) fn lane_functions(instruction: Instruction) -> Vec<LaneFn> {
                 |which: usize| unary(move |codes| pack_f16(fp8.decode_two(halves(codes)[which])));
             return vec![half(0), half(1)];
         }
+        Operation::DecodeE2m1(format) => return scaled::decode(format),
+        Operation::EncodeE2m1 => scaled::encode(),
         Operation::Exp2 => unary(|x: f32| flush(x.exp2())),
         Operation::Reciprocal => unary(|x: f32| flush(flush(x).recip())),
         // The instruction promises 11 bits, so a test must not get more.
         Operation::Tanh => unary(|x: f32| f16::from_f32(x.tanh() * 1024.0).to_f32() / 1024.0),
         Operation::Matrix(_)
+        | Operation::ScaledMatrix(_)
         | Operation::LoadMatrices { .. }
         | Operation::LoadTransposed { .. }
         | Operation::MoveLanes(_)

@@ -37,6 +37,7 @@ mod record;
 mod report;
 mod run;
 mod runtime;
+mod scaled;
 
 pub use emulator::{DEFAULT_STEP_LIMIT, Emulator, on_both_wave_sizes};
 pub use fault::Fault;

@@ -87,6 +87,7 @@ pub mod format {
 pub mod isa {
     pub use wavetile_layout::atom::{
         CopyInstruction, CopyKind, GroupInstruction, LaneMove, MatrixInstruction, MatrixProperties,
+        ScaledInstruction,
     };
 
     pub use crate::algebra::{
@@ -99,7 +100,7 @@ pub mod isa {
             Chunk, HalfChunk, await_copies, commit_copies, load_matrices, load_transposed,
             start_copy, sync_lds,
         },
-        tile::matrix_multiply,
+        tile::{MxOperands, matrix_multiply},
     };
 }
 

@@ -9,6 +9,7 @@ use crate::{
     matrix::{group::GroupProduct, matrix_multiply, spread_matrices},
     moves,
     program::{Action, CopyAction, WaveAction},
+    scaled,
 };
 
 impl Compiler<'_> {
@@ -20,6 +21,11 @@ impl Compiler<'_> {
             Operation::Matrix(matrix) => {
                 let action = wave(matrix_multiply(instruction.arch, matrix));
                 self.code.emit(action, ins, matrix.accumulators())
+            }
+            Operation::ScaledMatrix(matrix) => {
+                let action = wave(scaled::matrix_multiply(matrix));
+                self.code
+                    .emit(action, ins, matrix.unscaled().accumulators())
             }
             Operation::LoadMatrices { count, transposed } => {
                 let row = self.load(&self.pointer(node, 0)?)?;

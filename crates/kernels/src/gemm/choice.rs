@@ -106,6 +106,7 @@ impl Problem<'_> {
                 self.blocks,
                 Operand::BOTH.map(|it| self.pipeline.is_reordered(it)),
                 self.most_sums(),
+                self.pipeline.mx_depth(&self.target),
             ),
             epilogue,
             room,
@@ -170,7 +171,8 @@ impl Problem<'_> {
         let size = instruction.formats[0]
             .bytes()
             .max(instruction.formats[1].bytes());
-        let depth = bytes / size;
+        let mx_depth = self.pipeline.mx_depth(target);
+        let depth = (mx_depth.filter(|_| source.has_codes == [true; 2])).unwrap_or(bytes / size);
         let in_lds = |side: usize| match source.has_producers || source.has_codes[side] {
             true => source.bits[side],
             false => 8 * size,

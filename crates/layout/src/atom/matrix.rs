@@ -73,7 +73,7 @@ impl MatrixInstruction {
         pairs.flat_map(move |formats| Self::with_formats(arch, formats))
     }
 
-    fn with_formats(arch: Arch, formats: [Format; 2]) -> impl Iterator<Item = Self> {
+    pub(super) fn with_formats(arch: Arch, formats: [Format; 2]) -> impl Iterator<Item = Self> {
         let in_registers = |row: &&Row| matches!(row.operands, Operands::Registers(_));
         let rows = table::rows(arch, formats).filter(in_registers);
         rows.map(move |row| {
@@ -144,8 +144,8 @@ impl MatrixInstruction {
     /// The codes that tell an `f8f6f4` instruction the formats of A and B, in its `cbsz` and `blgp`
     /// fields. Other instructions have the formats in their names.
     pub fn format_codes(&self) -> Option<[u32; 2]> {
-        let code = |format| u32::from(format == Format::E5m2);
-        (self.row()?.kind == Kind::F8f6f4).then(|| self.formats.map(code))
+        let [a, b] = self.formats.map(format_code);
+        (self.row()?.kind == Kind::F8f6f4).then_some([a?, b?])
     }
 
     /// Whether `target` can run it.
@@ -268,6 +268,16 @@ impl MatrixInstruction {
             Inputs::Fp8 => format!("_{}", b.amd_name()),
         };
         format!("v_{kind}_f32_{m}x{n}x{k}_{}{second}", a.amd_name())
+    }
+}
+
+/// The code by which an `f8f6f4` instruction knows `format`, if it takes that.
+pub(super) fn format_code(format: Format) -> Option<u32> {
+    match format {
+        Format::E4m3 => Some(0),
+        Format::E5m2 => Some(1),
+        Format::E2m1 => Some(4),
+        _ => None,
     }
 }
 

@@ -5,6 +5,7 @@ mod copy;
 mod group;
 mod lanes;
 mod matrix;
+mod scaled;
 mod table;
 
 pub use buffer::{OUT_OF_RANGE, buffer_flags};
@@ -12,6 +13,7 @@ pub use copy::{CopyInstruction, CopyKind};
 pub use group::GroupInstruction;
 pub use lanes::LaneMove;
 pub use matrix::{MatrixInstruction, MatrixProperties, PORTABLE_BLOCK};
+pub use scaled::ScaledInstruction;
 
 use crate::Axis;
 

@@ -2,4 +2,5 @@
 
 mod deep_products;
 mod lane_moves;
+mod scaled_products;
 mod transposing_reads;

@@ -11,7 +11,7 @@ use wavetile::{
 use crate::reference;
 
 /// The magnitudes of e2m1, from OCP's specification.
-const E2M1: [f32; 8] = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0];
+pub(super) const E2M1: [f32; 8] = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0];
 
 /// Matrices whose blocks lie along their rows, such as N x K weights.
 pub(super) struct Codes {

@@ -9,6 +9,7 @@ pub(crate) mod pipeline;
 mod pipelines;
 mod products;
 mod ranges;
+mod scaled;
 mod signed_zero;
 mod subnormals;
 pub(crate) mod tensor;
@@ -24,6 +25,7 @@ pub(crate) fn instruction_cases() -> Vec<Case> {
         subnormals::cases(),
         blocks::instruction_cases(),
         weights::instruction_cases(),
+        scaled::cases(),
     ]
     .concat()
 }

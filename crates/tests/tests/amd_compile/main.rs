@@ -10,6 +10,7 @@ mod chains;
 mod common;
 mod convert;
 mod every_instruction;
+mod four_bits;
 mod gemm;
 mod in_place;
 mod instructions;
@@ -46,6 +47,7 @@ fn kernels() -> Vec<Kernel> {
     kernels.push(in_place::kernel());
     kernels.push(instructions::kernel());
     kernels.extend(gemm::kernels());
+    kernels.extend(four_bits::kernels());
     kernels.extend(chains::kernels());
     kernels.push(lanes::kernel());
     kernels.extend(operands::kernels());

@@ -14,49 +14,51 @@ use cubecl::{
     prelude::*,
 };
 use pliron::value::Value;
-use wavetile_layout::atom::MatrixInstruction;
 
 use super::{HardwareOp, Operation, build::PerKernel, op};
 
 #[derive(Default)]
 struct State {
-    first: Option<MatrixInstruction>,
+    first: Option<Operation>,
     is_mixed: bool,
     /// The MFMAs whose sums have not been seen to.
-    unguarded: Vec<(HardwareOp, MatrixInstruction)>,
+    unguarded: Vec<HardwareOp>,
 }
 
 impl PerKernel for State {}
 
-/// Emits [`Operation::Matrix`] and returns its sums, if the kernel may use it.
+/// Emits [`Operation::Matrix`] or its scaled form and returns the sums, if the kernel may use it.
 pub(in crate::algebra) fn emit_matrix(
     scope: &Scope,
-    instruction: MatrixInstruction,
+    operation: Operation,
     operands: Vec<Value>,
 ) -> Option<Vec<Value>> {
     let operands = operands.into_iter().map(Into::into);
-    let matrix = op::insert(scope, Operation::Matrix(instruction), operands)?;
-    if instruction.arch.is_some_and(|it| it.family().is_cdna()) {
+    let matrix = op::insert(scope, operation, operands)?;
+    if matrix.instruction(scope.ctx()).arch.family().is_cdna() {
         let due = State::with(scope, |state| {
-            state.is_mixed |= *state.first.get_or_insert(instruction) != instruction;
-            state.unguarded.push((matrix, instruction));
+            state.is_mixed |= *state.first.get_or_insert(operation) != operation;
+            state.unguarded.push(matrix);
             state.is_mixed.then(|| std::mem::take(&mut state.unguarded))
         });
-        for (matrix, instruction) in due.into_iter().flatten() {
-            guard(scope, matrix, instruction);
+        for matrix in due.into_iter().flatten() {
+            guard(scope, matrix);
         }
     }
     Some(matrix.get_operation().results(scope.ctx()))
 }
 
 /// Passes the first sum of `matrix` through an XOR with zero, unless the same instruction made it.
-fn guard(scope: &Scope, matrix: HardwareOp, instruction: MatrixInstruction) {
-    let (matrix, number) = (
-        matrix.get_operation(),
-        instruction.operand_words().iter().sum(),
-    );
+fn guard(scope: &Scope, matrix: HardwareOp) {
+    let operation = matrix.instruction(scope.ctx()).operation;
+    let words = match operation {
+        Operation::Matrix(instruction) => instruction.operand_words(),
+        Operation::ScaledMatrix(instruction) => instruction.operand_words(),
+        _ => unreachable!("{operation:?} has no sums"),
+    };
+    let (matrix, number) = (matrix.get_operation(), words.iter().sum());
     let sum = matrix.deref(scope.ctx()).get_operand(number);
-    if maker(scope.ctx(), sum) == Some(Operation::Matrix(instruction)) {
+    if maker(scope.ctx(), sum) == Some(operation) {
         return;
     }
     let before = scope.child(OpInserter::new_before_operation(matrix));

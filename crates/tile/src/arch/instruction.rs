@@ -3,7 +3,8 @@
 use std::fmt;
 
 use wavetile_layout::atom::{
-    CopyInstruction, CopyKind, GroupInstruction, LaneMove, MatrixInstruction, buffer_flags,
+    CopyInstruction, CopyKind, GroupInstruction, LaneMove, MatrixInstruction, ScaledInstruction,
+    buffer_flags,
 };
 
 use crate::{Arch, Family, Format};
@@ -56,6 +57,12 @@ pub enum Operation {
     DecodeFp8(Format),
     /// Four e4m3 to two pairs of f16.
     DecodeE4m3ToF16,
+    /// `(codes, scale)`: the four e2m1 in the word's first and last bytes, as f32, f16 or bf16. They
+    /// are multiplied by the e8m0 in the exponent field of `scale`.
+    DecodeE2m1(Format),
+    /// `(four floats, scale)`: their e2m1 codes in a word's first and last bytes, after a division by
+    /// such a scale. The other two bytes may hold anything, and so may the code of NaN.
+    EncodeE2m1,
     /// 2 to the power of an `f32`, approximately. Subnormal results are flushed to zero.
     Exp2,
     /// The reciprocal of an `f32`, approximately. Subnormals are flushed to zero.
@@ -74,6 +81,8 @@ pub enum Operation {
     },
     /// The words of A, the words of B and the `f32` accumulators, to new accumulators.
     Matrix(MatrixInstruction),
+    /// `(the same, scale of A, scale of B)`: the same on MX codes. A scale is the low byte of its word.
+    ScaledMatrix(ScaledInstruction),
     /// `(row address in LDS)`: a word from each of `count` 8 x 8 matrices of 16-bit elements.
     LoadMatrices {
         /// 1, 2 or 4.
@@ -291,6 +300,7 @@ impl Operation {
             Self::MoveLanes(how) => how.exists_in(arch.family()),
             Self::LoadTransposed { bits } => copies(CopyKind::LoadTransposed { bits }),
             Self::Matrix(instruction) => instruction.arch == Some(arch),
+            Self::ScaledMatrix(instruction) => instruction.unscaled().arch == Some(arch),
             Self::StartGroupMatrix(group) | Self::FinishGroupMatrix(group) => group.arch == arch,
             Self::FenceLds | Self::KeepOrder | of_tensor_copies!() => {
                 GroupInstruction::exists_on(arch)
@@ -312,6 +322,11 @@ impl Operation {
             Self::Pack(format) => {
                 format == Format::Bf16 && (arch.family() == Family::Cdna4 || !arch.is_amd())
             }
+            Self::DecodeE2m1(format) => {
+                matches!(format, Format::F32 | Format::F16 | Format::Bf16)
+                    && Self::EncodeE2m1.exists_on(arch)
+            }
+            Self::EncodeE2m1 => arch.family() == Family::Cdna4,
             Self::EncodeFp8(format) => native(format),
             Self::DecodeFp8(format) => native(format) && arch.is_amd(),
             Self::EncodeFp8FromF16(format) => native(format) && !arch.is_amd(),
@@ -337,6 +352,7 @@ impl Operation {
             | Self::FirstLane
             | Self::Opaque
             | Self::Pack(_)
+            | Self::EncodeE2m1
             | Self::EncodeFp8(_)
             | Self::EncodeFp8FromF16(_) => (1, Register::Word),
             Self::UnpackF16 | Self::DecodeE4m3ToF16 => (2, Register::Word),
@@ -345,8 +361,10 @@ impl Operation {
             }
             Self::MoveLanes(_) => (1, Register::Word),
             Self::DecodeFp8(_) => (4, Register::Word),
+            Self::DecodeE2m1(format) => (format.bytes_for(4) / 4, Register::Word),
             Self::Exp2 | Self::Reciprocal | Self::Tanh | Self::MaxFloats => (1, Register::Float),
             Self::Matrix(instruction) => (instruction.accumulators(), Register::Float),
+            Self::ScaledMatrix(scaled) => (scaled.unscaled().accumulators(), Register::Float),
             Self::LoadMatrices { count, .. } => (count, Register::Word),
             Self::BufferLoad { bytes } | Self::LoadLds { bytes } => {
                 (bytes.div_ceil(4), Register::Word)
@@ -379,6 +397,7 @@ impl Operation {
         matches!(
             self,
             Self::Matrix(_)
+                | Self::ScaledMatrix(_)
                 | Self::DirectLoad
                 | Self::FirstLane
                 | Self::LoadTransposed { .. }

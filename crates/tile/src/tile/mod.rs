@@ -26,7 +26,8 @@ pub use copy::{PendingCopy, PendingCopyExpand};
 pub use fragments::{Fragments, FragmentsExpand};
 pub use indexed::{Indexed, IndexedExpand};
 pub use multiply::{
-    PendingProduct, PendingProductExpand, Product, TileOrView, matrix_multiply, sync_operands,
+    MxOperands, PendingProduct, PendingProductExpand, Product, TileOrView, matrix_multiply,
+    sync_operands,
 };
 pub use reduce::Reduction;
 pub use scale::{

@@ -14,6 +14,8 @@ mod memory;
 
 mod lanes;
 
+mod scaled;
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Scalar {
     Int(u32),
@@ -190,6 +192,9 @@ pub(super) fn expressions(Instruction { arch, operation }: Instruction) -> Vec<E
             let half = |high| call(&name, vec![operands(0, WORD), flag(high)], FLOAT_PAIR);
             return vec![half(false), half(true)];
         }
+        Operation::DecodeE2m1(format) => return scaled::decode(format),
+        Operation::EncodeE2m1 => scaled::encode(),
+        Operation::ScaledMatrix(instruction) => scaled::matrix(instruction),
         Operation::MoveLanes(how) => lanes::moved(how),
         Operation::Opaque => Expression::Opaque(operands(0, WORD).into()),
         Operation::LoadTransposed { bits } => lanes::transposed(bits),

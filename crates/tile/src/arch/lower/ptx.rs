@@ -150,6 +150,7 @@ pub(super) fn template(operation: Operation) -> String {
         }
         Operation::Overfetch | Operation::UseBytes | Operation::Scatter | Operation::Resident { .. } => String::new(),
         Operation::LoadPart | Operation::StorePart => unreachable!("only the emulator has {operation:?}"),
+        Operation::ScaledMatrix(_) | Operation::DecodeE2m1(_) | Operation::EncodeE2m1 => unreachable!("only gfx950 has {operation:?}"),
         Operation::Median | Operation::DecodeFp8(_) | Operation::MoveLanes(_) | Operation::LoadTransposed { .. } | Operation::BufferLoad { .. } | Operation::BufferStore { .. } | Operation::DirectLoad | Operation::AwaitLoads { .. } | Operation::LoadLds { .. } | Operation::AwaitLds | Operation::Opaque | Operation::SyncLds | Operation::FirstLane | Operation::Schedule { .. } => unreachable!("only AMD has {operation:?}"),
     }
 }

@@ -9,7 +9,9 @@ use super::{
 };
 use crate::{
     Axis, Distribution, Error, Format, LdsLayout, Memo, Memoized, Operand, Plan, Product, Target,
-    TensorView, WIDEST_ACCESS, isa::Operation, lds::Boxes,
+    TensorView, WIDEST_ACCESS,
+    isa::{MxOperands, Operation},
+    lds::Boxes,
 };
 
 /// All that a [`Design`] depends on.
@@ -23,6 +25,7 @@ struct Class {
     multiplied: [Format; 2],
     are_quantized: [bool; 2],
     are_reordered: [bool; 2],
+    are_mx: bool,
     can_copy: bool,
     /// Whether windows reach both operands through buffers, and whether by direct loads.
     has_buffers: bool,
@@ -47,6 +50,8 @@ pub struct Sources<'a> {
     pub are_quantized: [bool; 2],
     /// Whether the codes of each are [reordered](TensorView::reordered). `operands` has their plain views.
     pub are_reordered: [bool; 2],
+    /// Whether both have an e8m0 scale for each 32 along K, and neither is reordered.
+    pub are_mx: bool,
 }
 
 impl Sources<'_> {
@@ -114,6 +119,8 @@ pub struct Design {
     pub pieces: Vec<Piece>,
     /// The quantised operands: the left one's halves, and then the right one's.
     pub scaled: Vec<Scaled>,
+    /// How the product takes them, if its instruction applies their scales.
+    pub mx: Option<MxOperands>,
 }
 
 impl Design {
@@ -141,6 +148,7 @@ impl Design {
             multiplied: sources.multiplied,
             are_quantized: sources.are_quantized,
             are_reordered: sources.are_reordered,
+            are_mx: sources.are_mx,
             can_copy: plan.target().has_tensor_copies
                 && !sources.is_gathered
                 && sources.all(|operands| operands.into_iter().all(can_copy)),
@@ -205,6 +213,10 @@ impl Design {
         let row_format = class
             .row_format
             .filter(|_| !is_swapped && operands[1].1 == Axis::Rows);
+        let mx_operands = |product: Product| {
+            let product = product.with_depth(depth).ok().filter(|_| class.are_mx)?;
+            product.mx_operands(operands.map(|it| it.0))
+        };
         let (layouts, path) = match boxes.and_then(|it| Some((it, copied(it)?))) {
             Some(([a, mut b], mut copied)) => {
                 if let Some((format, interleaved)) = row_format
@@ -222,7 +234,8 @@ impl Design {
                 instruction.check_widening(multiplied)?;
                 let mut staging = Staging::unchecked(&target, product, operands, depth)?;
                 for side in (0..2).filter(|&side| are_quantized[side]) {
-                    staging = staging.with_codes(&target, side, operands[side])?;
+                    let reader = mx_operands(product).map(|it| it.codes[side]);
+                    staging = staging.with_codes(&target, side, operands[side], reader)?;
                 }
                 let staging = a.map_or(staging, |boxes| staging.with_narrow_a(boxes));
                 let copier = |side: usize| {
@@ -238,18 +251,25 @@ impl Design {
             };
             pieces(side, shapes[side], halves[side], piece)
         };
-        let mut scaled = Vec::new();
+        let (mut scaled, mx) = (Vec::new(), mx_operands(product));
         for side in (0..2).filter(|&side| are_quantized[side]) {
             let codes = product.with_depth(depth)?.operand(Operand::BOTH[side]);
-            scaled.extend(Scaled::all(
+            let is_reordered = class.are_reordered[side ^ usize::from(is_swapped)];
+            let mut all = Scaled::all(
                 side,
-                codes,
+                mx.map_or(codes, |it| it.blocks[side]),
                 halves[side],
-                class.are_reordered[side ^ usize::from(is_swapped)],
-            )?);
+                is_reordered,
+            )?;
+            if let Some(codes) = mx.map(|it| it.codes[side]) {
+                all.iter_mut()
+                    .for_each(|it| (it.codes, it.stored) = (codes, codes));
+            }
+            scaled.extend(all);
         }
         Ok(Design {
             scaled,
+            mx,
             tiling,
             is_swapped,
             product,

@@ -26,7 +26,8 @@ impl Form {
     /// The order of one step, as arguments of [`schedule`](crate::isa::schedule()).
     pub(super) fn order(&self) -> Vec<(Work, usize)> {
         let (tiling, product) = (self.tiling, self.product);
-        let instruction = product.instruction().for_depth(tiling.depth);
+        let usual = product.instruction().for_depth(tiling.depth);
+        let instruction = self.mx.map_or(usual, |it| it.instruction.unscaled());
         if !self.has_buffers || self.holds_all || instruction.arch.is_none() {
             return Vec::new();
         }

@@ -13,8 +13,9 @@ use crate::{
     Axis, EpilogueArg, EpilogueSpec, Error, Family, Format, Operand, Plan, Product, Target,
     TensorView,
     blocks::epilogue::{check_indices, count_groups},
+    isa::ScaledInstruction,
     lds::Boxes,
-    quant::{QuantizedTensor, ScalesView, Scheme},
+    quant::{Block, QuantizedTensor, ScalesView, Scheme},
 };
 
 /// Workgroups that run together cover this many rows of the result, so that they share B in the cache.
@@ -79,6 +80,30 @@ impl PipelineSpec {
         })
     }
 
+    /// Whether both operands have an e8m0 scale for each 32 along K, and codes in the plain order.
+    fn are_mx(&self) -> bool {
+        let mut blocks = self
+            .quantized
+            .iter()
+            .zip([Block::MX, Block::MX.transposed()]);
+        let is_plain = !Operand::BOTH.into_iter().any(|it| self.is_reordered(it));
+        is_plain
+            && blocks.all(|(tensor, block)| {
+                let scheme = tensor.as_ref().map(QuantizedTensor::scheme);
+                scheme.is_some_and(|it| (it.block(), it.scale_format()) == (block, Format::E8m0))
+            })
+    }
+
+    /// The depth of a step that suits two MX operands, if `target` has a [`ScaledInstruction`] for them.
+    /// It is a cache line of the wider codes. A tiling takes that instruction if its depth is a
+    /// multiple of 128, and otherwise dequantises the operands.
+    pub fn mx_depth(&self, target: &Target) -> Option<usize> {
+        self.are_mx().then_some(())?;
+        let codes = self.operands.each_ref().map(TensorView::format);
+        ScaledInstruction::beside(Product::instruction_for(target, self.formats()), codes)?;
+        Some(8 * Boxes::LINE / codes[0].bits().max(codes[1].bits()))
+    }
+
     /// With the rows of A and of the result in groups, each of which has a matrix of its own in B,
     /// which is then `[groups, K, N]`. `offsets` is a vector of integers: the first row of each group,
     /// and then the end of the last.
@@ -135,7 +160,8 @@ impl PipelineSpec {
                 multiplied[1 - side]
             };
         }
-        let [large, compact] = [Tiling::new, Tiling::compact].map(|it| it(target, formats));
+        let [large, mut compact] = [Tiling::new, Tiling::compact].map(|it| it(target, formats));
+        compact.depth = self.mx_depth(target).unwrap_or(compact.depth);
         if epilogue.halves() > 1 {
             return compact.for_gate(Product::instruction_for(target, multiplied));
         }
@@ -281,6 +307,7 @@ impl PipelineSpec {
             multiplied: self.formats(),
             are_reordered: Operand::BOTH.map(|it| self.is_reordered(it)),
             are_quantized: self.quantized.each_ref().map(Option::is_some),
+            are_mx: self.are_mx(),
         };
         let design = Design::of(&plan, tiling, sources, epilogue.row_format())?;
         let (left, right, up) = match design.is_swapped {

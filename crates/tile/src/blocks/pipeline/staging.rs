@@ -71,12 +71,14 @@ impl Staging {
         self
     }
 
-    /// With the operand on `side` in LDS as the codes that are `stored` so.
+    /// With the operand on `side` in LDS as the codes that are `stored` so. They are read in the
+    /// product's own distribution, unless there is another `reader`.
     pub(super) fn with_codes(
         mut self,
         target: &Target,
         side: usize,
         (format, along): (Format, Axis),
+        reader: Option<Distribution>,
     ) -> Result<Self, Error> {
         let (writer, operand) = (self.copiers[side], Operand::BOTH[side]);
         // NVIDIA's lanes read whole vectors of eight lines, which is what boxes are made for.
@@ -86,8 +88,8 @@ impl Staging {
         let layout = match boxes {
             Some(boxes) => boxes.layout(),
             None => {
-                let reader = self.product.with_depth(self.depth())?.operand(operand);
-                LdsLayout::solve(target, format, &writer, &reader)?
+                let own = self.product.with_depth(self.depth())?.operand(operand);
+                LdsLayout::solve(target, format, &writer, &reader.unwrap_or(own))?
             }
         };
         self.layouts[side] = layout.as_operand();

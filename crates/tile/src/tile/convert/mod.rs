@@ -6,6 +6,7 @@ mod decode;
 mod encode;
 mod exponent;
 mod integer;
+mod native;
 mod packed;
 mod round;
 mod wide;
@@ -14,6 +15,7 @@ use cubecl::prelude::*;
 use decode::decode;
 use encode::encode;
 use integer::Integers;
+pub(super) use native::decode_scaled;
 pub(super) use packed::centred;
 use wide::Quad;
 

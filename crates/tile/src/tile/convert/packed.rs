@@ -5,6 +5,7 @@ use half::{bf16, f16};
 use super::{
     convert_four,
     integer::{ROUNDER, small_integer},
+    native,
     round::widen_magnitude,
     wide::Quad,
 };
@@ -33,7 +34,7 @@ pub(super) fn convert_eight<'a>(
         return words.to_vec();
     }
     let (wide, words) = match from {
-        Format::E2m1 => decode(words[0], to),
+        Format::E2m1 => native::decode(words[0], to).unwrap_or_else(|| decode(words[0], to)),
         Format::I4 | Format::U4 => match centred(words[0], from, to, None) {
             Some(pairs) => return pairs.to_vec(),
             None => widen_integers(words[0], from),
@@ -73,6 +74,9 @@ fn joined<'a>(codes: impl DoubleEndedIterator<Item = Word<'a>>, base: u32) -> Wo
 /// A magnitude's code is the least of three lines, one for each spacing of e2m1's values. The f32
 /// adder rounds each, and that keeps their order.
 fn encode<'a>(floats: &[Word<'a>]) -> Word<'a> {
+    if let Some(codes) = native::encode(floats) {
+        return codes;
+    }
     let code = |float: &Word<'a>| {
         let magnitude = float.float_magnitude();
         let lines = [(2.0, 0.0), (1.0, 2.0), (0.5, 4.0)]

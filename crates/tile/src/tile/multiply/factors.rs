@@ -6,6 +6,7 @@ use pliron::value::Value;
 use super::{
     matrix_multiply,
     product::{Product, refuse},
+    scaled::MxFactors,
     zeros,
 };
 use crate::{
@@ -143,6 +144,8 @@ pub(super) struct Factors {
     pub sources: [Source; 2],
     /// Whether each is zero beyond its edges, as a window loads it.
     are_as_loaded: [bool; 2],
+    /// What is multiplied in place of `sources`, if an instruction applies their scales.
+    mx: Option<MxFactors>,
 }
 
 impl Factors {
@@ -167,7 +170,8 @@ impl Factors {
         let slice = tiling.slice_of(depth)?;
         check_depths(scope, &sources);
         let mut are_as_loaded = [true; 2];
-        for operand in Operand::BOTH {
+        let mx = MxFactors::new(scope, tiling, &sources, depth)?;
+        for operand in Operand::BOTH.into_iter().filter(|_| mx.is_none()) {
             let (tile, scales) = match &mut sources[operand.index()] {
                 Source::Registers(tile, scales) => (tile, scales),
                 Source::Lds(view) => {
@@ -204,6 +208,7 @@ impl Factors {
             depth,
             sources,
             are_as_loaded,
+            mx,
         })
     }
 
@@ -225,6 +230,9 @@ impl Factors {
 
     /// Adds the product to `sums`, one slice of K and one instruction at a time.
     pub fn add_to(&self, scope: &Scope, sums: &mut [Value]) {
+        if let Some(mx) = &self.mx {
+            return mx.add_to(scope, sums);
+        }
         for first in (0..self.depth).step_by(self.slice.depth()) {
             let tiles = Operand::BOTH.map(|operand| self.slice_from(scope, operand, first));
             let [a_edge, b_edge] =

@@ -9,7 +9,7 @@ use super::promote;
 use crate::{
     Format, Overflow,
     algebra::{
-        arch::{forwarding, target},
+        arch::{Operation, forwarding, target},
         tile::convert_words,
     },
 };
@@ -60,7 +60,9 @@ pub fn matrix_multiply(
             false => sum,
         };
         let operands = Vec::from_iter(words.chain(before.iter().map(start)));
-        let Some(mut results) = forwarding::emit_matrix(scope, instruction, operands) else {
+        let Some(mut results) =
+            forwarding::emit_matrix(scope, Operation::Matrix(instruction), operands)
+        else {
             return multiply_add::expand(scope, instruction, a, b, accumulators);
         };
         if instruction.has_short_sums() {

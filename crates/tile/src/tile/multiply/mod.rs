@@ -8,6 +8,7 @@ mod grouped;
 mod instruction;
 mod layouts;
 mod product;
+mod scaled;
 mod zeros;
 
 use cubecl::{prelude::*, unexpanded};
@@ -17,6 +18,7 @@ use grouped::{Running, promote};
 pub use instruction::matrix_multiply;
 use pliron::value::Value;
 pub use product::Product;
+pub use scaled::MxOperands;
 
 use super::{contents::Contents, place::Place};
 use crate::{
@@ -78,7 +80,8 @@ impl Tile {
     ///
     /// Each operand is a [`Tile`] or a [`View`](crate::View) of LDS, in any float format. It may
     /// also be a [`Quantized`](crate::quant::Quantized) tile, which is dequantised to the format of the
-    /// product's instruction, one slice of K at a time. A tile in
+    /// product's instruction, one slice of K at a time. On gfx950, [two MX tiles](Product::mx_operands)
+    /// go to the instruction as they are. A tile in
     /// another distribution than [`Product::a`] or [`Product::b`] is
     /// [redistributed](Self::redistribute). Put a barrier between the stores to a view and this call.
     /// What lies beyond an operand's edges along K adds nothing, whatever a map has made of it.

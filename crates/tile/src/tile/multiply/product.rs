@@ -316,14 +316,9 @@ impl Tiling {
     }
 
     pub fn product(self, depth: usize) -> Result<Product, Error> {
-        let Tiling {
-            instruction,
-            waves,
-            shape,
-            ..
-        } = self;
+        let Tiling { waves, shape, .. } = self;
         let [a, b, sums] = self.atom();
-        let ([m, n], k) = (sums.shape(), instruction.shape[2]);
+        let ([m, n], instruction) = (sums.shape(), self.instruction);
         let least = [m.saturating_mul(waves[0]), n.saturating_mul(waves[1])];
         if (0..2).any(|axis| shape[axis] == 0 || !shape[axis].is_multiple_of(least[axis])) {
             return refuse(format!(
@@ -332,31 +327,53 @@ impl Tiling {
         }
         self.check_depth(depth)?;
 
-        // Registers count one instruction's elements, then its repeats along K, N and M.
         let [rows, columns] = self.repeats();
         let (along_m, along_n) = (Digit::rows(rows, least[0]), Digit::columns(columns, n));
         let [down, across] = Axis::BOTH.map(|axis| (Some(axis), waves[axis.index()]));
-        let a = (a.repeated(Digit::columns(depth / k, k))?)
-            .across_waves([(None, waves[1]), down])?
-            .repeated(along_m)?;
-        let b = (b.repeated(Digit::rows(depth / k, k))?.repeated(along_n)?)
-            .across_waves([across, (None, waves[0])])?;
         let sums = (sums.repeated(along_n)?.across_waves([across, down])?).repeated(along_m)?;
 
         let (spread, gathered) = self.along_k();
         let k_order = |axis| spread.gathering(gcd(gathered, depth / spread.span()), depth, axis);
-        let [m_order, n_order] = Axis::BOTH.map(|axis| self.order(axis));
-        let ordered = |held: Distribution, order: [Vec<Mode>; 2]| {
-            Distribution::from_layout(&held.layout().then(&Layout::new(order)?)?)
-        };
         Ok(Product {
             tiling: self,
             depth,
             operands: [
-                ordered(a, [m_order.clone(), k_order(Axis::Columns)])?,
-                ordered(b, [k_order(Axis::Rows), n_order.clone()])?,
+                self.operand(Operand::A, a, depth, k_order(Axis::Columns))?,
+                self.operand(Operand::B, b, depth, k_order(Axis::Rows))?,
             ],
-            accumulators: ordered(sums, [m_order, n_order])?,
+            accumulators: ordered(sums, Axis::BOTH.map(|axis| self.order(axis)))?,
         })
     }
+
+    /// An `operand` with a K of `depth`, of which one instruction takes an `atom`. Registers count
+    /// that instruction's elements, then its repeats along K, and then those along M or N.
+    pub fn operand(
+        &self,
+        operand: Operand,
+        atom: Distribution,
+        depth: usize,
+        k_order: Vec<Mode>,
+    ) -> Result<Distribution, Error> {
+        let (waves, [rows, columns]) = (self.waves, self.repeats());
+        let [down, across] = Axis::BOTH.map(|axis| (Some(axis), waves[axis.index()]));
+        match (operand, atom.shape()) {
+            (Operand::A, [m, k]) => {
+                let held = (atom.repeated(Digit::columns(depth / k, k))?)
+                    .across_waves([(None, waves[1]), down])?
+                    .repeated(Digit::rows(rows, m * waves[0]))?;
+                ordered(held, [self.order(Axis::Rows), k_order])
+            }
+            (Operand::B, [k, n]) => {
+                let held = (atom.repeated(Digit::rows(depth / k, k))?)
+                    .repeated(Digit::columns(columns, n))?
+                    .across_waves([across, (None, waves[0])])?;
+                ordered(held, [k_order, self.order(Axis::Columns)])
+            }
+        }
+    }
+}
+
+/// `held`, with each axis numbered in another `order`.
+fn ordered(held: Distribution, order: [Vec<Mode>; 2]) -> Result<Distribution, Error> {
+    Distribution::from_layout(&held.layout().then(&Layout::new(order)?)?)
 }

@@ -78,7 +78,9 @@ impl TileExpand {
         let words = self
             .in_halves_times(scope, scales, format)
             .unwrap_or_else(|| {
-                let products = self.in_f32_times(scope, scales, &arithmetic::product::expand);
+                let products = (self.by_exponents(scope, scales)).unwrap_or_else(|| {
+                    self.in_f32_times(scope, scales, &arithmetic::product::expand)
+                });
                 let is_short = matches!(scales.values.format, Format::E8m0 | Format::E4m3);
                 if (self.format, format) == (Format::E2m1, Format::Bf16) && is_short {
                     // These products are exact in bf16, so their top halves need no rounding.

@@ -2,6 +2,7 @@
 
 mod arithmetic;
 mod dequantize;
+mod exponents;
 mod operations;
 mod recipes;
 mod scales;

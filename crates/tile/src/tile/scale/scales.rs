@@ -5,7 +5,8 @@ use cubecl::prelude::*;
 
 use super::arithmetic;
 use crate::{
-    Axis, Distribution, Error, Origin, Tile, TileExpand, View, ViewExpand, Window, WindowExpand,
+    Axis, Distribution, Error, Format, Origin, Tile, TileExpand, View, ViewExpand, Window,
+    WindowExpand,
     algebra::{arch::build::refuse, tile::contents::History},
     quant::{Block, QuantizedView, Scheme},
 };
@@ -54,6 +55,12 @@ impl ScalesExpand {
         [&mut self.values]
             .into_iter()
             .chain(others.map(|it| &mut **it))
+    }
+
+    /// Whether they are an e8m0 for each `block`, in whatever format they are held.
+    pub(in crate::algebra::tile) fn are_exponents_of(&self, block: Block) -> bool {
+        let stored = self.scheme.map_or(self.values.format, Scheme::scale_format);
+        (self.block, stored) == (block, Format::E8m0)
     }
 
     /// Whether the two differ only in their values.
