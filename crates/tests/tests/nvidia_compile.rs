@@ -413,7 +413,8 @@ fn through_llvm(route: Route, launch: &Launch) -> Result<String> {
         ..Default::default()
     };
     options.cpp.supports_features.grid_constants = true;
-    let compiled = CudaCompiler::new(CudaBackend::Llvm).compile(launch.definition()?, &options)?;
+    let definition = wavetile::target::for_compiler(|| launch.definition())?;
+    let compiled = CudaCompiler::new(CudaBackend::Llvm).compile(definition, &options)?;
     let CudaRepresentation::Llvm(module) = compiled else {
         unreachable!("the LLVM back end makes no C++");
     };

@@ -118,5 +118,7 @@ pub mod quant;
 pub mod target {
     pub use wavetile_layout::{Arch, ArchInfo, Chip, Family, Fp8Family};
 
-    pub use crate::algebra::arch::{EMULATOR_FINGERPRINT, RuntimeKind, Target, run_as};
+    pub use crate::algebra::arch::{
+        EMULATOR_FINGERPRINT, RuntimeKind, Target, for_compiler, run_as,
+    };
 }

@@ -102,7 +102,7 @@ impl Source {
 
 /// Expands a kernel. Its LDS is known only once a back end has laid it out, and is 0 here.
 pub(super) fn define(launch: &Launch) -> Result<(KernelDefinition, Needs), Error> {
-    let definition = launch.definition()?;
+    let definition = wavetile::target::for_compiler(|| launch.definition())?;
     let size = definition.settings.cube_dim;
     let needs = Needs {
         kernel: definition.settings.kernel_name.clone(),

@@ -18,6 +18,11 @@ mod target;
 pub(super) mod team;
 mod turns;
 
+use std::{
+    cell::Cell,
+    panic::{AssertUnwindSafe, catch_unwind, resume_unwind},
+};
+
 pub use approximate::{approximate_exp2, approximate_reciprocal, approximate_tanh};
 use cubecl::prelude::*;
 pub use instruction::{Instruction, Operation, Work};
@@ -96,5 +101,20 @@ pub fn schedule(#[comptime] work: Work, #[comptime] count: usize) {
 
 /// Whether the kernel is built for the emulator, whose checker takes notes that no GPU needs.
 pub(in crate::algebra) fn is_emulated(scope: &Scope) -> bool {
-    target(scope).is_some_and(|target| target.runtime == RuntimeKind::Emulator)
+    !IS_FOR_COMPILER.get()
+        && target(scope).is_some_and(|target| target.runtime == RuntimeKind::Emulator)
+}
+
+thread_local! {
+    static IS_FOR_COMPILER: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Runs `expand`, which expands a kernel that was launched on an emulator, as the real chip would have
+/// it. Otherwise the kernel may hold operations that only the emulator has, which no compiler takes.
+#[doc(hidden)]
+pub fn for_compiler<T>(expand: impl FnOnce() -> T) -> T {
+    let before = IS_FOR_COMPILER.replace(true);
+    let expanded = catch_unwind(AssertUnwindSafe(expand));
+    IS_FOR_COMPILER.set(before);
+    expanded.unwrap_or_else(|panic| resume_unwind(panic))
 }
