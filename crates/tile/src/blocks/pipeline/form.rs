@@ -277,7 +277,8 @@ impl Design {
             is_asynchronous: product.is_asynchronous(&layouts),
             stored_sizes: operands.map(|it| it.0.bytes()),
             has_buffers: class.has_buffers,
-            is_direct: class.can_load_directly && operands.map(|it| it.0) == instruction.formats,
+            is_direct: class.can_load_directly
+                && operands.map(|it| it.0) == layouts.map(|it| it.format()),
             halves: class.halves,
             pieces: [of_side(0), of_side(1)].concat(),
             path,

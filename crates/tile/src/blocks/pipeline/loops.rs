@@ -200,7 +200,7 @@ impl PipelineTileExpand {
                 self.__expand_before_steps_method(scope);
                 let mut steps = |scope: &Scope, first, end| {
                     each(scope, first, end, |scope, number| {
-                        self.step_of_windows(scope, number, scales.take(scope, self, number), body);
+                        self.step_of_windows(scope, number, &mut scales, body);
                     });
                 };
                 // Both passes share one copy of the user's code.
@@ -224,7 +224,7 @@ impl PipelineTileExpand {
         &self,
         scope: &Scope,
         number: NativeExpand<usize>,
-        scales: SequenceExpand<Scales>,
+        scales: &mut NextScales,
         body: &mut dyn FnMut(&Scope, StepExpand),
     ) {
         let form = self.pipeline.shared.form;
@@ -235,6 +235,8 @@ impl PipelineTileExpand {
         if fetches {
             self.__expand_begin_step_method(scope);
         }
+        // AMD counts all loads together, so the wait above would include those of the next scales.
+        let scales = scales.take(scope, self, number);
         let early = (fetches && !is_late).then(fetch);
         let step = self.step(scope, number, number, scales);
         whole(scope, body, step.clone());
