@@ -179,7 +179,8 @@ fn the_scaled_converts_take_every_mx_scale(client: &Client) -> Result<Outcome> {
     })
 }
 
-/// `held` is how the codes of A and B are loaded, and then how their scales are.
+/// `held` is how the codes of A and B are loaded, and then how their scales are. An A of e2m1 is
+/// quantised afresh, which changes none of its values.
 #[cube(launch, address_type = "dynamic")]
 fn multiply(
     a: &QuantizedView,
@@ -189,10 +190,15 @@ fn multiply(
     #[comptime] product: Product,
 ) {
     let origin = Origin::at(0usize, 0usize);
-    let left = Quantized::new(
-        &a.codes().first_window(comptime!(held[0])).load(),
-        &a.load_scales(comptime!(held[2]), &origin),
-    );
+    let scheme = a.scheme();
+    let left = if comptime!(scheme.format() == E2m1) {
+        a.load(comptime!(held[0]), &origin).quantize(scheme)
+    } else {
+        Quantized::new(
+            &a.codes().first_window(comptime!(held[0])).load(),
+            &a.load_scales(comptime!(held[2]), &origin),
+        )
+    };
     let right = Quantized::new(
         &b.codes().first_window(comptime!(held[1])).load(),
         &b.load_scales(comptime!(held[3]), &origin),

@@ -5,15 +5,15 @@ use cubecl::client::Client;
 use wavetile::{
     Arch, EpilogueSpec,
     Family::{Cdna3, Cdna4, Rdna3, Rdna4},
-    Format::{self, Bf16, E2m1, E4m3, I4},
-    Output,
+    Format::{self, Bf16, E2m1, E4m3, F16, I4},
+    Output, Overflow,
     quant::{Block, QuantizedTensor, Scheme},
 };
 use wavetile_inspect::{
     compile::{Disassembly, Kind, placeholder},
     main_loop::Loop,
 };
-use wavetile_kernels::{Gemm, quantize};
+use wavetile_kernels::{Gemm, convert, quantize};
 
 use crate::Kernel;
 
@@ -21,7 +21,7 @@ const SIDE: usize = 4096;
 const DECODE: &str = "v_cvt_scalef32_pk_f32_fp4";
 
 pub fn kernels() -> Vec<Kernel> {
-    let mut kernels = vec![quantizer()];
+    let mut kernels = vec![quantizer(), widening(Bf16), widening(F16)];
     for rows in [16, SIDE] {
         kernels.extend([
             on_weights("mxfp4", E2m1, Block::MX, rows),
@@ -52,9 +52,9 @@ fn launch(client: &Client, gemm: Gemm, rows: usize) -> Result<()> {
     Ok(gemm.launch(client, &EpilogueSpec::new(Output::new(&d)))?)
 }
 
-/// LLVM also takes the scaled converts for chips that lack them, and writes words that no chip can run.
+/// It has this scaled `convert` and no other. LLVM also takes those for chips that lack them, but the
+/// disassembly then has a `.long`, which [`Disassembly`] refuses.
 fn has_only(code: &Disassembly, convert: Option<&str>) -> Result<()> {
-    ensure!(code.count(".long") == 0, "a word is no instruction");
     let (all, own) = (
         code.count("v_cvt_scalef32"),
         convert.map(|it| code.count(it)),
@@ -112,8 +112,18 @@ fn on_mx(formats: [Format; 2], modifiers: &'static str) -> Kernel {
             scaled > 0 && scaled == main.count(Kind::Matrix),
             "only {scaled} end in `{ending}`"
         );
+        ensure!(main.waits_for_all_loads() == 0, "it waits for all loads");
         has_only(code, None)
     })
+}
+
+fn widening(to: Format) -> Kernel {
+    Kernel::new(&format!("e2m1_to_{to}"), move |client| {
+        let [from, to] = [E2m1, to].map(|format| placeholder(client, format, &[SIDE; 2]));
+        Ok(convert(client, &from?, &to?, Overflow::Saturate)?)
+    })
+    .only_on(Arch::Gfx950)
+    .expecting(move |_, code| has_only(code, Some(&format!("v_cvt_scalef32_pk_{to}_fp4"))))
 }
 
 fn quantizer() -> Kernel {
