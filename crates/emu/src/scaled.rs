@@ -59,7 +59,7 @@ pub(crate) fn encode() -> LaneFn {
             let magnitude = (f64::from(f32::from_bits(bits)) / e8m0(scale >> 23)).abs();
             let reaches = |&code: &usize| {
                 let middle = f64::from(E2M1[code - 1] + E2M1[code]) / 2.0;
-                magnitude > middle || magnitude == middle && code % 2 == 0
+                magnitude > middle || magnitude == middle && code.is_multiple_of(2)
             };
             (1..8).filter(reaches).count() as u32 | bits >> 28 & 8
         };
