@@ -55,6 +55,7 @@ pub(crate) fn lane_functions(instruction: Instruction) -> Vec<LaneFn> {
         Operation::RepeatHalf { is_high } => {
             unary(move |word: u32| (word >> (16 * u32::from(is_high)) & 0xffff) * 0x1_0001)
         }
+        Operation::MaskAndFlip => ternary(|word: u32, mask: u32, bits: u32| (word & mask) ^ bits),
         Operation::MultiplyF16 => binary(|a, b| {
             let ([a_low, a_high], [b_low, b_high]) = (unpack_f16(a), unpack_f16(b));
             pack_f16([a_low * b_low, a_high * b_high])

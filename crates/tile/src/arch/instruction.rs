@@ -31,6 +31,8 @@ pub enum Operation {
         /// Which half.
         is_high: bool,
     },
+    /// `(word, mask, bits)`: `(word & mask) ^ bits`. `ptxas` would take two instructions for two constants.
+    MaskAndFlip,
     /// `(low, high, bytes)`: the four bytes that start at `bytes % 4`.
     ShiftBytes,
     /// `(a, b)`: the unsigned maximum of each half.
@@ -331,9 +333,11 @@ impl Operation {
             Self::DecodeFp8(format) => native(format) && arch.is_amd(),
             Self::EncodeFp8FromF16(format) => native(format) && !arch.is_amd(),
             Self::DecodeE4m3ToF16 => native(Format::E4m3) && !arch.is_amd(),
-            Self::RepeatHalf { .. } | Self::MaxMagnitudes | Self::MaxFloats | Self::Tanh => {
-                !arch.is_amd()
-            }
+            Self::RepeatHalf { .. }
+            | Self::MaskAndFlip
+            | Self::MaxMagnitudes
+            | Self::MaxFloats
+            | Self::Tanh => !arch.is_amd(),
         }
     }
 
@@ -346,6 +350,7 @@ impl Operation {
             | Self::MultiplyF16
             | Self::MultiplyAddHalves(_)
             | Self::RepeatHalf { .. }
+            | Self::MaskAndFlip
             | Self::LoadPart
             | Self::MaxMagnitudes
             | Self::Median

@@ -14,7 +14,7 @@ use super::{
     word::{Word, each_byte, each_half},
     words::{self, Byte, NIBBLES},
 };
-use crate::algebra::arch::build::PerKernel;
+use crate::algebra::arch::{Operation, build::PerKernel};
 
 /// A word, and which of its nibbles.
 type Nibble = (Value, u8);
@@ -74,26 +74,40 @@ pub(super) fn pack(scope: &Scope, nibbles: &[Nibble]) -> Vec<Value> {
     nibbles.chunks(NIBBLES).map(word).collect()
 }
 
-/// The nibbles of `word` as four pairs of halves. Each half has one nibble, and zeros elsewhere. With each
-/// pair comes the bit at which its nibbles start: 0, or 4 if that saves a shift and `may_be_high`.
-pub(in crate::algebra) fn spread(word: Word<'_>, may_be_high: bool) -> [(Word<'_>, u32); 4] {
-    std::array::from_fn(|pair| {
-        let [low, high] =
-            [0, 1].map(|half| origin(word.scope(), (word.value, (2 * pair + half) as u8)));
-        if high == (low.0, low.1 + 4) {
-            let first = 4 * u32::from(low.1);
-            let start = if may_be_high { first % 8 } else { 0 };
-            return (
-                (word.with(low.0) >> (first - start)) & each_half(15 << start),
-                start,
-            );
-        }
-        let [even, odd] = [word, word >> 4].map(|it| it & each_byte(0x0f));
-        // The sign of any of those bytes gives a zero.
-        let (byte, zero) = (pair as u32, Pick::Sign(1));
-        (
-            even.permute(odd, [Pick::Byte(byte), zero, Pick::Byte(byte + 4), zero]),
-            0,
-        )
+/// Pair `number` of the nibbles of `word`, if they came from the same place in the two halves of one
+/// word: that word, and the bit at which the first starts.
+fn in_halves(word: Word<'_>, number: u8) -> Option<(Word<'_>, u32)> {
+    let [low, high] = [0, 1].map(|half| origin(word.scope(), (word.value, 2 * number + half)));
+    (high == (low.0, low.1 + 4)).then(|| (word.with(low.0), 4 * u32::from(low.1)))
+}
+
+/// Byte `number` of `word` with one nibble at the low end of each half, and zeros elsewhere.
+fn from_byte(word: Word<'_>, number: u8) -> Word<'_> {
+    let [even, odd] = [word, word >> 4].map(|it| it & each_byte(0x0f));
+    // The sign of any of those bytes gives a zero.
+    let (byte, zero) = (number.into(), Pick::Sign(1));
+    even.permute(odd, [Pick::Byte(byte), zero, Pick::Byte(byte + 4), zero])
+}
+
+/// The nibbles of `word` as four pairs of halves. Each half has one nibble, and zeros elsewhere. With
+/// each pair comes the bit at which its nibbles start, which is 0 or 4.
+pub(in crate::algebra) fn spread(word: Word<'_>) -> [(Word<'_>, u32); 4] {
+    [0, 1, 2, 3].map(|number| match in_halves(word, number) {
+        Some((source, first)) => (
+            (source >> (first & 8)) & each_half(15 << (first % 8)),
+            first % 8,
+        ),
+        None => (from_byte(word, number), 0),
+    })
+}
+
+/// The same with every nibble at bit 0, and with the `flipped` bits of each pair inverted.
+pub(in crate::algebra) fn spread_and_flip(word: Word<'_>, flipped: u32) -> [Word<'_>; 4] {
+    let operands = [each_half(15), flipped].map(|it| word.with(it));
+    [0, 1, 2, 3].map(|number| {
+        let direct = in_halves(word, number).and_then(|(source, first)| {
+            (source >> first).apply::<1>(Operation::MaskAndFlip, &operands)
+        });
+        direct.map_or_else(|| from_byte(word, number) ^ flipped, |[pair]| pair)
     })
 }

@@ -77,6 +77,7 @@ pub(super) fn template(operation: Operation) -> String {
             let half = if is_high { "high" } else { "low" };
             halves(&format!("mov.b32 {{low, high}}, $1; mov.b32 $0, {{{half}, {half}}};"))
         }
+        Operation::MaskAndFlip => "lop3.b32 $0, $1, $2, $3, 0x6a;".into(),
         Operation::MaxHalves => "max.u16x2 $0, $1, $2;".into(),
         Operation::MaxMagnitudes => {
             "{ .reg .f32 a, b; abs.f32 a, $1; abs.f32 b, $2; max.NaN.f32 $0, a, b; }".into()

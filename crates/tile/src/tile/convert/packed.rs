@@ -14,7 +14,7 @@ use crate::{
     algebra::{
         arch::Operation,
         emit::{
-            nibbles::spread,
+            nibbles::{spread, spread_and_flip},
             word::{Word, each_byte, each_half},
         },
     },
@@ -107,7 +107,7 @@ fn decode(word: Word<'_>, to: Format) -> (Format, Vec<Word<'_>>) {
     let in_bf16 = Operation::MultiplyAddHalves(Format::Bf16);
     if to != Format::F16 && word.has(in_bf16) {
         let operands = [factor(Format::Bf16), word.with(each_half(0x8000))];
-        let pairs = spread(word, true)
+        let pairs = spread(word)
             .map(|(pair, start)| (pair * ((1 << 12 | 1 << 6) >> start)) & each_half(0x81c0));
         let pairs = pairs
             .into_iter()
@@ -115,7 +115,7 @@ fn decode(word: Word<'_>, to: Format) -> (Format, Vec<Word<'_>>) {
         return (Format::Bf16, pairs.flatten().collect());
     }
     if word.has(Operation::MultiplyF16) {
-        let pairs = spread(word, true)
+        let pairs = spread(word)
             .map(|(pair, start)| (pair << (12 - start) | pair << (9 - start)) & each_half(0x8e00));
         let operands = [factor(Format::F16)];
         let pairs = pairs
@@ -174,15 +174,11 @@ pub(in crate::algebra::tile) fn centred<'a>(
     let base = (1 << to.mantissa_bits()) as f32;
     let offset = if from == Format::I4 { 8 } else { 0 };
     let (pairs, less) = (
-        spread(word, false),
+        spread_and_flip(word, half_bits(base, to) | each_half(offset)),
         word.with(half_bits(-base - offset as f32, to)),
     );
     Some(std::array::from_fn(|number| {
         let less = zero_points.map_or(less, |it| multiply_add(it[number], -1.0, less));
-        multiply_add(
-            pairs[number].0 ^ (half_bits(base, to) | each_half(offset)),
-            1.0,
-            less,
-        )
+        multiply_add(pairs[number], 1.0, less)
     }))
 }
