@@ -14,7 +14,9 @@ const EXTRA_COLUMNS: f32 = 30.0;
 /// Each wait for a product, and what block scales add to a step.
 const LATENCY: [f32; 2] = [0.085, 0.114];
 /// Widening an element in registers, loading one by itself because its lines cross K, and dequantising one.
-const IN_REGISTERS: [f32; 3] = [3.5e-6, 36e-6, 20e-6];
+const IN_REGISTERS: [f32; 3] = [3.5e-6, 36e-6, 26e-6];
+/// Dequantising an element where all the waves copy.
+const DEQUANTIZING: f32 = 18e-6;
 /// A tensor copy's time for a line inside its tensor, and for one outside.
 const LINE: [f32; 2] = [0.72e-3, 1.95e-3];
 /// What a line adds to the device's time, through the cache and the power that it uses.
@@ -148,9 +150,18 @@ impl Problem<'_> {
             }
         });
         let [rows, columns] = tile.map(|side| side as f32);
-        let bytes = (depth * self.instruction.formats[0].bytes()) as f32;
-        let lines = (rows * weights[0] + columns * weights[1]) * bytes / Boxes::LINE as f32;
-        let product = rows * columns * depth as f32 * self.multiply_add();
+        let (mut lines, mut product) = (0.0, rows * columns * depth as f32 * self.multiply_add());
+        for (side, length) in [rows, columns].into_iter().enumerate() {
+            let (elements, mut size) = (
+                length * depth as f32,
+                self.instruction.formats[0].bytes() as f32,
+            );
+            if source.has_codes[side] {
+                size = source.size(side);
+                product += elements * DEQUANTIZING;
+            }
+            lines += elements * size * weights[side] / Boxes::LINE as f32;
+        }
         let lanes = waves[0] * waves[1] * self.target.wave_size;
         let spills = rows * columns > (lanes * SPILLS.0) as f32;
         let in_flight = busy * (tiling.stages - 1);

@@ -47,19 +47,17 @@ const WIDENING: &[Row] = &[
     ([32, 128], [1, 8], 256, 4, 2),
     ([16, 64], [1, 4], 256, 4, 4),
 ];
-/// The same where B is dequantised in registers, with or without a gate.
+/// The same where B is dequantised in registers. With few rows, deeper queues of stages are slower.
 const DEQUANTIZING: &[Row] = &[
     ([256, 128], [1, 8], 128, 5, 1),
-    ([192, 128], [1, 8], 128, 6, 1),
-    ([128, 256], [1, 8], 256, 4, 1),
-    ([128, 128], [1, 8], 256, 5, 1),
-    ([64, 256], [1, 8], 256, 6, 1),
+    ([128, 128], [1, 8], 256, 4, 1),
     ([64, 128], [1, 8], 256, 4, 2),
+    ([64, 64], [1, 4], 512, 2, 2),
     ([32, 128], [1, 8], 512, 3, 2),
-    ([16, 128], [1, 8], 512, 4, 2),
-    ([16, 64], [1, 4], 512, 4, 3),
-    ([8, 128], [1, 8], 512, 4, 2),
-    ([8, 64], [1, 4], 512, 4, 4),
+    ([32, 64], [1, 4], 512, 3, 2),
+    ([16, 64], [1, 4], 1024, 2, 2),
+    ([16, 64], [1, 4], 512, 3, 3),
+    ([8, 64], [1, 4], 1024, 2, 2),
 ];
 /// For Hopper's producers and a gate. Each lane sums the same columns of both halves.
 const GATED: &[Row] = &[
@@ -81,6 +79,13 @@ const GATED_WIDENING: &[Row] = &[
     ([16, 256], [1, 8], 256, 5, 1),
     ([16, 128], [1, 4], 256, 5, 2),
 ];
+/// The same where B is dequantised.
+const GATED_DEQUANTIZING: &[Row] = &[
+    ([128, 256], [1, 8], 256, 4, 1),
+    ([64, 128], [1, 4], 512, 2, 2),
+    ([32, 128], [1, 4], 512, 2, 2),
+    ([16, 128], [1, 4], 512, 2, 3),
+];
 /// For Hopper where all the waves copy.
 const HOPPER: &[Row] = &[
     ([128, 256], [8, 1], 128, 4, 1),
@@ -92,8 +97,9 @@ const HOPPER: &[Row] = &[
 /// The same where an operand is dequantised in registers.
 const HOPPER_DEQUANTIZING: &[Row] = &[
     ([128, 128], [1, 8], 128, 4, 1),
-    ([64, 128], [1, 8], 256, 4, 2),
-    ([16, 64], [1, 4], 512, 4, 3),
+    ([64, 64], [1, 4], 256, 3, 2),
+    ([32, 64], [1, 4], 512, 2, 3),
+    ([16, 64], [1, 4], 512, 2, 4),
 ];
 /// The same for a gate on block-scaled fp8. A step is one block, and a lane has a second set of sums.
 const HOPPER_SCALED_GATE: &[Row] = &[
@@ -147,14 +153,19 @@ impl Problem<'_> {
         let has_codes = source.has_codes.contains(&true);
         match (source.has_producers, source.bits) {
             _ if is_last_resort && self.has_warpgroups() => LAST_RESORT,
-            (true, _) if has_codes => DEQUANTIZING,
+            (true, _) if has_codes => {
+                [DEQUANTIZING, GATED_DEQUANTIZING][self.epilogue.halves() - 1]
+            }
             (true, [a, b]) if self.epilogue.halves() > 1 => {
                 [GATED_WIDENING, GATED][usize::from(a == b)]
             }
             (true, [8, 8]) => COPIES_FP8,
             (true, [16, 16]) => COPIES,
             (true, _) => WIDENING,
-            _ if self.has_warpgroups() && has_codes => HOPPER_DEQUANTIZING,
+            // A gate would double the largest tile, which then spills.
+            _ if self.has_warpgroups() && has_codes => {
+                &HOPPER_DEQUANTIZING[self.epilogue.halves() - 1..]
+            }
             // With a gate, the largest tile is two halves that each suit block scales or promotion.
             _ if self.has_warpgroups() && self.epilogue.halves() > 1 => {
                 // With both, it spills under the LLVM back end, which is the one with no tensor copies.

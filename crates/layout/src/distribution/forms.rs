@@ -93,6 +93,13 @@ impl Distribution {
         Self::new(&registers, &coarsen(&self.lanes)?, &coarsen(&self.waves)?)
     }
 
+    /// The same elements in each lane, with neighbours along `axis` in neighbouring registers.
+    pub fn with_registers_along(&self, axis: Axis) -> Self {
+        let mut registers = self.register_digits();
+        registers.sort_by_key(|digit| (digit.axis != Some(axis), digit.step));
+        Self::new(&registers, &self.lane_digits(), &self.wave_digits()).unwrap_or(*self)
+    }
+
     /// The distribution of the bytes of a 4-bit tile whose pairs lie along `axis`.
     #[doc(hidden)]
     pub fn in_pairs(&self, axis: Axis) -> Result<Self, Error> {

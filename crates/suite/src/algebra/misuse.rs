@@ -211,7 +211,9 @@ fn products_and_scales_refuse_integers(client: &Client) -> Result<Outcome> {
             ),
             rounds,
         )?;
-        refused(Scheme::new(format, Block::Row, Recipe::DEFAULT), named)?;
+        if format.bits() > 8 {
+            refused(Scheme::new(format, Block::Row, Recipe::DEFAULT), named)?;
+        }
         refused(quantize(client, &integers, &quantized), named)?;
         refused(dequantize(client, &quantized, &integers), named)?;
         let per_row = TensorView::empty(client, format, &[64, 1])?;

@@ -368,7 +368,7 @@ fn gemm_names_the_operand_whose_lengths_do_not_fit(client: &Client) -> Result<Ou
         (
             Gemm::quantized(&in_rows(&[4, 6])?, &in_rows(&[6, 5])?),
             plain.clone(),
-            "not `row` and `row`",
+            "but B has `row`",
         ),
         (
             gemm.clone().tiled(GemmTiling { stages: 0, ..SMALL }),

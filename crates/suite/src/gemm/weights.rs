@@ -25,6 +25,7 @@ pub(super) fn other_cases() -> Vec<Case> {
         case!(a_gemm_takes_four_bit_and_int8_weights_in_any_order_and_length),
         case!(four_bit_weights_give_the_same_sums_when_split_or_repacked),
         case!(reordered_four_bit_weights_keep_their_values_and_their_sums),
+        case!(four_bit_weights_may_have_any_scale_that_e8m0_holds),
         case!(a_gemm_multiplies_mxfp8_and_four_bit_activations),
         case!(a_grouped_gemm_gathers_and_gates_on_four_bit_experts),
         case!(a_users_pipeline_dequantises_four_bit_weights),
@@ -161,6 +162,45 @@ fn reordered_four_bit_weights_keep_their_values_and_their_sums(client: &Client) 
     }
     let ragged = QuantizedTensor::empty(client, Scheme::NVFP4, &[8, 48])?;
     refused(reorder_weights(client, &ragged), "multiples of 32 long")?;
+    Ok(Outcome::Passed)
+}
+
+/// Each row of weights is all 3, under one scale in its first block and 1 in the others. Row 0 of
+/// A picks a weight of the first block, and row 1 one of another.
+fn four_bit_weights_may_have_any_scale_that_e8m0_holds(client: &Client) -> Result<Outcome> {
+    let (exponents, k) = ([3_u8, 100, 127, 128, 129, 130, 200, 252, 255], 512);
+    let n = exponents.len();
+    let scales = Vec::from_iter((0..n * k / 32).map(|it| {
+        if it % 16 == 0 {
+            exponents[it / 16]
+        } else {
+            127
+        }
+    }));
+    let scales =
+        TensorView::from_slice(client, &scales, &[n, k / 32])?.with_format(Format::E8m0)?;
+    let codes = TensorView::dense(
+        &client.create_from_slice(&vec![0x55; n * k / 2]),
+        E2m1,
+        &[n, k],
+    )?;
+    let weights = QuantizedTensor::new(&codes, &scales, Scheme::MXFP4)?.transpose()?;
+    let picks = Vec::from_iter((0..2 * k).map(|it| f32::from(u8::from(it == 5 || it == k + 77))));
+    let (a, d) = (
+        Tensor::new(client, Bf16, &[2, k], DENSE, &picks)?,
+        TensorView::empty(client, F32, &[2, n])?,
+    );
+    Gemm::quantized_weights(&a.view, &weights)
+        .launch(client, &EpilogueSpec::new(Output::new(&d)))?;
+    for (index, found) in d.to_vec::<f32>(client)?.into_iter().enumerate() {
+        let own = exponents[index % n];
+        let expected = 3.0 * 2_f32.powi(if index < n { i32::from(own) - 127 } else { 0 });
+        let is_near = f64::from((found / expected - 1.0).abs()) <= integer_tolerance(client);
+        ensure!(
+            if own == 255 { found.is_nan() } else { is_near },
+            "{found} for {expected} beside the scale {own}"
+        );
+    }
     Ok(Outcome::Passed)
 }
 

@@ -185,10 +185,7 @@ impl Storage {
         }
         if self.needs_no_move {
             // With a row's elements in neighbouring registers, fp8 codes need no repacking.
-            let mut registers = held.register_digits();
-            registers.sort_by_key(|digit| (digit.axis != Some(self.axis()), digit.step));
-            return Distribution::new(&registers, &held.lane_digits(), &held.wave_digits())
-                .unwrap_or(held);
+            return held.with_registers_along(self.axis());
         }
         if self.is_wide(held) {
             return held;

@@ -5,7 +5,7 @@ use std::ops::Deref;
 use super::{
     Staging, Tiling,
     pieces::{Piece, gated_box, pieces},
-    scales::Scaled,
+    scales::{Coded, Scaled},
 };
 use crate::{
     Axis, Distribution, Error, Format, LdsLayout, Memo, Memoized, Operand, Plan, Product, Target,
@@ -21,10 +21,9 @@ struct Class {
     tiling: Tiling,
     /// The format and the contiguous axis of A and of B.
     operands: [(Format, Axis); 2],
-    /// The formats that the product takes them in, and whether each is quantised.
+    /// The formats that the product takes them in, and how each is quantised.
     multiplied: [Format; 2],
-    are_quantized: [bool; 2],
-    are_reordered: [bool; 2],
+    coded: [Option<Coded>; 2],
     are_mx: bool,
     can_copy: bool,
     /// Whether windows reach both operands through buffers, and whether by direct loads.
@@ -47,9 +46,7 @@ pub struct Sources<'a> {
     pub is_gathered: bool,
     /// See [`PipelineSpec::formats`](super::PipelineSpec::formats).
     pub multiplied: [Format; 2],
-    pub are_quantized: [bool; 2],
-    /// Whether the codes of each are [reordered](TensorView::reordered). `operands` has their plain views.
-    pub are_reordered: [bool; 2],
+    pub coded: [Option<Coded>; 2],
     /// Whether both have an e8m0 scale for each 32 along K, and neither is reordered.
     pub are_mx: bool,
 }
@@ -146,8 +143,7 @@ impl Design {
             tiling,
             operands: operands.map(|it| (it.format(), it.runs_along())),
             multiplied: sources.multiplied,
-            are_quantized: sources.are_quantized,
-            are_reordered: sources.are_reordered,
+            coded: sources.coded,
             are_mx: sources.are_mx,
             can_copy: plan.target().has_tensor_copies
                 && !sources.is_gathered
@@ -179,7 +175,7 @@ impl Design {
             tiling,
             mut operands,
             mut multiplied,
-            mut are_quantized,
+            mut coded,
             ..
         } = class;
         let Tiling {
@@ -191,7 +187,7 @@ impl Design {
         if is_swapped {
             operands = [operands[1], operands[0]].map(|(format, along)| (format, along.other()));
             multiplied.reverse();
-            are_quantized.reverse();
+            coded.reverse();
             tile.reverse();
             waves.reverse();
         }
@@ -233,7 +229,7 @@ impl Design {
                     row_format.map_or(Ok(product), |format| product.for_direct_store(format))?;
                 instruction.check_widening(multiplied)?;
                 let mut staging = Staging::unchecked(&target, product, operands, depth)?;
-                for side in (0..2).filter(|&side| are_quantized[side]) {
+                for side in (0..2).filter(|&side| coded[side].is_some()) {
                     let reader = mx_operands(product).map(|it| it.codes[side]);
                     staging = staging.with_codes(&target, side, operands[side], reader)?;
                 }
@@ -252,20 +248,18 @@ impl Design {
             pieces(side, shapes[side], halves[side], piece)
         };
         let (mut scaled, mx) = (Vec::new(), mx_operands(product));
-        for side in (0..2).filter(|&side| are_quantized[side]) {
-            let codes = product.with_depth(depth)?.operand(Operand::BOTH[side]);
-            let is_reordered = class.are_reordered[side ^ usize::from(is_swapped)];
-            let mut all = Scaled::all(
+        for (side, coded) in (0..2).filter_map(|side| Some((side, coded[side]?))) {
+            let wanted = product.with_depth(depth)?.operand(Operand::BOTH[side]);
+            let mut own = Scaled::new(
                 side,
-                mx.map_or(codes, |it| it.blocks[side]),
+                mx.map_or(wanted, |it| it.blocks[side]),
                 halves[side],
-                is_reordered,
+                coded,
             )?;
-            if let Some(codes) = mx.map(|it| it.codes[side]) {
-                all.iter_mut()
-                    .for_each(|it| (it.codes, it.stored) = (codes, codes));
+            if let Some(mx) = mx {
+                (own.codes, own.stored) = (mx.codes[side], mx.codes[side]);
             }
-            scaled.extend(all);
+            scaled.extend(std::iter::repeat_n(own, halves[side]));
         }
         Ok(Design {
             scaled,

@@ -9,10 +9,19 @@ use super::{
     pieces::{half_shape, outer_axis},
 };
 use crate::{
-    Axis, Distribution, Error, Operand, PendingProduct, TensorView, Tile,
+    Axis, Digit, Distribution, Error, Operand, PendingProduct, TensorView, Tile,
     isa::{Operation, has},
     quant::{Quantized, QuantizedExpand, Scales, ScalesExpand},
 };
+
+/// All that a pipeline's design needs to know of a quantised operand.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Coded {
+    /// The elements of a block along K, unless one spans it.
+    pub block: Option<usize>,
+    /// Whether its codes are [reordered](TensorView::reordered).
+    pub is_reordered: bool,
+}
 
 /// A quantised operand, or one half of a gated one.
 #[derive(Clone, Copy, Debug, Hash)]
@@ -28,47 +37,52 @@ pub struct Scaled {
 }
 
 impl Scaled {
-    /// One for each of the `halves` of an operand whose product wants the distribution `wanted`.
-    pub fn all(
+    /// For one of the `halves` of an operand that is stored as `coded`, and whose product wants the
+    /// distribution `wanted`.
+    pub fn new(
         side: usize,
         wanted: Distribution,
         halves: usize,
-        is_reordered: bool,
-    ) -> Result<Vec<Self>, Error> {
+        coded: Coded,
+    ) -> Result<Self, Error> {
         let (outer, k, shape) = (
             outer_axis(side),
             Operand::BOTH[side].k_axis(),
             wanted.shape(),
         );
         let (mut codes, mut stored) = (wanted, wanted);
-        if is_reordered {
+        if coded.is_reordered {
             let order = TensorView::reordering(shape, k)?;
-            stored = along(
-                k,
-                Distribution::from_layout(&wanted.layout().then(&order)?)?,
-            )?;
+            stored =
+                Distribution::from_layout(&wanted.layout().then(&order)?)?.with_registers_along(k);
             codes = Distribution::from_layout(&stored.layout().then(&order.inverse()?)?)?;
         }
         let half = wanted.sliced(outer, half_shape(side, shape, halves)[outer.index()])?;
         // In the order of memory, no instruction has to wait for the scales until the next step.
-        let loaded = along(k, half)?;
-        Ok(vec![
-            Scaled {
-                side,
-                codes,
-                stored,
-                loaded
-            };
-            halves
-        ])
+        let loaded = shared_out(half, k, coded.block)
+            .unwrap_or(half)
+            .with_registers_along(k);
+        Ok(Scaled {
+            side,
+            codes,
+            stored,
+            loaded,
+        })
     }
 }
 
-/// `held` with its registers in the order of memory that is contiguous along `k`.
-fn along(k: Axis, held: Distribution) -> Result<Distribution, Error> {
+/// On NVIDIA, four neighbouring lanes hold parts of the same blocks of `held`. If a step has enough
+/// blocks, each of them loads and converts the scales of a quarter of `k`, and the product shuffles those.
+fn shared_out(held: Distribution, k: Axis, block: Option<usize>) -> Option<Distribution> {
+    const LANES: usize = 4;
+    let (mut lanes, quarter) = (held.lane_digits(), held.shape()[k.index()] / LANES);
+    let has_words = quarter.is_multiple_of(size_of::<u32>() * block?);
+    (has_words && lanes.first() == Some(&Digit::along(k, LANES, 2))).then_some(())?;
+    lanes[0] = Digit::along(k, LANES, quarter);
     let mut registers = held.register_digits();
-    registers.sort_by_key(|digit| (digit.axis != Some(k), digit.step));
-    Distribution::new(&registers, &held.lane_digits(), &held.wave_digits())
+    registers.retain(|digit| digit.axis != Some(k));
+    registers.push(Digit::along(k, quarter, 1));
+    Distribution::new(&registers, &lanes, &held.wave_digits()).ok()
 }
 
 #[cube]

@@ -8,6 +8,7 @@ use super::{
     argument::{MapsLaunch, SharedLaunch, ViewsLaunch},
     form::{Design, Form, Path, Sources, has_whole_vectors},
     groups::{GroupsLaunch, Slots},
+    scales::Coded,
 };
 use crate::{
     Axis, EpilogueArg, EpilogueSpec, Error, Family, Format, Operand, Plan, Product, Target,
@@ -305,8 +306,13 @@ impl PipelineSpec {
             is_grouped: self.offsets.is_some(),
             is_gathered: self.indices.is_some(),
             multiplied: self.formats(),
-            are_reordered: Operand::BOTH.map(|it| self.is_reordered(it)),
-            are_quantized: self.quantized.each_ref().map(Option::is_some),
+            coded: Operand::BOTH.map(|operand| {
+                let block = self.quantized[operand.index()].as_ref()?.scheme().block();
+                Some(Coded {
+                    block: block.lengths()[operand.k_axis().index()],
+                    is_reordered: self.is_reordered(operand),
+                })
+            }),
             are_mx: self.are_mx(),
         };
         let design = Design::of(&plan, tiling, sources, epilogue.row_format())?;

@@ -16,7 +16,7 @@ use decode::decode;
 use encode::encode;
 use integer::Integers;
 pub(super) use native::decode_scaled;
-pub(super) use packed::centred;
+pub(super) use packed::{centred, placed_in_bf16};
 use wide::Quad;
 
 use crate::{

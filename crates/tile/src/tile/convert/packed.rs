@@ -99,6 +99,11 @@ fn half_bits(value: f32, format: Format) -> u32 {
     })
 }
 
+/// Eight e2m1 codes as pairs of bf16 that have 2^-126 times their values.
+pub(in crate::algebra::tile) fn placed_in_bf16(word: Word<'_>) -> [Word<'_>; 4] {
+    spread(word).map(|(pair, start)| (pair * ((1 << 12 | 1 << 6) >> start)) & each_half(0x81c0))
+}
+
 /// The values of eight e2m1 codes, in a wide format from which `to` is cheap to reach.
 fn decode(word: Word<'_>, to: Format) -> (Format, Vec<Word<'_>>) {
     // With the fields in a wider format's places, subnormals line up and only the bias differs.
@@ -107,8 +112,7 @@ fn decode(word: Word<'_>, to: Format) -> (Format, Vec<Word<'_>>) {
     let in_bf16 = Operation::MultiplyAddHalves(Format::Bf16);
     if to != Format::F16 && word.has(in_bf16) {
         let operands = [factor(Format::Bf16), word.with(each_half(0x8000))];
-        let pairs = spread(word)
-            .map(|(pair, start)| (pair * ((1 << 12 | 1 << 6) >> start)) & each_half(0x81c0));
+        let pairs = placed_in_bf16(word);
         let pairs = pairs
             .into_iter()
             .filter_map(|it| it.apply::<1>(in_bf16, &operands));

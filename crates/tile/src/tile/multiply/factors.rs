@@ -144,12 +144,20 @@ pub(super) struct Factors {
     pub sources: [Source; 2],
     /// Whether each is zero beyond its edges, as a window loads it.
     are_as_loaded: [bool; 2],
+    /// What each row of the product is to be multiplied by, if A's scales were divided by that.
+    pub row_scales: Option<TileExpand>,
     /// What is multiplied in place of `sources`, if an instruction applies their scales.
     mx: Option<MxFactors>,
 }
 
 impl Factors {
-    pub fn new(scope: &Scope, product: &Product, mut sources: [Source; 2]) -> Result<Self, Error> {
+    /// With `may_rescale`, it may have [`row_scales`](Self::row_scales).
+    pub fn new(
+        scope: &Scope,
+        product: &Product,
+        mut sources: [Source; 2],
+        may_rescale: bool,
+    ) -> Result<Self, Error> {
         let tiling = product.tiling;
         let [a, b] = Operand::BOTH.map(|operand| {
             tiling.depth_of(operand, sources[operand.index()].shape(scope, operand)?)
@@ -169,7 +177,7 @@ impl Factors {
         tiling.instruction.check_widening([0, 1].map(format))?;
         let slice = tiling.slice_of(depth)?;
         check_depths(scope, &sources);
-        let mut are_as_loaded = [true; 2];
+        let (mut are_as_loaded, mut row_scales) = ([true; 2], None);
         let mx = MxFactors::new(scope, tiling, &sources, depth)?;
         for operand in Operand::BOTH.into_iter().filter(|_| mx.is_none()) {
             let (tile, scales) = match &mut sources[operand.index()] {
@@ -188,9 +196,12 @@ impl Factors {
             // Narrow elements cost less to move between lanes, and more to pick out of their words.
             let changes_lanes = tile.distribution.route_to(&wanted)? > Route::Registers;
             if let Some(scales) = scales {
-                **scales = scales
-                    .part(scope, wanted.shape(), (operand.k_axis(), 0), wanted)?
-                    .prepared(scope, tile.format, format);
+                let k = operand.k_axis();
+                if may_rescale && operand == Operand::A {
+                    row_scales = scales.rebias(scope, tile, format);
+                }
+                let prepared = scales.clone().prepared(scope, tile.format, format, k);
+                **scales = prepared.part(scope, wanted.shape(), (k, 0), wanted)?;
                 // Each slice must hold whole blocks, or lie within one.
                 scales.part(
                     scope,
@@ -208,6 +219,7 @@ impl Factors {
             depth,
             sources,
             are_as_loaded,
+            row_scales,
             mx,
         })
     }

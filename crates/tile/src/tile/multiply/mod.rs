@@ -22,7 +22,7 @@ pub use scaled::MxOperands;
 
 use super::{contents::Contents, place::Place};
 use crate::{
-    Operand, Tile, TileExpand,
+    Axis, Operand, Tile, TileExpand,
     algebra::arch::{
         build::{PerKernel, refuse},
         group,
@@ -40,10 +40,14 @@ kernel_type! {
     }
 }
 
+/// With no more sums than this in a lane, scaling them all costs less than a product for each pair of codes.
+const FEW_SUMS: usize = 16;
+
 /// What is left for the finish.
 #[derive(Clone)]
 enum Work {
-    Wait(Box<Running>),
+    /// With a scale for each accumulator, the instruction has started from zero.
+    Wait(Box<Running>, Option<Vec<Value>>),
     /// All of it, with a scale for each accumulator if the product is scaled.
     Multiply(Box<Factors>, Option<Vec<Value>>),
     /// The kernel has been refused.
@@ -204,25 +208,42 @@ impl PendingProductExpand {
         }
         let (held, needed) = (before.distribution, product.accumulators());
         let factors = match held == needed {
-            true => Factors::new(scope, product, sources),
+            true => Factors::new(
+                scope,
+                product,
+                sources,
+                scales.is_none() && held.registers() <= FEW_SUMS,
+            ),
             false => product::refuse(format!(
                 "the accumulators have the distribution {held}, but the product needs {needed}; \
                  make them with `Product::accumulators`, after any `Product::chain`"
             )),
         };
+        let row_scales = factors.as_ref().ok().and_then(|it| it.row_scales.as_ref());
+        let row_scales = row_scales.map(|tile| {
+            let rows = tile.__expand_redistribute_method(scope, held.reduced(Axis::Columns));
+            values(
+                scope,
+                &rows.__expand_broadcast_method(scope, held).read(scope),
+            )
+        });
         let work = match factors.map(|factors| (factors.group(scope), factors)) {
             Ok((Some(group), factors)) => {
                 if !is_fenced && !factors.views().all(|view| view.is_filled_by_copies(scope)) {
                     group::fence(scope);
                 }
-                let sums = (values(scope, &before), before.is_zero(scope));
-                Work::Wait(Box::new(Running::start(
-                    scope, &factors, group, sums, scales,
-                )))
+                let sums = (
+                    values(scope, &before),
+                    before.is_zero(scope) || row_scales.is_some(),
+                );
+                Work::Wait(
+                    Box::new(Running::start(scope, &factors, group, sums, scales)),
+                    row_scales,
+                )
             }
             Ok((None, factors)) => {
                 factors.views().for_each(|view| view.begin_wait(scope));
-                Work::Multiply(Box::new(factors), scales)
+                Work::Multiply(Box::new(factors), scales.or(row_scales))
             }
             Err(error) => {
                 refuse(scope, error);
@@ -234,7 +255,17 @@ impl PendingProductExpand {
 
     fn sums(&self, scope: &Scope) -> Contents {
         let sums = match &self.work {
-            Work::Wait(running) => running.clone().finish(scope),
+            Work::Wait(running, None) => running.clone().finish(scope),
+            Work::Wait(running, scales) => {
+                let mut sums = values(scope, &self.before);
+                promote(
+                    scope,
+                    &mut sums,
+                    &running.clone().finish(scope),
+                    scales.as_deref(),
+                );
+                sums
+            }
             Work::Multiply(factors, scales) => {
                 factors.views().for_each(|view| view.end_wait(scope));
                 let mut sums = values(scope, &self.before);

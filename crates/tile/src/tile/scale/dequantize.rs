@@ -13,7 +13,10 @@ use crate::{
             word::{Word, each_half},
             words::{self, NIBBLES},
         },
-        tile::{contents::Contents, convert::centred},
+        tile::{
+            contents::Contents,
+            convert::{centred, placed_in_bf16},
+        },
     },
     quant::ScalesExpand,
 };
@@ -139,6 +142,12 @@ impl TileExpand {
             scales.zero_points.as_deref().map(spread),
         );
         let codes = match &zero_points {
+            None if scales.are_rebiased => {
+                let words = self.read(scope).words.into_iter();
+                words
+                    .flat_map(|word| placed_in_bf16(Word::new(&emitter, word)))
+                    .collect()
+            }
             None => spread(self),
             Some(zero_points) => {
                 let words = self
@@ -163,7 +172,7 @@ impl TileExpand {
 
 impl ScalesExpand {
     /// Whether `codes` can be multiplied by them in pairs of `format`.
-    fn suit_halves(&self, scope: &Scope, codes: Format, format: Format) -> bool {
+    pub(super) fn suit_halves(&self, scope: &Scope, codes: Format, format: Format) -> bool {
         let is_exact = |it: Format| {
             it == format || it.bits() <= 8 && (it, format) != (Format::E8m0, Format::F16)
         };
@@ -171,19 +180,5 @@ impl ScalesExpand {
             && is_exact(codes)
             && is_exact(self.values.format)
             && (codes.is_packed() || self.zero_points.is_none())
-    }
-
-    /// The same scales for `codes` that are dequantised to `format` in many slices. If those would each
-    /// convert their few scales, all are converted now.
-    pub(in crate::algebra::tile) fn prepared(
-        mut self,
-        scope: &Scope,
-        codes: Format,
-        format: Format,
-    ) -> Self {
-        if self.suit_halves(scope, codes, format) {
-            self.values = self.values.__expand_convert_method(scope, format);
-        }
-        self
     }
 }

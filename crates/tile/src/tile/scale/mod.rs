@@ -4,6 +4,7 @@ mod arithmetic;
 mod dequantize;
 mod exponents;
 mod operations;
+mod prepare;
 mod recipes;
 mod scales;
 mod scales_view;

@@ -169,6 +169,7 @@ impl ScalesExpand {
             values,
             stored,
             zero_points: None,
+            are_rebiased: false,
             block: scheme.block(),
             scheme: Some(scheme),
             measured: measured(scope, amax.history, scheme.block()),

@@ -19,6 +19,8 @@ kernel_type! {
         /// What a tensor stores, if that is not `values`.
         pub(super) stored: Option<Box<TileExpand>>,
         pub(super) zero_points: Option<Box<TileExpand>>,
+        /// Whether a product has made `values` 2^126 times as large.
+        pub(super) are_rebiased: bool,
         pub(super) block: Block,
         /// The scheme that computed them, if one did.
         pub(super) scheme: Option<Scheme>,
@@ -225,6 +227,7 @@ impl Scales {
             values: values.__expand_clone_method(scope),
             stored: None,
             zero_points: None,
+            are_rebiased: false,
             block,
             scheme: None,
             measured: None,
