@@ -12,6 +12,7 @@ use super::{
     sequences::bounds,
     softmax::{Outputs, OutputsLaunch},
 };
+use crate::gemm::workspace;
 
 /// The splits and the columns that a workgroup takes at a time.
 const WIDE: [usize; 2] = [8, 128];
@@ -39,7 +40,7 @@ impl Parts {
 
     /// Its two tensors in `workspace`.
     pub fn within(&self, workspace: &TensorView) -> Result<[TensorView; 2], Error> {
-        let start = workspace.descriptor().start() * workspace.format().bytes();
+        let start = workspace::start(workspace);
         let [results, sums] = self.0.map(|it| {
             workspace.reinterpreted(Format::F32, it.offset_by(start / Format::F32.bytes())?)
         });

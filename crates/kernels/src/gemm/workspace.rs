@@ -80,6 +80,11 @@ pub(crate) fn held(workspace: &TensorView) -> Result<usize, Error> {
     Ok(descriptor.elements() * size / workspace.format().per_byte())
 }
 
+/// The byte of its buffer at which `workspace` starts.
+pub(crate) fn start(workspace: &TensorView) -> usize {
+    workspace.format().bytes_for(workspace.descriptor().start())
+}
+
 /// The tensors of `tuning` in `workspace`: the repacked A and B, and the parts.
 pub(super) fn divide(
     workspace: Option<&TensorView>,
@@ -88,7 +93,7 @@ pub(super) fn divide(
 ) -> Result<[Option<TensorView>; 3], Error> {
     let (needed, held) = (needed(problem, tuning), workspace.map_or(Ok(0), held)?);
     let workspace = workspace.filter(|_| needed <= held);
-    let mut start = workspace.map_or(0, |it| it.descriptor().start() * it.format().bits() / 8);
+    let mut start = workspace.map_or(0, start);
     let mut place = |piece: Piece| {
         let workspace = workspace.ok_or_else(|| Error::Workspace {
             reason: format!("the tuning {tuning} needs {needed} bytes, but {held} were lent; pass more to `with_workspace`"),

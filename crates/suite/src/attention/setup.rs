@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 use cubecl::prelude::*;
-use wavetile::{Format, Origin, Overflow, TensorView, View};
+use wavetile::{Descriptor, Format, Origin, Overflow, TensorView, View};
 use wavetile_kernels::{
     Attention,
     attention::{AttentionTiling, Pair, ScoreFunction, ScoreFunctionExpand},
@@ -303,8 +303,10 @@ impl Setup {
         if self.splits {
             let bytes = attention.workspace_bytes(client, &result)?;
             ensure!(bytes > 0, "the keys are not split");
-            attention = attention
-                .with_workspace(&Host::filled(Format::F32, &[bytes / 4], f32::NAN).upload(client)?);
+            // Any dense tensor will do, even the four-bit elements at the end of a buffer.
+            let buffer = Host::filled(Format::F32, &[bytes / 4 + 4], f32::NAN).upload(client)?;
+            let end = Descriptor::dense(&[2 * bytes])?.offset_by(32)?;
+            attention = attention.with_workspace(&buffer.reinterpreted(Format::U4, end)?);
         }
         match self.has_slopes {
             true => attention.launch_with::<Slopes>(client, &result, |plan| {
