@@ -5,8 +5,9 @@ use cubecl::prelude::*;
 use wavetile::{
     Activation, Axis, Epilogue, EpilogueSpec,
     Format::{self, Bf16, E2m1, E4m3, F16, F32, I4, I8, U4},
-    Operand, Output, Overflow, Pipeline, PipelineSpec, TensorView, Tile, Tiling, launch,
-    quant::{Block, QuantizedTensor, Recipe, Scheme},
+    Operand, Origin, Output, Overflow, Pipeline, PipelineSpec, Plan, Product, TensorView, Tile,
+    Tiling, View, launch,
+    quant::{Block, Quantized, QuantizedTensor, Recipe, Scales, Scheme},
 };
 use wavetile_kernels::{Gemm, GroupedGemm, Tuning, convert, reorder_weights};
 
@@ -28,6 +29,8 @@ pub(super) fn other_cases() -> Vec<Case> {
         case!(four_bit_weights_may_have_any_scale_that_e8m0_holds),
         case!(a_gemm_multiplies_mxfp8_and_four_bit_activations),
         case!(a_grouped_gemm_gathers_and_gates_on_four_bit_experts),
+        case!(a_gate_takes_four_bit_weights_that_all_share_a_scale),
+        case!(a_users_product_takes_only_the_scales_of_its_four_bit_codes),
         case!(a_users_pipeline_dequantises_four_bit_weights),
         case!(misused_four_bit_weights_are_errors),
     ]
@@ -156,6 +159,10 @@ fn reordered_four_bit_weights_keep_their_values_and_their_sums(client: &Client) 
         let nibbles = |view: &TensorView| view.with_format(U4)?.to_vec::<u8>(client);
         let (before, after) = (nibbles(plain.codes())?, nibbles(&stored)?);
         ensure!(nibbles(reordered.codes())? == before);
+        let part = reordered.transpose()?.slice(Axis::Rows, 64..160)?;
+        let kept = before.chunks(352).flat_map(|row| &row[64..160]);
+        ensure!(nibbles(part.transpose()?.codes())?.iter().eq(kept));
+        refused(reordered.slice(Axis::Columns, 0..48), "cut a group")?;
         ensure!(after[32..42] == [0, 8, 16, 24, 1, 9, 17, 25, 2, 10].map(|it| before[32 + it]));
         layer.b = reordered.transpose()?;
         layer.check(client, &layer.gemm())?;
@@ -260,6 +267,65 @@ fn a_grouped_gemm_gathers_and_gates_on_four_bit_experts(client: &Client) -> Resu
         gemm.launch(client, &spec)?;
         d.expect_near(client, &Vec::from_iter((0..rows.len() * half).map(element)))?;
     }
+    Ok(Outcome::Passed)
+}
+
+/// A is all 1. The gate's codes are all 1 and those of `up` all 2, under the scale 0.25.
+fn a_gate_takes_four_bit_weights_that_all_share_a_scale(client: &Client) -> Result<Outcome> {
+    let bytes = client.create_from_slice(&[[0x11; 8 * 32], [0x22; 8 * 32]].concat());
+    let weights = QuantizedTensor::new(
+        &TensorView::dense(&bytes, I4, &[16, 64])?,
+        &TensorView::from_slice(client, &[0.25_f32], &[1])?,
+        Scheme::usual(I4, Block::Tensor)?,
+    )?;
+    let a = Tensor::new(client, Bf16, &[1, 64], DENSE, &[1.0; 64])?;
+    let d = Tensor::output(client, F32, &[1, 8], DENSE)?;
+    let spec = EpilogueSpec::new(Output::new(&d.view)).gated(Activation::Relu);
+    Gemm::quantized_weights(&a.view, &weights.transpose()?).launch(client, &spec)?;
+    let (value, error) = (16.0 * 32.0, 64.0 * integer_tolerance(client));
+    d.expect_near(client, &[Bounded { value, error }; 8])?;
+    Ok(Outcome::Passed)
+}
+
+/// Sums each row of `codes`. The scales are the reciprocals of `inverses`, so beyond K they are infinite.
+#[cube(launch, address_type = "dynamic")]
+fn row_sums(
+    codes: &View,
+    inverses: &View,
+    output: &mut View,
+    #[comptime] product: Product,
+    #[comptime] block: Block,
+) {
+    let window = codes.first_window(product.a());
+    let inverses =
+        inverses.block_window(product.a(), &Origin::at(0, 0), comptime!(Block::Of(1, 64)));
+    let values = inverses.load().map(|it| 1.0 / it).convert(Format::Bf16);
+    let a = Quantized::new(&window.load(), &Scales::new(&values, block));
+    let mut sums = Tile::splat(product.accumulators(), 0.0);
+    sums.multiply_accumulate(&a, &Tile::splat(product.b(), 1.0), product);
+    output.first_window(product.accumulators()).store(&sums);
+}
+
+/// Each row has 192 codes of 3, under scales of 2^-10.
+fn a_users_product_takes_only_the_scales_of_its_four_bit_codes(client: &Client) -> Result<Outcome> {
+    let codes = TensorView::dense(
+        &client.create_from_slice(&[0x55; 16 * 96]),
+        E2m1,
+        &[16, 192],
+    )?;
+    let inverses = TensorView::from_slice(client, &[1024_f32; 16 * 3], &[16, 3])?;
+    let d = Tensor::output(client, F32, &[16, 16], DENSE)?;
+    let launch = |block| {
+        let mut plan = Plan::new(client, [16, 16], 1)?;
+        let product = Product::new(&plan, [1, 1], [Bf16; 2])?.with_depth(256)?;
+        let (codes, inverses) = (plan.input(&codes)?, plan.input(&inverses)?);
+        let output = plan.output(&d.view)?;
+        plan.grid([1, 1])?;
+        launch!(plan, row_sums(codes, inverses, output, product, block))
+    };
+    launch(Block::Of(1, 64))?;
+    d.expect_integers(client, &[192.0 * 3.0 / 1024.0; 256])?;
+    refused(launch(Block::ROW_128), "not one for each block")?;
     Ok(Outcome::Passed)
 }
 

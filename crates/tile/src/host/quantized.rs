@@ -172,7 +172,8 @@ impl QuantizedTensor {
         })
     }
 
-    /// The `range` of its rows or columns. That must start where a block does.
+    /// The `range` of its rows or columns. That must start where a block does. Along
+    /// [reordered](TensorView::reordered) codes, it must start and end at multiples of 32.
     pub fn slice(&self, axis: Axis, range: Range<usize>) -> Result<Self, Error> {
         let number = (self.codes.descriptor().rank() + axis.index()).saturating_sub(2);
         let side = self.scheme.block().lengths()[axis.index()];
@@ -191,7 +192,7 @@ impl QuantizedTensor {
             None => Ok(view.clone()),
         };
         Ok(QuantizedTensor {
-            codes: self.codes.slice(number, range.clone())?,
+            codes: self.codes.slice_in_order(axis, range.clone())?,
             scales: of_blocks(&self.scales)?,
             zero_points: self.zero_points.as_ref().map(of_blocks).transpose()?,
             ..self.clone()

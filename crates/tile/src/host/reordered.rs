@@ -10,6 +10,8 @@
 //!
 //! The order is an ordinary descriptor, so every other call still finds each element.
 
+use std::ops::Range;
+
 use crate::{Axis, Descriptor, Error, Layout, Mode, TensorView};
 
 /// Element `8 j + m` of a group lies at nibble `4 m + j`. These are the counts of `j` and of `m`.
@@ -70,6 +72,27 @@ impl TensorView {
         let plain = Descriptor::new(&Vec::from_iter(descriptor.lengths()), &strides).ok()?;
         self.with_descriptor(plain.offset_by(descriptor.start()).ok()?)
             .ok()
+    }
+
+    /// The `range` of its rows or columns, which stay reordered if they are.
+    pub(super) fn slice_in_order(&self, axis: Axis, range: Range<usize>) -> Result<Self, Error> {
+        let number = (self.descriptor().rank() + axis.index()).saturating_sub(2);
+        let (Some(stored), group) = (self.as_stored(axis), Self::REORDERED_GROUP) else {
+            return self.slice(number, range);
+        };
+        if !range.start.is_multiple_of(group) || !range.end.is_multiple_of(group) {
+            return Err(Error::Quantization {
+                reason: format!(
+                    "the {axis} {range:?} cut a group of reordered weights; start and end at \
+                     multiples of {group}, or slice the weights before you reorder them"
+                ),
+            });
+        }
+        let part = stored.slice(number, range)?;
+        match axis {
+            Axis::Columns => part.reordered(),
+            Axis::Rows => part.transpose()?.reordered()?.transpose(),
+        }
     }
 
     /// From the rows and columns of a tile of `shape` that is [reordered](Self::reordered) along `axis`,

@@ -177,6 +177,14 @@ impl Factors {
         tiling.instruction.check_widening([0, 1].map(format))?;
         let slice = tiling.slice_of(depth)?;
         check_depths(scope, &sources);
+        let mut has_end = false;
+        for (source, k) in sources.iter().zip(Operand::BOTH.map(Operand::k_axis)) {
+            if let Source::Registers(tile, scales) = source {
+                has_end |= source.may_hang_over(scope, k.index());
+                let misfit = |it: &ScalesExpand| it.misfit(tile.distribution.shape(), k);
+                scales.as_deref().and_then(misfit).map_or(Ok(()), refuse)?;
+            }
+        }
         let (mut are_as_loaded, mut row_scales) = ([true; 2], None);
         let mx = MxFactors::new(scope, tiling, &sources, depth)?;
         for operand in Operand::BOTH.into_iter().filter(|_| mx.is_none()) {
@@ -197,7 +205,8 @@ impl Factors {
             let changes_lanes = tile.distribution.route_to(&wanted)? > Route::Registers;
             if let Some(scales) = scales {
                 let k = operand.k_axis();
-                if may_rescale && operand == Operand::A {
+                // A scale beyond the end of K may be anything, and would then decide its row's power.
+                if may_rescale && operand == Operand::A && !has_end {
                     row_scales = scales.rebias(scope, tile, format);
                 }
                 let prepared = scales.clone().prepared(scope, tile.format, format, k);

@@ -74,7 +74,25 @@ impl ScalesExpand {
         kind(self) == kind(other)
     }
 
-    /// Those of the tile of `distribution` that starts at `first` along `axis` of a tile of `shape`.
+    /// Why they are not the scales of an operand of `shape`, whose K is `k`, if they are not. Across K
+    /// there may be more of them than blocks, since each of two [joined](Scales::join) tiles keeps its own.
+    pub(in crate::algebra::tile) fn misfit(&self, shape: [usize; 2], k: Axis) -> Option<String> {
+        let (own, block) = (self.values.distribution.shape(), self.block.within(shape));
+        let (along, across) = (k.index(), k.other().index());
+        let fits = own[along] * block[along] == shape[along]
+            && shape[across].is_multiple_of(own[across])
+            && (own[across] * block[across]).is_multiple_of(shape[across]);
+        (!fits).then(|| {
+            format!(
+                "{own:?} scales are not one for each block (`{}`) of an operand of {shape:?}; load \
+                 them for the distribution of its codes",
+                self.block
+            )
+        })
+    }
+
+    /// Those of the tile of `distribution` that starts at `first` along `axis` of a tile of `shape`,
+    /// which they must [fit](Self::misfit).
     pub(in crate::algebra::tile) fn part(
         &self,
         scope: &Scope,
@@ -82,7 +100,8 @@ impl ScalesExpand {
         (axis, first): (Axis, usize),
         distribution: Distribution,
     ) -> Result<Self, Error> {
-        let [whole, own] = [shape, distribution.shape()].map(|it| self.block.within(it));
+        let whole = [0, 1].map(|it| shape[it] / self.values.distribution.shape()[it]);
+        let own = Block::Of(whole[0], whole[1]).within(distribution.shape());
         let (held, along) = (distribution.per_block(own)?, axis.index());
         Ok(self.with_each_tile(|tile| {
             let tile = tile.__expand_unmasked_method(scope);
