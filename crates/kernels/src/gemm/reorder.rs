@@ -2,7 +2,7 @@
 
 use cubecl::prelude::*;
 use wavetile::{
-    Assume, Axis, Distribution, Error, Grid, Plan, TensorView, Tile, View, launch,
+    Assume, Axis, Descriptor, Distribution, Error, Grid, Plan, TensorView, Tile, View, launch,
     quant::QuantizedTensor,
 };
 
@@ -39,7 +39,10 @@ pub fn reorder_weights(
         return Ok(weights.clone());
     }
     let lengths = Vec::from_iter(codes.descriptor().lengths());
-    codes.reordered()?;
+    // Every device refuses the same weights.
+    codes
+        .with_descriptor(Descriptor::dense(&lengths)?)?
+        .reordered()?;
     if plan
         .target()
         .instruction_set()

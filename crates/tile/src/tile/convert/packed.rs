@@ -35,10 +35,12 @@ pub(super) fn convert_eight<'a>(
     }
     let (wide, words) = match from {
         Format::E2m1 => native::decode(words[0], to).unwrap_or_else(|| decode(words[0], to)),
-        Format::I4 | Format::U4 => match centred(words[0], from, to, None) {
-            Some(pairs) => return pairs.to_vec(),
-            None => widen_integers(words[0], from),
-        },
+        Format::I4 | Format::U4 => {
+            let half = if to == Format::F16 { to } else { Format::Bf16 };
+            let pairs = (!to.is_integer()).then(|| centred(words[0], from, half, None));
+            let pairs = pairs.flatten().map(|pairs| (half, pairs.to_vec()));
+            pairs.unwrap_or_else(|| widen_integers(words[0], from))
+        }
         _ => (from, words.to_vec()),
     };
     let both = |to| {

@@ -59,9 +59,10 @@ fn from_ranges(
         comptime!(block[1]),
         comptime!(scheme.bound()),
     );
-    let least = tile
-        .reduce_blocks(rows, columns, Reduction::Min)
-        .min(0.0f32);
+    // A maximum that keeps NaN is one instruction on NVIDIA, and a minimum is three.
+    let least = -(-tile)
+        .reduce_blocks(rows, columns, Reduction::Max)
+        .max(0.0f32);
     let greatest = tile
         .reduce_blocks(rows, columns, Reduction::Max)
         .max(0.0f32);
