@@ -17,6 +17,9 @@ mod experts {}
 #[doc = include_str!("../../../docs/formats.md")]
 mod formats {}
 
+#[doc = include_str!("../../../docs/four-bits.md")]
+mod four_bits {}
+
 #[doc = include_str!("../../../docs/gemm.md")]
 mod gemm {}
 

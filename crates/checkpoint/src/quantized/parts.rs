@@ -5,7 +5,7 @@ use cubecl::client::Client;
 use safetensors::Dtype;
 use wavetile::{
     Format, TensorView,
-    quant::{self, QuantizedTensor, Scheme, TensorDivisor, TensorMultiplier, TensorScale},
+    quant::{self, QuantizedTensor, Scheme, TensorScale},
 };
 
 use super::QuantizedWeight;
@@ -132,14 +132,6 @@ impl QuantizedWeight {
 }
 
 impl Parts {
-    /// `view` as the kind of tensor scale that `scheme` has.
-    pub fn tensor_scale(scheme: Scheme, view: TensorView) -> TensorScale {
-        match scheme == Scheme::NVFP4_MODELOPT {
-            true => TensorMultiplier(view).into(),
-            false => TensorDivisor(view).into(),
-        }
-    }
-
     /// What the codes of each block are multiplied by, with the tensor scale applied.
     pub fn factors(&self) -> Vec<f32> {
         let mut factors = decode(&self.scales, self.scale_format);
@@ -168,7 +160,7 @@ impl Parts {
                 _ => [&lengths[..lengths.len() - 2], &[1, 1]].concat(),
             };
             let scale = TensorView::from_slice(client, &self.tensor_scales, &shape);
-            scale.map(|view| Parts::tensor_scale(scheme, view))
+            scale.map(|view| TensorScale::of(scheme, view))
         });
         let zero_points = scheme.has_zero_points().then(|| {
             let bits = scheme.format().bits();

@@ -3,7 +3,10 @@
 use std::collections::HashMap;
 
 use anyhow::{Context, Result};
-use wavetile::{Format, quant};
+use wavetile::{
+    Format,
+    quant::{self, TensorScale},
+};
 use wavetile_kernels::{Amax, amax, amax_to_tensor_scale};
 
 use super::{
@@ -15,7 +18,6 @@ use crate::{
     file::{Block, Entry, Output},
     layers::fused_set,
     plan::Task,
-    quantized::Parts,
 };
 
 /// The place among all of a tensor's scales of each one in `block`, which is a block of scales.
@@ -89,7 +91,7 @@ impl Worker<'_> {
         amax: u32,
     ) -> Result<()> {
         let buffer = self.upload(amax.to_le_bytes().to_vec(), Format::F32, &[1])?;
-        let scale = Parts::tensor_scale(quantization(task)?.0, buffer.view.clone());
+        let scale = TensorScale::of(quantization(task)?.0, buffer.view.clone());
         amax_to_tensor_scale(self.client, &scale)?;
         let bytes = self.read(buffer)?;
         for job in jobs {

@@ -4,7 +4,7 @@ use anyhow::{Context, Result, ensure};
 use cubecl::{bytes::Bytes, client::Client, server::Handle};
 use wavetile::{
     Format, Overflow, TensorView,
-    quant::{self, QuantizedTensor, Scheme},
+    quant::{self, QuantizedTensor, Scheme, TensorScale},
 };
 use wavetile_kernels::{
     Extras, convert, dequantize, quantize, quantize_blocks, quantize_with, reencode_fnuz,
@@ -178,7 +178,7 @@ impl Worker<'_> {
         let scales = self.empty(scale_format, &scheme.block().scale_lengths(&lengths))?;
         if scheme.has_tensor_scale() {
             let scale = TensorView::from_slice(self.client, tensor_scales, &[1])?;
-            let scale = Parts::tensor_scale(scheme, scale);
+            let scale = TensorScale::of(scheme, scale);
             let output =
                 QuantizedTensor::with_tensor_scale(&codes.view, &scales.view, scale, scheme)?;
             quantize_blocks(self.client, &source.view, &output)?;

@@ -31,6 +31,7 @@ pub(super) fn cases() -> Vec<Case> {
         case!(the_ready_calls_take_four_bit_and_int8_tensors_of_odd_layouts),
         case!(the_ready_calls_take_random_four_bit_and_int8_tensors),
         case!(a_users_kernel_quantises_and_dequantises_four_bit_and_int8_tensors),
+        case!(the_scales_of_four_bit_codes_pass_through_loops_and_branches),
         case!(a_users_kernel_takes_slices_of_four_bit_tensors),
         case!(four_bit_and_int8_codes_follow_supplied_scales),
         case!(a_matrix_and_its_transpose_get_four_bit_codes_from_one_call),
@@ -180,6 +181,52 @@ fn a_users_kernel_quantises_and_dequantises_four_bit_and_int8_tensors(
             load(input, output, plan.grid(LENGTHS)?, plan.raked(8)?)
         )?;
         restored.expect(&expected.dequantized(&LENGTHS, scheme, F32))
+    })
+}
+
+/// Dequantises rows of tiles. In every other turn, it takes the scales that the turn before has loaded.
+#[cube(launch, address_type = "dynamic")]
+fn load_ahead(
+    input: &QuantizedView,
+    output: &mut View,
+    grid: &Grid,
+    #[comptime] held: Distribution,
+) {
+    let (first, width) = (grid.origin(), comptime!(held.shape()[1]));
+    let mut ahead = input.load_scales(held, &first);
+    for turn in 0..input.codes().length(Axis::Columns).div_ceil(width) {
+        let origin = first.with(first.row(), turn * width);
+        let scales = if turn.is_multiple_of(2) {
+            ahead.clone()
+        } else {
+            input.load_scales(held, &origin)
+        };
+        ahead = input.load_scales(held, &first.with(first.row(), (turn + 1) * width));
+        let codes = input.codes().window(held, &origin).load();
+        output
+            .window(held, &origin)
+            .store(&codes.dequantize(&scales, F32));
+    }
+}
+
+fn the_scales_of_four_bit_codes_pass_through_loops_and_branches(
+    client: &Client,
+) -> Result<Outcome> {
+    let (_, values) = floats(client, dense(F32, &LENGTHS))?;
+    each_scheme(client, |scheme, layout| {
+        let parts = computed(&values, &LENGTHS, scheme, 2);
+        let stored = Stored::new(client, &LENGTHS, scheme, layout, &parts)?;
+        let restored = Tensor::new(client, dense(F32, &LENGTHS), &[])?;
+        let mut plan = Plan::new(client, [16, 32], 2)?;
+        let (input, output) = (
+            plan.quantized_input(&stored.tensor)?,
+            plan.output(&restored.view)?,
+        );
+        launch!(
+            plan,
+            load_ahead(input, output, plan.grid([2, 19, 1])?, plan.raked(4)?)
+        )?;
+        restored.expect(&parts.dequantized(&LENGTHS, scheme, F32))
     })
 }
 

@@ -39,7 +39,7 @@ impl From<TensorDivisor> for TensorScale {
 
 impl TensorScale {
     /// `view` in the convention of `scheme`, which has a tensor scale.
-    pub(super) fn of(scheme: Scheme, view: TensorView) -> Self {
+    pub fn of(scheme: Scheme, view: TensorView) -> Self {
         match scheme.recipe().rounding {
             ScaleRounding::NvMultiplier => TensorMultiplier(view).into(),
             _ => TensorDivisor(view).into(),
