@@ -328,8 +328,8 @@ fn gemm_names_the_operand_whose_lengths_do_not_fit(client: &Client) -> Result<Ou
         Ok::<_, anyhow::Error>(Tensor::output(client, F16, lengths, DENSE)?.view)
     };
     let (a, b, d) = (tensor(&[4, 6])?, tensor(&[6, 5])?, tensor(&[4, 5])?);
-    let rows = Scheme::new(E4m3, Block::Row, Recipe::DEFAULT)?;
-    let in_rows = |lengths| QuantizedTensor::empty(client, rows, lengths);
+    let blocks = Scheme::new(E4m3, Block::ROW_128, Recipe::DEFAULT)?;
+    let in_blocks = |lengths| QuantizedTensor::empty(client, blocks, lengths);
     let (gemm, plain) = (Gemm::new(&a, &b), EpilogueSpec::new(Output::new(&d)));
     for (gemm, epilogue, expected) in [
         (
@@ -366,9 +366,9 @@ fn gemm_names_the_operand_whose_lengths_do_not_fit(client: &Client) -> Result<Ou
             "overlaps",
         ),
         (
-            Gemm::quantized(&in_rows(&[4, 6])?, &in_rows(&[6, 5])?),
+            Gemm::quantized(&in_blocks(&[4, 6])?, &in_blocks(&[6, 5])?),
             plain.clone(),
-            "but B has `row`",
+            "but B has `1x128`",
         ),
         (
             gemm.clone().tiled(GemmTiling { stages: 0, ..SMALL }),

@@ -3,10 +3,9 @@
 use anyhow::{Context, Result, ensure};
 use cubecl::prelude::*;
 use wavetile::{
-    Activation, Axis, Distribution, Epilogue, EpilogueSpec,
+    Activation, Axis, Distribution, EpilogueSpec,
     Format::{self, Bf16, E2m1, E4m3, E5m2, E8m0, F16, F32},
-    Operand, Origin, Output, Overflow, Pipeline, PipelineSpec, Plan, Product, Target, TensorView,
-    Tile, View,
+    Operand, Origin, Output, Overflow, PipelineSpec, Plan, Product, Target, TensorView, Tile, View,
     isa::{MatrixInstruction, ScaledInstruction},
     launch,
     quant::{Block, Quantized, QuantizedTensor, QuantizedView, Scheme},
@@ -16,6 +15,7 @@ use wavetile_kernels::{Gemm, GroupedGemm, convert, dequantize};
 use super::{
     codes::{Codes, E2M1},
     tensor::{Bounded, DENSE, Tensor},
+    weights::own_gemm,
 };
 use crate::{Case, Outcome, case::case, reference};
 
@@ -295,17 +295,6 @@ fn the_scaled_mfma_multiplies_mx_operands_of_a_gemm(client: &Client) -> Result<O
         }
         Ok(())
     })
-}
-
-#[cube(launch, address_type = "dynamic")]
-fn own_gemm(pipeline: &Pipeline, epilogue: &mut Epilogue) {
-    for tile in pipeline.tiles() {
-        let mut sums = Tile::splat(tile.accumulators(), 0.0);
-        for step in tile.steps() {
-            step.accumulate(&mut sums);
-        }
-        epilogue.store(&sums, &tile.origin(), &tile.lds());
-    }
 }
 
 fn the_scaled_mfma_serves_a_users_pipeline_and_gated_experts(client: &Client) -> Result<Outcome> {

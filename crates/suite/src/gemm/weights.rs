@@ -30,6 +30,7 @@ pub(super) fn other_cases() -> Vec<Case> {
         case!(a_gemm_multiplies_mxfp8_and_four_bit_activations),
         case!(a_grouped_gemm_gathers_and_gates_on_four_bit_experts),
         case!(a_gate_takes_four_bit_weights_that_all_share_a_scale),
+        case!(int8_weights_may_have_a_scale_for_each_element_of_k),
         case!(a_users_product_takes_only_the_scales_of_its_four_bit_codes),
         case!(a_users_pipeline_dequantises_four_bit_weights),
         case!(misused_four_bit_weights_are_errors),
@@ -287,6 +288,23 @@ fn a_gate_takes_four_bit_weights_that_all_share_a_scale(client: &Client) -> Resu
     Ok(Outcome::Passed)
 }
 
+/// A and the codes are all 1, so each sum is that of the scales, which run from 1 to 100.
+fn int8_weights_may_have_a_scale_for_each_element_of_k(client: &Client) -> Result<Outcome> {
+    let scales = Vec::from_iter((1..=100_u8).map(f32::from));
+    let b = QuantizedTensor::new(
+        &TensorView::from_slice(client, &[1_i8; 100 * 24], &[100, 24])?,
+        &TensorView::from_slice(client, &scales, &[100, 1])?,
+        Scheme::usual(I8, Block::Row)?,
+    )?;
+    let a = Tensor::new(client, Bf16, &[2, 100], DENSE, &[1.0; 200])?;
+    let d = Tensor::output(client, F32, &[2, 24], DENSE)?;
+    Gemm::quantized_weights(&a.view, &b)
+        .launch(client, &EpilogueSpec::new(Output::new(&d.view)))?;
+    let (value, error) = (5050.0, integer_tolerance(client));
+    d.expect_near(client, &[Bounded { value, error }; 48])?;
+    Ok(Outcome::Passed)
+}
+
 /// Sums each row of `codes`. The scales are the reciprocals of `inverses`, so beyond K they are infinite.
 #[cube(launch, address_type = "dynamic")]
 fn row_sums(
@@ -330,7 +348,7 @@ fn a_users_product_takes_only_the_scales_of_its_four_bit_codes(client: &Client) 
 }
 
 #[cube(launch, address_type = "dynamic")]
-fn own_gemm(pipeline: &Pipeline, epilogue: &mut Epilogue) {
+pub(super) fn own_gemm(pipeline: &Pipeline, epilogue: &mut Epilogue) {
     for tile in pipeline.tiles() {
         let mut sums = Tile::splat(tile.accumulators(), 0.0);
         for step in tile.steps() {

@@ -157,9 +157,13 @@ impl TensorView {
     /// which have other lengths, use [`reinterpreted`](Self::reinterpreted).
     pub fn with_format(&self, format: Format) -> Result<Self, Error> {
         if format.is_packed() && !self.0.format.is_packed() {
-            return Err(Error::Format { what: "tensor that gets a 4-bit format", found: self.0.format,
-expected: "another 4-bit one; for packed bytes, call `reinterpreted` with a descriptor that \
-                           counts the 4-bit elements".into() });
+            let expected = "another 4-bit one; for packed bytes, call `reinterpreted` with a \
+                            descriptor that counts the 4-bit elements";
+            return Err(Error::Format {
+                what: "tensor that gets a 4-bit format",
+                found: self.0.format,
+                expected: expected.into(),
+            });
         }
         Self::checked(self.0.buffer.clone(), format, self.0.descriptor, 0)
     }
