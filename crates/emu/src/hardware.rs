@@ -321,6 +321,16 @@ fn registers([low, high]: [f32; 2]) -> u64 {
     u64::from(low.to_bits()) | u64::from(high.to_bits()) << 32
 }
 
+/// An f32 whose last bit is set if it is not exact, so that a narrower format rounds it as it would `value`.
+fn rounded_to_odd(value: f64) -> f32 {
+    let nearest = value as f32;
+    if !nearest.is_finite() || f64::from(nearest) == value {
+        return nearest;
+    }
+    let is_beyond = f64::from(nearest).abs() > value.abs();
+    f32::from_bits((nearest.to_bits() - u32::from(is_beyond)) | 1)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -332,14 +342,4 @@ mod tests {
             assert_eq!(widen_f16(bits).to_bits(), expected.to_bits(), "{bits:#x}");
         }
     }
-}
-
-/// An f32 whose last bit is set if it is not exact, so that a narrower format rounds it as it would `value`.
-fn rounded_to_odd(value: f64) -> f32 {
-    let nearest = value as f32;
-    if !nearest.is_finite() || f64::from(nearest) == value {
-        return nearest;
-    }
-    let is_beyond = f64::from(nearest).abs() > value.abs();
-    f32::from_bits((nearest.to_bits() - u32::from(is_beyond)) | 1)
 }

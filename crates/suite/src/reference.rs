@@ -166,7 +166,7 @@ fn rounded_to_odd(integer: i64) -> f64 {
     }
 }
 
-/// The value of each element of any format, with an i64 [`rounded_to_odd`].
+/// The value of each element of any format, with an i64 rounded to odd.
 pub fn decode_exact(bytes: &[u8], format: Format) -> Vec<f64> {
     let value = |element: &[u8]| match (format, element) {
         (Format::I8, &[byte]) => byte.cast_signed().into(),

@@ -9,7 +9,7 @@ impl LdsLayout {
     pub(super) fn in_pairs(&self) -> Result<(Self, Axis), Error> {
         let is_contiguous = |axis: &Axis| self.descriptor.stride(axis.index()) == Some(1);
         let half = |number: Extent| {
-            number.get().is_multiple_of(2).then(|| match number {
+            number.get().is_multiple_of(2).then_some(match number {
                 Extent::Static(value) => Extent::Static(value / 2),
                 Extent::Runtime(value) => Extent::Runtime(value / 2),
             })

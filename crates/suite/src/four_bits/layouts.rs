@@ -109,8 +109,9 @@ fn four_bit_tensors_convert_between_random_descriptors(client: &Client) -> Resul
 
 fn padded_merged_and_broadcast_four_bit_views_convert(client: &Client) -> Result<Outcome> {
     type Transform = fn(&TensorView) -> Result<TensorView, Error>;
+    type Source = fn(usize) -> Option<usize>;
     // The transform of `[3, 5, 32]`, and the number of the element at each row-major place in it.
-    let transforms: [(Transform, fn(usize) -> Option<usize>); 4] = [
+    let transforms: [(Transform, Source); 4] = [
         (
             |it| it.pad(2, 3, 2),
             |n| {

@@ -59,7 +59,7 @@ fn four_bit_tiles_are_transposed_through_any_lds_layout(client: &Client) -> Resu
         (None, blocks, blocks),
         (None, runs, plan.raked(8)?),
         (None, across, runs),
-        (Some(plain.clone()), across, blocks),
+        (Some(plain), across, blocks),
         (Some(plain.transposed()?), runs, runs),
         (Some(padded(1)?), runs, blocks),
         (Some(padded(2)?), single, runs),

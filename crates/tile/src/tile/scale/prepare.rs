@@ -70,18 +70,15 @@ fn rebiased(scales: &Tile) -> (Tile, Tile) {
         let greatest = values.reduce(Axis::Columns, Reduction::AbsMax);
         (values, greatest)
     };
-    let powers = greatest.map(|it| half_of_binade(it));
+    // The least power of two from 1 up that takes the greatest magnitude below 4.
+    let powers = greatest.map(|magnitude| {
+        let binade = max(
+            u32::reinterpret(magnitude) & 0x7f80_0000,
+            comptime!(2f32.to_bits()).runtime(),
+        );
+        f32::reinterpret(binade - comptime!(1_u32 << 23))
+    });
     let factors = powers
         .map(|power| f32::reinterpret(comptime!((253_u32 + 127) << 23) - u32::reinterpret(power)));
     ((values * factors).convert(Format::Bf16), powers)
-}
-
-/// The least power of two from 1 up that takes `magnitude` below 4.
-#[cube]
-fn half_of_binade(magnitude: f32) -> f32 {
-    let binade = max(
-        u32::reinterpret(magnitude) & 0x7f80_0000,
-        comptime!(2f32.to_bits()).runtime(),
-    );
-    f32::reinterpret(binade - comptime!(1_u32 << 23))
 }
