@@ -177,9 +177,10 @@ impl Tiling {
             }
             Block::Tensor | Block::Column => return None,
         };
-        // A long run spreads the cost of realigning, which one long row seldom needs.
+        // A long run spreads the cost of realigning, which one long row seldom needs. Four-bit codes
+        // need it all the same, to store 8 bytes at a time and share the work on their scale.
         let run = match source.matrix_lengths() {
-            [1, _] => CODES / 2,
+            [1, _] if !operands.destinations[0].format().is_packed() => CODES / 2,
             _ => CODES,
         };
         let flat = Self::flat(source, run, is_brief(source, destination));
