@@ -1,9 +1,13 @@
 //! Tunings as text, tuning on a device, and a workspace on the wrong one.
 
 use cubecl::client::Client;
-use wavetile::{Arch, EpilogueSpec, Format, Output, Schedule, TensorView, Tiling, half::bf16};
+use wavetile::{
+    Arch, EpilogueSpec, Format, Output, Schedule, TensorView, Tiling,
+    half::bf16,
+    quant::{QuantizedTensor, Scheme},
+};
 use wavetile_emu::Emulator;
-use wavetile_kernels::{Gemm, Tuning};
+use wavetile_kernels::{Gemm, Tuning, quantize, reorder_weights};
 
 const SHORTEST: &str = "tile=64x32,waves=4x1,depth=16,stages=3";
 const K: usize = 256;
@@ -131,4 +135,39 @@ fn amd_repacks_only_the_operand_whose_rows_are_off_alignment() {
             assert_eq!(candidates.unwrap()[0].repacks, expected, "{arch}");
         }
     }
+}
+
+/// Each row of A, and each row of the weights, repeats one value that its format holds exactly.
+#[test]
+fn each_of_hoppers_tilings_multiplies_four_bit_weights() -> Result<(), wavetile::Error> {
+    let (client, [m, n]) = (Emulator::new(Arch::Sm90).client(), [230, 72]);
+    let of_a = Vec::from_iter((0..m).map(|row| row as f32));
+    let of_b = Vec::from_iter((0..n).map(|row| [0.5, -3.0, 16.0, 0.75, -1.0][row % 5]));
+    let rows = |values: &[f32]| {
+        let elements = values.iter().flat_map(|&it| [bf16::from_f32(it); K]);
+        TensorView::from_slice(&client, &Vec::from_iter(elements), &[values.len(), K])
+    };
+    let expected = of_a
+        .iter()
+        .flat_map(|a| of_b.iter().map(move |b| a * b * K as f32));
+    let expected = Vec::from_iter(expected);
+
+    let weights = QuantizedTensor::empty(&client, Scheme::MXFP4, &[n, K])?;
+    quantize(&client, &rows(&of_b)?, &weights)?;
+    let gemm = Gemm::quantized_weights(
+        &rows(&of_a)?,
+        &reorder_weights(&client, &weights)?.transpose()?,
+    );
+    let output = || TensorView::from_slice(&client, &vec![-1.0_f32; m * n], &[m, n]);
+    let mut tunings = gemm.candidates(&client, &EpilogueSpec::new(Output::new(&output()?)))?;
+    tunings.retain(|it| it.schedule.cluster == [1, 1]);
+    assert!(tunings.len() >= 10, "{tunings:?}");
+    for tuning in tunings {
+        let d = output()?;
+        gemm.clone()
+            .tuned(tuning)
+            .launch(&client, &EpilogueSpec::new(Output::new(&d)))?;
+        assert!(d.to_vec::<f32>(&client)? == expected, "{tuning}");
+    }
+    Ok(())
 }

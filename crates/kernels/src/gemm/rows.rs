@@ -50,6 +50,9 @@ const WIDENING: &[Row] = &[
 /// The same where B is dequantised in registers. With few rows, deeper queues of stages are slower.
 const DEQUANTIZING: &[Row] = &[
     ([256, 128], [1, 8], 128, 5, 1),
+    ([224, 128], [1, 8], 128, 5, 1),
+    ([192, 128], [1, 8], 128, 6, 1),
+    ([160, 128], [1, 8], 128, 6, 1),
     ([128, 128], [1, 8], 256, 4, 1),
     ([64, 128], [1, 8], 256, 4, 2),
     ([64, 64], [1, 4], 512, 2, 2),
