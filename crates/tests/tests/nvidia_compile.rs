@@ -77,7 +77,7 @@ type Check = fn(Route) -> Result<()>;
 
 fn main() -> ExitCode {
     // Every chip takes the first two, and only Hopper the last. One chip of each family takes the rest.
-    let checks: [(&str, Check); 9] = [
+    let checks: [(&str, Check); 10] = [
         ("every_instruction", every_instruction),
         ("gemm", gemm),
         ("convert", convert),
@@ -86,6 +86,7 @@ fn main() -> ExitCode {
         ("gemm_with_block_scales", gemm_with_block_scales),
         ("grouped_gate_of_fp8", grouped_gate_of_fp8),
         ("gemm_on_fp8_weights", gemm_on_fp8_weights),
+        ("gemm_on_four_bit_weights", gemm_on_four_bit_weights),
         ("kernels_on_the_pipeline", kernels_on_the_pipeline),
     ];
     let back_ends = [("cpp", BackEnd::Cpp), ("llvm", BackEnd::Llvm)];
@@ -265,6 +266,23 @@ fn gemm_on_fp8_weights(route: Route) -> Result<()> {
         )
         .launch(client, &EpilogueSpec::new(Output::new(&rows()?)))
     })
+}
+
+/// Few rows on reordered MXFP4, and many on int4 with zero points.
+fn gemm_on_four_bit_weights(route: Route) -> Result<()> {
+    let int4 = Scheme::usual(Format::U4, Block::ROW_128)?.with_scale_format(Format::Bf16)?;
+    for (rows, scheme) in [(16, Scheme::MXFP4), (SIDE, int4)] {
+        check_gemm(route, &[".f32.bf16.bf16", "fma.rn.bf16x2"], |client| {
+            let plain = QuantizedTensor::empty(client, scheme, &[SIDE; 2])?;
+            let (codes, zero_points) = (plain.codes().reordered()?, plain.zero_points());
+            let weights =
+                QuantizedTensor::from_parts(&codes, plain.scales(), zero_points, None, scheme)?;
+            let tensor = || placeholder(client, Format::Bf16, &[rows, SIDE]);
+            Gemm::quantized_weights(&tensor()?, &weights.transpose()?)
+                .launch(client, &EpilogueSpec::new(Output::new(&tensor()?)))
+        })?;
+    }
+    Ok(())
 }
 
 fn quantized(client: &Client, block: Block) -> Result<QuantizedTensor, wavetile::Error> {
