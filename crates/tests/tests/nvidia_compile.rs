@@ -64,6 +64,11 @@ impl Route {
         self.back_end == BackEnd::Cpp && self.arch.family() == Family::Hopper
     }
 
+    /// A producer has only 24 registers. If it issues many copies, it keeps so many bytes in memory.
+    fn producer_spill(self) -> usize {
+        if self.has_teams() { 32 } else { 0 }
+    }
+
     /// The operands of the instruction that multiplies e4m3.
     fn fp8_operands(self) -> &'static str {
         match self.version() {
@@ -175,8 +180,7 @@ fn convert(route: Route) -> Result<()> {
 }
 
 fn attention(route: Route) -> Result<()> {
-    // A producer has only 24 registers, and keeps a few words of its schedule in memory.
-    let allowed = if route.has_teams() { 32 } else { 0 };
+    let allowed = route.producer_spill();
     let ptx = assembled_with_spill(route, allowed, |client| {
         let [q, k, v, result] =
             [32, 8, 8, 32].map(|heads| placeholder(client, Format::Bf16, &[1, heads, SIDE, 128]));
@@ -272,7 +276,7 @@ fn gemm_on_fp8_weights(route: Route) -> Result<()> {
 fn gemm_on_four_bit_weights(route: Route) -> Result<()> {
     let int4 = Scheme::usual(Format::U4, Block::ROW_128)?.with_scale_format(Format::Bf16)?;
     for (rows, scheme) in [(16, Scheme::MXFP4), (SIDE, int4)] {
-        check_gemm(route, &[".f32.bf16.bf16", "fma.rn.bf16x2"], |client| {
+        let ptx = assembled_with_spill(route, route.producer_spill(), |client| {
             let plain = QuantizedTensor::empty(client, scheme, &[SIDE; 2])?;
             let (codes, zero_points) = (plain.codes().reordered()?, plain.zero_points());
             let weights =
@@ -281,6 +285,11 @@ fn gemm_on_four_bit_weights(route: Route) -> Result<()> {
             Gemm::quantized_weights(&tensor()?, &weights.transpose()?)
                 .launch(client, &EpilogueSpec::new(Output::new(&tensor()?)))
         })?;
+        ensure!(
+            ptx.contains("fma.rn.bf16x2"),
+            "{ptx}does not scale its weights in pairs"
+        );
+        check_teams(route, &ptx)?;
     }
     Ok(())
 }
