@@ -79,7 +79,7 @@ impl Problem<'_> {
 
     /// A hash of all that [`estimates`](Self::estimates) depends on.
     fn key(&self, room: usize) -> StableHash {
-        let operands = self.operands.each_ref().map(|it| {
+        let operands = self.pipeline.operands().each_ref().map(|it| {
             let along = it.runs_along();
             (
                 it.format(),

@@ -101,7 +101,8 @@ impl Problem<'_> {
 
         // A gather may take a row many times, but reads it from memory only once.
         let mut read = self
-            .operands
+            .pipeline
+            .operands()
             .each_ref()
             .map(|it| it.descriptor().elements() as f32);
         let mut repacked = read;
@@ -119,7 +120,7 @@ impl Problem<'_> {
             time += SUM[0] + parts as f32 * (SUM[1] + 4.0 * result * SUM[2]);
         }
         for side in (0..2).filter(|&side| source.repacks[side]) {
-            let size = self.operands[side].format().bits() as f32 / 8.0;
+            let size = self.pipeline.operands()[side].format().bits() as f32 / 8.0;
             let moved = read[side] * size + repacked[side] * source.size(side);
             time += REPACK[0] + moved * REPACK[1];
         }

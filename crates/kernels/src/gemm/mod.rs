@@ -56,8 +56,6 @@ pub struct Gemm {
 /// What the choice of a tuning looks at.
 struct Problem<'a> {
     target: Target,
-    /// As they lie in memory.
-    operands: [TensorView; 2],
     epilogue: &'a EpilogueSpec,
     pipeline: PipelineSpec,
     /// The product's batch axes, M and N. With a gate, N counts both halves.
@@ -313,7 +311,6 @@ impl Gemm {
         self.check_blocks_along_k(blocks)?;
         Ok(Problem {
             target,
-            operands: pipeline.operands().clone(),
             epilogue,
             instruction: Product::instruction_for(&target, pipeline.formats()),
             pipeline,

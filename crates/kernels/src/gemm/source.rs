@@ -38,7 +38,7 @@ impl Problem<'_> {
     pub(super) fn sources(&self, may_repack: bool) -> impl Iterator<Item = Source> {
         let formats = self.instruction.formats;
         let lying = Operand::BOTH.map(|operand| {
-            let tensor = &self.operands[operand.index()];
+            let tensor = &self.pipeline.operands()[operand.index()];
             let along = tensor.runs_along();
             // A group may start at any row, and so inside a vector that runs across the rows.
             let is_cut = self.groups.is_some() && (operand, along) == (Operand::A, Axis::Rows);

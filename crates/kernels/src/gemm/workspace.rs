@@ -30,8 +30,11 @@ impl Piece {
 fn pieces(problem: &Problem, tuning: &Tuning) -> [Option<Piece>; 3] {
     let [a, b] = Operand::BOTH.map(|operand| {
         tuning.repacks[operand.index()].then(|| {
-            let mut lengths =
-                Vec::from_iter(problem.operands[operand.index()].descriptor().lengths());
+            let mut lengths = Vec::from_iter(
+                problem.pipeline.operands()[operand.index()]
+                    .descriptor()
+                    .lengths(),
+            );
             let rank = lengths.len();
             if operand == Operand::A {
                 // Gathered rows are as many as those of the result.

@@ -327,13 +327,8 @@ fn the_scaled_mfma_serves_a_users_pipeline_and_gated_experts(client: &Client) ->
         let element = |index: usize| {
             let (row, column) = (index / half, index % half);
             let first = (row * 2 + usize::from(row >= 3)) * 2 * half + column;
-            let (gate, up) = (
-                all[first].activated(Activation::Relu, false),
-                all[first + half],
-            );
-            let product = Bounded::sum([gate.value * up.value]);
-            let error = product.error + gate.error * up.reach() + up.error * gate.reach();
-            Bounded { error, ..product }
+            let gate = all[first].activated(Activation::Relu, false);
+            gate.times(all[first + half])
         };
         d.expect_near(client, &Vec::from_iter((0..m * half).map(element)))
     })

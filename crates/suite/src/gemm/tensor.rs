@@ -147,6 +147,15 @@ pub(crate) struct Bounded {
 const EPSILON: f64 = f32::EPSILON as f64;
 
 impl Bounded {
+    /// The product with `other`, rounded to f32.
+    pub fn times(self, other: Bounded) -> Bounded {
+        let product = Bounded::sum([self.value * other.value]);
+        Bounded {
+            error: product.error + self.error * other.reach() + other.error * self.reach(),
+            ..product
+        }
+    }
+
     /// A sum of these terms, each addition of which may be cut off and not rounded.
     pub fn sum(terms: impl IntoIterator<Item = f64>) -> Self {
         let (count, value, size) = terms

@@ -243,13 +243,8 @@ fn a_grouped_gemm_gathers_and_gates_on_four_bit_experts(client: &Client) -> Resu
             let (row, column) = (index / half, index % half);
             let expert = offsets.partition_point(|&it| it <= row as i32) - 1;
             let first = (rows[row] as usize * 3 + expert) * 2 * half + column;
-            let (gate, up) = (
-                all[first].activated(Activation::Relu, false),
-                all[first + half],
-            );
-            let product = Bounded::sum([gate.value * up.value]);
-            let error = product.error + gate.error * up.reach() + up.error * gate.reach();
-            Bounded { error, ..product }
+            let gate = all[first].activated(Activation::Relu, false);
+            gate.times(all[first + half])
         };
         let d = Tensor::output(client, F32, &[rows.len(), half], DENSE)?;
         let spec = EpilogueSpec::new(Output::new(&d.view)).gated(Activation::Relu);

@@ -215,16 +215,8 @@ pub(super) fn output(client: &Client, format: Format, lengths: [usize; 2]) -> Re
     Tensor::drawn(client, format, &lengths, DENSE, |_| UNTOUCHED)
 }
 
-fn times(a: Bounded, b: Bounded) -> Bounded {
-    let product = Bounded::sum([a.value * b.value]);
-    Bounded {
-        error: product.error + a.error * b.reach() + b.error * a.reach(),
-        ..product
-    }
-}
-
 pub(super) fn scaled(sum: Bounded, factor: f64) -> Bounded {
-    times(sum, Bounded::sum([factor]))
+    Bounded::times(sum, Bounded::sum([factor]))
 }
 
 /// The gated element in `column` of `columns`, from the z of any column of the product.
@@ -233,5 +225,5 @@ pub(super) fn gated(
     [column, columns]: [usize; 2],
     z: impl Fn(usize) -> Bounded,
 ) -> Bounded {
-    times(z(column).activated(activation, true), z(columns + column))
+    Bounded::times(z(column).activated(activation, true), z(columns + column))
 }

@@ -15,7 +15,7 @@ use crate::{
         emit::{
             index::{Facts, Index},
             variable::{Change, Conflict, Variable, block},
-            words::WORD,
+            words,
         },
         memory::edge::Edge,
     },
@@ -113,8 +113,7 @@ impl Form {
 
     /// Alignments that any tile of this form has.
     fn unaligned(self) -> Vec<usize> {
-        let bytes = self.format.bytes_for(self.distribution.registers());
-        vec![1; self.bounds() + bytes.div_ceil(WORD)]
+        vec![1; self.bounds() + words::count(self.format, self.distribution.registers())]
     }
 
     /// How many of its numbers are the bounds of edges.
