@@ -17,18 +17,16 @@ pub struct DeviceChoice {
 impl DeviceChoice {
     /// Opens the device that was asked for, or names the one that stands in for no choice.
     pub fn open(&self) -> Result<Client> {
-        let device = self.device.unwrap_or_else(|| {
-            let gpu = Device::gpus().first().copied();
-            // Every emulator gives the same bytes, and wider waves are quicker to interpret.
-            let device = gpu.unwrap_or(Device::Emulator(Arch::Gfx950));
-            let why = if gpu.is_some() {
-                ""
-            } else {
-                ", as this build finds no GPU"
-            };
-            note(format_args!("using {device}{why}"));
-            device
-        });
-        device.open_unchecked()
+        if let Some(device) = self.device {
+            return device.open_unchecked();
+        }
+        if let Some((gpu, client)) = Device::first_gpu(|error| note(format_args!("{error:#}"))) {
+            note(format_args!("using {gpu}"));
+            return Ok(client);
+        }
+        // Every emulator gives the same bytes, and wider waves are quicker to interpret.
+        let emulator = Device::Emulator(Arch::Gfx950);
+        note(format_args!("using {emulator}, as there is no GPU to use"));
+        emulator.open_unchecked()
     }
 }

@@ -255,7 +255,7 @@ impl std::fmt::Debug for Emulator {
 impl Drop for Emulator {
     fn drop(&mut self) {
         if self.client.take().is_some() {
-            runtime::stop_unused();
+            wavetile_server::stop_unused();
         }
     }
 }

@@ -6,9 +6,10 @@ use std::{
     sync::{Arc, OnceLock},
 };
 
-use anyhow::{anyhow, bail};
-use cubecl::{client::Client, device::DeviceUnavailable};
-use wavetile::{Arch, Family};
+use anyhow::{Context, anyhow, bail};
+use cubecl::client::Client;
+use wavetile::Arch;
+use wavetile_attach::{Api, compile::Isa};
 use wavetile_emu::Emulator;
 
 /// A device, spelled `hip[:N]`, `cuda[:N]` or `emu:ARCH`.
@@ -29,14 +30,13 @@ impl Device {
         Device::Emulator(Arch::Gfx942),
     ];
 
-    /// The GPUs of this machine that this build can drive, AMD's first.
+    /// The GPUs of this machine that their drivers list, AMD's first. One may still fail to open,
+    /// for example if its compiler is not installed.
     pub fn gpus() -> Vec<Device> {
-        let present = |kind: fn(u16) -> Device| {
-            (0..=u16::MAX)
-                .map(kind)
-                .take_while(|gpu| gpu.find().is_ok())
+        let present = |(api, device): (Api, fn(u16) -> Device)| {
+            (0..wavetile_attach::device_count(api).unwrap_or(0) as u16).map(device)
         };
-        [Device::Hip, Device::Cuda]
+        [(Api::Hip, Device::Hip as _), (Api::Cuda, Device::Cuda as _)]
             .into_iter()
             .flat_map(present)
             .collect()
@@ -44,10 +44,43 @@ impl Device {
 
     /// Opens this device, and never another. An emulator has its checker on.
     pub fn open(self) -> anyhow::Result<Client> {
+        let client = match (self, self.of_cubecl()) {
+            (Device::Emulator(arch), _) => return Ok(Emulator::new(arch).client()),
+            (_, Some(gpu)) => start(&gpu),
+            (Device::Hip(index), None) => {
+                wavetile_attach::open(Api::Hip, index.into()).map_err(Into::into)
+            }
+            (Device::Cuda(index), None) => {
+                wavetile_attach::open(Api::Cuda, index.into()).map_err(Into::into)
+            }
+        };
+        client.with_context(|| format!("could not open {self}"))
+    }
+
+    /// Whether this is a GPU that `wavetile-attach` opens, so that each client has its own stream
+    /// and its own errors. That is every GPU, unless this build has CubeCL's runtime for it.
+    pub fn is_attached(self) -> bool {
+        !matches!(self, Device::Emulator(_)) && self.of_cubecl().is_none()
+    }
+
+    /// The GPU in CubeCL's own runtime, if this build has that and it can open the chip.
+    fn of_cubecl(self) -> Option<cubecl::Device> {
         match self {
-            Device::Emulator(arch) => Ok(Emulator::new(arch).client()),
-            gpu => gpu.start(&gpu.find()?),
+            Device::Hip(index) => {
+                let gpu = cubecl::Device::rocm(index.into()).ok()?;
+                let isa = wavetile_attach::isa(Api::Hip, index.into());
+                let is_unknown = matches!(isa, Ok(Isa::Amd(chip)) if chip.plane_dim().is_none());
+                (!is_unknown).then_some(gpu)
+            }
+            Device::Cuda(index) => cubecl::Device::cuda(index.into()).ok(),
+            Device::Emulator(_) => None,
         }
+    }
+
+    /// Opens the first GPU that can be opened. `refused` is told why each one before it could not.
+    pub fn first_gpu(mut refused: impl FnMut(anyhow::Error)) -> Option<(Device, Client)> {
+        let open = |gpu: Device| Some((gpu, gpu.open().map_err(&mut refused).ok()?));
+        Device::gpus().into_iter().find_map(open)
     }
 
     /// As [`Device::open`], but an emulator runs without its checker, which is faster.
@@ -57,55 +90,24 @@ impl Device {
             gpu => gpu.open(),
         }
     }
+}
 
-    fn find(self) -> anyhow::Result<cubecl::Device> {
-        let (found, feature, driver) = match self {
-            Device::Hip(index) => (cubecl::Device::rocm(index.into()), "hip", "ROCm"),
-            Device::Cuda(index) => (
-                cubecl::Device::cuda(index.into()),
-                "cuda",
-                "NVIDIA's driver",
-            ),
-            Device::Emulator(_) => bail!("{self} is not a GPU"),
-        };
-        found.map_err(|error| match error {
-            DeviceUnavailable::NotLinked(_) => anyhow!(
-                "{self} needs a build with `--features {feature}`; this one has emulators, such as {}",
-                Self::BOTH_WAVE_SIZES[1]
-            ),
-            DeviceUnavailable::NoSuchDevice { available: 0, .. } => {
-                anyhow!("there is no {self}: no such GPU was found; check that {driver} is installed")
-            }
-            DeviceUnavailable::NoSuchDevice { available, .. } => {
-                anyhow!("there is no {self}: the last is {feature}:{}", available - 1)
-            }
-        })
-    }
-
-    /// CubeCL refuses a GPU by panicking, perhaps on the device's own thread, so only a panic
-    /// hook can learn why.
-    fn start(self, gpu: &cubecl::Device) -> anyhow::Result<Client> {
-        let cause = Arc::new(OnceLock::new());
-        let (usual_hook, noted) = (panic::take_hook(), Arc::clone(&cause));
-        panic::set_hook(Box::new(move |panic| {
-            noted.get_or_init(|| panic.payload_as_str().unwrap_or_default().to_owned());
-        }));
-        let client = panic::catch_unwind(panic::AssertUnwindSafe(|| gpu.client()));
-        panic::set_hook(usual_hook);
-        client.map_err(|_| self.refusal(cause.get().map_or("", String::as_str)))
-    }
-
-    fn refusal(self, cause: &str) -> anyhow::Error {
-        let is_refused =
-            |arch: &Arch| arch.family() == Family::Cdna4 && cause.contains(arch.info().name);
-        if let Some(arch) = Arch::ALL.into_iter().find(is_refused) {
-            return anyhow!(
-                "{self} is a {arch}, which CubeCL 0.11 cannot open; use emu:{arch}, or build its \
-                 kernels with `wavetile compile --target {arch}`"
-            );
-        }
-        anyhow!("CubeCL could not open {self}: {cause}")
-    }
+/// CubeCL refuses a GPU by panicking, perhaps on the device's own thread, so only a panic hook can
+/// learn why.
+fn start(gpu: &cubecl::Device) -> anyhow::Result<Client> {
+    let cause = Arc::new(OnceLock::new());
+    let (usual_hook, noted) = (panic::take_hook(), Arc::clone(&cause));
+    panic::set_hook(Box::new(move |panic| {
+        noted.get_or_init(|| panic.payload_as_str().unwrap_or_default().to_owned());
+    }));
+    let client = panic::catch_unwind(panic::AssertUnwindSafe(|| gpu.client()));
+    panic::set_hook(usual_hook);
+    client.map_err(|_| {
+        anyhow!(
+            "CubeCL refused it: {}",
+            cause.get().map_or("", String::as_str)
+        )
+    })
 }
 
 /// How far a sum of small integers may be from exact after the device's matrix instructions.

@@ -119,6 +119,6 @@ pub mod target {
     pub use wavetile_layout::{Arch, ArchInfo, Chip, Family, Fp8Family};
 
     pub use crate::algebra::arch::{
-        EMULATOR_FINGERPRINT, RuntimeKind, Target, for_compiler, run_as,
+        ATTACHED_FINGERPRINT, EMULATOR_FINGERPRINT, RuntimeKind, Target, for_compiler, run_as,
     };
 }

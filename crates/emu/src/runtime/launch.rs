@@ -127,12 +127,11 @@ impl EmulatorServer {
         }
         let io: Vec<_> = program.regions.iter().map(io).collect();
         let written: Vec<_> = arguments.buffers_written(Some(&io)).cloned().collect();
-        let inputs = || arguments.buffers_read(Some(&io));
-        if inputs().any(|input| self.pass_on_failure(&*kernel, input, &written)) {
+        if (self.memory).passes_on_failure(&kernel.id(), arguments, Some(&io)) {
             return;
         }
-        let result = match self
-            .ensure_written(inputs())
+        let result = match (self.memory)
+            .ensure_written(arguments.buffers_read(Some(&io)))
             .and_then(|()| self.grid_size(&program.name, count))
         {
             Ok(size) if size.contains(&0) => return,
@@ -224,8 +223,9 @@ impl EmulatorServer {
         let size = match count {
             CubeCount::Static(x, y, z) => Some([*x, *y, *z]),
             CubeCount::Dynamic(buffer) => {
-                self.ensure_written([buffer])?;
-                self.resource(buffer)?
+                self.memory.ensure_written([buffer])?;
+                self.memory
+                    .resource(buffer)?
                     .read()
                     .get(..12)
                     .map(bytemuck::pod_read_unaligned)
@@ -259,7 +259,7 @@ impl EmulatorServer {
         let bindings: Vec<&BufferBinding> = arguments.buffers().collect();
         let mut buffers = Vec::new();
         for (index, binding) in bindings.iter().enumerate() {
-            let (start, len) = self.resource(binding)?.raw_parts();
+            let (start, len) = self.memory.resource(binding)?.raw_parts();
             let is_alias = |other: &&BufferBinding| other.memory.id() == binding.memory.id();
             let origin = binding.range().start as usize;
             let map = match &arguments.resources[index] {

@@ -1,4 +1,4 @@
-//! The emulator as CubeCL sees it: a runtime, its devices, and the threads behind them.
+//! The emulator as CubeCL sees it: a runtime and its devices.
 
 mod launch;
 mod properties;
@@ -6,83 +6,23 @@ mod replay;
 mod server;
 mod storage;
 
-use std::sync::{
-    Arc, Mutex, PoisonError, Weak,
-    atomic::{AtomicU32, Ordering},
-};
-
 use cubecl::{
     client::Client,
     ir::TargetProperties,
     zspace::{Shape, Strides},
 };
-use cubecl_common::{
-    device::{Device, DeviceId},
-    device_handle::DeviceHandle,
-};
-use cubecl_server::{
-    runtime::Runtime,
-    server::{Server, ServerUtilities},
-};
+use cubecl_common::device::{Device, DeviceId};
+use cubecl_server::runtime::Runtime;
 use wavetile::Arch;
+use wavetile_server::{FIRST_DEVICE, Isa, has_plain_rows};
 
 pub use self::server::EmulatorServer;
 pub(crate) use self::{properties::matrix_features, replay::Replay};
 use crate::emulator::{Settings, SharedLog};
 
-/// CubeCL keeps one thread for each device id, whatever the runtime, so ours stay clear of the
-/// small numbers that others use.
-const FIRST_DEVICE: u32 = 0x8000_0000;
-
-/// A started device. CubeCL polls on its thread until it is shut down.
-struct Running {
-    id: DeviceId,
-    /// Every client holds these, so they tell when the last one is gone.
-    utilities: Weak<ServerUtilities>,
-    holders_without_clients: usize,
-}
-
-static RUNNING: Mutex<Vec<Running>> = Mutex::new(Vec::new());
-
-fn device_id(number: u32) -> DeviceId {
-    DeviceId {
-        type_id: (number >> 16) as u16,
-        index_id: number as u16,
-    }
-}
-
 /// Starts a device of its own.
 pub(crate) fn start(settings: Settings, log: SharedLog) -> Client {
-    static NEXT: AtomicU32 = AtomicU32::new(FIRST_DEVICE + 1);
-    stop_unused();
-    let id = device_id(NEXT.fetch_add(1, Ordering::Relaxed));
-    let server = EmulatorServer::new(id, settings, log);
-    let utilities = Arc::downgrade(&Server::utilities(&server));
-    drop(Client::init(id, server));
-    let holders_without_clients = utilities.strong_count();
-    let client = Client::load::<EmulatorServer>(id);
-    let device = Running {
-        id,
-        utilities,
-        holders_without_clients,
-    };
-    RUNNING
-        .lock()
-        .unwrap_or_else(PoisonError::into_inner)
-        .push(device);
-    client
-}
-
-/// Ends the threads and frees the memory of the devices that have no client left.
-pub(crate) fn stop_unused() {
-    let is_unused =
-        |device: &mut Running| device.utilities.strong_count() <= device.holders_without_clients;
-    let mut running = RUNNING.lock().unwrap_or_else(PoisonError::into_inner);
-    let unused: Vec<_> = running.extract_if(.., is_unused).collect();
-    drop(running);
-    for device in unused {
-        DeviceHandle::<EmulatorServer>::shutdown(device.id);
-    }
+    wavetile_server::start(|id| EmulatorServer::new(id, settings, log))
 }
 
 /// The one device of an [`EmulatorRuntime`].
@@ -95,7 +35,7 @@ impl Device for EmulatorDevice {
     }
 
     fn to_id(&self) -> DeviceId {
-        device_id(FIRST_DEVICE)
+        FIRST_DEVICE
     }
 }
 
@@ -122,11 +62,11 @@ impl<const WAVE_SIZE: usize> Runtime for EmulatorRuntime<WAVE_SIZE> {
     }
 
     fn can_read_tensor(shape: &Shape, strides: &Strides) -> bool {
-        server::has_plain_rows(shape, strides)
+        has_plain_rows(shape, strides)
     }
 
     fn target_properties() -> TargetProperties {
-        properties::target_properties(Arch::Gfx942)
+        Isa::from(Arch::Gfx942).target_properties()
     }
 
     fn enumerate_devices(_: u16) -> Vec<DeviceId> {

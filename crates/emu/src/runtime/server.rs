@@ -1,13 +1,13 @@
 //! CubeCL's server contract: memory, transfers and errors.
 
-use std::{collections::HashMap, fmt, future::ready, ops::Range, sync::Arc};
+use std::{collections::HashMap, fmt, future::ready, sync::Arc};
 
 use cubecl_common::{
     bytes::Bytes,
     device::{DeviceId, DeviceService, ServerUtilitiesHandle, ServiceId},
     profile::ProfileDuration,
 };
-use cubecl_environment::{backtrace::BackTrace, future::DynFut, stream::StreamId};
+use cubecl_environment::{future::DynFut, stream::StreamId};
 use cubecl_server::{
     allocator::PitchedMemoryLayoutPolicy,
     dry_run::LaunchMode,
@@ -15,22 +15,20 @@ use cubecl_server::{
     kernel::CubeKernel,
     logging::ServerLogger,
     memory_management::{
-        Claim, Cleanup, ErrorGraph, FailureId, ManagedMemoryHandle, MemoryAllocationMode,
-        MemoryConfiguration, MemoryManagement, MemoryManagementOptions, PageUpdate, Skipped,
-        StreamMemoryReport,
+        ManagedMemoryHandle, MemoryAllocationMode, PageUpdate, StreamMemoryReport,
     },
     server::{
-        BufferBinding, CopyDescriptor, CubeCount, IoError, KernelArguments, LaunchError,
-        ProfileError, ProfilingToken, Server, ServerCommunication, ServerError, ServerStorage,
-        ServerUtilities,
+        BufferBinding, CopyDescriptor, CubeCount, KernelArguments, LaunchError, ProfileError,
+        ProfilingToken, Server, ServerCommunication, ServerError, ServerStorage, ServerUtilities,
     },
     storage::ManagedResource,
     timestamp_profiler::TimestampProfiler,
 };
 use wavetile::Arch;
+use wavetile_server::{Close, Isa, Memory, Rows};
 
 use super::{
-    properties::{properties, target_properties},
+    properties::properties,
     storage::{HostBytes, HostStorage},
 };
 use crate::{
@@ -48,62 +46,22 @@ pub struct EmulatorServer {
     pub(super) log: SharedLog,
     pub(super) programs: HashMap<KernelId, Arc<Program>>,
     pub(super) utilities: Arc<ServerUtilities>,
-    memory: MemoryManagement<HostStorage>,
-    failures: ErrorGraph,
+    pub(super) memory: Memory<HostStorage>,
     timestamps: TimestampProfiler,
-}
-
-/// Whether the rows are dense and evenly spaced, which is what GPUs can copy.
-pub(super) fn has_plain_rows(shape: &[usize], strides: &[usize]) -> bool {
-    let rank = shape.len();
-    let is_nested =
-        |axis: usize| shape[axis] == 1 || strides[axis] == strides[axis + 1] * shape[axis + 1];
-    shape.contains(&0)
-        || (rank == 0 || strides[rank - 1] == 1 || shape[rank - 1] == 1)
-            && (0..rank.saturating_sub(2)).all(is_nested)
-}
-
-/// The bytes of each row of a tensor in a buffer of `size` bytes.
-fn rows(
-    tensor: &CopyDescriptor,
-    size: usize,
-) -> Result<impl Iterator<Item = Range<usize>> + use<>, IoError> {
-    let (shape, rank) = (&tensor.shape, tensor.shape.len());
-    let width = shape.last().unwrap_or(&1) * tensor.elem_size;
-    let count: usize = if width == 0 {
-        0
-    } else {
-        shape.iter().rev().skip(1).product()
-    };
-    let pitch = if rank > 1 {
-        tensor.strides[rank - 2] * tensor.elem_size
-    } else {
-        width
-    };
-    if !has_plain_rows(shape, &tensor.strides) || count > 0 && (count - 1) * pitch + width > size {
-        let backtrace = BackTrace::capture();
-        return Err(IoError::UnsupportedStrides { backtrace });
-    }
-    Ok((0..count).map(move |row| row * pitch..row * pitch + width))
 }
 
 impl EmulatorServer {
     pub(super) fn new(id: DeviceId, settings: Settings, log: SharedLog) -> Self {
         let (properties, logger) = (properties(settings), Arc::new(ServerLogger::default()));
         // With no pools, a dropped buffer goes back to the host at the next allocation.
-        let memory = MemoryManagement::from_configuration(
-            HostStorage::default(),
-            &properties.memory,
-            MemoryConfiguration::default(),
-            logger.clone(),
-            MemoryManagementOptions::new("emulator").mode(MemoryAllocationMode::Dedicated),
-        );
+        let mode = MemoryAllocationMode::Dedicated;
+        let memory = Memory::new(HostStorage::default(), &properties.memory, mode);
         let layouts = PitchedMemoryLayoutPolicy::new(properties.memory.alignment as usize);
         let (utilities, _) = ServerUtilities::init(
             ServiceId::of::<Self>(id),
             "wavetile-emu",
             properties,
-            target_properties(settings.arch),
+            Isa::from(settings.arch).target_properties(),
             logger,
             layouts,
         );
@@ -113,80 +71,16 @@ impl EmulatorServer {
             programs: HashMap::new(),
             utilities: Arc::new(utilities),
             memory,
-            failures: ErrorGraph::default(),
             timestamps: TimestampProfiler::default(),
         }
     }
 
-    pub(super) fn resource(&mut self, buffer: &BufferBinding) -> Result<HostBytes, IoError> {
-        self.memory.get_resource(
-            buffer.memory.clone(),
-            buffer.offset_start,
-            buffer.offset_end,
-        )
-    }
-
-    /// Fails if one of `buffers` was left unwritten by work that failed.
-    pub(super) fn ensure_written<'a>(
-        &self,
-        buffers: impl IntoIterator<Item = &'a BufferBinding>,
-    ) -> Result<(), ServerError> {
-        self.failures
-            .reports(buffers.into_iter().filter_map(|buffer| {
-                let id = buffer.memory.id();
-                if !buffer.memory.descriptor().is_allocated() {
-                    return Some(Claim::Unallocated(id));
-                }
-                Some(Claim::Failed(
-                    self.memory.failure(&buffer.memory, buffer.range())?,
-                    id,
-                ))
-            }))
-    }
-
-    /// If `input` was left unwritten by work that failed, so are the `outputs` of `kernel`, which
-    /// must then not run. Returns whether that is so.
-    pub(super) fn pass_on_failure(
-        &mut self,
-        kernel: &dyn CubeKernel,
-        input: &BufferBinding,
-        outputs: &[BufferBinding],
-    ) -> bool {
-        let is_allocated = input.memory.descriptor().is_allocated();
-        let failure = is_allocated.then(|| self.memory.failure(&input.memory, input.range()));
-        let Some(failure) = failure.flatten() else {
-            return false;
-        };
-        let skipped = Skipped {
-            kernel: kernel.id(),
-            needed: input.memory.id(),
-            produced: outputs.iter().map(|buffer| buffer.memory.id()).collect(),
-        };
-        self.failures.skipped(failure, skipped);
-        self.taint(outputs, failure);
-        true
-    }
-
-    fn taint(&mut self, buffers: &[BufferBinding], failure: FailureId) {
-        for buffer in buffers {
-            self.memory
-                .taint(&buffer.memory, buffer.range(), failure, &mut self.failures);
-        }
-    }
-
-    /// Marks the outputs of a piece of work as sound, or as carrying its error.
+    /// Marks the outputs of a piece of work as written, or as carrying its error.
     pub(super) fn settle(&mut self, outputs: &[BufferBinding], result: Result<(), ServerError>) {
-        let Err(error) = result else {
-            for buffer in outputs {
-                self.memory
-                    .written(&buffer.memory, buffer.range(), &mut self.failures);
-            }
-            return;
-        };
-        self.timestamps.failure(&error);
-        let failure = self.failures.insert(error);
-        self.taint(outputs, failure);
-        self.failures.prune(failure);
+        if let Err(error) = &result {
+            self.timestamps.failure(error);
+        }
+        self.memory.settle(outputs, result);
     }
 
     /// Fails for one of `buffers`, or else for a failed launch that nobody has been told of and
@@ -196,7 +90,7 @@ impl EmulatorServer {
         buffers: impl IntoIterator<Item = &'a BufferBinding>,
         concerns: impl Fn(&ServerError) -> bool,
     ) -> Result<(), ServerError> {
-        let own = self.ensure_written(buffers);
+        let own = self.memory.ensure_written(buffers);
         let untold = self
             .log
             .lock()
@@ -205,60 +99,22 @@ impl EmulatorServer {
         own.and(untold.map_or(Ok(()), Err))
     }
 
-    fn allocate(&mut self, handle: ManagedMemoryHandle, size: u64) -> Result<(), IoError> {
-        if size > self.utilities.properties.memory.max_page_size {
-            let backtrace = BackTrace::capture();
-            return Err(IoError::BufferTooBig { size, backtrace });
-        }
-        let reserved = self
-            .memory
-            .reserve(size, PageUpdate::Allow, &mut self.failures)?;
-        self.memory
-            .bind(reserved, handle.clone(), 0, &mut self.failures)?;
-        // Nothing runs while recording, so huge buffers need never be touched.
-        if !self.settings.recording && size <= MOST_JUNK {
-            let mut bytes = self.memory.get_resource(handle.binding(), None, None)?;
-            let (words, tail) = bytes.write().as_chunks_mut();
-            words.fill(JUNK.to_le_bytes());
-            tail.fill(JUNK as u8);
-        }
-        Ok(())
-    }
-
     fn read_tensor(&mut self, tensor: &CopyDescriptor) -> Result<Bytes, ServerError> {
-        let resource = self.resource(&tensor.handle)?;
-        let stored = resource.read();
-        let rows: Vec<_> = rows(tensor, stored.len())?
-            .map(|row| &stored[row])
-            .collect();
-        let mut bytes = Vec::with_capacity(rows.iter().map(|row| row.len()).sum());
-        rows.into_iter()
-            .for_each(|row| bytes.extend_from_slice(row));
-        Ok(Bytes::from_bytes_vec(bytes))
+        let stored = self.memory.resource(&tensor.handle)?;
+        Ok(Bytes::from_bytes_vec(
+            Rows::of(tensor)?.gather(stored.read()),
+        ))
     }
 
     fn write_tensor(&mut self, tensor: &CopyDescriptor, data: &[u8]) -> Result<(), ServerError> {
-        let mut resource = self.resource(&tensor.handle)?;
-        let stored = resource.write();
-        let mut rest = data;
-        for row in rows(tensor, stored.len())? {
-            let (now, later) = rest.split_at(row.len().min(rest.len()));
-            stored[row][..now.len()].copy_from_slice(now);
-            rest = later;
-        }
-        if rest.is_empty() {
-            return Ok(());
-        }
-        Err(ServerError::Validation {
-            message: format!(
-                "{} bytes were written to a tensor of {}",
-                data.len(),
-                data.len() - rest.len()
-            ),
-            backtrace: BackTrace::capture(),
-        })
+        let (mut stored, rows) = (self.memory.resource(&tensor.handle)?, Rows::of(tensor)?);
+        rows.check_holds(data)?;
+        rows.scatter(data, stored.write());
+        Ok(())
     }
 }
+
+impl Close for EmulatorServer {}
 
 impl Server for EmulatorServer {
     fn logger(&self) -> Arc<ServerLogger> {
@@ -275,10 +131,18 @@ impl Server for EmulatorServer {
         size: u64,
         _: StreamId,
     ) -> Result<(), ServerError> {
-        let result = self
-            .allocate(memory.clone(), size)
-            .map_err(ServerError::from);
-        result.inspect_err(|error| self.failures.fail_unallocated(&memory, error.clone()))
+        self.memory.allocate(&memory, size, PageUpdate::Allow)?;
+        // Nothing runs while recording, so huge buffers need never be touched.
+        if !self.settings.recording && size <= MOST_JUNK {
+            let mut bytes = self
+                .memory
+                .pools()
+                .get_resource(memory.binding(), None, None)?;
+            let (words, tail) = bytes.write().as_chunks_mut();
+            words.fill(JUNK.to_le_bytes());
+            tail.fill(JUNK as u8);
+        }
+        Ok(())
     }
 
     fn read(
@@ -318,7 +182,7 @@ impl Server for EmulatorServer {
     }
 
     fn check(&mut self, buffers: Vec<BufferBinding>, _: StreamId) -> Result<(), ServerError> {
-        let own = self.ensure_written(&buffers);
+        let own = self.memory.ensure_written(&buffers);
         // `launch!` asks so that it can return a refusal, which then needs no second report.
         let is_told = own.as_ref().is_err_and(ServerError::is_refusal);
         (self.log.lock().untold).take_if(|untold| is_told && untold.is_refusal());
@@ -341,16 +205,11 @@ impl Server for EmulatorServer {
     }
 
     fn memory_report(&mut self, stream: StreamId) -> Option<StreamMemoryReport> {
-        let (pools, auxiliary) = (self.memory.memory_report(), Vec::new());
-        Some(StreamMemoryReport {
-            stream,
-            pools,
-            auxiliary,
-        })
+        Some(self.memory.report(stream))
     }
 
     fn memory_cleanup(&mut self, _: StreamId) -> Result<(), ServerError> {
-        self.memory.cleanup(Cleanup::Explicit, &mut self.failures);
+        self.memory.release_unused();
         Ok(())
     }
 
@@ -367,7 +226,7 @@ impl Server for EmulatorServer {
     }
 
     fn allocation_mode(&mut self, mode: MemoryAllocationMode, _: StreamId) {
-        self.memory.mode(mode);
+        self.memory.pools().mode(mode);
     }
 }
 
@@ -379,8 +238,8 @@ impl ServerStorage for EmulatorServer {
         buffer: BufferBinding,
         _: StreamId,
     ) -> Result<ManagedResource<HostBytes>, ServerError> {
-        self.ensure_written([&buffer])?;
-        let resource = self.resource(&buffer)?;
+        self.memory.ensure_written([&buffer])?;
+        let resource = self.memory.resource(&buffer)?;
         Ok(ManagedResource::new(buffer.memory, resource))
     }
 }

@@ -3,6 +3,7 @@
 use std::{fs, path::PathBuf, process::Command};
 
 use object::{Object, ObjectSection, ObjectSymbol};
+use wavetile_attach::compile::hip_options;
 
 use super::{Source, rocm};
 use crate::Error;
@@ -30,7 +31,10 @@ impl Clang {
         fs::write(path("kernel.hip"), &source.text)?;
 
         let mut clang = Command::new(&self.program);
-        clang.args(source.hip_options());
+        let (target, wave_size) = (source.needs.arch.info().name, source.needs.wave_size);
+        // Only a kernel that names `bf16` includes a header.
+        let headers = rocm::file(&["include"], "hip").map(|hip| hip.with_file_name(""));
+        clang.args(hip_options(target, wave_size, headers.ok().as_deref()));
         clang.args(["-x", "hip", "--cuda-device-only", "--no-gpu-bundle-output"]);
         clang.args(["-nogpuinc", "-nogpulib", "-D__HIPCC_RTC__", "-w"]);
         clang.arg(format!(

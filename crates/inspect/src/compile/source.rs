@@ -1,15 +1,12 @@
-//! Turns a kernel into HIP or CUDA C++, with CubeCL's own generator.
+//! A recorded launch as HIP or CUDA C++.
 
 use std::fmt;
 
-use cubecl::{Compiler, ir::amd::GfxArch, prelude::KernelDefinition};
-use cubecl_cpp::{
-    shared::{CompilationOptions, CppCompiler, CppSupportedFeatures},
-    target::{Cuda, Hip},
-};
+use cubecl::prelude::KernelDefinition;
 use wavetile::Arch;
+use wavetile_attach::compile::Generator;
 
-use super::{Launch, rocm};
+use super::Launch;
 use crate::Error;
 
 /// What a launch of a compiled kernel needs.
@@ -56,47 +53,10 @@ impl Source {
     }
 
     pub(super) fn generate(definition: KernelDefinition, mut needs: Needs) -> Result<Self, Error> {
-        // These repeat what cubecl-hip and cubecl-cuda choose when they open such a device.
-        let cuda = !needs.arch.is_amd();
-        let has_clusters = needs.arch.compute_capability() >= Some(90);
-        let options = CompilationOptions {
-            warp_size: needs.wave_size,
-            supports_features: CppSupportedFeatures {
-                fast_math: true,
-                grid_constants: cuda,
-                clusters: has_clusters,
-                fast_tanh: cuda,
-                elect_sync: has_clusters,
-                dp4a: cuda,
-            },
-            amd_wmma: GfxArch::parse(needs.arch.info().name).wmma(),
-        };
-        let generated = match cuda {
-            true => CppCompiler::<Cuda>::default().compile(definition, &options)?,
-            false => CppCompiler::<Hip>::default().compile(definition, &options)?,
-        };
-        needs.dynamic_lds = generated.shared_memory_size;
-        let text = generated.source;
+        let source = Generator::new(&needs.arch.into(), needs.wave_size).generate(definition)?;
+        needs.dynamic_lds = source.dynamic_lds();
+        let text = source.text;
         Ok(Source { text, needs })
-    }
-
-    /// cubecl-hip's options for hipRTC, and the target that it leaves to the device.
-    pub(super) fn hip_options(&self) -> Vec<String> {
-        let Needs {
-            arch, wave_size, ..
-        } = self.needs;
-        let mut options = vec![
-            "-std=c++17".into(),
-            "-O3".into(),
-            format!("--offload-arch={arch}"),
-        ];
-        // Only a kernel that names `bf16` includes a header.
-        let headers = rocm::file(&["include"], "hip").ok();
-        options.extend(headers.map(|hip| format!("-I{}", hip.with_file_name("").display())));
-        if wave_size == 64 {
-            options.push("-mwavefrontsize64".into());
-        }
-        options
     }
 }
 

@@ -1,4 +1,4 @@
-//! Runs the suite on an emulator of each family and on each GPU that the build can drive, and its
+//! Runs the suite on an emulator of each family and on each GPU, and its
 //! instruction cases on the other chips. A test is named `DEVICE::CASE`. It also has the tests that
 //! need both an emulator's settings and the library's kernels.
 
@@ -35,8 +35,12 @@ fn main() -> std::process::ExitCode {
     for device in emulators.into_iter().chain(Device::gpus()) {
         for case in cases_for(device) {
             let name = format!("{device}::{}", case.name);
-            trials.push(Trial::ignorable_test(name, move || {
-                run(&device.open()?, case)
+            trials.push(Trial::ignorable_test(name, move || match device.open() {
+                // A machine may have a GPU's driver, and not its compiler.
+                Err(error) if device.is_attached() => {
+                    Ok(Completion::ignored_with(format!("{error:#}")))
+                }
+                client => run(&client?, case),
             }));
         }
     }
@@ -54,7 +58,7 @@ fn main() -> std::process::ExitCode {
     ]);
     let mut arguments = Arguments::from_args();
     if !Device::gpus().is_empty() {
-        // Cases on one GPU would share its memory and each other's errors.
+        // Cases on one GPU would share its memory, and on CubeCL's runtimes each other's errors.
         arguments.test_threads.get_or_insert(1);
     }
     libtest_mimic::run(&arguments, trials).exit_code()

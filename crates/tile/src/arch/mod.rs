@@ -28,7 +28,7 @@ use cubecl::prelude::*;
 pub use instruction::{Instruction, Operation, Work};
 pub use older::run_as;
 pub use op::{HardwareOp, InstructionAttr};
-pub use target::{EMULATOR_FINGERPRINT, RuntimeKind, Target};
+pub use target::{ATTACHED_FINGERPRINT, EMULATOR_FINGERPRINT, RuntimeKind, Target};
 pub use team::{produce, producer_count};
 pub use turns::in_turns;
 

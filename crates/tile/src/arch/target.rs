@@ -13,14 +13,18 @@ use crate::{Error, target::Chip};
 /// An emulator's device fingerprint is this, then its architecture's name.
 pub const EMULATOR_FINGERPRINT: &str = "wavetile-emu_";
 
+/// The fingerprint of a device of `wavetile-attach` is this, then the fingerprint that CubeCL's own
+/// runtime gives that device.
+pub const ATTACHED_FINGERPRINT: &str = "wavetile-attach_";
+
 /// The CubeCL runtime behind a device.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum RuntimeKind {
     /// `wavetile-emu`.
     Emulator,
-    /// `cubecl-hip`.
+    /// `cubecl-hip`, or `wavetile-attach` on the HIP driver.
     Hip,
-    /// `cubecl-cuda`.
+    /// `cubecl-cuda`, or `wavetile-attach` on the CUDA driver.
     Cuda,
     /// Any other runtime. Kernels take the portable path.
     Other,
@@ -84,6 +88,8 @@ impl Target {
             return Err(Error::WaveSizeNotFixed { min, max });
         }
         let fingerprint = properties.identity.fingerprint.as_str();
+        let attached = fingerprint.strip_prefix(ATTACHED_FINGERPRINT);
+        let fingerprint = attached.unwrap_or(fingerprint);
         let (runtime, arch) = if let Some(name) = fingerprint.strip_prefix(EMULATOR_FINGERPRINT) {
             (RuntimeKind::Emulator, name.parse().ok())
         } else if let Some(name) = fingerprint.strip_prefix("hip-kernel_") {
@@ -93,10 +99,11 @@ impl Target {
         } else {
             (RuntimeKind::Other, None)
         };
+        // The features add the lowerings for LLVM, which `wavetile-attach` does not use.
         let uses_instructions = match runtime {
             RuntimeKind::Emulator => true,
-            RuntimeKind::Hip => cfg!(feature = "hip"),
-            RuntimeKind::Cuda => cfg!(feature = "cuda"),
+            RuntimeKind::Hip => attached.is_some() || cfg!(feature = "hip"),
+            RuntimeKind::Cuda => attached.is_some() || cfg!(feature = "cuda"),
             RuntimeKind::Other => false,
         };
         let (x, y, z) = hardware.max_cube_count;
