@@ -10,6 +10,7 @@ use wavetile::{
     Format::{self, Bf16, E4m3, F32},
     Grid, Plan, TensorView, View, launch,
 };
+use wavetile_suite::bench::routing::shuffled;
 
 use crate::{
     rows::copy,
@@ -69,13 +70,6 @@ pub fn tensors(bench: &Bench, format: Format, lengths: &[usize]) -> Result<Vec<T
         .iter()
         .map(|it| Ok(TensorView::dense(it, format, lengths)?))
         .collect()
-}
-
-/// The numbers up to `count` in random order.
-pub fn shuffled(count: usize) -> Vec<i32> {
-    let mut numbers = Vec::from_iter(0..count as i32);
-    fastrand::Rng::with_seed(1).shuffle(&mut numbers);
-    numbers
 }
 
 fn beside_a_copy(

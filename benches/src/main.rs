@@ -15,7 +15,6 @@ mod instructions;
 mod lds;
 mod main_loops;
 mod matrices;
-mod noise;
 mod planted;
 mod quantize;
 mod report;

@@ -1,4 +1,4 @@
-//! The method: graph replays over rotating random inputs, and the median of seven samples.
+//! The options that every benchmark takes, and how it times a job and records the result.
 
 use std::{
     fs::{File, OpenOptions},
@@ -6,23 +6,23 @@ use std::{
     io::Write,
     num::NonZeroUsize,
     path::PathBuf,
-    time::{Duration, Instant},
 };
 
 use anyhow::Result;
-use cubecl::{client::Client, future::block_on, server::Handle};
+use cubecl::{client::Client, server::Handle};
 use serde::{Deserialize, Serialize};
 use wavetile::Format;
-use wavetile_suite::Device;
+pub use wavetile_suite::bench::timing::{SETS, Sampler, median};
+use wavetile_suite::{
+    Device,
+    bench::{
+        noise::Noise,
+        timing::{SAMPLES, seconds},
+    },
+};
 
-use crate::noise::Noise;
-
-/// The inputs that a job rotates among, so that none is still in the cache.
-pub const SETS: usize = 4;
 /// The name of our own rows in a results file.
 pub const OURS: &str = "wavetile";
-/// A sample is this long, which makes the wait at its end a fraction of a percent.
-const SAMPLE: Duration = Duration::from_millis(5);
 
 /// Options that every benchmark takes.
 #[derive(Clone, clap::Args)]
@@ -37,7 +37,7 @@ pub struct Options {
     #[arg(long, global = true)]
     pub filter: Vec<String>,
     /// A figure is the median of this many samples.
-    #[arg(long, global = true, default_value = "7")]
+    #[arg(long, global = true, default_value_t = NonZeroUsize::new(SAMPLES).expect("it is not zero"))]
     pub samples: NonZeroUsize,
     /// Splits the jobs among this many processes, which compile together and take turns to time.
     #[arg(long, global = true, default_value = "1")]
@@ -113,59 +113,12 @@ impl Bench {
     pub fn measure(&self, launch: impl Fn(usize) -> Result<()>) -> Result<f64> {
         self.seconds(1, || launch(0))?;
         let _turn = self.take_turn()?;
-        let sampler = self.sampler(launch)?;
-        let samples = match self.options.device {
-            Device::Emulator(_) => 1,
-            _ => self.options.samples.get(),
-        };
-        Ok(median(
-            (0..samples)
-                .map(|_| sampler.sample())
-                .collect::<Result<_>>()?,
-        ))
+        self.sampler(launch)?.median_of(self.options.samples.get())
     }
 
-    /// Captures a graph of `launch`, and replays it to find how many replays make a sample.
+    /// A graph of `launch` on each of [`SETS`] input sets.
     pub fn sampler<'a>(&'a self, launch: impl Fn(usize) -> Result<()> + 'a) -> Result<Sampler<'a>> {
-        self.sampler_of(SETS, launch)
-    }
-
-    /// [`Bench::sampler`] for any number of input `sets`. The graph launches each of them twice.
-    pub fn sampler_of<'a>(
-        &'a self,
-        sets: usize,
-        launch: impl Fn(usize) -> Result<()> + 'a,
-    ) -> Result<Sampler<'a>> {
-        if matches!(self.options.device, Device::Emulator(_)) {
-            launch(0)?;
-            return Ok(Sampler {
-                bench: self,
-                replay: Box::new(move || launch(0)),
-                launches: 1,
-                replays: 1,
-            });
-        }
-        let client = &self.client;
-        let launches = || (0..2 * sets).try_for_each(|number| launch(number % sets));
-        client.graph_prepare()?;
-        launches()?;
-        client.start_capture()?;
-        launches()?;
-        let graph = client.stop_capture()?;
-        let replay = move || {
-            let _buffers = &launch;
-            // SAFETY: this closure owns `launch`, which owns or borrows every buffer, and only this
-            // thread uses the client.
-            Ok(unsafe { graph.replay() }?)
-        };
-        self.seconds(1, &replay)?;
-        let replays = (SAMPLE.as_secs_f64() / self.seconds(1, &replay)?).ceil() as usize;
-        Ok(Sampler {
-            bench: self,
-            replay: Box::new(replay),
-            launches: 2 * sets,
-            replays,
-        })
+        Sampler::new(&self.client, SETS, launch)
     }
 
     /// Keeps the other processes from timing until the result is dropped.
@@ -178,11 +131,7 @@ impl Bench {
 
     /// The seconds of one of `repeats` calls, until the device has finished them all.
     pub fn seconds(&self, repeats: usize, call: impl Fn() -> Result<()>) -> Result<f64> {
-        block_on(self.client.sync())?;
-        let start = Instant::now();
-        (0..repeats).try_for_each(|_| call())?;
-        block_on(self.client.sync())?;
-        Ok(start.elapsed().as_secs_f64() / repeats as f64)
+        seconds(&self.client, repeats, call)
     }
 
     /// Fails if the launch that should have written `output` did not run, since a kernel that
@@ -222,32 +171,4 @@ impl Bench {
         };
         (0..SETS).map(buffer).collect()
     }
-}
-
-/// A graph of launches that is ready to be timed.
-pub struct Sampler<'a> {
-    bench: &'a Bench,
-    replay: Box<dyn Fn() -> Result<()> + 'a>,
-    /// The launches in one replay.
-    launches: usize,
-    /// The replays in one sample.
-    replays: usize,
-}
-
-impl Sampler<'_> {
-    /// The microseconds of one launch.
-    fn sample(&self) -> Result<f64> {
-        Ok(self.bench.seconds(self.replays, &self.replay)? * 1e6 / self.launches as f64)
-    }
-
-    /// A sample just after another process used the device. The switch between them is not timed.
-    pub fn sample_in_turn(&self) -> Result<f64> {
-        (self.replay)()?;
-        self.sample()
-    }
-}
-
-pub fn median(mut samples: Vec<f64>) -> f64 {
-    samples.sort_by(f64::total_cmp);
-    samples[samples.len() / 2]
 }

@@ -6,15 +6,13 @@ use anyhow::{Result, ensure};
 use cubecl::client::Client;
 use wavetile::{Format, TensorView, quant::QuantizedTensor};
 use wavetile_kernels::{dequantize, quantize_blocks};
+use wavetile_suite::bench::spot::{read, root_mean_square, sample};
 
 use super::{
     jobs::{Job, Kind},
-    tensors::{Weight, noise, read, read_weights, sample, weights},
+    tensors::{Weight, noise, read_weights, weights},
 };
-use crate::{
-    gemm::reference::root_mean_square,
-    timing::{Bench, Sampler},
-};
+use crate::timing::{Bench, Sampler};
 
 /// The rows that are checked.
 const SAMPLE: usize = 8;
@@ -38,7 +36,7 @@ pub fn sampler<'a>(bench: &'a Bench, job: &Job, sets: usize) -> Result<Sampler<'
     };
     let inputs: Rc<[Set]> = (0..sets).map(set).collect::<Result<_>>()?;
     let launched = Rc::clone(&inputs);
-    let sampler = bench.sampler_of(sets, move |number| {
+    let sampler = Sampler::new(client, sets, move |number| {
         let Set { wide, quantized } = &launched[number];
         match kind {
             Kind::Quantize => quantize_blocks(client, wide, quantized)?,

@@ -9,12 +9,12 @@ use wavetile::{
     Format::{self, Bf16, E4m3, F16, F32, I4, I8},
     quant::{Block, Recipe, Scheme},
 };
+use wavetile_suite::bench::timing::sets_for;
 
-use crate::{grouped::jobs as routing, timing::SETS};
+use crate::grouped::jobs as routing;
 
 /// The input sets of a job hold about this many bytes, which is eight times an H100's L2 cache.
 const ROTATED_BYTES: usize = 400 << 20;
-const MOST_SETS: usize = 64;
 
 #[derive(Clone, Copy, PartialEq, ValueEnum, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -304,7 +304,7 @@ impl Job {
 
     /// The input sets that it rotates among.
     pub fn sets(&self) -> usize {
-        ROTATED_BYTES.div_ceil(self.bytes()).clamp(SETS, MOST_SETS)
+        sets_for(self.bytes(), ROTATED_BYTES)
     }
 
     /// The job as peers/four_bits_jobs.py takes it.

@@ -2,21 +2,24 @@
 
 use std::rc::Rc;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use cubecl::client::Client;
 use wavetile::{
     Activation, EpilogueSpec, Error, Format, Output, TensorView, quant::QuantizedTensor,
 };
 use wavetile_kernels::{Gemm, GroupedGemm, Tuning, reorder_weights};
+use wavetile_suite::bench::{
+    noise::spoil,
+    spot::{Spot, ensure_near, read, sample},
+};
 
 use super::{
     Entrant,
     jobs::Job,
-    tensors::{noise, read, read_weights, sample, weights},
+    tensors::{noise, read_weights, weights},
 };
 use crate::{
-    gemm::{reference::root_mean_square, worker::Tune},
-    noise::spoil,
+    gemm::worker::Tune,
     timing::{Bench, OURS, Sampler},
 };
 
@@ -168,19 +171,16 @@ impl Set {
 
     /// Fails if a sampled element of the result is further off than rounding explains.
     fn check(&self, client: &Client, expected: &[Expected]) -> Result<()> {
-        let all = Vec::from_iter(expected.iter().flat_map(|it| &it.values).map(|it| it.1));
-        let slack = 0.02 * root_mean_square(all.into_iter());
+        let mut spots = Vec::new();
         for Expected { row, values } in expected {
             let found = read(client, &self.result, &[*row])?;
-            for &(column, value) in values {
-                ensure!(
-                    (found[column] - value).abs() <= value.abs() / 128.0 + slack,
-                    "WRONG RESULT: [{row}, {column}] is {}, not {value}",
-                    found[column]
-                );
-            }
+            spots.extend(values.iter().map(|&(column, expected)| Spot {
+                place: [*row, column],
+                found: found[column],
+                expected,
+            }));
         }
-        Ok(())
+        ensure_near(&spots, 1.0 / 128.0, 0.02)
     }
 }
 
@@ -235,7 +235,7 @@ impl Ways {
             launch(0)?;
             first.check(client, &expected)?;
             spoil(client, &first.result)?;
-            let sampler = bench.sampler_of(sets, launch)?;
+            let sampler = Sampler::new(client, sets, launch)?;
             first.check(client, &expected)?;
             Ok(sampler)
         };

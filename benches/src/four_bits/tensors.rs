@@ -2,26 +2,18 @@
 
 use anyhow::Result;
 use cubecl::client::Client;
-use fastrand::Rng;
 use wavetile::{
     Format, TensorView,
     quant::{QuantizedTensor, TensorScale},
 };
 use wavetile_kernels::quantize;
+use wavetile_suite::bench::{noise::Input, spot::read};
 
 use super::jobs::Job;
-use crate::noise::Noise;
 
 /// A row-major tensor of new noise.
 pub fn noise(client: &Client, format: Format, lengths: &[usize]) -> Result<TensorView> {
-    let elements = lengths.iter().product::<usize>();
-    let handle = client.empty(elements * format.bytes());
-    let noise = Noise {
-        seed: fastrand::u32(..),
-        positive: false,
-    };
-    noise.fill(client, &handle, format, elements)?;
-    Ok(TensorView::dense(&handle, format, lengths)?)
+    Ok(Input::new(client, format, lengths, fastrand::usize(..1 << 30))?.view)
 }
 
 /// New noise, quantised. Its last two axes are N and K, however it is stored.
@@ -38,28 +30,6 @@ pub fn weights(client: &Client, job: &Job) -> Result<QuantizedTensor> {
         stored.transpose()?
     } else {
         stored
-    })
-}
-
-/// `count` places along an axis of `length`. The first and the last are among them.
-pub fn sample(length: usize, count: usize) -> Vec<usize> {
-    let mut rng = Rng::with_seed(length as u64);
-    let drawn = (2..count).map(|_| rng.usize(..length));
-    let mut places = Vec::from_iter(drawn.chain([0, length - 1]));
-    places.sort_unstable();
-    places.dedup();
-    places
-}
-
-/// The elements of `tensor` whose first indices are `index`.
-pub fn read(client: &Client, tensor: &TensorView, index: &[usize]) -> Result<Vec<f64>> {
-    let mut part = tensor.clone();
-    for (axis, &place) in index.iter().enumerate() {
-        part = part.slice(axis, place..place + 1)?;
-    }
-    Ok(match part.format().is_integer() {
-        true => Vec::from_iter(part.to_vec::<i8>(client)?.into_iter().map(f64::from)),
-        false => Vec::from_iter(part.to_vec::<f32>(client)?.into_iter().map(f64::from)),
     })
 }
 

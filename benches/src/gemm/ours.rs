@@ -6,29 +6,21 @@ pub mod manual;
 use std::{collections::HashMap, io, slice};
 
 use anyhow::{Context, Result};
-use cubecl::{client::Client, server::Handle};
+use cubecl::client::Client;
 use serde_json::{Value, json};
 use wavetile::{
     Activation, Axis, EpilogueSpec, Format, Output, TensorView,
     quant::{Block, QuantizedTensor, Recipe, Scheme},
 };
 use wavetile_kernels::{Gemm, Tuning};
+use wavetile_suite::bench::noise::spoil;
 
 use super::{
     jobs::{BLOCK, Job, MANUAL, Scales},
     reference::{Input, Places, inputs},
     worker::{Reply, Request, Task, Tune},
 };
-use crate::{
-    noise::Noise,
-    timing::{Bench, OURS, SETS, Sampler},
-};
-
-/// What outputs hold before a launch.
-const JUNK: Noise = Noise {
-    seed: 0,
-    positive: false,
-};
+use crate::timing::{Bench, OURS, SETS, Sampler};
 
 /// The name of the ready GEMM where it is the peer.
 const READY: &str = "ready GEMM";
@@ -44,7 +36,6 @@ struct Tensors {
     gemm: Gemm,
     epilogue: EpilogueSpec,
     result: TensorView,
-    result_handle: Handle,
     result_scales: Option<TensorView>,
 }
 
@@ -70,8 +61,7 @@ impl Tensors {
         let [a, b, a_scales, b_scales, bias] = inputs(job, set).map(|input| input.create(client));
         let (a, b, a_scales, b_scales) = (a?, b?, a_scales?, b_scales?);
         let ([m, n, _], format) = (job.shape, job.result.0);
-        let result_handle = client.empty(m * n * format.bytes());
-        let result = TensorView::dense(&result_handle, format, &[m, n])?;
+        let result = TensorView::empty(client, format, &[m, n])?;
         let result_scales = (format == Format::E4m3)
             .then(|| TensorView::empty(client, Format::F32, &[m, n.div_ceil(BLOCK)]))
             .transpose()?;
@@ -100,15 +90,13 @@ impl Tensors {
             gemm,
             epilogue,
             result,
-            result_handle,
             result_scales,
         })
     }
 
     /// Overwrites the result, so that a launch cannot pass its check with that of another.
     fn spoil(&self, client: &Client) -> Result<()> {
-        let (format, elements) = (self.result.format(), self.result.descriptor().elements());
-        JUNK.fill(client, &self.result_handle, format, elements)
+        spoil(client, &self.result)
     }
 
     /// The names of the ways to run the job: ours, and ours with each tuning.

@@ -5,9 +5,9 @@ use anyhow::{Result, ensure};
 use fastrand::Rng;
 use serde::{Deserialize, Serialize};
 use wavetile::Format;
+use wavetile_suite::bench::{noise::Noise, spot::root_mean_square};
 
 use super::jobs::{BLOCK, Job, Scales};
-use crate::noise::Noise;
 
 /// An input matrix. Its elements are `noise` in the order in which they are stored.
 #[derive(Clone, Copy)]
@@ -155,11 +155,6 @@ impl Reference {
 
 fn gelu(z: f64) -> f64 {
     z / 2.0 * (1.0 + (0.797_884_56 * (z + 0.044715 * z.powi(3))).tanh())
-}
-
-pub fn root_mean_square(values: impl ExactSizeIterator<Item = f64>) -> f64 {
-    let count = values.len() as f64;
-    (values.map(|value| value * value).sum::<f64>() / count).sqrt()
 }
 
 fn largest(values: impl Iterator<Item = f64>) -> f64 {

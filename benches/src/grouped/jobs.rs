@@ -4,9 +4,8 @@ use anyhow::{Result, ensure};
 use fastrand::Rng;
 use serde::Serialize;
 use wavetile::Format::{self, Bf16, E4m3, F32};
+use wavetile_suite::bench::routing::{TOP, experts_per_token, offsets, route};
 
-/// The most experts that a token is routed to.
-const TOP: usize = 8;
 /// The weights of a drawn shape have at most so many elements, so that many peers fit the device.
 const MOST_WEIGHTS: usize = 400 << 20;
 
@@ -96,7 +95,7 @@ impl Job {
             weights: [n, k],
             skew,
         } = shape;
-        let top = TOP.min(experts / 2).max(1);
+        let top = experts_per_token(experts);
         ensure!(
             [rows, experts, n, k].iter().all(|&it| it > 0) && rows % top == 0 && n % 2 == 0,
             "a shape needs lengths above 0, an even N, and {top} rows for each token"
@@ -109,21 +108,7 @@ impl Job {
             Kind::Down => (false, [Bf16, Bf16, F32]),
             Kind::DownFp8 => (false, [E4m3, E4m3, F32]),
         };
-        // Each token takes the experts whose exponential waiting times end first.
-        let (mut rng, mut lists) = (Rng::with_seed(0), vec![Vec::new(); experts]);
-        for token in 0..rows / top {
-            let wait = |expert: usize| {
-                (
-                    -(1.0 - rng.f32()).ln() * ((expert + 1) as f32).powf(skew),
-                    expert,
-                )
-            };
-            let mut waits = Vec::from_iter((0..experts).map(wait));
-            waits.sort_by(|a, b| a.0.total_cmp(&b.0));
-            waits[..top]
-                .iter()
-                .for_each(|it| lists[it.1].push(token as i32));
-        }
+        let lists = route(rows, experts, skew);
         Ok(Job {
             is_gate,
             is_bf16: formats[1] == Bf16,
@@ -166,10 +151,6 @@ impl Job {
 
     /// The first row of each expert, and then the end.
     pub fn offsets(&self) -> Vec<i32> {
-        let ends = self.sizes.iter().scan(0, |end, &size| {
-            *end += size as i32;
-            Some(*end)
-        });
-        [0].into_iter().chain(ends).collect()
+        offsets(self.sizes.iter().copied())
     }
 }

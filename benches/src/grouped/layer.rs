@@ -1,8 +1,7 @@
 //! One input set of a job on the device, and a check of some of its results against f64.
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use cubecl::client::Client;
-use fastrand::Rng;
 use wavetile::{
     Activation, EpilogueSpec,
     Format::{self, E4m3, F32},
@@ -10,41 +9,16 @@ use wavetile::{
     quant::{Block, QuantizedTensor, Recipe, Scheme},
 };
 use wavetile_kernels::GroupedGemm;
+use wavetile_suite::bench::{
+    noise::{Input, spoil},
+    spot::{Spot, ensure_near, sample},
+};
 
 use super::jobs::Job;
-use crate::noise::{Noise, spoil};
 
 const BLOCK: usize = 128;
 /// The rows and the columns of a result that are checked.
 const SAMPLE: [usize; 2] = [12, 8];
-
-/// A row-major tensor of noise.
-struct Input {
-    view: TensorView,
-    element: Box<dyn Fn(usize) -> f64>,
-}
-
-impl Input {
-    /// Values in f32 are scales or weights, and so positive.
-    fn new(client: &Client, format: Format, lengths: &[usize], number: usize) -> Result<Self> {
-        let noise = Noise {
-            seed: (number as u32 + 1).wrapping_mul(0x9e37_79b9),
-            positive: format == F32,
-        };
-        let elements = lengths.iter().product::<usize>();
-        let handle = client.empty(elements * format.bytes());
-        noise.fill(client, &handle, format, elements)?;
-        Ok(Input {
-            view: TensorView::dense(&handle, format, lengths)?,
-            element: Box::new(noise.on_host(format)),
-        })
-    }
-
-    fn at(&self, matrix: usize, row: usize, column: usize) -> f64 {
-        let [rows, columns] = self.view.matrix_lengths();
-        (self.element)((matrix * rows + row) * columns + column)
-    }
-}
 
 /// An operand that is stored with K last. In fp8 it has a scale for each block.
 struct Operand {
@@ -141,19 +115,16 @@ impl Layer {
         })
     }
 
-    /// Fills the result with NaN, so that a launch that writes nothing cannot pass for right.
+    /// Overwrites the result, so that a launch that writes nothing cannot pass for right.
     pub fn spoil(&self, client: &Client) -> Result<()> {
         spoil(client, &self.result)
     }
 
     /// Fails if a sampled element of the result is further off than rounding explains.
     pub fn check(&self, client: &Client, job: &Job) -> Result<()> {
-        let (mut rng, lengths) = (Rng::with_seed(1), self.result.matrix_lengths());
-        let [rows, columns] = [0, 1].map(|axis| {
-            let drawn = (2..SAMPLE[axis]).map(|_| rng.usize(..lengths[axis]));
-            Vec::from_iter(drawn.chain([0, lengths[axis] - 1]))
-        });
-        let mut pairs = Vec::new();
+        let lengths = self.result.matrix_lengths();
+        let [rows, columns] = [0, 1].map(|axis| sample(lengths[axis], SAMPLE[axis]));
+        let mut spots = Vec::new();
         for row in rows {
             let read = |tensor: &TensorView| tensor.slice(0, row..row + 1)?.to_vec::<f32>(client);
             let (found, scales) = (
@@ -162,27 +133,19 @@ impl Layer {
             );
             for &column in &columns {
                 let found = found[column] * scales.as_ref().map_or(1.0, |it| it[column / BLOCK]);
-                pairs.push((
-                    [row, column],
-                    f64::from(found),
-                    self.expected(job, row, column),
-                ));
+                spots.push(Spot {
+                    place: [row, column],
+                    found: found.into(),
+                    expected: self.expected(job, row, column),
+                });
             }
         }
-        let mean_square = pairs.iter().map(|it| it.2 * it.2).sum::<f64>() / pairs.len() as f64;
         let rounding = if self.result_scales.is_some() {
             1.0 / 16.0
         } else {
             1.0 / 256.0
         };
-        for (place, found, expected) in pairs {
-            let most = rounding * expected.abs() + 0.01 * mean_square.sqrt();
-            ensure!(
-                (found - expected).abs() <= most,
-                "WRONG RESULT: {place:?} is {found}, not {expected}"
-            );
-        }
-        Ok(())
+        ensure_near(&spots, rounding, 0.01)
     }
 
     fn expected(&self, job: &Job, row: usize, column: usize) -> f64 {

@@ -3,6 +3,7 @@
 mod checkpoint;
 mod commands;
 mod device;
+mod header;
 mod table;
 
 use std::{

@@ -3,6 +3,7 @@
 mod algebra;
 pub mod attention;
 mod barriers;
+pub mod bench;
 mod case;
 mod conversion;
 mod device;

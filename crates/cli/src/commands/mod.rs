@@ -1,6 +1,7 @@
 //! The commands, one file each. A command prints its result to `out` and its remarks with `note`.
 
 mod banks;
+mod bench;
 mod check;
 mod compile;
 mod convert;
@@ -14,6 +15,7 @@ use std::io::Write;
 #[derive(clap::Subcommand)]
 pub enum Command {
     Check(check::Arguments),
+    Bench(bench::Arguments),
     Convert(convert::Arguments),
     Quantize(quantize::Arguments),
     Dequantize(dequantize::Arguments),
@@ -27,6 +29,7 @@ impl Command {
     pub fn run(self, out: &mut dyn Write) -> anyhow::Result<()> {
         match self {
             Command::Check(arguments) => check::run(arguments, out),
+            Command::Bench(arguments) => bench::run(arguments, out),
             Command::Convert(arguments) => convert::run(arguments, out),
             Command::Quantize(arguments) => quantize::run(arguments, out),
             Command::Dequantize(arguments) => dequantize::run(arguments),

@@ -1,6 +1,7 @@
 //! Runs the `wavetile` program as a user would.
 
 mod banks;
+mod bench;
 mod convert;
 #[path = "../../../inspect/tests/inspect/fixture.rs"]
 mod fixture;

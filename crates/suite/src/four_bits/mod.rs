@@ -7,7 +7,7 @@ mod lds;
 mod mistakes;
 mod oracle;
 mod recipes;
-mod reference;
+pub(crate) mod reference;
 mod schemes;
 mod sharing;
 mod tensors;

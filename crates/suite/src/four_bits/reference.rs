@@ -13,7 +13,7 @@ use crate::{
 
 /// What a quantised tensor holds, in row-major order. A part that its scheme lacks is empty.
 #[derive(Clone, Debug, Default)]
-pub(super) struct Parts {
+pub(crate) struct Parts {
     pub codes: Vec<u8>,
     pub scales: Vec<f32>,
     pub zero_points: Vec<u8>,

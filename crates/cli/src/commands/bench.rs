@@ -1,0 +1,139 @@
+//! `wavetile bench`: times the ready kernels beside a copy, in a report that is fit to paste into a bug.
+
+use std::{
+    io::Write,
+    panic::{self, AssertUnwindSafe},
+    time::Instant,
+};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use cubecl::{client::Client, future::block_on};
+use wavetile::Target;
+use wavetile_suite::{
+    Device,
+    bench::{
+        Figures, Job, Size, is_refusal, jobs,
+        timing::{SAMPLES, SETS},
+    },
+};
+
+use crate::{
+    describe,
+    header::{print_build, print_device},
+    table::or,
+};
+
+/// Time the ready kernels beside the device's own copy, in about a minute
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// hip[:N], cuda[:N] or emu:ARCH [default: the first GPU]
+    #[arg(long, value_name = "D")]
+    device: Option<Device>,
+    /// Run only the jobs whose name contains this text
+    #[arg(long, value_name = "TEXT")]
+    filter: Option<String>,
+}
+
+pub fn run(Arguments { device, filter }: Arguments, out: &mut dyn Write) -> Result<()> {
+    let start = Instant::now();
+    let device = device.or_else(|| Device::gpus().first().copied()).context(
+        "this build finds no GPU to time; `--device hip` or `--device cuda` says why, and \
+         `--device emu:gfx942` tries the command without one",
+    )?;
+    let size = match device {
+        Device::Emulator(_) => Size::Tiny,
+        _ => Size::Full,
+    };
+    let client = device.open_unchecked()?;
+    let mut jobs = jobs(&client, size)?;
+    if let Some(text) = &filter {
+        let names = Vec::from_iter(jobs.iter().map(Job::name)).join("; ");
+        jobs.retain(|job| job.name().contains(text));
+        ensure!(
+            !jobs.is_empty(),
+            "no job has `{text}` in its name; the jobs are: {names}"
+        );
+    }
+    print_build(out)?;
+    print_device(device, &Target::of(&client)?, &client, out)?;
+    print_method(size, out)?;
+    let failed = print_rows(&client, &mut jobs, out)?;
+    writeln!(out, "\nfinished in {:.0} s", start.elapsed().as_secs_f64())?;
+    ensure!(failed == 0, "{failed} of {} jobs failed", jobs.len());
+    Ok(())
+}
+
+fn print_method(size: Size, out: &mut dyn Write) -> Result<()> {
+    match size {
+        Size::Full => writeln!(
+            out,
+            "A time is the median of {SAMPLES} samples of graph replays over {SETS} or more rotating \
+             random inputs."
+        ),
+        Size::Tiny => writeln!(
+            out,
+            "These times are the emulator's, on tiny shapes. They mean nothing for the chip."
+        ),
+    }?;
+    Ok(writeln!(
+        out,
+        "The copy is a plain kernel that moves as many bytes. Each result is spot-checked on the host.\n"
+    )?)
+}
+
+/// Runs the jobs, prints each row as it finishes, and returns how many failed.
+fn print_rows(client: &Client, jobs: &mut [Job], out: &mut dyn Write) -> Result<usize> {
+    // A shape can only shrink, so the widths are known before any job has run.
+    let widest = |cell: fn(&Job) -> usize| jobs.iter().map(cell).max().unwrap_or_default();
+    let (names, shapes) = (widest(|it| it.name().len()), widest(|it| it.shape().len()));
+    let titles = aligned(["us", "GB/s", "of copy", "TFLOP/s"].map(String::from));
+    writeln!(out, "{:names$}  {:shapes$}{titles}", "job", "shape")?;
+    let mut failed = 0;
+    for job in jobs {
+        // If the driver takes the process down, the last line names the job.
+        write!(out, "{:names$}  ", job.name())?;
+        out.flush()?;
+        let result = match measure(job, client) {
+            Ok(figures) => aligned(cells(figures)),
+            Err(error) if is_refusal(&error) => format!("  refused: {}", describe(&error)),
+            Err(error) => {
+                failed += 1;
+                format!("  FAILED: {}", describe(&error))
+            }
+        };
+        let result = result.trim_end().replace('\n', "\n    ");
+        writeln!(out, "{:shapes$}{result}", job.shape())?;
+        out.flush()?;
+    }
+    Ok(failed)
+}
+
+fn measure(job: &mut Job, client: &Client) -> Result<Figures> {
+    let figures = panic::catch_unwind(AssertUnwindSafe(|| job.measure(client)));
+    // A fault that this job left behind is not the next one's.
+    let synced = block_on(client.sync());
+    let figures = figures.map_err(|_| anyhow!("it panicked; standard error has the message"))??;
+    synced?;
+    Ok(figures)
+}
+
+fn cells(figures: Figures) -> [String; 4] {
+    let share = |[ours, copy]: [f64; 2]| format!("{:.0}%", 100.0 * ours / copy);
+    [
+        Some(rounded(figures.microseconds)),
+        figures.bandwidths.map(|[ours, _]| rounded(ours)),
+        figures.bandwidths.map(share),
+        figures.teraflops.map(rounded),
+    ]
+    .map(|cell| or(cell, "-"))
+}
+
+/// With three significant digits, or more before the point, and at most five after it.
+fn rounded(value: f64) -> String {
+    let decimals = (2.0 - value.log10().floor()).clamp(0.0, 5.0) as usize;
+    format!("{value:.decimals$}")
+}
+
+fn aligned(cells: [String; 4]) -> String {
+    cells.map(|cell| format!("  {cell:>7}")).concat()
+}
