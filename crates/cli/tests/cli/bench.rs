@@ -122,7 +122,12 @@ fn large_gpus_take_every_job_at_the_size_in_the_readme() {
 }
 
 #[test]
-fn a_small_gpu_takes_smaller_products() {
+fn jobs_shrink_for_little_memory_and_for_few_compute_units() {
+    // The RX 7600 has 8 GiB, and four sets of all 128 experts are more than a third of that.
+    let shapes = planned_shapes(Emulator::new(Arch::Gfx1102).recording());
+    let expected = ["16384 x 7168", "4096 x 1536 x 2048, 64 experts"];
+    assert_mentions(&shapes.join("\n"), &expected);
+
     let shapes = planned_shapes(Emulator::new(Arch::Gfx1100).compute_units(1).recording());
     // At 2 TFLOP/s, these are the first halvings that take less than 20 ms.
     let expected = ["4096 x 2048 x 2048", "1 x 32/8 x 2048/2048 x 128"];
