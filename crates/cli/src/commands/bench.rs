@@ -18,7 +18,6 @@ use wavetile_suite::{
 };
 
 use crate::{
-    describe,
     header::{print_build, print_device},
     table::or,
 };
@@ -95,10 +94,10 @@ fn print_rows(client: &Client, jobs: &mut [Job], out: &mut dyn Write) -> Result<
         out.flush()?;
         let result = match measure(job, client) {
             Ok(figures) => aligned(cells(figures)),
-            Err(error) if is_refusal(&error) => format!("  refused: {}", describe(&error)),
+            Err(error) if is_refusal(&error) => format!("  refused: {error:#}"),
             Err(error) => {
                 failed += 1;
-                format!("  FAILED: {}", describe(&error))
+                format!("  FAILED: {error:#}")
             }
         };
         let result = result.trim_end().replace('\n', "\n    ");
