@@ -1,12 +1,17 @@
 //! The host's share of a call.
 
+use std::time::Instant;
+
 use anyhow::Result;
 use cubecl::prelude::*;
+use cudarc::driver::{CudaContext, DevicePtr};
 use wavetile::{
     Distribution, EpilogueSpec, Format, Grid, Output, Overflow, Plan, TensorView, View, launch,
     quant::{Block, QuantizedTensor, Recipe, Scheme},
 };
+use wavetile_attach::{Api, Stream};
 use wavetile_kernels::{Gemm, convert, quantize};
+use wavetile_suite::Device;
 
 use crate::timing::{Bench, OURS, Record, median};
 
@@ -98,6 +103,50 @@ pub fn run(bench: &Bench) -> Result<()> {
         record(bench, &format!("first call: {name}"), OURS, first)?;
         per_call(bench, &job, OURS, call)?;
         per_call(bench, &job, "bare launch", bare_launch)?;
+    }
+    match bench.options.device {
+        device @ Device::Cuda(index) if device.is_attached() => {
+            on_callers_stream(bench, index.into(), [rows, columns])
+        }
+        _ => Ok(()),
+    }
+}
+
+/// A conversion of cudarc's memory on cudarc's stream, which is handed back after every few calls.
+fn on_callers_stream(bench: &Bench, index: usize, lengths: [usize; 2]) -> Result<()> {
+    let stream = CudaContext::new(index)?.new_stream()?;
+    // SAFETY: `stream` is dropped later.
+    let joined = unsafe { Stream::join(Api::Cuda, index, stream.cu_stream().cast()) }?;
+    let elements = lengths[0] * lengths[1];
+    let memory = stream.alloc_zeros::<u8>(3 * elements)?;
+    let address = memory.device_ptr(&stream).0;
+    let view = |start: usize, format: Format| -> Result<TensorView> {
+        // SAFETY: both tensors lie in `memory`, which is dropped after the stream has finished.
+        let handle = unsafe { joined.wrap(address + start as u64, format.bytes_for(elements)) }?;
+        Ok(TensorView::dense(&handle, format, &lengths)?)
+    };
+    let views = || anyhow::Ok([view(0, Format::Bf16)?, view(2 * elements, Format::E4m3)?]);
+    let kept = views()?;
+    for (name, batch, wraps) in [
+        ("10 calls in each enqueue", 10, false),
+        ("1 call in each enqueue", 1, false),
+        ("wrap, then 1 call in each enqueue", 1, true),
+    ] {
+        let call = |client: &Client| {
+            let fresh = wraps.then(views).transpose()?;
+            let [from, to] = fresh.as_ref().unwrap_or(&kept);
+            anyhow::Ok(convert(client, from, to, Overflow::Saturate)?)
+        };
+        let sample = |_| {
+            let start = Instant::now();
+            for _ in 0..CALLS / batch {
+                joined.enqueue(|client| (0..batch).try_for_each(|_| call(client)))?;
+            }
+            stream.synchronize()?;
+            Ok(start.elapsed().as_secs_f64() / CALLS as f64)
+        };
+        let seconds = median((0..7).map(sample).collect::<Result<_>>()?);
+        record(bench, &format!("host time: {name}"), OURS, seconds)?;
     }
     Ok(())
 }

@@ -73,7 +73,8 @@ impl Graphs {
     }
 
     pub fn end(&mut self, queue: Queue, caller: StreamId) -> Result<GraphId, ServerError> {
-        self.phase.end(caller)?;
+        // This also ends a capture that was only prepared.
+        self.phase.end(caller).inspect_err(|_| self.phase.abort())?;
         let ((held, failure), driver) = (self.recording.take().unwrap_or_default(), queue.driver);
         // SAFETY: the stream is being captured, and the graph is destroyed after its last use.
         let executable = unsafe {

@@ -1,10 +1,12 @@
 //! `wavetile check`: runs the device suite, and prints a report that is fit to paste into a bug.
 
 use std::{
-    env::consts::{ARCH, OS},
     io::Write,
+    num::NonZeroUsize,
     panic::{self, AssertUnwindSafe},
-    time::Instant,
+    sync::{Mutex, PoisonError, mpsc},
+    thread,
+    time::{Duration, Instant},
 };
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -12,7 +14,13 @@ use cubecl::{client::Client, future::block_on};
 use wavetile::{Arch, Target, target::run_as};
 use wavetile_suite::{Case, Device, Outcome, cases};
 
-use crate::table::{Table, or};
+use crate::{
+    header::{print_build, print_device},
+    table::{Table, or},
+};
+
+/// The device memory that each case is allowed when several run at once. Few take as much.
+const MEMORY_OF_JOB: u64 = 4 << 30;
 
 /// Run the device suite on emulators and GPUs
 #[derive(clap::Args)]
@@ -30,6 +38,10 @@ pub struct Arguments {
     /// Run an NVIDIA GPU with the kernels and the LDS of an older chip, such as sm_80
     #[arg(long = "as", value_name = "ARCH", requires = "devices")]
     older: Option<Arch>,
+    /// Run this many cases at once on a GPU that wavetile-attach opens [default: one for each core,
+    /// as far as the GPU's memory allows]
+    #[arg(long, value_name = "N")]
+    jobs: Option<NonZeroUsize>,
 }
 
 #[derive(Default)]
@@ -40,12 +52,26 @@ struct Tally {
     failed: usize,
 }
 
+impl Tally {
+    /// Counts a case, and returns what to print for it.
+    fn count(&mut self, result: Result<(Outcome, Duration)>) -> String {
+        let (count, text) = match result {
+            Ok((Outcome::Passed, time)) => (&mut self.passed, format!("ok ({time:.1?})")),
+            Ok((Outcome::Skipped(reason), _)) => (&mut self.skipped, format!("skipped: {reason}")),
+            Err(error) => (&mut self.failed, format!("FAILED\n{error:#}")),
+        };
+        *count += 1;
+        text.trim_end().replace('\n', "\n      ")
+    }
+}
+
 pub fn run(arguments: Arguments, out: &mut dyn Write) -> Result<()> {
     let Arguments {
         mut devices,
         all,
         filter,
         older,
+        jobs,
     } = arguments;
     let mut cases = cases();
     if let Some(text) = &filter {
@@ -73,7 +99,24 @@ pub fn run(arguments: Arguments, out: &mut dyn Write) -> Result<()> {
         let chosen = cases.iter().filter(|case| every || case.quick);
         writeln!(out)?;
         let tally = match open(device, older) {
-            Ok((target, client)) => run_cases(device, &target, &client, chosen, out)?,
+            Ok((target, client)) => {
+                print_device(device, &target, &client, out)?;
+                let mut tally = Tally {
+                    wave_size: Some(target.wave_size),
+                    ..Tally::default()
+                };
+                let chosen = Vec::from_iter(chosen);
+                match &clients(device, client, jobs, chosen.len())?[..] {
+                    [client] => run_in_order(client, &chosen, &mut tally, out)?,
+                    clients => run_at_once(clients, &chosen, &mut tally, out)?,
+                }
+                tally
+            }
+            // A machine may have a GPU's driver and not its compiler, which is no fault of ours.
+            Err(error) if is_gpu && !named && device.is_attached() => {
+                writeln!(out, "{device}: skipped: {error:#}")?;
+                continue;
+            }
             Err(error) => {
                 writeln!(out, "{device}: not opened")?;
                 failures.push(format!("{error:#}"));
@@ -115,69 +158,87 @@ fn open(device: Device, older: Option<Arch>) -> Result<(Target, Client)> {
     Ok((Target::of(&client)?, client))
 }
 
-fn print_build(out: &mut dyn Write) -> Result<()> {
-    let features = [
-        ("hip", cfg!(feature = "hip")),
-        ("hip-cpp", cfg!(feature = "hip-cpp")),
-        ("cuda", cfg!(feature = "cuda")),
-        ("cuda-cpp", cfg!(feature = "cuda-cpp")),
-    ];
-    let features: Vec<_> = features.iter().filter(|f| f.1).map(|f| f.0).collect();
-    let features = if features.is_empty() {
-        "none".to_owned()
-    } else {
-        features.join(", ")
+/// A client for each case that may run at once. Most of a case's time goes to compiling, which each
+/// client of `wavetile-attach` does on a thread of its own.
+fn clients(
+    device: Device,
+    first: Client,
+    jobs: Option<NonZeroUsize>,
+    cases: usize,
+) -> Result<Vec<Client>> {
+    let room = first.properties().memory.max_memory().unwrap_or(0) / MEMORY_OF_JOB;
+    let usual = || {
+        thread::available_parallelism()
+            .map_or(1, usize::from)
+            .min(room as usize)
     };
-    let version = env!("CARGO_PKG_VERSION");
-    Ok(writeln!(
-        out,
-        "wavetile {version} on {OS} {ARCH}; GPU features: {features}"
-    )?)
+    let jobs = match device.is_attached() {
+        true => jobs.map_or_else(usual, usize::from).min(cases),
+        false => 1,
+    };
+    let others = (1..jobs).map(|_| device.open());
+    [Ok(first)].into_iter().chain(others).collect()
 }
 
-fn run_cases<'a>(
-    device: Device,
-    target: &Target,
+fn run_in_order(
     client: &Client,
-    cases: impl Iterator<Item = &'a Case>,
+    cases: &[&Case],
+    tally: &mut Tally,
     out: &mut dyn Write,
-) -> Result<Tally> {
-    let identity = &client.properties().identity;
-    let what = match device {
-        Device::Emulator(_) => "emulated on the CPU".to_owned(),
-        _ => format!("{} ({})", identity.name, identity.fingerprint),
-    };
-    let instructions = or(target.instruction_set(), "portable");
-    writeln!(
-        out,
-        "{device}: {what}, wave size {}, {} bytes of LDS, {instructions} instructions",
-        target.wave_size, target.lds_limit
-    )?;
-    let mut tally = Tally {
-        wave_size: Some(target.wave_size),
-        ..Tally::default()
-    };
+) -> Result<()> {
     for case in cases {
         // If the driver takes the process down, the last line names the case.
         write!(out, "  {} ... ", case.name)?;
         out.flush()?;
-        let start = Instant::now();
-        let (count, result) = match run_case(case, client) {
-            Ok(Outcome::Passed) => (&mut tally.passed, format!("ok ({:.1?})", start.elapsed())),
-            Ok(Outcome::Skipped(reason)) => (&mut tally.skipped, format!("skipped: {reason}")),
-            Err(error) => (&mut tally.failed, format!("FAILED\n{error:#}")),
-        };
-        *count += 1;
-        writeln!(out, "{}", result.trim_end().replace('\n', "\n      "))?;
+        writeln!(out, "{}", tally.count(run_case(case, client)))?;
     }
-    Ok(tally)
+    Ok(())
 }
 
-fn run_case(case: &Case, client: &Client) -> Result<Outcome> {
+/// Prints the cases as they finish.
+fn run_at_once(
+    clients: &[Client],
+    cases: &[&Case],
+    tally: &mut Tally,
+    out: &mut dyn Write,
+) -> Result<()> {
+    let (waiting, (report, reports)) = (Mutex::new(cases.iter()), mpsc::channel());
+    let next = || {
+        waiting
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .next()
+    };
+    thread::scope(|scope| {
+        for client in clients {
+            let report = report.clone();
+            let run = move |case: &&Case| report.send((case.name, run_case(case, client))).ok();
+            scope.spawn(move || std::iter::from_fn(next).try_for_each(run));
+        }
+        drop(report);
+        for (name, result) in reports {
+            writeln!(out, "  {name} ... {}", tally.count(result))?;
+            out.flush()?;
+        }
+        anyhow::Ok(())
+    })?;
+    if tally.failed > 0 {
+        let advice =
+            "a kernel that faults fails the cases beside it too; `--jobs 1` tells them apart";
+        writeln!(out, "  ({advice})")?;
+    }
+    Ok(())
+}
+
+/// How a case ended, and the time that it took.
+fn run_case(case: &Case, client: &Client) -> Result<(Outcome, Duration)> {
+    let start = Instant::now();
     let outcome = panic::catch_unwind(AssertUnwindSafe(|| (case.run)(client)));
     // A launch whose output the case never read may have failed, and is not the next one's fault.
     let synced = block_on(client.sync());
     let outcome = outcome.map_err(|_| anyhow!("it panicked; standard error has the message"))??;
     synced?;
-    Ok(outcome)
+    // Other clients cannot use what this one's pools keep.
+    client.memory_cleanup()?;
+    Ok((outcome, start.elapsed()))
 }

@@ -16,9 +16,12 @@ pub(super) fn cases() -> Vec<Case> {
     ]
 }
 
-/// CubeCL gives one buffer a quarter of the memory, which on a 16 GiB card is too little.
+/// A case takes a few buffers of 4.3 GB, and CubeCL gives one buffer a quarter of the memory. So a
+/// 16 GiB card is too small.
 pub(super) fn lacks_room(client: &Client) -> Option<Outcome> {
-    (client.properties().memory.max_page_size < 4_300_800_000)
+    let memory = &client.properties().memory;
+    let quarter = memory.max_memory().map_or(u64::MAX, |all| all / 4);
+    (memory.max_page_size.min(quarter) < 4_300_800_000)
         .then(|| Outcome::Skipped("it needs a device with buffers of 4.3 GB".into()))
 }
 
