@@ -9,6 +9,8 @@ pub struct Case {
     pub name: &'static str,
     /// Whether `wavetile check` runs it on an emulator too.
     pub quick: bool,
+    /// Whether it takes several seconds on a GPU, so that `wavetile check` starts it early.
+    pub slow: bool,
     /// Runs it. An error is a failure.
     pub run: fn(&Client) -> anyhow::Result<Outcome>,
 }
@@ -28,7 +30,14 @@ macro_rules! case {
         $crate::Case {
             name: stringify!($run),
             quick: false,
+            slow: false,
             run: $run,
+        }
+    };
+    (slow $run:ident) => {
+        $crate::Case {
+            slow: true,
+            ..$crate::case::case!($run)
         }
     };
     (quick $run:ident) => {

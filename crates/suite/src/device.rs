@@ -57,8 +57,8 @@ impl Device {
         client.with_context(|| format!("could not open {self}"))
     }
 
-    /// Whether this is a GPU that `wavetile-attach` opens, so that each client has its own stream
-    /// and its own errors. That is every GPU, unless this build has CubeCL's runtime for it.
+    /// Whether this is a GPU that `wavetile-attach` opens. That is every GPU, unless this build has
+    /// CubeCL's runtime for it.
     pub fn is_attached(self) -> bool {
         !matches!(self, Device::Emulator(_)) && self.of_cubecl().is_none()
     }

@@ -214,6 +214,8 @@ impl Rtc {
         let capability = target.trim_start_matches("sm_").parse().unwrap_or(0);
         let suffix = if capability >= 90 { "a" } else { "" };
         let mut options = vec![format!("--gpu-architecture={target}{suffix}")];
+        // From 12.9 on, NVRTC would keep a second copy of each kernel in the driver's cache.
+        options.extend((self.release.version >= [12, 9]).then(|| "--no-cache".to_owned()));
         // CUDA 13 moved the C++ library's headers into `cccl`.
         let folders = headers
             .into_iter()

@@ -27,6 +27,28 @@ fn check_runs_on_both_wave_sizes_and_prints_the_result_of_each() {
 }
 
 #[test]
+fn check_runs_each_case_once_however_many_processes_share_them() {
+    let folder = Folder::new();
+    let cases_of = |jobs| {
+        let line = format!("check --device emu:gfx942 --filter is_refused --jobs {jobs}");
+        let report = folder.run(&line, 0).out;
+        // A line ends with the case's time, in brackets.
+        let lines = report
+            .lines()
+            .map(|line| line.split(" (").next().unwrap().to_owned());
+        let mut lines = Vec::from_iter(lines);
+        lines.sort();
+        lines
+    };
+    let alone = cases_of(1);
+    assert!(
+        alone.iter().filter(|line| line.ends_with("... ok")).count() > 3,
+        "{alone:?}"
+    );
+    assert_eq!(cases_of(3), alone);
+}
+
+#[test]
 fn check_fails_on_an_absent_device_or_a_filter_that_matches_nothing() {
     let folder = Folder::new();
     let printed = folder.run("check --device emu:sm_90 --as sm_80", 1);

@@ -23,7 +23,7 @@ pub(crate) fn cases() -> Vec<Case> {
         case!(quick every_fp8_code_converts_as_ml_dtypes_does),
         case!(every_16_bit_code_converts_as_ml_dtypes_does),
         case!(f32_on_and_beside_every_tie_converts_as_ml_dtypes_does),
-        case!(random_floats_convert_as_the_reference_does),
+        case!(slow random_floats_convert_as_the_reference_does),
         case!(e8m0_decodes_exactly_and_encodes_upwards),
         case!(a_partly_filled_word_converts_and_its_junk_does_not),
     ]
@@ -31,7 +31,7 @@ pub(crate) fn cases() -> Vec<Case> {
 
 /// The cases of the portable path, which is the same on every architecture.
 pub(crate) fn portable_cases() -> Vec<Case> {
-    vec![case!(the_portable_path_converts_as_ml_dtypes_does)]
+    vec![case!(slow the_portable_path_converts_as_ml_dtypes_does)]
 }
 
 fn convert(

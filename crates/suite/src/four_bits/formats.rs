@@ -22,8 +22,8 @@ const DIGESTS: &str = include_str!("conversions.txt");
 
 pub(super) fn cases() -> Vec<Case> {
     vec![
-        case!(every_four_bit_code_and_tie_converts_as_ml_dtypes_does),
-        case!(the_portable_path_converts_four_bit_codes_as_ml_dtypes_does),
+        case!(slow every_four_bit_code_and_tie_converts_as_ml_dtypes_does),
+        case!(slow the_portable_path_converts_four_bit_codes_as_ml_dtypes_does),
         case!(nan_becomes_6_or_0_in_a_four_bit_format_and_spares_its_neighbours),
         case!(the_host_reads_four_bit_codes_low_nibble_first),
     ]

@@ -29,7 +29,7 @@ pub(super) fn cases() -> Vec<Case> {
     vec![
         case!(four_bit_tensors_convert_between_odd_layouts),
         case!(short_four_bit_tensors_convert_from_every_nibble_of_a_word),
-        case!(four_bit_tensors_convert_between_random_descriptors),
+        case!(slow four_bit_tensors_convert_between_random_descriptors),
         case!(padded_merged_and_broadcast_four_bit_views_convert),
         case!(a_four_bit_tensor_converts_in_place),
         case!(the_amax_of_four_bit_codes_leaves_out_the_other_half_of_a_byte),

@@ -28,12 +28,12 @@ use crate::{Case, Outcome, case::case, reference::decode};
 
 pub(super) fn cases() -> Vec<Case> {
     vec![
-        case!(the_ready_calls_take_four_bit_and_int8_tensors_of_odd_layouts),
-        case!(the_ready_calls_take_random_four_bit_and_int8_tensors),
+        case!(slow the_ready_calls_take_four_bit_and_int8_tensors_of_odd_layouts),
+        case!(slow the_ready_calls_take_random_four_bit_and_int8_tensors),
         case!(a_users_kernel_quantises_and_dequantises_four_bit_and_int8_tensors),
         case!(the_scales_of_four_bit_codes_pass_through_loops_and_branches),
         case!(a_users_kernel_takes_slices_of_four_bit_tensors),
-        case!(four_bit_and_int8_codes_follow_supplied_scales),
+        case!(slow four_bit_and_int8_codes_follow_supplied_scales),
         case!(a_matrix_and_its_transpose_get_four_bit_codes_from_one_call),
         case!(four_bit_layers_share_one_tensor_scale),
         case!(four_bit_and_int8_codes_take_blocks_of_any_size),

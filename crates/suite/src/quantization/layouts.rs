@@ -17,16 +17,16 @@ use crate::{Case, Outcome, case::case, reference::decode, windows::strided::Stri
 
 pub(super) fn cases() -> Vec<Case> {
     vec![
-        case!(any_layout_quantises_as_the_reference_does),
-        case!(any_layout_dequantises_as_the_reference_does),
+        case!(slow any_layout_quantises_as_the_reference_does),
+        case!(slow any_layout_dequantises_as_the_reference_does),
         case!(any_layout_gives_the_amax_of_each_block),
-        case!(both_orientations_get_their_own_scales_from_the_source),
+        case!(slow both_orientations_get_their_own_scales_from_the_source),
         case!(dense_outputs_in_both_orientations_may_have_different_schemes),
-        case!(supplied_scales_give_a_copy_its_transpose_and_the_amax),
+        case!(slow supplied_scales_give_a_copy_its_transpose_and_the_amax),
         case!(large_tensors_quantise_and_dequantise_as_the_reference_does),
-        case!(rows_of_every_class_of_length_are_quantised),
+        case!(slow rows_of_every_class_of_length_are_quantised),
         case!(e8m0_scales_suit_a_block_and_its_transpose_alike),
-        case!(many_small_matrices_give_what_the_reference_does),
+        case!(slow many_small_matrices_give_what_the_reference_does),
         case!(the_amax_of_narrow_matrices_is_reset_or_accumulated),
     ]
 }

@@ -20,11 +20,11 @@ use tensors::{Pair, Tensor, dense};
 
 pub(crate) fn cases() -> Vec<Case> {
     let recipes = vec![
-        case!(every_recipe_per_tensor_quantises_as_numpy_does),
-        case!(every_recipe_per_row_quantises_as_numpy_does),
-        case!(every_recipe_in_1x128_blocks_quantises_as_numpy_does),
-        case!(every_recipe_in_128x128_blocks_quantises_as_numpy_does),
-        case!(every_mx_recipe_quantises_as_numpy_does),
+        case!(slow every_recipe_per_tensor_quantises_as_numpy_does),
+        case!(slow every_recipe_per_row_quantises_as_numpy_does),
+        case!(slow every_recipe_in_1x128_blocks_quantises_as_numpy_does),
+        case!(slow every_recipe_in_128x128_blocks_quantises_as_numpy_does),
+        case!(slow every_mx_recipe_quantises_as_numpy_does),
     ];
     [
         recipes,

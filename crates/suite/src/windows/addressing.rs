@@ -26,7 +26,7 @@ pub(super) fn cases() -> Vec<Case> {
         case!(spaced_elements_off_their_own_alignment_keep_their_gaps),
         case!(a_masked_row_whose_offset_wraps_reads_nothing_past_the_buffer),
         case!(empty_single_and_broadcast_axes_work),
-        case!(random_layouts_of_rank_1_to_6_agree_with_an_index_loop),
+        case!(slow random_layouts_of_rank_1_to_6_agree_with_an_index_loop),
         case!(large_tensors_with_short_rows_convert),
         case!(a_view_converts_in_place),
         case!(interleaved_views_of_one_buffer_convert),

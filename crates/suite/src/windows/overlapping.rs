@@ -10,7 +10,7 @@ use crate::{Case, Outcome, case::case, reference};
 
 pub(super) fn cases() -> Vec<Case> {
     vec![
-        case!(overlapping_tiles_store_each_element_once),
+        case!(slow overlapping_tiles_store_each_element_once),
         case!(windows_that_step_or_move_on_an_overlapping_grid_store_each_element_once),
         case!(windows_that_would_step_apart_on_an_overlapping_grid_are_refused),
         case!(overlapping_tiles_part_at_whole_sectors),

@@ -13,7 +13,7 @@ use crate::{Case, Outcome, case::case};
 pub(super) fn cases() -> Vec<Case> {
     vec![
         case!(quick the_largest_value_is_found_in_lane_40),
-        case!(reductions_skip_masked_elements_also_after_a_map),
+        case!(slow reductions_skip_masked_elements_also_after_a_map),
         case!(reductions_keep_nan),
         case!(a_running_sum_skips_a_ragged_last_step_and_broadcasts),
         case!(a_running_reduction_steps_to_the_edge_and_keeps_nan),

@@ -1,19 +1,16 @@
 //! `wavetile check`: runs the device suite, and prints a report that is fit to paste into a bug.
 
-use std::{
-    io::Write,
-    num::NonZeroUsize,
-    panic::{self, AssertUnwindSafe},
-    sync::{Mutex, PoisonError, mpsc},
-    thread,
-    time::{Duration, Instant},
-};
+mod case;
+mod workers;
 
-use anyhow::{Context, Result, anyhow, ensure};
-use cubecl::{client::Client, future::block_on};
+use std::{io::Write, num::NonZeroUsize, thread};
+
+use anyhow::{Context, Result, ensure};
+use cubecl::client::Client;
 use wavetile::{Arch, Target, target::run_as};
-use wavetile_suite::{Case, Device, Outcome, cases};
+use wavetile_suite::{Case, Device, cases};
 
+use self::case::{Ending, run_case};
 use crate::{
     header::{print_build, print_device},
     table::{Table, or},
@@ -38,8 +35,8 @@ pub struct Arguments {
     /// Run an NVIDIA GPU with the kernels and the LDS of an older chip, such as sm_80
     #[arg(long = "as", value_name = "ARCH", requires = "devices")]
     older: Option<Arch>,
-    /// Run this many cases at once on a GPU that wavetile-attach opens [default: one for each core,
-    /// as far as the GPU's memory allows]
+    /// Run this many cases at once, each in a process of its own [default: 1 on an emulator; on a
+    /// GPU, one for each core, as far as its memory allows]
     #[arg(long, value_name = "N")]
     jobs: Option<NonZeroUsize>,
 }
@@ -53,15 +50,12 @@ struct Tally {
 }
 
 impl Tally {
-    /// Counts a case, and returns what to print for it.
-    fn count(&mut self, result: Result<(Outcome, Duration)>) -> String {
-        let (count, text) = match result {
-            Ok((Outcome::Passed, time)) => (&mut self.passed, format!("ok ({time:.1?})")),
-            Ok((Outcome::Skipped(reason), _)) => (&mut self.skipped, format!("skipped: {reason}")),
-            Err(error) => (&mut self.failed, format!("FAILED\n{error:#}")),
-        };
-        *count += 1;
-        text.trim_end().replace('\n', "\n      ")
+    fn count(&mut self, ending: &Ending) {
+        match ending {
+            Ending::Passed(_) => self.passed += 1,
+            Ending::Skipped(_) => self.skipped += 1,
+            Ending::Failed(_) => self.failed += 1,
+        }
     }
 }
 
@@ -77,6 +71,9 @@ pub fn run(arguments: Arguments, out: &mut dyn Write) -> Result<()> {
     if let Some(text) = &filter {
         cases.retain(|case| case.name.contains(text));
         ensure!(!cases.is_empty(), "no case has `{text}` in its name");
+    }
+    if let Some(device) = workers::assigned_device() {
+        return workers::serve(&open(device, older)?.1, &cases, out);
     }
     let named = !devices.is_empty();
     if !named {
@@ -101,16 +98,12 @@ pub fn run(arguments: Arguments, out: &mut dyn Write) -> Result<()> {
         let tally = match open(device, older) {
             Ok((target, client)) => {
                 print_device(device, &target, &client, out)?;
-                let mut tally = Tally {
+                out.flush()?;
+                let jobs = jobs.map_or_else(|| usual_jobs(device, &client), usize::from);
+                Tally {
                     wave_size: Some(target.wave_size),
-                    ..Tally::default()
-                };
-                let chosen = Vec::from_iter(chosen);
-                match &clients(device, client, jobs, chosen.len())?[..] {
-                    [client] => run_in_order(client, &chosen, &mut tally, out)?,
-                    clients => run_at_once(clients, &chosen, &mut tally, out)?,
+                    ..run_cases(device, &client, chosen.collect(), jobs, out)?
                 }
-                tally
             }
             // A machine may have a GPU's driver and not its compiler, which is no fault of ours.
             Err(error) if is_gpu && !named && device.is_attached() => {
@@ -158,87 +151,39 @@ fn open(device: Device, older: Option<Arch>) -> Result<(Target, Client)> {
     Ok((Target::of(&client)?, client))
 }
 
-/// A client for each case that may run at once. Most of a case's time goes to compiling, which each
-/// client of `wavetile-attach` does on a thread of its own.
-fn clients(
-    device: Device,
-    first: Client,
-    jobs: Option<NonZeroUsize>,
-    cases: usize,
-) -> Result<Vec<Client>> {
-    let room = first.properties().memory.max_memory().unwrap_or(0) / MEMORY_OF_JOB;
-    let usual = || {
-        thread::available_parallelism()
-            .map_or(1, usize::from)
-            .min(room as usize)
-    };
-    let jobs = match device.is_attached() {
-        true => jobs.map_or_else(usual, usize::from).min(cases),
-        false => 1,
-    };
-    let others = (1..jobs).map(|_| device.open());
-    [Ok(first)].into_iter().chain(others).collect()
+/// An emulator already shares one kernel's workgroups among the cores.
+fn usual_jobs(device: Device, client: &Client) -> usize {
+    if matches!(device, Device::Emulator(_)) {
+        return 1;
+    }
+    let room = client.properties().memory.max_memory().unwrap_or(0) / MEMORY_OF_JOB;
+    thread::available_parallelism()
+        .map_or(1, usize::from)
+        .min(room as usize)
 }
 
-fn run_in_order(
+fn run_cases(
+    device: Device,
     client: &Client,
-    cases: &[&Case],
-    tally: &mut Tally,
+    mut cases: Vec<&Case>,
+    jobs: usize,
     out: &mut dyn Write,
-) -> Result<()> {
+) -> Result<Tally> {
+    let (mut tally, jobs) = (Tally::default(), jobs.min(cases.len()));
+    if jobs > 1 {
+        cases = workers::run(device, jobs, cases, |case, ending| {
+            tally.count(&ending);
+            writeln!(out, "  {} ... {ending}", case.name)?;
+            Ok(out.flush()?)
+        })?;
+    }
     for case in cases {
         // If the driver takes the process down, the last line names the case.
         write!(out, "  {} ... ", case.name)?;
         out.flush()?;
-        writeln!(out, "{}", tally.count(run_case(case, client)))?;
+        let ending = run_case(case, client);
+        tally.count(&ending);
+        writeln!(out, "{ending}")?;
     }
-    Ok(())
-}
-
-/// Prints the cases as they finish.
-fn run_at_once(
-    clients: &[Client],
-    cases: &[&Case],
-    tally: &mut Tally,
-    out: &mut dyn Write,
-) -> Result<()> {
-    let (waiting, (report, reports)) = (Mutex::new(cases.iter()), mpsc::channel());
-    let next = || {
-        waiting
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
-            .next()
-    };
-    thread::scope(|scope| {
-        for client in clients {
-            let report = report.clone();
-            let run = move |case: &&Case| report.send((case.name, run_case(case, client))).ok();
-            scope.spawn(move || std::iter::from_fn(next).try_for_each(run));
-        }
-        drop(report);
-        for (name, result) in reports {
-            writeln!(out, "  {name} ... {}", tally.count(result))?;
-            out.flush()?;
-        }
-        anyhow::Ok(())
-    })?;
-    if tally.failed > 0 {
-        let advice =
-            "a kernel that faults fails the cases beside it too; `--jobs 1` tells them apart";
-        writeln!(out, "  ({advice})")?;
-    }
-    Ok(())
-}
-
-/// How a case ended, and the time that it took.
-fn run_case(case: &Case, client: &Client) -> Result<(Outcome, Duration)> {
-    let start = Instant::now();
-    let outcome = panic::catch_unwind(AssertUnwindSafe(|| (case.run)(client)));
-    // A launch whose output the case never read may have failed, and is not the next one's fault.
-    let synced = block_on(client.sync());
-    let outcome = outcome.map_err(|_| anyhow!("it panicked; standard error has the message"))??;
-    synced?;
-    // Other clients cannot use what this one's pools keep.
-    client.memory_cleanup()?;
-    Ok((outcome, start.elapsed()))
+    Ok(tally)
 }

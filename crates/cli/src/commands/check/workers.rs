@@ -1,0 +1,133 @@
+//! Runs cases in several processes at once.
+//!
+//! On a GPU most of a case's time goes to compiling. Threads would not do: CubeCL's runtimes compile
+//! on one thread, and NVRTC parses under one lock. A process also confines a kernel that faults,
+//! after which the driver fails every call.
+//!
+//! A worker is this same command line with [`VARIABLE`] set. It prints [`READY`], and then answers
+//! each case's name on its input with a line of JSON.
+
+use std::{
+    env,
+    io::{self, BufRead, BufReader, Write},
+    process::{Child, ChildStdout, Command, Stdio},
+    sync::{Mutex, PoisonError, mpsc},
+    thread,
+};
+
+use anyhow::{Context, Result};
+use cubecl::client::Client;
+use wavetile_suite::{Case, Device};
+
+use super::case::{Ending, run_case};
+
+/// It names the device of a worker.
+const VARIABLE: &str = "WAVETILE_CHECK_WORKER";
+const READY: &str = "ready";
+
+/// The device to [`serve`], if this process is a worker.
+pub fn assigned_device() -> Option<Device> {
+    env::var(VARIABLE).ok()?.parse().ok()
+}
+
+/// The life of a worker.
+pub fn serve(client: &Client, cases: &[Case], out: &mut dyn Write) -> Result<()> {
+    writeln!(out, "{READY}")?;
+    out.flush()?;
+    for name in io::stdin().lines() {
+        let name = name?;
+        let case = cases.iter().find(|case| case.name == name);
+        let ending = run_case(
+            case.with_context(|| format!("no case is named {name}"))?,
+            client,
+        );
+        writeln!(out, "{}", serde_json::to_string(&ending)?)?;
+        out.flush()?;
+    }
+    Ok(())
+}
+
+/// Shares `cases` among `count` workers, and calls `report` for each as it ends. It returns the
+/// cases that are left if no worker starts, as on a GPU that admits only one process.
+pub fn run<'a>(
+    device: Device,
+    count: usize,
+    mut cases: Vec<&'a Case>,
+    mut report: impl FnMut(&Case, Ending) -> Result<()>,
+) -> Result<Vec<&'a Case>> {
+    // They are taken from the end. A slow case that began last would leave the other workers idle.
+    cases.reverse();
+    cases.sort_by_key(|case| case.slow);
+    let waiting = Mutex::new(cases);
+    let lock = || waiting.lock().unwrap_or_else(PoisonError::into_inner);
+    let (sender, endings) = mpsc::channel();
+    let work = move || {
+        let mut worker = Worker::start(device)?;
+        loop {
+            let case = lock().pop()?;
+            let ending = worker.run(case);
+            let has_failed = matches!(ending, Ending::Failed(_));
+            sender.send((case, ending)).ok()?;
+            if has_failed {
+                drop(worker);
+                worker = Worker::start(device)?;
+            }
+        }
+    };
+    thread::scope(|scope| {
+        for work in std::iter::repeat_n(work, count) {
+            scope.spawn::<_, Option<()>>(work);
+        }
+        endings
+            .into_iter()
+            .try_for_each(|(case, ending)| report(case, ending))
+    })?;
+    Ok(lock().drain(..).rev().collect())
+}
+
+struct Worker {
+    process: Child,
+    answers: io::Lines<BufReader<ChildStdout>>,
+}
+
+impl Worker {
+    fn start(device: Device) -> Option<Self> {
+        let mut command = Command::new(env::current_exe().ok()?);
+        command
+            .args(env::args_os().skip(1))
+            .env(VARIABLE, device.to_string());
+        let mut process = command
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .spawn()
+            .ok()?;
+        let answers = BufReader::new(process.stdout.take()?).lines();
+        let mut worker = Worker { process, answers };
+        worker.answer(|line| (line == READY).then_some(()))?;
+        Some(worker)
+    }
+
+    /// The next line that `parse` accepts. A driver may print lines of its own.
+    fn answer<T>(&mut self, parse: impl Fn(&str) -> Option<T>) -> Option<T> {
+        (&mut self.answers)
+            .map_while(Result::ok)
+            .find_map(|line| parse(&line))
+    }
+
+    fn run(&mut self, case: &Case) -> Ending {
+        let asked = (self.process.stdin.as_mut()).and_then(|it| writeln!(it, "{}", case.name).ok());
+        let ending = asked.and_then(|()| self.answer(|line| serde_json::from_str(line).ok()));
+        ending.unwrap_or_else(|| {
+            let status = self.process.wait();
+            let status = status.map_or_else(|error| error.to_string(), |it| it.to_string());
+            Ending::Failed(format!("its process ended with {status}"))
+        })
+    }
+}
+
+impl Drop for Worker {
+    /// Waiting closes the worker's input, which ends it.
+    fn drop(&mut self) {
+        drop(self.process.wait());
+    }
+}
