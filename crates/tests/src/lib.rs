@@ -2,6 +2,9 @@
 
 #![cfg(doctest)]
 
+#[doc = include_str!("../../../docs/attach.md")]
+mod attach {}
+
 #[doc = include_str!("../../../docs/attention.md")]
 mod attention {}
 
