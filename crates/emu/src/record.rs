@@ -31,6 +31,16 @@ impl Launch {
         define_kernel(&*self.kernel)
     }
 
+    /// Its scalars, and the lengths and strides of its tensors, as CubeCL packs them.
+    pub fn info(&self) -> &[u8] {
+        &self.replay.arguments
+    }
+
+    /// The bytes that each of its buffers takes in its allocation.
+    pub fn buffers(&self) -> &[Range<u64>] {
+        &self.replay.buffers
+    }
+
     /// Runs the first workgroup alone and returns its memory accesses. The run has the launch's own
     /// scalars and buffer lengths, with zeros in every buffer. It stops once its waves have
     /// executed about `steps` operations together, so its time does not grow with the launch.

@@ -19,9 +19,9 @@ use crate::{
 pub(crate) struct Replay {
     settings: Settings,
     /// The scalars and the metadata.
-    arguments: Vec<u8>,
+    pub arguments: Vec<u8>,
     /// Where each buffer lies in its allocation.
-    buffers: Vec<std::ops::Range<u64>>,
+    pub buffers: Vec<std::ops::Range<u64>>,
     has_tensor_maps: bool,
 }
 

@@ -3,18 +3,22 @@
 use std::{fs, path::PathBuf, process::Command};
 
 use object::{Object, ObjectSection, ObjectSymbol};
+use wavetile::Arch;
 use wavetile_attach::compile::hip_options;
 
 use super::{Source, rocm};
 use crate::Error;
 
-pub(super) struct Clang {
+/// clang, set up to take the place of a hipRTC that is too old for a chip.
+#[derive(Debug)]
+pub struct Clang {
     program: PathBuf,
     builtins: PathBuf,
     bitcode: PathBuf,
 }
 
 impl Clang {
+    /// Finds clang and the files of ROCm that it needs.
     pub fn find() -> Result<Self, Error> {
         let folders = ["amdgcn/bitcode", "lib/amdgcn/bitcode"];
         Ok(Clang {
@@ -24,29 +28,43 @@ impl Clang {
         })
     }
 
-    pub fn compile(&self, source: &Source) -> Result<Vec<u8>, Error> {
+    /// The ROCm whose header and libraries it uses.
+    pub fn rocm(&self) -> PathBuf {
+        let mut folder = self.builtins.with_file_name("");
+        folder.pop();
+        folder
+    }
+
+    pub(super) fn compile(&self, source: &Source) -> Result<Vec<u8>, Error> {
+        let (arch, wave_size) = (source.needs.arch, source.needs.wave_size);
+        // Only a kernel that names `bf16` includes a header.
+        let headers = rocm::file(&["include"], "hip").map(|hip| hip.with_file_name(""));
+        let options = hip_options(arch.info().name, wave_size, headers.ok().as_deref());
+        self.compile_text(&source.text, &options, arch, wave_size)
+    }
+
+    /// Compiles `text` to a code object, as hipRTC would with these `options`. They must choose
+    /// `arch` and `wave_size`.
+    pub fn compile_text(
+        &self,
+        text: &str,
+        options: &[String],
+        arch: Arch,
+        wave_size: usize,
+    ) -> Result<Vec<u8>, Error> {
         let folder = tempfile::tempdir()?;
         let path = |name: &str| folder.path().join(name);
         fs::write(path("hiprtc.h"), self.header()?)?;
-        fs::write(path("kernel.hip"), &source.text)?;
+        fs::write(path("kernel.hip"), text)?;
 
         let mut clang = Command::new(&self.program);
-        let (target, wave_size) = (source.needs.arch.info().name, source.needs.wave_size);
-        // Only a kernel that names `bf16` includes a header.
-        let headers = rocm::file(&["include"], "hip").map(|hip| hip.with_file_name(""));
-        clang.args(hip_options(target, wave_size, headers.ok().as_deref()));
+        clang.args(options);
         clang.args(["-x", "hip", "--cuda-device-only", "--no-gpu-bundle-output"]);
         clang.args(["-nogpuinc", "-nogpulib", "-D__HIPCC_RTC__", "-w"]);
-        clang.arg(format!(
-            "-D__AMDGCN_WAVEFRONT_SIZE={}",
-            source.needs.wave_size
-        ));
+        clang.arg(format!("-D__AMDGCN_WAVEFRONT_SIZE={wave_size}"));
         clang.arg("-include").arg(path("hiprtc.h"));
-        let isa = format!(
-            "oclc_isa_version_{}",
-            &source.needs.arch.to_string()["gfx".len()..]
-        );
-        let wave = match source.needs.wave_size {
+        let isa = format!("oclc_isa_version_{}", &arch.to_string()["gfx".len()..]);
+        let wave = match wave_size {
             64 => "oclc_wavefrontsize64_on",
             _ => "oclc_wavefrontsize64_off",
         };

@@ -36,6 +36,7 @@ mod llvm;
 mod rocm;
 mod source;
 
+pub use clang::Clang;
 pub use code_object::{CodeObject, Compiler};
 use cubecl::client::Client;
 pub use disassembly::Disassembly;
