@@ -13,7 +13,7 @@ use crate::{
     Api, Error,
     compile::{Kernels, Rtc},
     driver::{Driver, Object, RELAXED_CAPTURE, returned},
-    server::PinnedPool,
+    server::{InfoPool, PinnedPool},
 };
 
 /// An opened GPU. It stays open until the process ends, so that a graph may outlive its stream.
@@ -26,6 +26,7 @@ pub(crate) struct Device {
     pub properties: DeviceProperties,
     pub kernels: Kernels,
     pub pinned: PinnedPool,
+    pub info: InfoPool,
 }
 
 /// The number that each driver gives an attribute of a device, HIP's first.
@@ -95,6 +96,7 @@ impl Device {
         Ok(Device {
             kernels: Kernels::new(rtc, &target, &isa, &properties),
             pinned: PinnedPool::new(driver),
+            info: InfoPool::default(),
             driver,
             index,
             context,

@@ -29,7 +29,8 @@ const POLLS: usize = 20_000;
 
 /// A stream that belongs to the caller, such as PyTorch's or cudarc's, with kernels to put on it.
 ///
-/// Make one for each stream, and keep it: it has a thread of its own.
+/// Make one for each stream, and keep it: it has a thread of its own. If its client has allocated
+/// tensors, dropping it frees them, which waits for the device.
 ///
 /// ```no_run
 /// use wavetile::{Format, TensorView};

@@ -1,115 +1,161 @@
 //! Device copies of the `info` that launches pass: their scalars, and their tensors' shapes.
 //!
 //! HIP kernels read all of it from a buffer, and CUDA kernels the shapes and strides. Each distinct
-//! content is uploaded once, so a repeated launch copies nothing.
+//! content is uploaded once, so a repeated launch copies nothing. Nothing here waits for a stream
+//! that runs kernels, and nothing is freed, since freeing waits for the whole device.
 
-use std::ptr;
+use std::{
+    collections::VecDeque,
+    ffi::c_uint,
+    ptr,
+    sync::{Mutex, PoisonError},
+};
 
 use cubecl_environment::collections::HashMap;
-use cubecl_server::{server::ServerError, storage::ComputeStorage};
 
-use super::{
-    queue::Queue,
-    storage::{Place, Storage},
+use super::queue::Queue;
+use crate::{
+    Error,
+    driver::{Address, Driver, Object, returned},
 };
-use crate::driver::{Address, Driver};
 
-/// This holds the contents of some thousands of launches.
-const PAGE_BYTES: usize = 1 << 20;
+/// This holds the contents of about two thousand launches.
+const PAGE_BYTES: usize = 256 << 10;
 /// No two entries share a line of any cache, where a kernel could find stale bytes.
 const ENTRY_ALIGNMENT: usize = 128;
+/// The flag of an event that keeps no time.
+const NO_TIMING: c_uint = 2;
 
 /// Device memory, and pinned memory of the same layout that it is uploaded from.
-#[derive(Clone, Copy)]
 struct Page {
     device: Address,
     host: Address,
     size: usize,
     used: usize,
-    /// Whether a graph reads it. It is then neither reused nor freed.
-    is_captured: bool,
+    /// An event that follows the last launch to read the page, once the page is retired.
+    done: Object,
 }
 
+/// The contents that one stream has uploaded.
+#[derive(Default)]
 pub(super) struct InfoBuffers {
-    /// The allocations of the current page, on the device and on the host.
-    storage: [Storage; 2],
     page: Option<Page>,
     uploaded: HashMap<Vec<u64>, Address>,
 }
 
-impl InfoBuffers {
-    pub fn new(driver: &'static Driver) -> Self {
-        InfoBuffers {
-            storage: [Place::Device, Place::PinnedHost].map(|place| Storage::new(driver, place)),
-            page: None,
-            uploaded: HashMap::default(),
-        }
-    }
+/// What the streams of one device share.
+#[derive(Default)]
+pub(crate) struct InfoPool {
+    /// The pages that streams have given up, the oldest first.
+    retired: Mutex<VecDeque<Page>>,
+    /// The contents that graphs read, which stay for good, and a stream to upload them on.
+    of_graphs: Mutex<(InfoBuffers, Option<Queue>)>,
+}
 
+impl InfoBuffers {
     /// The address of `words` for a launch that is about to be put on `queue`.
     pub fn address_of(
         &mut self,
         words: &[u64],
         queue: Queue,
-        is_capturing: bool,
-    ) -> Result<Address, ServerError> {
-        if let (Some(page), Some(&address)) = (&mut self.page, self.uploaded.get(words)) {
-            page.is_captured |= is_capturing;
+        pool: &InfoPool,
+    ) -> Result<Address, Error> {
+        if let Some(&address) = self.uploaded.get(words) {
             return Ok(address);
         }
-        let bytes: &[u8] = bytemuck::cast_slice(words);
-        let room = bytes.len().max(1).next_multiple_of(ENTRY_ALIGNMENT);
-        let mut page = match self.page {
-            Some(page) if page.used + room <= page.size => page,
-            _ => self.empty_page(room, queue, is_capturing)?,
-        };
-        let address = page.device + page.used as u64;
-        let staged = ptr::with_exposed_provenance_mut::<u8>(page.host as usize + page.used);
-        page.used += room;
-        page.is_captured |= is_capturing;
-        self.page = Some(page);
-        // SAFETY: both halves of the page have room for the entry, which nothing else uses. The
-        // pinned half stays as it is until the stream has finished, or for good if it is captured.
-        unsafe {
-            staged.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len());
-            queue.driver.upload(address, staged, room, queue.stream)?;
+        if !self.has_room_for(words) {
+            self.retire(queue, pool);
         }
-        // A captured upload happens only when the graph is replayed, so no other launch can share it.
-        if !is_capturing {
-            self.uploaded.insert(words.to_vec(), address);
-        }
+        let address = self.upload(words, queue, pool)?;
+        self.uploaded.insert(words.to_vec(), address);
         Ok(address)
     }
 
-    /// Replaces a full page. That waits for the stream, unless the page has to be kept.
-    fn empty_page(
-        &mut self,
-        room: usize,
-        queue: Queue,
-        is_capturing: bool,
-    ) -> Result<Page, ServerError> {
-        self.release(queue, is_capturing);
-        let size = room.max(PAGE_BYTES);
-        let [device, host] = self.storage.each_mut().map(|storage| {
-            let allocation = storage.alloc(size as u64)?;
-            storage.get(&allocation).map(|span| span.address)
-        });
-        Ok(Page {
-            device: device?,
-            host: host?,
-            size,
-            used: 0,
-            is_captured: false,
-        })
+    /// Lets any stream use the page again, once `queue` has run the work that it has now.
+    pub fn retire(&mut self, queue: Queue, pool: &InfoPool) {
+        self.uploaded.clear();
+        // SAFETY: a `Queue` holds a live stream, and the event is never destroyed.
+        let record = |page: &Page| unsafe { queue.driver.record_event(page.done, queue.stream) };
+        let page = self.page.take().filter(|page| record(page).is_ok());
+        (pool.retired.lock().unwrap_or_else(PoisonError::into_inner)).extend(page);
     }
 
-    /// Frees the page once the stream has finished with it, or else leaves it to the graphs.
-    pub fn release(&mut self, queue: Queue, is_capturing: bool) {
-        let page = self.page.take();
-        let mut storage = std::mem::replace(self, InfoBuffers::new(queue.driver)).storage;
-        if page.is_some_and(|it| !it.is_captured) && !is_capturing && queue.wait().is_ok() {
-            // SAFETY: the stream has finished, and no graph reads the page.
-            storage.iter_mut().for_each(|it| unsafe { it.free_all() });
+    fn has_room_for(&self, words: &[u64]) -> bool {
+        (self.page.as_ref()).is_some_and(|page| page.used + room_for(words) <= page.size)
+    }
+
+    /// Starts the upload of a new entry. A page that has no room for it is left as it is for good.
+    fn upload(&mut self, words: &[u64], queue: Queue, pool: &InfoPool) -> Result<Address, Error> {
+        let room = room_for(words);
+        let page = match (self.has_room_for(words), &mut self.page) {
+            (true, Some(page)) => page,
+            (_, page) => page.insert(pool.empty_page(queue.driver, room)?),
+        };
+        let address = page.device + page.used as u64;
+        let staged = ptr::with_exposed_provenance_mut::<u64>(page.host as usize + page.used);
+        page.used += room;
+        // SAFETY: both halves of the page have room for the entry, which nothing else uses. The
+        // pinned half stays as it is until the page's event has passed.
+        unsafe {
+            staged.copy_from_nonoverlapping(words.as_ptr(), words.len());
+            queue
+                .driver
+                .upload(address, staged.cast(), room, queue.stream)?;
+        }
+        Ok(address)
+    }
+}
+
+fn room_for(words: &[u64]) -> usize {
+    size_of_val(words).max(1).next_multiple_of(ENTRY_ALIGNMENT)
+}
+
+impl InfoPool {
+    /// The address of `words` for a launch that is being captured. They are on the device when this
+    /// returns, so the graph needs no copy of its own, and can be replayed on any stream.
+    pub(super) fn address_for_graph(
+        &self,
+        words: &[u64],
+        driver: &'static Driver,
+    ) -> Result<Address, Error> {
+        let mut of_graphs = self
+            .of_graphs
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner);
+        let (buffers, queue) = &mut *of_graphs;
+        if let Some(&address) = buffers.uploaded.get(words) {
+            return Ok(address);
+        }
+        let queue = *queue.insert(queue.map_or_else(|| Queue::create(driver), Ok)?);
+        let address = buffers.upload(words, queue, self)?;
+        queue.wait()?;
+        buffers.uploaded.insert(words.to_vec(), address);
+        Ok(address)
+    }
+
+    /// A retired page that the device has finished with, or else a new one.
+    fn empty_page(&self, driver: &Driver, room: usize) -> Result<Page, Error> {
+        let mut retired = self.retired.lock().unwrap_or_else(PoisonError::into_inner);
+        // SAFETY: the event is never destroyed. One that has not passed gives an error.
+        let is_free =
+            |page: &Page| page.size >= room && unsafe { driver.query_event(page.done) }.is_ok();
+        if let Some(page) = retired
+            .iter()
+            .position(is_free)
+            .and_then(|it| retired.remove(it))
+        {
+            return Ok(Page { used: 0, ..page });
+        }
+        let size = room.max(PAGE_BYTES);
+        // SAFETY: a server's thread has a current device.
+        unsafe {
+            Ok(Page {
+                device: returned(|it| driver.allocate(it, size))?,
+                host: returned(|it| driver.allocate_pinned(it, size, 0))?,
+                size,
+                used: 0,
+                done: returned(|it| driver.create_event(it, NO_TIMING))?,
+            })
         }
     }
 }

@@ -93,7 +93,11 @@ impl Server {
         [x, y, z]: [u32; 3],
         arguments: &KernelArguments,
     ) -> Result<(), ServerError> {
-        let (queue, info) = (self.queue()?, &arguments.info);
+        // As a refusal, this error is also returned by the `launch!` that first launches a kernel.
+        let queue = self
+            .queue()
+            .map_err(|it| LaunchError::from(CompilationError::from(it)))?;
+        let info = &arguments.info;
         let is_by_value = self.device.kernels.takes_info_by_value();
         let in_buffer = &info.data[if is_by_value {
             info.dynamic_metadata_offset
@@ -129,7 +133,13 @@ impl Server {
             }
         }
         if has_buffer {
-            addresses.push(self.info.address_of(in_buffer, queue, is_capturing)?);
+            addresses.push(match is_capturing {
+                true => self
+                    .device
+                    .info
+                    .address_for_graph(in_buffer, queue.driver)?,
+                false => self.info.address_of(in_buffer, queue, &self.device.info)?,
+            });
         }
 
         // The kernel takes its buffers and tensor maps in order, and then the two forms of `info`.

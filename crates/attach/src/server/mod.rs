@@ -39,7 +39,6 @@ use cubecl_server::{
 };
 use wavetile_server::{Close, Memory};
 
-pub(crate) use self::storage::PinnedPool;
 use self::{
     graphs::Graphs,
     info::InfoBuffers,
@@ -48,6 +47,7 @@ use self::{
     storage::{Place, Span, Storage},
     transfer::InFlight,
 };
+pub(crate) use self::{info::InfoPool, storage::PinnedPool};
 use crate::{
     Error,
     compile::Kernel,
@@ -118,7 +118,7 @@ impl Server {
             memory: Memory::new(storage, memory, MemoryAllocationMode::Auto),
             kernels: HashMap::default(),
             values: Values::default(),
-            info: InfoBuffers::new(device.driver),
+            info: InfoBuffers::default(),
             in_flight: InFlight::default(),
             graphs: Graphs::new(&captures),
             timestamps: TimestampProfiler::default(),
@@ -186,8 +186,10 @@ impl Close for Server {
     fn close(&mut self) {
         self.borrow_stream();
         let Ok(queue) = self.queue() else { return };
-        let is_capturing = queue.is_capturing().unwrap_or(true);
-        self.info.release(queue, is_capturing);
+        // An event that is recorded in a capture never passes.
+        if let Ok(false) = queue.is_capturing() {
+            self.info.retire(queue, &self.device.info);
+        }
         let is_idle = self.memory.pools().bytes_allocated() == 0 && self.in_flight.is_empty();
         if is_idle || self.wait().is_ok() {
             self.graphs.destroy(None, queue);

@@ -37,9 +37,7 @@ impl Ownership {
         device.enter()?;
         let driver = device.driver;
         let Some(stream) = callers else {
-            // SAFETY: the thread has a current device.
-            let stream = returned(|it| unsafe { driver.create_stream(it, NON_BLOCKING) })?;
-            return Ok(Ownership::Own(stream));
+            return Ok(Ownership::Own(Queue::create(driver)?.stream));
         };
         // SAFETY: the caller of `Stream::join` vouches for the stream.
         let is_of_device = unsafe {
@@ -80,6 +78,13 @@ impl Ownership {
 }
 
 impl Queue {
+    /// A new stream on the device that the thread has entered.
+    pub fn create(driver: &'static Driver) -> Result<Self, Error> {
+        // SAFETY: both drivers have this flag.
+        let stream = returned(|it| unsafe { driver.create_stream(it, NON_BLOCKING) })?;
+        Ok(Queue { driver, stream })
+    }
+
     /// Whether work that is put on the stream is being recorded in a graph.
     pub fn is_capturing(self) -> Result<bool, Error> {
         // SAFETY: a `Queue` holds a live stream.

@@ -5,6 +5,7 @@ use std::{ffi::c_void, ptr};
 use anyhow::{Result, ensure};
 use cubecl::future::block_on;
 use cubecl_hip_sys::*;
+use wavetile::{Format, Overflow, TensorView};
 use wavetile_attach::{Api, Stream};
 
 use super::{Joined, fails_naming, same};
@@ -124,7 +125,14 @@ fn outside(chip: Chip) -> Result<()> {
     kernels::scale(&client, &joined.buffers, GRID, 1);
     fails_naming(joined.scale([]), &["outside `Stream::enqueue`"])?;
     joined.scale([2])?;
-    same("tags", joined.finish()?, vec![2])
+    same("tags", joined.finish()?, vec![2])?;
+
+    let [from, _, to] = joined
+        .buffers
+        .each_ref()
+        .map(|it| TensorView::dense(it, Format::F32, &[2, 4]));
+    let converted = wavetile_kernels::convert(&client, &from?, &to?, Overflow::Saturate);
+    fails_naming(converted, &["outside `Stream::enqueue`"])
 }
 
 /// The workgroup has 16 threads along x, so 2^28 of them have too many for 32 bits.

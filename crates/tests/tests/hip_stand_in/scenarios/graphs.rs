@@ -85,7 +85,7 @@ fn outlives(chip: Chip) -> Result<()> {
     )
 }
 
-/// An upload of scalars that only a graph holds has not happened, for the stream or for another graph.
+/// No graph relies on an upload of scalars that another graph or the stream has yet to run.
 fn apart(chip: Chip) -> Result<()> {
     let (joined, other) = (Joined::new(chip)?, Caller::new(chip)?);
     joined.caller.capture(|| joined.scale([1, 2]))?;
@@ -98,6 +98,7 @@ fn apart(chip: Chip) -> Result<()> {
     joined.scale([1])?;
     same("the stream", joined.finish()?, vec![1])?;
 
+    joined.scale([3])?;
     let third = joined.caller.capture(|| joined.scale([3]))?;
     same(
         "a replay in another stream",

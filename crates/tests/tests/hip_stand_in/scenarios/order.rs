@@ -3,6 +3,7 @@
 use std::thread;
 
 use anyhow::Result;
+use cubecl_hip_sys::hipError_t_hipErrorOutOfMemory;
 
 use super::{Joined, same};
 use crate::{
@@ -30,6 +31,7 @@ pub fn scenarios() -> Vec<Scenario> {
             GFX950,
             apart,
         ),
+        Scenario::new("memory_for_scalars_is_reused_without_a_wait", GFX942, reuse),
         Scenario::new("threads_share_a_stream", GFX942, threads),
     ]
 }
@@ -59,6 +61,7 @@ fn in_order(caller: Caller) -> Result<()> {
 fn many(chip: Chip) -> Result<()> {
     let (joined, tags) = (Joined::new(chip)?, (0..20_000).chain(0..100));
     joined.scale(tags.clone())?;
+    same("launches that were waited for", hip().ran.len(), 0)?;
     let found = joined.finish()?;
     same("launches", found.len(), 20_100)?;
     same(
@@ -66,6 +69,35 @@ fn many(chip: Chip) -> Result<()> {
         found.into_iter().zip(tags).find(|(a, b)| a != b),
         None,
     )
+}
+
+/// The memory for scalars passes to another stream only once the first has finished with it.
+fn reuse(chip: Chip) -> Result<()> {
+    let [first, second, third] = [Joined::new(chip)?, Joined::new(chip)?, Joined::new(chip)?];
+    first.scale(0..5000)?;
+    drop(first.stream);
+    same("launches that the drop waited for", hip().ran.len(), 0)?;
+    second.scale(5000..10_000)?;
+    same(
+        "the second's tags",
+        second.finish()?,
+        (5000..10_000).collect(),
+    )?;
+    let launches = first.caller.synchronize()?;
+    same(
+        "the first's tags",
+        kernels::tags(&launches),
+        (0..5000).collect(),
+    )?;
+
+    hip()
+        .failing
+        .insert("hipMalloc", hipError_t_hipErrorOutOfMemory);
+    for tags in [0..5000, 5000..10_000, 10_000..15_000] {
+        third.scale(tags.clone())?;
+        same("the third's tags", third.finish()?, tags.collect())?;
+    }
+    Ok(())
 }
 
 /// Each has the same scalars as the one before, whose upload has not run.
