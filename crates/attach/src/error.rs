@@ -71,8 +71,19 @@ pub enum Error {
     },
 
     /// A kernel or a copy failed, and left wrapped memory unwritten.
-    #[error("{0}")]
+    #[error("wrapped memory was left unwritten: {}", cause(.0))]
     Unwritten(Box<ServerError>),
+}
+
+/// The failure itself, without the layers in which CubeCL carries it to the buffers that it spoiled.
+fn cause(error: &ServerError) -> String {
+    match error {
+        ServerError::Several { errors, .. } => Vec::from_iter(errors.iter().map(cause)).join("\n"),
+        ServerError::Unwritten { root, .. } => cause(root),
+        ServerError::Generic { reason, .. } => reason.clone(),
+        ServerError::Launch(error) => error.to_string(),
+        error => error.to_string(),
+    }
 }
 
 impl Error {

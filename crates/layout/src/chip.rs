@@ -30,8 +30,8 @@ impl Chip {
         }
     }
 
-    /// The architecture whose instructions wavetile may emit: always on the emulator, and on a
-    /// GPU when wavetile's feature for its runtime is on. With `None`, kernels stay portable.
+    /// The architecture whose instructions wavetile may emit: always on the emulator and on
+    /// `wavetile-attach`, and on CubeCL's GPU runtimes when wavetile's feature for them is on. With `None`, kernels stay portable.
     pub fn instruction_set(&self) -> Option<Arch> {
         self.arch.filter(|_| self.uses_instructions)
     }

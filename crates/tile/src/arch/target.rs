@@ -1,6 +1,6 @@
 //! What a device answered, joined with its row of the architecture table.
 
-use std::ops::Deref;
+use std::{cell::RefCell, ops::Deref};
 
 use cubecl::{
     client::Client,
@@ -87,7 +87,59 @@ impl Target {
         if min != max || !min.is_power_of_two() {
             return Err(Error::WaveSizeNotFixed { min, max });
         }
-        let fingerprint = properties.identity.fingerprint.as_str();
+        let Named {
+            runtime,
+            chip,
+            has_copy_instructions,
+        } = Named::remembered(&properties.identity.fingerprint, min as usize);
+        let (x, y, z) = hardware.max_cube_count;
+        Ok(Target {
+            runtime,
+            chip,
+            has_tensor_copies: has_copy_instructions && properties.features.tma.contains(Tma::Base),
+            lds_limit: hardware.max_shared_memory_size,
+            max_threads: hardware.max_units_per_cube as usize,
+            max_grid: [x, y, z].map(|count| count as usize),
+            compute_units: hardware.num_streaming_multiprocessors.map(|n| n as usize),
+        })
+    }
+
+    /// The dies of the device that have an L2 cache of their own: 8 on an MI300X, and 1 on most
+    /// GPUs. No runtime tells this, so it follows from the CUs. An MI300A has the CUs of 6 dies, and
+    /// a partition of an MI300X may have those of one. Any other count is taken for a whole chip.
+    pub fn chiplets(&self) -> usize {
+        let Some(info) = self.arch.map(|arch| arch.info()) else {
+            return 1;
+        };
+        let on_each = info.typical_compute_units / info.chiplets;
+        let whole_dies = self.compute_units.filter(|all| all.is_multiple_of(on_each));
+        whole_dies.map_or(info.chiplets, |all| (all / on_each).clamp(1, info.chiplets))
+    }
+}
+
+/// What follows from a device's fingerprint and its wave size.
+#[derive(Clone, Copy)]
+struct Named {
+    runtime: RuntimeKind,
+    chip: Chip,
+    /// Whether wavetile may emit the instructions of tensor copies for it.
+    has_copy_instructions: bool,
+}
+
+impl Named {
+    /// A call asks for its target several times, and nearly always for the same one as before.
+    fn remembered(fingerprint: &str, wave_size: usize) -> Self {
+        thread_local!(static LAST: RefCell<Option<(String, Named)>> = const { RefCell::new(None) });
+        LAST.with_borrow_mut(|last| match last {
+            Some((of, named)) if of == fingerprint && named.chip.wave_size == wave_size => *named,
+            _ => {
+                last.insert((fingerprint.into(), Named::new(fingerprint, wave_size)))
+                    .1
+            }
+        })
+    }
+
+    fn new(fingerprint: &str, wave_size: usize) -> Self {
         let attached = fingerprint.strip_prefix(ATTACHED_FINGERPRINT);
         let fingerprint = attached.unwrap_or(fingerprint);
         let (runtime, arch) = if let Some(name) = fingerprint.strip_prefix(EMULATOR_FINGERPRINT) {
@@ -106,32 +158,15 @@ impl Target {
             RuntimeKind::Cuda => attached.is_some() || cfg!(feature = "cuda"),
             RuntimeKind::Other => false,
         };
-        let (x, y, z) = hardware.max_cube_count;
-        let chip = Chip::new(arch, min as usize, uses_instructions);
-        let has_instructions = chip
+        let chip = Chip::new(arch, wave_size, uses_instructions);
+        let has_copy_instructions = chip
             .instruction_set()
             .is_some_and(|arch| Operation::AwaitStores.exists_on(arch) && chip == Chip::of(arch));
-        Ok(Target {
+        Named {
             runtime,
             chip,
-            has_tensor_copies: has_instructions && properties.features.tma.contains(Tma::Base),
-            lds_limit: hardware.max_shared_memory_size,
-            max_threads: hardware.max_units_per_cube as usize,
-            max_grid: [x, y, z].map(|count| count as usize),
-            compute_units: hardware.num_streaming_multiprocessors.map(|n| n as usize),
-        })
-    }
-
-    /// The dies of the device that have an L2 cache of their own: 8 on an MI300X, and 1 on most
-    /// GPUs. No runtime tells this, so it follows from the CUs. An MI300A has the CUs of 6 dies, and
-    /// a partition of an MI300X may have those of one. Any other count is taken for a whole chip.
-    pub fn chiplets(&self) -> usize {
-        let Some(info) = self.arch.map(|arch| arch.info()) else {
-            return 1;
-        };
-        let on_each = info.typical_compute_units / info.chiplets;
-        let whole_dies = self.compute_units.filter(|all| all.is_multiple_of(on_each));
-        whole_dies.map_or(info.chiplets, |all| (all / on_each).clamp(1, info.chiplets))
+            has_copy_instructions,
+        }
     }
 }
 

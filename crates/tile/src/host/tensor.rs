@@ -29,8 +29,8 @@ struct Inner {
     runs_along: OnceLock<Axis>,
     overlaps_itself: OnceLock<bool>,
     numbers: OnceLock<Arc<Numbers>>,
-    /// The first view that was made from it, such as its transpose.
-    derived: OnceLock<TensorView>,
+    /// The first few views that were made from it, such as its transpose.
+    derived: [OnceLock<TensorView>; 3],
     /// How many views in a row led to this one.
     depth: usize,
 }
@@ -118,7 +118,7 @@ impl TensorView {
             runs_along: OnceLock::new(),
             overlaps_itself: OnceLock::new(),
             numbers: OnceLock::new(),
-            derived: OnceLock::new(),
+            derived: Default::default(),
             depth,
         })))
     }
@@ -135,7 +135,8 @@ impl TensorView {
 
     /// Other elements of the same buffer.
     pub fn with_descriptor(&self, descriptor: Descriptor) -> Result<Self, Error> {
-        let mut known = [self].into_iter().chain(self.0.derived.get());
+        let kept = self.0.derived.iter().map_while(OnceLock::get);
+        let mut known = [self].into_iter().chain(kept);
         if let Some(view) = known.find(|view| view.0.descriptor == descriptor) {
             return Ok(view.clone());
         }
@@ -147,8 +148,9 @@ impl TensorView {
             ..
         } = &*self.0;
         let view = Self::checked(buffer.clone(), *format, descriptor, DEEPEST.min(depth + 1))?;
-        if *depth < DEEPEST {
-            derived.get_or_init(|| view.clone());
+        let free = derived.iter().find(|slot| slot.get().is_none());
+        if let Some(slot) = free.filter(|_| *depth < DEEPEST) {
+            slot.get_or_init(|| view.clone());
         }
         Ok(view)
     }

@@ -77,7 +77,11 @@ fn failed_calls(chip: Chip) -> Result<()> {
             image,
             "hipModuleLoadData failed with hipErrorInvalidImage",
         ),
-        ("hipMalloc", memory, "out of device memory"),
+        (
+            "hipMalloc",
+            memory,
+            "hipMalloc failed with hipErrorOutOfMemory",
+        ),
         (
             "hipMalloc",
             value,

@@ -8,7 +8,7 @@ use cubecl::{
         attributes::{ATTR_BUFFER_IO, FuncInterface},
     },
     prelude::*,
-    zspace::metadata::Metadata,
+    zspace::{Shape, Strides, metadata::Metadata},
 };
 use pliron::value::Value;
 
@@ -128,8 +128,7 @@ impl Mapped {
             digits[3] = [length / group, group * pitch, lines / group];
             axes.splice(rank - 2..rank - 1, digits.into_iter().rev());
         }
-        let [lengths, strides, tile] =
-            [0, 1, 2].map(|field| Vec::from_iter(axes.iter().map(|it| it[field])));
+        let field = |number: usize| axes.iter().map(move |it| it[number]);
         let kind = match size {
             1 => UIntKind::U8,
             2 => UIntKind::U16,
@@ -147,18 +146,19 @@ impl Mapped {
             _ => TensorMapPrefetch::B128,
         };
         let tiles = TiledArgs {
-            tile_size: tile.into(),
+            tile_size: field(2).collect(),
         };
         let mut map =
             TensorMapArg::<Tiled>::new(tiles, tensor.into_tensor_arg(), ElemType::UInt(kind))
-                .with_elem_stride(vec![1; axes.len()].into())
+                .with_elem_stride(axes.iter().map(|_| 1_usize).collect())
                 .with_prefetch(prefetch)
                 .with_swizzle(match boxes.line_bytes {
                     32 => TensorMapSwizzle::B32,
                     64 => TensorMapSwizzle::B64,
                     _ => TensorMapSwizzle::B128,
                 });
-        map.metadata.metadata = Metadata::new(lengths, strides);
+        map.metadata.metadata =
+            Metadata::new(Shape::from_iter(field(0)), Strides::from_iter(field(1)));
         launcher.register_tensor_map(map, size);
     }
 }
