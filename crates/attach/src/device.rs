@@ -86,7 +86,11 @@ impl Device {
             fingerprint: format!("{ATTACHED_FINGERPRINT}{fingerprint}"),
             physical: None,
         };
-        let mut properties = isa.properties(identity, probe.limits()?, isa.matrix_features());
+        let mut matrices = isa.matrix_features();
+        if api == Api::Hip && !rtc.has_header("rocwmma/rocwmma.hpp") {
+            matrices.cmma.clear();
+        }
+        let mut properties = isa.properties(identity, probe.limits()?, matrices);
         isa.add_cpp_features(&mut properties);
         let context = match api {
             Api::Hip => Object::default(),

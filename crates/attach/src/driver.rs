@@ -12,7 +12,7 @@ use crate::{
     library::{Library, Wanted},
 };
 
-/// A driver's pointer to a context, stream, event, module, function or graph.
+/// A driver's pointer to a context, stream, module, function or graph.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[repr(transparent)]
 pub(crate) struct Object(pub usize);
@@ -107,10 +107,6 @@ functions! {
     launch_graph = ["hipGraphLaunch", "cuGraphLaunch"] (executable: Object, stream: Object);
     destroy_graph = ["hipGraphDestroy", "cuGraphDestroy"] (graph: Object);
     destroy_executable = ["hipGraphExecDestroy", "cuGraphExecDestroy"] (executable: Object);
-
-    create_event = ["hipEventCreateWithFlags", "cuEventCreate"] (event: &mut Object, flags: c_uint);
-    record_event = ["hipEventRecord", "cuEventRecord"] (event: Object, stream: Object);
-    query_event = ["hipEventQuery", "cuEventQuery"] (event: Object);
 
     allocate = ["hipMalloc", "cuMemAlloc_v2"] (address: &mut Address, bytes: usize);
     free = ["hipFree", "cuMemFree_v2"] (address: Address);

@@ -87,6 +87,14 @@ fn cause(error: &ServerError) -> String {
 }
 
 impl Error {
+    /// Whether the cause is a library or a header that is not installed, or is too old.
+    pub fn is_missing_software(&self) -> bool {
+        matches!(
+            self,
+            Error::Library { .. } | Error::Headers | Error::UnknownChip { .. }
+        )
+    }
+
     /// Whether a kernel has faulted, after which the driver fails every call in this process.
     fn poison(&self) -> Option<DevicePoison> {
         // Both drivers use these numbers: an illegal address, a time-out, an assertion, and so on.

@@ -137,12 +137,12 @@ impl Stream {
     /// Runs `work`, and returns once everything that it launched is on the stream.
     ///
     /// Those kernels therefore run after what the caller put on the stream before this call, and
-    /// before what the caller puts on it afterwards. The call does not wait for the GPU, so it may be
+    /// before what the caller puts on it afterwards. Launches do not wait for the GPU, so the call may be
     /// made while the stream is being captured in a graph. The stream is not to be used in any other
     /// way from inside `work`, since its launches have not all reached the stream yet.
     ///
-    /// The result is `work`'s own error, or else an error if a failed launch left wrapped memory
-    /// unwritten. The client refuses work outside this call.
+    /// The result is `work`'s own error, or else the failure of a launch that should have written
+    /// wrapped memory. The client refuses work outside this call.
     pub fn enqueue<T, E: From<Error>>(
         &self,
         work: impl FnOnce(&Client) -> Result<T, E>,

@@ -16,6 +16,9 @@ use cubecl_server::{
     storage::ComputeStorage,
 };
 
+/// A loop of failing launches must not fill the host's memory with their errors.
+const MOST_UNTOLD: usize = 64;
+
 /// The buffers of one server, allocated from a `Storage`.
 pub struct Memory<Storage> {
     pools: MemoryManagement<Storage>,
@@ -24,6 +27,9 @@ pub struct Memory<Storage> {
     /// Stands for all the memory that others own. It is in no pool.
     foreign: ManagedMemoryHandle,
     foreign_failures: Taint,
+    /// The failures on foreign memory that nobody has been told of. A kernel that writes any of a
+    /// buffer counts as writing all of it, so these outlast later writes.
+    untold: Vec<(FailureId, ServerError)>,
 }
 
 impl<Storage: ComputeStorage> Memory<Storage> {
@@ -46,6 +52,7 @@ impl<Storage: ComputeStorage> Memory<Storage> {
             failures: ErrorGraph::default(),
             foreign: ManagedMemoryHandle::new(),
             foreign_failures: Taint::default(),
+            untold: Vec::new(),
         }
     }
 
@@ -111,8 +118,12 @@ impl<Storage: ComputeStorage> Memory<Storage> {
         buffer.memory.id() == self.foreign.descriptor().id
     }
 
-    /// Fails if any foreign memory was left unwritten by work that failed.
+    /// Fails if any foreign memory was left unwritten by work that failed, or if such a failure has
+    /// not been [told](Self::tell).
     pub fn ensure_foreign_written(&self) -> Result<(), ServerError> {
+        if let Some((_, error)) = self.untold.first() {
+            return Err(error.clone());
+        }
         let failure = self.foreign_failures.failure(&(0..u64::MAX));
         let claim = failure.map(|failure| Claim::Failed(failure, self.foreign.descriptor().id));
         self.failures.reports(claim.into_iter())
@@ -121,6 +132,22 @@ impl<Storage: ComputeStorage> Memory<Storage> {
     /// Takes all foreign memory as written, for when its owner may write it unseen.
     pub fn forget_foreign_failures(&mut self) {
         self.foreign_failures.clear(&mut self.failures);
+        self.untold.clear();
+    }
+
+    /// [`ensure_written`](Self::ensure_written), for a result that goes to the client's caller.
+    pub fn tell<'a>(
+        &mut self,
+        buffers: impl IntoIterator<Item = &'a BufferBinding> + Clone,
+    ) -> Result<(), ServerError> {
+        let told = Vec::from_iter(
+            buffers
+                .clone()
+                .into_iter()
+                .filter_map(|it| self.failure(it)),
+        );
+        self.untold.retain(|(failure, _)| !told.contains(failure));
+        self.ensure_written(buffers)
     }
 
     /// Fails if one of `buffers` was left unwritten by work that failed.
@@ -183,10 +210,13 @@ impl<Storage: ComputeStorage> Memory<Storage> {
 
     fn taint(&mut self, buffer: &BufferBinding, failure: FailureId) {
         let range = buffer.range();
-        match self.is_foreign(buffer) {
-            true => (self.foreign_failures).taint(range, failure, &mut self.failures),
-            false => (self.pools).taint(&buffer.memory, range, failure, &mut self.failures),
+        if !self.is_foreign(buffer) {
+            return (self.pools).taint(&buffer.memory, range, failure, &mut self.failures);
         }
+        if self.untold.len() < MOST_UNTOLD && self.untold.iter().all(|it| it.0 != failure) {
+            (self.untold).extend(self.failures.error(failure).map(|it| (failure, it.clone())));
+        }
+        (self.foreign_failures).taint(range, failure, &mut self.failures);
     }
 
     fn written(&mut self, buffer: &BufferBinding) {

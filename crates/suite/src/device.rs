@@ -33,13 +33,34 @@ impl Device {
     /// The GPUs of this machine that their drivers list, AMD's first. One may still fail to open,
     /// for example if its compiler is not installed.
     pub fn gpus() -> Vec<Device> {
-        let present = |(api, device): (Api, fn(u16) -> Device)| {
-            (0..wavetile_attach::device_count(api).unwrap_or(0) as u16).map(device)
-        };
-        [(Api::Hip, Device::Hip as _), (Api::Cuda, Device::Cuda as _)]
-            .into_iter()
-            .flat_map(present)
-            .collect()
+        Device::find_gpus(drop)
+    }
+
+    /// As [`Device::gpus`]. `refused` is told of a driver that is installed and does not start.
+    pub fn find_gpus(mut refused: impl FnMut(anyhow::Error)) -> Vec<Device> {
+        let mut gpus = Vec::new();
+        for (api, device) in [
+            (Api::Hip, Device::Hip as fn(_) -> _),
+            (Api::Cuda, Device::Cuda),
+        ] {
+            let count = wavetile_attach::device_count(api).unwrap_or_else(|error| {
+                if !error.is_missing_software() {
+                    refused(anyhow!(error).context(format!("could not list the GPUs of {api}")));
+                }
+                0
+            });
+            // CubeCL's runtimes also find GPUs on other systems than Linux.
+            let exists =
+                |&index: &u16| usize::from(index) < count || device(index).of_cubecl().is_some();
+            gpus.extend((0..=u16::MAX).take_while(exists).map(device));
+        }
+        gpus
+    }
+
+    /// Whether `error`, from [`Device::open`], only says that the GPU's compiler is not installed
+    /// or does not know the chip. That is a reason to skip the GPU, and not a failure.
+    pub fn lacks_software(error: &anyhow::Error) -> bool {
+        (error.downcast_ref()).is_some_and(wavetile_attach::Error::is_missing_software)
     }
 
     /// Opens this device, and never another. An emulator has its checker on.
@@ -79,8 +100,9 @@ impl Device {
 
     /// Opens the first GPU that can be opened. `refused` is told why each one before it could not.
     pub fn first_gpu(mut refused: impl FnMut(anyhow::Error)) -> Option<(Device, Client)> {
+        let gpus = Device::find_gpus(&mut refused);
         let open = |gpu: Device| Some((gpu, gpu.open().map_err(&mut refused).ok()?));
-        Device::gpus().into_iter().find_map(open)
+        gpus.into_iter().find_map(open)
     }
 
     /// As [`Device::open`], but an emulator runs without its checker, which is faster.

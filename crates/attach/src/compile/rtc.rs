@@ -204,6 +204,11 @@ impl Rtc {
         })
     }
 
+    /// Whether the toolkit has this header.
+    pub(crate) fn has_header(&self, name: &str) -> bool {
+        (self.headers.as_ref()).is_some_and(|folder| folder.join(name).exists())
+    }
+
     /// The options for `target`.
     pub(super) fn options(&self, target: &str, wave_size: usize) -> Vec<String> {
         let headers = self.headers.as_deref();
@@ -255,10 +260,15 @@ impl Rtc {
             let mut bytes = vec![0; size];
             let fetched = sized && size > 0 && get_bytes(program, bytes.as_mut_ptr()) == 0;
             (self.destroy)(&mut program);
-            match built && fetched {
-                true => Ok(bytes),
-                false => Err(failed(&String::from_utf8_lossy(&bytes).trim_matches('\0'))),
+            if built && fetched {
+                return Ok(bytes);
             }
+            let mut log = String::from_utf8_lossy(&bytes).replace('\0', "");
+            if self.headers.is_none() && source.contains("#include") {
+                log += "\nThis kernel needs ROCm's headers; install them, and set ROCM_PATH if they \
+                        are not in /opt/rocm/include";
+            }
+            Err(failed(&log))
         }
     }
 }

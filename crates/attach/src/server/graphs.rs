@@ -54,6 +54,11 @@ impl Graphs {
         }
     }
 
+    /// Whether the client has no graph of its own.
+    pub fn is_empty(&self) -> bool {
+        self.executables.is_empty()
+    }
+
     /// The allocations that the caller's graphs use.
     pub fn of_caller(&self) -> impl Iterator<Item = StorageId> {
         self.held_for_caller.values().map(|it| it.1)

@@ -6,9 +6,11 @@
 
 use std::{
     collections::VecDeque,
-    ffi::c_uint,
     ptr,
-    sync::{Mutex, PoisonError},
+    sync::{
+        Mutex, PoisonError,
+        atomic::{AtomicU64, Ordering::Acquire},
+    },
 };
 
 use cubecl_environment::collections::HashMap;
@@ -16,24 +18,50 @@ use cubecl_environment::collections::HashMap;
 use super::queue::Queue;
 use crate::{
     Error,
-    driver::{Address, Driver, Object, returned},
+    driver::{Address, Driver, returned},
 };
 
 /// This holds the contents of about two thousand launches.
 const PAGE_BYTES: usize = 256 << 10;
 /// No two entries share a line of any cache, where a kernel could find stale bytes.
 const ENTRY_ALIGNMENT: usize = 128;
-/// The flag of an event that keeps no time.
-const NO_TIMING: c_uint = 2;
+/// The byte of a page's second word.
+const FLAG: usize = size_of::<u64>();
 
-/// Device memory, and pinned memory of the same layout that it is uploaded from.
+/// Device memory, and pinned memory of the same layout that it is uploaded from. The first entry is
+/// the page's own, and tells when the device has finished with it.
 struct Page {
     device: Address,
     host: Address,
     size: usize,
     used: usize,
-    /// An event that follows the last launch to read the page, once the page is retired.
-    done: Object,
+}
+
+impl Page {
+    /// The pinned word at this byte.
+    fn word(&self, byte: usize) -> *mut u64 {
+        ptr::with_exposed_provenance_mut(self.host as usize + byte)
+    }
+
+    /// Has `queue` copy a 1 from the first word, through the device, to the second word.
+    ///
+    /// An event would be simpler. But a query of a HIP event reads the stream that recorded it,
+    /// which may have been destroyed, and spoils that stream's capture if it has begun one.
+    fn mark_end_of_use(&self, queue: Queue) -> Result<(), Error> {
+        let (one, flag, bytes) = (self.word(0), self.word(FLAG), size_of::<u64>());
+        // SAFETY: no launch reads these words, and the page's last such copies have finished.
+        unsafe {
+            one.write(1);
+            flag.write_volatile(0);
+            (queue.driver).upload(self.device, one.cast(), bytes, queue.stream)?;
+            (queue.driver).download(flag.cast(), self.device, bytes, queue.stream)
+        }
+    }
+
+    fn has_reached_end_of_use(&self) -> bool {
+        // SAFETY: the word is aligned and never freed, and only that copy writes it.
+        unsafe { AtomicU64::from_ptr(self.word(FLAG)) }.load(Acquire) != 0
+    }
 }
 
 /// The contents that one stream has uploaded.
@@ -74,9 +102,10 @@ impl InfoBuffers {
     /// Lets any stream use the page again, once `queue` has run the work that it has now.
     pub fn retire(&mut self, queue: Queue, pool: &InfoPool) {
         self.uploaded.clear();
-        // SAFETY: a `Queue` holds a live stream, and the event is never destroyed.
-        let record = |page: &Page| unsafe { queue.driver.record_event(page.done, queue.stream) };
-        let page = self.page.take().filter(|page| record(page).is_ok());
+        let page = self
+            .page
+            .take()
+            .filter(|page| page.mark_end_of_use(queue).is_ok());
         (pool.retired.lock().unwrap_or_else(PoisonError::into_inner)).extend(page);
     }
 
@@ -84,7 +113,8 @@ impl InfoBuffers {
         (self.page.as_ref()).is_some_and(|page| page.used + room_for(words) <= page.size)
     }
 
-    /// Starts the upload of a new entry. A page that has no room for it is left as it is for good.
+    /// Starts the upload of a new entry. If the current page has no room, this takes another. The full
+    /// page then keeps its entries for good, so call [`retire`](Self::retire) first if it can be reused.
     fn upload(&mut self, words: &[u64], queue: Queue, pool: &InfoPool) -> Result<Address, Error> {
         let room = room_for(words);
         let page = match (self.has_room_for(words), &mut self.page) {
@@ -92,10 +122,10 @@ impl InfoBuffers {
             (_, page) => page.insert(pool.empty_page(queue.driver, room)?),
         };
         let address = page.device + page.used as u64;
-        let staged = ptr::with_exposed_provenance_mut::<u64>(page.host as usize + page.used);
+        let staged = page.word(page.used);
         page.used += room;
         // SAFETY: both halves of the page have room for the entry, which nothing else uses. The
-        // pinned half stays as it is until the page's event has passed.
+        // pinned half stays as it is until the page reaches its end of use.
         unsafe {
             staged.copy_from_nonoverlapping(words.as_ptr(), words.len());
             queue
@@ -136,25 +166,23 @@ impl InfoPool {
     /// A retired page that the device has finished with, or else a new one.
     fn empty_page(&self, driver: &Driver, room: usize) -> Result<Page, Error> {
         let mut retired = self.retired.lock().unwrap_or_else(PoisonError::into_inner);
-        // SAFETY: the event is never destroyed. One that has not passed gives an error.
-        let is_free =
-            |page: &Page| page.size >= room && unsafe { driver.query_event(page.done) }.is_ok();
+        let used = ENTRY_ALIGNMENT;
+        let is_free = |page: &Page| used + room <= page.size && page.has_reached_end_of_use();
         if let Some(page) = retired
             .iter()
             .position(is_free)
             .and_then(|it| retired.remove(it))
         {
-            return Ok(Page { used: 0, ..page });
+            return Ok(Page { used, ..page });
         }
-        let size = room.max(PAGE_BYTES);
+        let size = PAGE_BYTES.max(used + room);
         // SAFETY: a server's thread has a current device.
         unsafe {
             Ok(Page {
                 device: returned(|it| driver.allocate(it, size))?,
                 host: returned(|it| driver.allocate_pinned(it, size, 0))?,
                 size,
-                used: 0,
-                done: returned(|it| driver.create_event(it, NO_TIMING))?,
+                used,
             })
         }
     }

@@ -80,6 +80,8 @@ impl Server {
         match count {
             &CubeCount::Static(x, y, z) => Ok([x, y, z]),
             CubeCount::Dynamic(buffer) => {
+                // Reading them must not count as telling the caller of a failure.
+                self.memory.ensure_written([buffer])?;
                 let counts = CopyDescriptor::new(buffer.clone(), [3].into(), [1].into(), 4);
                 Ok(bytemuck::pod_read_unaligned(&self.download(&[counts])?[0]))
             }

@@ -141,7 +141,8 @@ impl Server {
         let written = self.memory.ensure_foreign_written();
         if let Ownership::Callers { loans, .. } = &mut self.stream {
             *loans -= 1;
-            // The failure may belong to a call that is still running, so each of those reports it too.
+            // Calls from several threads may overlap, and a failure may belong to any of them. So
+            // it is kept, and reported by each, until the last one ends.
             if *loans == 0 {
                 self.memory.forget_foreign_failures();
             }
@@ -186,11 +187,13 @@ impl Close for Server {
     fn close(&mut self) {
         self.borrow_stream();
         let Ok(queue) = self.queue() else { return };
-        // An event that is recorded in a capture never passes.
+        // The copies that retire a page must not become part of the caller's graph.
         if let Ok(false) = queue.is_capturing() {
             self.info.retire(queue, &self.device.info);
         }
-        let is_idle = self.memory.pools().bytes_allocated() == 0 && self.in_flight.is_empty();
+        let is_idle = self.memory.pools().bytes_allocated() == 0
+            && self.in_flight.is_empty()
+            && self.graphs.is_empty();
         if is_idle || self.wait().is_ok() {
             self.graphs.destroy(None, queue);
             let storage = self.memory.pools().storage();
@@ -252,14 +255,11 @@ impl server::Server for Server {
         buffers: Vec<BufferBinding>,
         _: StreamId,
     ) -> DynFut<Result<(), ServerError>> {
-        Box::pin(ready(
-            self.wait()
-                .and_then(|()| self.memory.ensure_written(&buffers)),
-        ))
+        Box::pin(ready(self.wait().and_then(|()| self.memory.tell(&buffers))))
     }
 
     fn check(&mut self, buffers: Vec<BufferBinding>, _: StreamId) -> Result<(), ServerError> {
-        self.memory.ensure_written(&buffers)
+        self.memory.tell(&buffers)
     }
 
     unsafe fn launch(

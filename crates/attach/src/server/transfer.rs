@@ -46,7 +46,7 @@ impl Server {
     ) -> Result<Vec<Bytes>, ServerError> {
         let queue = self.queue()?;
         queue.forbid_capture("read tensors")?;
-        (self.memory).ensure_written(tensors.iter().map(|tensor| &tensor.handle))?;
+        (self.memory).tell(tensors.iter().map(|tensor| &tensor.handle))?;
         let mut read = |tensor: &CopyDescriptor| {
             let (rows, (address, _)) =
                 (Rows::of(tensor)?, locate(&mut self.memory, &tensor.handle)?);

@@ -35,15 +35,17 @@ pub struct Arguments {
 
 pub fn run(Arguments { device, filter }: Arguments, out: &mut dyn Write) -> Result<()> {
     let start = Instant::now();
-    let device = device.or_else(|| Device::gpus().first().copied()).context(
-        "this build finds no GPU to time; `--device hip` or `--device cuda` says why, and \
-         `--device emu:gfx942` tries the command without one",
-    )?;
+    let (device, client) = match device {
+        Some(device) => (device, device.open_unchecked()?),
+        None => Device::first_gpu(|error| crate::note(format_args!("{error:#}"))).context(
+            "this program finds no GPU to time; `--device hip` or `--device cuda` says why, and \
+             `--device emu:gfx942` tries the command without one",
+        )?,
+    };
     let size = match device {
         Device::Emulator(_) => Size::Tiny,
         _ => Size::Full,
     };
-    let client = device.open_unchecked()?;
     let mut jobs = jobs(&client, size)?;
     if let Some(text) = &filter {
         let names = Vec::from_iter(jobs.iter().map(Job::name)).join("; ");

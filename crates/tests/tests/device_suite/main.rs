@@ -36,8 +36,7 @@ fn main() -> std::process::ExitCode {
         for case in cases_for(device) {
             let name = format!("{device}::{}", case.name);
             trials.push(Trial::ignorable_test(name, move || match device.open() {
-                // A machine may have a GPU's driver, and not its compiler.
-                Err(error) if device.is_attached() => {
+                Err(error) if Device::lacks_software(&error) => {
                     Ok(Completion::ignored_with(format!("{error:#}")))
                 }
                 client => run(&client?, case),

@@ -58,8 +58,8 @@ impl Target {
             _ if self.runtime != RuntimeKind::Cuda || older.is_amd() => {
                 "only an NVIDIA GPU can run as another chip, and only as one of NVIDIA's".into()
             }
-            None => "it takes the portable path, since it is not in wavetile's table or the \
-                     `cuda` feature is off"
+            None => "it takes the portable path, since it is not in wavetile's table, or it is on \
+                     CubeCL's runtime and the `cuda` feature is off"
                 .into(),
             Some(own) if lacks(own) => format!("{own} lacks some of its instructions"),
             Some(own) if lds < needed => format!("{own} has {lds} bytes of LDS, not {needed}"),

@@ -13,6 +13,7 @@ use wavetile_suite::{Case, Device, cases};
 use self::case::{Ending, run_case};
 use crate::{
     header::{print_build, print_device},
+    note,
     table::{Table, or},
 };
 
@@ -77,7 +78,8 @@ pub fn run(arguments: Arguments, out: &mut dyn Write) -> Result<()> {
     }
     let named = !devices.is_empty();
     if !named {
-        devices = [&Device::BOTH_WAVE_SIZES[..], &Device::gpus()].concat();
+        let gpus = Device::find_gpus(|error| note(format_args!("{error:#}")));
+        devices = [&Device::BOTH_WAVE_SIZES[..], &gpus].concat();
     }
     print_build(out)?;
 
@@ -105,8 +107,7 @@ pub fn run(arguments: Arguments, out: &mut dyn Write) -> Result<()> {
                     ..run_cases(device, &client, chosen.collect(), jobs, out)?
                 }
             }
-            // A machine may have a GPU's driver and not its compiler, which is no fault of ours.
-            Err(error) if is_gpu && !named && device.is_attached() => {
+            Err(error) if !named && Device::lacks_software(&error) => {
                 writeln!(out, "{device}: skipped: {error:#}")?;
                 continue;
             }

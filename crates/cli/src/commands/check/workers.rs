@@ -11,8 +11,12 @@ use std::{
     env,
     io::{self, BufRead, BufReader, Write},
     process::{Child, ChildStdout, Command, Stdio},
-    sync::{Mutex, PoisonError, mpsc},
+    sync::{
+        Mutex, PoisonError,
+        mpsc::{self, RecvTimeoutError},
+    },
     thread,
+    time::Duration,
 };
 
 use anyhow::{Context, Result};
@@ -20,10 +24,13 @@ use cubecl::client::Client;
 use wavetile_suite::{Case, Device};
 
 use super::case::{Ending, run_case};
+use crate::note;
 
 /// It names the device of a worker.
 const VARIABLE: &str = "WAVETILE_CHECK_WORKER";
 const READY: &str = "ready";
+/// After this long with no news, the cases that are running are named, since one of them may hang.
+const PATIENCE: Duration = Duration::from_secs(30);
 
 /// The device to [`serve`], if this process is a worker.
 pub fn assigned_device() -> Option<Device> {
@@ -32,7 +39,7 @@ pub fn assigned_device() -> Option<Device> {
 
 /// The life of a worker.
 pub fn serve(client: &Client, cases: &[Case], out: &mut dyn Write) -> Result<()> {
-    writeln!(out, "{READY}")?;
+    writeln!(out, "\n{READY}")?;
     out.flush()?;
     for name in io::stdin().lines() {
         let name = name?;
@@ -41,7 +48,8 @@ pub fn serve(client: &Client, cases: &[Case], out: &mut dyn Write) -> Result<()>
             case.with_context(|| format!("no case is named {name}"))?,
             client,
         );
-        writeln!(out, "{}", serde_json::to_string(&ending)?)?;
+        // The driver may have printed part of a line.
+        writeln!(out, "\n{}", serde_json::to_string(&ending)?)?;
         out.flush()?;
     }
     Ok(())
@@ -60,14 +68,15 @@ pub fn run<'a>(
     cases.sort_by_key(|case| case.slow);
     let waiting = Mutex::new(cases);
     let lock = || waiting.lock().unwrap_or_else(PoisonError::into_inner);
-    let (sender, endings) = mpsc::channel();
+    let (sender, news) = mpsc::channel();
     let work = move || {
         let mut worker = Worker::start(device)?;
         loop {
             let case = lock().pop()?;
+            sender.send((case, None)).ok()?;
             let ending = worker.run(case);
             let has_failed = matches!(ending, Ending::Failed(_));
-            sender.send((case, ending)).ok()?;
+            sender.send((case, Some(ending))).ok()?;
             if has_failed {
                 drop(worker);
                 worker = Worker::start(device)?;
@@ -78,9 +87,20 @@ pub fn run<'a>(
         for work in std::iter::repeat_n(work, count) {
             scope.spawn::<_, Option<()>>(work);
         }
-        endings
-            .into_iter()
-            .try_for_each(|(case, ending)| report(case, ending))
+        let (news, mut running) = (news, Vec::new());
+        loop {
+            match news.recv_timeout(PATIENCE) {
+                Ok((case, None)) => running.push(case.name),
+                Ok((case, Some(ending))) => {
+                    running.retain(|&name| name != case.name);
+                    report(case, ending)?;
+                }
+                Err(RecvTimeoutError::Timeout) => {
+                    note(format_args!("still running: {}", running.join(", ")))
+                }
+                Err(RecvTimeoutError::Disconnected) => return anyhow::Ok(()),
+            }
+        }
     })?;
     Ok(lock().drain(..).rev().collect())
 }

@@ -72,10 +72,6 @@ functions! {
     hipStreamSynchronize(stream: hipStream_t) => synchronize;
     hipStreamGetDevice(stream: hipStream_t, device: &mut hipDevice_t) => device_of_stream;
 
-    hipEventCreateWithFlags(event: &mut hipEvent_t, flags: c_uint) => create_event;
-    hipEventRecord(event: hipEvent_t, stream: hipStream_t) => record_event;
-    hipEventQuery(event: hipEvent_t) => query_event;
-
     hipThreadExchangeStreamCaptureMode(mode: &mut hipStreamCaptureMode) => exchange_mode;
     hipStreamIsCapturing(stream: hipStream_t, status: &mut hipStreamCaptureStatus) => is_capturing;
     hipStreamBeginCapture(stream: hipStream_t, mode: hipStreamCaptureMode) => begin_capture;

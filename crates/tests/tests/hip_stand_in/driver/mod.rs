@@ -36,8 +36,6 @@ pub struct Hip {
     handles: usize,
     memory: memory::Memory,
     streams: HashMap<usize, streams::Stream>,
-    /// The point at which each event was last recorded.
-    events: HashMap<usize, Option<streams::Point>>,
     graphs: HashMap<usize, capture::Graph>,
     executables: HashMap<usize, capture::Graph>,
     modules: HashMap<usize, Arc<Module>>,

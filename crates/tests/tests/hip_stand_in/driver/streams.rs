@@ -1,4 +1,4 @@
-//! Events, and streams, whose work runs as late as HIP allows, which is when something waits for it.
+//! Streams, whose work runs as late as HIP allows, which is when something waits for it.
 
 use std::{
     collections::{HashMap, VecDeque},
@@ -8,7 +8,7 @@ use std::{
 use cubecl_hip_sys::*;
 
 use super::{
-    Chip, Fault, Hip, Outcome,
+    Chip, Hip, Outcome,
     capture::Capture,
     chips::{CHIPS, current},
     launch::Launch,
@@ -203,35 +203,6 @@ impl Hip {
             ends.extend(self.implicit_waits(handle)?);
         }
         ends.into_iter().try_for_each(|end| self.run_to(end))
-    }
-
-    pub fn create_event(&mut self, event: &mut hipEvent_t, flags: c_uint) -> Outcome {
-        require!(
-            flags == hipEventDisableTiming,
-            "the stand-in lacks the flags {flags:#x}"
-        );
-        let key = self.new_handle(event);
-        self.events.insert(key, None);
-        Ok(())
-    }
-
-    pub fn record_event(&mut self, event: hipEvent_t, handle: hipStream_t) -> Outcome {
-        self.implicit_waits(handle)?;
-        let stream = self.stream(handle)?;
-        require!(stream.capture.is_none(), "the stream is capturing");
-        let end = stream.end();
-        *live(self.events.get_mut(&event.addr()), "event", event.addr())? = Some(end);
-        Ok(())
-    }
-
-    pub fn query_event(&mut self, event: hipEvent_t) -> Outcome {
-        self.unless_capturing()?;
-        match *live(self.events.get(&event.addr()), "event", event.addr())? {
-            Some(point) if self.streams[&point.stream].done < point.work => {
-                Err(Fault::Status(hipError_t_hipErrorNotReady))
-            }
-            _ => Ok(()),
-        }
     }
 
     pub fn device_of_stream(&mut self, handle: hipStream_t, device: &mut c_int) -> Outcome {

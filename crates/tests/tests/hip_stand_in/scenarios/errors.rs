@@ -31,6 +31,11 @@ pub fn scenarios() -> Vec<Scenario> {
             failed_read,
         ),
         Scenario::new("a_launch_outside_enqueue_is_refused", GFX942, outside),
+        Scenario::new(
+            "a_later_write_does_not_hide_a_failed_launch",
+            GFX942,
+            overwritten,
+        ),
         Scenario::new("a_grid_beyond_the_chip_is_an_error", GFX942, grids),
     ]
 }
@@ -137,6 +142,34 @@ fn outside(chip: Chip) -> Result<()> {
         .map(|it| TensorView::dense(it, Format::F32, &[2, 4]));
     let converted = wavetile_kernels::convert(&client, &from?, &to?, Overflow::Saturate);
     fails_naming(converted, &["outside `Stream::enqueue`"])
+}
+
+/// The second launch may write other elements of the buffer than the first would have.
+fn overwritten(chip: Chip) -> Result<()> {
+    let joined = Joined::new(chip)?;
+    let buffer = |number: usize| TensorView::dense(&joined.buffers[number], Format::F32, &[2, 4]);
+    let (from, to) = (buffer(0)?, buffer(2)?);
+    let after_a_failure = |is_told| {
+        hip().failing = [("hipModuleLaunchKernel", hipError_t_hipErrorInvalidValue)].into();
+        joined.stream.enqueue(|client| {
+            let convert = || wavetile_kernels::convert(client, &from, &to, Overflow::Saturate);
+            convert()?;
+            let asked = if is_told { &joined.buffers[2..] } else { &[] };
+            same("the check's result", client.check(asked).is_err(), is_told)?;
+            hip().failing.clear();
+            anyhow::Ok(convert()?)
+        })
+    };
+    joined.stream.enqueue(|client| {
+        anyhow::Ok(wavetile_kernels::convert(
+            client,
+            &from,
+            &to,
+            Overflow::Saturate,
+        )?)
+    })?;
+    fails_naming(after_a_failure(false), &["hipModuleLaunchKernel"])?;
+    after_a_failure(true)
 }
 
 /// The workgroup has 16 threads along x, so 2^28 of them have too many for 32 bits.
