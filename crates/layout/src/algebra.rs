@@ -13,7 +13,8 @@
 //! ```
 //!
 //! So lane 1 finds its register 2 at offset 2 * 4 + 1. The inverse of the composed layout reads an
-//! offset as two digits, `4 by 1 to lane` and `4 by 4 to register`, and says who holds it.
+//! offset as two digits, `4 by 1 to lane` and `4 by 4 to register`, and so gives the lane and the
+//! register that hold that offset.
 
 use std::{array, fmt};
 
@@ -24,9 +25,9 @@ use crate::Error;
 pub struct Mode {
     /// How many values it takes.
     pub size: usize,
-    /// The output that it adds to, or `None` if all of its values give the same outputs.
+    /// The output that the digit adds to, or `None` if the digit changes no output.
     pub output: Option<usize>,
-    /// What each of its values adds.
+    /// How much the output grows when the digit grows by 1.
     pub step: usize,
 }
 
@@ -106,7 +107,7 @@ impl<const I: usize, const O: usize> Layout<I, O> {
         &self.inputs[input]
     }
 
-    /// As [`modes`](Self::modes), each with the distance between inputs that differ by 1 in it.
+    /// Like [`modes`](Self::modes), but pairs each mode with its place value in the input.
     pub(crate) fn placed_modes(&self, input: usize) -> impl Iterator<Item = (Mode, usize)> + '_ {
         self.inputs[input].iter().scan(1, |length, &mode| {
             *length *= mode.size;
@@ -119,7 +120,8 @@ impl<const I: usize, const O: usize> Layout<I, O> {
         array::from_fn(|input| self.inputs[input].iter().map(|mode| mode.size).product())
     }
 
-    /// The outputs for `numbers`, unless one of those is past its [length](Self::lengths).
+    /// The outputs for `numbers`, or `None` if a number is not below its input's
+    /// [length](Self::lengths).
     pub fn apply(&self, numbers: [usize; I]) -> Option<[usize; O]> {
         let mut outputs = [0; O];
         for (modes, mut number) in self.inputs.iter().zip(numbers) {
@@ -136,7 +138,7 @@ impl<const I: usize, const O: usize> Layout<I, O> {
 
     /// The composition: this layout, and then `next` on its outputs.
     ///
-    /// It is an error if an output passes the length of `next`, or if the result is not a sum of
+    /// It is an error if an output exceeds the length of `next`, or if the result is not a sum of
     /// modes. That happens where a mode of 3 values meets one of 2, for example, or where two modes
     /// add up and carry into the next digit of `next`.
     pub fn then<const P: usize>(&self, next: &Layout<O, P>) -> Result<Layout<I, P>, Error> {
@@ -163,8 +165,9 @@ impl<const I: usize, const O: usize> Layout<I, O> {
         Layout::new(inputs)
     }
 
-    /// The layout that gives back the inputs. Of inputs that are copies of each other it gives the
-    /// first. For a number in a gap, such as the padding after a row, its result means nothing.
+    /// The layout that maps the outputs back to the inputs. If several inputs have the same
+    /// outputs, the inverse gives the first. Its result is meaningless for an output that no input
+    /// reaches, such as the padding after a row.
     ///
     /// It is an error if the modes of an output overlap, or if a step does not divide the next
     /// larger one.
@@ -191,13 +194,14 @@ impl<const I: usize, const O: usize> Layout<I, O> {
 }
 
 impl<const N: usize> Layout<N, N> {
-    /// The layout that gives each input back, for inputs of these `lengths`.
+    /// The identity layout for inputs of these `lengths`.
     pub fn identity(lengths: [usize; N]) -> Result<Self, Error> {
         Self::new(array::from_fn(|it| vec![Mode::new(lengths[it], 1, it)]))
     }
 }
 
-/// The pieces of `mode` that fall into each of the `digits` of the next layout, mapped as those are.
+/// Splits `mode` at the boundaries of the next layout's `digits`, and maps each piece as its digit
+/// is mapped.
 fn cut(
     mode: Mode,
     digits: impl Iterator<Item = (Mode, usize)>,
@@ -229,7 +233,7 @@ fn cut(
     (size == 1).then_some(pieces)
 }
 
-/// The same function with no mode of one value, and none that merely continues the one before.
+/// The same function, with modes of size 1 dropped and contiguous neighbouring modes merged.
 fn simplified(modes: Vec<Mode>) -> Vec<Mode> {
     let mut simple: Vec<Mode> = Vec::with_capacity(modes.len());
     for mode in modes.into_iter().filter(|mode| mode.size > 1) {

@@ -1,10 +1,10 @@
-//! What cannot be asked of a device: one row of data for each architecture.
+//! The table of architectures: one row each, with the facts that a device cannot be queried for.
 
 use std::{fmt, str::FromStr};
 
 use crate::{Error, Family, Fp8Family};
 
-/// Makes [`Arch`], its list and its facts from one row for each chip.
+/// Generates [`Arch`], the list of its values and their properties, from one row for each chip.
 macro_rules! chips {
     ($(#[$doc:meta] $chip:ident: $name:literal, $family:ident, $lds:expr, $simd:expr, $barriers:literal, $card:expr;)*) => {
         /// A GPU architecture that wavetile has a table row for.
@@ -90,18 +90,18 @@ pub struct ArchInfo {
     pub lds_per_cu: usize,
     /// The most LDS that one workgroup may use.
     pub lds_per_workgroup: usize,
-    /// LDS is allocated in multiples of this.
+    /// The allocation granularity of LDS.
     pub lds_granule: usize,
     /// The family that the chip's fp8 instructions read and write, if it has any.
     pub native_fp8: Option<Fp8Family>,
-    /// The dies that have an L2 cache of their own, in its largest product.
+    /// The number of dies with their own L2 cache, in the architecture's largest product.
     pub chiplets: usize,
     /// The bytes in a line of the first cache that vector loads go through.
     pub cache_line: usize,
     /// The most waves on one SIMD. A CU has four SIMDs.
     pub wave_slots: usize,
-    /// The vector registers for each lane of a SIMD, which its waves share, at the usual wave size.
-    /// CDNA 1 has as many AGPRs again, in a file of their own.
+    /// The vector registers per lane in one SIMD, at the usual wave size. The SIMD's waves share
+    /// them. CDNA 1 also has the same number of AGPRs, in a separate register file.
     pub vgprs: usize,
     /// A wave's vector registers are allocated in multiples of this.
     pub vgpr_granule: usize,

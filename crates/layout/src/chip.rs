@@ -30,8 +30,11 @@ impl Chip {
         }
     }
 
-    /// The architecture whose instructions wavetile may emit: always on the emulator and on
-    /// `wavetile-attach`, and on CubeCL's GPU runtimes when wavetile's feature for them is on. With `None`, kernels stay portable.
+    /// The architecture whose instructions wavetile may emit. With `None`, kernels use only
+    /// portable code.
+    ///
+    /// The emulator and `wavetile-attach` always allow those instructions. CubeCL's GPU runtimes
+    /// allow them when wavetile's feature for that runtime is on.
     pub fn instruction_set(&self) -> Option<Arch> {
         self.arch.filter(|_| self.uses_instructions)
     }

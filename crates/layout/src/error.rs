@@ -4,7 +4,7 @@ use std::fmt::Display;
 
 use crate::{Arch, Format};
 
-/// A refusal, with the numbers that caused it and the remedy.
+/// Why a call was rejected, with the numbers involved and the remedy.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "each message explains its variant and fields")]

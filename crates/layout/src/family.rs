@@ -4,20 +4,20 @@ use std::fmt;
 
 use crate::Arch;
 
-/// Chips that have the same instructions. Every table of instructions is keyed by family, so a
-/// further chip of a family is one row in the table of [`Arch`].
+/// Chips that have the same instructions. Every table of instructions is keyed by family, so a new
+/// chip of a known family needs only one row in the table of [`Arch`].
 ///
 /// In a kernel, ask for the capability that you need, with `wavetile::isa::has`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 #[non_exhaustive]
 pub enum Family {
-    /// MI100. Its MFMA takes f16, and keeps the sums in a register file of their own.
+    /// MI100. Its MFMA takes f16, and keeps the accumulators in a separate register file.
     Cdna1,
     /// MI200. Its MFMA also takes bf16.
     Cdna2,
     /// MI300. It adds FNUZ fp8.
     Cdna3,
-    /// MI350 and MI355. They have OCP fp8, and MFMAs of twice the depth.
+    /// MI350 and MI355. They have OCP fp8, and MFMAs with twice the K.
     Cdna4,
     /// Radeon RX 6000. It has no matrix instruction.
     Rdna2,
@@ -94,7 +94,7 @@ impl Family {
         Row { name, example, usual_wave_size, lds_granule, native_fp8, chiplets, cache_line }
     }
 
-    /// The chip that stands for it where one is enough, as in a test of its instructions.
+    /// One representative chip of the family, for example for a test of its instructions.
     pub const fn example(self) -> Arch {
         self.row().example
     }

@@ -1,9 +1,9 @@
-//! Hashes JIT keys in one piece. CubeCL hashes a key several times in every launch, with hashers
-//! that cost more for each call than for each byte.
+//! Hashes a JIT key with few calls of the hasher. CubeCL hashes a key several times in every
+//! launch, and its hashers cost more for each call than for each byte.
 
 use std::hash::{Hash, Hasher};
 
-/// Feeds `state` all that tells `value` apart, in few calls and few bytes.
+/// Hashes `value` into `state`, in few calls and few bytes.
 pub fn in_one_piece<H: Hasher>(value: impl Hash, state: &mut H) {
     let mut gathered = Gathered {
         state,

@@ -29,5 +29,6 @@ pub use lds::{Banks, LdsAccess, LdsLayout, Swizzle};
 /// The bytes in the widest load or store that a lane can make.
 pub const WIDEST_ACCESS: usize = 16;
 
-/// The bytes that a cache reads or writes as one. A write of only part of them is slow.
+/// The bytes in a cache sector, which a cache reads or writes as a unit. A partial write of a
+/// sector is slow.
 pub const SECTOR: usize = 32;

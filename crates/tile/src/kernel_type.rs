@@ -1,9 +1,9 @@
 //! Declares the types that kernels use, such as views, windows and tiles.
 //!
-//! Each such type is a name for use in `#[cube]` code. The work is done by its `Expand` twin, which
-//! CubeCL calls once, as it builds the kernel.
+//! Each such type is only a name for use in `#[cube]` code. Its `Expand` type does the work, which
+//! CubeCL calls once, when it expands the kernel.
 
-/// Declares a kernel type and its `Expand` twin. `IntoMut` is left to the caller.
+/// Declares a kernel type and its `Expand` type. `IntoMut` is left to the caller.
 macro_rules! kernel_type {
     ($(#[$doc:meta])* $name:ident => $expand:ident { $($fields:tt)* }) => {
         $(#[$doc])*
@@ -48,7 +48,7 @@ macro_rules! kernel_type {
     };
 }
 
-/// No type has this, so that asking for it gives the message.
+/// No type implements this trait, so a bound on it produces the message.
 #[diagnostic::on_unimplemented(
     message = "a loop over tiles or steps cannot be unrolled, since its length is known only at run time",
     label = "remove the `#[unroll]` from that loop"

@@ -1,8 +1,8 @@
-//! Tile windows and LDS primitives for CubeCL kernels, right on wave32 and wave64.
+//! Tile windows and LDS primitives for CubeCL kernels, correct on both wave32 and wave64.
 //!
 //! On the host, a [`Descriptor`] says where elements lie, a [`Distribution`] says which lane holds
-//! which, and a [`Plan`] checks both against the device and sizes the launch. In a kernel, a
-//! [`View`] gives a [`Window`], which loads and stores a [`Tile`].
+//! which element, and a [`Plan`] checks both against the device and sizes the launch. In a kernel,
+//! a [`View`] gives a [`Window`], which loads and stores a [`Tile`].
 //!
 //! These pages say wave, lane, workgroup and LDS for CubeCL's plane, unit, cube and shared memory.
 
@@ -114,7 +114,7 @@ pub mod lds {
 
 pub mod quant;
 
-/// What a device answered, joined with its row of the architecture table.
+/// The properties that a device reports, together with its row of the architecture table.
 pub mod target {
     pub use wavetile_layout::{Arch, ArchInfo, Chip, Family, Fp8Family};
 

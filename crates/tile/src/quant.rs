@@ -17,8 +17,8 @@
 //! # fn main() {}
 //! ```
 //!
-//! [`Scales`] dequantise: `x = q * s`. What some libraries call a scale is their reciprocal, which
-//! here is the other type, [`InverseScales`].
+//! [`Scales`] dequantise: `x = q * s`. Some libraries call the reciprocal of `s` the scale. Here
+//! that reciprocal has a separate type, [`InverseScales`].
 
 pub use crate::algebra::{
     host::{

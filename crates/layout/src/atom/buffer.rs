@@ -6,10 +6,11 @@ use crate::Arch;
 /// scalar offset from inside a buffer to it cannot wrap.
 pub const OUT_OF_RANGE: usize = 1 << 31;
 
-/// The last word of a resource for plain bytes, if wavetile uses buffer accesses on `arch`.
+/// The last word of a buffer resource for untyped bytes, if wavetile uses buffer accesses on
+/// `arch`.
 ///
 /// The value is Triton's. CK Tile's differs only in the format fields, which these accesses ignore.
-/// gfx1250 lays its resources out in another way, for which we have no second source.
+/// gfx1250 has another resource layout, which we could not confirm from a second source.
 pub fn buffer_flags(arch: Arch) -> Option<u32> {
     const FORMAT: u32 = 7 << 12 | 4 << 15;
     /// RDNA wants bit 24 set, and must be told to compare the byte offset with the bound.
@@ -37,8 +38,8 @@ mod tests {
         assert_eq!(OUT_OF_RANGE, 0x8000_0000);
     }
 
-    /// Its `CK_TILE_BUFFER_RESOURCE_3RD_DWORD` has other formats, in bits 12 to 18, which only typed
-    /// accesses read. They must not be all zero.
+    /// CK Tile's `CK_TILE_BUFFER_RESOURCE_3RD_DWORD` differs in the format fields, bits 12 to 18.
+    /// Only typed accesses read those fields, but they must not be all zero.
     #[test]
     fn resources_are_ck_tiles_but_for_the_format() {
         const FORMAT: u32 = 0x7f << 12;

@@ -14,15 +14,17 @@ pub enum CopyKind {
         /// Whether each matrix is transposed on the way.
         transposed: bool,
     },
-    /// `ds_read_b64_tr_b16` or `ds_read_b64_tr_b8`: each 16 lanes read 4 or 8 lines of 16 elements from
-    /// LDS, and each lane gets one element of every line. All the lanes of the wave must be active.
+    /// `ds_read_b64_tr_b16` or `ds_read_b64_tr_b8`. Each group of 16 lanes reads 4 or 8 lines of 16
+    /// elements from LDS, and each lane gets one element of every line. All the lanes of the wave
+    /// must be active.
     LoadTransposed {
         /// The bits in an element: 16 or 8.
         bits: usize,
     },
-    /// `cp.async`: from global memory to LDS, while the kernel goes on.
+    /// `cp.async`: an asynchronous copy from global memory to LDS.
     Asynchronous,
-    /// `buffer_load .. lds`: the same, but a wave's lanes fill consecutive bytes of LDS.
+    /// `buffer_load .. lds`: an asynchronous copy from global memory to LDS, in which a wave's
+    /// lanes fill consecutive bytes of LDS.
     Direct,
 }
 
@@ -38,7 +40,8 @@ pub struct CopyInstruction {
     families: &'static [Family],
     /// The bits of the widest element that windows use it for.
     widest_element: usize,
-    /// From a byte that arrives and its lane, to the lane that addressed it and its byte there.
+    /// Maps (byte, lane) of the destination to the byte within the source and the lane that
+    /// supplied its address.
     sources: [&'static [Mode]; 2],
 }
 
@@ -63,7 +66,7 @@ const ROWS: &[CopyInstruction] = &[
         bytes: 16, families: NVIDIA, widest_element: 16,
         sources: [&[byte(4, 1), lane(4, 8)], &[byte(4, 4), lane(8, 1)]],
     },
-    // Here that word is element `l / 4` of rows `2 (l % 4)` and the next.
+    // Word `m` of lane `l` is element `l / 4` of rows `2 (l % 4)` and `2 (l % 4) + 1`.
     CopyInstruction {
         kind: CopyKind::LoadMatrices { transposed: true },
         bytes: 16, families: NVIDIA, widest_element: 16,
@@ -75,7 +78,7 @@ const ROWS: &[CopyInstruction] = &[
         bytes: 8, families: &[Family::Cdna4], widest_element: 16,
         sources: [&[byte(2, 1), lane(4, 4)], &[byte(4, 2), lane(4, 1), lane(4, 16)]],
     },
-    // Here it is element `l % 8` of lane `2 n + l / 8`.
+    // Among 16 lanes, element `n` of lane `l` is element `l % 8` of lane `2 n + l / 8`.
     CopyInstruction {
         kind: CopyKind::LoadTransposed { bits: 8 },
         bytes: 8, families: &[Family::Cdna4], widest_element: 8,
@@ -104,11 +107,13 @@ impl CopyInstruction {
         rows.filter(move |copy| copy.families.contains(&arch.family()))
     }
 
-    /// The instruction by which a window loads a tile in the `wanted` distribution from LDS that
-    /// runs along `axis`, if `chip` has one that fits and beats plain loads.
+    /// The instruction that a window uses to load a tile in the `wanted` distribution from LDS that
+    /// is contiguous along `axis`. It is `None` unless `chip` has an instruction that fits and is
+    /// faster than plain loads.
     ///
-    /// It comes with the distribution that the lanes address. Each access of that is one instruction,
-    /// which yields the next registers of `wanted`. Windows and the bank model both ask here.
+    /// The result includes the distribution of the addresses that the lanes supply. Each access of
+    /// that distribution is one instruction, which fills the next registers of `wanted`. Windows
+    /// and the bank model both call this function.
     pub fn for_load(
         chip: &Chip,
         wanted: &Distribution,
@@ -122,7 +127,7 @@ impl CopyInstruction {
         loads.find_map(|copy| {
             let addressed = copy.addressed(wanted, format).ok()?;
             let (elements, run) = (copy.bytes / format.bytes(), addressed.runs(axis).remove(0));
-            // Where neighbouring lanes read along one line, plain loads serve as well.
+            // If neighbouring lanes read the same line, plain loads are just as fast.
             let is_another_line = |lane| {
                 let position = addressed.position(0, lane, 0);
                 position[axis.index()] == 0 && position != [0, 0]
@@ -138,8 +143,8 @@ impl CopyInstruction {
         })
     }
 
-    /// The elements at the lanes' addresses, if they are to arrive in the `wanted` distribution: the
-    /// inverse of the exchange, and then `wanted`.
+    /// The distribution of the elements that the lanes must address, so that the data arrives in
+    /// the `wanted` distribution. It is the inverse of the exchange, composed with `wanted`.
     fn addressed(&self, wanted: &Distribution, format: Format) -> Result<Distribution, Error> {
         let (size, workgroup) = (format.bytes(), wanted.workgroup());
         let elements = self.bytes / size;

@@ -1,4 +1,4 @@
-//! The matrix instructions that a group of waves runs on operands in LDS.
+//! The matrix instructions that a warpgroup runs on operands in LDS.
 
 use super::{
     Operand,
@@ -6,12 +6,12 @@ use super::{
 };
 use crate::{Arch, Format, lds::Boxes};
 
-/// A run of Hopper's `wgmma`, by which a group of four waves multiplies a 64 x K matrix by a K x N
-/// one. Each instruction of the run takes 32 bytes of K.
+/// A sequence of Hopper's `wgmma` instructions, by which a warpgroup of four waves multiplies a 64
+/// x K matrix by a K x N matrix. Each instruction covers 32 bytes of K.
 ///
 /// B lies in LDS as [`Boxes`] with lines of 128 bytes, and so does A unless it is in registers.
-/// Wave `w` of the group sums rows `16 w` on, as `mma.sync` 16x8 side by side would, and holds A as
-/// `mma.sync` does.
+/// Wave `w` of the warpgroup accumulates the 16 rows from `16 w` on. Its accumulators are laid out
+/// like `mma.sync` 16x8 results side by side, and it holds A as for `mma.sync`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct GroupInstruction {
@@ -23,9 +23,10 @@ pub struct GroupInstruction {
     pub columns: usize,
     /// K: a multiple of 128 bytes.
     pub depth: usize,
-    /// For A and for B, whether lines run along M or N, and not along K. fp8 cannot.
+    /// For A and for B, whether the operand is contiguous along M or N instead of K. fp8 operands
+    /// must be contiguous along K.
     pub transposed: [bool; 2],
-    /// The lines in each box of A and of B. The run may read only some of them.
+    /// The lines in each box of A and of B. The instructions may read only some of those lines.
     pub lines: [usize; 2],
     /// Whether A comes from registers.
     pub a_in_registers: bool,
@@ -42,8 +43,8 @@ fn row(arch: Arch, formats: [Format; 2]) -> Option<([usize; 3], Group)> {
 }
 
 impl GroupInstruction {
-    /// The run that takes all the N and K of tiles of `m` x `k` and `k` x `n` in LDS, if `arch` has
-    /// one for these formats.
+    /// The sequence that covers the whole N and K of LDS tiles of `m` x `k` and `k` x `n`, if
+    /// `arch` has such an instruction for these formats.
     pub fn find(
         arch: Arch,
         formats: [Format; 2],
@@ -79,7 +80,7 @@ impl GroupInstruction {
         row(self.arch, self.formats).expect("`find` took it from the table")
     }
 
-    /// The waves in a group.
+    /// The waves in a warpgroup.
     pub fn waves(self) -> usize {
         self.row().1.waves
     }
@@ -89,13 +90,13 @@ impl GroupInstruction {
         [self.row().0[0], self.columns, self.depth]
     }
 
-    /// The K of one instruction of the run.
+    /// The K of one instruction of the sequence.
     pub fn step(self) -> usize {
         self.row().0[2]
     }
 
-    /// If its sums keep fewer bits than f32, the most K that it may sum before they are added to
-    /// f32 accumulators.
+    /// If the instruction accumulates with less precision than f32: the largest K that it may sum
+    /// before its result is added to f32 accumulators.
     pub fn promotion_interval(self) -> Option<usize> {
         self.row().1.promotion_interval
     }
@@ -105,7 +106,8 @@ impl GroupInstruction {
         self.shape()[0] * self.columns / self.threads()
     }
 
-    /// The operands that stand for A: its address, or the words that each lane holds.
+    /// How many operands the instruction takes for A: one for its address, or one for each word
+    /// that a lane holds.
     pub fn operands_of_a(self) -> usize {
         match self.a_in_registers {
             true => self.shape()[0] * self.depth * self.formats[0].bytes() / 4 / self.threads(),

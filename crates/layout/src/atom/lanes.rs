@@ -1,11 +1,11 @@
-//! AMD's moves between the lanes of a wave, and which of them make each exchange.
+//! AMD's cross-lane instructions, and which of them implement each exchange.
 //!
 //! A *row* is 16 consecutive lanes, and a *bank* is four consecutive lanes of a row.
 
 use crate::Family;
 
-/// An instruction that hands each lane a word from another lane. Unlike `ds_bpermute`, it takes
-/// no register with the other lane's number.
+/// An instruction that gives each lane a word from another lane. Unlike `ds_bpermute`, it needs no
+/// register with the other lane's number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum LaneMove {
     /// `(old, word)`: a data-parallel primitive (DPP). The compiler folds it into the instruction
@@ -22,7 +22,7 @@ pub enum LaneMove {
         selectors: u64,
     },
     /// `(a, b)`: `v_permlane16_swap` or `v_permlane32_swap`, which has two results. In each pair of
-    /// lanes, the upper one's `a` and the lower one's `b` change places.
+    /// lanes, the upper lane's `a` is swapped with the lower lane's `b`.
     Swap {
         /// How far apart the two lanes are: 16 or 32.
         distance: usize,
@@ -33,9 +33,9 @@ pub enum LaneMove {
         /// The instruction's offset field.
         pattern: u32,
     },
-    /// `(word)`: `v_readlane`, which gives every lane the word of one.
+    /// `(word)`: `v_readlane`, which broadcasts one lane's word to every lane.
     ReadLane {
-        /// That lane.
+        /// The source lane.
         lane: usize,
     },
 }
@@ -58,14 +58,15 @@ const fn dpp(control: u32) -> LaneMove {
     LaneMove::Dpp { control, banks }
 }
 
-/// The numbers of `lanes` lanes, each XORed with `mask`, in fields that just hold them.
+/// Packs the numbers of `lanes` lanes, each XORed with `mask`, into bit fields of the smallest
+/// width that holds them.
 fn packed_partners(lanes: usize, mask: usize) -> u64 {
     let field = |lane: usize| (((lane ^ mask) % lanes) as u64) << (lane * lanes.ilog2() as usize);
     (0..lanes).map(field).sum()
 }
 
 impl LaneMove {
-    /// Whether the chips of `family` have it, and wavetile uses it there.
+    /// Whether the chips of `family` have this instruction, and wavetile uses it on them.
     pub fn exists_in(self, family: Family) -> bool {
         family.is_amd()
             && match self {
@@ -77,10 +78,10 @@ impl LaneMove {
             }
     }
 
-    /// The moves that give lane `l` the word of lane `l ^ mask`, if `family` has such moves. Each
-    /// takes that same word, and the result of the move before it as `old`.
+    /// The moves that give lane `l` the word of lane `l ^ mask`, if `family` has such moves. Every
+    /// move takes the original word as `word`, and the previous move's result as `old`.
     ///
-    /// A lane reads no lane but its partner, so the others may be inactive.
+    /// A lane reads only from its partner, so the other lanes may be inactive.
     pub fn for_exchange(family: Family, mask: usize) -> Option<Vec<Self>> {
         let in_banks = |control, banks| Self::Dpp { control, banks };
         let only = |it| Some(vec![it]);
@@ -106,8 +107,8 @@ impl LaneMove {
         }
     }
 
-    /// The moves that carry a sum over a whole wave of 64 to its last lane, if `family` has them.
-    /// Move `n` gives lane `l` the word of lane `l - 2^n`, if the low `n + 1` bits of `l` are all set.
+    /// The moves that reduce a whole wave of 64 into its last lane, if `family` has them. Move `n`
+    /// gives lane `l` the word of lane `l - 2^n`, if the low `n + 1` bits of `l` are all set.
     pub fn towards_last_lane(family: Family) -> Option<[Self; 6]> {
         let [a, b, c, d] = [1, 2, 4, 8].map(|lanes| ROW_SHIFT_RIGHT + lanes);
         (family.is_cdna()).then(|| [a, b, c, d, BROADCAST_15, BROADCAST_31].map(dpp))

@@ -8,9 +8,9 @@ use super::{
 };
 use crate::{Arch, Chip, Digit, Distribution, Error, Format};
 
-/// A lane of the portable form sums a square of this many rows and columns.
+/// In the portable fallback, each lane accumulates a square block with this many rows and columns.
 pub const PORTABLE_BLOCK: usize = 2;
-/// K of the portable form: 16 bytes of a 16-bit format.
+/// The K of the portable fallback: 16 bytes of a 16-bit format.
 const PORTABLE_DEPTH: usize = 8;
 
 /// An instruction by which a wave adds the product of an M x K and a K x N matrix to an M x N
@@ -29,8 +29,8 @@ const PORTABLE_DEPTH: usize = 8;
 /// | Ampere | `mma.sync` 16x8x16 | |
 /// | Ada, Hopper, Blackwell | `mma.sync` 16x8x16 | `mma.sync` 16x8x32 |
 ///
-/// The two fp8 formats of a family may be mixed. CDNA 2 takes subnormal inputs for zero, and
-/// RDNA 3 is inexact even on small integers. The layouts are in the hardware's own order.
+/// The two fp8 formats of a family may be mixed. CDNA 2 flushes subnormal inputs to zero, and RDNA
+/// 3 is inexact even on small integers. The layouts are in the hardware's own order.
 ///
 /// Its [fields](MatrixProperties) can be read but not changed, so every instruction is a real one:
 ///
@@ -86,13 +86,14 @@ impl MatrixInstruction {
         })
     }
 
-    /// Its row of the table. The portable form has none.
+    /// Its row of the table. The portable fallback has no row.
     fn row(&self) -> Option<&'static Row> {
         table::rows(self.arch?, self.formats).find(|row| row.shape == self.shape)
     }
 
-    /// The smallest hardware instruction that `target` can run on these formats of A and B. With
-    /// none, convert the operands to formats that have one, or take [`Self::portable`].
+    /// The smallest hardware instruction that `target` can run on these formats of A and B. If
+    /// there is none, convert the operands to formats that have an instruction, or use
+    /// [`Self::portable`].
     pub fn for_target(target: &Chip, formats: [Format; 2]) -> Option<Self> {
         Self::with_formats(target.instruction_set()?, formats).find(|found| found.runs_on(target))
     }
@@ -118,11 +119,12 @@ impl MatrixInstruction {
         })
     }
 
-    /// The instruction that multiplies a K of `depth` in the fewest steps: this one, or one of the
-    /// same M and N with a greater K that divides `depth`.
+    /// The instruction that covers a K of `depth` in the fewest steps. That is this instruction, or
+    /// one with the same M and N and a larger K that divides `depth`.
     ///
-    /// The deeper instruction has the same accumulators, and each lane holds the same row of A and
-    /// column of B. So it replaces several of this one, and takes their operands' words in a row.
+    /// The instruction with the larger K has the same accumulator layout, and each lane holds the
+    /// same row of A and column of B. It can therefore replace several of these instructions, and
+    /// takes their operand words concatenated.
     pub fn for_depth(&self, depth: usize) -> Self {
         let fits = |it: &Self| depth.is_multiple_of(it.shape[2]);
         let deepest = self.deeper().filter(fits).max_by_key(|it| it.shape[2]);
@@ -156,10 +158,10 @@ impl MatrixInstruction {
                 .is_none_or(|arch| target.instruction_set() == Some(arch))
     }
 
-    /// Checks that it flushes no fp8 value of A or B, which are stored in `formats`, once that is
-    /// widened to its own format.
+    /// Checks that the instruction flushes no fp8 value to zero, when A and B are stored in
+    /// `formats` and widened to the instruction's formats.
     ///
-    /// It refuses integers too, since the sums are f32 and would be rounded.
+    /// Integer formats are an error too, because the f32 sums would be rounded.
     pub fn check_widening(&self, formats: [Format; 2]) -> Result<(), Error> {
         if let Some(format) = formats
             .iter()
@@ -191,8 +193,9 @@ impl MatrixInstruction {
         Ok(())
     }
 
-    /// Whether it keeps only 14 bits of a sum, as Ada's does on fp8. `wavetile::isa::matrix_multiply`
-    /// then starts it from zero, and adds its result to the accumulators in f32.
+    /// Whether the instruction accumulates with only 14 bits, as Ada's does on fp8.
+    /// `wavetile::isa::matrix_multiply` then runs it on zero accumulators, and adds its result to
+    /// the real accumulators in f32.
     pub fn has_short_sums(&self) -> bool {
         let is_short = |arch: Arch| SHORT_FP8_SUMS.contains(&arch.family());
         self.formats[0].fp8_family().is_some() && self.arch.is_some_and(is_short)
@@ -214,7 +217,7 @@ impl MatrixInstruction {
             let [registers, lanes] = held[operand.index()];
             return wave(registers, lanes);
         }
-        // A lane of the portable form holds the whole rows and columns that its sums need.
+        // In the portable fallback, a lane holds the whole rows and columns that its sums need.
         let [m_lanes, n_lanes] = [0, 1].map(|axis| self.shape[axis] / PORTABLE_BLOCK);
         let lanes = match operand {
             Operand::A => [Digit::copies(n_lanes), Digit::rows(m_lanes, PORTABLE_BLOCK)],
@@ -271,7 +274,7 @@ impl MatrixInstruction {
     }
 }
 
-/// The code by which an `f8f6f4` instruction knows `format`, if it takes that.
+/// The code for `format` in an `f8f6f4` instruction, if the instruction supports that format.
 pub(super) fn format_code(format: Format) -> Option<u32> {
     match format {
         Format::E4m3 => Some(0),
@@ -292,7 +295,7 @@ impl fmt::Display for MatrixInstruction {
 }
 
 impl Format {
-    /// Its name in AMD's mnemonics, which do not tell the two families apart.
+    /// The format's name in AMD's mnemonics, which do not distinguish OCP from FNUZ.
     pub fn amd_name(self) -> &'static str {
         match self {
             Format::E4m3 | Format::E4m3Fnuz => "fp8",

@@ -1,4 +1,4 @@
-//! The matrix instructions that apply MX scales by themselves: gfx950's `v_mfma_scale`.
+//! The matrix instructions that apply MX scales in hardware: gfx950's `v_mfma_scale`.
 //!
 //! The layouts are those of Composable Kernel's `mx_mfma_op` test and of AMD's rocjitsu emulator.
 
@@ -10,8 +10,8 @@ use crate::{Digit, Distribution, Format};
 /// An instruction by which a wave adds the product of two matrices of MX codes to a matrix of f32.
 /// Each [`BLOCK`](Self::BLOCK) of codes along K has an e8m0 scale.
 ///
-/// A and the transpose of B have the same layouts. A lane gives one scale of each, and with fp8 that
-/// is not the scale of the lane's own codes.
+/// A and the transpose of B have the same layouts. Each lane supplies one scale of A and one of B.
+/// With fp8, those are not the scales of the codes that the same lane holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct ScaledInstruction {
     unscaled: MatrixInstruction,
@@ -19,11 +19,11 @@ pub struct ScaledInstruction {
 }
 
 impl ScaledInstruction {
-    /// The codes that share a scale.
+    /// The number of codes that share a scale.
     pub const BLOCK: usize = 32;
 
-    /// The one that has the accumulators of `other`, and takes codes of A and B in these `formats`.
-    /// Each may be e2m1, e4m3 or e5m2.
+    /// The scaled instruction that has the same accumulators as `other`, for A and B in these
+    /// `formats`. Each format may be e2m1, e4m3 or e5m2.
     pub fn beside(other: MatrixInstruction, formats: [Format; 2]) -> Option<Self> {
         formats
             .into_iter()
@@ -56,7 +56,7 @@ impl ScaledInstruction {
         }
     }
 
-    /// The layout in which each lane holds the block whose scale it gives.
+    /// The layout in which each lane holds the block whose scale it supplies.
     pub fn blocks_layout(&self) -> Distribution {
         let [rows, _, depth] = self.unscaled.shape;
         let blocks = Digit::columns(depth / Self::BLOCK, Self::BLOCK);

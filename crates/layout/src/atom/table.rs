@@ -35,7 +35,8 @@ pub(super) struct Row {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Kind {
     Mfma,
-    /// An MFMA that is told the formats of A and B by two codes, and not by its name.
+    /// An MFMA that takes the formats of A and B as two codes, instead of having them in its
+    /// mnemonic.
     F8f6f4,
     Wmma,
     MmaSync,
@@ -61,16 +62,17 @@ pub(super) enum Operands {
 /// The digits of a register number, and those of a lane number.
 pub(super) type Held = [&'static [Digit]; 2];
 
-/// An instruction that several waves run together, on operands in LDS. Its row has the least N.
+/// An instruction that a warpgroup runs on operands in LDS. Its row of the table gives the smallest
+/// N.
 #[derive(Clone, Copy)]
 pub(super) struct Group {
-    /// The waves that run it, one above another.
+    /// The waves that run it, stacked along M.
     pub waves: usize,
     /// The greatest N.
     pub most_columns: usize,
-    /// Whether an operand's lines may run along M or N.
+    /// Whether an operand may be contiguous along M or N.
     pub can_transpose: bool,
-    /// If its sums keep fewer bits than f32, the most K that we let it sum.
+    /// If it accumulates with less precision than f32, the largest K that we let it sum.
     pub promotion_interval: Option<usize>,
 }
 
@@ -83,7 +85,7 @@ const fn k(size: usize, step: usize) -> Digit {
     Digit::columns(size, step)
 }
 
-/// A and the transpose of B are held in the same way.
+/// For an instruction in which A and the transpose of B have the same layout.
 const fn alike(registers: &'static [Digit], lanes: &'static [Digit]) -> Operands {
     Operands::Registers([[registers, lanes]; 2])
 }
@@ -140,7 +142,7 @@ const ROWS: &[Row] = &[
     })),
 ];
 
-/// The families whose matrix instructions take subnormal operands for zero.
+/// The families whose matrix instructions flush subnormal operands to zero.
 pub(super) const FLUSH_SUBNORMALS: &[Family] = &[Cdna2];
 
 /// The families whose `mma.sync` keeps 14 bits of a sum of fp8 products. Microsoft's MMA-Sim and the
@@ -150,7 +152,7 @@ pub(super) const SHORT_FP8_SUMS: &[Family] = &[Ada];
 /// The rows of `arch` that take these formats of A and B.
 pub(super) fn rows(arch: Arch, formats: [Format; 2]) -> impl Iterator<Item = &'static Row> {
     let inputs = match formats {
-        // CDNA 1's instructions for bf16 have half the depth, and are not in the table.
+        // CDNA 1's instructions for bf16 have half the K, and are not in the table.
         [Format::Bf16, _] if arch.family() == Cdna1 => None,
         [Format::F16, Format::F16] | [Format::Bf16, Format::Bf16] => Some(Half),
         _ => (arch.info().native_fp8)

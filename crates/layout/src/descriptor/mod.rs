@@ -21,7 +21,7 @@ use crate::{Error, Format};
 /// A length or a stride. A plain number converts to [`Extent::Runtime`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Extent {
-    /// Compiled into the kernel: each value makes a kernel of its own.
+    /// Compiled into the kernel, so each value needs a separate compilation.
     Static(usize),
     /// Passed as a launch argument.
     Runtime(usize),
@@ -40,7 +40,7 @@ impl Extent {
         matches!(self, Extent::Static(_))
     }
 
-    /// `value`, static only if both sources are.
+    /// `value`, which is static only if both `self` and `other` are.
     pub fn derive(self, other: Extent, value: usize) -> Extent {
         if self.is_static() && other.is_static() {
             Extent::Static(value)
@@ -79,8 +79,8 @@ impl fmt::Display for Extent {
 
 /// The lengths and strides of a tensor of rank 1 to 6, counted in elements.
 ///
-/// There is no default descriptor, and none that a type alone determines: an offset can only come
-/// from the numbers that describe the real memory.
+/// A descriptor has no default value, and cannot be made from a type alone. An offset can therefore
+/// come only from the numbers that describe the real memory.
 ///
 /// ```
 /// use wavetile_layout::Descriptor;
@@ -100,7 +100,7 @@ pub struct Descriptor {
     padded: u8,
 }
 
-/// The counts follow from the rest.
+/// The cached counts follow from the other fields, so they are not hashed.
 impl Hash for Descriptor {
     fn hash<H: Hasher>(&self, state: &mut H) {
         self.strided.hash(state);
@@ -156,7 +156,7 @@ impl Descriptor {
         Self::checked(Strided::new(Extent::Static(0), parts), Default::default())
     }
 
-    /// Every descriptor is made here, so no later offset can overflow.
+    /// Every descriptor is made and checked here, so that no offset can overflow later.
     fn checked(
         strided: Strided<Extent>,
         padding: [Padding<usize>; MAX_PADDED],
@@ -200,12 +200,13 @@ impl Descriptor {
             .map(|parts| parts.iter().map(|part| part.length.get()).product())
     }
 
-    /// The length of one axis; 1 for an axis that it does not have.
+    /// The length of one axis, or 1 if the descriptor has no such axis.
     pub fn length(&self, axis: usize) -> usize {
         self.lengths().nth(axis).unwrap_or(1)
     }
 
-    /// The stride of an axis, unless it is an uneven merge, which has several, or is padded.
+    /// The stride of an axis. It is `None` for a padded axis, and for an uneven merge, which has
+    /// several strides.
     pub fn stride(&self, axis: usize) -> Option<usize> {
         match self.strided.axis(axis) {
             [part] if part.padding == 0 => Some(part.stride.get()),
@@ -213,18 +214,20 @@ impl Descriptor {
         }
     }
 
-    /// The product of the lengths, so padding counts.
+    /// The product of the lengths, including any padding.
     pub fn elements(&self) -> usize {
         self.elements
     }
 
-    /// The offset of the first element. If it is padded, no element lies before this offset.
+    /// The offset of the first element. In a padded descriptor it is only a lower bound on the
+    /// offsets.
     pub fn start(&self) -> usize {
         self.strided.start.get()
     }
 
-    /// The elements that a buffer must hold: the largest offset plus one, or 0 when empty. If it
-    /// is padded, this may be more, but never more than before it was padded.
+    /// The elements that a buffer must hold: the largest offset plus one, or 0 when empty. For a
+    /// padded descriptor the result may be larger than that, but is never larger than the span
+    /// before padding.
     pub fn span(&self) -> usize {
         self.span
     }
@@ -239,8 +242,8 @@ impl Descriptor {
                 .all(|part| part.length.is_static() && part.stride.is_static())
     }
 
-    /// As a window sees it: with rows and columns, and with its start and strides in bytes. Those
-    /// of a [packed](Format::PACKED) format count nibbles.
+    /// The descriptor as a window uses it: with at least two axes, and with its start and strides
+    /// in bytes. For a [packed](Format::PACKED) format, they are in nibbles.
     pub fn in_bytes(&self, format: Format) -> Strided<Extent> {
         let size = Extent::Static(format.bytes());
         let parts = self.strided.parts().iter().map(|part| Part {
@@ -254,7 +257,8 @@ impl Descriptor {
         }
     }
 
-    /// The offset of the element at `index`, unless that is padding or outside the lengths.
+    /// The offset of the element at `index`, or `None` if the index is in the padding or out of
+    /// range.
     pub fn offset(&self, index: &[usize]) -> Option<usize> {
         let inside = index.len() == self.rank() && self.lengths().zip(index).all(|(n, &i)| i < n);
         inside.then(|| self.locate(&self.strided.map(Extent::get), index))?
@@ -284,7 +288,7 @@ impl Descriptor {
     }
 }
 
-/// How many indices some lengths and strides have, and how far they reach. The numbers saturate.
+/// The element count and the largest offset of some lengths and strides. The numbers saturate.
 struct Counts {
     /// The product of the lengths that are not 0.
     nonzero: usize,

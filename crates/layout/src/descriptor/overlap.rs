@@ -1,14 +1,15 @@
 //! Whether two indices, of one descriptor or of two, reach the same memory.
 //!
-//! Both questions ask if a sum of strides, each taken a bounded number of times, can land in a
-//! range. Real layouts nest, so a search from the largest stride down ends at once.
+//! Both questions ask whether a sum of strides, each used a bounded number of times, can fall in a
+//! range. In real layouts each axis fits inside the next larger stride, so a search from the
+//! largest stride down ends quickly.
 
 use super::{Descriptor, Extent, MAX_RANK, Part};
 
 /// A search that takes more steps than this counts as an overlap.
 const STEP_LIMIT: usize = 100_000;
 
-/// A stride, and the least and most times that it is taken.
+/// A stride, with its smallest and largest multiplier.
 type Term = (i128, i128, i128);
 
 impl Descriptor {
@@ -51,7 +52,8 @@ fn collide<'a>(parts: impl IntoIterator<Item = &'a Part<Extent>>) -> bool {
 }
 
 /// Whether two tensors may share a byte. Each is a descriptor, the size of its elements, and the
-/// address of its offset 0. With sizes and addresses in nibbles, it says whether they share a nibble.
+/// address of its offset 0. If the sizes and addresses are in nibbles, the result says whether they
+/// share a nibble.
 pub fn share_bytes(a: (&Descriptor, usize, usize), b: (&Descriptor, usize, usize)) -> bool {
     if a.0.span() == 0 || b.0.span() == 0 {
         return false;

@@ -1,9 +1,9 @@
 //! Padding: indices of a descriptor that have no element in memory.
 //!
-//! [`Descriptor::pad`] makes an axis longer and marks its part. Later transforms may cut that part
-//! into several, move them and merge them with others, but each keeps the mark. So the sum of the
-//! marked coordinates times their strides always says how far along the padded axis an index lies,
-//! and one comparison tells whether it is padding.
+//! [`Descriptor::pad`] lengthens an axis and marks its part as padded. Later transforms may split
+//! that part, permute the pieces and merge them with other parts, but every piece keeps the mark.
+//! The sum of the marked coordinates times their strides is therefore always the index's position
+//! along the padded axis. One comparison of that sum tells whether the index is padding.
 
 use super::{Descriptor, Extent, Part, Strided};
 use crate::Error;
@@ -21,7 +21,7 @@ pub struct Padding<T> {
 }
 
 impl<T> Padding<T> {
-    /// The same padding in other numbers.
+    /// The same padding, with `number` applied to both fields.
     pub fn map<U>(self, mut number: impl FnMut(T) -> U) -> Padding<U> {
         Padding {
             before: number(self.before),
@@ -60,7 +60,8 @@ impl Descriptor {
         if let Some(reason) = fault {
             return Err(self.refuse("pad", reason));
         }
-        // The stride tells the padding from the data, also where it never steps between elements.
+        // The stride is what distinguishes padding from data, so it is needed even where it never
+        // steps between two elements.
         let stride = match part.stride.get() {
             0 => Extent::Runtime(1),
             _ => part.stride,
@@ -89,7 +90,7 @@ impl Descriptor {
         self.padded > 0
     }
 
-    /// With coordinate 0 of `part` so many `steps` further on.
+    /// The same descriptor, with the start of `part` moved forward by `steps`.
     pub(super) fn advanced(&self, part: Part<Extent>, steps: usize) -> Result<Self, Error> {
         let (mut this, mut distance) = (*self, steps.saturating_mul(part.stride.get()));
         if let Some(number) = part.padded_by() {
@@ -101,14 +102,15 @@ impl Descriptor {
         this.offset_by(distance)
     }
 
-    /// The parts that move through padding `number`.
+    /// The parts that belong to padded axis `number`.
     pub(super) fn parts_padded_by(&self, number: usize) -> impl Iterator<Item = &Part<Extent>> {
         let parts = self.strided.parts().iter();
         parts.filter(move |part| part.padded_by() == Some(number))
     }
 
-    /// Lengths and strides without padding that reach all of its elements, and perhaps others of
-    /// the tensor that it was made from. Each padded axis is one part again.
+    /// Unpadded lengths and strides that cover all of this descriptor's elements. They may also
+    /// cover other elements of the tensor that it was made from. Each padded axis becomes one part
+    /// again.
     pub(super) fn footprint(&self) -> Strided<Extent> {
         let mut start = self.start();
         let data = self.padding().iter().enumerate().map(|(number, padding)| {

@@ -12,7 +12,7 @@ pub trait Arithmetic {
     /// The kind of number.
     type Number: Copy + From<usize>;
 
-    /// The value of a number that is known now.
+    /// The number's value, if it is known at compile time.
     fn known(&self, number: Self::Number) -> Option<usize>;
     /// `sum + a * b`.
     fn mul_add(&self, sum: Self::Number, a: Self::Number, b: Self::Number) -> Self::Number;
@@ -22,7 +22,8 @@ pub trait Arithmetic {
     fn div_rem(&self, a: Self::Number, b: Self::Number) -> (Self::Number, Self::Number);
 }
 
-/// Plain arithmetic. A descriptor's constructor has proved that only padding makes a sum wrap.
+/// Arithmetic on host numbers. A descriptor's constructor has proved that a sum can wrap only in
+/// the padding.
 pub struct Host;
 
 impl Arithmetic for Host {
@@ -54,7 +55,8 @@ pub struct Part<T> {
     pub length: T,
     /// The distance from one value to the next.
     pub stride: T,
-    /// The number of the [`Padding`] that it moves through, counted from 1; or 0 if it has none.
+    /// The number of the [`Padding`] that this part belongs to, counted from 1; or 0 if it is not
+    /// padded.
     pub padding: u8,
 }
 
@@ -132,13 +134,14 @@ impl<T: Copy> Strided<T> {
             .map_or(0, |part| usize::from(part.axis) + 1)
     }
 
-    /// Whether neighbours along the rows or the columns, which are the last two axes, are
-    /// neighbours in memory, with no padding. `is_element` says whether a stride is known to be one element.
+    /// Whether `axis` is contiguous in memory and has no padding. The rows and the columns are the
+    /// last two axes. `is_element` says whether a stride is known to be one element.
     pub fn is_contiguous(&self, axis: crate::Axis, is_element: impl Fn(T) -> bool) -> bool {
         matches!(self.axis(self.rank() - 2 + axis.index()), [part] if part.padding == 0 && is_element(part.stride))
     }
 
-    /// The same structure over other numbers. `number` sees the start, then each length and stride.
+    /// The same structure with `number` applied to every number: first the start, then each length
+    /// and stride.
     pub fn map<U: Copy>(&self, mut number: impl FnMut(T) -> U) -> Strided<U> {
         let start = number(self.start);
         Strided::new(
@@ -199,7 +202,7 @@ impl<T: Copy> Strided<T> {
             }
             terms.push((outer, &parts[0]));
         }
-        // With runtime strides last, the accesses of a lane share all but their final addition.
+        // Adding the runtime strides last lets a lane's accesses share all but the final addition.
         terms.sort_by_key(|&(_, part)| arithmetic.known(part.stride).is_none());
 
         let (mut offset, mut distances) = (self.start, [0.into(); MAX_PADDED]);
@@ -219,7 +222,7 @@ impl<T: Copy> Strided<T> {
 }
 
 impl<T: Copy> Strided<T> {
-    /// All that tells it apart. The unused parts do not.
+    /// The fields that comparison and hashing use. They exclude the unused parts.
     fn key(&self) -> (T, &[Part<T>]) {
         let Strided {
             start,

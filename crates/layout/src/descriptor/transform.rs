@@ -52,7 +52,7 @@ impl Descriptor {
         self.permute(&order[..rank])
     }
 
-    /// Makes two axes of one; the second has length `inner`.
+    /// Splits one axis into two. The second has the length `inner`.
     pub fn split(&self, axis: usize, inner: impl Into<Extent>) -> Result<Self, Error> {
         let (part, inner) = (self.even_axis("split", axis)?, inner.into());
         if inner.get() == 0 || part.length.get() % inner.get() != 0 {
@@ -92,11 +92,11 @@ impl Descriptor {
         self.splice(axis..axis + 1, parts.parts(), lengths.len())
     }
 
-    /// Makes one axis of `axis` and the next.
+    /// Merges `axis` and the next axis into one.
     ///
-    /// Where the first does not continue the second in memory the merge is *uneven*: the axis
-    /// keeps both strides, costs a division per access, and cannot be sliced, split, embedded or
-    /// padded. A padded axis always merges unevenly with another.
+    /// If one stride cannot describe both axes, as in `[4, 6]:[8, 1]`, the merge is *uneven*. The
+    /// merged axis then keeps both strides, costs a division per access, and cannot be sliced,
+    /// split, embedded or padded. A merge with a padded axis is always uneven.
     pub fn merge(&self, axis: usize) -> Result<Self, Error> {
         self.existing_axis("merge", axis.saturating_add(1))?;
         let both = self

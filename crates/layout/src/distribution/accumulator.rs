@@ -1,4 +1,5 @@
-//! Where matrix instructions leave their results, and how CK Tile's CShuffle reads them back.
+//! The layouts of matrix instructions' results, and the distribution in which CK Tile's CShuffle
+//! reads them back.
 
 use std::{fmt, str::FromStr};
 
@@ -83,7 +84,7 @@ impl Accumulator {
         .any(|name| name.eq_ignore_ascii_case(text))
     }
 
-    /// The name that no other layout has.
+    /// Its unique name.
     pub const fn name(self) -> &'static str {
         match self {
             Accumulator::Mfma32x32 => "mfma-32x32",
@@ -122,7 +123,8 @@ impl Accumulator {
         Distribution::new(&registers, &lanes, &[]).expect("each row of the table fills its shape")
     }
 
-    /// A block tile of its results: [`Distribution::arranged`] for [`Accumulator::wave`].
+    /// A workgroup's tile of these accumulators: [`Distribution::arranged`] applied to
+    /// [`Accumulator::wave`].
     pub fn block(self, waves: [usize; 2], repeats: [usize; 2]) -> Result<Distribution, Error> {
         self.wave().arranged(waves, repeats)
     }
@@ -148,9 +150,10 @@ impl FromStr for Accumulator {
 }
 
 impl Distribution {
-    /// Copies of this tile, held by `waves` waves down and across, numbered row by row. That
-    /// arrangement is laid `repeats` times down and across. A lane's registers are those of one
-    /// repeat after another, row by row.
+    /// Tiles a larger shape with this one-wave distribution. `waves` is the number of waves down
+    /// and across, and the waves are numbered row by row. That arrangement is then repeated
+    /// `repeats` times down and across. A lane's registers hold one repeat after another, row by
+    /// row.
     pub fn arranged(&self, waves: [usize; 2], repeats: [usize; 2]) -> Result<Self, Error> {
         let mut covered = self.shape();
         let mut extend = |mut digits: Vec<Digit>, counts: [usize; 2]| {
@@ -166,8 +169,9 @@ impl Distribution {
         Self::new(&registers, &self.lane_digits(), &waves)
     }
 
-    /// How CK Tile's CShuffle epilogue reads a tile of `format` back from LDS: raked in the widest
-    /// vectors that leave no lane idle, with each lane's rows next to each other.
+    /// The distribution in which CK Tile's CShuffle epilogue reads a tile of `format` back from
+    /// LDS. It is raked, with the widest vectors that leave no lane idle, and each lane's rows are
+    /// adjacent.
     pub fn cshuffle(
         workgroup: Workgroup,
         shape: [usize; 2],
@@ -183,7 +187,8 @@ impl Distribution {
             .filter(|digit| digit.axis == Some(Axis::Rows))
             .map(|digit| digit.size)
             .product();
-        // Raking puts the repeats down the tile last; here they come first.
+        // In a raked distribution, the repeats down the tile have the largest step. Here they have
+        // the smallest.
         let restep = |digits: Vec<Digit>, step: &dyn Fn(usize) -> usize| -> Vec<Digit> {
             let moved = |digit: Digit| match digit.axis {
                 Some(Axis::Rows) => Digit::rows(digit.size, step(digit.step)),

@@ -40,11 +40,11 @@ impl fmt::Display for Axis {
 /// One mixed-radix digit of a register, lane or wave number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Digit {
-    /// The axis that it moves along, or `None` if its values hold copies.
+    /// The axis that the digit moves along, or `None` if all its values hold the same elements.
     pub axis: Option<Axis>,
     /// How many values it takes.
     pub size: usize,
-    /// How far each value moves.
+    /// The rows or columns from one value to the next.
     pub step: usize,
 }
 
@@ -104,9 +104,10 @@ const MAX_DIGITS: usize = 8;
 const SIZE_BITS: u32 = 11;
 const STEP_BITS: u32 = 19;
 
-/// The digits of one number in their simplest form, so that equal layouts compare equal.
+/// The digits of one number, in a canonical form so that equal layouts compare equal.
 ///
-/// Each is packed into a word, since every launch hashes its distributions. 0 ends the list.
+/// Each digit is packed into a word, because every launch hashes its distributions. 0 ends the
+/// list.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) struct Digits([u32; MAX_DIGITS]);
 
@@ -164,7 +165,7 @@ impl Digits {
         }))
     }
 
-    /// How many numbers the digits can spell.
+    /// The product of the digits' sizes.
     pub fn count(&self) -> usize {
         self.iter().map(|digit| digit.size).product()
     }

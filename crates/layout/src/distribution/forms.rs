@@ -8,14 +8,16 @@ use super::{Axis, Digit, Digits, Distribution, Workgroup};
 use crate::Error;
 
 impl Distribution {
-    /// Each lane holds `vector` neighbours in a row, and the next lane the next `vector`, so that
-    /// a wave reads whole rows. The workgroup rakes down the tile until it is covered.
+    /// Each lane holds `vector` consecutive elements of a row, and the next lane holds the next
+    /// `vector`, so a wave's accesses are coalesced. The workgroup repeats that pattern down the
+    /// tile until the tile is covered.
     pub fn raked(workgroup: Workgroup, shape: [usize; 2], vector: usize) -> Result<Self, Error> {
         Self::blocked(workgroup, shape, [1, vector])
     }
 
-    /// Each lane holds blocks of `block` rows and columns. Lanes, then waves, then further
-    /// registers fill the columns before the rows. Lanes or waves that are left over hold copies.
+    /// Each lane holds blocks of `block` rows and columns. The blocks go to lanes first, then to
+    /// waves, then to further registers, and fill the columns before the rows. Any lanes or waves
+    /// that are left over hold copies.
     pub fn blocked(
         workgroup: Workgroup,
         shape: [usize; 2],
@@ -24,7 +26,7 @@ impl Distribution {
         Self::blocked_in_runs(workgroup, shape, block, workgroup.wave_size)
     }
 
-    /// As [`blocked`](Self::blocked), but at most `run` consecutive lanes lie side by side. The
+    /// Like [`blocked`](Self::blocked), but at most `run` consecutive lanes lie side by side. The
     /// wave's other lanes go down the rows first. `run` is a power of two.
     pub fn blocked_in_runs(
         workgroup: Workgroup,
@@ -74,8 +76,9 @@ impl Distribution {
         }
     }
 
-    /// The distribution of one value for each `block` of rows and columns: every lane that holds
-    /// part of a block holds a copy of its value. Reducing yields it and broadcasting consumes it.
+    /// The distribution of one value for each `block` of rows and columns. Every lane that holds
+    /// part of a block holds a copy of that block's value. Reductions produce such a distribution,
+    /// and broadcasts take one.
     pub fn per_block(&self, block: [usize; 2]) -> Result<Self, Error> {
         check_blocks(self.shape(), block)?;
         let coarsen = |digits: &Digits| {
@@ -93,20 +96,21 @@ impl Distribution {
         Self::new(&registers, &coarsen(&self.lanes)?, &coarsen(&self.waves)?)
     }
 
-    /// The same elements in each lane, with neighbours along `axis` in neighbouring registers.
+    /// The same elements in each lane, reordered so that consecutive registers are consecutive
+    /// along `axis`.
     pub fn with_registers_along(&self, axis: Axis) -> Self {
         let mut registers = self.register_digits();
         registers.sort_by_key(|digit| (digit.axis != Some(axis), digit.step));
         Self::new(&registers, &self.lane_digits(), &self.wave_digits()).unwrap_or(*self)
     }
 
-    /// The distribution of the bytes of a 4-bit tile whose pairs lie along `axis`.
+    /// The distribution of a 4-bit tile's bytes, where each byte holds two neighbours along `axis`.
     #[doc(hidden)]
     pub fn in_pairs(&self, axis: Axis) -> Result<Self, Error> {
         self.per_block(Axis::BOTH.map(|it| if it == axis { 2 } else { 1 }))
     }
 
-    /// Whether each lane holds both elements of such a pair.
+    /// Whether the two neighbours along `axis` that share a byte are always in the same lane.
     #[doc(hidden)]
     pub fn has_pairs(&self, axis: Axis) -> bool {
         self.runs(axis)[0].len().is_multiple_of(2)
@@ -119,14 +123,15 @@ impl Distribution {
             .expect("a whole axis cuts no digit")
     }
 
-    /// Whether the lanes that share one of its blocks lie in more than one wave.
+    /// Whether any block of `block` rows and columns is spread over more than one wave.
     pub fn crosses_waves(&self, block: [usize; 2]) -> bool {
         self.waves
             .iter()
             .any(|digit| digit.cut(block).is_some_and(|(within, _)| within > 1))
     }
 
-    /// The LDS in which waves trade these reduced values: an f32 for each that a wave holds.
+    /// The bytes of LDS that waves need to exchange these reduced values: one f32 for each value
+    /// that a wave holds.
     #[doc(hidden)]
     pub fn trading_bytes(&self) -> usize {
         let distinct = self.lanes.iter().filter(|digit| digit.axis.is_some());
@@ -156,7 +161,8 @@ impl Distribution {
 }
 
 impl Digit {
-    /// How many of its values stay within one block, and the digit that counts blocks.
+    /// Splits the digit at the size of a block. Returns how many of its values stay within one
+    /// block, and the digit that counts blocks.
     pub fn cut(self, block: [usize; 2]) -> Option<(usize, Digit)> {
         let Some(axis) = self.axis else {
             return Some((1, self));

@@ -2,7 +2,7 @@
 //!
 //! A register number, a lane number and a wave number are each read as mixed-radix digits, least
 //! significant first. Each digit moves along the rows or the columns by its own step, or along
-//! neither, which replicates. Here one wave of four lanes holds a 4 x 4 tile:
+//! neither, in which case its values hold copies. Here one wave of four lanes holds a 4 x 4 tile:
 //!
 //! ```text
 //! registers: columns 2 by 1, rows 2 by 2      L0r0 L0r1 L1r0 L1r1
@@ -92,7 +92,8 @@ impl Distribution {
         Ok(this)
     }
 
-    /// As [`Distribution::new`], for digits that are known to reach every coordinate once.
+    /// Like [`Distribution::new`], for digits that are already known to reach every coordinate
+    /// once.
     fn of_covering(registers: &[Digit], lanes: &[Digit], waves: &[Digit]) -> Result<Self, Error> {
         let this = Distribution {
             registers: Digits::new(registers)?,
@@ -198,12 +199,14 @@ impl Distribution {
         [0, 1].map(|axis| parts.iter().map(|part| part[axis]).sum())
     }
 
-    /// Whether this lane stores what it holds. Of the lanes that hold copies, only the first does.
+    /// Whether this lane stores its elements. If several lanes hold copies of an element, only the
+    /// first stores it.
     pub fn stores(&self, wave: usize, lane: usize) -> bool {
         self.waves.is_first_copy(wave) && self.lanes.is_first_copy(lane)
     }
 
-    /// A lane's registers, grouped into runs of neighbours along `axis`. The runs are equally long.
+    /// A lane's registers, grouped into runs of consecutive elements along `axis`. All runs have
+    /// the same length.
     pub fn runs(&self, axis: Axis) -> Vec<Vec<usize>> {
         let mut length = 1;
         while let Some(digit) = self

@@ -1,12 +1,14 @@
-//! Which distributions can meet in an elementwise operation, with no data moving between lanes.
+//! Which distributions can be combined in an elementwise operation, with no data moving between
+//! lanes.
 
 use num_integer::gcd;
 
 use super::{Digit, Distribution};
 
 impl Distribution {
-    /// The block of `large` that each element of this distribution stands for, if every lane that
-    /// holds part of a block holds that element too. The order of the registers does not matter.
+    /// If this distribution has one element for each block of `large`, the shape of that block.
+    /// Every lane that holds part of a block must also hold the block's element. The order of the
+    /// registers does not matter.
     #[doc(hidden)]
     pub fn block_in(&self, large: &Distribution) -> Option<[usize; 2]> {
         let block = [0, 1].map(|axis| large.shape()[axis] / self.shape()[axis]);
@@ -15,8 +17,8 @@ impl Distribution {
         (threads(&coarse) == threads(self)).then_some(block)
     }
 
-    /// The distribution that both can be broadcast to: the larger of the two, or for a column and
-    /// a row, that of the tile which they span.
+    /// The distribution that both can be broadcast to. It is the larger of the two. For a column
+    /// and a row, it is the distribution of their outer product.
     #[doc(hidden)]
     pub fn paired_with(&self, other: &Distribution) -> Option<Distribution> {
         let spanned = || {
@@ -38,7 +40,8 @@ impl Distribution {
     }
 }
 
-/// The digits of both lists in one, if each has copies wherever the other moves along an axis.
+/// Merges the two lists of digits. That is possible if each list has copies wherever the other
+/// moves along an axis.
 fn overlaid(mut lists: [Vec<Digit>; 2]) -> Option<Vec<Digit>> {
     let mut digits = Vec::new();
     while let [Some(&a), Some(&b)] = lists.each_ref().map(|list| list.first()) {

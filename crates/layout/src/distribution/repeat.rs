@@ -1,11 +1,13 @@
-//! Distributions that repeat a smaller one in further registers or waves, and the way back.
+//! Distributions that repeat a smaller one over more registers or waves, and the inverse
+//! operations.
 
 use super::{Axis, Digit, Digits, Distribution};
 use crate::Error;
 
 impl Distribution {
-    /// Each lane holds `repeat.size` times as much, in new highest registers. The coordinates
-    /// from `repeat.step` on move apart to make room for the new digit.
+    /// A distribution in which each lane holds `repeat.size` times as many elements. `repeat`
+    /// becomes the most significant register digit. Along its axis, the coordinates from
+    /// `repeat.step` on move apart to make room for the new digit.
     pub fn repeated(&self, repeat: Digit) -> Result<Self, Error> {
         let open = |digits: &Digits| {
             let mut opened = Vec::new();
@@ -40,8 +42,9 @@ impl Distribution {
         Self::new(&registers, &open(&self.lanes)?, &open(&self.waves)?)
     }
 
-    /// Undoes one repeat along `axis`: the least factor of the furthest register digit, provided
-    /// that its step is at least `keep`. It gives the smaller distribution and that repeat.
+    /// Removes one repeat along `axis`, and returns the smaller distribution and that repeat. The
+    /// repeat is the smallest factor of the register digit with the largest step, and its step must
+    /// be at least `keep`.
     pub fn without_repeat(&self, axis: Axis, keep: usize) -> Option<(Self, Digit)> {
         let along = self.registers.iter().filter(|it| it.axis == Some(axis));
         let furthest = along.max_by_key(|digit| digit.step)?;
@@ -79,7 +82,8 @@ impl Distribution {
     }
 
     /// The distribution of a slice of `length` rows or columns. Lanes and waves that held other
-    /// parts of the axis hold copies. If `length` cuts a digit unevenly, the slice is raked instead.
+    /// parts of the axis now hold copies. If `length` does not divide evenly among the digits, the
+    /// slice is raked instead.
     pub fn sliced(&self, axis: Axis, length: usize) -> Result<Self, Error> {
         let cut = |digits: &Digits| {
             let mut kept = Vec::new();
@@ -102,8 +106,8 @@ impl Distribution {
         }
     }
 
-    /// One wave's distribution, side by side in `waves`, the lowest digit first. Each is an axis
-    /// and a count, and waves along no axis hold copies.
+    /// Repeats this one-wave distribution over `waves`, least significant digit first. Each entry
+    /// is an axis and a count. Waves with no axis hold copies.
     #[doc(hidden)]
     pub fn across_waves(&self, waves: [(Option<Axis>, usize); 2]) -> Result<Self, Error> {
         let waves = waves.map(|(axis, size)| match axis {

@@ -1,8 +1,8 @@
-//! How a tile gets from one distribution to another without leaving its waves, where it can.
+//! How to redistribute a tile within each wave, where that is possible.
 //!
-//! The new distribution, composed with the inverse of the old one, says which register, lane and
-//! wave is the source of each register, lane and wave. If the source wave is always the reader's
-//! own, the rest is a permutation of register bits and lane bits.
+//! The new distribution, composed with the inverse of the old one, gives the source register, lane
+//! and wave of every destination register. If the source wave is always the reader's own wave, the
+//! redistribution is a permutation of register bits and lane bits.
 //!
 //! A shuffle reads the same register in every lane. So where a register bit and a lane bit trade
 //! places, each lane first swaps pairs of its registers if its lane bit is set. Then the lanes
@@ -24,7 +24,7 @@ const REGISTER: usize = 0;
 const LANE: usize = 1;
 const WAVE: usize = 2;
 
-/// What it takes to bring a tile from one distribution to another, cheapest first.
+/// The ways to move a tile from one distribution to another, cheapest first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Route {
     /// Nothing: the distributions are equal.
@@ -37,19 +37,19 @@ pub enum Route {
     Lds,
 }
 
-/// The moves within each wave that give the part of a tile at some corner a new distribution.
+/// The moves within each wave that redistribute the part of a tile that starts at some corner.
 ///
 /// A *thread bit* is a bit of the thread's number in the workgroup. The lane's bits come first.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Exchange {
-    /// The elements that travel together: for each, its old and its new register.
+    /// The elements that move together, each as its old and its new register.
     pub together: Vec<[usize; 2]>,
     /// The old registers among which a thread chooses before it shuffles.
     pub choices: Vec<Choice>,
     /// The new registers that come from different lanes. There is one round of shuffles for each
     /// combination of them.
     pub rounds: Vec<Round>,
-    /// For each bit of the source lane, the reader's thread bit that gives it, if one does.
+    /// For each bit of the source lane's number, the reader's thread bit that supplies it, if any.
     pub lane_bits: Vec<Option<usize>>,
     /// What is XORed onto the source lane in every round.
     pub first_lane: usize,
@@ -60,20 +60,21 @@ pub struct Exchange {
 pub struct Choice {
     /// How far apart they are.
     pub distance: usize,
-    /// The sender's thread bit that chooses the second. With none, it sends one after the other.
+    /// The sender's thread bit that selects the second register. With `None`, the sender sends both
+    /// in turn.
     pub thread_bit: Option<usize>,
-    /// The entry of [`Exchange::rounds`] in whose second round it chooses the other one, if any.
+    /// The entry of [`Exchange::rounds`], if any, whose second round inverts the choice.
     pub round: Option<usize>,
 }
 
 /// Two new registers that are filled in two rounds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Round {
-    /// How far apart they are. With 0, the reader keeps only the first.
+    /// How far apart the registers are. If it is 0, the reader keeps only the first.
     pub distance: usize,
     /// What the second round XORs onto the source lane.
     pub flipped: usize,
-    /// The reader's thread bit that makes it receive them in the other order, if any.
+    /// The reader's thread bit, if any, that reverses the order in which the two registers arrive.
     pub thread_bit: Option<usize>,
 }
 
@@ -109,7 +110,8 @@ impl Distribution {
 }
 
 impl Exchange {
-    /// For the part of a tile of `from` that `to` covers from `corner` on, unless that needs LDS.
+    /// The exchange for the part of a `from` tile that `to` covers, starting at `corner`. It is
+    /// `None` if that move needs LDS.
     pub fn new(from: &Distribution, to: &Distribution, corner: [usize; 2]) -> Option<Self> {
         Self::renaming(from, to, corner).or_else(|| Self::shuffling(from, to, corner))
     }
@@ -124,7 +126,7 @@ impl Exchange {
         (self.lane_bits.iter().zip(0..)).all(|(&source, bit)| source == Some(bit))
     }
 
-    /// The exchange in which only the numbers of the registers change, if there is one.
+    /// The exchange that only renumbers registers, if there is one.
     pub fn renaming(from: &Distribution, to: &Distribution, corner: [usize; 2]) -> Option<Self> {
         ((from.lanes, from.waves) == (to.lanes, to.waves)).then_some(())?;
         let place = |register| (from.position(0, 0, register), register);
@@ -143,7 +145,8 @@ impl Exchange {
     fn shuffling(from: &Distribution, to: &Distribution, corner: [usize; 2]) -> Option<Self> {
         let holders = from.layout().inverse().ok()?;
         let (sources, first) = (to.layout().then(&holders).ok()?, holders.apply(corner)?);
-        // The corner must add to the source of every coordinate, with no carry.
+        // Adding the corner to a coordinate must not carry from one digit of the source into the
+        // next.
         for axis in (0..2).filter(|&axis| corner[axis] > 0) {
             let holder =
                 |coordinate| holders.apply([0, 1].map(|it| coordinate * usize::from(it == axis)));
@@ -191,8 +194,9 @@ impl Exchange {
         Some(this.route_choices(from))
     }
 
-    /// Adds a bit of the reader's register or thread that gives a bit of the source's register or
-    /// lane. Each is an input of a distribution, and the value of the bit there.
+    /// Records that a bit of the reader's register or thread number supplies a bit of the source's
+    /// register or lane number. Each argument is an input of the distribution's layout, and the
+    /// bit's place value in that input.
     fn add_bit(&mut self, reader: (usize, usize), source: (usize, usize)) -> Option<()> {
         match (reader, source) {
             (_, (LANE, lane)) if self.first_lane & lane != 0 => return None,
@@ -211,8 +215,8 @@ impl Exchange {
         Some(())
     }
 
-    /// So far each choice has the reader's thread bit, but it is the sender who chooses. This finds
-    /// a bit of the source lane that can carry each choice to the sender.
+    /// So far, each choice depends on a thread bit of the reader, but the sender must make the
+    /// choice. This step finds a bit of the source lane's number that tells the sender each choice.
     fn route_choices(mut self, from: &Distribution) -> Self {
         let lane_bits = self.lane_bits.len();
         let holds_copies = |&bit: &usize| from.lanes.position(1 << bit) == [0, 0];
@@ -222,7 +226,7 @@ impl Exchange {
         let by_lane =
             choices.filter_map(|it| Some((it.thread_bit.filter(|&bit| bit < lane_bits)?, it)));
         let mut waiting = Vec::from_iter(by_lane);
-        // A choice takes its own bit if it can, since then fewer lanes need a shuffle.
+        // A choice uses its own bit if it can, because fewer lanes then need a shuffle.
         for needs_own in [true, false] {
             waiting.retain_mut(|(own, choice)| {
                 let suits = |bit| !needs_own || bit == *own;

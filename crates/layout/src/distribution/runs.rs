@@ -1,9 +1,10 @@
-//! The runs in which a lane moves its registers. Windows and the bank model both follow them.
+//! Runs: the elements of a lane that are consecutive in memory. Windows and the bank model both use
+//! them.
 
 use super::{Axis, Distribution};
 use crate::WIDEST_ACCESS;
 
-/// A lane's registers, grouped into equally long runs of neighbours in memory.
+/// A lane's registers, grouped into equally long runs of elements that are consecutive in memory.
 pub struct Runs {
     /// The axis that they lie along.
     pub axis: Axis,
@@ -12,7 +13,8 @@ pub struct Runs {
 }
 
 impl Distribution {
-    /// Its runs along whichever of the axes that are contiguous in memory makes them longest.
+    /// A lane's runs along the contiguous axis. If both axes are contiguous, it picks the one with
+    /// the longer runs.
     pub fn longest_runs(&self, is_contiguous: impl Fn(Axis) -> bool) -> Runs {
         let along = |axis| Runs {
             axis,
@@ -29,7 +31,7 @@ impl Distribution {
 }
 
 impl Runs {
-    /// The elements in each.
+    /// The elements in each run.
     pub fn length(&self) -> usize {
         self.registers[0].len()
     }

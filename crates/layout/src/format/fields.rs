@@ -65,8 +65,8 @@ impl Format {
         })
     }
 
-    /// Whether every value of `other` is exact in this format. Among the floats it says so only of
-    /// f32 and of the format itself.
+    /// Whether every value of `other` is exact in this format. If `other` is a float format, the
+    /// result is true only for f32 and for `other` itself.
     pub fn holds(self, other: Format) -> bool {
         match (self.integer_range(), other.integer_range()) {
             (Some(own), Some(other)) => own.0 <= other.0 && other.1 <= own.1,
@@ -86,8 +86,10 @@ impl Format {
         }
     }
 
-    /// The fp8 format with the same fields in the other family. A code means twice as much in OCP
-    /// as in FNUZ, where it is finite in both. Any other format is its own sibling.
+    /// For an fp8 format, the format with the same fields in the other family. Any other format is
+    /// returned unchanged.
+    ///
+    /// A code that is finite in both families has twice the value in OCP that it has in FNUZ.
     pub const fn sibling(self) -> Format {
         match self {
             Format::E4m3 => Format::E4m3Fnuz,

@@ -57,7 +57,8 @@ pub enum Overflow {
 }
 
 impl Format {
-    /// The seven float formats of data that have whole bytes. It leaves out [`Format::E8m0`].
+    /// The seven float formats for data that take at least one byte. The scale format
+    /// [`Format::E8m0`] is not included.
     pub const ALL: [Format; 7] = [
         Format::F32,
         Format::F16,
@@ -68,7 +69,7 @@ impl Format {
         Format::E5m2Fnuz,
     ];
 
-    /// The integer formats that have whole bytes.
+    /// The integer formats that take at least one byte.
     pub const INTEGERS: [Format; 5] = [
         Format::I8,
         Format::U8,
@@ -92,8 +93,8 @@ impl Format {
         }
     }
 
-    /// The size of one element, in whole bytes. That is 1 for a [packed](Self::PACKED) format, so
-    /// use [`bytes_for`](Self::bytes_for) for the size of a tensor.
+    /// The size of one element, rounded up to whole bytes. It is 1 for a [packed](Self::PACKED)
+    /// format, so use [`bytes_for`](Self::bytes_for) for the size of a tensor.
     pub const fn bytes(self) -> usize {
         self.bits().div_ceil(8)
     }

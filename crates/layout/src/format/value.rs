@@ -3,7 +3,7 @@
 use super::Format;
 
 impl Format {
-    /// The value of the float whose bits are the low ones of `bits`. f32 holds every such value
+    /// Decodes the low bits of `bits` as a float of this format. f32 holds every such value
     /// exactly. An integer format gives `None`.
     ///
     /// ```

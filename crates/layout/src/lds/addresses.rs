@@ -3,7 +3,7 @@
 use super::{LdsLayout, Swizzle};
 use crate::{Distribution, Error, Layout, Mode};
 
-/// The byte in LDS of each register of each lane, from [`LdsLayout::addresses`].
+/// The LDS byte address of each register of each lane, from [`LdsLayout::addresses`].
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Addresses {
@@ -11,7 +11,7 @@ pub struct Addresses {
     pub offsets: Layout<3, 1>,
     /// The tile's first byte, before the swizzle.
     pub start: usize,
-    /// What is applied to the sum of the two.
+    /// The swizzle that is applied to `start` plus the offset.
     pub swizzle: Swizzle,
 }
 
@@ -41,8 +41,8 @@ impl LdsLayout {
         }))
     }
 
-    /// Where each lane of a window at the tile's first element finds its registers: the
-    /// `distribution` composed with this layout.
+    /// The LDS address of each register of each lane, for a window at the tile's first element. It
+    /// is the `distribution` composed with this layout.
     pub fn addresses(&self, distribution: &Distribution) -> Result<Addresses, Error> {
         Ok(Addresses {
             offsets: distribution.layout().then(&self.offsets()?)?,
@@ -51,8 +51,8 @@ impl LdsLayout {
         })
     }
 
-    /// The row and column of the element that starts at `byte`, or `None` if none does. This is the
-    /// element that a lane must fetch if hardware writes its load straight to that byte.
+    /// The row and column of the element that starts at `byte`, or `None` if none does. In a direct
+    /// load to LDS, the lane that writes `byte` must fetch this element.
     pub fn position_at(&self, byte: usize) -> Result<Option<[usize; 2]>, Error> {
         let (offsets, start) = (self.offsets()?, self.descriptor().start());
         let (positions, unswizzled) = (offsets.inverse()?, self.swizzle().inverse().apply(byte));

@@ -1,4 +1,4 @@
-//! The account of a workgroup's LDS, which a plan and a kernel both keep in this way.
+//! Counts a workgroup's LDS. The plan and the kernel both use this code.
 
 use crate::{Error, WIDEST_ACCESS};
 
@@ -48,7 +48,7 @@ impl Arena {
         Ok(())
     }
 
-    /// `more` bytes in whole vectors, if they fit beside those that are `taken`.
+    /// `more`, rounded up to whole vectors, if that fits beside the `taken` bytes.
     fn fitted(&self, taken: usize, more: usize) -> Result<usize, Error> {
         if more > self.limit.saturating_sub(taken) {
             return Err(Error::TooMuchLds {

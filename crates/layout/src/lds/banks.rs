@@ -22,7 +22,7 @@ impl fmt::Display for Direction {
     }
 }
 
-/// The LDS banks of one architecture: the entry to the bank model and the layout solver.
+/// The LDS banks of one architecture. Its methods are the bank model and the layout solver.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Banks {
     pub(super) chip: Chip,
@@ -46,9 +46,10 @@ impl std::ops::Deref for BankRule {
 pub struct BankProperties {
     /// The banks that this instruction sees. Word `n` lies in bank `n % banks`.
     pub banks: usize,
-    /// Two lanes are served together if their numbers differ by an XOR of some of these.
+    /// Two lanes are in the same group if the XOR of their numbers is an XOR of some of these
+    /// values. For example, `[1, 2, 4]` groups each 8 consecutive lanes.
     pub span: &'static [usize],
-    /// Whether it is an assumption, and not a published figure or measurement.
+    /// Whether this rule is an assumption, and not a published figure or measurement.
     pub assumed: bool,
 }
 
@@ -58,7 +59,7 @@ pub struct BankProperties {
 pub struct InstructionCost {
     /// The most distinct words in one bank within a group of lanes; 1 means no conflict.
     pub ways: usize,
-    /// The ways of all of its groups, summed. NVIDIA calls these wavefronts.
+    /// The sum of the ways of all its groups of lanes. NVIDIA calls these cycles wavefronts.
     pub cycles: usize,
     /// Its cycles with no conflict: one for each group that has an active lane.
     pub least_cycles: usize,
@@ -102,17 +103,19 @@ impl Banks {
     /// No rule has more banks.
     const MOST: usize = 64;
 
-    /// Those of `arch`.
+    /// The banks of `arch`.
     pub const fn of(arch: Arch) -> Self {
         Self::of_target(&Chip::of(arch))
     }
 
-    /// Those of a device. One that is not in the table is assumed to have the commonest kind.
+    /// The banks of a device. A device that is not in the table is assumed to have the most common
+    /// kind.
     pub const fn of_target(target: &Chip) -> Self {
         Banks { chip: *target }
     }
 
-    /// The rule for an access of `width` bytes. Less than a word is assumed to go like a word.
+    /// The rule for an access of `width` bytes. An access of less than a word is assumed to behave
+    /// like a word.
     pub fn rule(self, direction: Direction, width: usize) -> BankRule {
         let (banks, groups) = row(self.chip.arch, direction);
         let (span, assumed) = groups[match width {
@@ -173,7 +176,7 @@ pub(super) fn distinct_words(width: usize, addresses: impl Iterator<Item = usize
     words
 }
 
-/// The most of `words` that lie in one of `banks` banks, which is a power of two.
+/// The largest number of `words` that lie in one bank. `banks` is a power of two.
 pub(super) fn fullest_bank(words: &[usize], banks: usize) -> usize {
     let (mut counts, mut most) = ([0_u32; Banks::MOST], 0);
     for word in words {

@@ -6,9 +6,9 @@ use crate::{Axis, Descriptor, Error, Extent, Format, Layout, Mode, WIDEST_ACCESS
 /// A tile in LDS, cut into boxes along its contiguous axis.
 ///
 /// A box has one *line* of 32, 64 or 128 bytes for each row of a row-major tile, or for each column
-/// of a column-major one. The lines of a box lie end to end, and so do the boxes. The hardware then
-/// XORs the bits of an address from 7 up onto the number of the 16-byte vector within its line.
-/// A row-major tile of 256 x 128 bf16 is two boxes of 256 lines:
+/// of a column-major one. The lines of a box are contiguous, and so are the boxes. The hardware
+/// then swizzles each address: it XORs the bits from bit 7 up onto the index of the 16-byte vector
+/// within its line. A row-major tile of 256 x 128 bf16 is two boxes of 256 lines:
 ///
 /// ```text
 /// bytes 0 to 32767        columns 0 to 63 of rows 0, 1, 2 ...
@@ -21,11 +21,12 @@ pub struct Boxes {
     pub format: Format,
     /// The tile's rows and columns.
     pub shape: [usize; 2],
-    /// The axis that lines run along.
+    /// The contiguous axis.
     pub along: Axis,
     /// The bytes in a line.
     pub line_bytes: usize,
-    /// The order of the lines: 1 for the tile's own, or else see [`Boxes::interleaved`].
+    /// The order of the lines. 1 is the tile's own order; for other values see
+    /// [`Boxes::interleaved`].
     pub interleave: usize,
 }
 
@@ -37,10 +38,11 @@ impl Boxes {
     /// The lines after which the swizzle repeats.
     pub const PERIOD: usize = Self::ALIGNMENT / Self::LINE;
 
-    /// For a tile of `shape` that is contiguous `along` an axis, with whole vectors of 16 bytes there.
-    /// The last box may be wider than what is left of the tile.
+    /// The boxes for a tile of `shape` that is contiguous `along` an axis. Its length on that axis
+    /// must be a multiple of 16 bytes. The last box may be wider than the rest of the tile.
     ///
-    /// The tile needs a multiple of eight lines, and a power of two if it takes more than one box.
+    /// The number of lines must be a multiple of eight. If the tile takes more than one box, that
+    /// number must also be a power of two.
     pub fn new(format: Format, shape: [usize; 2], along: Axis) -> Option<Self> {
         let length =
             Some(shape[along.index()]).filter(|it| it.is_multiple_of(format.per_byte()))?;
@@ -76,16 +78,18 @@ impl Boxes {
         self.shape[self.along.index()].div_ceil(self.line_length())
     }
 
-    /// The bytes in all the boxes, which is what tensor copies bring.
+    /// The bytes in all the boxes, which is the number that the tensor copies transfer.
     pub fn bytes(&self) -> usize {
         self.count() * self.lines() * self.line_bytes
     }
 
-    /// The same tile with its lines in another order, if they are a power of two and there are enough.
+    /// The same tile with its lines interleaved. It is `None` unless the number of lines is a large
+    /// enough power of two.
     ///
-    /// A lane of `wgmma` sums two neighbouring lines of B in every eight. In this order, its lines from
-    /// `ways` such groups are neighbours in the tile, so it can store them together. With two ways, the
-    /// tile's lines lie in the order 0 1 4 5 8 9 12 13, 2 3 6 7 10 11 14 15.
+    /// In `wgmma`, a lane accumulates the results for two adjacent lines of B in every group of
+    /// eight. After interleaving, the lane's lines from `ways` such groups are adjacent in the
+    /// tile, so the lane can store their results in one access. With two ways, the tile's lines lie
+    /// in the order 0 1 4 5 8 9 12 13, 2 3 6 7 10 11 14 15.
     pub fn interleaved(self, ways: usize) -> Option<Self> {
         let fits = [ways, self.lines()].into_iter().all(usize::is_power_of_two)
             && ways <= self.lines() / Self::PERIOD;
@@ -95,8 +99,8 @@ impl Boxes {
         })
     }
 
-    /// The digits of a line's place in a box, lowest first: each one's size, and its step among the
-    /// lines of the tile.
+    /// The digits of a line's position in a box, least significant first. Each is a size, and a
+    /// step in the tile's lines.
     pub fn line_order(&self) -> [[usize; 2]; 4] {
         let (ways, group) = (self.interleave, self.interleave * Self::PERIOD);
         [
@@ -132,7 +136,8 @@ impl Boxes {
         self
     }
 
-    /// From the offsets of a dense tile to those in the boxes. The tile's sides are powers of two.
+    /// The swizzle that maps a dense tile's offsets to the offsets in the boxes. The tile's sides
+    /// must be powers of two.
     fn rearrangement(&self) -> Result<Swizzle, Error> {
         let (size, dense) = (
             self.format.bytes(),

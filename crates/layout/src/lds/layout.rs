@@ -13,7 +13,7 @@ pub struct LdsLayout {
     pub(super) descriptor: Descriptor,
     swizzle: Swizzle,
     capacity: usize,
-    /// Divides, in bytes, the runtime start and each runtime stride.
+    /// The runtime start and each runtime stride are multiples of this many bytes.
     alignment: usize,
     is_operand: bool,
 }
@@ -96,7 +96,8 @@ impl LdsLayout {
 
     /// The same layout with `swizzle` applied to its byte offsets.
     pub fn swizzled(&self, swizzle: Swizzle) -> Result<Self, Error> {
-        // Four-bit elements that share a byte with another lane's are updated in whole words.
+        // If two lanes hold the two 4-bit elements of a byte, each updates its element with a
+        // whole-word access.
         let (kept, what) = match self.format.is_packed() {
             true => (size_of::<u32>(), "words"),
             false => (self.format.bytes(), "elements"),
@@ -121,9 +122,12 @@ impl LdsLayout {
 
     /// The same layout, marked as that of a matrix product's operand.
     ///
-    /// LDS keeps no edges, and a product sums all that it finds there. So a window on such a layout
-    /// stores zeros for the elements beyond a tile's edges, whatever a map has made of them. So does a
-    /// window on any other layout that a product reads directly. Its LDS is also aligned for `wgmma`.
+    /// LDS does not record a tile's edges, and a product sums every element that it reads. A window
+    /// on a marked layout therefore stores zeros for the elements beyond a tile's edges, whatever
+    /// values the tile has there. The marked layout is also aligned for `wgmma`.
+    ///
+    /// If a product reads a view directly, stores to that view write those zeros even without the
+    /// mark.
     pub fn as_operand(&self) -> Self {
         LdsLayout {
             is_operand: true,
@@ -151,7 +155,7 @@ impl LdsLayout {
         &self.swizzle
     }
 
-    /// The bytes that divide its runtime start and each runtime stride.
+    /// The runtime start and each runtime stride are multiples of this many bytes.
     pub fn alignment(&self) -> usize {
         self.alignment
     }
@@ -163,7 +167,8 @@ impl LdsLayout {
             .next_multiple_of(WIDEST_ACCESS)
     }
 
-    /// The offset of the byte that holds the element at `index`, if it has one there.
+    /// The offset of the byte that holds the element at `index`, or `None` if there is no such
+    /// element.
     pub fn byte_offset(&self, index: &[usize]) -> Option<usize> {
         let offset = self.descriptor.offset(index)? * self.format.bytes();
         Some(self.swizzle.apply(offset / self.format.per_byte()))

@@ -1,9 +1,10 @@
 //! Finds the swizzle with the fewest conflicts, then the fewest terms, by algebra on offset bits.
 //!
-//! In a tile whose sides are powers of two, the offsets that a group of lanes touches differ by
-//! the vectors of one space over XOR. Each bit of the bank number is the parity of some offset
-//! bits, and halves that space if any of its vectors has odd parity there. What is left after the
-//! last bank bit shares a bank: `d` dimensions are a conflict of `2^d` ways.
+//! In a tile whose sides are powers of two, the XOR differences between the offsets of a group of
+//! lanes form a vector space over GF(2). Each bit of the bank number is the parity of some offset
+//! bits. A bank bit halves the space if any vector of the space has odd parity in those bits. The
+//! offsets that remain after the last bank bit share one bank, so `d` remaining dimensions mean a
+//! conflict of `2^d` ways.
 //!
 //! Take rows of 128 bytes, read in 16-byte vectors by eight lanes down a column. Their offsets
 //! differ in bits 7, 8 and 9, and the bank is bits 4, 5 and 6: all three dimensions are left, 8
@@ -11,10 +12,11 @@
 
 use super::{Banks, Swizzle};
 
-/// Parities that one search may try. This bounds its time; it then keeps the best that it has.
+/// The most parities that one search tries, which bounds its time. The search then returns the best
+/// so far.
 const BUDGET: usize = 100_000;
 
-/// A space of offsets, as independent vectors.
+/// A vector space of offsets, as its basis.
 #[derive(Clone, Copy, Default)]
 struct Space {
     vectors: [u32; Swizzle::BITS],
@@ -41,7 +43,7 @@ impl Space {
         vectors.position(|vector| (vector & parity).count_ones() % 2 == 1)
     }
 
-    /// The part of it in which the bits of `parity` sum to zero.
+    /// The subspace in which the bits of `parity` sum to zero.
     fn even(mut self, parity: u32) -> Self {
         if let Some(place) = self.odd(parity) {
             let pivot = self.vectors[place];
@@ -55,19 +57,20 @@ impl Space {
     }
 }
 
-/// What one access asks of a swizzle.
+/// The constraint that one access puts on a swizzle.
 #[derive(Clone, Copy)]
 pub(super) struct Demand {
     /// The differences between offsets that the bank bits chosen so far do not tell apart.
     space: Space,
-    /// Its bank number ends below this bit.
+    /// The access's bank number uses only the bits below this one.
     top: usize,
     /// Its cycles with no conflict.
     weight: usize,
 }
 
 impl Demand {
-    /// For `weight` groups that touch words placed like `words`, in `banks` banks.
+    /// The constraint of `weight` groups of lanes that each access the same pattern as `words`, in
+    /// `banks` banks.
     pub fn new(words: &[usize], banks: usize, weight: usize) -> Self {
         let differences = words.iter().map(|word| (word ^ words[0]) * Banks::WORD);
         Demand {
@@ -77,13 +80,13 @@ impl Demand {
         }
     }
 
-    /// After `parity` has become bit `bit`.
+    /// The constraint that remains once `parity` is chosen as bit `bit`.
     fn after(&self, bit: usize, parity: u32) -> Self {
         let space = self.space.even(if bit < self.top { parity } else { 0 });
         Demand { space, ..*self }
     }
 
-    /// The fewest cycles that it can still get, if `parity` becomes bit `bit`.
+    /// A lower bound on the access's cycles, if `parity` is chosen as bit `bit`.
     fn bound(&self, bit: usize, parity: u32) -> usize {
         let halved = bit < self.top && self.space.odd(parity).is_some();
         let removed = usize::from(halved) + self.top.saturating_sub(bit + 1);
@@ -100,14 +103,15 @@ struct Search {
     parities: [u32; Swizzle::BITS],
     /// For each bit, the parities that it may take, simplest first.
     choices: Vec<Vec<u32>>,
-    /// Only fewer cycles than `limit` are of interest, and `enough` ends the search.
+    /// The search accepts only results with fewer cycles than `limit`, and stops at one with
+    /// `enough`.
     limit: usize,
     enough: usize,
     budget: usize,
     best: Swizzle,
 }
 
-/// The best swizzle for offsets under `bytes` that keeps runs of `kept` bytes together.
+/// The best swizzle for offsets under `bytes` that keeps each `kept` bytes contiguous.
 pub(super) fn best_swizzle(demands: &[Demand], kept: usize, bytes: usize) -> Swizzle {
     let (low, high) = (kept.ilog2(), bytes.next_power_of_two().ilog2());
     let (low, high) = (low as usize, high as usize);
@@ -207,7 +211,8 @@ impl Search {
         }
     }
 
-    /// Chooses the bits above the banks so that no two offsets meet. Most can stay as they are.
+    /// Chooses the bits above the bank bits so that the map is invertible. Most of them can stay
+    /// unchanged.
     fn finish(&mut self, demands: &[Demand], mut free: Space) {
         let mut moved = Vec::new();
         for bit in self.top.max(self.low)..self.high {

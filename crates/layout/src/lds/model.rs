@@ -8,8 +8,8 @@ use crate::{
     distribution::Runs,
 };
 
-/// A pass over a tile in LDS by a window. If its distribution is smaller than the tile, the window
-/// steps over all of it, as a GEMM's operands do.
+/// A store or a load of a whole tile in LDS by a window. If the window's distribution is smaller
+/// than the tile, the window steps over the whole tile, as it does for a GEMM's operand.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct LdsAccess {
     distribution: Distribution,
@@ -35,8 +35,8 @@ pub struct Conflicts {
     pub width: usize,
     /// Each instruction of each wave.
     pub instructions: Vec<InstructionCost>,
-    /// Whether it rests on an [assumed](super::BankProperties::assumed) rule, or on the assumption that a
-    /// misaligned access costs just the words that it touches.
+    /// Whether the prediction rests on an [assumed](super::BankProperties::assumed) rule, or on the
+    /// assumption that a misaligned access costs only the words that it touches.
     pub assumed: bool,
 }
 
@@ -73,7 +73,7 @@ impl Banks {
     }
 
     /// The instructions that `access` makes on the last two axes of `layout`. For `ldmatrix` and
-    /// transposing reads, they are the rows whose addresses the lanes pass.
+    /// transposing reads, the addresses are those of the rows that the lanes supply.
     pub fn instructions(
         self,
         layout: &LdsLayout,
@@ -99,8 +99,8 @@ impl Banks {
         })
     }
 
-    /// The copy instruction that a window takes for `access`, if memory runs along `axis` and is
-    /// aligned for it, and the addresses that the lanes then pass.
+    /// The copy instruction that a window uses for `access`, if LDS is contiguous along `axis` and
+    /// aligned for that instruction. It also returns the addresses that the lanes supply.
     pub(super) fn copy_for(
         self,
         access: &LdsAccess,
@@ -132,8 +132,9 @@ impl LdsAccess {
         }
     }
 
-    /// The same pass by code other than a window's, which moves `bytes` at a time, aligned or not.
-    /// It still moves at least an element, and no more than lies together.
+    /// The same access by code that does not use a window, and that moves `bytes` at a time even if
+    /// they are misaligned. The width is still at least one element, and at most a lane's
+    /// contiguous bytes.
     pub fn with_width(self, bytes: usize) -> Result<Self, Error> {
         if !bytes.is_power_of_two() || bytes > WIDEST_ACCESS {
             let known = [1, 2, 4, 8, WIDEST_ACCESS];
@@ -146,7 +147,7 @@ impl LdsAccess {
         })
     }
 
-    /// Who holds which element.
+    /// The distribution of the tile in registers.
     pub const fn distribution(&self) -> &Distribution {
         &self.distribution
     }
@@ -156,7 +157,8 @@ impl LdsAccess {
         self.direction
     }
 
-    /// The pass over the bytes of a 4-bit tile whose pairs lie along `axis`.
+    /// The same access on the bytes of a 4-bit tile, where each byte holds two neighbours along
+    /// `axis`.
     pub(super) fn in_pairs(&self, axis: Axis) -> Result<Self, Error> {
         Ok(LdsAccess {
             distribution: self.distribution.in_pairs(axis)?,
@@ -209,7 +211,8 @@ impl LdsAccess {
         })
     }
 
-    /// Its width on `runs` of elements of `size` bytes, where `kept` bytes stay together.
+    /// The width of the access, on `runs` of elements of `size` bytes, in a layout that keeps each
+    /// `kept` bytes contiguous.
     pub(super) fn widest(&self, runs: &Runs, size: usize, kept: usize) -> usize {
         let asked = self.width.map_or(WIDEST_ACCESS, usize::from).max(size);
         runs.widest(size, asked.min(kept))
@@ -235,7 +238,8 @@ impl LdsAccess {
     }
 }
 
-/// `strided` with its runtime start and strides as poorly aligned as a kernel must expect.
+/// `strided`, with the worst alignment of its runtime start and strides that the kernel must allow
+/// for.
 fn least_aligned(strided: &Strided<Extent>, alignment: usize) -> Strided<usize> {
     let promised = |number| match number {
         Extent::Static(value) => value,

@@ -5,7 +5,8 @@ use super::{Banks, Direction, LdsAccess, LdsLayout};
 use crate::{Axis, Descriptor, Error, Extent, Format};
 
 impl LdsLayout {
-    /// A matrix of 4-bit elements as one of bytes, and the axis along which the pairs lie.
+    /// Views a matrix of 4-bit elements as a matrix of bytes. It also returns the axis along which
+    /// two elements share a byte.
     pub(super) fn in_pairs(&self) -> Result<(Self, Axis), Error> {
         let is_contiguous = |axis: &Axis| self.descriptor.stride(axis.index()) == Some(1);
         let half = |number: Extent| {
@@ -42,7 +43,8 @@ impl LdsLayout {
         })
     }
 
-    /// A static matrix of bytes as one of `format`, whose pairs lie along `axis`.
+    /// Views a static matrix of bytes as a matrix of the 4-bit `format`, where each byte holds two
+    /// neighbours along `axis`.
     pub(super) fn of_pairs(&self, format: Format, axis: Axis) -> Result<Self, Error> {
         let parts = self.descriptor.parts();
         let (mut lengths, mut strides) =
@@ -56,8 +58,9 @@ impl LdsLayout {
 }
 
 impl Banks {
-    /// What `choose` makes of the bytes of a tile in the packed `format`. Its pairs lie along the axis
-    /// on which the most stores, and then the most loads, have both elements in one lane.
+    /// Calls `choose` on the bytes of a tile in the packed `format`. It pairs elements along the
+    /// axis on which the most stores have both elements of a byte in one lane. The loads break a
+    /// tie.
     pub(super) fn in_pairs(
         format: Format,
         accesses: &[LdsAccess],

@@ -1,9 +1,10 @@
-//! A tile's trip through LDS from one distribution to another, in several passes if LDS is short.
+//! Redistribution through LDS, in several passes if the tile does not fit.
 
 use super::LdsLayout;
 use crate::{Axis, Chip, Digit, Distribution, Error, Format, WIDEST_ACCESS};
 
-/// In each pass, every lane writes an equal part of its registers to LDS and reads another.
+/// In each pass, every lane writes an equal share of its old registers to LDS, and reads a share of
+/// its new ones.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Passes {
     /// The writer's and the reader's distribution of the part that one pass moves.
@@ -29,7 +30,8 @@ impl Passes {
             let smaller = smaller(parts, format);
             if plain.bytes() <= bytes {
                 let solved = LdsLayout::solve(chip, format, &parts[0], &parts[1])?;
-                // The solver may pad. With no smaller part to try, bank conflicts are the price.
+                // A solved layout may be padded and not fit. If there is no smaller part to try,
+                // accept bank conflicts instead.
                 let fitting = [solved].into_iter().find(|it| it.bytes() <= bytes);
                 if let Some(layout) = fitting.or(smaller.is_none().then_some(plain)) {
                     return Ok(Passes {
@@ -59,8 +61,8 @@ impl Passes {
     }
 }
 
-/// A digit that the registers of both distributions have, and the two without it. It is one that
-/// keeps their accesses wide, if any does.
+/// Finds a register digit that both distributions have, and removes it from both. It prefers a
+/// digit whose removal keeps the accesses wide.
 fn smaller(parts: [Distribution; 2], format: Format) -> Option<(Digit, [Distribution; 2])> {
     let [ours, theirs] = parts.map(|part| part.register_digits());
     let pairs = ours.iter().flat_map(|a| theirs.iter().map(move |b| (a, b)));

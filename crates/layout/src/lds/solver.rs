@@ -1,4 +1,4 @@
-//! Chooses a tile's layout from those who write and read it, and remembers the choice.
+//! Chooses a tile's LDS layout from the accesses that write and read it, and caches the choice.
 
 use std::{
     collections::HashMap,
@@ -18,8 +18,9 @@ use crate::{Axis, Chip, Descriptor, Distribution, Error, Extent, Format, WIDEST_
 /// The most groups of lanes of one access that a candidate is tried on. This bounds the time.
 const SAMPLE: usize = 128;
 
-/// The cycles that an instruction costs besides those in the banks, for its issue, its address and
-/// the packing of its elements. Without it, twice the instructions would be taken to save one cycle.
+/// The cycles that an instruction costs outside the banks: to issue it, compute its address and
+/// pack its elements. Without this cost, the solver would double the instructions to save one
+/// cycle.
 const ISSUE: usize = 4;
 
 type Solutions = HashMap<Box<[LdsAccess]>, Vec<(Banks, LdsLayout)>>;
@@ -43,9 +44,10 @@ impl Banks {
     /// The layout in which `accesses` take the fewest cycles, then the least LDS, then the fewest
     /// [terms](Swizzle::terms). Vectors stay whole and aligned. The result is cached.
     ///
-    /// The tile is the smallest that every access covers in whole steps. It is row-major, unless
-    /// column-major has the lower total cost, which is the cycles and four more for each instruction.
-    /// Column-major never takes more cycles, and takes more LDS only to save cycles.
+    /// The tile has the smallest shape that every access covers in whole steps. The layout is
+    /// row-major, unless column-major has a lower total cost. The total cost is the cycles, plus
+    /// four for each instruction. Column-major is never chosen if it takes more cycles, and may
+    /// take more LDS only if it saves cycles.
     pub fn solve(self, format: Format, accesses: &[LdsAccess]) -> Result<LdsLayout, Error> {
         let known = |solved: &Solutions| {
             let mut layouts = solved.get(accesses)?.iter();
@@ -64,8 +66,9 @@ impl Banks {
         Ok(layout)
     }
 
-    /// The best layout for `accesses` that pads each row by one vector or more, with no swizzle:
-    /// the usual remedy, to compare [`Banks::solve`] with. It is column-major only if that one's is.
+    /// The best layout for `accesses` that has no swizzle and pads each row by one vector or more.
+    /// That is the usual remedy for conflicts, so it is a baseline for [`Banks::solve`]. The layout
+    /// is column-major only if the solved layout is.
     pub fn best_padded(self, format: Format, accesses: &[LdsAccess]) -> Result<LdsLayout, Error> {
         let pad = |problem: &Problem| {
             let cost = |&pitch: &usize| problem.excess(pitch, &[], usize::MAX);
@@ -84,7 +87,8 @@ impl Banks {
         }
     }
 
-    /// What `choose` makes of the tile in row-major order, or in column-major if that is better.
+    /// Calls `choose` on the row-major tile. It returns the result for the column-major tile
+    /// instead if that is better.
     fn in_better_order(
         self,
         format: Format,
@@ -115,11 +119,11 @@ impl Banks {
     }
 }
 
-/// A tile as lines of neighbours in memory, with the passes over it.
+/// A tile as contiguous lines of memory, with the accesses to it.
 struct Problem {
     format: Format,
     shape: [usize; 2],
-    /// The axis that lines lie along, and the bytes in one.
+    /// The contiguous axis, and the bytes in one line.
     axis: Axis,
     line: usize,
     /// The widest access of any pass.
@@ -134,7 +138,7 @@ struct Pass {
     width: usize,
     banks: usize,
     instructions: usize,
-    /// Some of its groups, and how many each stands for, times [`SAMPLE`].
+    /// A sample of its groups, and how many groups each one represents, times [`SAMPLE`].
     sample: Vec<Group>,
     weight: usize,
 }
@@ -202,7 +206,8 @@ impl Problem {
         Ok(this)
     }
 
-    /// Whether offsets are linear in their bits, so that under a swizzle one group stands for all.
+    /// Whether offsets are linear in their bits. If so, all groups have the same conflicts under
+    /// any swizzle.
     fn is_linear(&self) -> bool {
         self.shape.iter().all(|length| length.is_power_of_two())
     }
@@ -265,7 +270,8 @@ impl Problem {
                 (swizzle, swizzle.terms())
             });
             for (number, (swizzle, terms)) in simple.iter().chain(&linear).enumerate() {
-                // Padding with a term is tried only for a full cure, which most fail at once.
+                // Padding plus an XOR term is accepted only if it removes every avoidable conflict.
+                // Most candidates fail that test quickly.
                 let both = pitch != self.line && (1..simple.len()).contains(&number);
                 let Some(excess) = self.excess(pitch, terms, if both { 0 } else { fewest - 1 })
                 else {
@@ -283,7 +289,7 @@ impl Problem {
         Ok(best)
     }
 
-    /// The bytes in which every pass meets each of its banks.
+    /// The bytes after which the banks repeat for every access.
     fn period(&self) -> usize {
         self.passes
             .iter()
@@ -291,7 +297,8 @@ impl Problem {
             * Banks::WORD
     }
 
-    /// The distances between lines that keep vectors aligned and meet the banks differently.
+    /// The candidate row pitches: those that keep vectors aligned and differ in the banks that they
+    /// hit.
     fn pitches(&self) -> impl Iterator<Item = usize> {
         (self.line..=self.line + self.period()).step_by(self.vector)
     }
@@ -312,7 +319,8 @@ impl Problem {
         self.shape[self.axis.other().index()]
     }
 
-    /// The best swizzle if every group is placed like the first, as it is in a linear problem.
+    /// The best swizzle if every group has the same pattern as the first, as it does in a linear
+    /// problem.
     fn linear_swizzle(&self, pitch: usize) -> Swizzle {
         let bytes = self.lines() * pitch;
         if bytes > 1 << Swizzle::BITS {
@@ -337,7 +345,8 @@ impl Problem {
                 let Some(group) = pass.sample.get(number) else {
                     continue;
                 };
-                // Aligned accesses meet in all of their banks or in none, so one slot stands for each.
+                // Two aligned accesses conflict in all of their banks or in none, so one slot
+                // represents each access.
                 let unit = pass.width.max(Banks::WORD).ilog2();
                 slots.clear();
                 slots.extend(group.places.iter().map(|place| address(place) >> unit));

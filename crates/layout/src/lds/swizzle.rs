@@ -20,7 +20,7 @@ pub struct Swizzle {
 }
 
 impl Swizzle {
-    /// It maps this many low bits, and leaves the others.
+    /// A swizzle maps this many low bits of an offset, and leaves the higher bits unchanged.
     pub const BITS: usize = 20;
 
     /// The map that changes nothing.
@@ -146,12 +146,13 @@ impl Swizzle {
         moved.fold(0, |bits, (bit, &image)| bits | 1 << bit | image as usize)
     }
 
-    /// The longest aligned run of bytes that stays together and in order.
+    /// The size of the largest aligned blocks of bytes that the swizzle keeps contiguous and in
+    /// order.
     pub fn kept_bytes(&self) -> usize {
         1 << (self.touched() | 1 << Self::BITS).trailing_zeros()
     }
 
-    /// The memory that offsets under `bytes` need, after the map.
+    /// The bytes of memory that the offsets under `bytes` need after the swizzle.
     pub fn reach(&self, bytes: usize) -> usize {
         let changed = self
             .images
@@ -163,7 +164,7 @@ impl Swizzle {
     }
 }
 
-/// As C would spell it, such as `x ^ (x & 0x380) >> 3`.
+/// Prints the swizzle as a C expression, such as `x ^ (x & 0x380) >> 3`.
 impl fmt::Display for Swizzle {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("x")?;

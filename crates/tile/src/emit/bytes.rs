@@ -45,8 +45,8 @@ pub fn shift_bytes(low: u32, high: u32, bytes: u32) -> u32 {
     })
 }
 
-/// The unsigned maximum of each 16-bit half. On magnitudes it is the maximum of a pair of f16 or
-/// bf16 that keeps NaN. One `v_pk_max_u16` or `max.u16x2`.
+/// The unsigned maximum of each 16-bit half. On the absolute values of two pairs of f16 or bf16, it
+/// is a maximum that propagates NaN. One `v_pk_max_u16` or `max.u16x2`.
 #[cube]
 #[allow(unused_variables, reason = "they are used as the kernel is expanded")]
 pub fn max_halves(a: u32, b: u32) -> u32 {
@@ -62,8 +62,8 @@ pub fn max_halves(a: u32, b: u32) -> u32 {
     })
 }
 
-/// The bits of the greatest magnitude among some f32 `words`, or of a NaN if one is there. It is
-/// one `max.NaN` for each on NVIDIA, where the integer maximum needs a mask first.
+/// The bits of the greatest absolute value among some f32 `words`, or of a NaN if there is one. On
+/// NVIDIA it takes one `max.NaN` for each word, whereas an integer maximum would need a mask first.
 pub(in crate::algebra) fn max_magnitude<'a>(words: &[Word<'a>]) -> Word<'a> {
     let [low, high] = match words {
         [word] => return *word & 0x7fff_ffff,

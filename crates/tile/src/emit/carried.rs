@@ -1,9 +1,10 @@
-//! Finds the bounds that a loop narrows anew in every turn.
+//! Detects a loop that narrows a tile's edges in every iteration.
 //!
-//! After `sum = &sum + tile`, the edges of `sum` are those that it shares with `tile`. If the tile's
-//! edges differ from turn to turn, a ragged last tile would put good partial sums beyond the edges
-//! of `sum`. This module follows a bound back through the emitted code to see whether that can
-//! happen. A window may step after the assignment, so every later write checks again.
+//! After `sum = &sum + tile`, the edges of `sum` are the intersection of its old edges and those of
+//! `tile`. If the edges of `tile` differ between iterations, a partial last tile would put valid
+//! partial sums beyond the edges of `sum`. This module traces a bound back through the emitted code
+//! to see whether that can happen. A window may step after the assignment, so the check is repeated
+//! at every later write.
 
 use std::collections::{HashMap, HashSet};
 
@@ -21,7 +22,7 @@ use crate::algebra::arch::build::{PerKernel, refuse};
 
 type Block = Ptr<BasicBlock>;
 
-/// What the variables of a kernel have done so far.
+/// The writes to a kernel's variables so far.
 #[derive(Default)]
 pub(super) struct Carried {
     /// The blocks that define a variable, numbered in the order of their first definitions.
@@ -30,7 +31,8 @@ pub(super) struct Carried {
     cells: HashMap<Value, bool>,
     /// The assignments that compute bounds from their own earlier values.
     watched: Vec<Assignment>,
-    /// Each first cell of some bounds, with a block that has given them wholly new values.
+    /// The first cell of some bounds, paired with each block that has overwritten those bounds with
+    /// unrelated values.
     replaced: HashSet<(Value, Block)>,
 }
 
@@ -41,7 +43,7 @@ pub(super) struct Assignment {
     pub home: Block,
     pub cells: Vec<Value>,
     pub values: Vec<Value>,
-    /// Why the kernel fails, if the loop narrows these bounds anew in every turn.
+    /// The error to report if the loop narrows these bounds in every iteration.
     pub mistake: &'static str,
 }
 
@@ -105,7 +107,7 @@ impl Carried {
     }
 
     /// Whether `block` is known to lie outside the unfinished loops and branches of `home`. CubeCL
-    /// attaches those to their parent only when they are complete.
+    /// attaches a loop or a branch to its parent only when they are complete.
     fn is_outside(&self, scope: &Scope, block: Option<Block>, home: Block) -> bool {
         let (ctx, limit) = (scope.ctx(), self.homes[&home]);
         std::iter::successors(block, |block| block.deref(ctx).get_parent_block(ctx))
@@ -146,7 +148,7 @@ impl Carried {
     }
 }
 
-/// Whether `value` is just what `cell` held.
+/// Whether `value` is a plain read of `cell`.
 pub(super) fn is_read_of(scope: &Scope, value: Value, cell: Value) -> bool {
     let ctx = scope.ctx();
     value.defining_op().is_some_and(|op| {

@@ -45,7 +45,7 @@ struct Given(HashMap<Value, Facts>);
 
 impl PerKernel for Given {}
 
-/// The facts that `value` had when it was [given](Index::give) to the user's code.
+/// The facts that `value` had when it was [returned](Index::give) to the user's code.
 pub(super) fn noted_facts(scope: &Scope, value: Value) -> Option<Facts> {
     Given::with(scope, |given| given.0.get(&value).copied())
 }
@@ -80,7 +80,7 @@ impl Index {
         Index::of(scope, number).outside_if_wrapped(scope)
     }
 
-    /// For the user's code. [`Index::of`] recovers all that is known of it.
+    /// Converts the index for the user's code. [`Index::of`] later recovers all the facts about it.
     pub fn give(self, scope: &Scope) -> NativeExpand<usize> {
         Given::with(scope, |given| given.0.extend(self.variable));
         Emitter::new(scope).expand(self)
@@ -112,7 +112,8 @@ impl Index {
         self.spacing(scope).is_some_and(Spacing::overlaps)
     }
 
-    /// Notes that its runtime part is never negative, and is a multiple of any `spacing`'s step.
+    /// Records that its runtime part is never negative. With a `spacing`, that part is also a
+    /// multiple of the spacing's step.
     pub fn note_non_negative(self, scope: &Scope, spacing: Option<Spacing>) {
         if let Some((value, _)) = self.variable {
             Coordinates::with(scope, |known| {
@@ -122,7 +123,7 @@ impl Index {
         }
     }
 
-    /// The spacing of the grid whose coordinate it is, give or take an offset.
+    /// The spacing of its grid, if it is a grid coordinate plus any offset.
     pub fn spacing(self, scope: &Scope) -> Option<Spacing> {
         spacing_in(scope, self.variable?.0, Facts::DEPTH)
     }
@@ -135,7 +136,7 @@ impl Index {
         own.is_some() && self.constant == 0
     }
 
-    /// Whether nothing proves that it is zero or more.
+    /// Whether it may be negative, as far as the known facts show.
     pub fn may_be_negative(self, scope: &Scope) -> bool {
         let least = least_negative(scope);
         let is_proved = |(value, facts): (Value, Facts)| {
@@ -145,7 +146,7 @@ impl Index {
     }
 }
 
-/// The spacing of the grid coordinate that `value` is, or that it adds offsets to.
+/// The spacing of a grid, if `value` is one of that grid's coordinates plus any offsets.
 fn spacing_in(scope: &Scope, value: Value, depth: usize) -> Option<Spacing> {
     if let Some(noted) = Coordinates::with(scope, |known| known.0.get(&value).copied()) {
         return noted;
@@ -190,9 +191,9 @@ impl Emitter<'_> {
         }
     }
 
-    /// Whether a tile of `length` that starts at `start` hangs over coordinate 0. A start that is
-    /// aligned to the tile never does: if it is negative, the whole tile is outside, and the
-    /// unsigned comparison with the far edge finds that.
+    /// Whether a tile of `length` that starts at `start` straddles coordinate 0. A tile whose start
+    /// is a multiple of its length never does. If such a start is negative, the whole tile is
+    /// outside the view, which the unsigned comparison with the far edge detects.
     pub fn starts_before_zero(&self, start: Index, length: usize) -> Condition {
         match start.alignment() < length {
             true => self.is_negative(start),
@@ -200,7 +201,7 @@ impl Emitter<'_> {
         }
     }
 
-    /// `coordinate / divisor`, rounded down also where it `is_negative`.
+    /// `coordinate / divisor`, rounded towards minus infinity if the coordinate `is_negative`.
     pub fn floor_div(&self, coordinate: Index, divisor: usize, is_negative: Condition) -> Index {
         let quotient = self.div(coordinate, divisor);
         if divisor == 1 || is_negative == Condition::Never {

@@ -1,5 +1,5 @@
-//! The expression builder. It emits arithmetic, instructions and branches, folding what is known
-//! and emitting nothing twice. [`Word`](super::word::Word) gives it Rust's operators.
+//! The expression builder. It emits arithmetic, instructions and branches, with constant folding
+//! and common subexpression elimination. [`Word`](super::word::Word) gives it Rust's operators.
 
 use std::{any::TypeId, cell::RefCell, collections::HashMap};
 
@@ -45,7 +45,8 @@ pub(in crate::algebra) struct Emitter<'a> {
     pub scope: &'a Scope,
     outer: Option<&'a Emitter<'a>>,
     emitted: RefCell<HashMap<Key, Vec<Value>>>,
-    /// The runtime factor and the constant one of each such product, so that the next folds in.
+    /// The runtime factor and the constant factor of each product by a constant, so that a further
+    /// constant factor can be folded in.
     products: RefCell<HashMap<Value, (Index, usize)>>,
 }
 
@@ -137,7 +138,8 @@ impl<'a> Emitter<'a> {
         }
     }
 
-    /// For the user's kernel, where constants go on folding.
+    /// Converts an index for the user's kernel. A constant stays a constant, so it can still be
+    /// folded.
     pub fn expand(&self, index: Index) -> NativeExpand<usize> {
         index
             .known()
@@ -231,7 +233,8 @@ impl<'a> Emitter<'a> {
         }
     }
 
-    /// The bits of `b` that `a` cannot have set are added instead, so that they fold.
+    /// Where `a` is known to have zero bits, the bits of `b` are added instead of XORed, so that
+    /// they fold.
     pub fn xor(&self, a: Index, b: Index) -> Index {
         let flip = |a: Index, b: Index| {
             let bits = a.facts().bits | b.facts().bits;
@@ -407,7 +410,7 @@ impl<'a> Emitter<'a> {
         self.branch(condition, then, |_| {});
     }
 
-    /// The `count` words that whichever branch is taken yields.
+    /// Emits a branch, and returns the `count` words that the taken side yields.
     pub fn choose(
         &self,
         condition: Condition,

@@ -1,4 +1,4 @@
-//! Tells whether two indices are the same expression, although each was emitted by itself.
+//! Tells whether two indices are the same expression, even if they were emitted separately.
 
 use std::{
     collections::HashMap,
@@ -29,8 +29,9 @@ struct Fingerprints(HashMap<Value, u64>);
 impl PerKernel for Fingerprints {}
 
 impl Index {
-    /// Its value if every unknown in it were a hash of where that unknown comes from. So equal
-    /// sums and products have equal fingerprints, and adding to an index adds to its fingerprint.
+    /// Evaluates the index with each unknown replaced by a hash of its source. Equal sums and
+    /// products therefore have equal fingerprints, and adding a number to an index adds that number
+    /// to its fingerprint.
     pub fn fingerprint(self, scope: &Scope) -> u64 {
         let varying = self.variable.map_or(0, |it| fingerprint(scope, it.0));
         varying.wrapping_add(self.constant as u64)

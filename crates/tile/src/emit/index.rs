@@ -1,7 +1,7 @@
 //! A kernel's `usize` value, with what is known of it at expansion.
 //!
-//! Knowing its constant part lets offsets fold into instructions, knowing its zero bits decides
-//! how wide an access may be, and knowing its bound removes masks.
+//! The constant part lets offsets fold into instructions. The known zero bits decide how wide an
+//! access may be. The upper bound removes masks.
 
 use cubecl::{
     ir::{
@@ -29,10 +29,11 @@ pub(in crate::algebra) struct Facts {
 }
 
 impl Facts {
-    /// No address type is narrower, so a bound above this may have wrapped and says nothing.
+    /// Addresses may have only 32 bits, so a value with a larger bound may have wrapped, and such a
+    /// bound is useless.
     const TRUSTED: usize = u32::MAX as usize;
 
-    /// How many operations back from a value its facts are looked for.
+    /// How many operations the search for a value's facts follows backwards.
     pub const DEPTH: usize = 6;
 
     pub fn multiple_of(alignment: usize) -> Self {
@@ -95,7 +96,7 @@ impl Facts {
         }
     }
 
-    /// Reads them off the operations that made `value`, such as `k * 32` or `k % 2`.
+    /// Derives the facts from the operations that computed `value`, such as `k * 32` or `k % 2`.
     pub fn of(scope: &Scope, value: Value, depth: usize) -> Self {
         if let Some(facts) = noted_facts(scope, value).filter(|_| depth > 0) {
             return facts;
@@ -135,7 +136,7 @@ pub(super) fn constant(scope: &Scope, value: Value) -> Option<usize> {
     Some((*attribute).as_any().downcast_ref::<IndexAttr>()?.0)
 }
 
-/// A constant of the kernel's address width as one of the host's, so that -1 stays -1.
+/// Sign-extends a constant from the kernel's address width to the host's, so that -1 stays -1.
 pub(super) fn sign_extended(scope: &Scope, number: usize) -> usize {
     let unused = usize::BITS as usize - 8 * scope.ctx().address_type().size();
     ((number << unused).cast_signed() >> unused).cast_unsigned()
@@ -224,7 +225,8 @@ impl Index {
         1 << self.facts().zeros().min(usize::BITS - 2)
     }
 
-    /// Whether its two parts share no bit, so that bit operations apply to each alone.
+    /// Whether the runtime part and the constant share no bit, so that a bit operation can be
+    /// applied to each separately.
     pub fn is_disjoint(self) -> bool {
         self.varying().facts().bits & self.constant == 0
     }

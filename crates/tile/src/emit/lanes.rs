@@ -39,10 +39,12 @@ pub fn exchange_lanes(word: u32, #[comptime] mask: usize) -> u32 {
     })
 }
 
-/// The `word` of a move, which stays an instruction of its own.
+/// Returns the result `word` of a cross-lane move, and stops the compiler from folding the move
+/// into its user.
 ///
-/// Up to version 22, LLVM also folds DPP into instructions in which the other operand then moves, such
-/// as `v_subrev_u32`. On RDNA 3 it also folds it into ones with a constant, which the chip does not allow.
+/// Up to version 22, LLVM folds DPP even into instructions where the move then applies to the wrong
+/// operand, such as `v_subrev_u32`. On RDNA 3, LLVM also folds DPP into instructions with a
+/// constant operand, which the chip does not allow.
 fn unfolded(scope: &Scope, word: Bits) -> Bits {
     let hidden = op::emit(scope, Operation::Opaque, [word.read_value(scope).into()]);
     hidden.map_or(word, |it| it[0].into())
@@ -58,7 +60,8 @@ fn moves_for(scope: &Scope, mask: usize) -> Option<Vec<LaneMove>> {
     LaneMove::for_exchange(instruction_set(scope)?.family(), mask)
 }
 
-/// The word of lane `l ^ mask`. Or, after a swap, the words of both lanes, the lower lane's first.
+/// The word of lane `l ^ mask`. If the move is a swap, it returns the words of both lanes, the
+/// lower lane's first.
 fn moved(scope: &Scope, word: Bits, mask: usize) -> Vec<Bits> {
     let Some(moves) = moves_for(scope, mask) else {
         return vec![plane_shuffle_xor::expand(scope, word, (mask as u32).into())];
@@ -83,7 +86,7 @@ fn emit(scope: &Scope, how: LaneMove, old: Option<Value>, word: Value) -> Vec<Va
 /// result in all of them. `combine` takes the lane's own value and its partner's.
 ///
 /// Every device pairs the same values in the same order, so the first lane of a group gets the same
-/// bits everywhere. Say that `combine` `commutes` only if the order of its operands never matters.
+/// bits everywhere. Set `commutes` only if the order of the operands of `combine` never matters.
 pub(in crate::algebra) fn reduce(
     scope: &Scope,
     values: &mut [Bits],

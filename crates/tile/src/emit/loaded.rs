@@ -1,8 +1,8 @@
 //! Indices that a kernel loads from memory, and the coordinates that it computes from them.
 //!
-//! Such an index can have any value. With 32-bit addresses, page 2^28 + 1 times 16 rows wraps round
-//! to row 16, which may well exist. So the sums and products that lead from a loaded index to a
-//! coordinate are computed a second time, in f32. That is inexact but cannot wrap, and a
+//! A loaded index can have any value. With 32-bit addresses, page 2^28 + 1 times 16 rows wraps to
+//! row 16, which may well exist. The kernel therefore repeats in f32 the sums and products that
+//! lead from a loaded index to a coordinate. The f32 estimate is inexact, but cannot wrap. A
 //! coordinate that is far from its estimate is replaced by one that lies outside every view.
 
 use std::collections::HashMap;
@@ -27,7 +27,7 @@ use super::{
 };
 use crate::algebra::arch::build::PerKernel;
 
-/// How many operations back from a coordinate a loaded index is looked for.
+/// How many operations the search for a loaded index follows backwards from a coordinate.
 const DEPTH: usize = 8;
 
 /// Each loaded index, and each coordinate that has been checked, with its value before the check.
@@ -51,8 +51,9 @@ impl Index {
         Loaded::with(scope, |loaded| loaded.0.insert(value, value));
     }
 
-    /// The same coordinate, unless it was computed from a loaded index and has wrapped. It is
-    /// then a negative number that is far from both ends of the range, with the same alignment.
+    /// Returns the coordinate unchanged, unless it was computed from a loaded index and has
+    /// wrapped. In that case the result is a negative number with the same alignment, far from both
+    /// 0 and the most negative number.
     pub fn outside_if_wrapped(self, scope: &Scope) -> Self {
         let least = least_negative(scope);
         let Some((value, _)) = self.variable.filter(|&(value, facts)| {

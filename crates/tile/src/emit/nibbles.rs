@@ -1,7 +1,7 @@
 //! Moves 4-bit elements among words.
 //!
-//! The kernel remembers where each nibble of a packed word came from. A later step can then take it
-//! from there, and the compiler drops the packing.
+//! The kernel records the source of each nibble of a packed word. A later step can then read the
+//! nibble from its source, and the compiler removes the unused packing.
 
 use std::collections::HashMap;
 
@@ -74,8 +74,8 @@ pub(super) fn pack(scope: &Scope, nibbles: &[Nibble]) -> Vec<Value> {
     nibbles.chunks(NIBBLES).map(word).collect()
 }
 
-/// Pair `number` of the nibbles of `word`, if they came from the same place in the two halves of one
-/// word: that word, and the bit at which the first starts.
+/// If the two nibbles of byte `number` of `word` came from the same position in the two halves of
+/// one word, returns that word and the bit at which the first nibble starts.
 fn in_halves(word: Word<'_>, number: u8) -> Option<(Word<'_>, u32)> {
     let [low, high] = [0, 1].map(|half| origin(word.scope(), (word.value, 2 * number + half)));
     (high == (low.0, low.1 + 4)).then(|| (word.with(low.0), 4 * u32::from(low.1)))
@@ -89,8 +89,8 @@ fn from_byte(word: Word<'_>, number: u8) -> Word<'_> {
     even.permute(odd, [Pick::Byte(byte), zero, Pick::Byte(byte + 4), zero])
 }
 
-/// The nibbles of `word` as four pairs of halves. Each half has one nibble, and zeros elsewhere. With
-/// each pair comes the bit at which its nibbles start, which is 0 or 4.
+/// The nibbles of `word` as four pairs of halves. Each half has one nibble, and zeros elsewhere.
+/// Each pair is returned with the bit at which its nibbles start, which is 0 or 4.
 pub(in crate::algebra) fn spread(word: Word<'_>) -> [(Word<'_>, u32); 4] {
     [0, 1, 2, 3].map(|number| match in_halves(word, number) {
         Some((source, first)) => (

@@ -1,9 +1,10 @@
-//! The changing part of a tile or a window.
+//! The mutable state of a tile or a window.
 //!
-//! CubeCL runs the body of a loop only once as it builds a kernel, and tells a type about `let mut`
-//! but not about other ways of becoming mutable, such as being pushed to a `Sequence`. So a
-//! variable starts as plain values. When a loop or a branch first changes it, it gets local
-//! memory, and the code that has been emitted for it so far is patched to use that memory.
+//! CubeCL runs the body of a loop only once when it expands a kernel. It tells a type about
+//! `let mut`, but not about other ways of becoming mutable, such as being pushed to a `Sequence`. A
+//! variable therefore starts as immutable values. When a loop or a branch first changes the
+//! variable, it gets local memory, and the code already emitted for it is patched to use that
+//! memory.
 
 use std::{cell::RefCell, ops::Range, rc::Rc};
 
@@ -33,7 +34,7 @@ use crate::algebra::arch::build::PerKernel;
 pub(in crate::algebra) struct Variable(Rc<RefCell<State>>);
 
 struct State {
-    /// The first of them defines the variable. Its block is the variable's *home*.
+    /// The first write defines the variable. The block of that write is the variable's *home*.
     writes: Vec<Write>,
     /// The local memory of each number, once there is a write outside the home block.
     cells: Option<Vec<Value>>,
@@ -42,12 +43,12 @@ struct State {
     alignments: Option<Vec<usize>>,
     /// The blocks inside the home block that have read it.
     readers: Vec<Ptr<BasicBlock>>,
-    /// What those blocks read while there were no cells: a copy of each number.
+    /// The copies of the numbers that those blocks read before the variable had cells.
     copies: Vec<Vec<Value>>,
 }
 
 struct Write {
-    /// An unused operation, before which the stores of this write can be inserted later.
+    /// A placeholder operation. The stores of this write can be inserted before it later.
     place: Ptr<Operation>,
     numbers: Vec<Index>,
 }
@@ -57,7 +58,7 @@ struct Write {
 pub(in crate::algebra) enum Conflict {
     /// A clone of the container that holds it would change too.
     Shared,
-    /// An earlier read in the same loop relies on what the change would break.
+    /// An earlier read in the same loop relies on a fact that the change would break.
     AlreadyRead,
 }
 
@@ -84,8 +85,8 @@ impl Variable {
         })))
     }
 
-    /// Whether no loop or branch lies between its definition and `scope`. To change it there,
-    /// replace it with a new variable.
+    /// Whether no loop or branch lies between the variable's definition and `scope`. If so, change
+    /// it by replacing it with a new variable.
     pub fn is_at_home(&self, scope: &Scope) -> bool {
         self.0.borrow().home(scope) == block(scope)
     }
@@ -135,7 +136,8 @@ impl Variable {
         values.into_iter().zip(alignments).map(number).collect()
     }
 
-    /// Lets a loop or a branch write numbers that have only these `alignments`.
+    /// Lowers the variable's known alignments to `alignments`, so that a loop or a branch can write
+    /// such numbers.
     pub fn allow(&self, scope: &Scope, alignments: &[usize]) -> Result<(), Conflict> {
         let held = self.alignments();
         let lowered: Vec<_> = (held.as_deref().unwrap_or(alignments).iter())
@@ -147,7 +149,8 @@ impl Variable {
         Ok(())
     }
 
-    /// Changes what its numbers mean, as if each write so far had stored `convert` of its own.
+    /// Changes the variable's representation, by applying `convert` to the numbers of every write
+    /// so far.
     pub fn reshape(
         &self,
         scope: &Scope,
@@ -170,7 +173,7 @@ impl Variable {
         self.write_with_bounds(scope, numbers, 0);
     }
 
-    /// As [`write`](Self::write), where the first `count` numbers are the bounds of ranges.
+    /// Like [`write`](Self::write), where the first `count` numbers are the bounds of ranges.
     pub fn write_with_bounds(&self, scope: &Scope, numbers: Vec<Index>, count: usize) {
         let state = &mut *self.0.borrow_mut();
         if state.cells.is_none() {
@@ -182,8 +185,8 @@ impl Variable {
         Carried::checked(scope, |carried| carried.note_cells(bounds, true));
     }
 
-    /// What the latest write did to these `bounds`. If it narrows them anew in every turn of a loop,
-    /// the kernel fails for `mistake`.
+    /// Checks what the latest write did to these `bounds`. If it narrows them in every iteration of
+    /// a loop, the kernel is rejected with the error `mistake`.
     pub fn guard(&self, scope: &Scope, bounds: Range<usize>, mistake: &'static str) -> Change {
         let state = self.0.borrow();
         let written = &state.writes[state.writes.len() - 1].numbers[bounds.clone()];
@@ -199,13 +202,14 @@ impl Variable {
         Carried::watch(scope, assignment, block(scope))
     }
 
-    /// Whether a loop or a branch may change it. If the change `breaks_reads`, no earlier read may
-    /// be run again after it.
+    /// Checks that a loop or a branch may change the variable. If the change `breaks_reads`, no
+    /// earlier read may execute again after the change.
     pub fn check(&self, scope: &Scope, breaks_reads: bool) -> Result<(), Conflict> {
         let state = self.0.borrow();
         let home = state.home(scope);
-        // CubeCL attaches a loop or a branch to its parent only when it is complete. So a block
-        // that does not lead up to the home block may still be run again after this change.
+        // CubeCL attaches a loop or a branch to its parent only when it is complete. A block whose
+        // parents do not yet reach the home block is therefore still open, and may execute again
+        // after this change.
         let is_complete = |&reader: &Ptr<BasicBlock>| {
             let parent = |block: &Ptr<BasicBlock>| {
                 let ctx = scope.ctx();

@@ -1,4 +1,4 @@
-//! Whether every lane of a wave runs the present point of a kernel.
+//! Whether every lane of a wave is active at the current point of a kernel.
 
 #![allow(missing_docs, reason = "`#[cube]` adds a module with no docs")]
 
@@ -16,19 +16,21 @@ use pliron::{basic_block::BasicBlock, context::Ptr, linked_list::ContainsLinkedL
 use super::{emitter::Condition, variable::block};
 use crate::algebra::arch::{HardwareOp, Operation, build::PerKernel};
 
-/// The blocks that hold something that only whole waves may run.
+/// The blocks that contain an operation which needs every lane of a wave.
 #[derive(Default)]
 struct WholeWaves(HashSet<Ptr<BasicBlock>>);
 
 impl PerKernel for WholeWaves {}
 
-/// Notes that whole waves must run this stretch of the kernel, as they must run a product.
+/// Records that the current block needs every lane of a wave, for example because it has a matrix
+/// product.
 pub(in crate::algebra) fn note_whole(scope: &Scope) {
     let block = block(scope);
     WholeWaves::with(scope, |blocks| blocks.0.insert(block));
 }
 
-/// Whether all `lanes` of the wave are here. The kernel tests that as it runs, unless it is known now.
+/// Whether all `lanes` of the wave are active. Unless that is known at compile time, the kernel
+/// tests it at run time.
 pub(in crate::algebra) fn is_whole(scope: &Scope, lanes: usize) -> Condition {
     match is_known_whole(scope) {
         true => Condition::Always,
@@ -36,8 +38,9 @@ pub(in crate::algebra) fn is_whole(scope: &Scope, lanes: usize) -> Condition {
     }
 }
 
-/// Whether whole waves are sure to run this stretch of the kernel: it is in no branch or loop, it
-/// has a barrier or a `sync_plane`, or it has been [noted](note_whole).
+/// Whether all lanes are known to be active in the current block. They are if the block is in no
+/// branch or loop, has a barrier or a `sync_plane`, or has been [recorded](note_whole) as needing
+/// them.
 fn is_known_whole(scope: &Scope) -> bool {
     let block = block(scope);
     if WholeWaves::with(scope, |blocks| blocks.0.contains(&block)) {

@@ -42,7 +42,7 @@ impl Operand for Value {
     }
 }
 
-/// It is read once, even if it is a variable.
+/// The operand is read once, even if it is a variable.
 impl Operand for NativeExpand<u32> {
     fn emit(self, emitter: &Emitter<'_>) -> Value {
         self.read_value(emitter.scope)
@@ -113,7 +113,7 @@ impl<'a> Word<'a> {
         self.unsigned(UMaxOp::new, other)
     }
 
-    /// This word as an i32, held between `low` and `high`.
+    /// This word as an i32, clamped between `low` and `high`.
     pub(in crate::algebra) fn clamp_signed(self, low: i32, high: i32) -> Self {
         self.typed::<i32, _>(SMaxOp::new, low.cast_unsigned())
             .typed::<i32, _>(SMinOp::new, high.cast_unsigned())

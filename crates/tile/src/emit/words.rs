@@ -41,8 +41,8 @@ pub(in crate::algebra) fn pack(scope: &Scope, bytes: &[Byte]) -> Vec<Value> {
             return bytes[0].0;
         }
         if sources(&bytes).len() > 2 {
-            // Each pair also takes its neighbours along, which the next word of a transposition
-            // wants: four words then cost eight permutes, not twelve.
+            // Each pair of bytes is permuted together with its neighbours, which the next word of a
+            // transpose needs. Four words then cost eight permutes instead of twelve.
             for pair in bytes.chunks_exact_mut(2) {
                 let [(low, i), (high, j)] = [pair[0], pair[1]];
                 let selector = [i & !1, (j & !1) + 4, i | 1, (j | 1) + 4];
@@ -65,7 +65,8 @@ pub(in crate::algebra) fn count(format: Format, count: usize) -> usize {
     format.bytes_for(count).div_ceil(WORD)
 }
 
-/// The bytes of element `number` of `words`. That of a packed format is a word and one of its nibbles.
+/// The bytes of element `number` of `words`. For a packed format, it gives a word and the number of
+/// a nibble instead.
 pub(in crate::algebra) fn element(format: Format, words: &[Value], number: usize) -> Vec<Byte> {
     if format.is_packed() {
         return vec![(words[number / NIBBLES], (number % NIBBLES) as u8)];
@@ -74,7 +75,7 @@ pub(in crate::algebra) fn element(format: Format, words: &[Value], number: usize
     bytes.map(|number| byte(words, number)).collect()
 }
 
-/// As [`pack`], for the pieces that [`element`] gives.
+/// Like [`pack`], for the pieces that [`element`] gives.
 pub(in crate::algebra) fn pack_elements(
     scope: &Scope,
     format: Format,
@@ -156,7 +157,7 @@ pub(in crate::algebra) fn read(scope: &Scope, words: &[Value]) -> Vec<Value> {
     words.iter().map(|&word| read_value(scope, word)).collect()
 }
 
-/// As the sequence that `#[cube]` functions take.
+/// Converts words to the `Sequence` that `#[cube]` functions take.
 pub(in crate::algebra) fn sequence<T: CubePrimitive>(
     scope: &Scope,
     values: &[Value],

@@ -1,4 +1,4 @@
-//! Works out each part of a JIT key once, and keeps it.
+//! Computes each part of a JIT key once, and caches it.
 
 use std::{
     fmt,
@@ -17,8 +17,9 @@ use crate::Error;
 /// CubeCL clones, hashes and compares a kernel's `#[comptime]` arguments several times in every
 /// launch. For a [`Memoized`] value each of those takes a few instructions, however large it is.
 ///
-/// Values are never freed, so use keys that each name a kernel, and not the lengths of a tensor. They
-/// are compared by their hashes, so a value's `Hash` must cover all that a kernel reads of it.
+/// Values are never freed. Use keys that each identify a kernel, and keep tensor lengths out of
+/// them. Values are compared by their hashes, so a value's `Hash` must cover every field that a
+/// kernel reads.
 ///
 /// ```
 /// use wavetile::{Distribution, Error, Memo, Workgroup};
@@ -38,11 +39,11 @@ pub struct Memo<K, V: 'static, E = Error> {
     known: LazyLock<RwLock<HashMap<K, Memoized<V>>>>,
 }
 
-/// A value of a [`Memo`], with a hash of 128 bits that stands for it in comparisons.
+/// A value from a [`Memo`], with a 128-bit hash that comparisons use in place of the value.
 pub struct Memoized<V: 'static>(&'static (V, StableHash));
 
 impl<K: Clone + Eq + Hash, V: Hash, E> Memo<K, V, E> {
-    /// An empty one, in which `make` works out the value of a key.
+    /// An empty cache, in which `make` computes the value for a key.
     pub const fn new(make: fn(&K) -> Result<V, E>) -> Self {
         Memo {
             make,
@@ -50,7 +51,7 @@ impl<K: Clone + Eq + Hash, V: Hash, E> Memo<K, V, E> {
         }
     }
 
-    /// The value of `key`. An error is not kept, so it is worked out again each time.
+    /// The value for `key`. Errors are not cached, so a failing key is computed again each time.
     pub fn get(&self, key: &K) -> Result<Memoized<V>, E> {
         let known = self.known.read().unwrap_or_else(PoisonError::into_inner);
         if let Some(&value) = known.get(key) {
@@ -60,7 +61,7 @@ impl<K: Clone + Eq + Hash, V: Hash, E> Memo<K, V, E> {
         let value = (self.make)(key)?;
         let hash = StableHasher::hash_one(&value);
         let mut known = self.known.write().unwrap_or_else(PoisonError::into_inner);
-        // Another thread may have been first.
+        // Another thread may have inserted the value first.
         let entry = known.entry(key.clone());
         Ok(*entry.or_insert_with(|| Memoized(Box::leak(Box::new((value, hash))))))
     }

@@ -3,17 +3,18 @@
 use crate::{Error, Format, Plan, Product};
 
 impl Product {
-    /// For a result of the plan's tile on its device, with the waves in `waves` rows and columns,
-    /// and A and B stored in `formats`. Its depth is a thin slice of K, for a main loop.
+    /// A product whose result is the plan's tile, on the plan's device. `waves` is the number of
+    /// waves along M and along N, and `formats` are those in which A and B are stored. The
+    /// product's depth is a small K, for one step of a main loop.
     ///
-    /// Where the device has no matrix instruction for the formats, fp8 is widened to one that it
-    /// has. Failing that, or if the instruction would flush some of the widened values to zero, the
-    /// product is plain multiply-adds.
+    /// If the device has no matrix instruction for the formats, fp8 is widened to a format that has
+    /// one. If that is not possible either, or if the instruction would flush some widened values
+    /// to zero, the product uses plain multiply-adds.
     pub fn new(plan: &Plan, waves: [usize; 2], formats: [Format; 2]) -> Result<Self, Error> {
         Self::of_result(plan, plan.tile(), waves, formats)
     }
 
-    /// As [`new`](Self::new), for any M, N and K.
+    /// Like [`new`](Self::new), for any M, N and K.
     pub fn with_shape(
         plan: &Plan,
         [m, n, k]: [usize; 3],

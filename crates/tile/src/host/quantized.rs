@@ -1,4 +1,4 @@
-//! A quantised tensor on a device, as the host names it.
+//! The host's handle to a quantised tensor on a device.
 
 use std::{fmt, ops::Range};
 
@@ -12,8 +12,8 @@ use crate::{
 /// Codes `q`, one scale `s` for each block of them, and the [`Scheme`] of both. An element's value
 /// is `q * s`. Some schemes also have [zero points](Scheme::with_zero_points) or a [`TensorScale`].
 ///
-/// The parts are checked against each other once, when it is made. Like a [`TensorView`], it
-/// only names memory, so a clone shares the same codes and scales.
+/// The constructor checks once that the parts fit each other. Like a [`TensorView`], this type only
+/// refers to memory, so a clone shares the same codes and scales.
 #[derive(Clone, Debug)]
 pub struct QuantizedTensor {
     codes: TensorView,
@@ -24,14 +24,15 @@ pub struct QuantizedTensor {
 }
 
 impl QuantizedTensor {
-    /// From views that may have any strides. The `codes` have the scheme's format. The `scales`
-    /// are f32, f16, bf16, e8m0 or e4m3, with the lengths that [`Block::scale_lengths`] gives.
+    /// Makes a quantised tensor from views, which may have any strides. The `codes` must have the
+    /// scheme's format. The `scales` must be f32, f16, bf16, e8m0 or e4m3, with the lengths that
+    /// [`Block::scale_lengths`] gives.
     pub fn new(codes: &TensorView, scales: &TensorView, scheme: Scheme) -> Result<Self, Error> {
         Self::from_parts(codes, scales, None, None, scheme)
     }
 
-    /// The same for a scheme with `zero_points`, which have the format of the codes and the lengths
-    /// of the scales.
+    /// Like `new`, for a scheme with zero points. The `zero_points` must have the format of the
+    /// codes and the lengths of the scales.
     pub fn with_zero_points(
         codes: &TensorView,
         scales: &TensorView,
@@ -41,7 +42,7 @@ impl QuantizedTensor {
         Self::from_parts(codes, scales, Some(zero_points), None, scheme)
     }
 
-    /// The same for NVFP4. The type of the `tensor_scale` must be that of the scheme's convention.
+    /// Like `new`, for NVFP4. The type of `tensor_scale` must match the scheme's convention.
     pub fn with_tensor_scale(
         codes: &TensorView,
         scales: &TensorView,
@@ -51,7 +52,7 @@ impl QuantizedTensor {
         Self::from_parts(codes, scales, None, Some(&tensor_scale.into()), scheme)
     }
 
-    /// From the parts that any `scheme` has.
+    /// The general constructor, for any `scheme`.
     pub fn from_parts(
         codes: &TensorView,
         scales: &TensorView,
@@ -138,7 +139,7 @@ impl QuantizedTensor {
         self.tensor_scale.as_ref()
     }
 
-    /// All the memory that it names: the codes, the scales, and any zero points or tensor scale.
+    /// All its views: the codes, the scales, and any zero points or tensor scale.
     pub fn parts(&self) -> impl Iterator<Item = &TensorView> {
         let others = self
             .zero_points
@@ -172,8 +173,9 @@ impl QuantizedTensor {
         })
     }
 
-    /// The `range` of its rows or columns. That must start where a block does. Along
-    /// [reordered](TensorView::reordered) codes, it must start and end at multiples of 32.
+    /// Slices its rows or columns. The `range` must start at the start of a block. Along an axis
+    /// whose codes are [reordered](TensorView::reordered), the range must start and end at
+    /// multiples of 32.
     pub fn slice(&self, axis: Axis, range: Range<usize>) -> Result<Self, Error> {
         let number = (self.codes.descriptor().rank() + axis.index()).saturating_sub(2);
         let side = self.scheme.block().lengths()[axis.index()];
@@ -199,10 +201,11 @@ impl QuantizedTensor {
         })
     }
 
-    /// The tensor of `q * s` alone, which differs from this one by any tensor scale.
+    /// The same tensor with its tensor scale, if any, dropped. Its values are `q * s`.
     ///
-    /// NVFP4's codes times their block scales are exact in f16 and bf16, and quick to compute. So a GEMM
-    /// multiplies those, and then [applies the tensor scale](crate::quant::ScalesView::apply_tensor_scale) to its sums.
+    /// NVFP4's codes times their block scales are exact in f16 and bf16, and quick to compute. A
+    /// GEMM therefore multiplies those values, and then
+    /// [applies the tensor scale](crate::quant::ScalesView::apply_tensor_scale) to its sums.
     #[must_use]
     pub fn without_tensor_scale(&self) -> Self {
         QuantizedTensor {
@@ -212,8 +215,8 @@ impl QuantizedTensor {
         }
     }
 
-    /// Checks that its scales can hold those that the recipe computes, without rounding them.
-    /// Rounded scales would not dequantise the codes that the exact ones gave.
+    /// Checks that the format of the scales holds the recipe's scales exactly. The codes are
+    /// computed from the exact scales, so rounded scales would dequantise them wrongly.
     pub fn check_holds_computed_scales(&self) -> Result<(), Error> {
         let expected = match (
             self.scales.format(),

@@ -1,14 +1,15 @@
 //! The order of 4-bit weights that a GEMM widens with the fewest instructions.
 //!
-//! NVIDIA's matrix instructions give a lane two neighbours from every eight elements of K. In this
-//! order, the eight that it needs of every 32 are one word, with each pair 16 bits apart:
+//! NVIDIA's matrix instructions give a lane two adjacent elements from every eight along K. After
+//! reordering, the eight elements that a lane needs from every 32 lie in one word, and the two
+//! elements of each pair are 16 bits apart:
 //!
 //! ```text
 //! nibble     0  1  2  3  4  5  6  7 | 8  9 10 11 12 13 14 15 | ...
 //! element    0  8 16 24  1  9 17 25 | 2 10 18 26  3 11 19 27 | ...
 //! ```
 //!
-//! The order is an ordinary descriptor, so every other call still finds each element.
+//! An ordinary descriptor describes the order, so every other call still finds each element.
 
 use std::ops::Range;
 
@@ -21,10 +22,12 @@ impl TensorView {
     /// The elements of a row that [`reordered`](Self::reordered) permutes among themselves.
     pub const REORDERED_GROUP: usize = SIDES[0] * SIDES[1];
 
-    /// The same memory, as 4-bit elements whose rows are in the order that a GEMM reads fastest.
-    /// Rows must be contiguous, and multiples of [32](Self::REORDERED_GROUP) long.
+    /// Views the same memory as 4-bit elements whose rows are in the order that a GEMM reads
+    /// fastest. The rows must be contiguous, and their length must be a multiple of
+    /// [32](Self::REORDERED_GROUP).
     ///
-    /// It moves nothing. `wavetile_kernels::reorder_weights` makes such a tensor from a plain one.
+    /// This call moves no data. To convert a plain tensor to that order, use
+    /// `wavetile_kernels::reorder_weights`.
     pub fn reordered(&self) -> Result<Self, Error> {
         let (descriptor, group) = (self.descriptor(), Self::REORDERED_GROUP);
         let last = descriptor.rank() - 1;
@@ -42,7 +45,8 @@ impl TensorView {
         self.with_descriptor(groups.transpose()?.merge(last + 1)?.merge(last)?)
     }
 
-    /// If it is [reordered](Self::reordered) along `axis`, the plain view of the same memory.
+    /// If the tensor is [reordered](Self::reordered) along `axis`, the plain view of the same
+    /// memory.
     pub fn as_stored(&self, axis: Axis) -> Option<Self> {
         let descriptor = self.descriptor();
         let number = (descriptor.rank() + axis.index()).checked_sub(2)?;
@@ -74,7 +78,7 @@ impl TensorView {
             .ok()
     }
 
-    /// The `range` of its rows or columns, which stay reordered if they are.
+    /// Slices its rows or columns. The slice of a reordered tensor is reordered too.
     pub(super) fn slice_in_order(&self, axis: Axis, range: Range<usize>) -> Result<Self, Error> {
         let number = (self.descriptor().rank() + axis.index()).saturating_sub(2);
         let (Some(stored), group) = (self.as_stored(axis), Self::REORDERED_GROUP) else {
@@ -95,8 +99,8 @@ impl TensorView {
         }
     }
 
-    /// From the rows and columns of a tile of `shape` that is [reordered](Self::reordered) along `axis`,
-    /// to those at which [the plain view](Self::as_stored) has the same elements.
+    /// Maps a position in a tile of `shape` that is [reordered](Self::reordered) along `axis`, to
+    /// the position of the same element in [the plain view](Self::as_stored).
     pub fn reordering(shape: [usize; 2], axis: Axis) -> Result<Layout<2, 2>, Error> {
         let (group, length) = (Self::REORDERED_GROUP, shape[axis.index()]);
         if !length.is_multiple_of(group) {

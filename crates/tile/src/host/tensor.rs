@@ -1,4 +1,4 @@
-//! A tensor on a device, as the host names it.
+//! The host's handle to a tensor on a device.
 
 use std::{
     ops::Range,
@@ -14,10 +14,11 @@ use cubecl::{
 use super::{Dtype, plan::Numbers};
 use crate::{Axis, Descriptor, Error, Extent, Format};
 
-/// A buffer, the format of its elements and where they lie. It never reaches past its buffer.
+/// A tensor on a device: a buffer, an element format and a descriptor. A view never reaches past
+/// the end of its buffer.
 ///
-/// A clone is cheap and shares the buffer. A view remembers what plans have worked out about it, so
-/// a repeated call takes less host time if you keep its views.
+/// A clone is cheap and shares the buffer. A view caches what plans have computed about it, so a
+/// repeated call takes less host time if you keep its views.
 #[derive(Clone)]
 pub struct TensorView(Arc<Inner>);
 
@@ -31,11 +32,12 @@ struct Inner {
     numbers: OnceLock<Arc<Numbers>>,
     /// The first few views that were made from it, such as its transpose.
     derived: [OnceLock<TensorView>; 3],
-    /// How many views in a row led to this one.
+    /// The length of the chain of views that this one was derived through.
     depth: usize,
 }
 
-/// A view of this depth keeps no derived one, or a loop of slices would build a chain without end.
+/// A view at this depth caches no derived views. Otherwise a loop of slices would build an endless
+/// chain.
 const DEEPEST: usize = 3;
 
 /// The memory that views share.
@@ -133,7 +135,7 @@ impl TensorView {
         &self.0.descriptor
     }
 
-    /// Other elements of the same buffer.
+    /// Views the same buffer through another descriptor.
     pub fn with_descriptor(&self, descriptor: Descriptor) -> Result<Self, Error> {
         let kept = self.0.derived.iter().map_while(OnceLock::get);
         let mut known = [self].into_iter().chain(kept);
@@ -220,7 +222,7 @@ impl TensorView {
         self.0.matrix_lengths
     }
 
-    /// Of its last two axes, the one along which its elements lie closest.
+    /// Whichever of the last two axes has its elements closer together in memory.
     pub fn runs_along(&self) -> Axis {
         *self.0.runs_along.get_or_init(|| self.closest_axis())
     }
@@ -238,8 +240,8 @@ impl TensorView {
         }
     }
 
-    /// Whether a window can move neighbours along `axis` together. That needs a stride of one
-    /// element; in an uneven merge, that of the innermost part.
+    /// Whether a window can use vector accesses along `axis`. That needs a stride of one element.
+    /// In an uneven merge, the innermost part must have that stride.
     pub fn has_vectors_along(&self, axis: Axis) -> bool {
         let Some(number) = (self.0.descriptor.rank() + axis.index()).checked_sub(2) else {
             return false;
@@ -253,8 +255,8 @@ impl TensorView {
         super::plan::class::has_vectors(parts, self.0.format)
     }
 
-    /// Checks that it has `lengths`, or only the last two or more of them, so that a batch shares
-    /// it. `what` names it in the error.
+    /// Checks that the tensor has `lengths`. It may instead have only the last two or more of them,
+    /// in which case a batch shares it. `what` names the tensor in the error.
     pub fn check_shared_by(&self, what: &'static str, lengths: &[usize]) -> Result<(), Error> {
         let (found, rank) = (|| self.0.descriptor.lengths(), self.0.descriptor.rank());
         let shared = lengths
@@ -284,8 +286,8 @@ impl TensorView {
         })
     }
 
-    /// Checks that a kernel can update its elements atomically, for which each must be aligned.
-    /// `what` names it in the error.
+    /// Checks that every element is aligned, as atomic updates need. `what` names the tensor in the
+    /// error.
     pub fn check_atomic(&self, what: &'static str) -> Result<(), Error> {
         let bytes = self.0.format.bytes();
         if self.is_aligned(bytes) {
@@ -314,7 +316,7 @@ impl TensorView {
         Self::checked(self.0.buffer.clone(), format, descriptor, DEEPEST)
     }
 
-    /// Whether it starts on a multiple of `bytes`, and every stride of more than one element is one.
+    /// Whether its start, and every stride of more than one element, is a multiple of `bytes`.
     pub fn is_aligned(&self, bytes: usize) -> bool {
         let (descriptor, size) = (&self.0.descriptor, self.0.format.bytes());
         let parts = descriptor
@@ -334,12 +336,12 @@ impl TensorView {
         &self.0.buffer
     }
 
-    /// [`Descriptor::overlaps_itself`], asked once.
+    /// The cached result of [`Descriptor::overlaps_itself`].
     pub(in crate::algebra) fn overlaps_itself(&self) -> bool {
         *(self.0.overlaps_itself).get_or_init(|| self.0.descriptor.overlaps_itself())
     }
 
-    /// What the first plan that bound it worked out.
+    /// The numbers that the first plan to bind this view computed.
     pub(in crate::algebra) fn numbers(&self) -> &OnceLock<Arc<Numbers>> {
         &self.0.numbers
     }

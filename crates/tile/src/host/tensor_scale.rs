@@ -1,4 +1,5 @@
-//! NVFP4's scale of a whole tensor. Libraries store it in two conventions, so it has two types.
+//! NVFP4's per-tensor scale. Libraries store it in two conventions, and each convention has its own
+//! type.
 
 use crate::{
     Error, Format, TensorView,
@@ -38,7 +39,7 @@ impl From<TensorDivisor> for TensorScale {
 }
 
 impl TensorScale {
-    /// `view` in the convention of `scheme`, which has a tensor scale.
+    /// Wraps `view` in the convention of `scheme`, which must have a tensor scale.
     pub fn of(scheme: Scheme, view: TensorView) -> Self {
         match scheme.recipe().rounding {
             ScaleRounding::NvMultiplier => TensorMultiplier(view).into(),

@@ -39,8 +39,8 @@ impl TensorView {
     /// Waits for the kernels that write the tensor, and returns its elements in row-major order of
     /// their indices, whatever its strides are. Padding reads as zero bits.
     ///
-    /// `T` is the type of its format. A tensor of any float format can also be read as `f32`. Read
-    /// i4 as `i8`, and u4 as `u8`.
+    /// `T` must be the Rust type of the tensor's format. A tensor of any float format can also be
+    /// read as `f32`. Read i4 as `i8`, and u4 as `u8`.
     pub fn to_vec<T: Element>(&self, client: &Client) -> Result<Vec<T>, Error> {
         let (format, descriptor) = (self.format(), self.descriptor());
         let widens = T::FORMAT == Format::F32 && !format.is_integer();

@@ -14,9 +14,9 @@ use crate::{
 };
 
 impl ViewExpand {
-    /// The offset of the element at `index` in bytes, and whether that element has memory. Padding
-    /// has none, and nor has a row whose index is out of range.
-    /// Both mean something only for an index within the view's lengths.
+    /// The byte offset of the element at `index`, and whether that element has memory. Padding has
+    /// no memory, and nor does a gathered row whose index is out of range. Both results are valid
+    /// only if `index` is within the view's lengths.
     pub(in crate::algebra) fn locate(
         &self,
         emitter: &Emitter<'_>,
@@ -29,7 +29,8 @@ impl ViewExpand {
         self.locate_by(emitter, index, entry)
     }
 
-    /// The same, given the `entry` that the index tensor has for it, if the view is indexed.
+    /// Like `locate`, but an indexed view uses the given `entry` of its index tensor instead of
+    /// loading one.
     pub(super) fn locate_by(
         &self,
         emitter: &Emitter<'_>,
@@ -46,7 +47,8 @@ impl ViewExpand {
         (offset, is_data)
     }
 
-    /// Whether the way from one element of a matrix to another is the same wherever they lie.
+    /// Whether the offset between two elements of a matrix depends only on the difference of their
+    /// coordinates.
     pub(super) fn is_linear(&self) -> bool {
         self.is_regular() && !self.is_indexed()
     }
@@ -56,7 +58,7 @@ impl ViewExpand {
         self.padding.is_empty() && Axis::BOTH.iter().all(|&axis| !self.innermost(axis).1)
     }
 
-    /// In a [linear](Self::is_linear) view, the bytes to the element so many rows and columns on.
+    /// In a [linear](Self::is_linear) view, the byte offset of a move by `by` rows and columns.
     pub(super) fn distance(&self, emitter: &Emitter<'_>, by: [Index; 2]) -> Index {
         let (mut strided, divisors) = (self.strided, &self.divisors);
         strided.start = 0.into();
@@ -79,10 +81,10 @@ impl ViewExpand {
         (self.strided).locate(&Live { emitter, divisors }, index, &self.padding)
     }
 
-    /// Whether some neighbours along `axis` can move in one access.
+    /// Whether vector accesses are possible along `axis`.
     pub(in crate::algebra) fn has_runs(&self, axis: Axis) -> bool {
         let (inner, is_merged) = self.innermost(axis);
-        // The bank model takes an uneven merge in LDS to move one element at a time.
+        // The bank model assumes that an uneven merge in LDS moves one element at a time.
         let is_global = matches!(self.memory.space, Space::Global { .. });
         inner.stride.known() == Some(self.format.bytes())
             && (!is_merged || is_global && inner.length.alignment() > 1)
@@ -90,9 +92,9 @@ impl ViewExpand {
             && (self.lookup_along(axis)).is_none_or(|it| it.page_alignment() > 1 && !is_merged)
     }
 
-    /// On an axis that [has runs](Self::has_runs): a power of two such that runs of that many
-    /// elements, from `index` on, never cross a jump in memory or the border of any padding.
-    /// With `None`, a run can have any length.
+    /// A power of two that limits the length of a vector access along `axis`, which must
+    /// [have runs](Self::has_runs). From `index` on, runs of that many elements never cross a
+    /// discontinuity in memory or the border of any padding. `None` means that there is no limit.
     pub(super) fn run_limit(
         &self,
         emitter: &Emitter<'_>,

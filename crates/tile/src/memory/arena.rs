@@ -19,15 +19,15 @@ use crate::{
     },
 };
 
-/// Two uses of the scratch region lie side by side, which saves a barrier, if it then has no more
-/// than this many bytes.
+/// Two uses of the scratch region get separate bytes, which saves a barrier, as long as the region
+/// stays within this size.
 const SMALL: usize = 1024;
 
 /// What a plan with producers sets aside for its barriers, and for the gap that aligns the next block.
 pub(in crate::algebra) const SMALL_BLOCKS: usize = 1024;
-/// What the driver takes of a CU's LDS for each workgroup with producers.
+/// The LDS that the driver reserves for each workgroup with producers.
 const RESERVED: usize = 1024;
-/// The scratch region is worth this much, even if fewer workgroups then share a CU.
+/// The scratch region may always take this many bytes, even if fewer workgroups then fit a CU.
 const LEAST_SPARE: usize = 4096;
 
 #[derive(Default)]
@@ -43,7 +43,7 @@ struct State {
 
 impl PerKernel for State {}
 
-/// Calls `visit` on the kernel's account of LDS.
+/// Calls `visit` on the kernel's LDS arena.
 fn account<T>(scope: &Scope, visit: impl FnOnce(&mut Arena) -> T) -> T {
     let limit = arch::target(scope).map_or(usize::MAX, |target| target.lds_limit);
     State::with(scope, |it| {
@@ -99,7 +99,7 @@ pub(in crate::algebra) fn budget(target: &Target, teams: Option<Teams>) -> usize
     share.unwrap_or(usize::MAX).min(target.lds_limit)
 }
 
-/// The most that [`scratch`] should be asked for.
+/// The most bytes that a caller should request from [`scratch`].
 pub(in crate::algebra) fn room_for_scratch(scope: &Scope) -> usize {
     let teams = Split::of(scope).planned.map(|(teams, _)| teams);
     let forgone = arch::target(scope).map_or(0, |it| it.lds_limit - budget(&it, teams));
@@ -107,12 +107,13 @@ pub(in crate::algebra) fn room_for_scratch(scope: &Scope) -> usize {
     room.saturating_sub(forgone).max(LEAST_SPARE).min(room)
 }
 
-/// `bytes` that the caller may write at once, and read after a barrier of its own. They are valid
-/// until the next call, which waits at a barrier if it must reuse them.
+/// Scratch memory of `bytes`. The caller may write it at once, and must place its own barrier
+/// before reading it. The memory is valid until the next call, which places a barrier if it must
+/// reuse the same bytes.
 pub(in crate::algebra) fn scratch(scope: &Scope, bytes: usize) -> Memory {
     let ctx = scope.ctx();
     let entry = scope.state().entry_func.get_entry_block(ctx);
-    // Inside a loop, the use before this one may be any that follows it in the source.
+    // Inside a loop, the previous use at run time may be one that comes later in the source.
     let is_outermost = is_outermost(scope);
     let (old, busy) = State::with(scope, |it| (it.scratch, it.busy.clone()));
     let before = account(scope, |account| *account);
@@ -130,8 +131,9 @@ pub(in crate::algebra) fn scratch(scope: &Scope, bytes: usize) -> Memory {
     take(scope, |account| account.grow_scratch(start + bytes));
 
     let array = old.filter(|_| end <= before.scratch()).unwrap_or_else(|| {
-        // It must come before any branch that is still open. CubeCL appends a loop or a branch only
-        // when it is complete, except the one that holds all that follows a `terminate!()`.
+        // The declaration must come before any branch that is still open. CubeCL appends a loop or
+        // a branch only when it is complete. The exception is the branch that holds the code after
+        // a `terminate!()`.
         let mut operations = entry.deref(ctx).iter(ctx).rev();
         let end_of_entry = entry.deref(ctx).get_terminator(ctx);
         let last = operations.find(|&it| Some(it) != end_of_entry);

@@ -1,4 +1,4 @@
-//! Barriers in LDS, at which one team arrives and another waits.
+//! Barriers in LDS (`mbarrier`), which synchronise producer and consumer waves.
 
 use cubecl::{ir::ExpandValue, prelude::*};
 use pliron::value::Value;
@@ -17,7 +17,7 @@ use crate::algebra::{
 
 /// The bytes in a barrier.
 const BYTES: usize = 8;
-/// The most barriers in one set. Each is set up by a thread of its own.
+/// The most barriers in one set. A separate thread initialises each one.
 const MOST: usize = 64;
 /// The most arrivals that a phase can wait for.
 const MOST_ARRIVALS: usize = (1 << 20) - 1;
@@ -25,11 +25,13 @@ const MOST_ARRIVALS: usize = (1 << 20) - 1;
 kernel_type! {
     /// A numbered set of Hopper's `mbarrier`s, for a kernel with [producers](crate::produce()).
     ///
-    /// A barrier goes through phases, from 0. A phase ends when it has had all its arrivals, and all
-    /// the bytes that it [expects](Self::expect). Each lane that calls a method counts by itself.
+    /// A barrier goes through phases, numbered from 0. A phase ends when all its arrivals have
+    /// happened, and all the bytes that it [expects](Self::expect) have been copied. Each lane that
+    /// calls a method counts separately.
     ///
-    /// These are the raw instructions, so a wrong count or phase can hang a GPU. The emulator reports
-    /// such mistakes. [`Pipeline`](crate::Pipeline) has them right, and works on every device.
+    /// These are the raw instructions, so a wrong count or phase can hang a GPU. The emulator
+    /// reports such mistakes. [`Pipeline`](crate::Pipeline) handles the counts and phases for you,
+    /// and works on every device.
     Barriers => BarriersExpand {
         memory: Memory,
         count: usize,
@@ -45,8 +47,8 @@ impl IntoMut for BarriersExpand {
 
 #[cube]
 impl Barriers {
-    /// `count` barriers, each of whose phases waits for so many `arrivals`. Make them before
-    /// [`produce`](crate::produce()), and use them in it or after it.
+    /// Makes `count` barriers. Each phase of each barrier waits for `arrivals` arrivals. Make the
+    /// barriers before [`produce`](crate::produce()), and use them inside or after that call.
     pub fn new(#[comptime] count: usize, #[comptime] arrivals: usize) -> Barriers {
         intrinsic!(|scope| {
             let split = Split::of(scope);
@@ -85,8 +87,8 @@ impl Barriers {
         })
     }
 
-    /// Arrives at barrier `number`. It must be plain from the expression that the set has that
-    /// barrier, as with `step % 4`.
+    /// Arrives at barrier `number`. The expression must show at compile time that the number is in
+    /// range, as `step % 4` does for a set of four.
     pub fn arrive(&self, number: usize) {
         intrinsic!(|scope| self.emit(scope, Operation::Arrive, number, None))
     }
@@ -113,7 +115,8 @@ impl Barriers {
     }
 
     /// Waits until `phase` of barrier `number` has ended. The hardware keeps only the lowest bit of
-    /// a phase, so this must be the present phase or the one before. The one before phase 0 has ended.
+    /// a phase, so `phase` must be the current phase or the previous one. The phase before phase 0
+    /// counts as ended.
     pub fn wait(&self, number: usize, phase: usize) {
         intrinsic!(|scope| {
             let parity = Emitter::new(scope).and(Index::of(scope, phase), 1);

@@ -25,8 +25,8 @@ impl Edge {
         }
     }
 
-    /// All coordinates of a tile of `length`. The end is a power of two, so that it costs a
-    /// variable or a selection no alignment.
+    /// An edge that includes all coordinates of a tile of `length`. Its end is a power of two, so
+    /// that it does not lower the known alignment of a variable or a selection.
     pub fn whole(length: usize) -> Self {
         Self::until(length.next_power_of_two().into())
     }
@@ -42,7 +42,7 @@ impl Edge {
         if hangs_over == Condition::Never {
             return Some(Self::until(end));
         }
-        // Held to the tile, so that they cannot wrap when they are counted in bytes.
+        // Clamp the bounds to the tile, so that they cannot wrap when they are converted to bytes.
         let from_start = |place| emitter.min(emitter.sub(place, start), Self::whole(tile).end);
         Some(Edge {
             first: emitter.select_index(hangs_over, from_start(0.into()), 0.into()),
@@ -50,7 +50,7 @@ impl Edge {
         })
     }
 
-    /// Whether it can leave out the tile's first coordinates.
+    /// Whether the edge may exclude the tile's first coordinates.
     pub fn has_start(self) -> bool {
         self.first.known() != Some(0)
     }
@@ -97,13 +97,14 @@ impl Edge {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(in crate::algebra) enum Cover {
     All,
-    /// It may also hold for a view with no elements, so exact masks must follow it.
+    /// At least one coordinate. The test may also pass for an empty view, so exact masks must
+    /// follow it.
     Any,
 }
 
 impl Cover {
-    /// Of a range's `low` and `high` coordinate: the one that must be before an edge's end, and
-    /// the one that must not be before its first coordinate.
+    /// Orders a range's `low` and `high` coordinates for the test. The first result must be below
+    /// the edge's end, and the second must not be below the edge's start.
     pub fn ends<T>(self, low: T, high: T) -> [T; 2] {
         match self {
             Cover::All => [high, low],
@@ -133,8 +134,9 @@ pub(in crate::algebra) fn covers(
     }
 }
 
-/// A number that lies on the same side of `bound` as `coordinate`. Coordinates that a bound of this
-/// alignment cannot separate get the very same number, so whole vectors and tiles share one mask.
+/// Rounds `coordinate` without changing which side of `bound` it lies on. Coordinates that a bound
+/// of this alignment cannot separate round to the same number, so a whole vector or tile shares one
+/// mask.
 fn rounded(coordinate: Index, bound: Index) -> Index {
     let mut varying = coordinate.varying();
     let mut step = bound.alignment();

@@ -45,7 +45,8 @@ impl ViewExpand {
         };
         let (count, is_loaded) = (size.div_ceil(WORD), emitter.both(is_inside, is_data));
         let words = emitter.choose(is_loaded, count, load, |it| vec![it.word(0); count]);
-        // Padding is part of a tensor, but a row that no index names is not.
+        // Padding counts as an element of the tensor, but a gathered row whose index is out of
+        // range does not.
         (
             words,
             if self.is_indexed() {
@@ -56,7 +57,8 @@ impl ViewExpand {
         )
     }
 
-    /// That element of a view of integers as a coordinate, which is -1 if the view lacks it.
+    /// Loads the element at `index` from a view of integers, as a coordinate. It is -1 if the view
+    /// has no such element.
     pub(in crate::algebra) fn coordinate_at(
         &self,
         emitter: &Emitter<'_>,

@@ -17,8 +17,8 @@ pub type Chunk = Vector<u32, Const<4>>;
 /// rest of `to` with zeros. `bytes` is 0 to 16; with 0, `from` is not read.
 ///
 /// `to` is unspecified until [`commit_copies()`] has put the copy in a group and [`await_copies()`]
-/// has waited for that group. Other lanes then need a barrier as well. It is `cp.async` on NVIDIA,
-/// and a load and a store elsewhere.
+/// has waited for that group. Other lanes also need a barrier before they read `to`. The copy is
+/// `cp.async` on NVIDIA, and a load and a store elsewhere.
 #[cube]
 pub fn start_copy(to: &mut Chunk, from: &Chunk, bytes: u32) {
     if has(comptime!(Operation::StartCopy { cached: false })) {
@@ -51,9 +51,9 @@ pub fn commit_copies() {
 
 /// Waits until at most the latest `pending` of this lane's groups of copies are unfinished.
 ///
-/// gfx950 counts loads and not groups. There it waits for more than it must, unless all the kernel's
-/// groups have the same size and no branch lies between a copy and its commit. A copy from outside a
-/// view brings zeros, so you need no branch to skip one.
+/// gfx950 counts loads instead of groups. On that chip, this call waits longer than necessary
+/// unless all the kernel's groups have the same size and no branch lies between a copy and its
+/// commit. A copy from outside a view writes zeros, so you need no branch to skip such a copy.
 #[cube]
 #[allow(unused_variables, reason = "they are used as the kernel is expanded")]
 pub fn await_copies(#[comptime] pending: usize) {
@@ -77,9 +77,10 @@ pub fn sync_lds() {
 /// Loads `count` (1, 2 or 4) matrices of 8 x 8 16-bit elements from LDS, and returns a word of
 /// each. It is `ldmatrix` on NVIDIA, and a load and shuffles elsewhere.
 ///
-/// Lane `8 * m + r` passes row `r` of matrix `m`; the other lanes pass any row. Lane `l` gets
-/// columns `2 * (l % 4)` and the next of row `l / 4`, or, if `transposed`, those rows of column
-/// `l / 4`. The whole wave must call it. On a wider wave, each 32 lanes act by themselves.
+/// Lane `8 * m + r` passes row `r` of matrix `m`; the other lanes pass any row. Lane `l` gets two
+/// elements of row `l / 4`, starting at column `2 * (l % 4)`. If `transposed`, rows and columns are
+/// swapped in that rule. The whole wave must call this function. On wave64, each group of 32 lanes
+/// acts independently.
 #[cube]
 pub fn load_matrices(
     row: &Chunk,
@@ -172,10 +173,10 @@ pub(super) fn emit_load<T: CubePrimitive>(
 }
 
 /// Emits global `loads` that fetch more bytes than the kernel uses. `used` gives a pointer and a
-/// count for each stretch that it does use, of which there is at least one.
+/// count for each range that the kernel does use. There must be at least one range.
 ///
-/// Another thread may store to the surplus bytes, and the emulator's checker must not take that for
-/// a race. A GPU's kernel gets only the loads.
+/// Another thread may store to the surplus bytes, and the emulator's checker must not report that
+/// as a race. On a GPU, only the loads are emitted.
 pub(in crate::algebra) fn overfetch<T>(
     scope: &Scope,
     loads: impl FnOnce() -> T,

@@ -55,8 +55,8 @@ impl Lds {
         intrinsic!(|_| self.bytes)
     }
 
-    /// The bytes that [`Tile::redistribute_in`](crate::Tile::redistribute_in) has, if it is lent this
-    /// block. An empty block stands for the kernel's scratch region.
+    /// The bytes that [`Tile::redistribute_in`](crate::Tile::redistribute_in) can use if you pass
+    /// it this block. For an empty block, that is the room in the kernel's scratch region.
     pub fn room(&self) -> comptime_type!(usize) {
         intrinsic!(|scope| match self.bytes {
             0 => super::arena::room_for_scratch(scope),
@@ -64,20 +64,20 @@ impl Lds {
         })
     }
 
-    /// A view of its first bytes. The layout must be static: runtime strides travel as launch
-    /// arguments, through [`Plan::lds`](crate::Plan::lds).
+    /// A view at the start of the block. The layout must be static. For runtime strides, use
+    /// [`Plan::lds`](crate::Plan::lds), which passes them as launch arguments.
     pub fn view(&self, #[comptime] layout: LdsLayout) -> View {
         intrinsic!(|scope| self.view(scope, &layout, 0.into()))
     }
 
-    /// A view that begins `start` bytes in. It must be plain from the expression that the view
-    /// fits, as with `step % 2 * bytes`.
+    /// A view that begins `start` bytes into the block. The expression must show at compile time
+    /// that the view fits, as `step % 2 * bytes` does.
     pub fn view_at(&self, #[comptime] layout: LdsLayout, start: usize) -> View {
         intrinsic!(|scope| self.view(scope, &layout, Index::of(scope, start)))
     }
 
-    /// A row-major view of its first bytes whose rows have `columns` elements and no gaps between
-    /// them. `widest` is the plain layout of the most that `columns` can be.
+    /// A dense row-major view at the start of the block, with `columns` elements in each row.
+    /// `widest` is the plain layout for the largest possible `columns`.
     pub fn packed_view(&self, #[comptime] widest: LdsLayout, columns: usize) -> View {
         intrinsic!(|scope| {
             let emitter = Emitter::new(scope);

@@ -1,7 +1,7 @@
-//! Indexed views, whose rows or pages of rows are named by a tensor on the device.
+//! Indexed views, which look up their rows or pages in a tensor on the device.
 //!
-//! Row `r` of such a view is row `r % page` of the page that entry `r / page` names. Single rows
-//! are pages of one row.
+//! Row `r` of such a view is row `r % page` of the page that entry `r / page` names. A plain gather
+//! is the case of pages with one row.
 
 use std::sync::Arc;
 
@@ -30,7 +30,8 @@ pub(super) struct Lookup {
     indices: ViewExpand,
     /// The rows that the view had before it was indexed.
     rows: Slice,
-    /// The descriptor's axis that the entries choose along, if they name pages and not rows.
+    /// If the entries are page numbers and not row numbers, the descriptor's axis that counts the
+    /// pages.
     page_axis: Option<usize>,
     fetched: Option<Fetched>,
 }
@@ -50,18 +51,18 @@ impl View {
     /// The view whose row `n` is row `indices[n]` of this one. It has a row for each index. Loads
     /// from it gather, and stores to it scatter.
     ///
-    /// `indices` is an input of integers: a vector, or one [`row`](Self::row) of a matrix. An index
-    /// out of range, such as -1, loads zeros and stores nothing. No two indices that a launch stores
-    /// through may name the same row, unless it uses [`store_add`](crate::Window::store_add).
+    /// `indices` must be an input of integers: a vector, or one [`row`](Self::row) of a matrix. An
+    /// index out of range, such as -1, loads zeros and stores nothing. A launch must not store to
+    /// the same row through two indices, unless it uses [`store_add`](crate::Window::store_add).
     pub fn indexed(&self, indices: &View) -> View {
         intrinsic!(|scope| self.looked_up(scope, indices, None))
     }
 
-    /// The view of the pages that `table` names, one after another. A page is one of this view's
-    /// matrices along the batch axis `axis`, and the result does not have that axis.
+    /// A view whose rows are those of the pages that `table` lists, in order. Each page is one
+    /// matrix of this view along the batch axis `axis`. The result does not have that axis.
     ///
-    /// `table` is as the indices of [`indexed`](Self::indexed) are. Cut the result with
-    /// [`until`](Self::until), so that the unused rows of the last page are never read.
+    /// `table` follows the same rules as the indices of [`indexed`](Self::indexed). Cut the result
+    /// with [`until`](Self::until), so that the unused rows of the last page are never read.
     pub fn paged(&self, #[comptime] axis: usize, table: &View) -> View {
         intrinsic!(|scope| {
             let page = self.__expand_pick_method(scope, axis, 0.into());
@@ -93,7 +94,7 @@ impl ViewExpand {
             page_axis,
             fetched: None,
         };
-        // More rows than this would wrap round.
+        // More rows than this would wrap around.
         let most = lookup.split(&emitter, (least_negative(scope) - 1).into()).0;
         let count = emitter.min(indices.matrix_lengths(&emitter)[1], most);
         let length = emitter.mul(count, lookup.page());
@@ -106,7 +107,7 @@ impl ViewExpand {
         view
     }
 
-    /// Why it cannot serve as the indices or the page table of another tensor, if it cannot.
+    /// The reason, if any, why this view cannot be the indices or the page table of another tensor.
     pub(super) fn why_not_indices(&self, emitter: &Emitter<'_>) -> Option<String> {
         let has_batch = self.strided.rank() > 2 + self.selection.picked.len();
         Some(if !self.format.is_integer() {
@@ -169,8 +170,8 @@ impl ViewExpand {
         self.lookup().filter(|it| it.0 == axis).map(|it| it.1)
     }
 
-    /// Turns an `index` of the indexed view into one of the descriptor, by its `entry` of the
-    /// indices. Returns whether that entry is in range.
+    /// Converts an `index` of the indexed view to an index of the descriptor, using its `entry` of
+    /// the index tensor. Returns whether that entry is in range.
     pub(super) fn follow(
         &self,
         emitter: &Emitter<'_>,
@@ -209,7 +210,8 @@ impl ViewExpand {
         ))
     }
 
-    /// For each register of that tile, the offset of its entry in the indices' buffer.
+    /// For each register of a tile at `origin`, the offset of its entry in the buffer of the
+    /// indices.
     pub(super) fn entry_offsets(
         &self,
         emitter: &Emitter<'_>,
@@ -224,8 +226,8 @@ impl ViewExpand {
         Some(numbers.into_iter().map(offset).collect())
     }
 
-    /// For each register of that tile, its entry of the indices. Each is loaded once, and none
-    /// if a window has [fetched](Self::fetching) them.
+    /// For each register of a tile at `origin`, its entry of the indices. Each entry is loaded
+    /// once, or not at all if a window has already [fetched](Self::fetching) it.
     pub(super) fn entries(
         &self,
         emitter: &Emitter<'_>,
@@ -251,8 +253,9 @@ impl ViewExpand {
         Some(numbers.into_iter().map(entry).collect())
     }
 
-    /// The view that a window keeps. With a `tile` of some distribution at an origin, it holds that
-    /// tile's entries, so that the window can move along its rows and load them only once.
+    /// The view for a window to keep. If `tile` gives a distribution and an origin, the view caches
+    /// that tile's entries. The window can then move along its rows without loading the entries
+    /// again.
     pub(in crate::algebra) fn fetching(
         &self,
         emitter: &Emitter<'_>,

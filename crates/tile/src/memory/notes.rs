@@ -1,4 +1,4 @@
-//! What is noted of a kernel's memory as the kernel is built.
+//! Facts about a kernel's memory that are recorded during expansion.
 
 use std::collections::HashMap;
 
@@ -33,7 +33,8 @@ impl Notes {
 }
 
 impl ViewExpand {
-    /// Whether it lies in a block of LDS that tensor copies fill. Nothing else may store there.
+    /// Whether the view lies in a block of LDS that tensor copies fill. Nothing else may store to
+    /// such a block.
     pub(in crate::algebra) fn is_filled_by_copies(&self, scope: &Scope) -> bool {
         Notes::with(scope, |it| it.filled_by_copies.contains(&self.memory.array))
     }

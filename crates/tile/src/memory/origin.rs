@@ -13,13 +13,13 @@ use crate::algebra::{
 };
 
 kernel_type! {
-    /// The index of a window's first element. [`Grid::origin`](crate::Grid::origin) gives the one
-    /// that belongs to the running workgroup.
+    /// The position of a window's first element. [`Grid::origin`](crate::Grid::origin) gives the
+    /// origin of the running workgroup's tile.
     ///
-    /// It has a row, a column, and any batch coordinates before them. A window matches them with
-    /// its view's axes from the last one back. A view with more axes starts the others at 0, and a
-    /// view with fewer is shared by the whole batch. The row and the column may be negative, as in
-    /// `origin.row() - 1` on the first tile.
+    /// An origin has a row, a column, and any number of batch coordinates before them. A window
+    /// matches the coordinates with its view's axes from the last axis backwards. If the view has
+    /// more axes, the extra axes start at 0. If the view has fewer, the whole batch shares the
+    /// view. The row and the column may be negative, as `origin.row() - 1` is on the first tile.
     ///
     /// An origin is a value: you can assign it in a loop, choose it with `if`, and keep it in a
     /// struct.
@@ -30,21 +30,21 @@ kernel_type! {
         alignments: Vec<usize>,
         /// How many of the first coordinates `in_batch` added.
         added: usize,
-        /// Whether it comes from a `let mut` origin. A loop reads that before its next value is
-        /// known, so it is often better aligned than its facts say.
+        /// Whether it comes from a `let mut` origin. A loop reads such an origin before its next
+        /// value is known, so the real alignment is often better than the known one.
         pub(super) is_from_variable: bool,
     }
 }
 
 #[cube]
 impl Origin {
-    /// At a row and a column. Write a column such as `step * 64` as that product, and the window
-    /// knows its alignment.
+    /// The origin at `row` and `column`. If you write a coordinate as a product such as
+    /// `step * 64`, the window knows its alignment.
     pub fn at(row: usize, column: usize) -> Origin {
         intrinsic!(|scope| OriginExpand::zero(scope).__expand_with_method(scope, row, column))
     }
 
-    /// At another row and column of the same batch.
+    /// The origin at another row and column, with the same batch coordinates.
     pub fn with(&self, row: usize, column: usize) -> Origin {
         intrinsic!(|scope| {
             let corner = [row, column].map(|number| Index::coordinate(scope, number));
@@ -52,8 +52,9 @@ impl Origin {
         })
     }
 
-    /// In matrix `number` of a batch: with one more coordinate in front. Some view of the kernel
-    /// must have that axis. A grid over a batch has its own batch coordinates already.
+    /// The origin with `number` as a new first batch coordinate. At least one view of the kernel
+    /// must have that many axes. The origin of a grid over a batch has its batch coordinates
+    /// already.
     pub fn in_batch(&self, number: usize) -> Origin {
         intrinsic!(|scope| {
             let number = Index::coordinate(scope, number);
@@ -74,9 +75,9 @@ impl Origin {
         })
     }
 
-    /// With `number` as its coordinate on a batch axis, such as the key head that goes with a
-    /// query head. If a view has no such matrix, as with -1, its window loads zeros and stores
-    /// nothing.
+    /// The origin with its coordinate on the batch axis `axis` replaced by `number`, for example by
+    /// the key head that belongs to a query head. If `number` is out of range for a view, such as
+    /// -1, that view's window loads zeros and stores nothing.
     pub fn with_batch(&self, #[comptime] axis: usize, number: usize) -> Origin {
         intrinsic!(|scope| {
             let number = Index::coordinate(scope, number);
@@ -131,7 +132,8 @@ impl Origin {
     }
 }
 
-/// `axis`, if a view or an origin of `rank` axes has that batch axis. Otherwise the kernel fails.
+/// Returns `axis` if a view or an origin of `rank` axes has that batch axis. Otherwise it rejects
+/// the kernel.
 pub(super) fn batch_axis(scope: &Scope, owner: &str, axis: usize, rank: usize) -> Option<usize> {
     let count = rank - 2;
     if axis >= count {
@@ -265,7 +267,8 @@ fn are_on_overlapping_grid(scope: &Scope, coordinates: &[Index]) -> bool {
 impl IntoMut for OriginExpand {
     fn into_mut(self, scope: &Scope) -> Self {
         let (this, coordinates) = (self.__expand_clone_method(scope), self.coordinates(scope));
-        // No loop may change such an origin, and its windows must find the grid in it.
+        // No loop may change an origin on an overlapping grid, and its windows must be able to
+        // trace its coordinates to the grid.
         if are_on_overlapping_grid(scope, &coordinates) {
             return this;
         }

@@ -9,13 +9,13 @@ use crate::{
     },
 };
 
-/// The running thread's place in a distribution.
+/// The running thread's position in a distribution.
 #[derive(Clone)]
 pub(in crate::algebra) struct Placement {
     pub distribution: Distribution,
     /// The row and column of register 0.
     corner: [Index; 2],
-    /// Each digit of the thread's number, with the distance between threads that differ by 1 in it.
+    /// Each digit of the thread's number, with its place value.
     pub digits: Vec<(Digit, usize)>,
     pub thread: Index,
 }
@@ -26,7 +26,7 @@ impl Placement {
         Self::of_thread(emitter, distribution, thread)
     }
 
-    /// The place of another `thread`.
+    /// The position of another `thread`.
     pub fn of_thread(emitter: &Emitter<'_>, distribution: Distribution, thread: Index) -> Self {
         let mut threads = 1;
         let digits = distribution
@@ -55,7 +55,8 @@ impl Placement {
 
     fn sum(&self, emitter: &Emitter<'_>, axis: Option<Axis>) -> Index {
         let mut digits = self.digits.clone();
-        // A wave digit that carries on from a lane digit is one field of the thread's number.
+        // A wave digit that continues a lane digit merges with it into one field of the thread's
+        // number.
         digits.dedup_by(|(next, _), (digit, _)| {
             let continues = next.axis == digit.axis && next.step == digit.step * digit.size;
             if continues {

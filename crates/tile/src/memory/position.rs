@@ -17,7 +17,7 @@ use crate::{
     },
 };
 
-/// A window's place.
+/// A window's position.
 ///
 /// The view may have one element for each block of another tensor, as a view of scales has. The
 /// corner and the tile are then counted in that tensor's elements, so that the window moves
@@ -39,7 +39,7 @@ struct Travel {
     tile: usize,
     /// The length of a block: 1 in an ordinary view, and `None` if one block spans the axis.
     block: Option<usize>,
-    /// That of the grid which the corner comes from.
+    /// The spacing of the grid that the corner comes from.
     spacing: Option<Spacing>,
     /// Whether the corner has been moved off that grid's tiles.
     is_shifted: bool,
@@ -52,7 +52,7 @@ impl Travel {
         spacing.map_or(self.tile, |it| it.step)
     }
 
-    /// All that decides how the window steps, and which elements it stores.
+    /// The fields that decide how the window steps, and which elements it stores.
     fn key(self) -> impl PartialEq {
         let overlap = self.spacing.filter(|it| it.overlaps());
         let overlap = overlap.map(|spacing| (spacing, self.is_shifted));
@@ -107,8 +107,9 @@ impl Position {
         index
     }
 
-    /// If a variable hides whether `index` is aligned for the widest access: the condition that it
-    /// is, and the index as it then is. The compiler drops the test if every value passes it.
+    /// For an `index` from a variable, whose alignment is not known at compile time. Returns the
+    /// runtime condition that the index is aligned for the widest access, and the index with that
+    /// alignment assumed. The compiler removes the test if every value passes it.
     pub fn if_aligned(
         &self,
         emitter: &Emitter<'_>,
@@ -127,7 +128,8 @@ impl Position {
         Some((is_aligned, aligned))
     }
 
-    /// Whether the tile holds whole blocks, or lies inside one. The kernel fails if it never does.
+    /// Whether the tile holds whole blocks, or lies inside one block. If that can never be true,
+    /// the kernel is rejected.
     pub fn lines_up_with_blocks(&self, emitter: &Emitter<'_>) -> Condition {
         let along = |axis: Axis| {
             let Travel { tile, block, .. } = self.axes[axis.index()];
@@ -162,8 +164,9 @@ impl Position {
         })
     }
 
-    /// Fails the kernel if an access at a grid's origin has the shape of the transposed tile. It
-    /// would miss half of its own tile, and reach into that of another workgroup.
+    /// Rejects the kernel if an access at a grid's origin has the transposed shape of the grid's
+    /// tile. Such an access would miss part of its own tile, and reach into another workgroup's
+    /// tile.
     pub fn check_orientation(&self, scope: &Scope, is_transposed: bool) {
         let mut shape = self.axes.map(|axis| axis.tile);
         if is_transposed {
@@ -183,7 +186,8 @@ impl Position {
         }
     }
 
-    /// What the window owns along each axis on which its grid's tiles overlap.
+    /// The range of elements that this window stores, along each axis on which its grid's tiles
+    /// overlap.
     pub fn ownership(&self, emitter: &Emitter<'_>) -> [Option<Ownership>; 2] {
         [0, 1].map(|axis| {
             let travel = self.axes[axis];
@@ -195,8 +199,9 @@ impl Position {
         })
     }
 
-    /// Whether the window has the tile and the place of the grid along every axis on which the
-    /// grid's tiles overlap. Only then does each element of the view have exactly one owner.
+    /// Whether the window has the shape and the position of the grid's tile along every axis on
+    /// which the grid's tiles overlap. Only then does each element of the view have exactly one
+    /// owner.
     pub fn has_one_owner(&self, scope: &Scope) -> bool {
         let owns = |travel: &&Travel| {
             let spacing = travel.spacing.filter(|it| it.overlaps());
@@ -224,7 +229,7 @@ impl Position {
         }
     }
 
-    /// A new position at the same place, which a loop may read before it steps.
+    /// A copy of the position that a loop may read and then step.
     pub fn movable(&self, scope: &Scope) -> Self {
         self.variable(scope, self.batch.read(scope), self.corner(scope))
     }
@@ -286,7 +291,7 @@ impl Position {
         })
     }
 
-    /// What is known of the corner's alignment after any number of steps.
+    /// The alignment that the corner is known to keep after any number of steps.
     fn alignments(&self, corner: [Index; 2]) -> Vec<usize> {
         let kept = |(start, travel): (Index, Travel)| {
             start.alignment().min(1 << travel.stride().trailing_zeros())
@@ -326,8 +331,9 @@ impl Position {
         }
     }
 
-    /// On an overlapping grid, a window whose origin does not come from the grid takes longer steps
-    /// than one whose origin does. Fails the kernel if it has both kinds, as they would drift apart.
+    /// On an overlapping grid, a window whose origin comes from the grid takes shorter steps than
+    /// any other window. This rejects a kernel that steps both kinds, because they would drift
+    /// apart.
     fn check_strides(&self, scope: &Scope, tiles: [Index; 2]) {
         for axis in Axis::BOTH {
             let travel = self.axes[axis.index()];

@@ -92,7 +92,8 @@ impl Memory {
         scope.register_with_result(&ReinterpretCastOp::new(scope.ctx_mut(), pointer, byte))
     }
 
-    /// A pointer to the 16 bytes at `offset`, for an instruction that swizzles by itself.
+    /// A pointer to the 16 bytes at `offset`, for an instruction that applies the swizzle in
+    /// hardware.
     pub fn chunk_before_swizzle(&self, emitter: &Emitter<'_>, offset: Index) -> Value {
         let address = emitter.add(self.address(emitter, 0.into()), offset);
         self.pointer(emitter, address, access_type(emitter.scope, WIDEST_ACCESS))
@@ -139,7 +140,7 @@ pub(super) fn swizzled(emitter: &Emitter<'_>, swizzle: Swizzle, offset: Index) -
     if swizzle == Swizzle::NONE {
         return offset;
     }
-    // The map is linear, so the accesses of a lane share the runtime part's image.
+    // The swizzle is linear, so a lane's accesses share the swizzled runtime part.
     let (varying, constant) = match offset.is_disjoint() {
         true => (offset.varying(), offset.constant),
         false => (Index::variable(emitter.value(offset), offset.facts()), 0),

@@ -1,4 +1,4 @@
-//! The outputs that a kernel stores by tensor copies, and the LDS that those read.
+//! The outputs that a kernel stores by tensor copies, and the LDS in which it stages them.
 
 use cubecl::prelude::*;
 use pliron::{basic_block::BasicBlock, context::Ptr, value::Value};

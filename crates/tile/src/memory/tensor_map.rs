@@ -35,7 +35,8 @@ pub(in crate::algebra) struct Copies {
     pub rank: usize,
     /// If the lines are an uneven merge of two axes, the length of the inner one, and otherwise 1.
     pub nested: usize,
-    /// The workgroups that load the same tile. Each copies a part of it, for all of them.
+    /// The number of workgroups that load the same tile. Each copies one part of the tile and
+    /// multicasts it to all.
     pub sharers: usize,
     /// The producers of each workgroup, which divide its part among them.
     pub producers: usize,
@@ -44,7 +45,7 @@ pub(in crate::algebra) struct Copies {
 }
 
 impl Copies {
-    /// The lines that each copy moves, if the tile's can be divided evenly.
+    /// The lines that each copy moves, if the tile's lines can be divided evenly.
     pub fn lines(&self) -> Option<usize> {
         let (all, parts) = (self.boxes.lines(), self.sharers * self.producers);
         let copies = parts * all.div_ceil(parts * MOST_LINES);
@@ -54,7 +55,7 @@ impl Copies {
         (all.is_multiple_of(copies) && lines.is_multiple_of(self.group())).then_some(lines)
     }
 
-    /// A tile must start at a multiple of so many lines.
+    /// A tile must start at a multiple of this many lines.
     pub fn line_multiple(&self) -> usize {
         match (self.page, self.boxes.interleave) {
             (Some(_), _) => self.lines().expect("the plan checks it"),
@@ -63,7 +64,7 @@ impl Copies {
         }
     }
 
-    /// A copy starts and ends at a multiple of so many lines.
+    /// A copy starts and ends at a multiple of this many lines.
     pub fn group(&self) -> usize {
         self.nested.max(self.boxes.interleave * Boxes::PERIOD)
     }
@@ -123,11 +124,11 @@ impl IntoMut for TensorMapExpand {
 
 #[cube]
 impl TensorMap {
-    /// The map of the pages that `table` names, one after another, as [`View::paged`] gives them. This
-    /// map must come from [`Plan::paged_tensor_map`](crate::Plan::paged_tensor_map).
+    /// A map over the pages that `table` lists, in order, like [`View::paged`]. This map must come
+    /// from [`Plan::paged_tensor_map`](crate::Plan::paged_tensor_map).
     ///
-    /// A copy cannot stop within a page, so it brings the unused rows of the last one too.
-    /// [`Window::clear`](crate::Window::clear) can overwrite them.
+    /// A copy cannot stop within a page, so it also loads the unused rows of the last page.
+    /// [`Window::clear`](crate::Window::clear) can overwrite those rows.
     pub fn paged(&self, table: &View) -> TensorMap {
         intrinsic!(|scope| {
             let is_new = self.copies.page.is_some() && self.table.is_none();
@@ -151,13 +152,14 @@ impl TensorMap {
     /// outside the tensor arrive as zero. The origin must be a multiple of 16 bytes along the
     /// contiguous axis.
     ///
-    /// The tile's bytes count at barrier `number` of `barriers`, which must
-    /// [expect](Barriers::expect) them. Read the tile after waiting there. Windows cannot store to
-    /// a block of LDS that tensor copies fill.
+    /// The copy reports its bytes to barrier `number` of `barriers`, which must
+    /// [expect](Barriers::expect) them. Read the tile after waiting at that barrier. Windows cannot
+    /// store to a block of LDS that tensor copies fill.
     ///
     /// If the map is shared, every workgroup of the cluster must call this with the same arguments,
-    /// and only when all of them have finished reading `to`. [Four producers](crate::Plan::with_four_producers)
-    /// must all call it likewise.
+    /// and only when all of them have finished reading `to`.
+    /// [Four producers](crate::Plan::with_four_producers) must also all call it with the same
+    /// arguments.
     pub fn load(&self, origin: &Origin, to: &View, barriers: &Barriers, number: usize) {
         intrinsic!(|scope| {
             let Copies { boxes, .. } = self.copies;

@@ -13,8 +13,9 @@ pub type HalfChunk = Vector<u32, Const<2>>;
 /// Loads blocks of elements of `bits` (16 or 8) from LDS, transposed, and returns two words. It is
 /// `ds_read_b64_tr_b16` or `ds_read_b64_tr_b8` on gfx950, and a load and shuffles elsewhere.
 ///
-/// Each 16 lanes load one block, with 16 columns and `64 / bits` rows. They pass its consecutive
-/// `piece`s, row after row, and the lanes get its columns in order. The whole wave must call it.
+/// Each group of 16 lanes loads one block, with 16 columns and `64 / bits` rows. Consecutive lanes
+/// pass consecutive `piece`s of the block, in row-major order. Lane `n` of the group gets column
+/// `n`. The whole wave must call this function.
 #[cube]
 pub fn load_transposed(piece: &HalfChunk, #[comptime] bits: usize) -> Sequence<u32> {
     let operation = comptime!(Operation::LoadTransposed { bits });

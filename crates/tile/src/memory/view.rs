@@ -1,4 +1,4 @@
-//! Views: memory with its live descriptor.
+//! Views: memory, with the descriptor that addresses it.
 
 use std::sync::Arc;
 
@@ -32,11 +32,12 @@ kernel_type! {
     View => ViewExpand {
         pub(in crate::algebra) memory: Memory,
         pub(in crate::algebra) format: Format,
-        /// Of rank 2 or more, with its start and strides in bytes. Those of a packed format count nibbles.
+        /// The descriptor, of rank 2 or more. Its start and strides are in bytes, or in nibbles for
+        /// a packed format.
         pub(in crate::algebra) strided: Strided<Index>,
         /// In bytes too.
         pub(in crate::algebra) padding: Vec<Padding<Index>>,
-        /// For each runtime length that an uneven merge divides by.
+        /// A fast divisor for each runtime length that an uneven merge divides by.
         pub(in crate::algebra) divisors: Vec<(Value, FastDivmodExpand<usize>)>,
         pub(in crate::algebra) selection: Selection,
         pub(in crate::algebra) writable: bool,
@@ -46,7 +47,7 @@ kernel_type! {
 /// The part of a view's descriptor that the kernel has selected.
 #[derive(Clone, Default)]
 pub(in crate::algebra) struct Selection {
-    /// The coordinates of the descriptor's first axes, which the view no longer shows.
+    /// The picked coordinates of the descriptor's first axes, which the view no longer has.
     pub(super) picked: Vec<Index>,
     /// The range of the rows, and that of the columns.
     pub(super) slices: [Option<Slice>; 2],
@@ -93,10 +94,10 @@ impl View {
         })
     }
 
-    /// The rows or the columns from `start` up to `end`, which the kernel computes. Coordinates
-    /// in the result count from `start`, and windows mask all that is outside the range.
+    /// The rows or the columns from `start` up to `end`, where both bounds may be runtime values.
+    /// Coordinates in the result count from `start`, and windows mask everything outside the range.
     ///
-    /// The range is cut to the view. It is empty if a bound is negative or `end` is before
+    /// The range is clamped to the view. It is empty if a bound is negative or `end` is before
     /// `start`, so no value of the bounds reaches outside the view.
     pub fn slice(&self, #[comptime] axis: Axis, start: usize, end: usize) -> View {
         intrinsic!(|scope| {
@@ -114,10 +115,12 @@ impl View {
         })
     }
 
-    /// The [slice](Self::slice) that whole tiles of `length` cover, without a ragged last one.
+    /// The [slice](Self::slice) that whole tiles of `length` cover. It leaves out any partial last
+    /// tile.
     ///
-    /// If `length` is a power of two, such a tile is wholly inside the result or wholly outside, so
-    /// its lanes need no masks along `axis`. Use it for a main loop, and load the rest after that.
+    /// If `length` is a power of two, each such tile is wholly inside or wholly outside the result,
+    /// so its lanes need no masks along `axis`. Use this view in a main loop, and load the partial
+    /// tile after the loop.
     pub fn whole_tiles(&self, #[comptime] axis: Axis, #[comptime] length: usize) -> View {
         intrinsic!(|scope| {
             let (emitter, mut view) = (Emitter::new(scope), self.clone());
@@ -153,9 +156,9 @@ impl View {
         })
     }
 
-    /// The part of it whose coordinate on a batch axis is `number`, such as one expert's weights
-    /// or one page of a cache. The result does not have that axis. If the view has no such part,
-    /// as with -1, windows of the result load zeros and store nothing.
+    /// The part of the view whose coordinate on the batch axis `axis` is `number`, such as one
+    /// expert's weights or one page of a cache. The result does not have that axis. If `number` is
+    /// out of range, such as -1, windows of the result load zeros and store nothing.
     pub fn pick(&self, #[comptime] axis: usize, number: usize) -> View {
         intrinsic!(|scope| {
             let mut view = self.clone();
@@ -191,8 +194,8 @@ impl View {
         intrinsic!(|_| self.rank() - 2)
     }
 
-    /// Whether all neighbours along `axis` are known to be neighbours in memory. That is false for
-    /// a padded axis, an uneven merge and an indexed axis, although windows may still use wide accesses there.
+    /// Whether the view is known to be contiguous along `axis`. It is false for a padded axis, an
+    /// uneven merge and an indexed axis, although windows may still use wide accesses there.
     pub fn is_contiguous(&self, #[comptime] axis: Axis) -> comptime_type!(bool) {
         intrinsic!(|_| self.is_contiguous(axis))
     }
@@ -210,17 +213,18 @@ impl ViewExpand {
         self.format
     }
 
-    /// The axes that it shows.
+    /// The number of axes, not counting picked ones.
     fn rank(&self) -> usize {
         self.strided.rank() - self.selection.picked.len()
     }
 
-    /// The descriptor's number for the rows or the columns.
+    /// The number of the descriptor's axis for the rows or the columns.
     pub(in crate::algebra) fn number_of(&self, axis: Axis) -> usize {
         self.strided.rank() - 2 + axis.index()
     }
 
-    /// The descriptor's number for one of the view's batch axes. If it has none, the kernel fails.
+    /// The number of the descriptor's axis for one of the view's batch axes. If the view has no
+    /// such axis, the kernel is rejected.
     fn batch_axis(&self, scope: &Scope, axis: usize) -> Option<usize> {
         batch_axis(scope, "view", axis, self.rank()).map(|axis| axis + self.selection.picked.len())
     }

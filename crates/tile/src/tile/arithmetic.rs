@@ -73,7 +73,8 @@ impl ops::Neg for &Tile {
     }
 }
 
-/// Each row is a method, its expanded name, and what that calls with which last argument.
+/// Each row gives a method, its expanded name, and the function that it calls with that function's
+/// last argument.
 macro_rules! methods {
     ($($(#[$doc:meta])* $name:ident($($term:ident),*) $expand:ident => $call:ident($($how:expr)?);)*) => {
         #[allow(unused_variables, reason = "only the expanded forms run")]
@@ -115,26 +116,28 @@ methods! {
     cos() __expand_cos_method => __expand_map_method(f32::__expand_cos);
     /// The greatest whole number that is not above each element, as an f32.
     floor() __expand_floor_method => __expand_map_method(f32::__expand_floor);
-    /// The magnitude of each element. Integers stay integers, and the least i32 gives the greatest.
+    /// The absolute value of each element. Integers stay integers, and `i32::MIN` gives `i32::MAX`.
     abs() __expand_abs_method => unary(number::absolute::expand);
 
-    /// The greater of each element and its partner in `other`, or NaN if either is NaN.
+    /// The greater of each element and the matching element of `other`, or NaN if either is NaN.
     max(other) __expand_max_method => arithmetic(Arithmetic::Max);
-    /// The lesser of each element and its partner in `other`, or NaN if either is NaN.
+    /// The lesser of each element and the matching element of `other`, or NaN if either is NaN.
     min(other) __expand_min_method => arithmetic(Arithmetic::Min);
 
-    /// A mask: an i32 tile with 1 where the element is less than its partner, and 0 elsewhere.
-    /// Like every comparison but [`not_equal`](Self::not_equal), it gives 0 if either is NaN.
+    /// A mask: an i32 tile with 1 where the element is less than the matching element of `other`,
+    /// and 0 elsewhere. Like every comparison but [`not_equal`](Self::not_equal), it gives 0 if
+    /// either element is NaN.
     less(other) __expand_less_method => compare(Comparison::Less);
-    /// The mask of the elements that are at most their partners in `other`.
+    /// The mask of the elements that are at most the matching elements of `other`.
     less_or_equal(other) __expand_less_or_equal_method => compare(Comparison::LessOrEqual);
-    /// The mask of the elements that are greater than their partners in `other`.
+    /// The mask of the elements that are greater than the matching elements of `other`.
     greater(other) __expand_greater_method => compare(Comparison::Greater);
-    /// The mask of the elements that are at least their partners in `other`.
+    /// The mask of the elements that are at least the matching elements of `other`.
     greater_or_equal(other) __expand_greater_or_equal_method => compare(Comparison::GreaterOrEqual);
-    /// The mask of the elements that equal their partners in `other`.
+    /// The mask of the elements that equal the matching elements of `other`.
     equal(other) __expand_equal_method => compare(Comparison::Equal);
-    /// The mask of the elements that differ from their partners in `other`. NaN differs from itself.
+    /// The mask of the elements that differ from the matching elements of `other`. NaN differs from
+    /// itself.
     not_equal(other) __expand_not_equal_method => compare(Comparison::NotEqual);
 
     /// `then` where this integer tile is not zero, and `otherwise` where it is zero.
@@ -169,7 +172,8 @@ impl TileExpand {
             .known_as(self.history)
     }
 
-    /// This tile beside `other`, and the format that both are in. `join` is as for [`Aligned`].
+    /// This tile and `other` in a common distribution, and their common format. `join` is as for
+    /// [`Aligned`].
     fn beside(
         &self,
         scope: &Scope,

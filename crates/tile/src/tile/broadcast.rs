@@ -17,7 +17,7 @@ use crate::{
     },
 };
 
-/// What a tile computes with: another tile, a reference to one, or an `f32`, `i32` or `u32`.
+/// An operand of tile arithmetic: a tile, a reference to one, or an `f32`, `i32` or `u32`.
 pub trait TileOrScalar {}
 
 impl TileOrScalar for Tile {}
@@ -28,9 +28,9 @@ pub struct TileOrScalarExpand(Term);
 
 enum Term {
     Tile(Box<TileExpand>),
-    /// A number that is known as the kernel is built.
+    /// A number that is known at compile time.
     Constant(f64, Format),
-    /// Emits the bits of a number that only the device knows.
+    /// Emits the bits of a number that is known only at run time.
     Scalar(Box<dyn Fn(&Scope) -> Value>, Format),
 }
 
@@ -76,7 +76,7 @@ scalars! {
     u32 => U32,
 }
 
-/// CubeCL gives a literal such as `-2.0` no type, so Rust takes it for an f64.
+/// CubeCL gives a literal such as `-2.0` no type, so Rust infers f64.
 impl From<NativeExpand<f64>> for TileOrScalarExpand {
     fn from(literal: NativeExpand<f64>) -> Self {
         let bits = move |scope: &Scope| {
@@ -91,7 +91,8 @@ impl From<NativeExpand<f64>> for TileOrScalarExpand {
 }
 
 impl Term {
-    /// Whether `format` holds it exactly. An integer constant suits every format that can.
+    /// Whether `format` holds the operand exactly. For an integer constant, only its value matters,
+    /// and not its type.
     fn is_exact_in(&self, format: Format) -> bool {
         match *self {
             Term::Tile(ref tile) if tile.format == Format::I64 => format == Format::I32,
@@ -114,7 +115,8 @@ impl Term {
 }
 
 impl TileOrScalarExpand {
-    /// The format in which `terms` compute together. The kernel fails if it would round any.
+    /// The common format in which `terms` compute. The kernel is rejected if every format would
+    /// round one of them.
     pub(super) fn common_format(scope: &Scope, terms: &[&Self]) -> Format {
         let is_exact = |format| terms.iter().all(|term| term.0.is_exact_in(format));
         number::first_exact(is_exact).unwrap_or_else(|| {
@@ -131,7 +133,8 @@ impl TileOrScalarExpand {
         })
     }
 
-    /// Its elements in `format`, which is one that tiles compute in, over all of `distribution`.
+    /// The operand's elements, converted to `format` and broadcast to `distribution`. `format` is
+    /// f32, i32 or u32.
     fn spread(&self, scope: &Scope, distribution: Distribution, format: Format) -> Contents {
         let word = match &self.0 {
             Term::Tile(tile) => {
@@ -151,10 +154,10 @@ impl TileOrScalarExpand {
     }
 }
 
-/// The elements of several operands, side by side in each register.
+/// The elements of several operands in one distribution, so that their registers correspond.
 pub(super) struct Aligned<const N: usize> {
     pub distribution: Distribution,
-    /// An element is inside them if it is inside the edges of every operand.
+    /// The intersection of the edges of all the operands.
     pub edges: Edges,
     pub places: [Place; 2],
     pub registers: Vec<[NativeExpand<u32>; N]>,
@@ -166,7 +169,7 @@ impl<const N: usize> Aligned<N> {
         Self::placed_by(scope, terms, Place::folded)
     }
 
-    /// As [`new`](Self::new), where `join` gives the place of the result from those of two terms.
+    /// Like [`new`](Self::new), but `join` computes the result's `Place` from those of two terms.
     pub fn placed_by(
         scope: &Scope,
         terms: [(&TileOrScalarExpand, Format); N],
@@ -176,7 +179,7 @@ impl<const N: usize> Aligned<N> {
             Term::Tile(tile) => Some(tile.distribution),
             _ => None,
         });
-        // If two do not pair, `broadcast` refuses the second.
+        // If two distributions are incompatible, `broadcast` rejects the second.
         let distribution = distributions
             .reduce(|a, b| a.paired_with(&b).unwrap_or(a))
             .expect("the first term is a tile");
@@ -218,15 +221,15 @@ impl<const N: usize> Aligned<N> {
 
 #[cube]
 impl Tile {
-    /// Repeats each value over its row, column or block of `distribution`. The tile must be held
-    /// as [`Distribution::per_block`] of it, so no element changes lanes.
+    /// Repeats each value over its row, column or block of `distribution`. This tile's distribution
+    /// must be a [`Distribution::per_block`] of `distribution`, so that no element changes lanes.
     pub fn broadcast(&self, #[comptime] distribution: Distribution) -> Tile {
         intrinsic!(|scope| self.read(scope).broadcast(scope, distribution).tile(scope))
     }
 }
 
 impl Contents {
-    /// In f32, converted before it is repeated.
+    /// Converts to f32, and then broadcasts.
     pub(in crate::algebra) fn widened(&self, scope: &Scope, distribution: Distribution) -> Self {
         self.in_f32(scope).broadcast(scope, distribution)
     }

@@ -22,15 +22,16 @@ use crate::{
 kernel_type! {
     /// Rows and columns of elements in the registers of a workgroup.
     ///
-    /// A tile remembers the edges of the view that it came from. Elements beyond them load as
-    /// zero, and reductions skip them whatever a map has made of them since.
+    /// A tile remembers the edges of the view that it came from. Elements beyond them load as zero,
+    /// and reductions skip them even if arithmetic has changed them since.
     ///
     /// A tile is a value: a clone keeps its elements when the original changes.
     ///
     /// The operators `+`, `-`, `*` and `/` take a tile or a reference to one on the left, and a
-    /// [`TileOrScalar`](crate::TileOrScalar) on the right. `&` and `|` do so for integers. The smaller
-    /// of two tiles is broadcast, and an element is beyond the result's edges if it is beyond those of
-    /// either. Floats compute in f32, and integers in i32 or u32.
+    /// [`TileOrScalar`](crate::TileOrScalar) on the right. `&` and `|` take the same operands, but
+    /// only integers. The smaller of two tiles is broadcast. An element is beyond the result's
+    /// edges if it is beyond the edges of either operand. Floats compute in f32, and integers in
+    /// i32 or u32.
     Tile => TileExpand {
         pub(in crate::algebra) distribution: Distribution,
         pub(in crate::algebra) format: Format,
@@ -49,7 +50,8 @@ pub(in crate::algebra) enum History {
     Codes,
     /// Each value stands for several elements, so its own blocks are not those of a tensor.
     Reduced,
-    /// The amax of each `block` of a tile of `shape`, which was `Loaded` or not.
+    /// The amax of each `block` of a tile of `shape`. It also records whether that tile was
+    /// `Loaded`.
     Amax {
         block: Block,
         shape: [usize; 2],
@@ -120,7 +122,7 @@ impl Tile {
         intrinsic!(|scope| words::sequence(scope, &self.read(scope).words))
     }
 
-    /// Who holds which element.
+    /// The distribution, which says which lane holds which element.
     pub fn distribution(&self) -> comptime_type!(Distribution) {
         intrinsic!(|_| self.distribution)
     }
@@ -130,12 +132,14 @@ impl Tile {
         intrinsic!(|_| self.format)
     }
 
-    /// Rounded once to `format`. Into fp8 and into an integer format it saturates.
+    /// Converts to `format`, with one rounding. A conversion to fp8 or to an integer format
+    /// saturates.
     pub fn convert(&self, #[comptime] format: Format) -> Tile {
         intrinsic!(|scope| self.__expand_convert_with_method(scope, format, Overflow::default()))
     }
 
-    /// Rounded once to `format`, with a choice of what overflows into fp8 become.
+    /// Converts to `format`, with one rounding. `overflow` says what happens to a value that is too
+    /// large for an fp8 format.
     pub fn convert_with(&self, #[comptime] format: Format, #[comptime] overflow: Overflow) -> Tile {
         intrinsic!(|scope| self
             .read(scope)
@@ -148,7 +152,7 @@ impl Tile {
         intrinsic!(|scope| self.read(scope).transposed().tile(scope))
     }
 
-    /// The same elements, all of which now count in reductions.
+    /// The same elements with no edges, so that all of them count in reductions.
     pub fn unmasked(&self) -> Tile {
         intrinsic!(|scope| Contents {
             edges: [None; 2],
@@ -184,7 +188,7 @@ impl TileExpand {
     }
 }
 
-/// Fails the kernel if f32 cannot hold every value of `format`.
+/// Rejects the kernel if f32 cannot hold every value of `format`.
 pub(super) fn check_exact_in_f32(scope: &Scope, format: Format) {
     if !Format::F32.holds(format) {
         refuse(
@@ -258,7 +262,8 @@ impl Contents {
         Self::new(scope, distribution, format, words)
     }
 
-    /// For an operation that computes in f32. The kernel fails if that could round an element.
+    /// Converts to f32 for an operation that computes in f32. The kernel is rejected if that could
+    /// round an element.
     pub fn in_f32(&self, scope: &Scope) -> Self {
         check_exact_in_f32(scope, self.format);
         self.converted(scope, Format::F32, Overflow::default())

@@ -1,4 +1,4 @@
-//! Copies from one window to another that run while the kernel computes.
+//! Asynchronous copies from one window to another.
 
 use cubecl::prelude::*;
 
@@ -11,7 +11,7 @@ use crate::algebra::emit::emitter::Emitter;
 kernel_type! {
     /// A copy that [`Window::start_copy`] began.
     ///
-    /// Its destination may be read after [`finish`](Self::finish), then
+    /// Before you read its destination, call these in order: [`finish`](Self::finish),
     /// [`commit_copies`](crate::isa::commit_copies()), [`await_copies`](crate::isa::await_copies())
     /// and a barrier.
     #[must_use = "where the copy goes through registers, only `finish` stores it"]
@@ -29,14 +29,16 @@ impl IntoMut for PendingCopyExpand {
 
 #[cube]
 impl Window {
-    /// Starts to copy this window to another of the same distribution, in that one's format.
-    /// Elements outside this view arrive as zero.
+    /// Starts to copy this window to the window `to`, which must have the same distribution. The
+    /// elements are converted to the format of `to`. Elements outside this view arrive as zero.
     ///
-    /// Aligned copies from global memory to LDS are asynchronous where the device has `cp.async`.
-    /// On gfx950 they are too, if each lane copies 16 bytes at a time and a wave's lanes fill
-    /// consecutive bytes of LDS, apart from a swizzle among them.
-    /// Any other loads into registers now and stores in [`PendingCopy::finish`], so put the work
-    /// that hides the wait between the two. All lanes of a wave must reach both calls together.
+    /// Aligned copies from global memory to LDS are asynchronous on a device that has `cp.async`.
+    /// They are also asynchronous on gfx950, if each lane copies 16 bytes at a time and a wave's
+    /// lanes fill consecutive bytes of LDS, apart from a swizzle among them.
+    ///
+    /// Any other copy loads into registers now, and stores in [`PendingCopy::finish`]. Put the work
+    /// that hides the load's latency between the two calls. All lanes of a wave must reach both
+    /// calls together.
     pub fn start_copy(&self, to: &Window) -> PendingCopy {
         intrinsic!(|scope| {
             let emitter = Emitter::new(scope);

@@ -1,4 +1,4 @@
-//! Tile operations that treat each element alone: map, zip and accumulate.
+//! Elementwise tile operations: map, zip and accumulate.
 
 use cubecl::{prelude::*, unexpanded};
 
@@ -18,8 +18,8 @@ type Coordinate = NativeExpand<usize>;
 
 #[allow(unused_variables, reason = "only the expanded forms run")]
 impl Tile {
-    /// The f32 tile whose element at each row and column of the tile is `element(row, column)`.
-    /// They count from the tile's own corner; [`Tile::map_at`] gives those of the tensor.
+    /// An f32 tile whose elements are `element(row, column)`. The row and the column count from the
+    /// tile's own corner. For the tensor's coordinates, use [`Tile::map_at`].
     pub fn from_fn(distribution: Distribution, element: impl Fn(usize, usize) -> f32) -> Tile {
         unexpanded!()
     }
@@ -29,26 +29,27 @@ impl Tile {
         unexpanded!()
     }
 
-    /// `function(element, row, column)` of each element, in f32. The row and the column count from
-    /// the start of the tensor, for a tile that lies at `origin`, as a causal mask needs them.
+    /// Applies `function(element, row, column)` to each element, in f32. `origin` is the tile's
+    /// position in the tensor. The row and the column count from the start of the tensor, as a
+    /// causal mask needs.
     pub fn map_at(&self, origin: &Origin, function: impl Fn(f32, usize, usize) -> f32) -> Tile {
         unexpanded!()
     }
 
-    /// `function` of each element and its partner in `other`, in f32. Either tile may have one
-    /// value for each row, column or block, and is then broadcast. An element is beyond the result's
-    /// edges if it is beyond those of either tile.
+    /// Applies `function` to each element and the matching element of `other`, in f32. Either tile
+    /// may have one value for each row, column or block, and is then broadcast. An element is
+    /// beyond the result's edges if it is beyond those of either tile.
     pub fn zip(&self, other: &Tile, function: impl Fn(f32, f32) -> f32) -> Tile {
         unexpanded!()
     }
 
-    /// Replaces each element by `function` of it and its partner in `other`, except where the
-    /// partner is beyond the edges of `other`. It is the running sum of a loop; for a maximum that
-    /// keeps NaN, see [`Tile::accumulate_by`].
+    /// Replaces each element `x` by `function(x, y)`, where `y` is the matching element of `other`.
+    /// It leaves `x` unchanged if `y` is beyond the edges of `other`. Use it for a running sum in a
+    /// loop. For a maximum that propagates NaN, see [`Tile::accumulate_by`].
     ///
-    /// The tile is f32 from then on, whatever its format was. If `other` is not broadcast and
-    /// its edges reach further, the tile's edges grow to match, and the elements that this adds
-    /// start from zero.
+    /// The tile becomes f32, whatever its format was. If `other` is not broadcast and its edges
+    /// reach further, the tile's edges grow to match, and the newly included elements start from
+    /// zero.
     pub fn accumulate(&mut self, other: &Tile, function: impl Fn(f32, f32) -> f32) {
         unexpanded!()
     }
@@ -137,7 +138,8 @@ impl TileExpand {
 }
 
 impl TileExpand {
-    /// As [`Tile::accumulate`]. An element that comes inside the tile's edges begins as `start`.
+    /// Like [`Tile::accumulate`], but an element that the growing edges newly include begins as
+    /// `start`.
     pub(super) fn accumulate(
         &mut self,
         scope: &Scope,
@@ -161,7 +163,7 @@ impl TileExpand {
         });
         let edges = [0, 1].map(|axis| {
             let (own, length) = (this.edges[axis]?, self.distribution.shape()[axis]);
-            // A partner that is broadcast, or that has no edge, says nothing about the tensor.
+            // If `other` is broadcast or has no edge, it says nothing about where the tensor ends.
             let added = other.edges[axis].filter(|_| lengths[axis] == length);
             Some(added.map_or(own, |added| own.hull(&emitter, added, length)))
         });

@@ -21,7 +21,7 @@ kernel_type! {
     /// `MmaDefinition` accumulators. [`tile`](Self::tile) then gives it to an
     /// [`Epilogue`](crate::Epilogue).
     ///
-    /// Where LDS is short, fill and store one part of the workgroup's result after another.
+    /// If the whole result does not fit in LDS, fill and store it one part at a time.
     Fragments => FragmentsExpand {
         view: ViewExpand,
         held: Distribution,
@@ -59,7 +59,8 @@ impl Fragments {
     }
 
     /// Stores a wave's `matrix` of `shape` with its corner at `row` and `column`, by `cmma::store`.
-    /// The corner is a multiple of the shape. A matrix that is not wholly inside is left out.
+    /// The corner must be a multiple of the shape. A matrix that is not wholly inside the tile is
+    /// skipped.
     pub fn put_cmma(
         &mut self,
         matrix: &Matrix<f32>,
@@ -86,7 +87,7 @@ impl Fragments {
     }
 
     /// Stores the accumulator `registers` of a wave's `definition` with their corner at `row` and
-    /// `column`, each where `position_of_nth` says. Any outside the tile are left out.
+    /// `column`, each where `position_of_nth` says. Elements outside the tile are skipped.
     pub fn put_mma<A: Scalar, B: Scalar, N: Size>(
         &mut self,
         definition: &MmaDefinition<A, B, f32>,
@@ -113,7 +114,8 @@ impl Fragments {
         })
     }
 
-    /// The whole tile, once every wave has put its part. It has a barrier before and after.
+    /// Loads the whole tile, after every wave has stored its part. This call places a barrier
+    /// before and after the load.
     pub fn tile(&self) -> Tile {
         intrinsic!(|scope| {
             sync_cube::expand(scope);

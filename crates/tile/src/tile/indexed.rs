@@ -1,4 +1,4 @@
-//! The coordinates of elements as tiles, and reductions that say which element won.
+//! Tiles of coordinates, and reductions that return an index, such as argmax.
 
 #![allow(missing_docs, reason = "`CubeType` adds a struct with no docs")]
 
@@ -23,7 +23,7 @@ use crate::{
     },
 };
 
-/// The index of an element that is no candidate: -1, which is the greatest u32.
+/// The index of an element that cannot win: -1, which is the greatest u32.
 const NONE: u32 = u32::MAX;
 
 /// Values, each with an index that says where it came from.
@@ -42,8 +42,9 @@ pub struct Indexed {
 
 #[cube]
 impl Tile {
-    /// An i32 tile with the row of each element if `axis` is the rows, and else with its column.
-    /// They count from the start of the tensor, for a tile that lies at `origin`.
+    /// An i32 tile that holds each element's row for `Axis::Rows`, or its column for
+    /// `Axis::Columns`. `origin` is the tile's position in the tensor, and the coordinates count
+    /// from the start of the tensor.
     pub fn coordinates(
         #[comptime] distribution: Distribution,
         #[comptime] axis: Axis,
@@ -57,8 +58,9 @@ impl Tile {
         })
     }
 
-    /// As [`reduce`](Self::reduce), with the coordinate of each winner along `axis`. It counts from
-    /// the start of the tensor, for a tile that lies at `origin`. See [`Indexed::reduce`].
+    /// Like [`reduce`](Self::reduce), but also returns the coordinate along `axis` of each winning
+    /// element, as argmax does. `origin` is the tile's position in the tensor, and the coordinates
+    /// count from the start of the tensor. See [`Indexed::reduce`].
     pub fn reduce_indexed(
         &self,
         #[comptime] axis: Axis,
@@ -94,10 +96,11 @@ pub(super) fn tensor_positions(
 
 #[cube]
 impl Indexed {
-    /// The `Max`, `Min` or `AbsMax` along `axis`, with its index. Where no element is a candidate,
-    /// the index is -1.
+    /// The `Max`, `Min` or `AbsMax` along `axis`, with its index. If no element can win, the index
+    /// is -1.
     ///
-    /// It costs two calls of [`Tile::reduce`], and the whole workgroup must reach it likewise.
+    /// It costs two calls of [`Tile::reduce`]. As for those, the whole workgroup must reach it if
+    /// the axis spans waves.
     pub fn reduce(&self, #[comptime] axis: Axis, #[comptime] reduction: Reduction) -> Indexed {
         intrinsic!(|scope| {
             let [values, indices] = self.candidates(scope, reduction).map(|it| it.tile(scope));
@@ -117,9 +120,10 @@ impl Indexed {
         })
     }
 
-    /// The winner of each element and its partner in `other`, which has the same distribution. It
-    /// joins the results of the tiles of a long row, in any order. The result has no edges: an
-    /// element that neither tile has gets the index -1.
+    /// Compares each element with the matching element of `other`, and keeps the winner. `other`
+    /// must have the same distribution. Use this to merge the results of the tiles of a long row,
+    /// in any order. The result has no edges: an element that is beyond the edges of both operands
+    /// gets the index -1.
     pub fn combine(&self, other: &Indexed, #[comptime] reduction: Reduction) -> Indexed {
         intrinsic!(|scope| {
             let [a, b] = [self, other].map(|it| it.candidates(scope, reduction));
@@ -154,8 +158,8 @@ impl Indexed {
 }
 
 impl IndexedExpand {
-    /// The values, and the indices as u32. What is no candidate has the reduction's identity and
-    /// the index [`NONE`].
+    /// The values, and the indices as u32. An element that cannot win gets the reduction's identity
+    /// and the index [`NONE`].
     fn candidates(&self, scope: &Scope, reduction: Reduction) -> [Contents; 2] {
         if reduction == Reduction::Sum {
             refuse(scope, "a sum has no index; use `Max`, `Min` or `AbsMax`");
@@ -208,7 +212,7 @@ fn is_index(bits: u32) -> bool {
     i32::reinterpret(bits) >= 0
 }
 
-/// A NaN among the values is the best, since the reductions keep NaN.
+/// A NaN among the values always wins, since the reductions propagate NaN.
 #[cube]
 fn index_if_best(value: u32, index: u32, best: u32, #[comptime] format: Format) -> u32 {
     let is_best = number::compare(value, best, Comparison::Equal, format);

@@ -19,7 +19,7 @@ pub(super) fn computed(format: Format) -> Format {
     }
 }
 
-/// The first format that tiles compute in for which `is_exact` holds.
+/// The first of the compute formats for which `is_exact` holds.
 pub(super) fn first_exact(is_exact: impl Fn(Format) -> bool) -> Option<Format> {
     COMPUTED.into_iter().find(|&format| is_exact(format))
 }
@@ -99,7 +99,8 @@ fn portable_maximum(x: f32, y: f32) -> f32 {
     select(x > y || x.is_nan(), x, y)
 }
 
-/// Rounded towards zero. A divisor of zero, which every tile has beyond its edges, gives zero.
+/// Rounds towards zero. Division by zero gives zero, because a loaded tile has zeros beyond its
+/// edges.
 #[cube]
 fn quotient(a: u32, b: u32, #[comptime] format: Format) -> u32 {
     let unsigned = magnitude(a, format) / max(magnitude(b, format), 1u32);
@@ -116,13 +117,13 @@ pub(super) fn negated(a: u32, #[comptime] format: Format) -> u32 {
     }
 }
 
-/// The magnitude of an integer is unsigned, so that of the least i32 is 2^31.
+/// The magnitude of an integer is unsigned, so `i32::MIN` gives 2^31.
 #[cube]
 fn magnitude(a: u32, #[comptime] format: Format) -> u32 {
     select(compare(a, 0u32, Comparison::Less, format), 0u32 - a, a)
 }
 
-/// That of the least i32 saturates.
+/// The absolute value. `i32::MIN` saturates to `i32::MAX`.
 #[cube]
 pub(super) fn absolute(a: u32, #[comptime] format: Format) -> u32 {
     if comptime!(format == Format::F32) {

@@ -1,8 +1,9 @@
-//! Where a tile's edges come from, which says whether an operation may rely on them.
+//! Tracks where a tile's edges come from, to decide whether an operation may rely on them.
 //!
-//! The sum of two tiles from different places of a tensor has the edges that they share. That is
-//! right for a stencil, but for a running total it leaves out good elements. Only the kernel's
-//! author knows which is meant, so an operation that would skip those elements is an error.
+//! The sum of two tiles from different positions of a tensor has the intersection of their edges.
+//! That is right for a stencil, but in a running total it excludes valid elements. Only the
+//! kernel's author knows which is meant, so an operation that would skip those elements is an
+//! error.
 
 use cubecl::prelude::*;
 use pliron::value::Value;
@@ -17,16 +18,17 @@ use crate::{
     },
 };
 
-/// What is known of the edge of one axis of a tile, as the kernel is built.
+/// What is known at compile time about a tile's edge along one axis.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(in crate::algebra) enum Place {
-    /// The tile has no edge, or one that belongs to no single place.
+    /// The tile has no edge, or its edge does not belong to a single position.
     Nowhere,
-    /// It comes from a product, so it may hang over an edge that it does not have.
+    /// The tile comes from a matrix product, so it may extend past the tensor without having an
+    /// edge.
     Lost,
-    /// It starts at this fingerprint of a coordinate, on an axis of a view.
+    /// The tile starts on this axis of a view, at the coordinate that has this fingerprint.
     At(ViewAxis, u64),
-    /// It combines tiles from different places on one axis of a view.
+    /// The tile combines tiles from different positions on one axis of a view.
     Mixed,
 }
 
@@ -34,7 +36,8 @@ pub(in crate::algebra) enum Place {
 type ViewAxis = (Value, u64);
 
 impl Place {
-    /// Those of the rows and the columns of a tile at `index` of `view`, where it has `edges`.
+    /// The places of the rows and the columns of a tile at `index` of `view`, along the axes on
+    /// which it has `edges`.
     pub fn of(
         emitter: &Emitter<'_>,
         view: &ViewExpand,
@@ -53,7 +56,7 @@ impl Place {
         })
     }
 
-    /// That of the part which starts `distance` further on.
+    /// The place of the slice that starts `distance` further on.
     pub fn moved(self, distance: usize) -> Self {
         match self {
             Place::At(axis, start) => Place::At(axis, start.wrapping_add(distance as u64)),
@@ -61,7 +64,8 @@ impl Place {
         }
     }
 
-    /// That of a result which lacks an element if either operand does, such as a product.
+    /// The place of a result in which an element counts only if it counts in both operands, such as
+    /// `a * b`.
     pub fn shared(self, other: Self) -> Self {
         match (self, other) {
             (_, Place::Mixed) | (Place::Nowhere, _) | (Place::Lost, Place::At(..)) => other,
@@ -69,7 +73,7 @@ impl Place {
         }
     }
 
-    /// That of a result which may be a running total of its operands, such as a sum.
+    /// The place of a result that may be a running total of its operands, such as `a + b`.
     pub fn folded(self, other: Self) -> Self {
         match (self, other) {
             (Place::At(a, i), Place::At(b, j)) if a == b && i != j => Place::Mixed,
@@ -77,7 +81,7 @@ impl Place {
         }
     }
 
-    /// That of a tile which is one or the other.
+    /// The place of a tile that may be either of the two.
     pub fn either(self, other: Self) -> Self {
         match (self, other) {
             (Place::Mixed, _) | (_, Place::Mixed) => Place::Mixed,
@@ -88,8 +92,8 @@ impl Place {
 }
 
 impl Contents {
-    /// Fails the kernel if `operation` would skip elements along `axes` that only some of this
-    /// tile's operands lacked.
+    /// Rejects the kernel if `operation` would skip elements along `axes` that were valid in some
+    /// of this tile's operands.
     pub fn check_unmixed(&self, scope: &Scope, axes: &[Axis], operation: &str) {
         let is_mixed = |axis: &&Axis| {
             self.places[axis.index()] == Place::Mixed && self.edges[axis.index()].is_some()
@@ -107,13 +111,14 @@ impl Contents {
         }
     }
 
-    /// Fails the kernel unless `operation` can tell which of this tile's `axes` lie in the tensor.
+    /// Rejects the kernel unless `operation` can tell which of this tile's `axes` lie in the
+    /// tensor.
     pub fn check_edges(&self, scope: &Scope, axes: &[Axis], operation: &str) {
         self.check_unmixed(scope, &Axis::BOTH, operation);
         self.check_found(scope, axes, operation);
     }
 
-    /// Fails the kernel if `operation` needs edges along `axes` that a product has not passed on.
+    /// Rejects the kernel if `operation` needs edges along `axes` that a product has not passed on.
     pub fn check_found(&self, scope: &Scope, axes: &[Axis], operation: &str) {
         let is_lost = |axis: &&Axis| self.places[axis.index()] == Place::Lost;
         if let Some(axis) = axes.iter().find(is_lost) {

@@ -27,21 +27,23 @@ use crate::{
 impl Tile {
     /// The same elements and edges, in another `distribution` of the same shape.
     ///
-    /// It takes the cheapest [route](Distribution::route_to). Whole waves must reach a route
-    /// through shuffles, and the whole workgroup one through LDS. That LDS is the kernel's scratch
-    /// region, in a solved layout, and the barriers are part of the call.
+    /// The call takes the cheapest [route](Distribution::route_to). All lanes of a wave must reach
+    /// it if the route uses shuffles, and the whole workgroup if the route uses LDS. A route
+    /// through LDS uses the kernel's scratch region in a solved layout, and places its own
+    /// barriers.
     pub fn redistribute(&self, #[comptime] distribution: Distribution) -> Tile {
         intrinsic!(|scope| self.redistributed(scope, distribution, None))
     }
 
-    /// As [`redistribute`](Self::redistribute), but any route through LDS borrows `lds`, in several
-    /// passes if that is small. It has a barrier before its first use of `lds` and after its last,
-    /// so you can pass the LDS that your main loop used. If `lds` is empty, it takes the scratch region.
+    /// Like [`redistribute`](Self::redistribute), but a route through LDS uses `lds`, in several
+    /// passes if the tile does not fit. The call puts a barrier before its first use of `lds` and
+    /// after its last, so you can pass the LDS that your main loop used. If `lds` is empty, the
+    /// call uses the scratch region.
     pub fn redistribute_in(&self, #[comptime] distribution: Distribution, lds: &Lds) -> Tile {
         intrinsic!(|scope| self.redistributed(scope, distribution, Some(lds)))
     }
 
-    /// The `length` rows or columns from `start` on, held as [`Distribution::sliced`].
+    /// The `length` rows or columns from `start` on, in the distribution [`Distribution::sliced`].
     ///
     /// It costs nothing if every lane keeps an equal part of its registers. Otherwise elements
     /// move as in [`redistribute`](Self::redistribute).
@@ -62,12 +64,12 @@ impl Tile {
         })
     }
 
-    /// This tile and then `other` along `axis`. They must have the same format, and the same length
-    /// along the other axis. Joining two tiles of one distribution costs nothing.
+    /// Concatenates this tile and `other` along `axis`. They must have the same format, and the
+    /// same length along the other axis. Joining two tiles of the same distribution costs nothing.
     ///
-    /// A tile's edges cannot describe a gap in its middle. So it is an error if this tile may end
-    /// before its last row or column, or `other` start after its first: call
-    /// [`unmasked`](Self::unmasked) on them first.
+    /// A tile's edges cannot describe a gap in its middle. It is therefore an error if this tile's
+    /// edges may exclude its last row or column, or if those of `other` may exclude its first. Call
+    /// [`unmasked`](Self::unmasked) on such tiles first.
     pub fn join(&self, other: &Tile, #[comptime] axis: Axis) -> Tile {
         intrinsic!(|scope| {
             let tile = self.read(scope);
@@ -99,7 +101,8 @@ impl TileExpand {
 }
 
 impl Contents {
-    /// The same tile in `to`, if that only numbers each lane's registers in another order.
+    /// The same tile in the distribution `to`, if `to` differs only in the order of each lane's
+    /// registers.
     pub fn renamed(&self, scope: &Scope, to: Distribution) -> Option<Self> {
         if self.distribution == to {
             return Some(self.clone());
@@ -232,7 +235,8 @@ impl Contents {
         words::pack_elements(scope, self.format, bytes)
     }
 
-    /// Each new register, with the bytes of its element. If one comes twice, the first counts.
+    /// Each new register, with the bytes of its element. If a register appears twice, its first
+    /// entry is used.
     fn exchanged(&self, emitter: &Emitter<'_>, exchange: &Exchange) -> Vec<(usize, Vec<Byte>)> {
         let Exchange {
             together,
@@ -300,7 +304,7 @@ impl Contents {
         elements.collect()
     }
 
-    /// As [`exchanged`](Self::exchanged), through `lent` LDS or else the scratch region.
+    /// Like [`exchanged`](Self::exchanged), through `lent` LDS or else the scratch region.
     fn through_lds(
         &self,
         scope: &Scope,
@@ -314,7 +318,8 @@ impl Contents {
         let room = lent.map_or_else(|| arena::room_for_scratch(scope), |lds| lds.bytes);
         let passes = match from.shape() == to.shape() {
             true => Passes::new(&target, format, [from, to], room)?,
-            // LDS holds only the slice, and the writer's window hangs over its edges.
+            // LDS holds only the slice, so the writer's window extends past the edges of the LDS
+            // view.
             false => Passes {
                 parts: [from, to],
                 layout: LdsLayout::solve(&target, format, &to, &to)?,

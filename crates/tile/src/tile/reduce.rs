@@ -25,7 +25,7 @@ use crate::{
     },
 };
 
-/// How a reduction combines values. Each keeps NaN, and a sum of integers wraps.
+/// How a reduction combines values. Each propagates NaN, and a sum of integers wraps.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Reduction {
     /// Their sum.
@@ -80,12 +80,13 @@ fn pair_magnitudes(pair: u32) -> u32 {
 
 #[cube]
 impl Tile {
-    /// One value for each row if `axis` is the columns, and for each column if it is the rows. It is
-    /// an f32 for floats, and an i32 or a u32 for integers. Every lane that held part of a row or
-    /// column holds its result.
+    /// Reduces along `axis`. `Axis::Columns` gives one value for each row, and `Axis::Rows` gives
+    /// one for each column. The result is f32 for floats, and i32 or u32 for integers. Every lane
+    /// that held part of a row or column gets that row's or column's result.
     ///
-    /// It skips the elements beyond the tile's edges. If it skips them all, the sum is 0, the maximum
-    /// is -inf and the minimum is +inf, so such a result changes no running total.
+    /// The reduction skips the elements beyond the tile's edges. If it skips them all, the sum is
+    /// 0, the maximum is -inf and the minimum is +inf. Such a result leaves a running total
+    /// unchanged.
     ///
     /// Where the axis spans waves, this uses a little of the kernel's scratch LDS and has barriers,
     /// so the whole workgroup must reach it.
@@ -99,7 +100,7 @@ impl Tile {
         })
     }
 
-    /// As [`reduce`](Self::reduce), with one value for each block of `rows` by `columns`.
+    /// Like [`reduce`](Self::reduce), with one value for each block of `rows` by `columns`.
     pub fn reduce_blocks(
         &self,
         #[comptime] rows: usize,
@@ -112,8 +113,8 @@ impl Tile {
         })
     }
 
-    /// [`accumulate`](Self::accumulate) with the arithmetic of `reduction`. It keeps NaN, which
-    /// `f32::max` and `f32::min` drop.
+    /// [`accumulate`](Self::accumulate) with the arithmetic of `reduction`. It propagates NaN,
+    /// which `f32::max` and `f32::min` drop.
     pub fn accumulate_by(&mut self, other: &Tile, #[comptime] reduction: Reduction) {
         intrinsic!(|scope| {
             self.accumulate(
@@ -132,7 +133,8 @@ impl Tile {
 
 type Bits = NativeExpand<u32>;
 
-/// Which of the results a register counts towards, and whether it does.
+/// The number of the result that a register contributes to, and the condition that the register is
+/// inside the edges.
 type Share = (usize, Condition);
 
 /// Some threads whose values are combined: how many, and how far apart.
@@ -209,7 +211,8 @@ impl Contents {
         }
     }
 
-    /// Combines the lane's registers that have the same share, so that one mask serves them all.
+    /// Combines the lane's registers that have the same result and condition, so that one mask
+    /// serves them all.
     fn fold_lane(
         &self,
         scope: &Scope,
@@ -256,7 +259,7 @@ fn grouped<K: PartialEq, V>(items: impl Iterator<Item = (K, V)>) -> Vec<(K, Vec<
     groups
 }
 
-/// As [`fold`], for values that may still have a sign.
+/// Like [`fold`], for values that may still have a sign.
 fn fold_values(scope: &Scope, words: &[Bits], reduction: Reducer) -> Bits {
     match reduction {
         Reducer(Reduction::AbsMax, Format::F32) => {
@@ -276,7 +279,7 @@ fn fold_values(scope: &Scope, words: &[Bits], reduction: Reducer) -> Bits {
     }
 }
 
-/// Pairwise, which rounds less and waits less than a chain.
+/// Combines in a tree, which has less rounding error and less latency than a chain.
 fn fold(scope: &Scope, words: &[Bits], reduction: Reducer) -> Bits {
     if let [word] = words {
         return *word;

@@ -23,16 +23,18 @@ impl View {
         })
     }
 
-    /// The element at `origin` of a view of integers, as a coordinate or a bound: a page number,
-    /// an expert, or the offset of a group. Outside the view it is -1, which is no valid index.
-    /// In padding it is 0, like any other element there, unless the view is indexed too.
+    /// Loads the element at `origin` from a view of integers, for use as a coordinate or a bound.
+    /// Examples are a page number, an expert, and the offset of a group. Outside the view, the
+    /// result is -1, which is never a valid index. In padding the result is 0, unless the view is
+    /// also indexed.
     ///
     /// A negative element gives a negative coordinate, that is, a `usize` that has wrapped. An
     /// element that is too large for the kernel's addresses gives a number beyond every view.
     ///
     /// If you multiply the result or add to it, as in `page * 16 + slot`, and that overflows, the
-    /// coordinate lies outside every view. The check covers the sums, products and shifts that
-    /// end the coordinate's expression. It does not see through a `let mut` number.
+    /// coordinate lies outside every view. The overflow check covers the sums, products and shifts
+    /// that are the last operations of the coordinate's expression. It misses a value that passes
+    /// through a `let mut` variable.
     pub fn load_index(&self, origin: &Origin) -> usize {
         intrinsic!(|scope| {
             if !self.format.is_integer() {
@@ -61,7 +63,7 @@ impl ViewExpand {
         [&self.batch_at(scope, origin)[..], &corner].concat()
     }
 
-    /// Fails the kernel if it looks for an element of a vector by its row.
+    /// Rejects the kernel if it indexes a vector by the row instead of the column.
     fn check_vector_origin(&self, scope: &Scope, [row, column]: [Index; 2]) {
         let is_vector = matches!(
             self.strided.axis(self.number_of(Axis::Rows)),

@@ -1,4 +1,4 @@
-//! Stores that tensor copies carry out while the kernel goes on.
+//! Asynchronous stores by tensor copies (TMA stores).
 
 use cubecl::prelude::*;
 
@@ -20,15 +20,15 @@ use wavetile_layout::distribution::Exchange;
 
 #[cube]
 impl Window {
-    /// Whether [`stream`](Self::stream) takes tensor copies here. It does if the plan
-    /// [streams](crate::Plan::stream) the view, the waves hold 16 whole rows each, as the accumulators
-    /// of `wgmma` do, and the window starts on the grid.
+    /// Whether [`stream`](Self::stream) uses tensor copies for this window. It does if all of these
+    /// hold: the plan [streams](crate::Plan::stream) the view, each wave holds 16 whole rows as in
+    /// the accumulators of `wgmma`, and the window starts at a tile of the grid.
     pub fn streams(&self) -> comptime_type!(bool) {
         intrinsic!(|scope| self.stream_for(scope).is_some())
     }
 
-    /// As [`store`](Self::store), but the elements may reach memory at any time before the kernel
-    /// ends. So the kernel must not load them, or store to them again.
+    /// Like [`store`](Self::store), but the elements may reach memory at any time before the kernel
+    /// ends. The kernel must therefore not load those elements, or store to them again.
     ///
     /// Where the window [streams](Self::streams), each wave passes its rows through LDS to a tensor
     /// copy. Inside [`Grid::tiles`](crate::Grid::tiles) it does not wait for that copy.
@@ -76,7 +76,7 @@ impl WindowExpand {
         let boxes = Boxes::new(self.view.format, shape, Axis::Columns);
         let layout = boxes.expect("a slot is a box for each wave").layout();
         let slots = stream.lds.bytes / layout.bytes();
-        // In another block the stores before this one are not known, so any slot may be in use.
+        // The earlier stores of another block are not known here, so any slot may be in use.
         let known = stream.filled.filter(|it| it.0 == block(scope));
         let mut filled = known.map_or(slots, |it| it.1);
         let mut corners = corners(self.distribution, piece).peekable();

@@ -21,12 +21,13 @@ use crate::{
     },
 };
 
-/// The numbers of its variable are the two bounds of each edge that the tile has, then its words.
+/// A tile's variable holds the two bounds of each edge that the tile has, followed by the tile's
+/// words.
 #[derive(Clone)]
 pub(super) struct TileVariable {
     numbers: Variable,
     edges: [Room; 2],
-    /// What holds for the places of all the values that it may have.
+    /// The places that are true of every value that the variable may have.
     places: [Place; 2],
     /// The block of its latest write, and the places of the value that it has there.
     latest: (Ptr<BasicBlock>, [Place; 2]),
@@ -36,22 +37,24 @@ pub(super) struct TileVariable {
 #[derive(Clone, Copy, PartialEq)]
 enum Room {
     None,
-    /// The tile has had no edge so far. A loop reads the bounds all the same, since it may assign an
-    /// edge further down.
+    /// The tile has had no edge so far. A loop still reads the bounds, because a later statement of
+    /// the loop may assign an edge.
     Spare,
-    /// As `Spare`, but an update such as `accumulate` has left the bounds out, to cost nothing.
+    /// Like `Spare`, but an update such as `accumulate` has ignored the bounds, so that they cost
+    /// nothing.
     Ignored,
     Used,
 }
 
-/// The end of an axis that has no edge. Compilers know that every coordinate is less.
+/// The end of an axis that has no edge. The compiler can prove that every coordinate is less than
+/// this.
 const NO_END: usize = 1 << 30;
 
 const NARROWED: &str = "a loop combines a tile with tiles whose edges change from turn to turn, so \
     a ragged one would put good elements beyond the edges of the result; `fill` each of those tiles \
     first, as in `sum = &sum + tile.fill(0.0)`, or use `accumulate` or `accumulate_by`";
 
-/// All that decides what the numbers of a tile's variable mean.
+/// The representation of a tile's variable, which says what its numbers mean.
 #[derive(Clone, Copy, PartialEq)]
 struct Form {
     distribution: Distribution,
@@ -123,12 +126,13 @@ impl Form {
 }
 
 impl Contents {
-    /// A new tile that holds this.
+    /// A new tile with these contents.
     pub fn tile(&self, scope: &Scope) -> TileExpand {
         self.define(scope, Room::None, |form| form.alignments(self))
     }
 
-    /// A new tile that holds this, and that a loop may read before it assigns any other edges.
+    /// A new tile with these contents, which a loop may read and then assign a tile with other
+    /// edges.
     fn mutable_tile(&self, scope: &Scope) -> TileExpand {
         self.define(scope, Room::Spare, Form::unaligned)
     }
@@ -172,7 +176,7 @@ impl TileExpand {
         }
     }
 
-    /// What it holds now. A later assignment does not change that.
+    /// A snapshot of the tile's contents, which later assignments do not change.
     pub(in crate::algebra) fn read(&self, scope: &Scope) -> Contents {
         let TileVariable {
             numbers,
@@ -194,7 +198,8 @@ impl TileExpand {
         contents
     }
 
-    /// As [`read`](Self::read), for an update whose result is f32. If the kernel must fail, `None`.
+    /// Like [`read`](Self::read), for an update whose result is f32. It is `None` if the kernel is
+    /// rejected.
     pub(in crate::algebra) fn read_to_update(&mut self, scope: &Scope) -> Option<Contents> {
         check_exact_in_f32(scope, self.format);
         if !self.variable.numbers.is_at_home(scope) {
@@ -203,7 +208,8 @@ impl TileExpand {
                 ..self.form()
             };
             self.reshape(scope, form)?;
-            // If this is too late, `assign` finds out whether that matters.
+            // This fails if a loop has already read the variable. `assign` then checks whether the
+            // failure matters.
             let _ = self.variable.numbers.allow(scope, &form.unaligned());
             for room in &mut self.variable.edges {
                 if *room == Room::Spare {
@@ -220,7 +226,7 @@ impl TileExpand {
         })
     }
 
-    /// Makes it hold `contents` from here on, after [`read_to_update`](Self::read_to_update).
+    /// Assigns `contents` to the tile, after [`read_to_update`](Self::read_to_update).
     pub(in crate::algebra) fn assign(&mut self, scope: &Scope, contents: &Contents) {
         let (mut contents, rooms) = (contents.clone(), self.variable.edges);
         let is_ignored =
@@ -239,7 +245,7 @@ impl TileExpand {
         }
     }
 
-    /// Makes it hold `contents`, and says whether that took a write from a loop or a branch.
+    /// Assigns `contents` to the tile, and returns whether the write was inside a loop or a branch.
     fn write(&mut self, scope: &Scope, contents: &Contents) -> bool {
         if self.variable.numbers.is_at_home(scope) {
             *self = contents.mutable_tile(scope);
@@ -269,8 +275,8 @@ impl TileExpand {
         true
     }
 
-    /// Fails the kernel if the edges that a loop has just assigned would leave out good elements.
-    /// Its rooms were `before` that.
+    /// Rejects the kernel if the edges that a loop has just assigned would exclude valid elements.
+    /// `before` has the variable's rooms before that assignment.
     fn guard_edges(&mut self, scope: &Scope, before: [Room; 2]) {
         let TileVariable { numbers, edges, .. } = &mut self.variable;
         let rooms = edges
@@ -296,7 +302,8 @@ impl TileExpand {
         }
     }
 
-    /// The form that has room for what it holds and for `contents`. If the kernel must fail, `None`.
+    /// A form that can represent both the current value and `contents`. It is `None` if the kernel
+    /// is rejected.
     fn form_for(&self, scope: &Scope, contents: &Contents) -> Option<Form> {
         let (own, formats) = (self.form(), [self.format, contents.format]);
         let format = match contents.format == self.format {
@@ -328,7 +335,7 @@ impl TileExpand {
         None
     }
 
-    /// Gives it a wider format or more edges, from its definition on.
+    /// Gives the variable a wider format or more edges, retroactively from its definition.
     fn reshape(&mut self, scope: &Scope, form: Form) -> Option<()> {
         let old = self.form();
         if old == form {

@@ -32,9 +32,10 @@ kernel_type! {
     /// A tile-shaped part of a [`View`](crate::View), spread over the workgroup by a
     /// [`Distribution`].
     ///
-    /// A window may hang over any of the view's four edges, or lie wholly outside: it touches no
-    /// memory there. It picks the widest safe access by itself. All lanes of a wave must reach a
-    /// store together, since they pass bytes to each other where rows are not aligned.
+    /// A window may extend past any of the view's four edges, or lie wholly outside the view. It
+    /// accesses no memory outside the view, and it chooses the widest safe access itself. All lanes
+    /// of a wave must reach a store together, because they exchange bytes if the rows are
+    /// misaligned.
     Window => WindowExpand {
         pub(super) view: ViewExpand,
         pub(super) distribution: Distribution,
@@ -57,8 +58,8 @@ impl View {
 
 #[cube]
 impl Window {
-    /// Its elements, in the view's format. Those outside the view are zero, and reductions skip
-    /// them.
+    /// Loads the window's elements, in the view's format. Elements outside the view are zero, and
+    /// reductions skip them.
     pub fn load(&self) -> Tile {
         intrinsic!(|scope| self
             .load(scope, false)
@@ -66,7 +67,7 @@ impl Window {
             .known_as(History::Loaded))
     }
 
-    /// Its elements, converted to `format`.
+    /// Loads the window's elements, and converts them to `format`.
     pub fn load_as(&self, #[comptime] format: Format) -> Tile {
         intrinsic!(|scope| {
             let loaded = self.load(scope, false);
@@ -78,8 +79,9 @@ impl Window {
         })
     }
 
-    /// The tile whose element (row, column) lies at (column, row) from the window's origin. So a
-    /// window of 64 x 32 reads 32 rows and 64 columns of the view.
+    /// Loads a transposed tile. The tile's element (row, column) comes from (column, row), counted
+    /// from the window's origin. For example, a window of 64 x 32 reads 32 rows and 64 columns of
+    /// the view.
     pub fn load_transposed(&self) -> Tile {
         intrinsic!(|scope| self
             .load(scope, true)
@@ -115,8 +117,9 @@ impl Window {
 
     /// Stores zero bits, and then waits as [`sync_operands()`] does, so the whole workgroup must call it.
     ///
-    /// Unlike a store, it may write to LDS that [tensor copies](crate::TensorMap::load) fill. Those
-    /// cannot stop at a length that lies on the device, so this clears what they bring from beyond it.
+    /// Unlike a store, this call may write to LDS that [tensor copies](crate::TensorMap::load)
+    /// fill. A tensor copy cannot stop at a length that is in device memory. Use this call to clear
+    /// the elements that the copy loaded from beyond that length.
     pub fn clear(&self) {
         intrinsic!(|scope| {
             if self.is_writable(scope) {
@@ -129,10 +132,10 @@ impl Window {
         })
     }
 
-    /// Adds each element of the tile to that of the view, atomically, so that many workgroups can
-    /// add into one place. The view holds f32, i32 or u32. Integers wrap.
+    /// Atomically adds each element of the tile to the matching element of the view, so that many
+    /// workgroups can add to the same elements. The view must hold f32, i32 or u32. Integers wrap.
     ///
-    /// Each element is added once, also if several lanes hold it or the grid's tiles overlap. The
+    /// Each element is added once, even if several lanes hold it or the grid's tiles overlap. The
     /// additions happen in any order, so an f32 sum may differ in its last bits from run to run,
     /// and a GPU may flush subnormal values to zero.
     pub fn store_add(&self, tile: &Tile) {
@@ -149,8 +152,9 @@ impl Window {
         })
     }
 
-    /// Raises each element of an f32 view to the magnitude of the tile's, atomically, so that many
-    /// workgroups can share one amax. NaN is the greatest. The view must hold no negative number.
+    /// Atomically replaces each element of an f32 view by the maximum of itself and the absolute
+    /// value of the tile's element. Many workgroups can compute one amax in this way. NaN counts as
+    /// the greatest value. The view must hold no negative number.
     pub fn store_max(&self, tile: &Tile) {
         intrinsic!(|scope| self.combine(scope, tile, Combine::MaxMagnitude, [None; 2]))
     }
@@ -164,8 +168,8 @@ impl Window {
         })
     }
 
-    /// How many tiles cover the view along `axis` from here on, this one and a ragged last one
-    /// included. It is the length of a loop that [steps](Self::step) to the edge.
+    /// The number of tiles from this one to the view's edge along `axis`, including this tile and
+    /// any partial last tile. It is the trip count of a loop that [steps](Self::step) to the edge.
     pub fn steps(&self, #[comptime] axis: Axis) -> usize {
         intrinsic!(|scope| {
             let emitter = Emitter::new(scope);
@@ -182,8 +186,8 @@ impl Window {
         })
     }
 
-    /// Gives `tile` this window's edges, so that reductions skip what lies outside the view. A
-    /// tile needs this after a trip through LDS, or if it was computed and not loaded.
+    /// Gives `tile` this window's edges, so that reductions skip what lies outside the view. A tile
+    /// needs this after it has passed through LDS, or if it was computed and not loaded.
     pub fn mask(&self, tile: &Tile) -> Tile {
         intrinsic!(|scope| {
             let (emitter, shape) = (Emitter::new(scope), tile.distribution.shape());
@@ -211,8 +215,9 @@ impl WindowExpand {
         Self::in_blocks(scope, view, distribution, origin, tile, [Some(1); 2])
     }
 
-    /// In a view with one element for each block of a tensor, the window that goes with that
-    /// tensor's `tile` at `origin`. A block's length is `None` if it spans the axis.
+    /// A window on a view that has one element for each block of another tensor. The window covers
+    /// the blocks of that tensor's `tile` at `origin`. A block's length is `None` if the block
+    /// spans the axis.
     pub(in crate::algebra) fn in_blocks(
         scope: &Scope,
         view: &ViewExpand,
@@ -315,7 +320,8 @@ impl WindowExpand {
         self.nan_unless_blocks_match(&emitter, loaded.noted_as_loaded(scope))
     }
 
-    /// A transposed load from a tile in LDS that has the window's own shape would miss half of it.
+    /// The distribution for a transposed load. It rejects a load from an LDS tile that has the
+    /// window's own shape, which would miss part of that tile.
     fn transposed_distribution(&self, emitter: &Emitter<'_>) -> Distribution {
         let [rows, columns] = self.distribution.shape();
         let lengths = self.view.matrix_lengths(emitter).map(|it| it.known());
@@ -388,8 +394,9 @@ impl WindowExpand {
         Some(self.nan_unless_blocks_match(&Emitter::new(scope), tile))
     }
 
-    /// Makes the blocks' values NaN if the device finds that they would be paired with the wrong
-    /// elements: the tile does not line up with the blocks, or the view has too many values.
+    /// Replaces the blocks' values by NaN if a runtime test finds that they would be paired with
+    /// the wrong elements. That happens if the tile does not line up with the blocks, or if the
+    /// view has too many values.
     fn nan_unless_blocks_match(&self, emitter: &Emitter<'_>, mut tile: Contents) -> Contents {
         let (scope, lines_up) = (emitter.scope, self.position.lines_up_with_blocks(emitter));
         if tile.format.is_integer() || tile.format == Format::E2m1 {

@@ -6,8 +6,9 @@ use cubecl::{prelude::*, server::BufferBinding};
 
 use super::Role;
 
-/// A launcher has no room for an argument's own notes, so they are kept per thread. This ending on
-/// the launcher's private copy of the kernel's name tells that the notes are about that launcher.
+/// A launcher has no field for our own data, so the data is thread-local. This suffix on the
+/// launcher's private copy of the kernel's name shows that the thread-local data belongs to that
+/// launcher.
 const NOTED: &str = "_wavetile";
 
 /// The allocation, the bytes and the role of a view.
@@ -27,11 +28,12 @@ pub(super) struct Binding {
 }
 
 impl Binding {
-    /// Adds the buffer to `launcher`, and returns the number of an earlier view that the kernel may
-    /// update in place with this one.
+    /// Adds the buffer to `launcher`. If this view and an earlier one form an in-place update, it
+    /// returns the number of the earlier view.
     ///
     /// The kernel must reach both views through the earlier buffer. CubeCL promises its compilers
-    /// that two buffers never overlap, and LLVM would then move a load below a barrier on AMD.
+    /// that two buffers never overlap, so with two buffers LLVM could move a load below a barrier
+    /// on AMD.
     pub fn register(
         &self,
         launcher: &mut KernelLauncher,
@@ -57,9 +59,9 @@ impl Binding {
         });
 
         // If the launch fails, CubeCL fails later reads of the buffers that are declared as
-        // written. A kernel can store through `&View`, so the signature does not tell which those
-        // are. Where the launch reports mistakes itself, an input can always be spared. Elsewhere,
-        // if the plan has no output, the caller may have meant any input as one.
+        // written. A kernel can store through `&View`, so its signature does not show which buffers
+        // it writes. If the launch returns errors itself, an input never needs that declaration.
+        // Otherwise, if the plan has no output, the caller may have meant any input as an output.
         let is_spared = is_reported && role != Role::Output;
         if is_spared {
             launcher.declare_io(BufferIOAttr::ReadOnly);

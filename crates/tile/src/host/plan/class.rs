@@ -1,4 +1,5 @@
-//! Splits a descriptor into the classes that specialise a kernel and the values that do not.
+//! Splits a descriptor into classes, which go into the JIT key, and values, which are passed at
+//! launch.
 
 use crate::{Extent, Format, WIDEST_ACCESS};
 use wavetile_layout::descriptor::{Padding, Part, Strided};
@@ -37,10 +38,10 @@ pub(in crate::algebra) fn has_vectors(parts: &[Part<Extent>], format: Format) ->
 
 /// The classes of a tensor in global memory, whose start, strides and padding are in bytes.
 ///
-/// There are few, so that many shapes share a kernel: which of the last two axes is contiguous,
-/// whether all its vectors are aligned, and whether it ends on a whole vector. The plan adds
-/// whether it ends on a whole tile. The numbers of a packed format count nibbles, and its classes
-/// also say whether its rows are whole bytes.
+/// There are few classes, so that many shapes share a kernel. They say which of the last two axes
+/// is contiguous, whether all vectors are aligned, and whether the tensor ends on a whole vector.
+/// The plan adds whether it ends on a whole tile. For a packed format, the numbers count nibbles,
+/// and the classes also say whether the rows are whole bytes.
 pub(super) fn classify(
     strided: &Strided<Extent>,
     padding: &[Padding<usize>],

@@ -36,20 +36,22 @@ use crate::{
 };
 
 kernel_type! {
-    /// The tiles of a tensor, shared out among workgroups. It is a kernel parameter, which
+    /// The tiles of a tensor, shared among workgroups. It is a kernel parameter, which
     /// [`Plan::grid`] supplies.
     Grid => GridExpand {
         tile: [usize; 2],
         step: [usize; 2],
-        /// The tiles along each axis but the first. In bands, the rows and the columns count as
-        /// one axis.
+        /// The number of tiles along each axis except the first. With bands, the rows and the
+        /// columns count as one axis.
         counts: Vec<FastDivmodExpand<usize>>,
         bands: Option<BandsExpand>,
-        /// If the tiles are ordered by chiplet, the chiplets and the groups of tiles.
+        /// If the tiles are ordered by chiplet: the number of chiplets, and the number of groups of
+        /// tiles.
         chiplets: Option<(usize, NativeExpand<usize>)>,
         /// The rows and columns of tiles in a cluster. The counts are those of such groups of tiles.
         cluster: [usize; 2],
-        /// If the grid is persistent, the clusters that are launched and the groups of tiles.
+        /// If the grid is persistent: the number of clusters launched, and the number of groups of
+        /// tiles.
         persistent: Option<[NativeExpand<usize>; 2]>,
     }
 }
@@ -127,8 +129,9 @@ fn workgroup_number() -> usize {
     (CUBE_POS_Y * CUBE_COUNT_X + CUBE_POS_X) as usize
 }
 
-/// A grid that is too long for one axis of a launch may get a few workgroups too many. They end at
-/// once, since they could store to a view that has no axis on which they lie outside.
+/// A grid that is too long for one axis of a launch may get a few extra workgroups. They exit at
+/// once. Masks alone would not stop their stores, since a view may lack the axis on which they are
+/// out of range.
 #[cube]
 fn end_spare_workgroups(tiles: usize) {
     if workgroup_number() >= tiles {
@@ -151,9 +154,9 @@ impl Grid {
         })
     }
 
-    /// The origins of all the running workgroup's tiles, as in `for origin in grid.tiles()`. There is
-    /// one, unless the grid is [persistent](Plan::persistent_grid). In a cluster, the last tiles of
-    /// a workgroup may lie outside the tensor.
+    /// The origins of all the running workgroup's tiles, as in `for origin in grid.tiles()`. There
+    /// is only one origin, unless the grid is [persistent](Plan::persistent_grid). In a cluster,
+    /// the last tiles of a workgroup may lie outside the tensor.
     pub fn tiles(&self) -> Origins {
         intrinsic!(|_| OriginsExpand { grid: self.clone() })
     }
@@ -206,17 +209,19 @@ pub struct GridArg {
     counts: Vec<usize>,
     /// The most tiles down a band, and the rows and columns of tiles in a matrix.
     bands: Option<(usize, [usize; 2])>,
-    /// The chiplets that each get one run of the tiles, or 1 to keep their order.
+    /// The number of chiplets, each of which gets one range of consecutive tiles; or 1 for the
+    /// plain order.
     chiplets: usize,
     launched: [u32; 2],
-    /// The number of tiles, if there are some and more workgroups are launched.
+    /// The number of tiles, if it is not zero and more workgroups than that are launched.
     fewer_tiles: Option<usize>,
     cluster: [usize; 2],
-    /// If the grid is persistent, the clusters that are launched and the groups of tiles.
+    /// If the grid is persistent: the number of clusters launched, and the number of groups of
+    /// tiles.
     persistent: Option<[usize; 2]>,
 }
 
-/// All of a grid that is in its kernel's JIT key.
+/// The part of a grid that goes into the JIT key.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct GridKey {
     stamp: StampKey,

@@ -1,4 +1,4 @@
-//! Launches a kernel as it was planned, and returns what is wrong with it.
+//! Launches a kernel as it was planned, and returns any error that compiling it finds.
 
 use std::{
     fmt,
@@ -18,14 +18,14 @@ use crate::{Error, algebra::arch::build::Mailbox};
 
 /// Launches a kernel with the workgroup count, workgroup size and address type of its [`Plan`].
 ///
-/// The kernel is declared with `#[cube(launch, address_type = "dynamic")]`, and the plan has made
-/// one [grid](Plan::grid). If that grid has no tiles, the kernel is not started. Give a generic
-/// kernel its types as in `launch!(plan, kernel::<f32>(..))`.
+/// The kernel must be declared with `#[cube(launch, address_type = "dynamic")]`, and the plan must
+/// have made one [grid](Plan::grid). If that grid has no tiles, the kernel is not started. Give a
+/// generic kernel its types as in `launch!(plan, kernel::<f32>(..))`.
 ///
 /// The result is an [`Error`] if the kernel breaks a rule of wavetile, for example by storing to an
-/// input. So it is if the kernel takes more LDS than the device has, or if CubeCL or the GPU's
-/// compiler refuses it. Such a kernel does not run, and reading one of its outputs fails until
-/// something else writes it.
+/// input. It is also an error if the kernel takes more LDS than the device has, or if CubeCL or the
+/// GPU's compiler rejects the kernel. A rejected kernel does not run. Reading one of its outputs
+/// then fails, until something else writes that output.
 ///
 /// The first launch of each kernel waits until the kernel is compiled. No launch waits for a GPU.
 ///
@@ -78,9 +78,9 @@ impl fmt::Debug for Launcher {
 }
 
 impl Plan {
-    /// What [`launch!`] calls. Call it yourself for a kernel that the macro cannot name: `launch`
-    /// must pass what it is given to the kernel's own `launch` function, and `kernel` names the
-    /// kernel in errors.
+    /// The function behind [`launch!`]. Call it yourself for a kernel that the macro cannot name.
+    /// The closure `launch` must pass its arguments on to the kernel's own `launch` function.
+    /// `kernel` is the kernel's name in error messages.
     pub fn launch_with(
         &self,
         kernel: &'static str,
@@ -118,8 +118,8 @@ impl Plan {
             return Ok(());
         }
 
-        // CubeCL builds kernels on a thread of its own. Its list of launched kernels tells whether
-        // this one is new, and so whether that thread is worth waiting for.
+        // CubeCL compiles kernels on a separate thread. Its list of launched kernels tells whether
+        // this kernel is new. Only then do we wait for that thread.
         let (launched, mailbox) = (LaunchedKernels::new(), Mailbox::open());
         let count = CubeCount::Static(across, down, 1);
         let mapped = self.stamp.launching(mailbox, || {
@@ -142,7 +142,7 @@ impl Plan {
             }
             return Err(refusal(&reason));
         }
-        // The list has the launches of other threads too, of which this call knows nothing.
+        // The list may also have other threads' launches, which this call has not checked.
         if launched.len() == 1 {
             let mut built = BUILT.write().unwrap_or_else(PoisonError::into_inner);
             built.extend(launched.into_iter().map(|it| (device, it)));
@@ -161,8 +161,8 @@ impl Plan {
     }
 }
 
-/// The message of a kernel's refusal. A failure that an input passed on to the output, or a fault
-/// that the emulator found as the kernel ran, is none.
+/// The message, if `error` says that this kernel was rejected. It is `None` for a failure that an
+/// input passed on to the output, and for a fault that the emulator found at run time.
 fn own_refusal(error: &ServerError) -> Option<String> {
     match error {
         ServerError::Several { errors, .. } => errors.iter().find_map(own_refusal),

@@ -33,9 +33,9 @@ use wavetile_layout::lds::Arena;
 
 /// Plans one launch, in which each workgroup works on tiles of one shape.
 ///
-/// The plan asks the device for its wave size, and gives out both the distributions and the launch
-/// size, so they cannot disagree. It checks each argument as it makes it, and
-/// [`launch!`](crate::launch) starts the kernel.
+/// The plan asks the device for its wave size, and derives both the distributions and the launch
+/// size from it, so they cannot disagree. The plan also checks each kernel argument that it makes,
+/// and [`launch!`](crate::launch) starts the kernel.
 #[derive(Debug)]
 pub struct Plan {
     client: Option<launch::Launcher>,
@@ -68,8 +68,8 @@ impl Plan {
         })
     }
 
-    /// As [`Plan::new`], but with no client. Such a plan checks arguments and makes distributions,
-    /// and [`launch!`](crate::launch) cannot start its kernel.
+    /// Like [`Plan::new`], but with no client. Such a plan checks arguments and makes
+    /// distributions, and [`launch!`](crate::launch) cannot start its kernel.
     pub fn for_target(target: Target, tile: [usize; 2], waves: usize) -> Result<Self, Error> {
         let workgroup = Workgroup {
             wave_size: target.wave_size,
@@ -101,12 +101,14 @@ impl Plan {
         })
     }
 
-    /// With each tile of the grid overlapping the next by so many rows and columns. A window at a
-    /// [`Grid::origin`] loads its whole tile, and still only one workgroup stores each element.
+    /// Makes each tile of the grid overlap the next by `overlap` rows and columns. A window at a
+    /// [`Grid::origin`] loads its whole tile, but only one workgroup stores each element.
     ///
-    /// It speeds up an output whose rows are off alignment. Overlap by 32 bytes along those rows,
-    /// and let one wave hold each: workgroups then part at whole sectors, and write none in part.
-    /// Ask for it before making any argument. No output can then be an input too.
+    /// Overlapping speeds up an output whose rows are misaligned. Overlap by 32 bytes along those
+    /// rows, and let one wave hold each row of the tile. Workgroups then divide each row at sector
+    /// boundaries, so none writes a partial sector.
+    ///
+    /// Call this before making any argument. With overlapping tiles, a kernel cannot work in place.
     ///
     /// Along an axis on which the grid has a single tile, nothing overlaps. So a window that
     /// [steps](crate::Window::step) along that axis moves by its whole length.
@@ -156,8 +158,9 @@ impl Plan {
         self.input_in_tiles(tensor, self.tile)
     }
 
-    /// As [`Plan::input`], for a view that is read in tiles of another shape than the plan's, such
-    /// as a GEMM's operand. Where whole tiles fill it, each window has a single mask.
+    /// Like [`Plan::input`], for a view that is read in tiles of another shape than the plan's,
+    /// such as a GEMM's operand. If those tiles divide the view exactly, each window needs only one
+    /// mask.
     pub fn input_in_tiles(
         &mut self,
         tensor: &TensorView,
@@ -166,8 +169,9 @@ impl Plan {
         self.bind(tensor, Role::Input, tile.map(|length| length.max(1)))
     }
 
-    /// As [`Plan::input`], but an output may be the very same view. The kernel must load each
-    /// element in the workgroup that stores it, and before it does.
+    /// Like [`Plan::input`], but the same view may also be an output, so that the kernel works in
+    /// place. The workgroup that stores an element must be the one that loads it, and the load must
+    /// come first.
     pub fn elementwise_input(&mut self, tensor: &TensorView) -> Result<ViewArg, Error> {
         match self.step == self.tile {
             true => self.bind(tensor, Role::ElementwiseInput, self.tile),
@@ -186,10 +190,11 @@ impl Plan {
         self.bind(tensor, Role::Output, self.tile)
     }
 
-    /// As [`Plan::output`], but [`launch!`](crate::launch) fills the tensor with zeros before the
+    /// Like [`Plan::output`], but [`launch!`](crate::launch) fills the tensor with zeros before the
     /// kernel runs. Use it for an amax or a sum that workgroups update atomically.
     ///
-    /// It cannot be an input too. CubeCL's own `launch` would not zero it, so that is an error.
+    /// The tensor cannot also be an input. Launching with CubeCL's own `launch` is an error,
+    /// because that would not zero the tensor.
     pub fn zeroed_output(&mut self, tensor: &TensorView) -> Result<ViewArg, Error> {
         if let Some((other, _)) = self.tensors.iter().find(|it| tensor.overlaps(&it.0)) {
             return Err(overlap_error(tensor, other));
@@ -210,7 +215,7 @@ impl Plan {
         Ok(ViewArg::global(&self.stamp, tensor, tile, role))
     }
 
-    /// Adds a tensor to the launch, unless it overlaps an output or is one that overlaps another.
+    /// Adds a tensor to the launch. It is an error if an output would overlap another tensor.
     fn note(&mut self, tensor: &TensorView, role: Role) -> Result<(), Error> {
         for (earlier, earlier_role) in &self.tensors {
             let (output, other, other_role) = match (role, *earlier_role) {
@@ -269,9 +274,9 @@ impl Plan {
         Ok(LdsArg { bytes, teams })
     }
 
-    /// Counts the LDS that one reduction of `held` in blocks of `block` rows and columns takes.
-    /// Blocks within a wave take none. [`launch!`](crate::launch) counts it anyway, so call this
-    /// only to learn sooner whether a tile fits.
+    /// Counts the LDS that a reduction of `held` takes, with blocks of `block` rows and columns. A
+    /// reduction within each wave takes none. [`launch!`](crate::launch) counts this LDS anyway, so
+    /// call this method only to learn earlier whether a tile fits.
     pub fn reserve_reduction(
         &mut self,
         held: &Distribution,
@@ -292,10 +297,13 @@ impl Plan {
         GridArg::new(self, lengths.into_iter().collect(), None, None)
     }
 
-    /// As [`Plan::grid`], but workgroups run down bands of up to `height` tiles before they move
-    /// across. Workgroups that run at the same time then share more in the cache: the operands of
-    /// a GEMM, or the sectors of a transposed output. On a device with several
-    /// [chiplets](Target::chiplets), each chiplet takes one run of tiles in that order.
+    /// Like [`Plan::grid`], but groups the rows of tiles into bands of up to `height`. Consecutive
+    /// workgroups go down one column of a band, and then move to its next column.
+    ///
+    /// Workgroups that run at the same time then share more in the cache: the operands of a GEMM,
+    /// or the sectors of a transposed output. On a device with several
+    /// [chiplets](Target::chiplets), each chiplet takes one range of consecutive tiles in that
+    /// order.
     pub fn grid_in_bands(
         &self,
         lengths: impl IntoIterator<Item = usize>,
@@ -304,8 +312,8 @@ impl Plan {
         GridArg::new(self, lengths.into_iter().collect(), Some(height), None)
     }
 
-    /// As [`Plan::grid_in_bands`], but it launches only `resident` workgroups for each CU, and each
-    /// takes many tiles in turn. The kernel loops over [`Grid::tiles`].
+    /// Like [`Plan::grid_in_bands`], but it launches only `resident` workgroups for each CU, and
+    /// each takes many tiles in turn. The kernel loops over [`Grid::tiles`].
     pub fn persistent_grid(
         &self,
         lengths: impl IntoIterator<Item = usize>,
@@ -321,8 +329,8 @@ impl Plan {
         )
     }
 
-    /// Makes any further grid an error. A building block calls it after making a grid whose size
-    /// depends on the device, since another grid would match that on some devices only.
+    /// Makes any further grid an error. A building block calls this after making a grid whose size
+    /// depends on the device, because a second grid would have the same size on some devices only.
     #[must_use]
     pub fn without_further_grids(self) -> Self {
         Plan {
@@ -336,7 +344,8 @@ impl Plan {
         CubeDim::new_1d(self.threads() as u32)
     }
 
-    /// The launch's address type: 64 bits once an argument needs it. Ask after making them all.
+    /// The launch's address type. It has 64 bits if any argument needs them, so call this after
+    /// making all the arguments.
     pub fn address_type(&self) -> AddressType {
         self.stamp.address_type()
     }

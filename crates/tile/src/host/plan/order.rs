@@ -6,25 +6,26 @@ use super::scalars::{self, Scalars};
 
 /// The tile that workgroup `number` takes, of `tiles` in all.
 ///
-/// A chip hands workgroups to its chiplets in turn, and each chiplet has an L2 cache of its own. This
-/// gives each chiplet one run of consecutive tiles. The first `tiles % chiplets` runs are one tile
-/// longer than the others. Every tile is taken once, wherever the workgroups really run.
+/// The hardware assigns workgroups to chiplets round-robin, and each chiplet has its own L2 cache.
+/// This order gives each chiplet one range of consecutive tiles. The first `tiles % chiplets`
+/// ranges are one tile longer than the others. Every tile is taken exactly once, on whichever
+/// chiplets the workgroups really run.
 #[cube]
 pub(super) fn number_by_chiplet(number: usize, tiles: usize, #[comptime] chiplets: usize) -> usize {
     let chiplet = number % chiplets;
     chiplet * (tiles / chiplets) + chiplet.min(tiles % chiplets) + number / chiplets
 }
 
-/// The rows of tiles of a matrix, in bands that are equally high, apart from the last.
+/// A matrix's rows of tiles, grouped into bands. All bands except the last have the same height.
 #[derive(Clone, CubeType)]
 #[expand(derive(Clone))]
 pub(super) struct Bands {
     /// The tiles in one band.
     tiles: FastDivmod<usize>,
-    /// The tiles down one band, as a number and as a divisor.
+    /// The height of a band in tiles, as a number and as a divisor.
     rows: usize,
     height: FastDivmod<usize>,
-    /// The number of the last band, and the tiles down it.
+    /// The number of the last band, and its height.
     last: usize,
     last_height: FastDivmod<usize>,
 }

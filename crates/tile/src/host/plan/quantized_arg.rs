@@ -1,4 +1,4 @@
-//! How a quantised tensor travels from a plan into a kernel.
+//! Passes a quantised tensor from a plan to a kernel.
 
 use cubecl::prelude::*;
 
@@ -8,14 +8,15 @@ use crate::{
     quant::{QuantizedTensor, QuantizedView, QuantizedViewExpand, ScalesView},
 };
 
-/// With blocks of this many elements, the scales are too few for wide stores to gain anything.
+/// With blocks of at least this many elements, there are too few scales for wide stores to help.
 const LARGE_BLOCK: usize = 32;
 
 /// The launch argument for a [`QuantizedView`], from a [`Plan`].
 #[derive(Clone, Debug)]
 pub struct QuantizedArg(Parts<ViewArg, ScalesArg>);
 
-/// A quantised tensor's codes `V` and scales `S`, which are first launch arguments and then a JIT key.
+/// A quantised tensor's codes `V` and scales `S`. The same struct holds the launch arguments and
+/// the JIT key.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Parts<V, S> {
     codes: V,

@@ -25,8 +25,9 @@ impl<'a> Scalars<'a> {
         }
     }
 
-    /// The kernel takes it with [`number`]. If it does not fit the kernel's `usize`, the launch has
-    /// another address type than its plan, and is refused for that.
+    /// Passes a number, which the kernel reads with [`number`]. A number that does not fit the
+    /// kernel's `usize` means that the launch has another address type than its plan, and such a
+    /// launch is rejected.
     pub fn push(&mut self, number: usize) {
         if self.filled + size_of::<u64>() > self.bytes.len() {
             self.flush();
@@ -37,8 +38,9 @@ impl<'a> Scalars<'a> {
         self.filled += self.size;
     }
 
-    /// The kernel takes it with [`divisor`]. A quotient is then a product, a sum and a shift, by
-    /// the method of Granlund and Montgomery. A divisor of 0 counts as 1.
+    /// Passes a divisor, which the kernel reads with [`divisor`]. Division then takes a
+    /// multiplication, an addition and a shift, by the method of Granlund and Montgomery. A divisor
+    /// of 0 counts as 1.
     pub fn push_divisor(&mut self, divisor: usize) {
         let divisor = divisor.max(1);
         let power = divisor.next_power_of_two();

@@ -1,4 +1,4 @@
-//! How the scales of a quantised tensor travel from a plan into a kernel.
+//! Passes the scales of a quantised tensor from a plan to a kernel.
 
 use cubecl::prelude::*;
 
@@ -12,7 +12,8 @@ use crate::{
 #[derive(Clone, Debug)]
 pub struct ScalesArg(ScaleParts<ViewArg>);
 
-/// The views `V` of a quantised tensor beside its codes. They are first launch arguments, and then a JIT key.
+/// The views `V` of a quantised tensor other than its codes. The same struct holds the launch
+/// arguments and the JIT key.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ScaleParts<V> {
     scales: V,
@@ -45,8 +46,8 @@ impl ScalesArg {
 }
 
 impl Plan {
-    /// The argument for a [`ScalesView`]: all of `tensor` but its codes, which may then be an output,
-    /// or the operand of a pipeline.
+    /// The argument for a [`ScalesView`], which has every part of `tensor` except its codes. You
+    /// can then bind the codes separately, as an output or as the operand of a pipeline.
     pub fn scales_input(&mut self, tensor: &QuantizedTensor) -> Result<ScalesArg, Error> {
         self.scales_arg(tensor, Self::input)
     }

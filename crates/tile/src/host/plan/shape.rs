@@ -11,8 +11,8 @@ use super::class::Class;
 use crate::{Format, Memo, Memoized, Swizzle};
 
 /// The most that a kernel may rely on in a view, for
-/// [`ViewArg::assuming`](crate::ViewArg::assuming). Without it, a kernel is also specialised for
-/// whether the tensor ends on a whole tile.
+/// [`ViewArg::assuming`](crate::ViewArg::assuming). Without that call, a kernel is also specialised
+/// for whether the tensor ends on a whole tile.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Assume {
     /// Which axis is contiguous, whether the rows are aligned, and whether they end on a whole
@@ -22,7 +22,8 @@ pub enum Assume {
     Alignment,
     /// Only which axis is contiguous.
     Contiguity,
-    /// Neither, so the kernel accesses one element at a time. That suits a small view of scales.
+    /// Neither contiguity nor alignment, so the kernel accesses one element at a time. That suits a
+    /// small view of scales.
     Nothing,
 }
 
@@ -45,7 +46,7 @@ pub(super) enum Place {
     },
 }
 
-/// A way in which one shape follows from another.
+/// A way to derive one shape from another.
 #[derive(Clone, Copy, PartialEq)]
 enum Change {
     Assuming(Assume),
@@ -55,7 +56,8 @@ enum Change {
     Single([bool; 2]),
 }
 
-/// What each change has made of a shape. It follows from the rest, so it tells no shapes apart.
+/// A cache of the shapes derived from this one. It follows from the other fields, so comparisons
+/// ignore it.
 #[derive(Default)]
 struct Changed(RwLock<Vec<(Change, Memoized<Shape>)>>);
 
@@ -105,14 +107,15 @@ impl Shape {
         self.after(Change::Assuming(assume))
     }
 
-    /// The shape of the same view, if its last two axes are single parts whose lengths are
-    /// multiples of these powers of two. A window of that size then needs one mask.
+    /// The shape of the same view, where the last two axes are not uneven merges and their lengths
+    /// are multiples of `tile`, which has powers of two. A window of that size then needs only one
+    /// mask.
     pub fn in_whole_tiles(&self, tile: [usize; 2]) -> Memoized<Self> {
         self.after(Change::MultiplesOf(tile))
     }
 
-    /// The shape of the same view, if each of its last two axes that `is_single` is one part of
-    /// length 1.
+    /// The shape of the same view, where each of the last two axes for which `is_single` is set has
+    /// the length 1.
     pub fn with_single(&self, is_single: [bool; 2]) -> Memoized<Self> {
         self.after(Change::Single(is_single))
     }
@@ -141,7 +144,8 @@ impl Shape {
         shape
     }
 
-    /// With any new `class` for the runtime length of the rows and for that of the columns.
+    /// Replaces the class of the runtime number of rows or columns, wherever `class` returns a new
+    /// one.
     fn refined(&self, class: impl Fn(usize) -> Option<Class>) -> Memoized<Self> {
         let rows = self.classes.rank() - 2;
         let parts = self.classes.parts().iter().map(|part| {
@@ -158,7 +162,8 @@ impl Shape {
 
     fn coarsened(&self, assume: Assume) -> Memoized<Self> {
         let (classes, size) = (&self.classes, self.format.bytes());
-        // Without whole bytes, 4-bit elements would be stored atomically, so that fact is always kept.
+        // The kernel always keeps the fact that rows are whole bytes. Without that fact, it would
+        // store 4-bit elements atomically.
         let per_byte = self.format.per_byte();
         let stride = |class| match (class, assume) {
             (Class::MultipleOf(bytes), Assume::Contiguity | Assume::Nothing) => {

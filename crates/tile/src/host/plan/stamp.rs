@@ -19,22 +19,24 @@ use crate::{
     },
 };
 
-/// Offsets and indices under this leave a 32-bit kernel room to overhang and to divide quickly.
+/// Offsets and indices below this limit leave a 32-bit kernel room for windows past the edge, and
+/// for fast division.
 pub(super) const NARROW_LIMIT: usize = 1 << 31;
 
 thread_local! {
-    /// The plan whose `launch!` is running on this thread, and where it looks for mistakes.
+    /// The plan whose `launch!` is running on this thread, and the mailbox that receives its
+    /// errors.
     static LAUNCHING: Cell<Option<(*const Stamp, Mailbox)>> = const { Cell::new(None) };
     /// The inputs with tensor maps that this launch has been given, by any plan.
     static MAPPED: RefCell<Vec<TensorView>> = const { RefCell::new(Vec::new()) };
 }
 
-/// Every argument of a plan carries this to the launch. It is shared, because a later argument
-/// can change it for all of them.
+/// The state that a plan shares with all its arguments, which carry it to the launch. It is shared
+/// because a later argument can change it for the earlier ones.
 #[derive(Debug)]
 pub(super) struct Stamp {
     pub workgroup: Workgroup,
-    /// Set if the plan has producers.
+    /// Set if the plan has producer waves.
     pub teams: OnceLock<Teams>,
     /// The workgroups that the plan's first grid launches.
     pub launched: OnceLock<Count>,
@@ -42,7 +44,7 @@ pub(super) struct Stamp {
     pub grids_differ: AtomicBool,
     /// Whether the plan has bound an output.
     pub has_output: AtomicBool,
-    /// Whether the launch must zero one of them first.
+    /// Whether the launch must zero an output first.
     pub has_zeroed_output: AtomicBool,
     needs_wide_addresses: AtomicBool,
 }
@@ -83,10 +85,10 @@ impl Stamp {
         }
     }
 
-    /// Runs `launch`, whose arguments must be this plan's, and must report to `mailbox`. It
-    /// returns those of its inputs that have tensor maps.
+    /// Runs `launch`, whose arguments must come from this plan and report their errors to
+    /// `mailbox`. Returns the launch's inputs that have tensor maps.
     pub fn launching(self: &Arc<Self>, mailbox: Mailbox, launch: impl FnOnce()) -> Vec<TensorView> {
-        /// Ends the launch also when it panics.
+        /// Ends the launch even if it panics.
         struct Launching;
         impl Drop for Launching {
             fn drop(&mut self) {

@@ -1,4 +1,5 @@
-//! Plans whose workgroups have a team of producer waves, and may run in clusters.
+//! Plans for warp-specialised kernels, whose workgroups have producer waves and may run in
+//! clusters.
 
 use super::Plan;
 use crate::{
@@ -13,24 +14,25 @@ use crate::{
 const LARGEST_CLUSTER: usize = 2;
 
 impl Plan {
-    /// With a team of producer waves beside the plan's own, for a device that
-    /// [has tensor copies](crate::Target::has_tensor_copies). The kernel splits the two with
-    /// [`produce`](crate::produce()). Ask for it before making any argument.
+    /// Adds producer waves to the plan's own waves, for warp specialisation. The device must
+    /// [have tensor copies](crate::Target::has_tensor_copies). The kernel separates the producers
+    /// from the consumers with [`produce`](crate::produce()). Call this before making any argument.
     ///
-    /// `resident` workgroups share a CU, and so its registers. `cluster` is `[1, 1]`, or else
-    /// `[2, 1]` or `[1, 2]` for workgroups that run in pairs, on tiles above or beside each other.
-    /// A pair can share its [tensor copies](Plan::tensor_map), and needs a
-    /// [persistent grid](Plan::persistent_grid).
+    /// `resident` is the number of workgroups that share a CU and its registers. `cluster` is
+    /// `[1, 1]` for no clusters. With `[2, 1]` or `[1, 2]`, workgroups run in pairs, on tiles that
+    /// are vertically or horizontally adjacent. A pair can share its
+    /// [tensor copies](Plan::tensor_map), and needs a [persistent grid](Plan::persistent_grid).
     pub fn with_producers(self, resident: usize, cluster: [usize; 2]) -> Result<Self, Error> {
         self.with_teams(resident, cluster, 1)
     }
 
-    /// The same with no cluster, but one lane of each of the four producer waves runs the work of
-    /// [`produce`](crate::produce()), and starts a quarter of each tensor copy. Use it for small
-    /// [pages](Plan::paged_tensor_map), whose copies one lane cannot start fast enough.
+    /// Like `with_producers` with no cluster, but one lane in each of the four producer waves runs
+    /// the work of [`produce`](crate::produce()). Each of those lanes starts a quarter of each
+    /// tensor copy. Use it for small [pages](Plan::paged_tensor_map), whose copies a single lane
+    /// cannot start fast enough.
     ///
-    /// A [`Ring`](crate::Ring) allows for that by itself. At [`Barriers`](crate::Barriers) of your own,
-    /// four lanes arrive, and each expects a quarter of the bytes.
+    /// A [`Ring`](crate::Ring) handles four producers automatically. If you use your own
+    /// [`Barriers`](crate::Barriers), four lanes arrive, and each expects a quarter of the bytes.
     pub fn with_four_producers(self, resident: usize) -> Result<Self, Error> {
         self.with_teams(resident, [1; 2], PRODUCER_WAVES as u8)
     }

@@ -1,4 +1,4 @@
-//! How tensor maps travel from a plan into a kernel.
+//! Passes tensor maps (TMA descriptors) from a plan to a kernel.
 
 use std::sync::Arc;
 
@@ -41,17 +41,18 @@ pub(super) struct Mapped {
 }
 
 impl TensorView {
-    /// If tensor copies can move it along `axis`, the most bytes, up to 128, that its start and its
-    /// other strides are multiples of. They are fastest at 128.
+    /// The alignment of the tensor's start and outer strides in bytes, up to 128, if tensor copies
+    /// can move the tensor along `axis`. Tensor copies are fastest with an alignment of 128.
     ///
-    /// They need 16, and `axis` must be contiguous. The tensor has two to five axes, none of which
-    /// is empty, padded, broadcast or an uneven merge.
+    /// Tensor copies need an alignment of 16 bytes, and `axis` must be contiguous. The tensor must
+    /// have two to five axes. No axis may be empty, padded, broadcast or an uneven merge.
     pub fn line_alignment(&self, axis: Axis) -> Option<usize> {
         let (bytes, nested) = self.for_map(axis)?;
         (nested == 1).then_some(bytes)
     }
 
-    /// That alignment, and [the length of the inner axis](Copies::nested) of rows that are an uneven merge.
+    /// The alignment of the lines, and [the length of the inner axis](Copies::nested) if the rows
+    /// are an uneven merge.
     fn for_map(&self, axis: Axis) -> Option<(usize, usize)> {
         let (descriptor, format) = (self.descriptor(), self.format());
         let (size, per_byte) = (format.bytes(), format.per_byte());
@@ -134,13 +135,14 @@ impl Mapped {
             2 => UIntKind::U16,
             _ => UIntKind::U32,
         };
-        // CubeCL uploads the lengths and strides of the tensor, which no kernel of ours reads. With
-        // the same ones every time, it finds them in its cache.
+        // CubeCL uploads the tensor's lengths and strides, although our kernels never read them. We
+        // pass the same ones every time, so that CubeCL finds them in its cache.
         let bytes = self.tensor.buffer().bytes(self.tensor.span());
         // SAFETY: the binding holds at least the one element that these describe.
         let tensor =
             unsafe { TensorBinding::from_raw_parts_binding(bytes, [1].into(), [1].into()) };
-        // Lines that are not those of the cache would fetch ahead what their neighbours fetch too.
+        // If the lines are not aligned to cache lines, prefetching would fetch bytes that
+        // neighbouring copies fetch too.
         let prefetch = match self.tensor.for_map(boxes.along) {
             Some((Boxes::LINE, _)) => TensorMapPrefetch::B256,
             _ => TensorMapPrefetch::B128,
@@ -186,7 +188,7 @@ pub struct TensorMapArgument {
     mapped: Mapped,
 }
 
-/// All of a tensor map that is in its kernel's JIT key.
+/// The part of a tensor map that goes into the JIT key.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct TensorMapKey(StampKey, Copies);
 
@@ -239,13 +241,16 @@ impl Plan {
         self.map_of(tensor, boxes, is_shared, None)
     }
 
-    /// The same for a tensor whose first axis counts pages, and whose matrices are each one page. So permute a
-    /// cache of `[pages, slots, heads, depth]` to `[pages, heads, slots, depth]` first. The kernel gives the map
-    /// its table with [`TensorMap::paged`], and a tile then runs from page to page across the lines of `boxes`.
+    /// Like `tensor_map`, for a paged tensor. The first axis must count pages, and each matrix must
+    /// be one page. For example, permute a cache of `[pages, slots, heads, depth]` to
+    /// `[pages, heads, slots, depth]` first.
     ///
-    /// A page has a multiple of 8 lines. A tile must start at a multiple of the greatest power of two that
-    /// divides both its lines and a page's. Each page takes copies of its own, so small ones are faster
-    /// [with four producers](Plan::with_four_producers).
+    /// The kernel attaches the page table with [`TensorMap::paged`]. The lines of one tile of
+    /// `boxes` can then come from several pages.
+    ///
+    /// A page must have a multiple of 8 lines. A tile must start at a multiple of the greatest
+    /// power of two that divides both the tile's lines and a page's lines. Each page needs separate
+    /// copies, so small pages are faster [with four producers](Plan::with_four_producers).
     pub fn paged_tensor_map(
         &mut self,
         tensor: &TensorView,
@@ -322,8 +327,9 @@ impl Plan {
         })
     }
 
-    /// Lets [`Window::stream`](crate::Window::stream) store `output` by tensor copies, through at
-    /// most `lds` bytes of LDS, if it [can](Plan::can_stream).
+    /// Lets [`Window::stream`](crate::Window::stream) store `output` by tensor copies (TMA stores),
+    /// staged through at most `lds` bytes of LDS. This call does nothing unless the output
+    /// [can be streamed](Plan::can_stream).
     pub fn stream(&mut self, output: &mut ViewArg, lds: usize) {
         if let Some((mapped, bytes)) = self.stream_of(output, lds)
             && self.lds.add_block(bytes).is_ok()
@@ -336,14 +342,15 @@ impl Plan {
 
     /// Whether `output` can be [streamed](Plan::stream) through `lds` bytes.
     ///
-    /// It can if the plan has [producers](Plan::with_producers), the tensor
-    /// [suits a map](Plan::tensor_map) along its columns, its rows are whole vectors
-    /// of 16 bytes, its elements are whole bytes, and the rows of the plan's tile are multiples of 32 bytes.
+    /// Streaming needs all of these: the plan has [producers](Plan::with_producers), the tensor
+    /// [suits a map](Plan::tensor_map) along its columns, the tensor's rows are whole vectors of 16
+    /// bytes, its elements are whole bytes, and the rows of the plan's tile are multiples of 32
+    /// bytes.
     pub fn can_stream(&self, output: &ViewArg, lds: usize) -> bool {
         self.stream_of(output, lds).is_some()
     }
 
-    /// The map of that stream, and the LDS that it takes.
+    /// The tensor map for streaming `output`, and the LDS that the stream takes.
     fn stream_of(&self, output: &ViewArg, lds: usize) -> Option<(Mapped, usize)> {
         let (tensor, [rows, columns]) = (output.streamable()?.clone(), self.tile);
         let (format, rank) = (tensor.format(), tensor.descriptor().rank());
@@ -372,7 +379,7 @@ impl Plan {
     }
 }
 
-/// Does nothing, but CubeCL takes it for a kernel that writes `bytes`.
+/// Does nothing, but CubeCL treats it as a kernel that writes `bytes`.
 #[cube(launch)]
 fn touch(bytes: &mut [u8], count: u32) {
     if count > 0 {
@@ -381,7 +388,7 @@ fn touch(bytes: &mut [u8], count: u32) {
 }
 
 /// CubeCL marks the tensor of every map as unwritten when a kernel is refused, even one that the
-/// kernel only reads. This takes that mark off again.
+/// kernel only reads. This function clears that mark.
 pub(super) fn restore(client: &Client, tensor: &TensorView) {
     let bytes = tensor.buffer().bytes(tensor.span());
     // SAFETY: a mapped tensor has at least one byte.

@@ -1,4 +1,4 @@
-//! How views and LDS blocks travel from a plan into a kernel.
+//! Passes views and LDS blocks from a plan to a kernel.
 
 use std::sync::{Arc, atomic::Ordering::Relaxed};
 
@@ -49,8 +49,8 @@ pub struct ViewArg {
     pub(super) stream: Option<(Box<Mapped>, usize)>,
 }
 
-/// All of a view that does not depend on its plan. A tensor keeps this, so that it is worked out
-/// once for all its launches.
+/// The data of a view that does not depend on its plan. The tensor caches it, so that it is
+/// computed once for all launches.
 #[derive(Debug)]
 pub(in crate::algebra) struct Numbers {
     shape: Memoized<Shape>,
@@ -62,7 +62,7 @@ pub(in crate::algebra) struct Numbers {
     reach: usize,
 }
 
-/// All of a view that is in its kernel's JIT key.
+/// The part of a view that goes into the JIT key.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ViewKey {
     stamp: StampKey,
@@ -90,8 +90,8 @@ impl Numbers {
     fn global(tensor: &TensorView) -> Arc<Self> {
         let (format, descriptor) = (tensor.format(), tensor.descriptor());
         let mut strided = descriptor.in_bytes(format);
-        // Bind only the aligned bytes round the view, so that its span alone decides the address
-        // width, and a start off alignment is the descriptor's to know.
+        // Bind only the aligned range of bytes that contains the view. The view's own span then
+        // decides the address width, and the descriptor records any misalignment of the start.
         let range = tensor.buffer().binding.range();
         let (last, per_byte) = (tensor.span().end, format.per_byte());
         let end = last.next_multiple_of(WIDEST_ACCESS).min(range.end as usize);
@@ -105,7 +105,7 @@ impl Numbers {
         let in_bytes = |padding: &Padding<usize>| padding.map(|it| it * format.bytes());
         let padding: Vec<_> = descriptor.padding().iter().map(in_bytes).collect();
         if !padding.is_empty() {
-            // An index in the padding must not wrap round into the data.
+            // An index in the padding must not wrap around into the data.
             let steps = strided.parts().iter();
             let steps = steps.map(|part| part.length.get().saturating_mul(part.stride.get()));
             let distances = steps.chain(padding_numbers(&padding));
@@ -125,7 +125,8 @@ impl Numbers {
         })
     }
 
-    /// Whether tiles of this shape fill its last two axes, neither of which is an uneven merge.
+    /// Whether tiles of this shape divide the last two axes exactly, and neither axis is an uneven
+    /// merge.
     fn is_whole_tiles(&self, tile: [usize; 2]) -> bool {
         let [before @ .., rows, columns] = self.values.parts() else {
             return false;
@@ -167,7 +168,7 @@ impl ViewArg {
         }
     }
 
-    /// The same argument for a kernel that relies on less of what is true of its tensor. More
+    /// The same argument, but the kernel is specialised for fewer properties of the tensor. More
     /// shapes then share one compiled kernel, which may use narrower accesses or more masks.
     #[must_use]
     pub fn assuming(mut self, assume: Assume) -> Self {
@@ -178,7 +179,7 @@ impl ViewArg {
     }
 
     /// The same argument for a view with one value for each `block`. The kernel then knows if the
-    /// view has a single row or column, and [`View::block_window`] need not test that.
+    /// view has a single row or column, and [`View::block_window`] need not test that at run time.
     #[must_use]
     pub fn per_block(mut self, block: Block) -> Self {
         let values = &self.numbers.values;

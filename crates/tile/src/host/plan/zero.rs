@@ -16,7 +16,8 @@ fn zero(output: &mut View, grid: &Grid, #[comptime] held: Distribution) {
         .store(&Tile::splat(held, 0.0));
 }
 
-/// Queues the kernel that zeroes `tensor`. It sees any tensor as one row, so that shapes share it.
+/// Queues the kernel that zeroes `tensor`. That kernel treats any tensor as one row, so that
+/// different shapes share it.
 pub(super) fn launch(client: &Client, owner: &Plan, tensor: &TensorView) -> Result<(), Error> {
     let descriptor = tensor.descriptor();
     let mut order: Vec<_> = (0..descriptor.rank()).collect();

@@ -19,13 +19,13 @@ pub enum Block {
 }
 
 impl Block {
-    /// 128 neighbours in a row, as DeepSeek scales activations.
+    /// 128 consecutive elements of a row, as DeepSeek scales activations.
     pub const ROW_128: Block = Block::Of(1, 128);
     /// 128 rows by 128 columns, as DeepSeek scales weights.
     pub const SQUARE_128: Block = Block::Of(128, 128);
-    /// 32 neighbours in a row, as the MX formats have it.
+    /// 32 consecutive elements of a row, as in the MX formats.
     pub const MX: Block = Block::Of(1, 32);
-    /// 16 neighbours in a row, as NVFP4 has it.
+    /// 16 consecutive elements of a row, as in NVFP4.
     pub const NV: Block = Block::Of(1, 16);
 
     /// The blocks that the command line names for fp8.
@@ -93,7 +93,7 @@ impl Block {
         }
     }
 
-    /// Whether along each axis a tile of `shape` holds whole blocks, or a block whole tiles.
+    /// Whether, along each axis, a tile of `shape` holds whole blocks or a block holds whole tiles.
     pub fn nests_with(self, shape: [usize; 2]) -> bool {
         let within = self.within(shape);
         (0..2).all(|axis| shape[axis].is_multiple_of(within[axis]))

@@ -12,12 +12,13 @@ fn refuse<T>(reason: String) -> Result<T, Error> {
     Err(Error::Quantization { reason })
 }
 
-/// Between them these keep every finite scale from 2^-83 to 2^126, where its reciprocal is normal
-/// and the remainder of a quotient is exact.
+/// These limits keep every finite scale between 2^-83 and 2^126. In that range the scale's
+/// reciprocal is normal, and the remainder of a division is exact.
 const LEAST_FLOOR: f32 = 1e-20;
 const LEAST_BOUND: f32 = 4.0;
 
-/// All that decides the bits of a quantisation. A kernel takes it at compile time.
+/// The format, block and recipe of a quantisation, which together decide every bit of its result. A
+/// kernel takes it at compile time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Scheme {
     format: Format,
@@ -28,7 +29,8 @@ pub struct Scheme {
 }
 
 impl Scheme {
-    /// MXFP4: e2m1 codes, with a power of two for each 32 by [the even rule](Recipe::MX_EVEN).
+    /// MXFP4: e2m1 codes, with a power-of-two scale for each 32 elements, chosen by
+    /// [the even rule](Recipe::MX_EVEN).
     pub const MXFP4: Scheme = Scheme::unchecked(Format::E2m1, Block::MX, Recipe::MX_EVEN);
     /// NVFP4 in the convention of compressed-tensors, whose tensor scale divides.
     pub const NVFP4: Scheme = Scheme::unchecked(Format::E2m1, Block::NV, Recipe::NV);
@@ -99,7 +101,7 @@ impl Scheme {
         }
     }
 
-    /// The recipes for `format` and `block` that have names, `default` first.
+    /// The named recipes for `format` and `block`, with `default` first.
     pub fn recipes(format: Format, block: Block) -> &'static [(&'static str, Recipe)] {
         match (format, block) {
             _ if format.is_integer() => &[("default", Recipe::INTEGER)],
@@ -116,12 +118,13 @@ impl Scheme {
         }
     }
 
-    /// With the first of its [recipes](Self::recipes).
+    /// The scheme for `format` and `block` that uses the first of their [recipes](Self::recipes).
     pub fn usual(format: Format, block: Block) -> Result<Self, Error> {
         Self::new(format, block, Self::recipes(format, block)[0].1)
     }
 
-    /// With one of its [recipes](Self::recipes), in any letter case.
+    /// The scheme that uses the one of the [recipes](Self::recipes) named `recipe`, in any letter
+    /// case.
     pub fn named(format: Format, block: Block, recipe: &str) -> Result<Self, Error> {
         Self::new(
             format,
@@ -133,7 +136,8 @@ impl Scheme {
     /// With a zero point `z` for each block, so that a code `q` stands for `(q - z) * s`. The codes then
     /// cover the range from a block's least value to its greatest, widened to include 0.
     ///
-    /// It needs [`Recipe::INTEGER`]. Unsigned codes and zero points are the signed ones plus 8 or 128.
+    /// The scheme must use [`Recipe::INTEGER`]. Unsigned codes and zero points are the signed ones
+    /// plus 8 for u4, or plus 128 for u8.
     pub fn with_zero_points(self) -> Result<Self, Error> {
         if self.recipe != Recipe::INTEGER {
             return refuse(format!(
@@ -148,8 +152,8 @@ impl Scheme {
         })
     }
 
-    /// With scales that are rounded to f16 or bf16 before the codes are computed, as checkpoints of
-    /// int4 have them. A GEMM is fastest if they have the format of its activations.
+    /// Rounds the scales to f16 or bf16 before the codes are computed, as int4 checkpoints do. A
+    /// GEMM is fastest if the scales have the format of its activations.
     pub fn with_scale_format(self, scale_format: Format) -> Result<Self, Error> {
         let is_float = [Format::F32, Format::F16, Format::Bf16].contains(&scale_format);
         let may_choose = is_float && self.recipe.rounding == ScaleRounding::Integer;

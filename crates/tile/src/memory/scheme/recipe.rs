@@ -1,10 +1,10 @@
-//! Recipes: the arithmetic that leads from a block's amax to its scale and its elements.
+//! Recipes: the arithmetic that computes a block's scale from its amax, and then its codes.
 
 use std::hash::{Hash, Hasher};
 
 use crate::{Error, quant::Block};
 
-/// How `a / b` is computed. On bf16 data the two differ in about one fp8 code in 2000.
+/// How `a / b` is computed. On bf16 data the two methods differ in about one fp8 code in 2000.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Division {
     /// `a / b`, rounded once.
@@ -13,30 +13,31 @@ pub enum Division {
     ByReciprocal,
 }
 
-/// What becomes of the quotient of amax and the bound.
+/// How the quotient `amax / bound` is rounded to give the scale.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum ScaleRounding {
-    /// It is the scale.
+    /// The quotient is the scale, with no rounding.
     None,
-    /// It is rounded up to a power of two.
+    /// The quotient is rounded up to a power of two.
     PowerOfTwo,
-    /// It is rounded up to what E8M0 holds: 2^-127 to 2^127, or NaN if it is not finite.
+    /// The quotient is rounded up to an E8M0 value: 2^-127 to 2^127, or NaN if it is not finite.
     MxUp,
-    /// Both are first rounded down to powers of two, as the OCP specification of MX has it, so the
-    /// largest elements may saturate. The range is that of [`ScaleRounding::MxUp`].
+    /// The amax and the bound are each first rounded down to a power of two, as in the OCP
+    /// specification of MX, so the largest elements may saturate. The range is that of
+    /// [`ScaleRounding::MxUp`].
     MxFloor,
-    /// As [`ScaleRounding::MxFloor`], but an amax whose significand is 1.75 or more counts as the
+    /// Like [`ScaleRounding::MxFloor`], but an amax whose significand is 1.75 or more counts as the
     /// next power of two.
     MxEven,
     /// For integer codes. The usual bound is half of their range, such as 7.5. The quotient is
     /// rounded to the [format of the scales](super::Scheme::with_scale_format), and zero becomes that
     /// format's epsilon.
     Integer,
-    /// It is multiplied by a [`TensorDivisor`](crate::quant::TensorDivisor), and rounded to e4m3.
-    /// Zero becomes 0.125.
+    /// The quotient is multiplied by a [`TensorDivisor`](crate::quant::TensorDivisor), and rounded
+    /// to e4m3. Zero becomes 0.125.
     NvDivisor,
-    /// It is divided by a [`TensorMultiplier`](crate::quant::TensorMultiplier), and rounded to e4m3,
-    /// to no less than 2^-9. A block of zeros gets 1.
+    /// The quotient is divided by a [`TensorMultiplier`](crate::quant::TensorMultiplier), and
+    /// rounded to e4m3, with a minimum of 2^-9. A block of zeros gets 1.
     NvMultiplier,
 }
 
@@ -49,10 +50,11 @@ pub enum ScaleRounding {
 /// NaN and infinity pass from amax into `s`, so such a block dequantises to no finite number.
 #[derive(Clone, Copy, Debug)]
 pub struct Recipe {
-    /// The least amax, which gives an all-zero block a usable scale. It is at least 1e-20 if the
-    /// rounding is [`ScaleRounding::None`] or [`ScaleRounding::PowerOfTwo`].
+    /// A lower limit on amax, which gives an all-zero block a usable scale. The limit must be at
+    /// least 1e-20 if the rounding is [`ScaleRounding::None`] or [`ScaleRounding::PowerOfTwo`].
     pub floor: f32,
-    /// What amax is mapped to, from 4 up. `None` is the format's largest value.
+    /// The value that amax is mapped to, which must be at least 4. `None` means the format's
+    /// largest value.
     pub bound: Option<f32>,
     /// How amax is divided by the bound.
     pub scale: Division,
@@ -124,7 +126,7 @@ impl Recipe {
         ..Recipe::NV
     };
 
-    /// The recipes for fp8 in `block` that have names, `default` first.
+    /// The named recipes for fp8 in `block`, with `default` first.
     /// [`Scheme::recipes`](super::Scheme::recipes) has those of any format.
     pub fn all_for(block: Block) -> &'static [(&'static str, Recipe)] {
         match block {
@@ -199,7 +201,8 @@ impl Recipe {
         )
     }
 
-    /// Whether its floor keeps every finite scale where a quotient needs no further care.
+    /// Whether the recipe's floor keeps every finite scale in the range where division needs no
+    /// special handling.
     pub(in crate::algebra) const fn has_floor(self) -> bool {
         matches!(
             self.rounding,

@@ -50,8 +50,8 @@ fn to_f16(codes: Word<'_>, from: Format) -> Option<[Word<'_>; 2]> {
             return codes.apply(Operation::DecodeE4m3ToF16, &[]);
         }
         Format::E5m2Fnuz => {
-            // Half the f16 with the same bits, but f16 has no finite top binade: there the
-            // exponent is lowered instead.
+            // The value is half of the f16 with the same bits. In f16 the top binade is not finite,
+            // so codes in that binade have their exponent lowered instead.
             let top = (((codes & FIELDS) + each_byte(0x04)) >> 5) & each_byte(0x04);
             let factors = top + each_byte(code(0.5) >> 8);
             (high_bytes(codes - top), high_bytes(factors))

@@ -1,8 +1,8 @@
 //! Rounding four wide elements to fp8.
 //!
-//! Each path first makes saturated codes. NaN, overflow and FNUZ's lack of -0 are then mended in
-//! all four bytes at once, from the source's bits, so that nothing rests on how an instruction
-//! treats them.
+//! Each path first computes saturated codes. It then fixes NaN, overflow and FNUZ's missing -0 in
+//! all four bytes at once, from the source's bits. The result therefore does not depend on how an
+//! instruction treats those cases.
 
 use half::f16;
 
@@ -96,7 +96,7 @@ fn saturate<'a>(source: &Quad<'a>, native: Format, scale: f32) -> Word<'a> {
 }
 
 /// The FNUZ code of a value is the OCP code of twice that value, except for the top codes, which
-/// OCP spends on NaN and infinity.
+/// OCP uses for NaN and infinity.
 fn fnuz_by_ocp<'a>(source: &Quad<'a>, magnitudes: &Magnitudes<'a>, to: Format) -> Word<'a> {
     let doubled = saturate(source, to.sibling(), 2.0);
     without_negative_zero(if to == Format::E4m3Fnuz {

@@ -9,7 +9,7 @@ use crate::{
 /// Code 0 is 2^-127, which is subnormal in f32.
 const LEAST: u32 = 1 << 22;
 
-/// The values of four codes, in bf16 if they go `to` that, and else in f32.
+/// The values of four codes, in bf16 if `to` is bf16, and otherwise in f32.
 pub(super) fn decode(codes: Word<'_>, to: Format) -> Quad<'_> {
     if to == Format::Bf16 {
         // The codes 00 and FF, whose bits are all equal, need the top bit of the fraction too.

@@ -9,7 +9,7 @@ use crate::{
     algebra::emit::word::{Word, each_byte},
 };
 
-/// The f32 bits of 2^23, from which on every f32 is an integer.
+/// The f32 bits of 2^23. Every f32 from that value up is an integer.
 const WHOLE: u32 = (127 + 23) << 23;
 /// The f32 bits of 1.5 * 2^23. The low bits of its sum with a small float are the nearest integer.
 pub(super) const ROUNDER: u32 = WHOLE | 1 << 22;
@@ -25,7 +25,8 @@ pub(super) struct Integers<'a> {
 }
 
 impl<'a> Integers<'a> {
-    /// Four packed elements of `from`. An i64 saturates to u32 if it goes `to` that, else to i32.
+    /// Unpacks four elements of `from`. An i64 saturates to u32 if `to` is u32, and otherwise to
+    /// i32.
     pub(super) fn unpack(words: &[Word<'a>], from: Format, to: Format) -> Self {
         let is_signed = match from {
             Format::I64 => to != Format::U32,
@@ -47,7 +48,7 @@ impl<'a> Integers<'a> {
         Integers { words, is_signed }
     }
 
-    /// The nearest integers, as u32 if they go `to` that, else as i32. NaN gives 0.
+    /// The nearest integers, as u32 if `to` is u32, and otherwise as i32. NaN gives 0.
     pub(super) fn rounded(floats: &Quad<'a>, to: Format) -> Self {
         let is_signed = to != Format::U32;
         let words = floats.floats().map(|float| {
@@ -82,7 +83,8 @@ impl<'a> Integers<'a> {
         }
     }
 
-    /// As f32, such that rounding those to the float format `to` rounds only once.
+    /// Converts to f32 in a way that avoids double rounding in a later conversion to the float
+    /// format `to`.
     pub(super) fn floats(&self, from: Format, to: Format) -> Quad<'a> {
         let floats = self.words.map(|word| {
             let negative = self.is_signed.then(|| word.sign_mask());
@@ -103,11 +105,12 @@ pub(super) fn small_integer(float: Word<'_>, to: Format, offset: u32) -> Word<'_
     sum.clamp_signed(zero as i32 + least as i32, zero as i32 + greatest as i32)
 }
 
-/// Four packed i8 or u8, in f32 or in bf16 if they go `to` that. Both hold them exactly.
+/// Converts four packed i8 or u8 to bf16 if `to` is bf16, and otherwise to f32. Both formats hold
+/// them exactly.
 pub(super) fn floats_of_bytes(word: Word<'_>, from: Format, to: Format) -> Quad<'_> {
     let offset = if from == Format::I8 { 0x80 } else { 0 };
     let (unsigned, less) = (word ^ each_byte(offset), WHOLE | offset | !MAGNITUDE);
-    // With a byte in its low bits, 2^23 becomes the sum of the two.
+    // The bits of 2^23, with a byte in the low bits, are the f32 for 2^23 plus that byte.
     let floats =
         [0, 1, 2, 3].map(|byte| unsigned.bytes(WHOLE, [byte, 5, 6, 7]).times_plus(1.0, less));
     match to {
@@ -116,13 +119,14 @@ pub(super) fn floats_of_bytes(word: Word<'_>, from: Format, to: Format) -> Quad<
     }
 }
 
-/// Four packed i64 as f32, such that rounding those to the float format `to` rounds only once.
+/// Converts four packed i64 to f32 in a way that avoids double rounding in a later conversion to
+/// the float format `to`.
 pub(super) fn floats_of_i64<'a>(words: &[Word<'a>], to: Format) -> Quad<'a> {
     let float = |element: usize| {
         let (low, high) = (words[2 * element], words[2 * element + 1]);
         let sign = high & !MAGNITUDE;
         let [low, high] = negated_where(high.sign_mask(), [low, high]);
-        // The 31 or 32 highest bits are kept, and the last of them stands for all the others too.
+        // Keep the 31 or 32 highest bits. The last of them is a sticky bit for all the lower ones.
         let top = ((high | 1).nearest_float() >> 23) - 127;
         let room = top ^ 31;
         let kept = (high << room) | (low >> 1 >> top) | (low << room).min(1);
@@ -168,7 +172,7 @@ fn negated_where<'a>(mask: Word<'a>, [low, high]: [Word<'a>; 2]) -> [Word<'a>; 2
 /// The f32 for the `magnitude` of an integer of `from`, on its way to the float format `to`.
 fn float_of_magnitude(mut magnitude: Word<'_>, from: Format, to: Format) -> Word<'_> {
     if !Format::F32.holds(from) && to != Format::F32 {
-        // One bit stands for the low byte. The result is exact in f32, and lies on the same side
+        // A sticky bit replaces the low byte. The result is exact in f32, and lies on the same side
         // of every tie of a narrower format.
         let sticky = (magnitude | ((magnitude & 0xff) + 0xff)) & !0xff;
         magnitude = magnitude.if_above(1 << 24, sticky, magnitude);

@@ -36,10 +36,10 @@ type Route = for<'a> fn(&[Word<'a>], Format, Format, Overflow) -> Vec<Word<'a>>;
 /// zero.
 ///
 /// There is one rounding, to nearest even, and subnormals are kept. The device's own instructions
-/// are used where it has them; every path gives the same bits, except that a NaN's sign and
-/// payload are free. Conversion to an integer saturates, and turns NaN into 0. Conversion to e2m1
-/// saturates, and turns NaN into 6 of either sign. Multiples of four elements cost least, or of eight
-/// if they have four bits.
+/// are used where it has them. Every path gives the same bits, except that a NaN's sign and payload
+/// are unspecified. Conversion to an integer saturates, and turns NaN into 0. Conversion to e2m1
+/// saturates, and turns NaN into 6 of either sign. The conversion is cheapest if `count` is a
+/// multiple of four, or of eight for a 4-bit format.
 #[cube]
 #[allow(unused_variables, reason = "they are used as the kernel is expanded")]
 pub fn convert_words(

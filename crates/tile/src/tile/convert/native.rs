@@ -1,6 +1,7 @@
 //! Conversion from and to e2m1 by gfx950's scaled converts, a word of eight codes at a time.
 //!
-//! One operation reaches the first and the last byte of a word, so a word takes two and a permute.
+//! One operation converts the first and the last byte of a word, so a word takes two operations and
+//! a permute.
 
 use crate::{
     Format,

@@ -20,10 +20,11 @@ use crate::{
     },
 };
 
-/// 2^23. The last place of a sum with it is 1, so the sum holds the rounded integer in its low bits.
+/// 2^23. A sum with this number has a unit in the last place of 1, so its low bits hold the rounded
+/// integer.
 const WHOLE: f32 = 8_388_608.0;
 
-/// Eight elements, of which those before or after have four bits.
+/// Converts eight elements, where the source or the target format has four bits.
 pub(super) fn convert_eight<'a>(
     words: &[Word<'a>],
     from: Format,
@@ -73,8 +74,8 @@ fn joined<'a>(codes: impl DoubleEndedIterator<Item = Word<'a>>, base: u32) -> Wo
 
 /// The e2m1 codes of eight floats.
 ///
-/// A magnitude's code is the least of three lines, one for each spacing of e2m1's values. The f32
-/// adder rounds each, and that keeps their order.
+/// The code of a magnitude is the minimum of three linear functions, one for each spacing of e2m1's
+/// values. An f32 addition rounds each function, and rounding keeps their order.
 fn encode<'a>(floats: &[Word<'a>]) -> Word<'a> {
     if let Some(codes) = native::encode(floats) {
         return codes;
@@ -162,8 +163,9 @@ fn widen_integers(word: Word<'_>, from: Format) -> (Format, Vec<Word<'_>>) {
     )
 }
 
-/// Eight 4-bit integers as four pairs of `to`, if that is f16 or bf16 and the chip has arithmetic on
-/// those. Any `zero_points`, which are such pairs too, are subtracted at no further cost.
+/// Converts eight 4-bit integers to four pairs of `to`, if `to` is f16 or bf16 and the chip has
+/// packed arithmetic for it. Any `zero_points`, which are also pairs of `to`, are subtracted at no
+/// extra cost.
 pub(in crate::algebra::tile) fn centred<'a>(
     word: Word<'a>,
     from: Format,
@@ -176,7 +178,8 @@ pub(in crate::algebra::tile) fn centred<'a>(
         let operands = [word.with(half_bits(factor, to)), c];
         a.apply::<1>(operation, &operands).expect("the chip has it")[0]
     };
-    // The last place of this power of two is 1, so an unsigned code can be put in its low bits.
+    // This power of two has a unit in the last place of 1, so an unsigned code can be put in its
+    // low bits.
     let base = (1 << to.mantissa_bits()) as f32;
     let offset = if from == Format::I4 { 8 } else { 0 };
     let (pairs, less) = (

@@ -8,9 +8,10 @@ use crate::{Format, algebra::emit::word::Word};
 /// Rounds the f32 `magnitude` to `to`, which is f16 or fp8 and has a code for the result. Only the
 /// low 8 or 16 bits of the word returned are that code.
 ///
-/// Adding a float whose last place is the result's last place makes the f32 adder round, and leaves
-/// the significand, implicit one included, in the low bits of the sum. That float brings the
-/// result's exponent in its own low bits, which are even, so ties stay even.
+/// The function adds a float whose unit in the last place is that of the result. The f32 addition
+/// then does the rounding, and leaves the significand, with its implicit one, in the low bits of
+/// the sum. The added float also carries the result's exponent in its own low bits. Those bits form
+/// an even number, so ties still round to even.
 pub(super) fn round_magnitude(magnitude: Word<'_>, to: Format) -> Word<'_> {
     let kept = to.mantissa_bits();
     let least = to.smallest_normal_bits() >> 23;
@@ -20,11 +21,12 @@ pub(super) fn round_magnitude(magnitude: Word<'_>, to: Format) -> Word<'_> {
     magnitude.times_plus(1.0, addend)
 }
 
-/// The value of a finite magnitude of `from`, given its fields in an f32's places with the bias
-/// changed.
+/// The value of a finite magnitude of `from`. `rebiased` has the code's fields in an f32's bit
+/// positions, with the exponent rebiased.
 ///
-/// That is already right for a normal code. A subnormal one has gained an implicit one, and
-/// `2 * rebiased - smallest normal` takes it away. The right one is always the lesser.
+/// For a normal code, `rebiased` is already the value. A subnormal code has gained an implicit one,
+/// which `2 * rebiased - smallest normal` removes. The correct value is always the smaller of the
+/// two.
 pub(super) fn widen_magnitude(rebiased: Word<'_>, from: Format) -> Word<'_> {
     let minus_smallest = from.smallest_normal_bits() | 0x8000_0000;
     rebiased.min(rebiased.times_plus(2.0, minus_smallest))

@@ -89,7 +89,8 @@ impl<'a> Quad<'a> {
     }
 }
 
-/// Four elements with no sign, whose bits therefore order as their values do, with NaN on top.
+/// The absolute values of four elements. Their bits order as their values do, with NaN above
+/// everything else.
 pub(super) struct Magnitudes<'a>(Quad<'a>);
 
 impl<'a> Magnitudes<'a> {
@@ -103,7 +104,7 @@ impl<'a> Magnitudes<'a> {
         self.reaching(self.bits(limit) + 1)
     }
 
-    /// As [`Magnitudes::above`], and for `limit` itself.
+    /// Like [`Magnitudes::above`], but includes elements that equal `limit`.
     pub(super) fn at_least(&self, limit: f32) -> Word<'a> {
         self.reaching(self.bits(limit))
     }

@@ -1,7 +1,8 @@
 //! The LDS that pending products have yet to read.
 //!
-//! Without `wgmma`, a product is computed in its finish. An early write to its operand would then be
-//! no race, so the emulator's checker could not report it. The kernel is refused instead.
+//! Without `wgmma`, a product is computed when `finish` is called. A write to an operand before
+//! `finish` would then not be a race, so the emulator's checker could not report it. Such a kernel
+//! is rejected at compile time instead.
 
 use cubecl::prelude::*;
 use pliron::value::Value;
@@ -47,13 +48,13 @@ struct Awaited(Vec<Region>);
 impl PerKernel for Awaited {}
 
 impl ViewExpand {
-    /// Notes that a product will read it when that finishes.
+    /// Records that a pending product will read this view when the product finishes.
     pub(super) fn begin_wait(&self, scope: &Scope) {
         let region = Region::of(scope, self);
         Awaited::with(scope, |awaited| awaited.0.extend(region));
     }
 
-    /// Undoes one [`begin_wait`](Self::begin_wait). Another product may still be waiting for it.
+    /// Undoes one [`begin_wait`](Self::begin_wait). Another product may still need the view.
     pub(super) fn end_wait(&self, scope: &Scope) {
         let region = Region::of(scope, self);
         Awaited::with(scope, |awaited| {
@@ -62,7 +63,7 @@ impl ViewExpand {
         });
     }
 
-    /// Fails the kernel if a write to it would change an operand of a pending product.
+    /// Rejects the kernel if a write to this view would change an operand of a pending product.
     pub(in crate::algebra) fn check_not_awaited(&self, scope: &Scope) {
         let is_awaited = |region: Region| {
             Awaited::with(scope, |awaited| awaited.0.iter().any(|it| it.meets(region)))

@@ -30,7 +30,7 @@ impl TileOrView for Tile {}
 impl TileOrView for Quantized {}
 impl TileOrView for View {}
 
-/// The twin of a [`TileOrView`], as a kernel is built. `#[cube]` converts each argument with `into`.
+/// The expanded form of a [`TileOrView`]. `#[cube]` converts each argument with `into`.
 #[doc(hidden)]
 #[derive(Clone)]
 pub enum Source {
@@ -70,7 +70,7 @@ impl From<&mut ViewExpand> for Source {
 }
 
 impl Source {
-    /// What it holds now. A later assignment does not change that.
+    /// A snapshot of the operand, which later assignments do not change.
     pub(super) fn read(self, scope: &Scope) -> Self {
         match self {
             Source::Registers(tile, scales) => {
@@ -80,7 +80,8 @@ impl Source {
         }
     }
 
-    /// Its rows and columns. A view that the kernel has cut counts with its greatest lengths.
+    /// The operand's rows and columns. For a view that the kernel has sliced, these are the largest
+    /// possible lengths.
     fn shape(&self, scope: &Scope, operand: Operand) -> Result<[usize; 2], Error> {
         match self {
             Source::Registers(tile, _) => Ok(tile.distribution.shape()),
@@ -98,7 +99,8 @@ impl Source {
         }
     }
 
-    /// Whether part of `axis` may lie outside a tensor. LDS keeps no edges, so it cannot say.
+    /// Whether part of `axis` may lie outside a tensor. LDS does not record edges, so this is
+    /// always true for an operand in LDS.
     pub(super) fn may_hang_over(&self, scope: &Scope, axis: usize) -> bool {
         match self {
             Source::Registers(tile, _) => {
@@ -117,8 +119,8 @@ impl Source {
     }
 }
 
-/// Fails the kernel unless the product can tell where K ends. It is enough if one operand has an
-/// edge there, or lies in LDS with zeros beyond it.
+/// Rejects the kernel unless the product can tell where K ends. It is enough that one operand has
+/// an edge along K, or lies in LDS with zeros beyond the end of K.
 fn check_depths(scope: &Scope, sources: &[Source; 2]) {
     let tiles = Operand::BOTH.map(|operand| match &sources[operand.index()] {
         Source::Registers(tile, _) => Some((tile.read(scope), operand.k_axis())),
@@ -142,11 +144,12 @@ pub(super) struct Factors {
     pub slice: Product,
     pub depth: usize,
     pub sources: [Source; 2],
-    /// Whether each is zero beyond its edges, as a window loads it.
+    /// Whether each operand is still zero beyond its edges, as it was when a window loaded it.
     are_as_loaded: [bool; 2],
-    /// What each row of the product is to be multiplied by, if A's scales were divided by that.
+    /// If A's scales were divided by a factor for each row, the factors by which the product's rows
+    /// must be multiplied.
     pub row_scales: Option<TileExpand>,
-    /// What is multiplied in place of `sources`, if an instruction applies their scales.
+    /// The operands that replace `sources`, if the matrix instruction applies their scales.
     mx: Option<MxFactors>,
 }
 
@@ -205,7 +208,8 @@ impl Factors {
             let changes_lanes = tile.distribution.route_to(&wanted)? > Route::Registers;
             if let Some(scales) = scales {
                 let k = operand.k_axis();
-                // A scale beyond the end of K may be anything, and would then decide its row's power.
+                // A scale beyond the end of K may have any value, and could then decide the power
+                // of two that its row is divided by.
                 if may_rescale && operand == Operand::A && !has_end {
                     row_scales = scales.rebias(scope, tile, format);
                 }
@@ -238,12 +242,12 @@ impl Factors {
         self.sources.iter().filter_map(Source::view)
     }
 
-    /// Whether A is loaded or dequantised on its way to the instruction.
+    /// Whether A must be loaded or dequantised before the instruction can use it.
     pub fn has_work_on_a(&self) -> bool {
         !matches!(self.sources[0], Source::Registers(_, None))
     }
 
-    /// The instruction that reads B from LDS by itself, if there is one.
+    /// The `wgmma` instruction that reads B directly from LDS, if there is one.
     pub fn group(&self, scope: &Scope) -> Option<GroupInstruction> {
         let [a, b] = (self.sources.each_ref()).map(|source| source.view()?.operand_layout(scope));
         self.slice.tiling.group_for(a.as_ref(), &b?)
@@ -334,7 +338,8 @@ impl Factors {
         for k in 0..depth {
             for row in 0..rows {
                 for step in 0..columns {
-                    // To and fro, so that every instruction shares an operand with the last.
+                    // Serpentine order, so that every instruction shares an operand with the
+                    // previous one.
                     let column = if row % 2 == 0 {
                         step
                     } else {

@@ -1,4 +1,5 @@
-//! Products by `wgmma`, and the promotion of sums that are short of f32 or need a scale.
+//! Products by `wgmma`. Partial sums that have less precision than f32, or need a scale, are
+//! *promoted*: added to separate f32 accumulators.
 
 use cubecl::prelude::*;
 use pliron::value::Value;
@@ -38,17 +39,19 @@ pub(super) fn promote(
 #[derive(Clone)]
 pub(super) struct Running {
     group: GroupInstruction,
-    /// The accumulators. The instruction is at work on these unless it has a partial product.
+    /// The accumulators. The running instruction writes these, unless there is a partial product.
     sums: Vec<Value>,
-    /// The partial product that it is at work on, and the first accumulator that this belongs to.
+    /// The partial product that the running instruction writes, and the number of the first
+    /// accumulator that it belongs to.
     partial: Option<(Vec<Value>, usize)>,
-    /// One for each accumulator.
+    /// One scale for each accumulator.
     scales: Option<Vec<Value>>,
 }
 
 impl Running {
-    /// Starts to add the product of `factors`, times any `scales`, to `sums`. If those `are_zeros`, the
-    /// first instruction overwrites them, so that no register has to be cleared.
+    /// Starts to add the product of `factors`, times any `scales`, to `sums`. If the sums are zero,
+    /// as `are_zeros` says, the first instruction overwrites them, so that no register has to be
+    /// cleared.
     ///
     /// A product that needs promotion is computed in pieces, so that only one piece takes registers
     /// beside the accumulators. Every piece but the last is finished here.
@@ -138,7 +141,7 @@ impl Running {
     }
 }
 
-/// For each repeat along M, what stands for the part of A that begins at `k`.
+/// For each repeat along M, the instruction's operands for the part of A that begins at `k`.
 fn a_operands(
     emitter: &Emitter<'_>,
     factors: &Factors,

@@ -93,8 +93,9 @@ fn multiply_add(
         let mut sum = accumulators[i];
         #[unroll]
         for step in 0..depth {
-            // The halves of K take turns. Given two elements of one word in a row, AMD's compiler
-            // may take `v_dot2`, which need not round as two multiply-adds do.
+            // Alternate between the two halves of K. If consecutive steps use two elements of one
+            // word, AMD's compiler may choose `v_dot2`, which may round differently from two
+            // multiply-adds.
             let k = comptime!(step % 2 * depth / 2 + step / 2);
             let left = rows[comptime!(i / PORTABLE_BLOCK * depth + k)];
             let right = columns[comptime!(i % PORTABLE_BLOCK * depth + k)];

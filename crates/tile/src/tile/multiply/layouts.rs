@@ -1,4 +1,4 @@
-//! The layouts in which a product wants its operands in LDS.
+//! The best LDS layouts for a product's operands.
 
 use super::product::{Product, Tiling, refuse};
 use crate::{
@@ -7,12 +7,13 @@ use crate::{
 };
 
 impl Product {
-    /// The best layout in LDS for an `operand` that `writer` stores. The writer's shape is the
-    /// operand's: M x K for A and K x N for B, with any K that the product takes.
+    /// The best layout in LDS for an `operand` that `writer` stores. `writer` must have the
+    /// operand's shape: M x K for A and K x N for B, with any K that the product takes.
     ///
-    /// The layout has the instruction's format, and is marked [as an operand](LdsLayout::as_operand).
-    /// It is the one that `wgmma` reads if this product can use that, and otherwise the solver's.
-    /// A product reads any other layout too, but perhaps more slowly.
+    /// The layout has the instruction's format, and is marked
+    /// [as an operand](LdsLayout::as_operand). If this product can use `wgmma`, the layout is the
+    /// one that `wgmma` reads. Otherwise the solver chooses it. A product reads any other layout
+    /// too, but perhaps more slowly.
     pub fn lds_layout(
         &self,
         target: &Target,
@@ -35,7 +36,8 @@ impl Product {
         if let Some(layout) = for_group.into_iter().flatten().next().filter(is_wide) {
             return Ok(layout);
         }
-        // The solver leans to row-major, and a product to lines along K.
+        // The solver prefers row-major, whereas a product prefers operands that are contiguous
+        // along K.
         let solve = |[writer, reader]: [Distribution; 2]| {
             LdsLayout::solve(target, self.format(operand), &writer, &reader)
         };
@@ -46,14 +48,14 @@ impl Product {
         Ok(solved.as_operand())
     }
 
-    /// Whether a product of A and B in these `layouts` runs between its
+    /// Whether a product of A and B in these `layouts` runs asynchronously, between its
     /// [start](crate::Tile::start_product) and its [finish](crate::PendingProduct::finish).
-    /// Otherwise it all happens in the finish.
+    /// Otherwise `finish` does all the work.
     ///
-    /// It does on Hopper, by `wgmma`, if B's layout comes from [`lds_layout`](Self::lds_layout), the
-    /// waves are `[n, 1]` for a multiple of four, N is at most 256, and K is a multiple of 128 bytes.
-    /// B must also fit [`Boxes`] with lines of 128 bytes.
-    /// If A has another layout or format, it passes through registers.
+    /// A product is asynchronous on Hopper, where it uses `wgmma`, if all of these hold: B's layout
+    /// comes from [`lds_layout`](Self::lds_layout), the waves are `[n, 1]` where `n` is a multiple
+    /// of four, N is at most 256, and K is a multiple of 128 bytes. B must also fit [`Boxes`] with
+    /// lines of 128 bytes. If A has another layout or format, it passes through registers.
     pub fn is_asynchronous(&self, layouts: &[LdsLayout; 2]) -> bool {
         self.tiling
             .group_for(Some(&layouts[0]), &layouts[1])
@@ -76,7 +78,7 @@ impl Tiling {
         Ok(shape[k.index()])
     }
 
-    /// The instruction that leaves the accumulators where this product has them, if there is one.
+    /// The `wgmma` instruction that has this product's accumulator layout, if there is one.
     fn group(&self, transposed: [bool; 2], depth: usize) -> Option<GroupInstruction> {
         let ([m, n], instruction) = (self.shape, self.instruction);
         let (arch, formats) = (instruction.arch?, instruction.formats);
@@ -86,7 +88,7 @@ impl Tiling {
         fits.then_some(group)
     }
 
-    /// The layout in which that instruction reads an `operand` that is contiguous `along` an axis.
+    /// The layout in which `wgmma` reads an `operand` that is contiguous `along` an axis.
     fn group_layout(&self, operand: Operand, along: Axis, depth: usize) -> Option<LdsLayout> {
         let (k, side) = (operand.k_axis(), operand.index());
         self.group(Operand::BOTH.map(|it| it == operand && along != k), depth)?;
@@ -94,14 +96,15 @@ impl Tiling {
         shape[k.index()] = depth;
         let boxes = Boxes::new(self.instruction.formats[side], shape, along);
         let boxes = boxes.filter(|it| it.line_bytes == Boxes::LINE)?;
-        // The hardware cannot gather, so the layout does. It can reorder only whole lines.
+        // `wgmma` cannot permute its operands, so the LDS layout applies the permutation. The
+        // layout can reorder only whole lines.
         let ways = self.gathered[side];
         (ways == 1 || (operand, along) == (Operand::B, k)).then_some(())?;
         Some(boxes.interleaved(ways)?.layout().as_operand())
     }
 
-    /// The instruction that reads B in its layout by itself, if there is one. It reads A too, if
-    /// that is in LDS and has the layout for it.
+    /// The `wgmma` instruction that reads B directly from its layout, if there is one. The
+    /// instruction also reads A from LDS, if A has a suitable layout there.
     pub fn group_for(&self, a: Option<&LdsLayout>, b: &LdsLayout) -> Option<GroupInstruction> {
         let depth = b.descriptor().lengths().next()?;
         let is_transposed = |operand: Operand, layout: &LdsLayout| {

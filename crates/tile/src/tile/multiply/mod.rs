@@ -1,4 +1,4 @@
-//! Adds the product of two matrices to a tile, at once or while the kernel goes on.
+//! Adds the product of two matrices to a tile, synchronously or asynchronously.
 
 #![allow(missing_docs, reason = "`#[cube]` adds a module with no docs")]
 
@@ -40,15 +40,17 @@ kernel_type! {
     }
 }
 
-/// With no more sums than this in a lane, scaling them all costs less than a product for each pair of codes.
+/// If a lane has at most this many sums, scaling all the sums is cheaper than one multiplication
+/// for each pair of codes.
 const FEW_SUMS: usize = 16;
 
-/// What is left for the finish.
+/// The work that is left for `finish`.
 #[derive(Clone)]
 enum Work {
-    /// With a scale for each accumulator, the instruction has started from zero.
+    /// Wait for the running instruction. If there are scales, one for each accumulator, the
+    /// instruction started from zero.
     Wait(Box<Running>, Option<Vec<Value>>),
-    /// All of it, with a scale for each accumulator if the product is scaled.
+    /// Compute the whole product. A scaled product has one scale for each accumulator.
     Multiply(Box<Factors>, Option<Vec<Value>>),
     /// The kernel has been refused.
     Nothing,
@@ -66,8 +68,8 @@ struct SyncsOperands(bool);
 
 impl PerKernel for SyncsOperands {}
 
-/// A barrier like `sync_cube`, after which [`Tile::start_product`] sees all that the workgroup has
-/// written to LDS. On Hopper it includes the fence that `wgmma` needs.
+/// A barrier like `sync_cube`, after which [`Tile::start_product`] sees everything that the
+/// workgroup has written to LDS. On Hopper it includes the fence that `wgmma` needs.
 #[cube]
 pub fn sync_operands() {
     intrinsic!(|scope| {
@@ -80,19 +82,24 @@ pub fn sync_operands() {
 #[allow(unused_variables, reason = "only the expanded forms run")]
 impl Tile {
     /// Adds the product of `a`, which is M x K, and `b`, which is K x N, to this tile, in f32. This
-    /// tile has the distribution [`Product::accumulators`]. K is any multiple of the instruction's.
+    /// tile must have the distribution [`Product::accumulators`]. K may be any multiple of the
+    /// instruction's K.
     ///
     /// Each operand is a [`Tile`] or a [`View`](crate::View) of LDS, in any float format. It may
-    /// also be a [`Quantized`](crate::quant::Quantized) tile, which is dequantised to the format of the
-    /// product's instruction, one slice of K at a time. On gfx950, [two MX tiles](Product::mx_operands)
-    /// go to the instruction as they are. A tile in
+    /// also be a [`Quantized`](crate::quant::Quantized) tile, which is dequantised to the format of
+    /// the product's instruction, one slice of K at a time. On gfx950,
+    /// [two MX tiles](Product::mx_operands) go to the instruction without dequantisation. A tile in
     /// another distribution than [`Product::a`] or [`Product::b`] is
-    /// [redistributed](Self::redistribute). Put a barrier between the stores to a view and this call.
-    /// What lies beyond an operand's edges along K adds nothing, whatever a map has made of it.
-    /// The sums do not take on the operands' edges, so call [`Window::mask`](crate::Window::mask) or
+    /// [redistributed](Self::redistribute).
+    ///
+    /// Put a barrier between the stores to a view and this call.
+    ///
+    /// Elements beyond an operand's edges along K add nothing, whatever their values are. The sums
+    /// do not inherit the operands' edges, so call [`Window::mask`](crate::Window::mask) or
     /// [`unmasked`](Self::unmasked) on them before a reduction.
     ///
-    /// Whole waves must call it, and the whole workgroup if an operand is in LDS or passes through it.
+    /// All lanes of a wave must call it. If an operand is in LDS or is redistributed through LDS,
+    /// the whole workgroup must call it.
     pub fn multiply_accumulate(
         &mut self,
         a: &impl TileOrView,
@@ -102,8 +109,8 @@ impl Tile {
         unexpanded!()
     }
 
-    /// Starts what [`multiply_accumulate`](Self::multiply_accumulate) does, but leaves this tile
-    /// as it is: [`PendingProduct::finish`] gives the sums. Where the product
+    /// Starts the product that [`multiply_accumulate`](Self::multiply_accumulate) computes, but
+    /// leaves this tile unchanged. [`PendingProduct::finish`] returns the sums. If the product
     /// [is asynchronous](Product::is_asynchronous), it runs while the kernel does other work.
     ///
     /// Put [`sync_operands()`] between the stores to its operands and this call. A kernel that has
@@ -118,8 +125,8 @@ impl Tile {
     }
 
     /// As [`start_product`](Self::start_product), but the product is multiplied by `scales` before
-    /// it is added. They are broadcast, so they may have one value for each row, column or block.
-    /// This is one step of a GEMM whose operands have a scale for each block of K.
+    /// it is added. The scales are broadcast, so they may have one value for each row, column or
+    /// block. This is one step of a GEMM whose operands have a scale for each block of K.
     pub fn start_scaled_product(
         &self,
         a: &impl TileOrView,
@@ -185,7 +192,7 @@ impl TileExpand {
 
 #[cube]
 impl PendingProduct {
-    /// The sums, with the product added.
+    /// Waits for the product, and returns the accumulators with the product added.
     pub fn finish(&self) -> Tile {
         intrinsic!(|scope| self.sums(scope).tile(scope))
     }

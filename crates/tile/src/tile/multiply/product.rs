@@ -1,9 +1,9 @@
 //! A product on the host: which lane holds which element of A, B and the accumulators.
 //!
-//! A wave repeats one instruction along M, N and K. A product is free to number each of those axes
-//! in any order, as long as the two matrices that share the axis agree. It uses that freedom to
-//! *gather*: a lane's elements from several instructions become neighbours in the tile. Here four
-//! lanes hold two elements of K in each of two instructions:
+//! A wave repeats one instruction along M, N and K. A product may permute each of those axes, as
+//! long as the two matrices that share the axis use the same permutation. It chooses permutations
+//! that *gather* a lane's elements: the elements from several instructions become consecutive in
+//! the tile. Here four lanes hold two elements of K in each of two instructions:
 //!
 //! ```text
 //! the hardware's order   L0 L0 L1 L1 L2 L2 L3 L3 | L0 L0 L1 L1 L2 L2 L3 L3
@@ -22,11 +22,12 @@ use wavetile_layout::atom::{CopyInstruction, CopyKind};
 /// [`Tile::multiply_accumulate`](crate::Tile::multiply_accumulate).
 ///
 /// Each wave repeats a matrix instruction over its share of the result. A product multiplies
-/// operands of any K that is a multiple of the instruction's. Its own [depth](Self::depth) is only
-/// the K of [`a`](Self::a) and [`b`](Self::b).
+/// operands of any K that is a multiple of the instruction's K. The product's own
+/// [depth](Self::depth) sets only the K of [`a`](Self::a) and [`b`](Self::b).
 ///
-/// Where the operands' K allows it, a product takes a [deeper](MatrixInstruction::for_depth)
-/// instruction in place of several of its own. On gfx950, fp8 runs twice as fast if K is a multiple of 128.
+/// If the operands' K allows it, a product replaces several of its instructions by one
+/// [with a larger K](MatrixInstruction::for_depth). On gfx950, fp8 runs twice as fast if K is a
+/// multiple of 128.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Product {
     pub(super) tiling: Tiling,
@@ -35,7 +36,7 @@ pub struct Product {
     accumulators: Distribution,
 }
 
-/// All that a product is, whatever its depth.
+/// The part of a product that does not depend on its depth.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Tiling {
     /// In the formats of the product's own A and B.
@@ -45,7 +46,8 @@ pub(super) struct Tiling {
     pub waves: [usize; 2],
     /// M and N.
     pub shape: [usize; 2],
-    /// How many of a lane's runs of accumulators become one, along M and along N.
+    /// How many of a lane's runs of accumulators are gathered into one longer run, along M and
+    /// along N.
     pub gathered: [usize; 2],
 }
 
@@ -63,7 +65,8 @@ impl Product {
             });
             MatrixInstruction::for_target(target, formats)
         };
-        // Both hold every fp8 and e2m1 value, but only in bf16 are all of them normal.
+        // f16 and bf16 both hold every fp8 and e2m1 value, but only in bf16 are all of those values
+        // normal.
         MatrixInstruction::for_target(target, formats)
             .or_else(|| widened(Format::Bf16))
             .or_else(|| widened(Format::F16))
@@ -71,8 +74,9 @@ impl Product {
             .unwrap_or_else(|| MatrixInstruction::portable(target, formats))
     }
 
-    /// With an instruction of the caller's choice, for a result of `shape`. Its depth is the least
-    /// at which a lane reads its operands 16 bytes at a time, and the deepest instruction fits.
+    /// A product that repeats `instruction`, for a result of `shape`. Its depth is the smallest K
+    /// at which each lane reads its operands 16 bytes at a time, and the instruction's variant with
+    /// the largest K fits.
     pub fn with_instruction(
         instruction: MatrixInstruction,
         shape: [usize; 2],
@@ -94,27 +98,33 @@ impl Product {
         self.tiling.product(depth)
     }
 
-    /// The same product with B's columns assigned so that each lane sums 16 bytes of neighbours in
-    /// an `output` row, if a wave is wide enough and N is a power of two. The epilogue then needs no LDS for it.
+    /// The same product, with B's columns permuted so that each lane's accumulators cover 16
+    /// consecutive bytes of a row in the format `output`. The epilogue can then store them without
+    /// LDS. The permutation is applied only if each wave's part of the tile is wide enough and N is
+    /// a power of two.
     ///
-    /// It is free when B runs along K in LDS, and slows B's loads otherwise.
+    /// The permutation costs nothing if B is contiguous along K in LDS. Otherwise it slows the
+    /// loads of B.
     pub fn for_direct_store(&self, output: Format) -> Result<Self, Error> {
         let run = WIDEST_ACCESS / output.bytes();
         let tiling = self.tiling.with_run(Axis::Columns, run);
         let gathered = tiling.product(self.depth)?;
         let is_wide = gathered.accumulators.runs(Axis::Columns)[0].len() >= run;
-        // `wgmma` can read gathered columns only if they are a power of two.
+        // `wgmma` can read gathered columns only if N is a power of two.
         let suits = is_wide && self.tiling.shape[1].is_power_of_two();
         Ok(if suits { gathered } else { *self })
     }
 
-    /// This product and `next`, arranged so that the accumulators of this one are `operand` of
-    /// `next` at the least cost. The depth of `next` becomes the N of this one for A, and its M for B.
+    /// Rearranges this product and `next`, so that this product's accumulators can be `operand` of
+    /// `next` with the least data movement. The depth of `next` becomes this product's N for
+    /// operand A, or its M for operand B.
     ///
     /// For A, give both products the waves `[n, 1]`, so that each wave holds whole rows. For B,
     /// give both `[1, n]`. The accumulators then stay in their lanes on every chip with matrix
-    /// instructions but gfx1100, where pairs of lanes swap them. Values for each row (for B, each
-    /// column) of the two results have the same distribution, as attention's softmax needs.
+    /// instructions except gfx1100, where pairs of lanes swap them.
+    ///
+    /// For A, the per-row values of the two results have the same distribution, as attention's
+    /// softmax needs. For B, the per-column values do.
     pub fn chain(&self, next: &Product, operand: Operand) -> Result<[Product; 2], Error> {
         let (k, shape) = (operand.k_axis(), self.tiling.shape);
         let (shared, [own, other]) = (k.other(), [self, next].map(|it| it.accumulators));
@@ -157,8 +167,9 @@ impl Product {
         Ok(best.map_or(independent, |(_, products)| products))
     }
 
-    /// Its instruction, whose K divides that of the operands. For operands with a K of `k`, it
-    /// repeats `instruction().for_depth(k)`. Operands in other formats are converted.
+    /// The product's instruction, whose K divides the operands' K. For operands with a K of `k`,
+    /// the product repeats `instruction().for_depth(k)`. Operands in other formats than the
+    /// instruction's are converted.
     pub fn instruction(&self) -> MatrixInstruction {
         self.tiling.instruction
     }
@@ -168,12 +179,12 @@ impl Product {
         self.depth
     }
 
-    /// The distribution in which the M x K tile of A needs no move.
+    /// The distribution in which the product uses the M x K tile of A without redistributing it.
     pub fn a(&self) -> Distribution {
         self.operand(Operand::A)
     }
 
-    /// The distribution in which the K x N tile of B needs no move.
+    /// The distribution in which the product uses the K x N tile of B without redistributing it.
     pub fn b(&self) -> Distribution {
         self.operand(Operand::B)
     }
@@ -193,7 +204,8 @@ impl Product {
     }
 }
 
-/// How one wave holds an axis: each lane has a `run` of neighbours, and `lanes` runs lie side by side.
+/// How one wave holds an axis: each lane has a `run` of consecutive elements, and `lanes` runs lie
+/// side by side.
 #[derive(Clone, Copy)]
 struct Spread {
     run: usize,
@@ -215,7 +227,7 @@ impl Spread {
         self.run * self.lanes
     }
 
-    /// From the hardware's coordinate to the tile's, along an `axis` of `length`.
+    /// Maps the hardware's coordinate to the tile's, along an `axis` of `length`.
     fn gathering(self, gathered: usize, length: usize, axis: Axis) -> Vec<Mode> {
         let (Spread { run, lanes }, span) = (self, self.span() * gathered);
         let modes = [
@@ -229,7 +241,7 @@ impl Spread {
 }
 
 impl Tiling {
-    /// The instruction as the hardware is given it.
+    /// The instruction that is issued, with its operands swapped if necessary.
     pub fn issued(&self) -> MatrixInstruction {
         match self.swapped {
             true => self.instruction.with_swapped_formats(),
@@ -257,7 +269,8 @@ impl Tiling {
         [0, 1].map(|axis| self.shape[axis] / self.waves[axis] / one[axis])
     }
 
-    /// With runs of accumulators along `axis` that are as near to `run` long as a wave allows.
+    /// Gathers each lane's accumulators along `axis` into runs whose length is as close to `run` as
+    /// a wave allows.
     fn with_run(mut self, axis: Axis, run: usize) -> Self {
         let spread = Spread::of(self.atom()[2], axis);
         let runs = self.shape[axis.index()] / self.waves[axis.index()] / spread.span();
@@ -265,7 +278,7 @@ impl Tiling {
         self
     }
 
-    /// How one instruction holds K, and how many of a lane's runs it would best gather.
+    /// How one instruction distributes K, and the best number of a lane's runs to gather.
     fn along_k(&self) -> (Spread, usize) {
         let MatrixProperties {
             arch,
@@ -274,7 +287,7 @@ impl Tiling {
             ..
         } = *self.instruction;
         let spread = Spread::of(self.atom()[0], Axis::Columns);
-        // A matrix load delivers the hardware's own order. Plain loads want long runs.
+        // `ldmatrix` delivers the hardware's own order. Plain loads are faster with long runs.
         let load = CopyKind::LoadMatrices { transposed: false };
         if arch.is_some_and(|arch| CopyInstruction::find(arch, load).is_some()) {
             return (spread, 1);
@@ -303,13 +316,13 @@ impl Tiling {
         Ok(())
     }
 
-    /// The thinnest product that takes K in the same order as one of `depth` does.
+    /// The product with the smallest depth that orders K as a product of `depth` does.
     pub fn slice_of(&self, depth: usize) -> Result<Product, Error> {
         self.check_depth(depth)?;
         self.product(gcd(depth, self.usual_depth()))
     }
 
-    /// From the hardware's coordinate to the tile's, along M or N.
+    /// Maps the hardware's coordinate to the tile's, along M or N.
     pub fn order(&self, axis: Axis) -> Vec<Mode> {
         let (gathered, length) = (self.gathered[axis.index()], self.shape[axis.index()]);
         Spread::of(self.atom()[2], axis).gathering(gathered, length, axis)
@@ -345,8 +358,9 @@ impl Tiling {
         })
     }
 
-    /// An `operand` with a K of `depth`, of which one instruction takes an `atom`. Registers count
-    /// that instruction's elements, then its repeats along K, and then those along M or N.
+    /// The distribution of an `operand` with a K of `depth`. `atom` is the operand's distribution
+    /// in one instruction. The registers count one instruction's elements first, then the repeats
+    /// along K, and then the repeats along M or N.
     pub fn operand(
         &self,
         operand: Operand,

@@ -1,4 +1,5 @@
-//! Products of two MX operands, on a chip whose matrix instruction applies their scales by itself.
+//! Products of two MX operands, on a chip whose matrix instruction applies their scales in
+//! hardware.
 
 use cubecl::prelude::*;
 use pliron::value::Value;
@@ -21,24 +22,27 @@ use crate::{
 
 const BLOCK: usize = ScaledInstruction::BLOCK;
 
-/// How a [`Product`] takes two MX operands, where an instruction applies their scales. Operands that
-/// are held otherwise are redistributed. Each pair is for A and B.
+/// The distributions in which a [`Product`] takes two MX operands, where the instruction applies
+/// their scales. Operands in other distributions are redistributed. Each array has the value for A
+/// and then for B.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct MxOperands {
-    /// The instruction, as the hardware is given it.
+    /// The instruction that is issued.
     pub instruction: ScaledInstruction,
-    /// The distributions in which the codes need no move.
+    /// The distributions in which the codes need no redistribution.
     pub codes: [Distribution; 2],
-    /// The distributions to load the scales for. With fp8 they are not those of the codes.
+    /// The distributions to pass when you load the scales. With fp8, they differ from the
+    /// distributions of the codes.
     pub blocks: [Distribution; 2],
 }
 
 impl Product {
-    /// How it takes codes of A and B in these `formats`, which have an e8m0 scale for each 32 along K.
+    /// How this product takes MX operands, with the codes of A and B in these `formats` and one
+    /// e8m0 scale for each 32 elements along K.
     ///
-    /// It is `None` unless the chip has a [`ScaledInstruction`] whose K divides this product's depth.
-    /// Such operands are then dequantised.
+    /// It is `None` unless the chip has a [`ScaledInstruction`] whose K divides this product's
+    /// depth. Without such an instruction, the product dequantises MX operands.
     pub fn mx_operands(&self, formats: [Format; 2]) -> Option<MxOperands> {
         self.tiling.mx_operands(formats, self.depth())
     }
@@ -66,7 +70,7 @@ impl Tiling {
     }
 }
 
-/// Two MX operands, held as the scaled instruction takes them.
+/// Two MX operands, in the distributions that the scaled instruction needs.
 #[derive(Clone)]
 pub(super) struct MxFactors {
     tiling: Tiling,
@@ -111,7 +115,8 @@ impl MxFactors {
         let (mut codes, mut scales) = <([Vec<Value>; 2], [Vec<Value>; 2])>::default();
         for (operand, tile, own) in [(Operand::A, a, of_a), (Operand::B, b, of_b)] {
             let (side, k) = (operand.index(), operand.k_axis());
-            // Beyond K there may be anything, and a NaN scale spoils even a block of zeros.
+            // Values beyond the end of K are arbitrary, and a NaN scale would give NaN even for a
+            // block of zeros.
             let cut = |tile: Contents, edge| {
                 let mut edges = [None; 2];
                 edges[k.index()] = edge;

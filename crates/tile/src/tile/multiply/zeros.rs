@@ -1,4 +1,4 @@
-//! Keeps what lies beyond an operand's edges out of its product.
+//! Zeroes the elements beyond an operand's edges, so that they add nothing to the product.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 
@@ -24,7 +24,8 @@ struct Loaded(HashMap<Vec<Value>, (Distribution, Edges)>);
 
 impl PerKernel for Loaded {}
 
-/// A view's LDS and its strides, which its transpose, its parts and its other stages share.
+/// Identifies a view of LDS by its array and strides. The view's transpose, its slices and its
+/// other pipeline stages have the same key.
 type Key = (Value, BTreeSet<u64>);
 
 fn key(scope: &Scope, view: &ViewExpand) -> Key {
@@ -37,14 +38,15 @@ fn key(scope: &Scope, view: &ViewExpand) -> Key {
 #[derive(Default)]
 struct Unmarked {
     operands: HashSet<Key>,
-    /// The tiles that were stored to each of the others, with the copies that stand for their words.
+    /// The tiles stored to each view that no product has read so far. Each comes with the copy
+    /// operations on its words, which can be patched later.
     stored: HashMap<Key, Vec<(Contents, Vec<Value>)>>,
 }
 
 impl PerKernel for Unmarked {}
 
-/// Makes every store to `view` write zeros beyond its tile's edges, those that were emitted before
-/// this product included.
+/// Makes every store to `view` write zeros beyond its tile's edges. That includes the stores that
+/// were emitted before this product.
 pub(super) fn note_operand(scope: &Scope, view: &ViewExpand) {
     let key = key(scope, view);
     let stored = Unmarked::with(scope, |views| {
@@ -61,7 +63,8 @@ pub(super) fn note_operand(scope: &Scope, view: &ViewExpand) {
 }
 
 impl Contents {
-    /// What a store to `view` writes. LDS keeps no edges, so an operand there needs zeros beyond them.
+    /// The tile as a store to `view` must write it. LDS does not record edges, so an operand in LDS
+    /// needs zeros beyond them.
     pub fn stored_to(self, scope: &Scope, view: &ViewExpand) -> Self {
         let Space::Lds { is_operand, .. } = view.memory.space else {
             return self;
@@ -87,7 +90,7 @@ impl Contents {
         self.clone().zeroed_beyond(scope, self.edges)
     }
 
-    /// Notes that it is zero beyond its edges, as a window loads it.
+    /// Records that a window has just loaded this tile, so it is zero beyond its edges.
     pub fn noted_as_loaded(self, scope: &Scope) -> Self {
         if self.edges != [None; 2] {
             let form = (self.distribution, self.edges);
@@ -96,7 +99,7 @@ impl Contents {
         self
     }
 
-    /// Whether it is just as a window loaded it, or the transpose of that.
+    /// Whether the tile is unchanged since a window loaded it, apart from a transpose.
     pub fn is_as_loaded(&self, scope: &Scope) -> bool {
         let forms = [self.clone(), self.clone().transposed()].map(|it| (it.distribution, it.edges));
         Loaded::with(scope, |loaded| {
@@ -120,7 +123,7 @@ impl Contents {
                     last.min((number * NIBBLES + nibble) / size),
                 )
             });
-            // The elements of a word mostly share one condition, and then one selection does.
+            // The elements of a word usually share one condition, and then one select is enough.
             let mut first = 0;
             for nibbles in inside.chunk_by(|a, b| a == b) {
                 let bits = u32::MAX >> (4 * (NIBBLES - nibbles.len())) << (4 * first);

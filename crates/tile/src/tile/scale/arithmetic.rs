@@ -13,7 +13,8 @@ const FRACTION: u32 = 0x7f_ffff;
 /// The ends of E8M0's range: 2^-127, which is subnormal, and 2^127.
 const LEAST_POWER: u32 = 0x0040_0000;
 const LARGEST_POWER: u32 = 0x7f00_0000;
-/// The scales, 2^-83 to 2^126, for which [`quotient`] is exact wherever fp8 can tell.
+/// The range of *tame* scales, 2^-83 to 2^126. For those, [`quotient`] is exact wherever an error
+/// could change an fp8 code.
 const LEAST_TAME: u32 = (127 - 83) << 23;
 const LARGEST_TAME: u32 = (127 + 126) << 23;
 
@@ -53,8 +54,8 @@ pub(super) fn scale(amax: f32, #[comptime] scheme: Scheme) -> f32 {
     })
 }
 
-/// NVFP4's scale of a block, before it is rounded to e4m3. That would saturate an infinite one, so
-/// such a block gets NaN.
+/// NVFP4's scale of a block, before it is rounded to e4m3. That rounding would saturate an infinite
+/// scale, so such a block gets NaN instead.
 #[cube]
 pub(super) fn nv_scale(amax: f32, tensor_scale: f32, #[comptime] scheme: Scheme) -> f32 {
     let least = comptime!(2_f32.powi(-9));
@@ -76,7 +77,8 @@ pub(super) fn nv_scale(amax: f32, tensor_scale: f32, #[comptime] scheme: Scheme)
     )
 }
 
-/// NVFP4's scale of a tensor, which takes its amax to the largest code times the largest block scale.
+/// NVFP4's tensor scale, which maps the tensor's amax to the largest code times the largest block
+/// scale.
 #[cube]
 pub(super) fn tensor_scale(amax: f32, #[comptime] scheme: Scheme) -> f32 {
     let top = comptime!(scheme.bound() * scheme.scale_format().largest());
@@ -115,24 +117,25 @@ pub(super) fn reciprocal(scale: f32, #[comptime] is_power_of_two: bool) -> f32 {
 }
 
 /// `x / scale` rounded once, from the rounded reciprocal: the first product is corrected by its
-/// exact remainder. The scale is tame or not finite, and the quotient does not overflow.
+/// exact remainder. The scale must be tame (2^-83 to 2^126) or not finite, and the quotient must
+/// not overflow.
 #[cube]
 pub(super) fn quotient(x: f32, scale: f32, reciprocal: f32) -> f32 {
     let first = x * reciprocal;
-    // An infinite scale must not meet its zero quotient. The signs are chosen to keep -0.
+    // Avoid multiplying an infinite scale by its zero quotient. The signs are chosen to keep -0.
     let scale = f32::reinterpret(min(u32::reinterpret(scale), LARGEST));
     let excess = fma(first, scale, -x);
     fma(excess, -reciprocal, first)
 }
 
-/// As [`quotient`], for any `x`, and for a scale of zero too.
+/// Like [`quotient`], for any `x`, and for a scale of zero too.
 #[cube]
 pub(super) fn any_quotient(x: f32, scale: f32, reciprocal: f32) -> f32 {
     let (first, corrected) = (x * reciprocal, quotient(x, scale, reciprocal));
     select(corrected.is_nan(), first, corrected)
 }
 
-/// Whether [`quotient`] can take `scale`, which may be any number.
+/// Whether `scale`, which may be any number, is in the range that [`quotient`] accepts.
 #[cube]
 pub(super) fn is_tame(scale: f32) -> bool {
     u32::reinterpret(scale) - LEAST_TAME <= comptime!(LARGEST_TAME - LEAST_TAME)
@@ -158,7 +161,7 @@ pub(super) fn divide(a: f32, b: f32) -> f32 {
     a / b
 }
 
-/// It keeps NaN.
+/// Clamps `x`, and propagates NaN.
 #[cube]
 pub(super) fn clamped(x: f32, #[comptime] bound: f32) -> f32 {
     let (high, low) = (bound.runtime(), comptime!(-bound).runtime());

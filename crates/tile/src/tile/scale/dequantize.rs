@@ -59,7 +59,7 @@ impl TileExpand {
         .tile(scope)
     }
 
-    /// The same with no test for overflow, so that f16 and bf16 overflow to infinity.
+    /// Like `dequantize`, but with no test for overflow, so f16 and bf16 overflow to infinity.
     pub(in crate::algebra::tile) fn times(
         &self,
         scope: &Scope,
@@ -171,7 +171,8 @@ impl TileExpand {
 }
 
 impl ScalesExpand {
-    /// Whether `codes` can be multiplied by them in pairs of `format`.
+    /// Whether `codes` can be multiplied by these scales with packed arithmetic on pairs of
+    /// `format`.
     pub(super) fn suit_halves(&self, scope: &Scope, codes: Format, format: Format) -> bool {
         let is_exact = |it: Format| {
             it == format || it.bits() <= 8 && (it, format) != (Format::E8m0, Format::F16)

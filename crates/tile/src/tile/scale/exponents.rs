@@ -20,7 +20,8 @@ impl TileExpand {
     /// The f32 products of e2m1 codes and e8m0 scales, if the chip has that convert and each word of
     /// codes lies in one block.
     ///
-    /// The convert can give bf16 too, but only for f32 do two sources agree on subnormals and overflow.
+    /// The instruction can give bf16 too. We use only f32, because only there do two sources agree
+    /// on its handling of subnormals and overflow.
     pub(super) fn by_exponents(&self, scope: &Scope, scales: &ScalesExpand) -> Option<Contents> {
         arch::host_of(scope, Operation::DecodeE2m1(Format::F32))?;
         ((self.format, scales.values.format) == (Format::E2m1, Format::E8m0)).then_some(())?;

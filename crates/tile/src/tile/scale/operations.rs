@@ -38,7 +38,7 @@ impl IntoMut for QuantizedExpand {
 
 #[cube]
 impl Quantized {
-    /// Any `codes`, and the `scales` of their blocks.
+    /// Pairs any `codes` with the `scales` of their blocks.
     pub fn new(codes: &Tile, scales: &Scales) -> Quantized {
         intrinsic!(|scope| QuantizedExpand {
             codes: codes.__expand_clone_method(scope),
@@ -59,8 +59,9 @@ impl Quantized {
 
 #[cube]
 impl Tile {
-    /// The greatest magnitude in each `block`, or in as much of it as the tile holds. It keeps NaN.
-    /// As with [`Tile::reduce`], the whole workgroup must reach it if a block spans waves.
+    /// The greatest absolute value in each `block`, or in the part of the block that the tile
+    /// holds. It propagates NaN. As with [`Tile::reduce`], the whole workgroup must reach it if a
+    /// block spans waves.
     pub fn amax(&self, #[comptime] block: Block) -> Tile {
         intrinsic!(|scope| {
             let (shape, of_loaded) = (self.distribution.shape(), self.history == History::Loaded);
@@ -85,8 +86,8 @@ impl Tile {
         intrinsic!(|scope| self.quantize(scope, scheme, None))
     }
 
-    /// Divides by any `scales` as the scheme's recipe does, and rounds to its format. Whatever
-    /// passes the bound saturates, infinity too.
+    /// Divides by any `scales` as the scheme's recipe does, and rounds to its format. Any value
+    /// beyond the bound saturates, including infinity.
     pub fn quantize_with(&self, scales: &Scales, #[comptime] scheme: Scheme) -> Tile {
         intrinsic!(|scope| self.quantize_with(scope, scales, scheme))
     }
@@ -102,8 +103,8 @@ impl Tile {
         intrinsic!(|scope| self.dequantize(scope, scales, format))
     }
 
-    /// An OCP tile's codes as FNUZ, where they mean half as much: double the scales to match.
-    /// -0 becomes 0, and NaN and infinity become NaN.
+    /// Re-encodes an OCP fp8 tile as FNUZ, in which the same codes have half the value. Double the
+    /// scales to compensate. -0 becomes 0, and NaN and infinity become NaN.
     pub fn halved_to_fnuz(&self) -> Tile {
         intrinsic!(|scope| self.halved_to_fnuz(scope))
     }
@@ -160,7 +161,7 @@ impl TileExpand {
                  tensor's `QuantizedView`, and use its `scheme()`",
             );
         }
-        // With the tensor scale in them, they would be f32.
+        // Scales that included the tensor scale would be f32.
         if scheme.has_tensor_scale() && scales.values.format == Format::E4m3 {
             refuse(
                 scope,
@@ -175,15 +176,17 @@ impl TileExpand {
         let tamed =
             |tile: &Self| tile.__expand_zip_method(scope, &factors, arithmetic::product::expand);
         let tame = Scales::__expand_new(scope, &tamed(&scales.values), scales.block);
-        // A reciprocal branches, and elements that were widened before it would all stay live.
+        // Computing a reciprocal branches. Elements that were widened before the branch would all
+        // stay live in registers.
         let inverses = tame.__expand_inverse_method(scope);
         let quotients =
             tamed(self).divided(scope, &tame, &inverses, arithmetic::any_quotient::expand);
         quotients.rounded(scope, scales, scheme)
     }
 
-    /// Divides by the tile's own `scales`, which no floor has kept tame. Nearly all are, and a lane
-    /// that has only such scales takes the short way.
+    /// Divides by the tile's own `scales`, for a recipe with no floor. Such scales may be outside
+    /// the range of the fast division. Nearly all are inside it, and a lane whose scales are all
+    /// inside takes the fast path.
     fn quantize_without_floor(&self, scope: &Scope, scales: &ScalesExpand, scheme: Scheme) -> Self {
         let emitter = Emitter::new(scope);
         let all = |tile: &Self, test: &dyn Fn(Float) -> NativeExpand<bool>| {
@@ -312,7 +315,8 @@ fn shifted(quotients: &Tile, zero_points: &Tile) -> Tile {
     to_codes(&(quotients + signed), format)
 }
 
-/// Whether a product with the reciprocal will not do. That of a power of two is exact.
+/// Whether a true division is needed, instead of a multiplication by the reciprocal. The reciprocal
+/// of a power of two is exact.
 fn divides(scheme: Scheme, scales: &ScalesExpand) -> bool {
     let powers = |it: Scheme| it.recipe().gives_powers_of_two();
     scheme.recipe().element == Division::Exact && !scales.scheme.is_some_and(powers)

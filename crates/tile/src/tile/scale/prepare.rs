@@ -8,8 +8,9 @@ use crate::{Axis, Format, Reduction, Tile, TileExpand, quant::ScalesExpand};
 const CODES_FOR_EACH_SCALE: usize = 16;
 
 impl ScalesExpand {
-    /// The same scales, for `codes` that are dequantised to `format` in slices along `k`. If those would
-    /// each convert their few scales, all are converted now.
+    /// Prepares the scales for `codes` that are dequantised to `format` in slices along `k`. If
+    /// each slice would have to convert its own few scales, all the scales are converted now
+    /// instead.
     pub(in crate::algebra::tile) fn prepared(
         mut self,
         scope: &Scope,
@@ -27,11 +28,13 @@ impl ScalesExpand {
         self
     }
 
-    /// Saves a product for each pair of e2m1 `codes` in a product's A, if that is worth it.
+    /// Saves one multiplication for each pair of e2m1 `codes` in a product's A, if the saving
+    /// outweighs the cost.
     ///
-    /// Codes that are put in bf16's places have 2^-126 times their values. These scales include the 2^126,
-    /// and would overflow, so each row is divided by a power of two first. The result has those powers,
-    /// by which the caller multiplies the row's sums.
+    /// An e2m1 code that is shifted into a bf16's bit positions has 2^-126 times its value. The
+    /// rebiased scales include the factor 2^126 to compensate. That factor could overflow, so each
+    /// row of scales is first divided by a power of two. The function returns those powers, and the
+    /// caller multiplies each row's sums by its power.
     pub(in crate::algebra::tile) fn rebias(
         &mut self,
         scope: &Scope,
@@ -70,7 +73,7 @@ fn rebiased(scales: &Tile) -> (Tile, Tile) {
         let greatest = values.reduce(Axis::Columns, Reduction::AbsMax);
         (values, greatest)
     };
-    // The least power of two from 1 up that takes the greatest magnitude below 4.
+    // The smallest power of two, at least 1, that divides the greatest magnitude to less than 4.
     let powers = greatest.map(|magnitude| {
         let binade = max(
             u32::reinterpret(magnitude) & 0x7f80_0000,

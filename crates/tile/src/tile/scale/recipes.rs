@@ -11,8 +11,8 @@ use crate::{
     quant::{ScaleRounding, Scales, ScalesExpand, Scheme},
 };
 
-/// The tensor scales that an NVFP4 `scheme` gives tensors whose greatest magnitudes are `amax`.
-/// A tensor of zeros gets 1, and one that holds NaN or infinity gets NaN.
+/// The NVFP4 tensor scales under `scheme`, for tensors whose greatest absolute values are `amax`. A
+/// tensor of zeros gets 1, and one that holds NaN or infinity gets NaN.
 #[cube]
 pub fn tensor_scales(amax: &Tile, #[comptime] scheme: Scheme) -> Tile {
     if comptime!(!scheme.has_tensor_scale()) {
@@ -31,8 +31,8 @@ pub(super) fn under_tensor_scale(values: &Tile, scale: &Tile, #[comptime] scheme
     }
 }
 
-/// Integer codes' `scales`, rounded to their own format. Zero becomes that format's epsilon, and a
-/// finite scale that is too large for f16 saturates.
+/// Rounds the `scales` of integer codes to the format in which they are stored. Zero becomes that
+/// format's epsilon, and a finite scale that is too large for f16 saturates.
 #[cube]
 fn as_stored(scales: &Tile, #[comptime] scheme: Scheme) -> Tile {
     let format = comptime!(scheme.scale_format());
@@ -59,7 +59,7 @@ fn from_ranges(
         comptime!(block[1]),
         comptime!(scheme.bound()),
     );
-    // A maximum that keeps NaN is one instruction on NVIDIA, and a minimum is three.
+    // A maximum that propagates NaN is one instruction on NVIDIA, and a minimum is three.
     let least = -(-tile)
         .reduce_blocks(rows, columns, Reduction::Max)
         .max(0.0f32);
@@ -67,7 +67,8 @@ fn from_ranges(
         .reduce_blocks(rows, columns, Reduction::Max)
         .max(0.0f32);
     let scales = (greatest - &least) / comptime!(2.0 * bound);
-    // Both quotients are by the scale before it is rounded. A block of zeros gives NaN, and so 0.
+    // Both divisions use the scale before it is rounded. A block of zeros gives NaN, which converts
+    // to 0.
     let zero_points = (least / &scales).map(|it| comptime!(-0.5 - bound).runtime() - it);
     (
         as_stored(&scales, scheme),
@@ -75,8 +76,8 @@ fn from_ranges(
     )
 }
 
-/// `values` rounded to signed integers of the width of `format`. If that is unsigned, half of its
-/// range is then added.
+/// Rounds `values` to signed integers of the width of `format`. If `format` is unsigned, half of
+/// its range is then added.
 #[cube]
 pub(super) fn to_codes(values: &Tile, #[comptime] format: Format) -> Tile {
     let offset = comptime!(unsigned_offset(format));
@@ -92,7 +93,7 @@ pub(super) fn to_codes(values: &Tile, #[comptime] format: Format) -> Tile {
     }
 }
 
-/// What an unsigned code of `format` has more than the signed one.
+/// The difference between an unsigned code of `format` and the matching signed code.
 pub(super) fn unsigned_offset(format: Format) -> i32 {
     match format.integer_range() {
         Some((0, _)) => 1 << (format.bits() - 1),
@@ -101,7 +102,7 @@ pub(super) fn unsigned_offset(format: Format) -> i32 {
 }
 
 impl ScalesExpand {
-    /// Those of each block of `tile`. NVFP4 needs its `tensor_scale`.
+    /// The scales of each block of `tile`. NVFP4 needs its `tensor_scale`.
     pub(super) fn of_tile(
         scope: &Scope,
         tile: &TileExpand,

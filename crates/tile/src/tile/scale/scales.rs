@@ -1,5 +1,5 @@
-//! The scales of a tile's blocks and their reciprocals: two types, so that neither passes for the
-//! other.
+//! The scales of a tile's blocks, and their reciprocals. They are separate types, so that they
+//! cannot be confused.
 
 use cubecl::prelude::*;
 
@@ -16,10 +16,10 @@ kernel_type! {
     /// `x = (q - z) * s`. In NVFP4, `s` includes the tensor scale.
     Scales => ScalesExpand {
         pub(super) values: TileExpand,
-        /// What a tensor stores, if that is not `values`.
+        /// The scales as a tensor stores them, if they differ from `values`.
         pub(super) stored: Option<Box<TileExpand>>,
         pub(super) zero_points: Option<Box<TileExpand>>,
-        /// Whether a product has made `values` 2^126 times as large.
+        /// Whether a matrix product has multiplied `values` by 2^126.
         pub(super) are_rebiased: bool,
         pub(super) block: Block,
         /// The scheme that computed them, if one did.
@@ -59,7 +59,8 @@ impl ScalesExpand {
             .chain(others.map(|it| &mut **it))
     }
 
-    /// Whether they are an e8m0 for each `block`, in whatever format they are held.
+    /// Whether these are e8m0 scales, one for each `block`, even if the registers now hold them in
+    /// another format.
     pub(in crate::algebra::tile) fn are_exponents_of(&self, block: Block) -> bool {
         let stored = self.scheme.map_or(self.values.format, Scheme::scale_format);
         (self.block, stored) == (block, Format::E8m0)
@@ -74,8 +75,9 @@ impl ScalesExpand {
         kind(self) == kind(other)
     }
 
-    /// Why they are not the scales of an operand of `shape`, whose K is `k`, if they are not. Across K
-    /// there may be more of them than blocks, since each of two [joined](Scales::join) tiles keeps its own.
+    /// The reason, if any, why these scales do not fit an operand of `shape` whose K is the axis
+    /// `k`. Along the other axis there may be more scales than blocks, because two
+    /// [joined](Scales::join) tiles each keep their own scales.
     pub(in crate::algebra::tile) fn misfit(&self, shape: [usize; 2], k: Axis) -> Option<String> {
         let (own, block) = (self.values.distribution.shape(), self.block.within(shape));
         let (along, across) = (k.index(), k.other().index());
@@ -91,8 +93,8 @@ impl ScalesExpand {
         })
     }
 
-    /// Those of the tile of `distribution` that starts at `first` along `axis` of a tile of `shape`,
-    /// which they must [fit](Self::misfit).
+    /// The scales of a slice of a tile of `shape`, which these scales must [fit](Self::misfit). The
+    /// slice has `distribution`, and starts at `first` along `axis`.
     pub(in crate::algebra::tile) fn part(
         &self,
         scope: &Scope,
@@ -159,12 +161,13 @@ impl IntoMut for InverseScalesExpand {
 
 #[cube]
 impl View {
-    /// In a view with one element for each `block` of some tensor, the window that goes with that
-    /// tensor's window of `distribution` at `origin`. When both windows step, they stay together.
+    /// A window on a view that has one element for each `block` of another tensor. The window
+    /// covers the blocks of that tensor's tile of `distribution` at `origin`. If you step this
+    /// window and that tensor's window by the same amount, they stay matched.
     ///
-    /// The tile must line up with the blocks. If it never does, the kernel is refused. If that
-    /// depends on a number that only the device knows, the window loads and stores NaN wherever it
-    /// does not.
+    /// The tile must line up with the blocks. If it can never line up, the kernel is rejected. If
+    /// that depends on a runtime value, the window loads and stores NaN wherever the tile does not
+    /// line up.
     ///
     /// With [`Block::Column`] it reads weights or biases that all rows share, from a view of one
     /// row. With [`Block::Row`] it reads a value for each row, from a view of one column. A view of
@@ -187,7 +190,7 @@ impl View {
     }
 }
 
-/// The rows and columns of `block`. An empty one fails the kernel.
+/// The rows and columns of `block`. An empty one rejects the kernel.
 pub(super) fn block_lengths(scope: &Scope, block: Block) -> [Option<usize>; 2] {
     match block.check() {
         Ok(()) => block.lengths(),
@@ -198,8 +201,8 @@ pub(super) fn block_lengths(scope: &Scope, block: Block) -> [Option<usize>; 2] {
     }
 }
 
-/// The shape of the one tile that an amax comes from, if that is known. Fails the kernel if it is
-/// the amax of other elements than `block`.
+/// The shape of the single tile that an amax comes from, if that is known. The kernel is rejected
+/// if the amax was taken over another block than `block`.
 pub(super) fn measured(scope: &Scope, amax: History, block: Block) -> Option<[usize; 2]> {
     let History::Amax {
         block: own,
@@ -240,7 +243,7 @@ impl Scales {
         intrinsic!(|scope| ScalesExpand::from_amax(scope, amax, scheme, None))
     }
 
-    /// Any `values`, one for each `block`.
+    /// Makes scales from any `values`, one for each `block`.
     pub fn new(values: &Tile, #[comptime] block: Block) -> Scales {
         intrinsic!(|scope| ScalesExpand {
             values: values.__expand_clone_method(scope),
@@ -253,7 +256,7 @@ impl Scales {
         })
     }
 
-    /// From `view`, the scales of the tile of `distribution` at `origin`.
+    /// Loads from `view` the scales of the tile of `distribution` at `origin`.
     pub fn load(
         view: &View,
         #[comptime] distribution: Distribution,
@@ -264,7 +267,7 @@ impl Scales {
         Scales::new(&values, block)
     }
 
-    /// Stores them and any zero points in `target`, for the tile at `origin`.
+    /// Stores the scales and any zero points in `target`, for the tile at `origin`.
     pub fn store(&self, target: &mut QuantizedView, origin: &Origin) {
         intrinsic!(|scope| {
             if let Some(reason) = target.mismatch(self) {
@@ -309,8 +312,8 @@ impl Scales {
         })
     }
 
-    /// These scales and then `other` along `axis`, for two tiles that were [joined](Tile::join). Both
-    /// must come from one tensor. They lose their edges.
+    /// Concatenates these scales and `other` along `axis`, for two tiles that were
+    /// [joined](Tile::join). Both must come from the same tensor. The result has no edges.
     pub fn join(&self, other: &Scales, #[comptime] axis: Axis) -> Scales {
         intrinsic!(|scope| {
             if !self.is_like(other) {
@@ -350,14 +353,14 @@ impl Scales {
 
 #[cube]
 impl InverseScales {
-    /// Any `values`, one for each block.
+    /// Makes inverse scales from any `values`, one for each block.
     pub fn new(values: &Tile) -> InverseScales {
         intrinsic!(|scope| InverseScalesExpand {
             values: values.__expand_clone_method(scope)
         })
     }
 
-    /// From `view`, the inverse scales of the tile of `distribution` at `origin`.
+    /// Loads from `view` the inverse scales of the tile of `distribution` at `origin`.
     pub fn load(
         view: &View,
         #[comptime] distribution: Distribution,

@@ -1,4 +1,4 @@
-//! All of a quantised tensor but its codes, as a kernel sees it.
+//! A kernel's view of every part of a quantised tensor except its codes.
 
 use cubecl::prelude::*;
 
@@ -11,8 +11,8 @@ use crate::{
 kernel_type! {
     /// The scales of a quantised tensor in a kernel, with any zero points or tensor scale.
     ///
-    /// It is a kernel parameter, which [`Plan::scales_input`](crate::Plan::scales_input) supplies. Use it
-    /// where the codes come by another way, such as through LDS.
+    /// It is a kernel parameter, which [`Plan::scales_input`](crate::Plan::scales_input) supplies.
+    /// Use it if you load the codes in another way, such as through LDS.
     ScalesView => ScalesViewExpand {
         pub(in crate::algebra) scales: ViewExpand,
         pub(in crate::algebra) zero_points: Option<ViewExpand>,
@@ -42,8 +42,9 @@ impl ScalesView {
         })
     }
 
-    /// `tile` times the tensor scale of the matrix at `origin`, or times its reciprocal if that divides.
-    /// Without a tensor scale it is `tile` itself.
+    /// Multiplies `tile` by the tensor scale of the matrix at `origin`. If the scheme's tensor
+    /// scale is a divisor, it multiplies by the reciprocal. Without a tensor scale, it returns
+    /// `tile` unchanged.
     ///
     /// Call it on the sums of a product whose operand was
     /// [without its tensor scale](crate::quant::QuantizedTensor::without_tensor_scale).

@@ -82,8 +82,8 @@ impl QuantizedView {
             .__expand_load_method(scope, distribution, origin))
     }
 
-    /// [`View::slice`] of the codes, with the scales that go with them. The slice must start where
-    /// a block does, and the expression must show that, as `n * 128` does.
+    /// [`View::slice`] of the codes, with the scales that go with them. The slice must start at the
+    /// start of a block, and the expression must show that at compile time, as `n * 128` does.
     ///
     /// If a block spans the whole axis and the kernel computes the scales, `start` must be 0. If
     /// the kernel only reads the scales, such a slice may start anywhere.
@@ -150,7 +150,7 @@ impl QuantizedView {
 }
 
 impl QuantizedViewExpand {
-    /// Why `scales` would not dequantise this tensor, if they would not.
+    /// The reason, if any, why `scales` would not dequantise this tensor.
     pub(super) fn mismatch(&self, scales: &ScalesExpand) -> Option<String> {
         let (scheme, tile, block) = (self.scales.scheme, self.tile, self.scales.scheme.block());
         let parts = [scales.zero_points.is_some(), scales.stored.is_some()];
