@@ -1,4 +1,4 @@
-//! Shares the tiles of a grid among groups of rows whose bounds lie on the device.
+//! Maps the tiles of a grid to groups of rows, where the groups' bounds are in device memory.
 
 use cubecl::prelude::*;
 
@@ -6,27 +6,30 @@ use crate::{Axis, Origin, View, ViewExpand};
 
 #[cube]
 impl View {
-    /// For a vector that holds the first row of each group and then the end of the last: the group that
-    /// a tile belongs to, and the tile's first row within that group.
+    /// Finds the group that a tile of the grid belongs to, and the tile's first row within that
+    /// group. This view is a vector of offsets: the first row of each group, and then the end of
+    /// the last group.
     ///
-    /// Make a grid of `tile` rows at a time over `rows + groups * tile` rows, and pass its origin's
-    /// `row`. Every tile of every group then comes once, however uneven the groups are. Up to one more
-    /// for each group lies beyond the group's end, so slice your views to the group.
+    /// Launch a grid over `rows + groups * tile` rows, with tiles of `tile` rows, and pass its
+    /// origin's `row`. The grid then visits every tile of every group exactly once, whatever the
+    /// groups' sizes. Each group may also get one extra tile that lies beyond its end, so slice
+    /// your views to the group.
     pub fn group_at(&self, row: usize, #[comptime] tile: usize) -> (usize, usize) {
         // Group `n` takes the grid's tiles from `first row / tile + n` on.
         let (group, number) = search(self, row / tile, tile, 1usize);
         (group, number * tile)
     }
 
-    /// For such a vector: the group that `row` of all the rows lies in, and its row within that group.
-    /// A row that lies in no group gets a row beyond the end of the first group or the last.
+    /// Finds the group that contains `row`, and the row's number within that group. This view is a
+    /// vector of offsets, as for `group_at`. A row that is in no group gets the first or the last
+    /// group, with a number beyond that group's end.
     pub fn group_of(&self, row: usize) -> (usize, usize) {
         search(self, row, 1usize, 0usize)
     }
 }
 
-/// The last group `n` that starts no later than `number`, if it starts at `offsets[n] / tile + n * gap`,
-/// and how far `number` lies past that start.
+/// Finds the last group that starts at or before `number`, and the distance from that start to
+/// `number`. Group `n` starts at `offsets[n] / tile + n * gap`.
 #[cube]
 fn search(
     offsets: &View,

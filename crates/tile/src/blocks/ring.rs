@@ -1,4 +1,4 @@
-//! The barriers of stages that a producer fills by tensor copies, while the consumers use them.
+//! The barriers of pipeline stages that a producer fills by tensor copies, while the consumers multiply.
 
 #![allow(
     missing_docs,
@@ -11,10 +11,11 @@ use crate::{Barriers, Origin, TensorMap, View, Workgroup, producer_count};
 
 /// The barriers of a ring of stages in LDS, for a kernel with [producers](crate::produce()).
 ///
-/// Both teams count their steps from 0, over the whole kernel. Step `n` takes stage `n % stages`, in
-/// phase `n / stages` of that stage's two barriers. The producer [reserves](Self::reserve) the stage and
-/// [loads](Self::load) into it. Each consumer wave [acquires](Self::acquire) it, and then
-/// [releases](Self::release) it. Every step needs all four calls.
+/// The producer and the consumers each count their steps from 0, over the whole kernel. Step `n`
+/// uses stage `n % stages`, and phase `n / stages` of that stage's full and empty barriers. The
+/// producer [reserves](Self::reserve) the stage and [loads](Self::load) into it. Each consumer wave
+/// [acquires](Self::acquire) the stage, and later [releases](Self::release) it. Every step needs
+/// all four calls.
 #[derive(CubeType, Clone)]
 #[expand(derive(Clone))]
 pub struct Ring {
@@ -31,8 +32,9 @@ pub struct Ring {
 
 #[cube]
 impl Ring {
-    /// For so many `stages`, the plan's workgroup of `consumers`, and a `cluster` of workgroups that
-    /// share their copies. Make it before [`produce`](crate::produce()).
+    /// Makes a ring with this number of `stages`. `consumers` is the plan's workgroup, and
+    /// `cluster` is the number of workgroups that share their copies. Call this before
+    /// [`produce`](crate::produce()).
     pub fn new(
         #[comptime] stages: usize,
         #[comptime] consumers: Workgroup,
@@ -48,7 +50,7 @@ impl Ring {
         }
     }
 
-    /// Waits until the stage of `step` is free, and makes the step wait for `bytes` of copies.
+    /// Waits until the stage of `step` is free. The stage will be full when `bytes` of copies have arrived.
     pub fn reserve(&self, step: usize, #[comptime] bytes: usize) {
         self.await_empty(step);
         let producers = producer_count();
@@ -62,8 +64,10 @@ impl Ring {
         map.load(origin, to, &self.full, step % comptime!(self.stages));
     }
 
-    /// Ends the producer's work, after so many `steps`. In a cluster, it waits until the neighbours
-    /// have released every stage, since a workgroup must not end while they may arrive at its barriers.
+    /// Ends the producer's work. `steps` is the number of steps that it has loaded.
+    ///
+    /// In a cluster, this waits until the other workgroups have released every stage. A workgroup
+    /// must not end while another may still arrive at its barriers.
     pub fn drain(&self, steps: usize) {
         if comptime!(self.cluster > 1) {
             for later in steps..steps + comptime!(self.stages) {
@@ -87,7 +91,7 @@ impl Ring {
         }
     }
 
-    /// Waits until the stage of `step` has been released by the step that had it before.
+    /// Waits until the consumers have released the previous step that used the stage of `step`.
     fn await_empty(&self, step: usize) {
         let stages = comptime!(self.stages);
         self.empty.wait(step % stages, step / stages - 1);

@@ -9,7 +9,7 @@ use crate::{
     isa::{approximate_exp2, approximate_reciprocal, approximate_tanh},
 };
 
-/// The function that an epilogue applies to each element z. All keep NaN.
+/// The function that an epilogue applies to each element z. Each of them passes NaN through.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum Activation {
     /// z itself.
@@ -26,7 +26,7 @@ pub enum Activation {
 }
 
 impl Activation {
-    /// Whether it is computed only to a tolerance.
+    /// Whether this activation uses approximate instructions.
     pub(super) fn is_approximate(self) -> bool {
         !matches!(self, Activation::None | Activation::Relu)
     }
@@ -35,8 +35,8 @@ impl Activation {
 const TANH_LINEAR: f32 = FRAC_2_SQRT_PI * FRAC_1_SQRT_2;
 const TANH_CUBIC: f32 = TANH_LINEAR * 0.044715;
 
-/// With `coarse`, an error of 2^-12 |z| is allowed, and GELU takes the hardware's tanh: one
-/// special-function instruction instead of two.
+/// With `coarse`, an error of 2^-12 |z| is allowed. The tanh GELU then uses the hardware's tanh,
+/// which is one special-function instruction instead of two.
 #[cube]
 pub(super) fn activate(
     z: f32,
@@ -61,7 +61,7 @@ pub(super) fn activate(
     }
 }
 
-/// Twice the coarse GELU, which is one instruction less.
+/// Twice the coarse GELU, which takes one instruction less than the GELU itself.
 #[cube]
 pub(super) fn twice_gelu(tile: &Tile) -> Tile {
     tile.map(|z| fma(z, gelu_tanh(z), z))
@@ -78,7 +78,7 @@ fn logistic(power: f32) -> f32 {
     approximate_reciprocal(1.0 + approximate_exp2(power))
 }
 
-/// By formula 7.1.26 of Abramowitz and Stegun, whose error in erf is under 1.5e-7.
+/// The normal CDF, by formula 7.1.26 of Abramowitz and Stegun. Its error in erf is under 1.5e-7.
 #[cube]
 fn normal_cdf(z: f32) -> f32 {
     let t = approximate_reciprocal(fma(z.abs(), comptime!(0.327_591_1 * FRAC_1_SQRT_2), 1.0));

@@ -16,16 +16,17 @@ use crate::{
     quant::{Division, QuantizedArg, QuantizedTensor, QuantizedView, QuantizedViewExpand, Scheme},
 };
 
-/// An epilogue's views `V`, numbers `S` and outputs `O`. They are launch arguments first, then a JIT
-/// key, and then kernel values.
+/// An epilogue's views `V`, scalars `S` and outputs `O`. The same struct holds the launch
+/// arguments, then the JIT key, and then the values inside the kernel.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Terms<V, S, O> {
     /// The plan's tile, which a kernel may store in parts.
     tile: [usize; 2],
     alpha: Option<S>,
-    /// For the rows, the columns, and the columns of `up` if there is a gate. So is the bias.
+    /// The scales of the rows, of the columns, and of the columns of `up` if there is a gate.
+    /// `bias` has the same order.
     scales: [Option<V>; 3],
-    /// Whether those of the rows, and those of the columns, are one value for the whole result.
+    /// Whether the row scales, and whether the column scales, are one value for the whole result.
     are_single: [bool; 2],
     c: Option<(S, V)>,
     bias: [Option<V>; 3],
@@ -38,7 +39,7 @@ pub struct Terms<V, S, O> {
 }
 
 impl<V, S, O> Terms<V, S, O> {
-    /// Visits every view and number in one fixed order, which is that of the kernel's parameters.
+    /// Visits every view and scalar, always in the order of the kernel's parameters.
     fn map<W, T, P, C>(
         self,
         context: &mut C,
@@ -73,12 +74,12 @@ impl<V, S, O> Terms<V, S, O> {
 #[derive(Clone, Debug)]
 pub struct EpilogueArg(Terms<ViewArg, f32, Destination<ViewArg, QuantizedArg>>);
 
-/// Streams leave this much of the device's LDS for reductions across waves.
+/// The bytes of LDS that streamed stores leave free for reductions across waves.
 const LEFT_FOR_REDUCTIONS: usize = 2048;
 
 impl EpilogueArg {
-    /// Has `plan` [stream](Plan::stream) all its outputs through `lds` bytes in all, if it can
-    /// stream every one.
+    /// Makes `plan` [stream](Plan::stream) all the outputs, through at most `lds` bytes of LDS in
+    /// total. It does nothing unless every output can be streamed.
     pub fn stream(&mut self, plan: &mut Plan, lds: usize) {
         let left = plan
             .target()
@@ -119,7 +120,7 @@ impl LaunchArg for Epilogue {
             } => Scattered {
                 target: View::register(target, launcher),
                 indices: View::register(indices, launcher),
-                // The plan does the zeroing, so both kinds share one kernel.
+                // The plan does the zeroing, so `scatter_add` and `scatter_sum` share one kernel.
                 is_zeroed: false,
             },
         };
@@ -142,8 +143,8 @@ impl LaunchArg for Epilogue {
     }
 }
 
-/// The view that receives an output's values or codes, the quantised tensor of those codes, and
-/// whether the values are added to the view.
+/// An output inside the kernel: the view that receives its values or codes, its quantised view if
+/// it has one, and whether the values are added atomically.
 type ExpandedOutput = (ViewExpand, Option<QuantizedViewExpand>, bool);
 
 impl Terms<ViewExpand, NativeExpand<f32>, ExpandedOutput> {
@@ -249,7 +250,7 @@ fn expand_output(
     }
 }
 
-/// Whether `term` is one value, which then stands for every row or column.
+/// Whether `term` has a single value, which is broadcast to every row or column.
 fn is_single(term: &TensorView) -> bool {
     term.descriptor().elements() == 1 && !term.descriptor().is_padded()
 }
@@ -266,11 +267,11 @@ fn check_float(what: &'static str, term: &TensorView) -> Result<(), Error> {
 }
 
 impl Plan {
-    /// The argument for an [`Epilogue`] on this plan's tiles. It checks every tensor in `spec`,
-    /// and refuses a plan whose tiles [overlap](Plan::overlapping).
+    /// Makes the argument for an [`Epilogue`] on this plan's tiles. It checks every tensor in
+    /// `spec`, and refuses a plan whose tiles [overlap](Plan::overlapping).
     ///
-    /// An amax that is not accumulated is a [zeroed output](Plan::zeroed_output), so the kernel
-    /// must then be started with [`launch!`](crate::launch).
+    /// An amax that is not accumulated is a [zeroed output](Plan::zeroed_output). With such an
+    /// amax, you must start the kernel with [`launch!`](crate::launch).
     pub fn epilogue(&mut self, spec: &EpilogueSpec) -> Result<EpilogueArg, Error> {
         let lengths = spec.lengths()?;
         if lengths.len() < 2 {
@@ -295,7 +296,7 @@ impl Plan {
             spec.check_blocks_of_groups()?;
             count_groups(offsets, &lengths)
         });
-        // Each group may have terms of its own for the columns.
+        // Each group may have its own column scales and bias.
         let of_columns = [groups.transpose()?.as_slice(), &spec.product_lengths()?].concat();
         let mut vectors =
             |what, [rows, columns]: &[Option<TensorView>; 2], are_single: [bool; 2]| {
@@ -363,13 +364,15 @@ impl Plan {
         }))
     }
 
-    /// A vector of indices or offsets. Its elements are loaded one at a time, so no class helps.
+    /// Binds a vector of indices or offsets. Its elements are loaded one at a time, so the kernel
+    /// is not specialised for its alignment.
     pub(crate) fn indices(&mut self, vector: &TensorView) -> Result<ViewArg, Error> {
         Ok(self.input(vector)?.assuming(Assume::Nothing))
     }
 
-    /// One value for each of the result's rows or columns, as a matrix of one column or row. With no
-    /// `axis`, it is one value for all. Of the columns, it takes only one `half` of so many `halves`.
+    /// Binds one value for each row or column of the result, as a matrix with one column or one
+    /// row. With no `axis`, one value serves the whole result. A vector for the columns is cut into
+    /// `halves` parts, and only part number `half` is bound.
     fn vector(
         &mut self,
         what: &'static str,
@@ -430,7 +433,8 @@ impl Plan {
             Destination::Quantized(tensor) => {
                 let scheme = tensor.scheme();
                 let mut recipe = scheme.recipe();
-                // An exact quotient costs three times as much, and its last bit is noise here.
+                // Exact division costs three times as much, and the activation's error hides its
+                // last bit.
                 (recipe.scale, recipe.element) = (Division::ByReciprocal, Division::ByReciprocal);
                 let scheme = Scheme::new(scheme.format(), scheme.block(), recipe)?;
                 let tensor = QuantizedTensor::new(tensor.codes(), tensor.scales(), scheme)?;
@@ -479,7 +483,8 @@ impl Plan {
     }
 }
 
-/// Whether `scheme` may multiply by reciprocals. Those of NVFP4's and the integers' scales may overflow.
+/// Whether `scheme` may multiply by reciprocals instead of dividing. The reciprocal of an NVFP4 or
+/// integer scale may overflow.
 fn may_approximate(scheme: Scheme) -> bool {
     !scheme.has_tensor_scale() && !scheme.format().is_integer()
 }

@@ -1,22 +1,25 @@
-//! What is known of an epilogue at compile time, and the distributions that follow from it.
+//! What is known of an epilogue at compile time, and the distributions that follow from that.
+//!
+//! The epilogue may cut a tile into *strips*, and compute and store one strip after another.
 
 use num_integer::{gcd, lcm};
 
 use super::Activation;
 use crate::{Axis, Digit, Distribution, Format, SECTOR, WIDEST_ACCESS, quant::Block};
 
-/// No strip is cut shorter or narrower, since each has its own addresses and masks.
+/// The least height and width to which a strip is cut. Each strip costs its own addresses and masks.
 const LEAST_SIDE: usize = 64;
 
 /// How the elements of an output, or of `c`, lie in memory.
 #[derive(Clone, Copy, Debug)]
 pub struct Storage {
     pub format: Format,
-    /// The axis along which neighbours are neighbours in memory, if there is one.
+    /// The axis with a stride of 1, if there is one.
     pub contiguous: Option<Axis>,
-    /// Whether each lane accesses the elements that it has summed, however few are neighbours.
+    /// Whether each lane accesses the elements that it accumulated, even if few of them are consecutive.
     pub needs_no_move: bool,
-    /// Whether its elements are added to, and whether the device can add a vector of them at once.
+    /// Whether stores to this tensor are atomic additions. `adds_vectors` says whether the device
+    /// has a vector atomic add.
     pub is_atomic: bool,
     pub adds_vectors: bool,
 }
@@ -31,15 +34,16 @@ pub struct Form {
     pub blocks: Vec<(Block, bool)>,
     pub c: Option<Storage>,
     pub has_amax: bool,
-    /// Whether the accumulators can start from the bias: nothing multiplies them before it is added,
-    /// and they have the result's columns.
+    /// Whether the accumulators can be initialised with the bias. They can if the epilogue has no
+    /// factor and no gate.
     pub may_start_from_bias: bool,
     pub is_gated: bool,
 }
 
 impl Form {
-    /// Why accumulators of `shape` cannot be stored by themselves. That is so if they cut a block of
-    /// computed scales, since each part of the tile would store a scale of its own in the one place.
+    /// The reason why accumulators of `shape` cannot be stored in one call, if there is one. For
+    /// example, they must not cut a block of computed scales: each part would store a different
+    /// scale to the same address.
     pub fn fault(&self, shape: [usize; 2]) -> Option<String> {
         let tile = self.tile;
         if self.is_gated && shape[1] != 2 * tile[1] {
@@ -58,14 +62,14 @@ impl Form {
         ))
     }
 
-    /// A distribution near to `held` in which each lane has the same columns of the gate and of `up`.
+    /// A distribution close to `held`, in which each lane has the same columns of the gate and of `up`.
     pub fn paired(&self, held: Distribution) -> Distribution {
         let ([rows, _], half) = (held.shape(), self.tile[1]);
         let is_paired = |it: Distribution| 2 * it.registers() == held.registers();
         if !self.is_gated || held.sliced(Axis::Columns, half).is_ok_and(is_paired) {
             return held;
         }
-        // With the register digits of `held`, the tile can move in several passes.
+        // Keeping the register digits of `held` lets the tile move through LDS in several passes.
         let smaller = held.without_repeat(Axis::Columns, 1).map(|it| it.0);
         let smaller = smaller.filter(|&it| is_paired(it));
         let raked = || Distribution::raked(held.workgroup(), [rows, half], 1);
@@ -74,7 +78,7 @@ impl Form {
             .unwrap_or(held)
     }
 
-    /// The distribution of the result of accumulators that have the distribution `held`.
+    /// The distribution of the result, given that of the accumulators.
     pub fn result(&self, held: Distribution) -> Distribution {
         match self.is_gated {
             true => (self.paired(held).sliced(Axis::Columns, self.tile[1])).unwrap_or(held),
@@ -82,8 +86,8 @@ impl Form {
         }
     }
 
-    /// The same epilogue where tensor copies store every output. They take the rows as the waves
-    /// hold them, and their LDS leaves little for moving `c`.
+    /// This epilogue, for the case that tensor copies store every output. Tensor copies take the
+    /// rows in any distribution, and their buffers leave little LDS for redistributing `c`.
     pub fn streamed(mut self) -> Self {
         for storage in self.outputs.iter_mut().chain(&mut self.c) {
             storage.needs_no_move = true;
@@ -91,14 +95,14 @@ impl Form {
         self
     }
 
-    /// Whether every output is so narrow that the error of the hardware's tanh does not show.
+    /// Whether every output has so few bits that its rounding hides the error of the hardware's tanh.
     pub fn is_coarse(&self) -> bool {
         let is_narrow = |format: Format| format.fp8_family().is_some() || format == Format::Bf16;
         self.outputs.iter().all(|it| is_narrow(it.format))
     }
 
     /// The distribution of one strip, given that of the whole tile. A tile that needs no LDS is cut
-    /// into several strips, so that the stores of one drain while the next is computed.
+    /// into several strips, so that the stores of one strip overlap the arithmetic of the next.
     pub fn strip(&self, held: Distribution) -> Distribution {
         let cut = |larger: &Distribution, axis: Axis| {
             let side = |&(block, is_computed): &(Block, bool)| {
@@ -139,7 +143,8 @@ impl Storage {
         self.contiguous.unwrap_or(Axis::Columns)
     }
 
-    /// Whether `held` gives each lane 16 bytes of it, in whole sectors, with no wave holding a copy.
+    /// Whether `held` allows 16-byte accesses that fill whole sectors, with no two waves holding
+    /// the same element.
     fn is_wide(self, held: Distribution) -> bool {
         let run = held.runs(self.axis())[0].len();
         let is_next = |digit: &Digit| (digit.axis, digit.step) == (Some(self.axis()), run);
@@ -149,8 +154,9 @@ impl Storage {
             && held.wave_digits().iter().all(|digit| digit.axis.is_some())
     }
 
-    /// `held` with each lane's run of neighbours spread over lanes, which a shuffle can do. A scalar
-    /// addition takes one element from each lane, and is fastest if those fill whole sectors.
+    /// `held`, with each lane's consecutive elements spread over consecutive lanes. A shuffle can
+    /// do that. A scalar atomic add takes one element from each lane, and is fastest if those
+    /// elements fill whole sectors.
     fn spread(self, held: Distribution) -> Option<Distribution> {
         let (axis, run) = (self.axis(), held.runs(self.axis())[0].len());
         let (mut registers, mut lanes) = (held.register_digits(), held.lane_digits());
@@ -169,10 +175,13 @@ impl Storage {
         Distribution::new(&registers, &lanes, &held.wave_digits()).ok()
     }
 
-    /// A distribution for wide accesses to it, which a tile of `format` can reach from `held`
-    /// through `lds` bytes. Where those do not hold the tile, it shares register digits with
-    /// `held`, so that the tile can move in several passes. If no pass fits, it is `held` itself,
-    /// unless the LDS `is_lent`: its owner is then told that it is too small.
+    /// A distribution for 16-byte accesses to this tensor. A tile of `format` must be able to reach
+    /// it from `held` through `lds` bytes of LDS.
+    ///
+    /// If the tile does not fit in that LDS, the result shares register digits with `held`, so that
+    /// the tile can move in several passes. If not even one pass fits, the result is `held` itself.
+    /// The exception is LDS that the user passed (`is_lent`): the redistribution then reports that
+    /// it is too small.
     pub fn wide(
         self,
         held: Distribution,

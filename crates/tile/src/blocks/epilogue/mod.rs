@@ -24,13 +24,15 @@ use crate::{
     refuse,
 };
 
-/// All that follows a GEMM's main loop. It is a kernel parameter, which
-/// [`Plan::epilogue`](crate::Plan::epilogue) makes from an [`EpilogueSpec`].
+/// Everything that follows a GEMM's main loop: scales, a bias, an activation, quantisation and the stores.
+///
+/// It is a kernel parameter. [`Plan::epilogue`](crate::Plan::epilogue) makes its argument from an
+/// [`EpilogueSpec`].
 #[derive(CubeType, Clone)]
 #[expand(derive(Clone))]
 pub struct Epilogue {
     alpha: ComptimeOption<f32>,
-    /// One, or that of the gate and then that of `up`.
+    /// One element without a gate. With a gate there are two: the gate's, and then that of `up`.
     halves: Sequence<Half>,
     c: ComptimeOption<Addend>,
     /// The weights of the rows, if there are any.
@@ -56,7 +58,7 @@ struct Half {
 #[expand(derive(Clone))]
 struct Line {
     view: View,
-    /// With none, it has one value for all.
+    /// With `None`, one value serves the whole result.
     #[cube(comptime)]
     axis: Option<Axis>,
 }
@@ -69,7 +71,7 @@ struct Addend {
     view: View,
 }
 
-/// The view that receives an output's values, or its codes and then the tensor of those.
+/// One output: the view that receives its values or codes, and its quantised view if it has one.
 #[derive(CubeType, Clone)]
 #[expand(derive(Clone))]
 struct Sink {
@@ -79,23 +81,25 @@ struct Sink {
 
 #[cube]
 impl Epilogue {
-    /// Finishes and stores the tile at `origin`, whose `accumulators` may have any distribution.
-    /// The whole workgroup must call it. You can store the plan's tile in several calls, if each
-    /// part holds whole blocks of any computed scales. Store each element only once, unless `c` is
-    /// the output: on Hopper the stores may reach memory in any order.
+    /// Finishes and stores the tile at `origin`. The `accumulators` may have any distribution. The
+    /// whole workgroup must call this.
     ///
-    /// Lanes store 16 bytes at a time. Unless they hold that much of a row already, the tile is
-    /// [redistributed](Tile::redistribute_in) through `lds`. The epilogue puts a barrier before and
-    /// after that, so you can pass the LDS that your main loop used, once no
-    /// [asynchronous copy](crate::PendingCopy) is under way.
+    /// You can store the plan's tile in several calls, if each part holds whole blocks of any
+    /// computed scales. Store each element only once, because on Hopper two stores may reach memory
+    /// in either order. That rule does not apply if `c` is the output.
+    ///
+    /// Each lane stores 16 bytes at a time. If the lanes do not hold 16 consecutive bytes of a row
+    /// already, the tile is [redistributed](Tile::redistribute_in) through `lds`. The epilogue puts
+    /// a barrier before and after its use of LDS, so you can pass the LDS that your main loop used.
+    /// No [asynchronous copy](crate::PendingCopy) to that LDS may still be in flight.
     pub fn store(&mut self, accumulators: &Tile, origin: &Origin, lds: &Lds) {
         self.start(accumulators.distribution(), origin)
             .finish(accumulators, lds);
     }
 
     /// Starts to load the scales and biases of the tile at `origin`, for accumulators of the
-    /// distribution `held`. Called before a short main loop, it hides their latency, at a cost in
-    /// registers.
+    /// distribution `held`. Call it before a short main loop to hide the latency of those loads.
+    /// They then occupy registers during the loop.
     pub fn start(&mut self, #[comptime] held: Distribution, origin: &Origin) -> PendingEpilogue {
         let fault = comptime!(self.form.fault(held.shape()));
         if comptime!(fault.is_some()) {
@@ -118,8 +122,9 @@ impl Epilogue {
         PendingEpilogue::new(epilogue, strips, held)
     }
 
-    /// The registers that [`start`](Epilogue::start) keeps for accumulators of the distribution `held`,
-    /// if the main loop starts from [`initial_sums`](PendingEpilogue::initial_sums).
+    /// How many registers [`start`](Epilogue::start) occupies in each lane, for accumulators of the
+    /// distribution `held`. The count assumes that the main loop starts from
+    /// [`initial_sums`](PendingEpilogue::initial_sums).
     #[allow(unused_variables, reason = "they are used as the kernel is expanded")]
     pub fn registers(&self, #[comptime] held: Distribution) -> comptime_type!(usize) {
         intrinsic!(|_| {
@@ -138,7 +143,8 @@ impl Epilogue {
         })
     }
 
-    /// If the rows are in groups, the epilogue of the group at `origin`, and the origin within that.
+    /// If the rows are in groups: the epilogue of the group at `origin`, and the origin relative to
+    /// that group.
     fn in_group(&self, origin: &Origin) -> (Epilogue, Origin) {
         #[comptime]
         match &self.offsets {
@@ -155,7 +161,7 @@ impl Epilogue {
         }
     }
 
-    /// The same epilogue, knowing whether it streams a tile of `held` at `origin`.
+    /// This epilogue, specialised for whether tensor copies store a tile of `held` at `origin`.
     #[allow(unused_variables, reason = "they are used as the kernel is expanded")]
     fn at(&self, #[comptime] held: Distribution, origin: &Origin) -> Epilogue {
         intrinsic!(|scope| {
@@ -171,9 +177,9 @@ impl Epilogue {
         })
     }
 
-    /// The epilogue of the result's rows or columns from `start` up to `end`, which the kernel
-    /// computes. As in [`View::slice`], origins then count from `start`. Nothing outside the range
-    /// is read, written or counted in an amax.
+    /// Restricts the epilogue to the result's rows or columns from `start` up to `end`. The kernel
+    /// may compute those bounds. As in [`View::slice`], origins are then relative to `start`.
+    /// Nothing outside the range is read, written or counted in an amax.
     pub fn slice(&self, #[comptime] axis: Axis, start: usize, end: usize) -> Epilogue {
         if comptime!(axis == Axis::Rows && self.offsets.is_some()) {
             refuse(comptime!(String::from(
@@ -281,7 +287,7 @@ fn load_lines(
 }
 
 impl Epilogue {
-    /// As [`store`](Self::store), with a `function` of the caller's own after the activation.
+    /// As [`store`](Self::store), but applies your `function` to each element after the activation.
     #[allow(unused_variables, reason = "only the expanded form runs")]
     pub fn store_with(
         &mut self,

@@ -16,7 +16,7 @@ kernel_type! {
     }
 }
 
-// A derived `IntoMut` would make variables of the origins, and so forget their alignment.
+// A derived `IntoMut` would turn the origins into runtime variables, which loses their known alignment.
 impl IntoMut for PendingEpilogueExpand {
     fn into_mut(self, _: &Scope) -> Self {
         self
@@ -52,14 +52,14 @@ impl PendingEpilogue {
         })
     }
 
-    /// Accumulators for the main loop to start from, instead of zeros. If no scale comes before
-    /// the bias, they hold the bias, and [`finish`](Self::finish) does not add it again.
+    /// The initial accumulators for the main loop, to use instead of zeros. If the epilogue has no
+    /// `alpha`, scales or gate, they hold the bias, and [`finish`](Self::finish) does not add it again.
     pub fn initial_sums(&mut self) -> Tile {
         self.hand_over_bias();
         self.started().initial_sums()
     }
 
-    /// The rest of [`Epilogue::store`].
+    /// Finishes and stores the tile, as [`Epilogue::store`] does.
     pub fn finish(&self, accumulators: &Tile, lds: &Lds) {
         self.started().finish(accumulators, lds, comptime!(None));
     }
@@ -87,15 +87,16 @@ impl Started {
                 held,
                 &self.strips.index(0usize).origin,
             );
-            // Adding to -0 changes no value. Without that addition, NVIDIA's compiler takes some 50
-            // more registers, and a workgroup fewer fits a CU.
+            // Adding to -0 changes no value. Without this addition, NVIDIA's compiler uses about 50
+            // more registers, and a CU holds one workgroup fewer.
             plus(&Tile::splat(held, comptime!(-0.0_f32).runtime()), &biases)
         } else {
             Tile::splat(held, 0.0)
         }
     }
 
-    /// The accumulators, or the gate's and those of `up` in one distribution.
+    /// The accumulators as one tile. With a gate they are two tiles of the same distribution: the
+    /// gate and `up`.
     fn halves(&self, accumulators: &Tile, lds: &Lds) -> Sequence<Tile> {
         let (sums, mut halves) = (accumulators.unmasked(), Sequence::new());
         if comptime!(self.epilogue.form.is_gated) {

@@ -1,4 +1,4 @@
-//! What an epilogue is to do, as the host says it.
+//! The host's description of an epilogue.
 
 use super::Activation;
 use crate::{Axis, Error, TensorView, quant::QuantizedTensor};
@@ -10,7 +10,7 @@ pub struct Output {
     transposed: bool,
 }
 
-/// An output that is a plain tensor `V` or a quantised one `Q`.
+/// An output: either a plain tensor `V` or a quantised tensor `Q`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Destination<V, Q> {
     Plain(V),
@@ -36,7 +36,7 @@ impl Destination<TensorView, QuantizedTensor> {
         }
     }
 
-    /// The lengths of the result that it takes.
+    /// The lengths of the result that this output receives.
     pub(super) fn lengths(&self) -> Vec<usize> {
         match self {
             Destination::Scattered {
@@ -52,24 +52,26 @@ impl Destination<TensorView, QuantizedTensor> {
 }
 
 impl Output {
-    /// The result, rounded once to the format of `tensor`. Into fp8 and e2m1 it saturates.
+    /// Stores the result, rounded once to the format of `tensor`. An fp8 or e2m1 output saturates.
     pub fn new(tensor: &TensorView) -> Self {
         Self::to(Destination::Plain(tensor.clone()))
     }
 
-    /// The result as codes, divided by the scales that `tensor` holds already.
+    /// Divides the result by the scales that `tensor` holds already, and stores the codes.
     pub fn scaled(tensor: &QuantizedTensor) -> Self {
         Self::to(Destination::Scaled(tensor.clone()))
     }
 
-    /// The result as codes, with a computed scale for each block. A tile must hold whole blocks,
-    /// such as 1x128 or MX ones. NVFP4's tensor scale must be on the device already.
+    /// Computes a scale for each block of the result, and stores the scales and the codes. A tile
+    /// must hold whole blocks, such as 1x128 or MX blocks. NVFP4's tensor scale must be on the
+    /// device already.
     pub fn quantized(tensor: &QuantizedTensor) -> Self {
         Self::to(Destination::Quantized(tensor.clone()))
     }
 
-    /// Adds row `n` of the result to row `indices[n]` of the f32 matrix `target`, which keeps what it
-    /// holds. The result has a row for each index, and an index out of range, such as -1, adds nothing.
+    /// Adds row `n` of the result to row `indices[n]` of the f32 matrix `target`, on top of what
+    /// `target` holds. The result has one row for each index. An index out of range, such as -1,
+    /// adds nothing.
     ///
     /// The additions are [atomic](crate::Window::store_add), so a sum of several rows may differ in
     /// its last bits from run to run.
@@ -97,7 +99,8 @@ impl Output {
         }
     }
 
-    /// Receives the N x M transpose of the result instead. Its blocks lie along its own rows.
+    /// Stores the N x M transpose of the result instead. Scale blocks refer to the axes of that
+    /// transposed tensor.
     #[must_use]
     pub fn transposed(self) -> Self {
         Output {
@@ -106,7 +109,7 @@ impl Output {
         }
     }
 
-    /// Its tensor, indexed as the result is.
+    /// This output's tensor as M x N, with any transposition undone.
     pub(super) fn upright(&self) -> Result<Destination<TensorView, QuantizedTensor>, Error> {
         Ok(match &self.tensor {
             tensor if !self.transposed => tensor.clone(),
@@ -123,7 +126,7 @@ impl Output {
         })
     }
 
-    /// Rows and columns of the result as those of its own tensor, or the other way round.
+    /// Swaps `rows` and `columns` if this output is transposed.
     fn oriented<T: Copy>(&self, [rows, columns]: [T; 2]) -> [T; 2] {
         match self.transposed {
             true => [columns, rows],
@@ -134,9 +137,10 @@ impl Output {
 
 /// The terms and outputs of an [`Epilogue`](crate::Epilogue), for [`Plan::epilogue`](crate::Plan::epilogue).
 ///
-/// In f32, `z = alpha * scale[row] * scale[column] * accumulator + beta * c + bias`, and the
-/// result is `activation(z)`. A term that is not asked for is not in the kernel. The operands may
-/// have any float format, and one without the result's batch axes is shared by the batch.
+/// The epilogue computes `z = alpha * scale[row] * scale[column] * accumulator + beta * c + bias`
+/// in f32, and the result is `activation(z)`. A term that you do not ask for is not compiled into
+/// the kernel. The terms' tensors may have any float format. A tensor without the result's batch
+/// axes is broadcast over the batch.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct EpilogueSpec {
@@ -183,14 +187,15 @@ impl EpilogueSpec {
         EpilogueSpec { alpha, ..self }
     }
 
-    /// Multiplies by one scale for each of the rows or the columns: a vector, or `[.., M, 1]` or
-    /// `[.., 1, N]`. A single element scales them all.
+    /// Multiplies the accumulators by one scale for each row or each column. `scales` is a vector,
+    /// or has the lengths `[.., M, 1]` or `[.., 1, N]`. If it has a single element, that scales the
+    /// whole result.
     pub fn scales(mut self, axis: Axis, scales: &TensorView) -> Self {
         self.scales[axis.index()] = Some(scales.clone());
         self
     }
 
-    /// Adds `beta * c`. With a `beta` of 0, `c` is not read. It may be the very view of an output.
+    /// Adds `beta * c`. If `beta` is 0, `c` is not read. `c` may be the same view as an output.
     pub fn beta(self, beta: f32, c: &TensorView) -> Self {
         EpilogueSpec {
             c: (beta != 0.0).then(|| (beta, c.clone())),
@@ -198,8 +203,8 @@ impl EpilogueSpec {
         }
     }
 
-    /// Adds one value for each of the rows or the columns, shaped as for [`scales`](Self::scales).
-    /// A linear layer's bias has one for each column.
+    /// Adds one value for each row or each column. `bias` has the same shapes as in
+    /// [`scales`](Self::scales). The bias of a linear layer has one value for each column.
     pub fn bias(mut self, axis: Axis, bias: &TensorView) -> Self {
         self.bias[axis.index()] = Some(bias.clone());
         self
@@ -211,11 +216,11 @@ impl EpilogueSpec {
     }
 
     /// Makes the result `activation(gate) * up`, where `gate` is the first half of the columns of z
-    /// and `up` is the second. So B, and any scales or bias of the columns, are twice as wide as
-    /// the result. It cannot have [`beta`](Self::beta).
+    /// and `up` is the second half. B, and any column scales or bias, are therefore twice as wide
+    /// as the result. A gated epilogue cannot have [`beta`](Self::beta).
     ///
-    /// A tile of accumulators is then twice as wide as the plan's tile: the gate's columns, and then
-    /// the same columns of `up`. A [pipeline](crate::PipelineSpec) arranges that by itself.
+    /// A tile of accumulators is then twice as wide as the plan's tile: it has the gate's columns,
+    /// and then the same columns of `up`. A [pipeline](crate::PipelineSpec) arranges that for you.
     pub fn gated(self, activation: Activation) -> Self {
         EpilogueSpec {
             is_gated: true,
@@ -223,8 +228,8 @@ impl EpilogueSpec {
         }
     }
 
-    /// Multiplies each row by its weight, after the bias and the activation. The weights are shaped
-    /// as the [`scales`](Self::scales) of the rows are.
+    /// Multiplies each row by its weight, after the bias and the activation. `weights` has the same
+    /// shapes as the row [`scales`](Self::scales).
     pub fn weighted(self, weights: &TensorView) -> Self {
         EpilogueSpec {
             weights: Some(weights.clone()),
@@ -232,11 +237,12 @@ impl EpilogueSpec {
         }
     }
 
-    /// For a result whose rows are in groups, as [`PipelineSpec::grouped`](crate::PipelineSpec::grouped)
-    /// describes them. That pipeline calls this by itself.
+    /// Divides the result's rows into groups.
+    /// [`PipelineSpec::grouped`](crate::PipelineSpec::grouped) describes the `offsets`, and a
+    /// grouped pipeline calls this for you.
     ///
-    /// The first batch coordinate of an origin is then its group, and no row of another group is
-    /// stored. The scales and the bias of the columns may be `[groups, 1, N]`.
+    /// The first batch coordinate of an origin is then its group's number, and the epilogue stores
+    /// only rows of that group. The column scales and bias may be `[groups, 1, N]`.
     pub fn grouped(self, offsets: &TensorView) -> Self {
         EpilogueSpec {
             offsets: Some(offsets.clone()),
@@ -244,7 +250,8 @@ impl EpilogueSpec {
         }
     }
 
-    /// Writes the result's greatest magnitude, before any output's scale, to the one f32 of `amax`.
+    /// Writes the result's greatest magnitude to `amax`, which has one f32 element. The magnitude
+    /// is taken before any output's scale.
     pub fn amax(self, amax: &TensorView) -> Self {
         EpilogueSpec {
             amax: Some(amax.clone()),
@@ -261,7 +268,7 @@ impl EpilogueSpec {
         }
     }
 
-    /// The function that it applies after all terms.
+    /// The activation that the epilogue applies after all terms.
     pub fn activation_function(&self) -> Activation {
         self.activation
     }
@@ -271,7 +278,8 @@ impl EpilogueSpec {
         Ok(self.outputs[0].upright()?.lengths())
     }
 
-    /// How many columns of the product make one of the result: 2 if it is [gated](Self::gated), or else 1.
+    /// The columns of the product for each column of the result: 2 if the epilogue is
+    /// [gated](Self::gated), and otherwise 1.
     pub fn halves(&self) -> usize {
         1 + usize::from(self.is_gated)
     }
@@ -285,7 +293,7 @@ impl EpilogueSpec {
         Ok(lengths)
     }
 
-    /// Whether it stores the accumulators as they are to one f32 tensor, and does nothing else.
+    /// Whether the epilogue only stores the unchanged accumulators to one f32 tensor.
     pub fn only_stores_sums(&self) -> bool {
         let is_f32 = |it: &Output| matches!(&it.tensor, Destination::Plain(it) if it.format() == crate::Format::F32);
         let others = [&self.amax, &self.weights, &self.offsets];
@@ -297,8 +305,8 @@ impl EpilogueSpec {
             && !self.is_gated
     }
 
-    /// Whether a second launch could change its result, because `c` shares memory with an output, the
-    /// amax is accumulated, or an output is [added to](Output::scatter_add).
+    /// Whether a second launch could give a different result. That is so if `c` shares memory with
+    /// an output, if the amax is accumulated, or if an output is [added to](Output::scatter_add).
     pub fn reads_an_output(&self) -> bool {
         let adds = |it: &Output| {
             matches!(
@@ -322,7 +330,8 @@ impl EpilogueSpec {
         self.c.as_ref().is_some_and(|(_, c)| is_output(c))
     }
 
-    /// What the rows and columns of a tile must be multiples of, to hold whole blocks.
+    /// The numbers that a tile's height and width must be multiples of, so that the tile holds
+    /// whole blocks of computed scales.
     pub fn tile_multiple(&self) -> [usize; 2] {
         let blocks = self.computed_blocks([1; 2]);
         blocks.fold([1; 2], |multiple, block| {
@@ -330,13 +339,14 @@ impl EpilogueSpec {
         })
     }
 
-    /// Whether it has an amax or computes scales, for which a kernel needs a little LDS besides any
-    /// that it lends.
+    /// Whether the epilogue computes an amax or scales. The kernel then needs a little LDS for
+    /// reductions, besides the LDS that it passes to the epilogue.
     pub fn reduces(&self) -> bool {
         self.amax.is_some() || self.computed_blocks([1; 2]).next().is_some()
     }
 
-    /// The elements of its output, if it has just one, which it does not scatter, and no `c` or gate.
+    /// The tensor of the only output, if there is exactly one, it is not scattered, and there is no
+    /// `c` or gate.
     pub(crate) fn only_tensor(&self) -> Option<&TensorView> {
         match (&self.outputs[..], &self.c) {
             ([only], None) if !self.is_gated && !only.tensor.is_scattered() => {
@@ -346,7 +356,7 @@ impl EpilogueSpec {
         }
     }
 
-    /// The rows and columns of a `tile` that share a computed scale, for each output that has those.
+    /// For each output with computed scales: the rows and columns of a `tile` that share one scale.
     pub(crate) fn computed_blocks(&self, tile: [usize; 2]) -> impl Iterator<Item = [usize; 2]> {
         self.outputs.iter().filter_map(move |output| {
             let Destination::Quantized(tensor) = &output.tensor else {
@@ -357,8 +367,11 @@ impl EpilogueSpec {
         })
     }
 
-    /// Checks that a `tile` of the result holds whole blocks of computed scales, which for a scale
-    /// per row means whole rows, and that it nests with the blocks of supplied ones.
+    /// Checks that a `tile` of the result suits the outputs' scale blocks.
+    ///
+    /// If the scales are computed, the tile must hold whole blocks; with a scale for each row, that
+    /// means whole rows. If the scales are supplied, each side of the tile must be a multiple or a
+    /// divisor of the block's side.
     pub fn check_tile(&self, tile: [usize; 2]) -> Result<(), Error> {
         for output in &self.outputs {
             let own = output.oriented(tile);
@@ -380,7 +393,7 @@ impl EpilogueSpec {
         Ok(())
     }
 
-    /// Checks that no two rows of an output share a scale that the end of a group could part them from.
+    /// Checks that the end of a group cannot fall inside a scale block of an output.
     pub(super) fn check_blocks_of_groups(&self) -> Result<(), Error> {
         let rows = |it: &QuantizedTensor| it.scheme().block().lengths()[0];
         for output in &self.outputs {

@@ -1,4 +1,4 @@
-//! Computes and stores one strip of a tile.
+//! Computes and stores one strip, which is a part of a tile or the whole tile.
 
 use cubecl::prelude::*;
 
@@ -26,12 +26,12 @@ pub(super) struct Strip {
     weights: Sequence<Tile>,
     #[cube(comptime)]
     held: Distribution,
-    /// Where it starts in its tile.
+    /// Where the strip starts in its tile.
     #[cube(comptime)]
     corner: [usize; 2],
 }
 
-/// The values of a strip's rows and columns, in the lanes that need them.
+/// The scales and biases of a strip, in the lanes that need them.
 #[derive(CubeType)]
 #[expand(derive(Clone))]
 struct Values {
@@ -70,7 +70,8 @@ impl Strip {
         }
     }
 
-    /// Whether any of it lies inside `view`. A strip that starts before row or column 0 may.
+    /// Whether any of the strip lies inside `view`. That may be so even if it starts before row or
+    /// column 0.
     pub fn meets(&self, view: &View) -> bool {
         let (down, across) = (
             comptime!(self.held.shape()[0] - 1),
@@ -81,7 +82,8 @@ impl Strip {
         has_rows && has_columns
     }
 
-    /// Stores its part of the `halves` of the tile's accumulators, which may hold the bias already.
+    /// Finishes and stores this strip of the accumulators, which are in `halves`. With `has_bias`,
+    /// they hold the bias already.
     pub fn finish(
         &self,
         epilogue: &Epilogue,
@@ -129,7 +131,7 @@ impl Strip {
         }
     }
 
-    /// z of one `half`, with no edges.
+    /// The value z before the activation, for one `half`. The result has no edge masks.
     fn sum(
         &self,
         epilogue: &Epilogue,
@@ -165,7 +167,7 @@ impl Strip {
         }
     }
 
-    /// Stores `result` in one output. With `may_double` it is the coarse GELU of `z`.
+    /// Stores `result` in one output. If `may_double` is set, `result` is the coarse GELU of `z`.
     fn store(
         &self,
         output: &Sink,
@@ -195,10 +197,11 @@ impl Strip {
                     } else {
                         result.clone()
                     };
-                    // Once the tile is wide, a block lies in a few lanes, where its amax is cheap.
+                    // After `widen`, a block lies in a few lanes, so its amax is cheap.
                     let values = self.mask(&widen(&values, lds, storage), &output.view);
                     let (codes, scales) = quantize(&values, tensor, &self.origin, may_double);
-                    // The fence of a stream would wait for the scales, if they came first.
+                    // The codes go first, or the fence of a streamed store would wait for the
+                    // scales' store.
                     self.put(&codes, output);
                     scales.store(&mut tensor.clone(), &self.origin);
                 } else {
@@ -223,8 +226,8 @@ impl Strip {
     }
 }
 
-/// `tile` times `alpha` and its `scales`. Factors are multiplied together first wherever that gives
-/// no more values than the larger has, so a tile is multiplied twice only by a row and a column.
+/// `tile` times `alpha` and its `scales`. A scalar factor is first multiplied into a vector of
+/// scales. The tile itself is multiplied twice only if it has both row and column scales.
 #[cube]
 fn scaled(tile: &Tile, alpha: ComptimeOption<f32>, scales: &Sequence<Tile>) -> Tile {
     let count = scales.len();
@@ -276,7 +279,7 @@ fn widen(tile: &Tile, lds: &Lds, #[comptime] storage: Storage) -> Tile {
     tile.redistribute_in(wide(tile.distribution(), tile.format(), lds, storage), lds)
 }
 
-/// [`Storage::wide`] for the LDS that the epilogue was lent.
+/// [`Storage::wide`] for the LDS that was passed to the epilogue.
 #[cube]
 fn wide(
     #[comptime] held: Distribution,
@@ -288,8 +291,8 @@ fn wide(
     comptime!(storage.wide(held, format, room, bytes > 0))
 }
 
-/// The codes and the scales of `tile`. If the tile is `doubled`, they are those of half of it, which
-/// takes one product for each block instead of one for each element.
+/// The codes and the scales of `tile`. If `doubled` is set, `tile` holds twice the values to
+/// quantise. Halving them here takes one multiplication for each block instead of one for each element.
 #[cube]
 fn quantize(
     tile: &Tile,

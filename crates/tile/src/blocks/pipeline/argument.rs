@@ -14,19 +14,19 @@ use crate::{Grid, Lds, Origin, TensorMap, View, quant::ScalesView};
 /// The waves that issue one `wgmma` together.
 const WARPGROUP: usize = 4;
 
-/// The two operands of the product that the hardware computes, where windows copy them.
+/// The two operands of the hardware's product, if all the waves copy them through windows.
 #[derive(CubeLaunch, CubeType, Clone)]
 #[expand(derive(Clone))]
 pub struct Views {
     pub(super) left: View,
     pub(super) right: View,
-    /// The second half of a gated B. B's own side then has only the first.
+    /// The second half of a gated B. `left` or `right` then holds only the first half.
     pub(super) up: ComptimeOption<View>,
-    /// The rows of A, if they are gathered.
+    /// The indices of A's rows, if they are gathered.
     pub(super) indices: ComptimeOption<View>,
 }
 
-/// The same, where tensor copies do.
+/// The two operands of the hardware's product, if tensor copies load them.
 #[derive(CubeLaunch, CubeType, Clone)]
 #[expand(derive(Clone))]
 pub struct Maps {
@@ -92,7 +92,7 @@ pub struct Shared {
     pub(super) groups: ComptimeOption<Groups>,
     /// One for each quantised operand, or for each half of a gated one.
     pub(super) scales: Sequence<ScalesView>,
-    /// The steps in all of K, and those in each part but the last.
+    /// The number of steps in all of K. `steps_in_part` is the number in each split-K part but the last.
     steps: usize,
     steps_in_part: usize,
     #[cube(comptime)]
@@ -101,7 +101,8 @@ pub struct Shared {
 
 #[cube]
 impl Shared {
-    /// What a loop over the grid passes to [`place`](Self::place). Each team makes its own.
+    /// The cursor that a loop over the grid passes to [`place`](Self::place). The producers and the
+    /// consumers each make their own.
     pub(super) fn cursor(&self) -> ComptimeOption<Cursor> {
         #[comptime]
         match &self.groups {
@@ -123,8 +124,9 @@ impl Shared {
         }
     }
 
-    /// Whether the running wave's warpgroup has a row in the group of the tile at `place`. Where all
-    /// the waves copy, it always counts as having one, since their barriers lie within a product.
+    /// Whether this wave's warpgroup has any row inside the group of the tile at `place`. Without
+    /// tensor copies the answer is always yes, because the product then contains barriers that
+    /// every wave must reach.
     pub(super) fn is_busy(&self, place: &Place) -> bool {
         let (waves, wave_size) = (
             comptime!(self.form.tiling.waves[0]),
@@ -140,8 +142,8 @@ impl Shared {
         }
     }
 
-    /// The first step of the tile at `origin`, and how many it has. A part that lies beyond K has
-    /// one step of zeros, so that no loop needs a way round it.
+    /// The first step of the tile at `origin`, and its number of steps. A split-K part that lies
+    /// beyond K gets one step of zeros, so that no loop has to handle zero steps.
     pub(super) fn steps_at(&self, origin: &Origin) -> (usize, usize) {
         if comptime!(self.form.is_split) {
             let first = origin.batch(0usize) * self.steps_in_part;
@@ -199,7 +201,7 @@ impl LaunchArg for Pipeline {
 
     fn expand(key: &Self::CompilationArg, builder: &mut KernelBuilder) -> PipelineExpand {
         let shared = Shared::expand(key, builder);
-        // The producers leave here, before any of the user's code.
+        // The producers branch off here, before any of the user's code.
         let ring = copies::start::expand(&builder.scope, &shared);
         PipelineExpand {
             shared,

@@ -5,7 +5,7 @@ use cubecl::prelude::*;
 use super::argument::{Maps, Shared, corner};
 use crate::{Ring, produce};
 
-/// The ring of a pipeline. Both teams count the steps of all their tiles.
+/// The ring of a pipeline. The producer and the consumers count steps across all their tiles.
 #[derive(CubeType, Clone)]
 #[expand(derive(Clone))]
 pub(super) struct Copies {

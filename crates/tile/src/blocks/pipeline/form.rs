@@ -1,4 +1,4 @@
-//! What specialises a pipeline, worked out once for each class of problem.
+//! The compile-time parameters of a pipeline, computed once for each class of problem.
 
 use std::ops::Deref;
 
@@ -21,12 +21,13 @@ struct Class {
     tiling: Tiling,
     /// The format and the contiguous axis of A and of B.
     operands: [(Format, Axis); 2],
-    /// The formats that the product takes them in, and how each is quantised.
+    /// The formats in which A and B are multiplied. `coded` says how each is quantised.
     multiplied: [Format; 2],
     coded: [Option<Coded>; 2],
     are_mx: bool,
     can_copy: bool,
-    /// Whether windows reach both operands through buffers, and whether by direct loads.
+    /// Whether buffer loads can read both operands. `can_load_directly` says the same of direct
+    /// loads to LDS.
     has_buffers: bool,
     can_load_directly: bool,
     /// Whether tensor copies can interleave the columns of B for an fp8 output.
@@ -36,7 +37,7 @@ struct Class {
     halves: usize,
 }
 
-/// The tensors that a pipeline reads, and how it takes the rows of A.
+/// The tensors that a pipeline reads, and whether A's rows are grouped or gathered.
 #[derive(Clone, Copy)]
 pub struct Sources<'a> {
     /// A and B, or A and the first half of a gated B.
@@ -47,13 +48,13 @@ pub struct Sources<'a> {
     /// See [`PipelineSpec::formats`](super::PipelineSpec::formats).
     pub multiplied: [Format; 2],
     pub coded: [Option<Coded>; 2],
-    /// Whether both have an e8m0 scale for each 32 along K, and neither is reordered.
+    /// Whether both operands have an e8m0 scale for every 32 elements along K, and neither is reordered.
     pub are_mx: bool,
 }
 
 impl Sources<'_> {
-    /// Whether `suits` A and each half of B. It never does if A's vectors run across rows that the
-    /// device chooses.
+    /// Whether `suits` holds for A with each half of B. It is false for a column-major A whose rows
+    /// are grouped or gathered, because a vector would then span several of those rows.
     fn all(&self, suits: impl Fn([&TensorView; 2]) -> bool) -> bool {
         let [a, b] = self.operands;
         let is_cut = (self.is_grouped || self.is_gathered) && a.runs_along() == Axis::Rows;
@@ -61,14 +62,14 @@ impl Sources<'_> {
     }
 }
 
-/// With B's columns interleaved so many ways, a lane sums 16 neighbours. The epilogue then loads their
-/// biases and stores their fp8 codes with an eighth of the instructions.
+/// With this interleave of B's columns, each lane accumulates 16 consecutive columns. The epilogue
+/// then loads their biases and stores their fp8 codes with an eighth of the instructions.
 const INTERLEAVE: usize = 8;
 
 static DESIGNS: Memo<Class, Design> = Memo::new(Design::fastest);
 
-/// Whether a main loop can move A and B in aligned vectors that no edge cuts. It sees only whole
-/// steps of K, so only an edge of M or N could cut one.
+/// Whether a main loop can move A and B in aligned vectors that no edge cuts. The loop sees only
+/// whole steps of K, so only an edge of M or N could cut a vector.
 pub fn has_whole_vectors(operands: [&TensorView; 2]) -> bool {
     Operand::BOTH
         .into_iter()
@@ -89,9 +90,9 @@ pub fn has_whole_vectors(operands: [&TensorView; 2]) -> bool {
     reason = "there is one for each class, and it never moves"
 )]
 pub enum Path {
-    /// By the tensor copies of a team of producers. A piece of each operand has these boxes.
+    /// Producer waves issue tensor copies. These are the boxes of one piece of each operand.
     Copies([Boxes; 2]),
-    /// By all the waves, through windows. A piece of each operand has this distribution.
+    /// All the waves copy through windows. These are the distributions of one piece of each operand.
     Windows([Distribution; 2]),
 }
 
@@ -99,29 +100,30 @@ pub enum Path {
 #[derive(Debug, Hash)]
 pub struct Design {
     pub tiling: Tiling,
-    /// Whether that is the transpose of the result, from the transposes of B and A.
+    /// Whether the hardware computes the transpose of the result, from the transposes of B and A.
     pub is_swapped: bool,
     pub product: Product,
     pub layouts: [LdsLayout; 2],
     pub is_asynchronous: bool,
     /// The bytes in an element of the left and of the right operand, in global memory.
     pub stored_sizes: [usize; 2],
-    /// Whether windows reach both through buffers, so that a step has no branch.
+    /// Whether buffer loads read both operands, so that a step has no branch.
     pub has_buffers: bool,
-    /// Whether both operands go straight to LDS, by loads whose waits count instructions.
+    /// Whether both operands use AMD's direct loads to LDS, whose waits count instructions.
     pub is_direct: bool,
     pub path: Path,
     /// 2 if B is gated, or else 1.
     pub halves: usize,
     pub pieces: Vec<Piece>,
-    /// The quantised operands: the left one's halves, and then the right one's.
+    /// The quantised operands: each half of the left operand, and then each half of the right one.
     pub scaled: Vec<Scaled>,
-    /// How the product takes them, if its instruction applies their scales.
+    /// The operands' distributions for a scaled MMA, if the product uses one.
     pub mx: Option<MxOperands>,
 }
 
 impl Design {
-    /// For these `sources`, and an output whose rows are contiguous in `row_format`, if any is.
+    /// The design for these `sources`. `row_format` is the format of a row-major output, if there
+    /// is one.
     pub fn of(
         plan: &Plan,
         tiling: Tiling,
@@ -160,7 +162,7 @@ impl Design {
         DESIGNS.get(&class)
     }
 
-    /// With few rows it computes the transpose of the result, if that lets it use `wgmma`.
+    /// With one row of waves, the design computes the transpose of the result if that allows `wgmma`.
     fn fastest(&class: &Class) -> Result<Self, Error> {
         let swapped = (class.tiling.waves[0] == 1).then(|| Self::new(class, true).ok());
         match swapped.flatten().filter(|it| it.is_asynchronous) {
@@ -316,7 +318,7 @@ impl Design {
         (boxes[piece.side].layout().as_operand(), start)
     }
 
-    /// Who copies which element of a piece of the left operand (0) or the right one (1), where windows do.
+    /// The distribution that copies a piece of the left operand (0) or the right one (1) through windows.
     pub fn copier(&self, side: usize) -> Distribution {
         match &self.path {
             Path::Windows(copiers) => copiers[side],
@@ -325,14 +327,14 @@ impl Design {
     }
 }
 
-/// All of a pipeline that is known at compile time. Every launch copies, hashes and compares it
-/// several times, so it is small.
+/// Everything about a pipeline that is known at compile time. It is kept small, because every
+/// launch copies, hashes and compares it several times.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Form {
     pub(super) design: Memoized<Design>,
-    /// Whether the stages hold all of a tile's K, so that windows fill none twice.
+    /// Whether the stages hold all of a tile's K, so that no stage is refilled.
     pub(super) holds_all: bool,
-    /// Whether a ragged last step is fetched outside the loop, which then has no masks along K.
+    /// Whether a partial last step is fetched outside the loop. The loop then needs no masks along K.
     pub(super) has_passes: bool,
     pub(super) is_split: bool,
     pub(super) is_persistent: bool,
@@ -343,19 +345,20 @@ pub struct Form {
 }
 
 impl Form {
-    /// Whether a step refills its own stage, once all the waves have read it. That takes a second
-    /// barrier, but gives a single stage a next step, and leaves direct loads to two in flight.
+    /// Whether a step refills its own stage, after all the waves have read it. That needs a second
+    /// barrier. In return, a single stage can prefetch, and two stages can keep two steps of direct
+    /// loads in flight.
     pub(super) fn refills_own_stage(&self) -> bool {
         !self.holds_all && self.tiling.stages <= 1 + usize::from(self.is_direct)
     }
 
-    /// How many steps ahead of the one that they multiply the waves fetch.
+    /// The prefetch distance, in steps.
     pub(super) fn lead(&self) -> usize {
         self.tiling.stages - usize::from(!self.holds_all && !self.refills_own_stage())
     }
 
-    /// Whether windows wait for each step's operands within the product of the step before, so that
-    /// the matrix cores never wait at that barrier.
+    /// Whether the waves wait for a step's operands while the previous step's product is still
+    /// running. The matrix cores then stay busy during that barrier.
     pub(super) fn looks_ahead(&self) -> bool {
         let has_windows = matches!(self.path, Path::Windows(_));
         has_windows && !self.holds_all && self.is_asynchronous && self.tiling.stages > 2

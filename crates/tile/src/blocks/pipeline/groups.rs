@@ -1,9 +1,10 @@
-//! Finds the tiles of groups of rows whose bounds lie on the device.
+//! Finds the tiles of groups of rows, where the groups' bounds are in device memory.
 //!
-//! The host knows only an upper bound on the tiles, so the grid has a *slot* for each tile that might
-//! exist. With a workgroup for each slot, the empty ones just end. But a persistent workgroup takes
-//! every nth slot, and would be left idle if it drew many empty ones. So it counts the tiles of one
-//! group after another, which puts all the empty slots last.
+//! The host knows only an upper bound on the number of tiles, so the grid has a *slot* for each
+//! tile that might exist. If each slot has its own workgroup, the workgroups of empty slots just
+//! exit. A persistent workgroup takes every nth slot, and would be idle if many of its slots were
+//! empty. Persistent workgroups therefore number the real tiles consecutively, group after group,
+//! which puts all the empty slots last.
 
 use cubecl::prelude::*;
 
@@ -13,7 +14,7 @@ use crate::{Axis, Origin, View};
 #[expand(derive(Clone))]
 pub struct Groups {
     offsets: View,
-    /// The rows of the result, and the slots that cover its columns.
+    /// The rows of the result. `across` is the number of slots that cover its columns.
     rows: usize,
     across: usize,
     #[cube(comptime)]
@@ -25,13 +26,13 @@ pub struct Groups {
 pub struct Slots {
     /// The rows and columns of one slot: a tile, or the tiles of a cluster.
     pub shape: [usize; 2],
-    /// The most slots that persistent workgroups run down before they move across.
+    /// Persistent workgroups go down at most this many slots before they move to the next column.
     pub band: usize,
     pub is_persistent: bool,
 }
 
 impl Slots {
-    /// The lengths of the grid for a result of `rows` and `columns` in so many `groups`.
+    /// The lengths of the grid for a result of `rows` and `columns`, with this number of `groups`.
     pub fn grid(self, [rows, columns]: [usize; 2], groups: usize) -> [usize; 2] {
         let [height, width] = self.shape;
         if !self.is_persistent {
@@ -47,15 +48,15 @@ impl Slots {
 #[derive(CubeType, Clone)]
 #[expand(derive(Clone))]
 pub(super) struct Place {
-    /// Where its tile starts in the result. In groups, the batch coordinate is the group.
+    /// Where the tile starts in the result. If the rows are grouped, the batch coordinate is the group.
     pub origin: Origin,
-    /// In groups, the row at which the tile's group ends.
+    /// If the rows are grouped, the row at which the tile's group ends.
     pub end: usize,
-    /// Whether it has a tile. The workgroups of a cluster agree on that.
+    /// Whether the slot has a tile. All the workgroups of a cluster get the same answer.
     pub exists: bool,
 }
 
-/// How far a persistent workgroup has counted.
+/// The group that a persistent workgroup has reached.
 #[derive(CubeType, Clone)]
 #[expand(derive(Clone))]
 pub(super) struct Cursor {
@@ -102,7 +103,7 @@ impl Groups {
             comptime!(self.slots.shape[1]),
         );
         let number = slot.row() / height;
-        // A grid that is ordered by chiplet may step back.
+        // In a grid that is ordered by chiplet, a slot's number may be lower than the previous one.
         let goes_on = number >= cursor.first.read();
         let mut group = select(goes_on, cursor.group.read(), 0);
         let mut first = select(goes_on, cursor.first.read(), 0);
@@ -135,7 +136,8 @@ impl Groups {
         max(self.offsets.length(Axis::Columns), 1) - 1
     }
 
-    /// The first row of `group` and its end. Whatever the offsets are, these are in order and inside the result.
+    /// The first row of `group` and its end. For any offsets, both are inside the result, and the
+    /// end is not before the start.
     fn bounds(&self, group: usize) -> (usize, usize) {
         let start = min(self.offsets.load_index(&Origin::at(0, group)), self.rows);
         let end = min(

@@ -1,5 +1,5 @@
-//! The loops over a pipeline's tiles and steps. They put the waits round the user's code, and refuse
-//! a kernel that would get out of step with its copies.
+//! The loops over a pipeline's tiles and steps. They put the waits around the user's code, and
+//! refuse a kernel whose control flow would not match the copies.
 
 use std::{cell::Cell, rc::Rc};
 
@@ -16,7 +16,7 @@ use crate::{
     refuse,
 };
 
-/// CubeCL fails a kernel that has this error at its end. The loop over the tiles takes it back.
+/// CubeCL fails a kernel that still has this error at its end. The loop over the tiles removes it.
 const NO_TILES: &str =
     "the kernel never loops over its pipeline; write `for tile in pipeline.tiles()`";
 
@@ -47,7 +47,7 @@ impl Progress {
         Self::new(scope)
     }
 
-    /// Runs `work` if it is due and `scope` is in the right block, and says whether it did.
+    /// Runs `work` if it has not run yet and `scope` is in the right block. Returns whether it ran.
     fn run(&self, scope: &Scope, work: impl FnOnce()) -> bool {
         let is_due = self.state.get() == State::Due && self.block == Self::new(scope).block;
         if is_due {
@@ -77,9 +77,9 @@ fn each(
     RangeExpand::new(first, end).expand(scope, &mut body);
 }
 
-/// Runs the user's `body` of a loop, which must reach its end.
+/// Runs the user's loop `body`, and refuses the kernel if the body can exit early.
 fn whole<T>(scope: &Scope, body: &mut dyn FnMut(&Scope, T), item: T) {
-    // In a loop of its own kind, a `break` cannot reach a loop of ours.
+    // The body gets its own break flag, so that its `break` cannot reach one of the pipeline's loops.
     let before = *scope.expand_state();
     let flag = scope.create_local_mut(bool::__expand_as_type(scope), None);
     scope.expand_state_mut().inv_break_flag = Some(flag);
@@ -93,7 +93,7 @@ fn whole<T>(scope: &Scope, body: &mut dyn FnMut(&Scope, T), item: T) {
     }
 }
 
-/// Declares what a `for` loop of a kernel takes its items from.
+/// Declares a type that a kernel's `for` loop can iterate over.
 macro_rules! iterable {
     ($(#[$doc:meta])* $name:ident => $expand:ident($owner:ty), $item:ty, $item_expand:ty) => {
         kernel_type! {
@@ -219,7 +219,8 @@ impl PipelineTileExpand {
         }
     }
 
-    /// The user's `body` for step `number`, among the waits and the copies of the waves' own windows.
+    /// Runs the user's `body` for step `number`, with the waits and copies around it, when all the
+    /// waves copy.
     fn step_of_windows(
         &self,
         scope: &Scope,
@@ -235,7 +236,8 @@ impl PipelineTileExpand {
         if fetches {
             self.__expand_begin_step_method(scope);
         }
-        // AMD counts all loads together, so the wait above would include those of the next scales.
+        // AMD counts all loads in one counter. If the next scales were loaded earlier, the wait
+        // above would include them.
         let scales = scales.take(scope, self, number);
         let early = (fetches && !is_late).then(fetch);
         let step = self.step(scope, number, number, scales);
@@ -286,8 +288,8 @@ impl PipelineTile {
 
 #[cube]
 impl Step {
-    /// Prepares the next step, if windows do that while a product runs. It happens once in a step:
-    /// in its first product that is outside any branch, or else at its end.
+    /// Prepares the next step, if the waves do that while a product runs. This happens once in each
+    /// step: in the first product that is outside any branch, or else at the end of the step.
     pub(super) fn look_ahead(&self) {
         intrinsic!(|scope| if self.tile.pipeline.shared.form.looks_ahead() {
             (self.progress).run(scope, || {

@@ -34,8 +34,8 @@ use windows::Rows;
 
 use crate::{Distribution, Lds, Origin, PendingProduct, Tile, View, quant::Scales};
 
-/// Brings the operands of a GEMM to LDS, one step of K after another, while the kernel multiplies.
-/// It is a kernel parameter, which [`PipelineSpec::plan`] supplies.
+/// Copies the operands of a GEMM to LDS, one step of K after another, while the kernel multiplies.
+/// It is a kernel parameter, and [`PipelineSpec::plan`] makes its argument.
 ///
 /// ```
 /// use cubecl::prelude::*;
@@ -54,8 +54,9 @@ use crate::{Distribution, Lds, Origin, PendingProduct, Tile, View, quant::Scales
 /// # fn main() {}
 /// ```
 ///
-/// The two loops hold all the barriers and waits. Each must appear once, outside any branch, and
-/// neither may be left by `break` or `terminate!`. Anything else is an error on every device.
+/// The two loops contain all the barriers and waits. Each loop must appear exactly once, outside
+/// any branch, and must not be left by `break` or `terminate!`. Breaking these rules is an error on
+/// every device.
 #[derive(CubeType, Clone)]
 #[expand(derive(Clone))]
 pub struct Pipeline {
@@ -66,17 +67,18 @@ pub struct Pipeline {
     progress: Progress,
 }
 
-/// One tile of the result, or one part of its K, in a loop over [`Pipeline::tiles`].
+/// One tile of the result, in a loop over [`Pipeline::tiles`]. With split-K, it covers one part of K.
 #[derive(CubeType, Clone)]
 #[expand(derive(Clone))]
 pub struct PipelineTile {
     pipeline: Pipeline,
     origin: Origin,
-    /// Its rows of A, if windows copy them and the device chooses them.
+    /// The tile's rows of A, if they are grouped or gathered, and copied through windows.
     rows: ComptimeOption<Rows>,
-    /// Whether this wave multiplies. It need not if all its rows lie beyond the end of their group.
+    /// Whether this wave multiplies. It need not if all its rows lie beyond the end of the tile's group.
     is_busy: bool,
-    /// The number of its first step along K, and how many it has. There is at least one.
+    /// The number of the tile's first step along K. `count` is its number of steps, which is at
+    /// least 1.
     first: usize,
     count: usize,
     #[cube(comptime)]
@@ -88,12 +90,12 @@ pub struct PipelineTile {
 #[expand(derive(Clone))]
 pub struct Step {
     tile: PipelineTile,
-    /// Its place among the tile's steps.
+    /// The step's number within its tile.
     number: usize,
     /// The operands of the product that the hardware computes.
     left: View,
     right: View,
-    /// The scales of those that are quantised.
+    /// The scales of the quantised operands.
     scales: Sequence<Scales>,
     #[cube(comptime)]
     progress: Progress,
@@ -108,12 +110,12 @@ impl Pipeline {
         })
     }
 
-    /// The distribution of the sums of a tile.
+    /// The distribution of a tile's accumulators.
     pub fn accumulators(&self) -> comptime_type!(Distribution) {
         intrinsic!(|_| self.shared.form.accumulators())
     }
 
-    /// The K of one step.
+    /// The length of one step along K.
     pub fn depth(&self) -> comptime_type!(usize) {
         intrinsic!(|_| self.shared.form.tiling.depth)
     }
@@ -127,38 +129,43 @@ impl Pipeline {
 
 #[cube]
 impl PipelineTile {
-    /// Where it starts in the result. If K is split, the first batch coordinate is the part. If the
-    /// rows are [in groups](PipelineSpec::grouped), it is the group, and the row is any of the result's.
+    /// Where the tile starts in the result.
+    ///
+    /// With split-K, the first batch coordinate is the part's number. If the rows are [in
+    /// groups](PipelineSpec::grouped), that coordinate is the group's number, and the tile may
+    /// start at any row of the result.
     pub fn origin(&self) -> Origin {
         self.origin.clone()
     }
 
-    /// The distribution of its sums.
+    /// The distribution of the tile's accumulators.
     pub fn accumulators(&self) -> comptime_type!(Distribution) {
         intrinsic!(|_| self.pipeline.shared.form.accumulators())
     }
 
-    /// 2 if its sums are a [gate's](crate::EpilogueSpec::gated) columns and then those of `up`, or else 1.
+    /// 2 if the accumulators hold a [gate's](crate::EpilogueSpec::gated) columns and then those of
+    /// `up`, and otherwise 1.
     pub fn halves(&self) -> comptime_type!(usize) {
         intrinsic!(|_| self.pipeline.shared.form.halves)
     }
 
-    /// Where along K its first step starts.
+    /// Where along K the tile's first step starts.
     pub fn start(&self) -> usize {
         self.first * self.pipeline.depth()
     }
 
-    /// Its steps, as in `for step in tile.steps()`. Beyond the end of K the operands are zeros.
+    /// The tile's steps, as in `for step in tile.steps()`. Beyond the end of K, the operands are zeros.
     pub fn steps(&self) -> Steps {
         intrinsic!(|_| StepsExpand {
             owner: self.clone()
         })
     }
 
-    /// The LDS to lend to the epilogue. Ask for it after the loop over the steps.
+    /// The LDS to pass to the epilogue. Call this after the loop over the steps.
     ///
-    /// It is that of the stages, unless producers are filling those for the next tile. Then it is
-    /// empty, and the epilogue has LDS of its own.
+    /// It is normally the LDS of the pipeline's stages. With tensor copies, the producers are
+    /// already refilling the stages for the next tile. The result is then empty, and the epilogue
+    /// uses LDS of its own.
     pub fn lds(&self) -> Lds {
         self.check_steps_are_over();
         if comptime!(self.pipeline.ring.is_some()) {
@@ -171,13 +178,13 @@ impl PipelineTile {
 
 #[cube]
 impl Step {
-    /// Where along K it starts.
+    /// Where along K the step starts.
     pub fn start(&self) -> usize {
         (self.tile.first + self.number) * self.tile.pipeline.depth()
     }
 
-    /// Its part of A, in LDS: the tile's rows by the step's K. You can load from it, but not store.
-    /// If the operand is [quantised](PipelineSpec::quantized), these are its codes.
+    /// The step's part of A in LDS, with the tile's rows and the step's range of K. The view is
+    /// read-only. If A is [quantised](PipelineSpec::quantized), the view holds its codes.
     pub fn a(&self) -> View {
         if comptime!(self.tile.pipeline.shared.form.is_swapped) {
             self.right.transposed()
@@ -186,7 +193,7 @@ impl Step {
         }
     }
 
-    /// Its part of B, in LDS: the step's K by the tile's columns.
+    /// The step's part of B in LDS, with the step's range of K and the tile's columns.
     pub fn b(&self) -> View {
         if comptime!(self.tile.pipeline.shared.form.is_swapped) {
             self.left.transposed()
@@ -195,8 +202,9 @@ impl Step {
         }
     }
 
-    /// Adds the product of its operands to `sums`, which have the distribution
-    /// [`PipelineTile::accumulators`]. Rows beyond the end of a [group](PipelineSpec::grouped) may get any sums.
+    /// Adds the product of the step's operands to `sums`, which must have the distribution
+    /// [`PipelineTile::accumulators`]. The sums of rows beyond the end of a
+    /// [group](PipelineSpec::grouped) are unspecified.
     pub fn accumulate(&self, sums: &mut Tile) {
         if self.tile.is_busy {
             let before = self.oriented(&*sums);
@@ -207,8 +215,8 @@ impl Step {
         }
     }
 
-    /// As [`accumulate`](Step::accumulate), but the product is multiplied by `scales` first. They
-    /// are broadcast, so they may have one value for each row, column or block.
+    /// As [`accumulate`](Step::accumulate), but multiplies the product by `scales` first. The
+    /// scales are broadcast, so they may have one value for each row, column or block.
     pub fn accumulate_scaled(&self, sums: &mut Tile, scales: &Tile) {
         if self.tile.is_busy {
             let (before, scales) = (self.oriented(&*sums), self.oriented(scales));
@@ -224,7 +232,7 @@ impl Step {
         assign(sums, self.oriented(&product.finish()));
     }
 
-    /// A tile of the result as one of the product that the hardware computes, or the other way round.
+    /// Transposes `tile` if the hardware computes the transpose of the result.
     fn oriented(&self, tile: &Tile) -> Tile {
         if comptime!(self.tile.pipeline.shared.form.is_swapped) {
             tile.transposed()

@@ -1,8 +1,9 @@
 //! Where a step's loads and stores go among its matrix instructions, on AMD.
 //!
-//! A wave issues in order, and a matrix instruction runs for many cycles. A load or a store that
-//! follows one is free, but a batch of them leaves the matrix cores idle. With `M` for a few matrix
-//! instructions, `G` for a global load, `R` and `W` for an LDS load and store, and `|` for a barrier:
+//! A wave issues its instructions in order, and a matrix instruction runs for many cycles. One load
+//! or store after a matrix instruction is free, but a long batch of them leaves the matrix cores
+//! idle. Below, `M` is a few matrix instructions, `G` is a global load, `R` and `W` are an LDS read
+//! and write, and `|` is a barrier:
 //!
 //! ```text
 //! through registers   | R R R M G M G M G  M R M R M | M M M  W M W M W M
@@ -14,11 +15,12 @@ use std::ops::Range;
 use super::form::Form;
 use crate::{Operand, WIDEST_ACCESS, isa::Work};
 
-/// The parts of a step that each kind of access is spread over, in percent of its matrix instructions.
-/// Loads to registers go early, so that they have most of the step to arrive in.
+/// The part of a step over which each kind of access is spread, in percent of the step's matrix
+/// instructions. Loads to registers go early, so that they have most of the step to arrive.
 const LOADS_TO_REGISTERS: Range<usize> = 0..20;
 const STORES: Range<usize> = 75..100;
-/// Direct loads follow the barrier that frees their stage, and have all the next step to arrive in.
+/// The LDS reads come first. Direct loads follow the barrier that frees their stage, and have all
+/// of the next step to arrive.
 const READS: Range<usize> = 0..45;
 const DIRECT_LOADS: Range<usize> = 60..100;
 
@@ -50,7 +52,7 @@ impl Form {
         };
         let mut accesses = Vec::new();
         if self.is_direct {
-            // The operands of one slice of K come first, and the others follow while that is multiplied.
+            // The operands of the first slice of K are read first. The others are read during its product.
             let slice = chunks(
                 Operand::BOTH.map(|it| product.operand(it).registers()),
                 in_lds,
@@ -65,7 +67,7 @@ impl Form {
             };
             accesses.extend(spread(Work::GlobalLoad, loads, part));
         } else {
-            // The compiler places the LDS loads, since here it must keep an eye on the registers.
+            // The compiler places the LDS loads itself, because registers are scarce on this path.
             accesses.extend(spread(Work::GlobalLoad, loads, LOADS_TO_REGISTERS));
             accesses.extend(spread(Work::LdsStore, chunks(copied, in_lds), STORES));
         }

@@ -1,7 +1,7 @@
 //! The copies that fill one stage.
 //!
-//! Usually there is one for each operand. A gated product takes the columns of its B from two places,
-//! so that one tile of sums has the gate's columns and then the same columns of `up`.
+//! Usually there is one copy for each operand. A gated product copies B's columns from two places,
+//! so that one tile of accumulators has the gate's columns and then the same columns of `up`.
 
 use crate::{Axis, Operand, lds::Boxes};
 
@@ -29,7 +29,7 @@ pub fn half_shape(side: usize, mut shape: [usize; 2], halves: usize) -> [usize; 
     shape
 }
 
-/// The pieces of `piece` rows and columns that fill an operand of `shape`, which has so many `halves`.
+/// The pieces that fill an operand of `shape`, which has one or two `halves`. Each has the shape `piece`.
 pub fn pieces(side: usize, shape: [usize; 2], halves: usize, piece: [usize; 2]) -> Vec<Piece> {
     let (half, outer) = (half_shape(side, shape, halves), outer_axis(side).index());
     let starts = |axis: usize| (0..half[axis]).step_by(piece[axis]);
@@ -50,8 +50,9 @@ pub fn pieces(side: usize, shape: [usize; 2], halves: usize, piece: [usize; 2]) 
     all
 }
 
-/// What one tensor copy brings of a gated operand that lies in LDS as `whole`: a half's part of one box.
-/// There is none unless every such part starts where the swizzle does.
+/// The part of a gated operand that one tensor copy loads: one half's share of one box. `whole` is
+/// the operand's layout in LDS. Returns `None` unless every such part starts at the start of the
+/// swizzle pattern.
 pub fn gated_box(side: usize, whole: Boxes) -> Option<Boxes> {
     let (mut shape, along) = (half_shape(side, whole.shape, 2), whole.along.index());
     let fills_lines =

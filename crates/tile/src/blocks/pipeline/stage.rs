@@ -21,8 +21,8 @@ pub struct Stage {
 
 #[cube]
 impl Lds {
-    /// Stage `number` of those that lie end to end in this block. It must be plain from the
-    /// expression that the stage fits, as with `step % 2`.
+    /// Stage `number` of the stages that lie one after another in this block of LDS. It must be
+    /// provable from the expression for `number` that the stage fits, as it is for `step % 2`.
     pub fn stage(&self, #[comptime] staging: Staging, number: usize) -> Stage {
         let start = number * comptime!(staging.bytes());
         let b_start = start + comptime!(staging.layouts[0].bytes());
@@ -55,8 +55,9 @@ impl Stage {
         }
     }
 
-    /// Starts to add the product of its operands to `sums`, which have the distribution
-    /// [`Product::accumulators`](crate::Product::accumulators). The whole workgroup must call it.
+    /// Starts to add the product of this stage's operands to `sums`, which must have the
+    /// distribution [`Product::accumulators`](crate::Product::accumulators). The whole workgroup
+    /// must call this.
     pub fn start_product(&self, sums: &Tile) -> PendingProduct {
         sums.start_product(&self.a, &self.b, comptime!(self.staging.product()))
     }

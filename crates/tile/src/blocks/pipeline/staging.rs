@@ -7,19 +7,21 @@ use crate::{
     TensorView, WIDEST_ACCESS, isa::CopyInstruction, lds::Boxes,
 };
 
-/// One step of a main loop as it passes through LDS, for [`Lds::stage`](crate::Lds::stage).
+/// The copy distributions and LDS layouts for one step of a main loop. Pass it to
+/// [`Lds::stage`](crate::Lds::stage).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Staging {
     product: Product,
-    /// Who copies A and B, and where to.
+    /// The distributions that copy A and B to LDS.
     copiers: [Distribution; 2],
     pub(super) layouts: [LdsLayout; 2],
     is_asynchronous: bool,
 }
 
 impl Staging {
-    /// For `depth` of K at a time, a multiple of the instruction's, from the M x K tensor `a` and
-    /// the K x N tensor `b`. On Hopper it takes `wgmma` where [the product can](Product::is_asynchronous).
+    /// The staging of the M x K tensor `a` and the K x N tensor `b`, in steps of `depth` along K.
+    /// `depth` must be a multiple of the matrix instruction's K. On Hopper it uses `wgmma` where
+    /// [the product can](Product::is_asynchronous).
     pub fn new(
         target: &Target,
         product: Product,
@@ -30,7 +32,7 @@ impl Staging {
         Self::of_formats(target, product, operands, depth)
     }
 
-    /// For tensors of these formats, which are contiguous along these axes.
+    /// As [`new`](Self::new), given only each operand's format and contiguous axis.
     pub fn of_formats(
         target: &Target,
         product: Product,
@@ -41,7 +43,7 @@ impl Staging {
         Self::unchecked(target, product, [a, b], depth)
     }
 
-    /// The same for operands that may be integer codes.
+    /// As `of_formats`, but the operands may also be integer codes.
     pub(super) fn unchecked(
         target: &Target,
         product: Product,
@@ -62,8 +64,9 @@ impl Staging {
         })
     }
 
-    /// With A in LDS as `boxes` of its own format, if that is narrower than the instruction's and
-    /// `wgmma` can widen it in registers.
+    /// Keeps A in LDS in its stored format, laid out as `boxes`. This applies only if that format
+    /// is narrower than the instruction's, and the product is `wgmma`, for which A can be widened
+    /// in registers.
     pub(super) fn with_narrow_a(mut self, boxes: Boxes) -> Self {
         if self.is_asynchronous && boxes.format.bytes() < self.layouts[0].format().bytes() {
             self.layouts[0] = boxes.layout().as_operand();
@@ -71,8 +74,8 @@ impl Staging {
         self
     }
 
-    /// With the operand on `side` in LDS as the codes that are `stored` so. They are read in the
-    /// product's own distribution, unless there is another `reader`.
+    /// Keeps the operand on `side` in LDS as codes of the given format and contiguous axis. They
+    /// are read in the distribution `reader`, or by default in the product's own.
     pub(super) fn with_codes(
         mut self,
         target: &Target,
@@ -81,7 +84,7 @@ impl Staging {
         reader: Option<Distribution>,
     ) -> Result<Self, Error> {
         let (writer, operand) = (self.copiers[side], Operand::BOTH[side]);
-        // NVIDIA's lanes read whole vectors of eight lines, which is what boxes are made for.
+        // NVIDIA's lanes read whole vectors from eight lines, and the layout of boxes is made for that.
         let is_nvidia = target.instruction_set().is_some_and(|arch| !arch.is_amd());
         let boxes = Boxes::new(format, writer.shape(), along)
             .filter(|_| is_nvidia && along == operand.k_axis());
@@ -96,7 +99,8 @@ impl Staging {
         Ok(self)
     }
 
-    /// Who copies one of the `halves` of the operand on `side`, from a tensor that is `stored` so.
+    /// The distribution that copies one of the `halves` of the operand on `side`. `stored` is the
+    /// tensor's format and contiguous axis.
     pub(super) fn copier_of_half(
         &self,
         target: &Target,
@@ -113,41 +117,41 @@ impl Staging {
         )
     }
 
-    /// The product that it feeds.
+    /// The product that reads the staged operands.
     pub fn product(&self) -> Product {
         self.product
     }
 
-    /// Who copies which element of A's tile: 16 bytes a lane, along whichever of the tensor's
-    /// axes is contiguous.
+    /// The distribution that copies A's tile. Each lane takes 16 bytes along the tensor's
+    /// contiguous axis.
     pub fn a(&self) -> Distribution {
         self.copiers[0]
     }
 
-    /// Who copies which element of B's tile.
+    /// The distribution that copies B's tile.
     pub fn b(&self) -> Distribution {
         self.copiers[1]
     }
 
-    /// The K of one step.
+    /// The length of one step along K.
     pub fn depth(&self) -> usize {
         self.a().shape()[1]
     }
 
-    /// The LDS of one step.
+    /// The bytes of LDS for one step.
     pub fn bytes(&self) -> usize {
         self.layouts.iter().map(LdsLayout::bytes).sum()
     }
 
-    /// Whether the product runs between its [start](crate::Stage::start_product) and its
-    /// [finish](crate::PendingProduct::finish). Otherwise it all happens in the finish.
+    /// Whether the product runs in the background between its [start](crate::Stage::start_product)
+    /// and its [finish](crate::PendingProduct::finish). Otherwise all of it runs in `finish`.
     pub fn is_asynchronous(&self) -> bool {
         self.is_asynchronous
     }
 }
 
-/// Who copies `depth` of one of an operand's `halves` from a tensor in the format `stored`, whose contiguous axis is
-/// `runs_along`.
+/// The distribution that copies one step of one of an operand's `halves`. The tensor has the format
+/// `stored`, and its contiguous axis is `runs_along`.
 fn copier(
     target: &Target,
     product: Product,
@@ -172,8 +176,8 @@ fn copier(
     shape[usize::from(runs_along_k)] = depth;
     shape[usize::from(!runs_along_k)] /= halves;
 
-    // Instructions want runs along K. Unless the load from LDS can transpose, the copy does: each
-    // lane then takes vectors from several neighbouring rows.
+    // Matrix instructions need consecutive elements along K. If the load from LDS cannot transpose,
+    // this copy does: each lane then takes vectors from several consecutive rows.
     let plain = LdsLayout::plain(format, reader.shape())?;
     let read = Banks::of_target(target).instructions(&plain, &LdsAccess::load(reader))?;
     let widest = CopyInstruction::for_load(target, &reader, format, Axis::Columns)

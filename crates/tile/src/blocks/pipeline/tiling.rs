@@ -1,4 +1,4 @@
-//! How a GEMM is cut up, and how its tiles are shared out among workgroups.
+//! A GEMM's tile sizes, and how its tiles are assigned to workgroups.
 
 use crate::{
     Family, Format, Product, Target,
@@ -6,31 +6,34 @@ use crate::{
     lds::Boxes,
 };
 
-/// How a GEMM is cut up.
+/// The tile size, the waves and the pipeline stages of a GEMM.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Tiling {
     /// The rows and columns of the result that a workgroup computes at a time. With a
     /// [gate](crate::EpilogueSpec::gated), the columns count both halves.
     pub tile: [usize; 2],
-    /// The rows and columns of waves that share them. Hopper's `wgmma` needs `[n, 1]` or `[1, n]`,
-    /// for a multiple of four. With `[1, n]` it computes the transpose, which suits few rows, and
-    /// lets B be fp8 or quantised when A is not.
+    /// The grid of waves that share a tile, as rows and columns.
+    ///
+    /// Hopper's `wgmma` needs `[n, 1]` or `[1, n]`, where n is a multiple of four. With `[1, n]`,
+    /// it computes the transpose of the result. That suits few rows, and lets B be fp8 or quantised
+    /// when A is not.
     pub waves: [usize; 2],
-    /// The K of one step of the main loop.
+    /// The length along K of one step of the main loop.
     pub depth: usize,
-    /// The steps that LDS holds: [at least](Self::least_stages) 1 or 2.
+    /// The pipeline stages, each of which holds one step in LDS. The [minimum](Self::least_stages)
+    /// is 1 or 2.
     pub stages: usize,
 }
 
 impl Tiling {
-    /// One that suits a large product of A and B in these `formats`. On AMD it may take all the LDS.
+    /// A tiling for a large product of A and B in these `formats`. On AMD it may take all the LDS.
     pub fn new(target: &Target, formats: [Format; 2]) -> Self {
         let compact = Self::compact(target, formats);
         let instruction = Product::instruction_for(target, formats);
         let (tile, waves) = match target.family().filter(|_| instruction.arch.is_some()) {
-            // Only half of its registers can hold sums.
+            // Only half of this chip's registers can hold accumulators.
             Some(Family::Cdna1) => ([256, 128], [4, 2]),
-            // A lane has 128 sums. Beside those it has no room for operands of eight words.
+            // A lane has 128 accumulators, which leaves no room for operands of eight words.
             Some(family) if family.is_amd() && instruction.operand_words()[0] <= 4 => {
                 ([256, 256], [2 * LANES / 4 / target.wave_size, 4])
             }
@@ -43,8 +46,8 @@ impl Tiling {
         }
     }
 
-    /// One that leaves LDS for reductions and for blocks of your own. On AMD it is smaller than that
-    /// of [`new`](Self::new), and elsewhere it is the same.
+    /// A tiling that leaves LDS free for reductions and for your own use. On AMD its tile is
+    /// smaller than that of [`new`](Self::new). Elsewhere the two are the same.
     pub fn compact(target: &Target, formats: [Format; 2]) -> Self {
         let instruction = Product::instruction_for(target, formats);
         let size = instruction.formats[0]
@@ -74,8 +77,9 @@ impl Tiling {
         }
     }
 
-    /// The nearest tiling in which each lane sums the same columns of a [gate](crate::EpilogueSpec::gated)
-    /// and of `up`, with this `instruction`. Any other tiling works too, but the sums then change lanes.
+    /// The nearest tiling in which each lane accumulates the same columns of a
+    /// [gate](crate::EpilogueSpec::gated) and of `up`, with this `instruction`. Any other tiling
+    /// works too, but the epilogue must then move the accumulators between lanes.
     #[must_use]
     pub fn for_gate(mut self, instruction: MatrixInstruction) -> Self {
         let (all, rows) = (
@@ -103,21 +107,22 @@ impl Tiling {
     }
 }
 
-/// The lanes of a compact workgroup that has no `wgmma`. A large one on AMD has twice as many.
+/// The threads in a compact workgroup without `wgmma`. AMD's large tiling has twice as many.
 const LANES: usize = 256;
 
-/// How the tiles of a GEMM are shared out among workgroups.
+/// How the tiles of a GEMM are assigned to workgroups.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Schedule {
-    /// How many parts K is split into. Each part of each tile goes to a workgroup of its own, and
-    /// the result has a first axis of this length unless it is 1.
+    /// The split-K factor. Each part of each tile goes to its own workgroup. With more than one
+    /// part, the result has an extra first axis of this length.
     pub parts: usize,
-    /// With a number, so many workgroups stay on each CU and take tiles in turn. Without one, a
-    /// pipeline with tensor copies keeps one on each CU, and any other launches one for each tile.
+    /// `Some(n)` makes the kernel persistent: n workgroups stay on each CU, and each computes one
+    /// tile after another. With `None`, a pipeline with tensor copies keeps one workgroup on each
+    /// CU, and any other pipeline launches a workgroup for each tile.
     pub resident: Option<usize>,
-    /// `[2, 1]` runs workgroups in pairs, on tiles above each other, and fetches B once for both.
-    /// `[1, 2]` does the same for A. Only tensor copies can do that, so other pipelines ignore it,
-    /// as does one whose result has a single tile along that axis.
+    /// `[2, 1]` pairs the workgroups of two tiles that are neighbours along M, and fetches B once
+    /// for both. `[1, 2]` pairs them along N, and fetches A once. This field is ignored without
+    /// tensor copies, or if the result has only one tile along that axis.
     pub cluster: [usize; 2],
 }
 

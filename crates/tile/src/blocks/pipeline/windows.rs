@@ -1,5 +1,5 @@
-//! Stages that all the waves fill through windows, some steps ahead of the one that they multiply.
-//! The copies are `cp.async` or direct loads where the device has those, and loads and stores elsewhere.
+//! Pipeline stages that all the waves fill through windows, some steps ahead of the product. The
+//! copies are `cp.async` or direct loads where the device has those, and plain loads and stores elsewhere.
 
 use cubecl::prelude::*;
 
@@ -15,7 +15,8 @@ use crate::{
     sync_operands,
 };
 
-/// A as one tile sees it: gathered, and cut at the end of the tile's group. It is transposed if the product is.
+/// A as one tile sees it: gathered, and cut at the end of the tile's group. It is transposed if the
+/// hardware computes the transposed product.
 #[derive(CubeType, Clone)]
 #[expand(derive(Clone))]
 pub(super) struct Rows {
@@ -24,7 +25,7 @@ pub(super) struct Rows {
     first: Window,
 }
 
-/// The rows of A for the tile at `place`, if windows copy them and the device chooses them.
+/// The rows of A for the tile at `place`, if they are grouped or gathered, and copied through windows.
 #[cube]
 pub(super) fn own_rows(shared: &Shared, place: &Place) -> ComptimeOption<Rows> {
     if comptime!(shared.form.chooses_rows && shared.views.is_some()) {
@@ -71,7 +72,7 @@ struct Transfer {
 
 #[cube]
 impl Shared {
-    /// The `operand` on `side`, with or without a ragged last step.
+    /// The `operand` on `side`. With `only_whole_steps`, a partial last step is cut off.
     fn cut(
         &self,
         operand: &View,
@@ -112,7 +113,7 @@ impl PipelineTile {
         }
     }
 
-    /// How many of its steps have a whole step's K. At most one other follows them.
+    /// How many of the tile's steps are whole. At most one partial step follows them.
     pub(super) fn whole_steps(&self) -> usize {
         let shared = &self.pipeline.shared;
         let views = shared.views.as_ref().unwrap();
@@ -120,8 +121,8 @@ impl PipelineTile {
         min(max(whole, self.first) - self.first, self.count)
     }
 
-    /// The steps of pass 0, which are the whole ones, or of pass 1. That begins by fetching the ragged
-    /// step, since the loop has only zeros for it.
+    /// The range of steps in a `pass`. Pass 0 has the whole steps, and pass 1 has the partial step.
+    /// Pass 1 first fetches that step, because the loop has prefetched only zeros for it.
     pub(super) fn begin_pass(&self, pass: usize) -> (usize, usize) {
         let whole = self.whole_steps();
         let (first, end) = (pass * whole, select(pass == 0, whole, self.count));
@@ -176,7 +177,7 @@ impl PipelineTile {
     )]
     fn fetch(&self, step: usize) {
         let form = comptime!(self.pipeline.shared.form);
-        // A wait can count direct loads only if no group skips any.
+        // A counted wait is right only if every group issues all its direct loads.
         if comptime!(form.is_direct && !form.holds_all) {
             self.fetch_always(step);
         } else if step < self.count {

@@ -1,4 +1,4 @@
-//! What a pipeline is to do, as the host says it, and the plan that follows.
+//! The host's description of a pipeline, and the plan that is made from it.
 
 mod quantized;
 
@@ -26,16 +26,16 @@ const REDUCTIONS: usize = 8 << 10;
 /// The most stages. Each has barriers of its own.
 const MOST_STAGES: usize = 32;
 
-/// The operands of a [`Pipeline`](crate::Pipeline), and how their product is cut up.
+/// The operands of a [`Pipeline`](crate::Pipeline), with its tiling and its schedule.
 ///
 /// A is `[.., M, K]` and B is `[.., K, N]`, in any float formats and with any strides. An operand
-/// without the result's batch axes is shared by the batch. If the epilogue is
+/// without the result's batch axes is broadcast over the batch. If the epilogue is
 /// [gated](EpilogueSpec::gated), B has the gate's columns and then those of `up`.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct PipelineSpec {
     operands: [TensorView; 2],
-    /// The tensors of which those are the codes.
+    /// The quantised tensors, for those of `operands` that are codes.
     quantized: [Option<QuantizedTensor>; 2],
     offsets: Option<TensorView>,
     indices: Option<TensorView>,
@@ -45,7 +45,7 @@ pub struct PipelineSpec {
 }
 
 impl PipelineSpec {
-    /// For the product of `a` and `b`, cut up [as usual](Self::usual_tiling).
+    /// A pipeline for the product of `a` and `b`, with [the default tiling](Self::usual_tiling).
     pub fn new(a: &TensorView, b: &TensorView) -> Self {
         PipelineSpec {
             operands: [a.clone(), b.clone()],
@@ -58,12 +58,13 @@ impl PipelineSpec {
         }
     }
 
-    /// With the rows of A and of the result in groups, each of which has a matrix of its own in B,
-    /// which is then `[groups, K, N]`. `offsets` is a vector of integers: the first row of each group,
-    /// and then the end of the last.
+    /// Divides the rows of A and of the result into groups. Each group has its own matrix in B,
+    /// which is then `[groups, K, N]`. `offsets` is a vector of integers: the first row of each
+    /// group, and then the end of the last group.
     ///
-    /// Groups may have any sizes, zero included, and the host never reads them. Rows that are in no
-    /// group are not written. Offsets that do not ascend give wrong rows, but touch nothing outside a tensor.
+    /// Groups may have any size, including zero, and the host never reads the offsets. Rows that
+    /// are in no group are not written. Offsets that do not ascend give wrong rows, but touch
+    /// nothing outside a tensor.
     pub fn grouped(self, offsets: &TensorView) -> Self {
         PipelineSpec {
             offsets: Some(offsets.clone()),
@@ -71,8 +72,9 @@ impl PipelineSpec {
         }
     }
 
-    /// With row `indices[n]` of A for row `n` of the result, which has a row for each index. An index
-    /// out of range, such as -1, gives a row of zeros. Tensor copies cannot gather, so all the waves copy.
+    /// Computes row `n` of the result from row `indices[n]` of A. The result has one row for each
+    /// index. An index out of range, such as -1, gives a row of zeros. Tensor copies cannot gather,
+    /// so all the waves copy.
     pub fn gathered(self, indices: &TensorView) -> Self {
         PipelineSpec {
             indices: Some(indices.clone()),
@@ -80,7 +82,7 @@ impl PipelineSpec {
         }
     }
 
-    /// With a tiling of your choice.
+    /// Uses `tiling` instead of the default.
     pub fn tiled(self, tiling: Tiling) -> Self {
         PipelineSpec {
             tiling: Some(tiling),
@@ -88,12 +90,12 @@ impl PipelineSpec {
         }
     }
 
-    /// With a schedule of your choice.
+    /// Uses `schedule` instead of the default.
     pub fn scheduled(self, schedule: Schedule) -> Self {
         PipelineSpec { schedule, ..self }
     }
 
-    /// Leaves `bytes` of LDS for blocks of your own. The epilogue may take all the rest.
+    /// Leaves `bytes` of LDS free for your own use. The epilogue may take all the rest.
     pub fn reserving(self, bytes: usize) -> Self {
         PipelineSpec {
             reserved: bytes,
@@ -101,10 +103,12 @@ impl PipelineSpec {
         }
     }
 
-    /// The tiling that it takes unless it is [given one](Self::tiled). That is [`Tiling::new`] if the
-    /// result has tiles for half the CUs and all else fits beside it, and otherwise [`Tiling::compact`].
+    /// The tiling that the pipeline uses unless you [set one](Self::tiled).
+    ///
+    /// It is [`Tiling::new`] if the result has enough tiles for half the CUs, and the rest of the
+    /// kernel fits in the remaining LDS and registers. Otherwise it is [`Tiling::compact`].
     pub fn usual_tiling(&self, target: &Target, epilogue: &EpilogueSpec) -> Tiling {
-        // A tiling suits all narrow operands alike, and fp8 stands for them here.
+        // All quantised formats take the same tiling, so fp8 stands for them here.
         let (multiplied, mut formats) = (self.formats(), self.formats());
         if let Some(side) = self.quantized.iter().rposition(Option::is_some) {
             formats[side] = Format::E4m3;
@@ -139,9 +143,9 @@ impl PipelineSpec {
         }
     }
 
-    /// Whether the copies and the epilogue fit in the registers that AMD's large tile leaves. They do
-    /// not if an operand is realigned or widened, if it is transposed on RDNA, if addresses have 64 bits,
-    /// or if the device chooses the rows.
+    /// Whether the copies and the epilogue fit in the registers that AMD's large tile leaves free.
+    /// They do not if an operand is realigned or widened, if an operand is transposed on RDNA, if
+    /// addresses have 64 bits, or if the rows are grouped or gathered.
     fn spares_registers(&self, target: &Target, epilogue: &EpilogueSpec) -> bool {
         let operands = self.operands.each_ref();
         let formats = operands.map(TensorView::format);
@@ -157,7 +161,7 @@ impl PipelineSpec {
             && operands.into_iter().all(is_near)
     }
 
-    /// A and B as they lie in memory.
+    /// A and B as they are stored in memory.
     pub fn operands(&self) -> &[TensorView; 2] {
         &self.operands
     }
@@ -203,12 +207,12 @@ impl PipelineSpec {
         Ok(k)
     }
 
-    /// The plan of a kernel that finishes its tiles with `epilogue`, and the arguments for its
-    /// [`Pipeline`](crate::Pipeline) and [`Epilogue`](crate::Epilogue) parameters. The plan can make
-    /// further arguments, but has its grid already.
+    /// Makes the plan of a kernel that finishes its tiles with `epilogue`. Also returns the
+    /// arguments for the kernel's [`Pipeline`](crate::Pipeline) and [`Epilogue`](crate::Epilogue)
+    /// parameters. You can bind more tensors to the plan, but it has its grid already.
     ///
-    /// If the schedule splits K, the epilogue may only store the sums: to one f32 tensor, whose first
-    /// axis has an element for each part. `wavetile_kernels::sum_parts` then adds them up.
+    /// With split-K, the epilogue must do nothing except store the partial sums to one f32 tensor
+    /// of `[parts, .., M, N]`. `wavetile_kernels::sum_parts` then adds the parts.
     pub fn plan(
         &self,
         client: &Client,
@@ -240,7 +244,8 @@ impl PipelineSpec {
         if tiling.depth > 0 {
             self.check_quantized(tiling, tile[1])?;
         }
-        // Beside a single tile, the partner would store the scales of its whole rows or columns too.
+        // If one tile spans the axis, the other workgroup of a cluster has no tile, but would still
+        // store scales for whole rows or columns.
         let matrix = [2, 1].map(|from_end| lengths[lengths.len() - from_end]);
         if (0..2).any(|axis| cluster[axis] > 1 && matrix[axis] <= tile[axis]) {
             cluster = [1; 2];
@@ -319,11 +324,12 @@ impl PipelineSpec {
             Some(resident) => plan.persistent_grid(covered, slots.band, resident)?,
             None => plan.grid_in_bands(covered, slots.band)?,
         };
-        // A kernel that adds to its result twice must be able to load what it has stored.
+        // If `c` is the output, a kernel may load what it has stored, and streamed stores do not
+        // allow that.
         let may_stream = maps.is_some() && !design.is_swapped && !epilogue.is_in_place();
         let mut blocks = epilogue.computed_blocks(tile);
         let mut epilogue = plan.epilogue(epilogue)?;
-        // Streams take only the LDS that the amaxes of those blocks leave.
+        // Reserve the LDS for the blocks' amaxes first. Streamed stores take only what is left.
         let reserve = |block| {
             plan.reserve_reduction(&design.accumulators(), block)
                 .is_ok()
@@ -364,7 +370,7 @@ impl PipelineSpec {
         Ok((plan.without_further_grids(), PipelineArg(shared), epilogue))
     }
 
-    /// A and B. If the epilogue is gated, they are A and the gate's half of B, and then the other half.
+    /// A and B, and `None`. If the epilogue is gated: A and the gate's half of B, and the `up` half.
     fn halved(
         &self,
         epilogue: &EpilogueSpec,
@@ -380,7 +386,7 @@ impl PipelineSpec {
         ))
     }
 
-    /// Checks what a plan, a product and a staging do not.
+    /// Checks the rules that `Plan`, `Product` and `Staging` do not check themselves.
     fn check(
         &self,
         target: &Target,

@@ -1,4 +1,4 @@
-//! A pipeline's quantised operands: their formats, their scales, and what they must suit.
+//! A pipeline's quantised operands: their formats, their scales, and the checks on them.
 
 use cubecl::prelude::*;
 
@@ -11,9 +11,10 @@ use crate::{
 };
 
 impl PipelineSpec {
-    /// With a quantised `tensor` in the place of an operand. Its codes pass through LDS as they are,
-    /// and [`Step::accumulate`](crate::Step::accumulate) dequantises them in registers, to
-    /// [the format of the other operand](Self::formats). Its blocks must nest with the tile and the depth.
+    /// Replaces an operand by a quantised `tensor`. Its codes pass through LDS unchanged, and
+    /// [`Step::accumulate`](crate::Step::accumulate) dequantises them in registers, to [the format
+    /// of the other operand](Self::formats). The sides of the tile and the depth must each be a
+    /// multiple or a divisor of the scale block's side.
     ///
     /// NVFP4 is faster and more exact [without its tensor scale](QuantizedTensor::without_tensor_scale).
     pub fn quantized(mut self, operand: Operand, tensor: &QuantizedTensor) -> Self {
@@ -23,8 +24,8 @@ impl PipelineSpec {
         self
     }
 
-    /// The formats in which the product takes A and B. A quantised operand has that of the other one
-    /// if that is f16 or f32, and otherwise bf16.
+    /// The formats in which A and B are multiplied. A quantised operand takes the other operand's
+    /// format if that is f16 or f32, and otherwise bf16.
     pub fn formats(&self) -> [Format; 2] {
         let stored = self.operands.each_ref().map(TensorView::format);
         [0, 1].map(|side| match (&self.quantized[side], stored[1 - side]) {
@@ -34,7 +35,7 @@ impl PipelineSpec {
         })
     }
 
-    /// Whether both operands have an e8m0 scale for each 32 along K, and codes in the plain order.
+    /// Whether both operands have an e8m0 scale for every 32 elements along K, and neither is reordered.
     pub(super) fn are_mx(&self) -> bool {
         let mut blocks = self
             .quantized
@@ -48,9 +49,11 @@ impl PipelineSpec {
             })
     }
 
-    /// The depth of a step that suits two MX operands, if `target` has a [`ScaledInstruction`] for them.
-    /// It is a cache line of the wider codes. A tiling takes that instruction if its depth is a
-    /// multiple of 128, and otherwise dequantises the operands.
+    /// The best depth of a step for two MX operands, if `target` has a [`ScaledInstruction`] for
+    /// them. That depth is one cache line of the wider codes.
+    ///
+    /// A pipeline uses the scaled instruction if its depth is a multiple of 128. Otherwise it
+    /// dequantises the operands.
     pub fn mx_depth(&self, target: &Target) -> Option<usize> {
         self.are_mx().then_some(())?;
         let codes = self.operands.each_ref().map(TensorView::format);
@@ -95,7 +98,8 @@ impl PipelineSpec {
         Ok(arguments)
     }
 
-    /// Checks that the quantised operands suit each other and the `tiling`, whose tile has these columns of the result.
+    /// Checks that the quantised operands suit each other and the `tiling`. `columns` is the width
+    /// of a tile of the result.
     pub(super) fn check_quantized(&self, tiling: Tiling, columns: usize) -> Result<(), Error> {
         let shapes = [[tiling.tile[0], tiling.depth], [tiling.depth, columns]];
         let [a, b] = self
