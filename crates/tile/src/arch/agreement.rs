@@ -1,4 +1,4 @@
-//! Checks, as a kernel is expanded, that it was launched the way that it was planned.
+//! Checks, while a kernel is expanded, that its launch matches its plan.
 
 use cubecl::{
     ir::{ContextExt, attributes::EntrypointInterface},
@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{Target, Workgroup};
 
-/// Checks that the threads that run this point of the kernel are those of a distribution.
+/// Checks that the threads that run this point of the kernel are the `planned` workgroup of a distribution.
 pub(in crate::algebra) fn check_workgroup(scope: &Scope, planned: Workgroup) {
     let split = Split::of(scope);
     if split.planned.is_some() && split.role != Role::Consumers {

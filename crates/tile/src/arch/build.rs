@@ -37,7 +37,8 @@ pub(in crate::algebra) struct Build {
 impl PerKernel for Build {}
 
 impl Build {
-    /// Sends the kernel's mistake to `mailbox` too, whether it has been found yet or not.
+    /// Also sends the kernel's mistake to `mailbox`, whether the mistake was found before this call
+    /// or is found later.
     pub fn report_to(&mut self, mailbox: Mailbox) {
         self.mailbox = mailbox;
         self.deliver();
@@ -77,8 +78,8 @@ pub(in crate::algebra) fn refuse(scope: &Scope, reason: impl Display) {
 
 /// Carries a kernel's mistake from CubeCL's device thread, which builds kernels, to the caller.
 ///
-/// It travels inside the JIT key but is no part of it: all mailboxes are equal. The default one
-/// belongs to a caller who does not wait for mistakes.
+/// The mailbox is stored inside the JIT key, but does not affect it: all mailboxes compare equal.
+/// The default mailbox is for a caller who does not wait for mistakes.
 #[derive(Clone, Copy, Default)]
 pub(in crate::algebra) struct Mailbox(Option<NonZeroU64>);
 

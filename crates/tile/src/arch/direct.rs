@@ -1,8 +1,9 @@
 //! Groups of direct loads to LDS, on hardware that counts single loads.
 //!
-//! A kernel waits for all but its latest `n` groups of copies. AMD's wait leaves a number of
-//! instructions in flight instead. If every group has at least `m` loads, then leaving `n * m` is
-//! safe, so each wait is corrected whenever the kernel commits a smaller group than any before.
+//! A kernel waits for all but its latest `n` groups of copies. AMD's wait counts instructions
+//! instead of groups. If every group has at least `m` loads, it is safe to leave `n * m` loads in
+//! flight. Whenever the kernel commits a group that is smaller than all before it, every wait so
+//! far is rewritten.
 
 use cubecl::{
     ir::{
@@ -26,9 +27,9 @@ const MOST_OUTSTANDING: usize = 63;
 #[derive(Default)]
 struct State {
     has_loads: bool,
-    /// The block of each load since the last commit in the source.
+    /// The basic block of each load since the last commit, in source order.
     uncommitted: Vec<Option<Ptr<BasicBlock>>>,
-    /// The loads that every group so far is sure to have.
+    /// The fewest loads that any group so far is sure to have.
     least: Option<usize>,
     /// Each wait, with the groups that it leaves in flight.
     waits: Vec<(HardwareOp, usize)>,
@@ -59,10 +60,11 @@ pub(in crate::algebra) fn has_loads(scope: &Scope) -> bool {
     State::with(scope, |it| it.has_loads)
 }
 
-/// Waits for the wave's own accesses to LDS, unless this block has just done so.
+/// Waits for the wave's own accesses to LDS, unless this basic block has just done so.
 ///
-/// A direct load reaches LDS by another way than they do, and LLVM puts no wait between the two. So it
-/// could replace bytes that an earlier load has yet to read, or an earlier store could replace its own.
+/// A direct load reaches LDS by a different path than those accesses, and LLVM puts no wait between
+/// them. Without this wait, a direct load could overwrite bytes that an earlier load has not read
+/// yet. An earlier store could also overwrite the direct load's bytes.
 pub(in crate::algebra) fn await_lds(scope: &Scope) {
     let ctx = scope.ctx();
     let is_in_lds = |effect: &MemoryEffect| {
@@ -107,7 +109,7 @@ pub(in crate::algebra) fn load(scope: &Scope, operands: impl IntoIterator<Item =
     });
 }
 
-/// Ends a group. A load in another block than this may not have run, so it does not count.
+/// Ends a group. A load in a different basic block may not have run, so it does not count.
 pub(in crate::algebra) fn commit(scope: &Scope) {
     // The compiler could otherwise swap two groups' loads, as they write different bytes.
     if State::with(scope, |it| !it.uncommitted.is_empty()) {
@@ -129,7 +131,7 @@ pub(in crate::algebra) fn wait(scope: &Scope, groups: usize) {
 }
 
 /// The number of the wave's first thread, in a scalar register. It is read at the start of the
-/// kernel, because the compiler would not move that out of a loop.
+/// kernel, because the compiler would not hoist the read out of a loop.
 pub(in crate::algebra) fn first_thread(scope: &Scope) -> Value {
     State::with(scope, |it| it.first_thread).unwrap_or_else(|| {
         let entry = scope.state().entry_func.get_entry_block(scope.ctx());

@@ -1,9 +1,10 @@
-//! Sums that pass from one kind of MFMA to another.
+//! Protects accumulators that pass from one kind of MFMA to another.
 //!
-//! CDNA forwards an MFMA's sums to the next with no wait, but only if that is the same instruction. Up
-//! to version 22, LLVM leaves the wait out for any two, such as gfx950's fp8 instructions with a K of
-//! 128 and of 32. It does wait round a vector instruction. So in a kernel that has two kinds, the first
-//! sum of each chain passes through one.
+//! CDNA forwards an MFMA's accumulators to the next MFMA with no wait, but only if both are the
+//! same instruction. Up to version 22, LLVM omits the wait between any two MFMAs, such as gfx950's
+//! fp8 instructions with a K of 128 and of 32. LLVM does insert waits around a vector ALU
+//! instruction. In a kernel that has two kinds of MFMA, the first accumulator of each chain
+//! therefore passes through such an instruction.
 
 use cubecl::{
     ir::{
@@ -21,7 +22,7 @@ use super::{HardwareOp, Operation, build::PerKernel, op};
 struct State {
     first: Option<Operation>,
     is_mixed: bool,
-    /// The MFMAs whose sums have not been seen to.
+    /// The MFMAs that `guard` has not handled yet.
     unguarded: Vec<HardwareOp>,
 }
 
@@ -48,7 +49,8 @@ pub(in crate::algebra) fn emit_matrix(
     Some(matrix.get_operation().results(scope.ctx()))
 }
 
-/// Passes the first sum of `matrix` through an XOR with zero, unless the same instruction made it.
+/// Passes the first accumulator of `matrix` through an XOR with zero, unless the same kind of MFMA
+/// produced it.
 fn guard(scope: &Scope, matrix: HardwareOp) {
     let operation = matrix.instruction(scope.ctx()).operation;
     let words = match operation {
@@ -68,7 +70,7 @@ fn guard(scope: &Scope, matrix: HardwareOp) {
     pliron::operation::Operation::replace_operand(matrix, scope.ctx(), number, sum);
 }
 
-/// The hardware instruction whose result `value` is.
+/// The hardware instruction that produced `value`.
 fn maker(ctx: &Context, value: Value) -> Option<Operation> {
     let op = value.defining_op()?;
     match op.as_op::<CopyOp>(ctx) {

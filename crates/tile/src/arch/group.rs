@@ -7,7 +7,7 @@ use wavetile_layout::{atom::GroupInstruction, lds::Boxes};
 use super::{Operation, build::refuse, op};
 use crate::WIDEST_ACCESS;
 
-/// Where a block of LDS must start, if a product's operands may lie in it.
+/// The alignment of a block of LDS that may hold a product's operands.
 pub(in crate::algebra) fn operand_alignment(scope: &Scope) -> usize {
     match super::host_of(scope, Operation::FenceLds) {
         Some(_) => Boxes::ALIGNMENT,
@@ -15,12 +15,13 @@ pub(in crate::algebra) fn operand_alignment(scope: &Scope) -> usize {
     }
 }
 
-/// Lets `wgmma` see the lane's writes to LDS, and those that a barrier has put before this.
+/// Makes LDS writes visible to `wgmma`: the lane's own, and those that a barrier has ordered before
+/// this point.
 pub(in crate::algebra) fn fence(scope: &Scope) {
     op::emit(scope, Operation::FenceLds, []);
 }
 
-/// Starts `group` on its `operands`. Only [`finish`] may take the result.
+/// Starts the instruction `group` on its `operands`. The result may only be passed to [`finish`].
 pub(in crate::algebra) fn start(
     scope: &Scope,
     group: GroupInstruction,

@@ -18,15 +18,18 @@ pub struct Instruction {
     pub operation: Operation,
 }
 
-/// What an instruction does. Operands and results are `u32` words unless they are called `f32`;
-/// a float in a word is its bits, and packed elements start at the low end.
+/// What an instruction does. Each variant's doc starts with its operands, in parentheses.
+///
+/// Operands and results are `u32` words unless they are called `f32`. A float in a word is its bit
+/// pattern, and packed elements start at the least significant end.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Operation {
-    /// `(low, high, selector)`: four of the eight bytes. `v_perm_b32` takes a selector byte for
-    /// each: 0 to 7, or 8 to 11 for the sign of byte 1, 3, 5 or 7. `prmt` takes a nibble for each:
-    /// 0 to 7, plus 8 for that byte's sign.
+    /// `(low, high, selector)`: picks four of the eight bytes. `v_perm_b32` takes one selector byte
+    /// for each result byte: 0 to 7, or 8 to 11 for the sign of byte 1, 3, 5 or 7. `prmt` takes one
+    /// nibble for each: 0 to 7, plus 8 for that byte's sign.
     PermuteBytes,
-    /// `(word)`: one half of it in both halves. Arithmetic on pairs of f16 or bf16 can take that for free.
+    /// `(word)`: copies one half of the word to both halves. Packed f16 or bf16 arithmetic can do
+    /// that for free.
     RepeatHalf {
         /// Which half.
         is_high: bool,
@@ -59,11 +62,11 @@ pub enum Operation {
     DecodeFp8(Format),
     /// Four e4m3 to two pairs of f16.
     DecodeE4m3ToF16,
-    /// `(codes, scale)`: the four e2m1 in the word's first and last bytes, as f32, f16 or bf16. They
-    /// are multiplied by the e8m0 in the exponent field of `scale`.
+    /// `(codes, scale)`: converts the four e2m1 codes in the word's first and last bytes to f32,
+    /// f16 or bf16. The results are multiplied by the e8m0 in the exponent field of `scale`.
     DecodeE2m1(Format),
-    /// `(four floats, scale)`: their e2m1 codes in a word's first and last bytes, after a division by
-    /// such a scale. The other two bytes may hold anything, and so may the code of NaN.
+    /// `(four floats, scale)`: divides by a scale as in `DecodeE2m1`, and puts the e2m1 codes in a
+    /// word's first and last bytes. The other two bytes are unspecified, and so is the code for NaN.
     EncodeE2m1,
     /// 2 to the power of an `f32`, approximately. Subnormal results are flushed to zero.
     Exp2,
@@ -73,8 +76,8 @@ pub enum Operation {
     Tanh,
     /// A word from another lane, which must be active.
     MoveLanes(LaneMove),
-    /// `(word)`: the same word. It is no instruction, but the compiler cannot fold the instruction
-    /// that made the word into one that uses it.
+    /// `(word)`: the same word. This emits no instruction, but stops the compiler from folding the
+    /// word's producer into its user.
     Opaque,
     /// `(address of 8 aligned bytes in LDS)`: the two words that [`CopyKind::LoadTransposed`] gives.
     LoadTransposed {
@@ -83,7 +86,8 @@ pub enum Operation {
     },
     /// The words of A, the words of B and the `f32` accumulators, to new accumulators.
     Matrix(MatrixInstruction),
-    /// `(the same, scale of A, scale of B)`: the same on MX codes. A scale is the low byte of its word.
+    /// `(the operands of Matrix, scale of A, scale of B)`: a matrix product of MX codes. A scale is
+    /// the low byte of its word.
     ScaledMatrix(ScaledInstruction),
     /// `(row address in LDS)`: a word from each of `count` 8 x 8 matrices of 16-bit elements.
     LoadMatrices {
@@ -92,7 +96,8 @@ pub enum Operation {
         /// Whether each matrix is transposed.
         transposed: bool,
     },
-    /// `(address in LDS, global address, bytes)`: starts to copy `bytes`, and zeros up to 16.
+    /// `(address in LDS, global address, bytes)`: starts to copy `bytes`, and fills the rest of the
+    /// 16 bytes with zeros.
     StartCopy {
         /// Whether it passes through the L1 cache.
         cached: bool,
@@ -103,35 +108,37 @@ pub enum Operation {
         /// 2 or 4.
         count: usize,
     },
-    /// Makes a group of the lane's copies that are in none yet.
+    /// Commits the lane's uncommitted copies as one group.
     CommitCopies,
     /// Waits for all but the lane's latest `pending` groups of copies.
     AwaitCopies {
         /// How many groups may stay in flight.
         pending: usize,
     },
-    /// `(buffer, bound, scalar offset, vector offset)`: loads from the sum of the two offsets, or gives
-    /// zeros if the vector offset is not under the bound.
+    /// `(buffer, bound, scalar offset, vector offset)`: loads from the sum of the two offsets. It
+    /// gives zeros if the vector offset is not less than the bound.
     ///
-    /// Chips differ in whether they check the scalar offset, and in what they make of an access that
-    /// is partly in range. So that offset must not exceed the bound, and nor may the end of an access.
+    /// Chips differ in whether they check the scalar offset, and in how they treat an access that
+    /// is partly in range. Neither the scalar offset nor the end of an access may therefore exceed
+    /// the bound.
     BufferLoad {
         /// 1, 2, 4, 8 or 16. Fewer than four fill the low bytes of one word.
         bytes: usize,
     },
-    /// `(the same four, words)`: stores them there, or does nothing. With 16 bytes, the scalar offset
-    /// must be the constant 0, or the compiler may reuse the words' registers too early.
+    /// `(the operands of BufferLoad, words)`: stores the words, unless the vector offset is out of
+    /// range. With 16 bytes, the scalar offset must be the constant 0. Otherwise the compiler may
+    /// reuse the words' registers too early.
     BufferStore {
         /// As for a load.
         bytes: usize,
     },
-    /// `(the same four, address in LDS)`: starts to load 16 bytes, or zeros, straight into LDS. The
-    /// whole wave passes one address, and lane `l` writes `16 * l` bytes after it.
+    /// `(the operands of BufferLoad, address in LDS)`: starts to load 16 bytes, or zeros, straight
+    /// into LDS. The whole wave passes one address, and lane `l` writes `16 * l` bytes after that address.
     DirectLoad,
     /// Waits for the wave's direct loads, which finish in order.
     AwaitLoads {
-        /// How many of the latest may stay in flight. With `None` it is no instruction, but the
-        /// compiler still moves no access to memory across it.
+        /// How many of the latest loads may stay in flight. With `None` this emits no instruction,
+        /// but the compiler still moves no memory access across it.
         outstanding: Option<usize>,
     },
     /// Waits for the wave's loads from LDS and its stores there, which a direct load could overtake.
@@ -143,10 +150,10 @@ pub enum Operation {
     },
     /// A barrier of the workgroup that orders only LDS, and leaves direct loads in flight.
     SyncLds,
-    /// `(value)`: that of the first lane, in a scalar register.
+    /// `(value)`: the first lane's value, in a scalar register.
     FirstLane,
-    /// A note for the compiler's scheduler, which is no instruction. It asks for `count` instructions
-    /// of one kind to come after those that the notes before it asked for.
+    /// A hint for the compiler's scheduler, which emits no instruction. It asks for `count`
+    /// instructions of one kind to come after those that the earlier hints asked for.
     Schedule {
         /// Which instructions.
         work: Work,
@@ -156,23 +163,24 @@ pub enum Operation {
     /// `(A, address of B in LDS, f32 accumulators)`: starts their product. A is its address in LDS,
     /// or the lane's words in the order of K. There are accumulators only if the instruction adds.
     StartGroupMatrix(GroupInstruction),
-    /// `(what that gave)`: waits, and gives the `f32` sums.
+    /// `(the results of StartGroupMatrix)`: waits for the product, and gives the `f32` accumulators.
     FinishGroupMatrix(GroupInstruction),
     /// `(any f32 values)`: computes nothing, but the compiler moves no instruction across it, and
     /// computes the values before it.
     KeepOrder,
-    /// Puts the lane's writes to LDS before any later `wgmma` or tensor copy.
+    /// Orders the lane's writes to LDS before any later `wgmma` or tensor copy.
     FenceLds,
     /// `(barrier, arrivals)`: makes the 8 bytes at an address in LDS a barrier in phase 0. A phase
     /// ends when it has had that many arrivals, and all the bytes that it expects.
     InitBarrier,
     /// `(barrier)`: one arrival.
     Arrive,
-    /// `(barrier, workgroup)`: one arrival at the barrier of that address in a workgroup of the cluster.
+    /// `(barrier, workgroup)`: one arrival at the barrier with that address, in the given workgroup
+    /// of the cluster.
     ArriveInCluster,
     /// `(barrier, bytes)`: makes the present phase expect more bytes, and then arrives.
     ExpectBytes,
-    /// `(barrier, parity)`: waits until the number of the present phase has the other parity.
+    /// `(barrier, parity)`: waits until the parity of the current phase differs from `parity`.
     AwaitPhase,
     /// `(tensor map)`: starts to fetch the map, so that the first copy need not wait for it.
     PrefetchMap,
@@ -193,7 +201,8 @@ pub enum Operation {
     },
     /// Waits until the lane's [`Operation::StoreBox`]es have read their LDS.
     AwaitStores,
-    /// A barrier of all threads of the cluster. Of all writes, it orders only [`Operation::InitBarrier`].
+    /// A barrier for all threads of the cluster. The only writes that it orders are those of
+    /// [`Operation::InitBarrier`].
     SyncCluster,
     /// Makes a team of the whole waves that run it. They run independently of the other waves, and
     /// every later `sync_cube` waits for this team alone.
@@ -205,17 +214,19 @@ pub enum Operation {
     },
     /// `(barrier)`: a warpgroup waits at that hardware barrier until another has passed it the turn.
     AwaitTurn,
-    /// `(barrier)`: a warpgroup arrives there, and goes on.
+    /// `(barrier)`: a warpgroup arrives at that hardware barrier without waiting, which passes the
+    /// turn on.
     PassTurn,
     /// Changes how many registers each lane has. Four waves must run it together.
     SetRegisters {
         /// The new number, a multiple of 8.
         count: usize,
-        /// Whether that is more than before. It then waits until other waves have given theirs up.
+        /// Whether the number grows. If it does, the instruction waits until other waves have
+        /// released registers.
         grows: bool,
     },
-    /// A note for the compiler, which is no instruction. It stands before the kernel, and limits the
-    /// registers so that this many workgroups fit a CU.
+    /// A hint for the compiler, which emits no instruction. It is placed before the kernel, and
+    /// limits the registers so that `workgroups` fit on a CU.
     Resident {
         /// One or more.
         workgroups: usize,
@@ -231,7 +242,8 @@ pub enum Operation {
     /// `(address of a word's first byte, mask)`: the emulator's form of a load of that word. It reads
     /// only the bytes that the mask touches.
     LoadPart,
-    /// `(the same two, bits)`: the emulator's form of the two atomic operations that replace the masked bits.
+    /// `(the operands of LoadPart, bits)`: the emulator's form of the two atomic operations that
+    /// replace the masked bits.
     StorePart,
 }
 
@@ -397,7 +409,7 @@ impl Operation {
         }
     }
 
-    /// Whether lanes exchange data in it, so that the whole wave must run it together.
+    /// Whether lanes exchange data in this operation, so that the whole wave must run it together.
     pub fn is_wave_wide(self) -> bool {
         matches!(
             self,

@@ -56,27 +56,27 @@ pub(in crate::algebra) fn host_of(scope: &Scope, operation: Operation) -> Option
     })
 }
 
-/// Whether this kernel may use `operation`. Ask this, and not for the name of a chip.
+/// Whether this kernel may use `operation`. Prefer this to a test for a particular chip.
 #[cube]
 #[allow(unused_variables, reason = "they are used as the kernel is expanded")]
 pub fn has(#[comptime] operation: Operation) -> comptime_type!(bool) {
     intrinsic!(|scope| host_of(scope, operation).is_some())
 }
 
-/// Refuses the kernel that is being built, so that [`launch!`](crate::launch) returns `reason` as
-/// its error. Call it under a compile-time condition, to check the arguments of a building block of
-/// your own. A runtime branch does not guard it.
+/// Rejects the kernel that is being built, so that [`launch!`](crate::launch) returns `reason` as
+/// its error. Call it under a compile-time condition, to check the arguments of your own building
+/// block. Inside a runtime branch, it rejects the kernel whether or not the branch is taken.
 #[cube]
 #[allow(unused_variables, reason = "they are used as the kernel is expanded")]
 pub fn refuse(#[comptime] reason: String) {
     intrinsic!(|scope| build::refuse(scope, reason))
 }
 
-/// Keeps the compiler from moving instructions across this point, and has it compute `values` before
-/// it. It changes no result, and does nothing on a device that has no such instruction.
+/// A scheduling barrier: the compiler moves no instruction across this point, and computes `values`
+/// before it. It changes no result, and does nothing on a device that has no such barrier.
 ///
-/// Use it after a batch of loads, so that they are all in flight together, or before loads that
-/// should reuse the registers of `values`' operands.
+/// Use it after a batch of loads, so that they are all in flight together. Or use it before loads
+/// that should reuse the registers from which `values` were computed.
 #[cube]
 #[allow(unused_variables, reason = "they are used as the kernel is expanded")]
 pub fn keep_order(values: &Sequence<f32>) {
@@ -86,11 +86,11 @@ pub fn keep_order(values: &Sequence<f32>) {
     })
 }
 
-/// Asks the compiler to put `count` instructions of one kind of `work` next. A series of these calls
-/// gives the order of the stretch of code that they stand in, from one branch or loop to the next.
+/// Asks the compiler to schedule `count` instructions of one kind of `work` next. A series of these
+/// calls gives the order for the basic block that contains them.
 ///
-/// It changes no result: the compiler keeps every dependency, and ignores what it cannot grant. It is
-/// `sched_group_barrier` on AMD, and does nothing elsewhere.
+/// It changes no result: the compiler keeps every dependency, and ignores a request that it cannot
+/// meet. It is `sched_group_barrier` on AMD, and does nothing elsewhere.
 #[cube]
 #[allow(unused_variables, reason = "they are used as the kernel is expanded")]
 pub fn schedule(#[comptime] work: Work, #[comptime] count: usize) {
@@ -99,7 +99,7 @@ pub fn schedule(#[comptime] work: Work, #[comptime] count: usize) {
     })
 }
 
-/// Whether the kernel is built for the emulator, whose checker takes notes that no GPU needs.
+/// Whether the kernel is built for the emulator, whose checker needs extra annotations.
 pub(in crate::algebra) fn is_emulated(scope: &Scope) -> bool {
     !IS_FOR_COMPILER.get()
         && target(scope).is_some_and(|target| target.runtime == RuntimeKind::Emulator)
@@ -109,8 +109,8 @@ thread_local! {
     static IS_FOR_COMPILER: Cell<bool> = const { Cell::new(false) };
 }
 
-/// Runs `expand`, which expands a kernel that was launched on an emulator, as the real chip would have
-/// it. Otherwise the kernel may hold operations that only the emulator has, which no compiler takes.
+/// Runs `expand` so that a kernel that was launched on an emulator is expanded for the real chip.
+/// Otherwise the kernel may contain emulator-only operations, which no compiler accepts.
 #[doc(hidden)]
 pub fn for_compiler<T>(expand: impl FnOnce() -> T) -> T {
     let before = IS_FOR_COMPILER.replace(true);

@@ -14,15 +14,17 @@ use crate::{Arch, Error};
 /// since a kernel's JIT key need not name its target.
 static OLDER: OnceLock<Option<Arch>> = OnceLock::new();
 
-/// Makes every NVIDIA GPU of this process run the kernels of the older chip `arch`, within that
-/// chip's LDS. It is for tests: they check those kernels' logic, but not the older chip's rounding
-/// or speed. `properties` are those of a client.
+/// Makes every NVIDIA GPU in this process run the kernels of the older chip `arch`, within that
+/// chip's LDS limit. This is for tests: it checks the logic of those kernels, but not the older
+/// chip's rounding or speed. Pass the `properties` of a client.
 ///
-/// Call it before any other use of wavetile on an NVIDIA GPU. It refuses a later call, a GPU that
-/// lacks `arch`'s instructions or LDS, and a process that keeps compiled kernels on disk.
+/// Call it before any other use of wavetile on an NVIDIA GPU. It returns an error if it is called
+/// later than that, if the GPU lacks `arch`'s instructions or LDS, or if the process caches
+/// compiled kernels on disk.
 pub fn run_as(properties: &DeviceProperties, arch: Arch) -> Result<(), Error> {
     Target::as_reported(properties)?.check_runs_as(arch)?;
-    // The field exists only where CubeCL is built with that cache, which this crate cannot ask.
+    // The field exists only if CubeCL is built with that cache, and this crate cannot test for that
+    // feature.
     if format!("{:?}", CubeClRuntimeConfig::get().compilation).contains(" cache: true") {
         let reason = "CubeCL's cache on disk would mix the two chips' kernels; turn off \
                       `compilation.cache`";

@@ -58,7 +58,7 @@ impl HardwareOp {
         attribute.expect("`emit` sets the attribute").0
     }
 
-    /// Makes it another operation, which has the same operands and results.
+    /// Changes this to another `operation`, which must have the same operands and results.
     pub(super) fn change_to(&self, ctx: &Context, operation: Operation) {
         let instruction = Instruction {
             operation,

@@ -16,10 +16,11 @@ use super::{
     team::{Role, Split},
 };
 
-/// Corrects the kernel when its last clone is dropped. CubeCL has no hook for the end of a kernel,
-/// but it drops the kernel's variables and parameters after it has expanded the body.
+/// Rewrites the kernel's builtins when the last clone of this value is dropped. CubeCL has no hook
+/// for the end of a kernel, but it drops the kernel's variables and parameters after it has
+/// expanded the body.
 ///
-/// It keeps the kernel alive, so it must not be put in the kernel's own state.
+/// This value keeps the kernel alive, so it must not be stored in the kernel's own state.
 #[derive(Clone)]
 pub(in crate::algebra) struct Recount(
     #[allow(dead_code, reason = "it acts when dropped")] Rc<Kernel>,
@@ -33,7 +34,7 @@ impl Recount {
     }
 }
 
-/// The reads of builtins from before the consumers were alone.
+/// The number of reads of builtins that come before the consumers' code.
 #[derive(Default)]
 struct Earlier(usize);
 

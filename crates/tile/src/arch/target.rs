@@ -1,4 +1,4 @@
-//! What a device answered, joined with its row of the architecture table.
+//! The properties that a device reports, together with its row of the architecture table.
 
 use std::{cell::RefCell, ops::Deref};
 
@@ -10,11 +10,11 @@ use cubecl::{
 use super::{Operation, older};
 use crate::{Error, target::Chip};
 
-/// An emulator's device fingerprint is this, then its architecture's name.
+/// An emulator's device fingerprint is this prefix, followed by its architecture's name.
 pub const EMULATOR_FINGERPRINT: &str = "wavetile-emu_";
 
-/// The fingerprint of a device of `wavetile-attach` is this, then the fingerprint that CubeCL's own
-/// runtime gives that device.
+/// The fingerprint of a `wavetile-attach` device is this prefix, followed by the fingerprint that
+/// CubeCL's own runtime gives that device.
 pub const ATTACHED_FINGERPRINT: &str = "wavetile-attach_";
 
 /// The CubeCL runtime behind a device.
@@ -30,7 +30,8 @@ pub enum RuntimeKind {
     Other,
 }
 
-/// The device that a kernel is planned for. It can only be made from the device's own answers.
+/// The device that a kernel is planned for. It can only be made from the properties that the device
+/// reports.
 ///
 /// Its `arch` and `wave_size` are those of its [`Chip`], and cannot be changed:
 ///
@@ -59,7 +60,7 @@ pub struct Target {
 }
 
 impl Target {
-    /// Asks a client. A device whose wave size is not fixed is refused.
+    /// The target of `client`. It is an error if the device's wave size is not fixed.
     pub fn of(client: &Client) -> Result<Self, Error> {
         Self::from_properties(client.properties())
     }
@@ -104,9 +105,11 @@ impl Target {
         })
     }
 
-    /// The dies of the device that have an L2 cache of their own: 8 on an MI300X, and 1 on most
-    /// GPUs. No runtime tells this, so it follows from the CUs. An MI300A has the CUs of 6 dies, and
-    /// a partition of an MI300X may have those of one. Any other count is taken for a whole chip.
+    /// The number of dies that have their own L2 cache: 8 on an MI300X, and 1 on most GPUs.
+    ///
+    /// No runtime reports this number, so it is inferred from the number of CUs. An MI300A has the
+    /// CUs of 6 dies, and a partition of an MI300X may have those of one die. If the CUs are not a
+    /// whole number of dies, the device counts as a whole chip.
     pub fn chiplets(&self) -> usize {
         let Some(info) = self.arch.map(|arch| arch.info()) else {
             return 1;
@@ -127,7 +130,8 @@ struct Named {
 }
 
 impl Named {
-    /// A call asks for its target several times, and nearly always for the same one as before.
+    /// Caches the last answer. A call asks for its target several times, and nearly always for the
+    /// same one.
     fn remembered(fingerprint: &str, wave_size: usize) -> Self {
         thread_local!(static LAST: RefCell<Option<(String, Named)>> = const { RefCell::new(None) });
         LAST.with_borrow_mut(|last| match last {

@@ -1,4 +1,5 @@
-//! Teams: a workgroup's waves, split into producers that copy and consumers that compute.
+//! Warp specialisation. A workgroup's waves form two *teams*: producers that copy, and consumers
+//! that compute.
 
 #![allow(missing_docs, reason = "`#[cube]` adds a module with no docs")]
 
@@ -20,7 +21,7 @@ use super::{
 };
 use crate::Workgroup;
 
-/// The waves of a team of producers. Only so many together can give up their registers.
+/// The waves in a team of producers. Only a whole warpgroup can release registers.
 pub(in crate::algebra) const PRODUCER_WAVES: usize = 4;
 /// The registers of a CU, and the most that a lane can have.
 const REGISTERS: [usize; 2] = [1 << 16, 248];
@@ -36,12 +37,12 @@ pub(in crate::algebra) struct Teams {
     pub resident: u8,
     /// The workgroups in a cluster.
     pub cluster: u8,
-    /// The producer waves that have a lane at work.
+    /// The producer waves in which one lane issues copies.
     pub producers: u8,
 }
 
 impl Teams {
-    /// The registers of a lane when the kernel starts, of a producer, and of one of the `consumers`.
+    /// The registers of a lane: when the kernel starts, then in a producer, and in one of the `consumers`.
     pub fn registers(self, consumers: Workgroup) -> [usize; 3] {
         let whole = |count: usize| count.min(REGISTERS[1]) / GRANULE * GRANULE;
         let (own, others) = (consumers.threads(), PRODUCER_WAVES * consumers.wave_size);
@@ -69,7 +70,7 @@ pub(in crate::algebra) struct Split {
     /// The wave's number, in a form that the compiler knows to be the same in all its lanes. It then
     /// keeps the addresses for `wgmma` and tensor copies in scalar registers.
     pub wave: Option<Value>,
-    /// An unused operation at the start of the consumers' code, once the kernel has come so far.
+    /// A marker operation at the start of the consumers' code, once the expansion has reached it.
     pub start: Option<Ptr<pliron::operation::Operation>>,
 }
 
@@ -111,14 +112,17 @@ impl Split {
     }
 }
 
-/// Splits the workgroup into its two teams. One lane of the producers runs `work`, or
-/// [one lane of each wave](crate::Plan::with_four_producers), and the producers then end. The plan's
-/// own waves, the consumers, run the rest of the kernel at the same time, with most of the producers' registers.
+/// Splits the workgroup into producers and consumers (warp specialisation).
+///
+/// One producer lane runs `work`, or [one lane of each producer
+/// wave](crate::Plan::with_four_producers) does. The producers then exit. Meanwhile the consumers,
+/// which are the plan's own waves, run the rest of the kernel. They receive most of the producers'
+/// registers.
 ///
 /// The plan must have [producers](crate::Plan::with_producers). Call this once, outside any branch
-/// or loop, after making the [`Barriers`](crate::Barriers) and before using a window or a tile.
-/// From then on `sync_cube` waits for the consumers alone, and `CUBE_DIM` and `ABSOLUTE_POS` count
-/// only them.
+/// or loop. Call it after you make the [`Barriers`](crate::Barriers), and before you use a window
+/// or a tile. From then on, `sync_cube` waits only for the consumers, and `CUBE_DIM` and
+/// `ABSOLUTE_POS` count only the consumers.
 #[allow(unused_variables, reason = "only the expanded form runs")]
 pub fn produce(work: impl FnOnce()) {
     unexpanded!()

@@ -10,17 +10,20 @@ use super::{
     team::{PRODUCER_WAVES, Role, Split},
 };
 
-/// Warpgroup `n` waits for its turn at the hardware barrier that is `n` after this. The teams have those before.
+/// Warpgroup `n` waits for its turn at the hardware barrier `FIRST_BARRIER + n`. The teams use the
+/// lower barriers.
 const FIRST_BARRIER: usize = Role::Consumers as usize + 1;
 
-/// Runs `work` on one warpgroup of the [consumers](crate::produce()) at a time, in order. In any other
-/// kernel it just runs `work`. It changes no result, and orders no access to memory.
+/// Runs `work` on one warpgroup of the [consumers](crate::produce()) at a time, in order (ping-pong
+/// scheduling). In a kernel without producers, it just runs `work`. It changes no result, and
+/// orders no memory access.
 ///
-/// Warpgroups that run in step all want the matrix cores at once, and then all leave them idle. With the
-/// other work in turns, one does that while the others multiply.
+/// Warpgroups that run in lockstep all need the matrix cores at once, and then all leave them idle.
+/// If they take turns at their other work, one warpgroup does that work while the others multiply.
 ///
-/// All the consumers must reach each call, and `work` must not wait for another warpgroup, as a barrier
-/// or a reduction across waves does. Either mistake can hang a GPU, and the emulator reports it.
+/// All the consumers must reach each call. `work` must not wait for another warpgroup, so it must
+/// contain no barrier and no reduction across waves. Either mistake can hang a GPU, and the
+/// emulator reports both.
 #[allow(unused_variables, reason = "only the expanded form runs")]
 pub fn in_turns<T>(work: impl FnOnce() -> T) -> T {
     unexpanded!()
@@ -47,7 +50,8 @@ struct Barriers(Option<[Value; 2]>);
 
 impl PerKernel for Barriers {}
 
-/// The first call also gives the first warpgroup its first turn, where the consumers start.
+/// The first call also inserts code at the start of the consumers, which gives the first warpgroup
+/// its first turn.
 fn barriers(scope: &Scope) -> Option<[Value; 2]> {
     let split = Split::of(scope);
     let (start, groups) = (split.start?, split.planned?.1.waves / PRODUCER_WAVES);

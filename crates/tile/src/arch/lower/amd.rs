@@ -25,7 +25,7 @@ pub(super) enum Scalar {
     LdsPointer,
 }
 
-/// A scalar, or a vector if `count` is above 1. With 0 it is the result of a statement.
+/// A scalar, or a vector if `count` is above 1. A `count` of 0 is the void result of a statement.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) struct Type {
     pub(super) scalar: Scalar,
@@ -52,13 +52,13 @@ pub(super) enum Expression {
     },
     /// A call whose builtin gives a vector, but whose intrinsic gives a structure.
     Fields(Box<Expression>),
-    /// A call whose one argument is the first operand, which points at such a result in LDS.
+    /// A call whose only argument is the first operand, which is the LDS address of the result.
     OnLds(Box<Expression>),
     /// A float conversion that rounds to nearest even.
     Convert(Box<Expression>, Type),
     Multiply(Box<[Expression; 2]>),
-    /// The same value, in vector registers, with its origin hidden from the compiler. It is an
-    /// empty assembly statement, so it is no instruction.
+    /// The same value, in vector registers, but the compiler cannot see how it was computed. This
+    /// is an empty assembly statement, which emits no instruction.
     Opaque(Box<Expression>),
     /// A call of an intrinsic that some compilers have no builtin for. C++ declares it by its name.
     Intrinsic {
@@ -74,9 +74,9 @@ pub(super) enum Expression {
     },
     /// This operand, which points into LDS.
     LdsAddress(usize),
-    /// What such an operand points at.
+    /// A load from LDS, through the pointer in this operand.
     ReadLds(usize, Type),
-    /// No instruction, but the compiler moves no access to memory across it.
+    /// Emits no instruction, but the compiler moves no memory access across it.
     Fence,
 }
 
@@ -226,7 +226,7 @@ fn call(name: &str, arguments: Vec<Expression>, result: Type) -> Expression {
     overloaded(name, "", "", arguments, result)
 }
 
-/// A call whose two names each have a suffix.
+/// A call whose builtin name and intrinsic name each have a suffix.
 fn overloaded(
     name: &str,
     builtin: &str,

@@ -22,7 +22,8 @@ impl OpToCPP<Cuda> for HardwareOp {
     fn to_cpp(&self, ctx: &Context) -> String {
         let (op, operation) = (self.get_operation(), self.instruction(ctx).operation);
         match operation {
-            // This hides CUDA's function, which CubeCL calls for `sync_cube`, to the end of the block.
+            // This shadows CUDA's `__syncthreads`, which CubeCL calls for `sync_cube`, until the
+            // end of the block.
             Operation::EnterTeam { .. } => {
                 let barrier = ptx::template(operation);
                 return format!(
@@ -181,9 +182,10 @@ impl Printer<'_> {
                 )
             }
             Expression::Constant { value, .. } => value.to_string(),
-            // To decode a word's low half, older compilers take the short encoding with any register.
-            // But there v128 and above name the high halves of v0 and above. LLVM's PR 116106 mended
-            // that during release 20. The high half always takes the long encoding.
+            // To decode a word's low half, older compilers use the short encoding with any
+            // register. In that encoding, v128 and above mean the high halves of v0 and above.
+            // LLVM's PR 116106 fixed this during release 20. Decoding the high half always uses the
+            // long encoding.
             Expression::Call {
                 builtin, arguments, ..
             } if self.family == Family::Rdna4

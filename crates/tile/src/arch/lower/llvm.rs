@@ -211,7 +211,7 @@ impl Builder<'_> {
         self.insert(|ctx| ExtractElementOp::new(ctx, vector, index))
     }
 
-    /// Some `words` as one value.
+    /// Combines `words` into one value of the type `registers`.
     fn gather(&mut self, words: &[Value], registers: Type) -> Value {
         let scalar = self.handle(Type {
             count: 1,

@@ -202,7 +202,8 @@ fn start_group(group: GroupInstruction) -> String {
     let addresses = [sums, sums + group.operands_of_a()];
     let in_lds = &Operand::BOTH[usize::from(group.a_in_registers)..];
     let name = |operand: Operand| ["a", "b"][operand.index()];
-    // A descriptor counts in 16 bytes: the start, the stride of boxes, and that of eight lines.
+    // A descriptor has three fields in units of 16 bytes: the start, the stride of boxes, and the
+    // stride of eight lines.
     let describe = |operand: Operand, step: usize| {
         let (name, side) = (name(operand), operand.index());
         let start = group.offset(operand, 0, step * group.step()) / 16;
@@ -248,7 +249,8 @@ fn start_group(group: GroupInstruction) -> String {
     )
 }
 
-/// Copies `count` operands, from number `first` on, to the results. They end up in one register.
+/// Copies `count` operands, from number `first` on, to the results. Each operand ends up in the
+/// same register as its result.
 fn moves(count: usize, first: usize) -> String {
     (0..count)
         .map(|i| format!("mov.f32 ${i}, ${}; ", first + i))

@@ -7,7 +7,7 @@ pub(super) fn moved(how: LaneMove) -> Expression {
     let (word, number) = (|i| operands(i, WORD), |value| constant(32, value));
     let on_words = |name, arguments| overloaded(name, "", ".i32", arguments, WORD);
     match how {
-        // Only with all rows enabled, and with 0 for a missing source, can the compiler fold it.
+        // The compiler folds a DPP move only with all rows enabled, and 0 for a missing source.
         LaneMove::Dpp { control, banks } => {
             let mut arguments = vec![word(0), word(1)];
             arguments.extend([control, 0xf, banks].map(number));

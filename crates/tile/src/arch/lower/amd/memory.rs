@@ -82,7 +82,7 @@ pub(super) fn expressions(arch: Arch, operation: Operation) -> Vec<Expression> {
 const ANY_GLOBAL: u32 = 63;
 const ANY_LDS: u32 = 15;
 
-/// CDNA's operand of `s_waitcnt`, which leaves so many global and LDS accesses in flight.
+/// CDNA's operand of `s_waitcnt` that leaves `global` and `lds` accesses in flight.
 const fn counters(global: u32, lds: u32) -> u32 {
     const ANY_EXPORTS: u32 = 7;
     (global & 15) | (ANY_EXPORTS << 4) | (lds << 8) | (global >> 4 << 14)

@@ -1,8 +1,9 @@
 //! gfx950's instructions on MX codes: the scaled MFMA, and the scaled converts of e2m1.
 //!
-//! Each can pick any byte of a register, but older compilers encode some picks wrongly. They swap bytes
-//! 1 and 2 of a convert (LLVM's pull request 151286), and misplace that of an MFMA's scale (140183).
-//! So the converts take bytes 0 and 3 only, and the MFMA takes byte 0.
+//! Each instruction can select any byte of a register, but older compilers encode some selections
+//! wrongly. They swap bytes 1 and 2 of a convert (LLVM's pull request 151286), and misplace the
+//! byte of an MFMA's scale (140183). The converts here therefore use only bytes 0 and 3, and the
+//! MFMA uses only byte 0.
 
 use super::{Expression, FLOAT, Scalar, Type, WORD, call, constant, operands, zero};
 use crate::{Format, isa::ScaledInstruction};
@@ -46,7 +47,8 @@ pub(super) fn matrix(instruction: ScaledInstruction) -> Expression {
     ];
     arguments.extend(instruction.format_codes().map(|it| constant(32, it)));
     for scale in (codes + sums.words()..).take(2) {
-        // The hardware reads a constant scale as an f32, and LLVM takes two zeros for no scales.
+        // The hardware reads a constant scale as an f32, and LLVM treats two zero scales as an
+        // unscaled MFMA.
         arguments.extend([zero(32), Expression::Opaque(operands(scale, WORD).into())]);
     }
     let name = instruction
