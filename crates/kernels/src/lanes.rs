@@ -1,27 +1,28 @@
-//! How the convert and the quantise kernels share a tile among lanes, on each kind of chip.
+//! How the convert and quantise kernels distribute a tile over lanes, on each kind of chip.
 //!
-//! NVIDIA's row was timed on an H100. AMD's rest on published advice and on compiled and modelled
-//! figures, which docs/quantisation.md gives.
+//! NVIDIA's parameters were timed on an H100. AMD's follow published advice, the compiled code and
+//! models; docs/quantisation.md has the figures.
 
 use wavetile::{
     Banks, Distribution, Error, Plan, Target, TensorView, WIDEST_ACCESS, lds::Direction,
 };
 
-/// What one kind of chip prefers.
+/// The tuning parameters for one kind of chip.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct TuningRow {
-    /// The most 16-byte loads that a lane makes side by side in aligned rows. With several, a narrower
-    /// result is stored in whole vectors, but each load uses only part of the cache lines that it touches.
+    /// The most consecutive 16-byte loads that a lane makes in aligned rows. With several, a
+    /// narrower result is stored in whole vectors, but each load uses only part of the cache lines
+    /// that it touches.
     most_adjacent_loads: Option<usize>,
-    /// The most bytes that each lane brings to a tile that passes through LDS whole. With fewer, the
-    /// same LDS keeps more waves running.
+    /// The most bytes that each lane holds of a tile that passes through LDS in one piece. With
+    /// fewer bytes, the same amount of LDS keeps more waves running.
     staged_bytes: usize,
     /// Whether the lanes that store a column together are limited to one pass over the LDS banks.
     short_columns: bool,
 }
 
-/// NVIDIA's caches fetch 32-byte sectors, and its SMs have much LDS for their waves. A device outside
-/// the table of chips gets this row too.
+/// NVIDIA's caches fetch 32-byte sectors, and its SMs have plenty of LDS for each wave. An unknown
+/// device gets these parameters too.
 const NVIDIA: TuningRow = TuningRow {
     most_adjacent_loads: None,
     staged_bytes: 256,
@@ -52,8 +53,8 @@ impl TuningRow {
         }
     }
 
-    /// The `usual` run of a lane, cut to the loads that the chip prefers. A row that must be
-    /// realigned keeps its long run, which spreads the cost of that.
+    /// The `usual` number of consecutive elements in a lane, limited to the loads that the chip
+    /// prefers. A misaligned row keeps the usual number, which spreads the cost of realigning it.
     pub fn run(
         &self,
         usual: usize,
@@ -69,22 +70,23 @@ impl TuningRow {
         }
     }
 
-    /// The elements of `source` that each lane brings to a tile that passes through LDS whole.
+    /// The elements of `source` that each lane holds of a tile that passes through LDS in one piece.
     pub fn staged(&self, source: &TensorView) -> usize {
         (self.staged_bytes / source.format().bytes()).min(64)
     }
 }
 
-/// The run for elements of two sizes. Stores are whole and side by side; loads are whole too, up to
-/// two at a time.
+/// The consecutive elements in a lane, given the bytes in a `loaded` and in a `stored` element.
+/// They fill one 16-byte store, unless that would need more than two 16-byte loads.
 pub(crate) fn run_between(loaded: usize, stored: usize) -> usize {
     (WIDEST_ACCESS / stored).min(2 * WIDEST_ACCESS / loaded)
 }
 
 /// The most consecutive lanes that should go down one column of `destination`, if the chip has a limit.
 ///
-/// Those lanes read different rows of LDS, which were written 16 bytes at a time. So there is a bank
-/// conflict unless the banks have 16 bytes for each lane. They still store whole cache lines.
+/// Those lanes read different rows of LDS, which were written 16 bytes at a time. There is
+/// therefore a bank conflict unless the banks have 16 bytes for each lane. The limit still lets
+/// them store whole cache lines.
 pub(crate) fn lanes_down_a_column(target: &Target, destination: &TensorView) -> Option<usize> {
     let banks = Banks::of_target(target)
         .rule(Direction::Load, Banks::WORD)

@@ -16,5 +16,6 @@ mod gemm;
 pub use gemm::{Gemm, GroupedGemm, Tuning, reorder_weights, sum_parts};
 pub use wavetile::Tiling as GemmTiling;
 
-/// Under this many elements the launch takes longer than the work, so few kernels serve all shapes.
+/// Below this many elements the launch takes longer than the work, so a few general kernels serve
+/// all shapes.
 const SMALL: usize = 1 << 20;

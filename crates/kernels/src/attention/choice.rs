@@ -1,4 +1,4 @@
-//! Chooses the tiling of a problem, and how many workgroups share the keys of a tile.
+//! Chooses the tiling of a problem, and the number of splits: the workgroups that share a tile's keys.
 
 use num_integer::gcd;
 use wavetile::{Axis, Error, Family, Product, TensorView, isa::GroupInstruction};
@@ -10,19 +10,21 @@ use super::{
 
 /// The rows of one matrix instruction, and so the fewest that a wave can take.
 const ROWS_OF_WAVE: usize = 16;
-/// A split has at least so many keys, which outweigh the cost of its start and of its result.
+/// The fewest keys in a split. With fewer, starting the split and storing its result would cost too much.
 const LEAST_SPLIT: usize = 128;
-/// The most waves that a CU is taken to hold, whatever room its LDS has.
+/// The most waves that a CU is assumed to hold, however much LDS is free.
 const RESIDENT_WAVES: usize = 8;
-/// How much faster a score is in a tall tile than in one of a single warpgroup, at depths of 64 and 128.
+/// The speed-up for each score in a tile of several warpgroups over a tile of one, at depths of 64
+/// and 128.
 const GAINS_OF_TALL_TILES: [f32; 2] = [1.22, 1.1];
-/// Each page takes tensor copies of its own, and smaller ones would be too many for the producers.
+/// The smallest page for tensor copies. Each page needs its own copies, and the producers could not
+/// keep up with more.
 const LEAST_COPIED_PAGE: usize = 16;
 const MOST_MERGED_HEADS: usize = 16;
 const MOST_STAGES: usize = 8;
 
 impl Problem<'_> {
-    /// What its kernel is compiled for. A function of the scores `changes_scores`.
+    /// The compile-time parameters of the kernel. `changes_scores` says whether there is a score function.
     pub fn form(&self, changes_scores: bool) -> Result<Form, Error> {
         let tiling = self.attention.tiling.unwrap_or_else(|| self.usual_tiling());
         let least = self.least_stages();
@@ -58,14 +60,15 @@ impl Problem<'_> {
         [q, v].map(|it| it.matrix_lengths()[1].next_power_of_two().max(64))
     }
 
-    /// The most heads of one query that share their keys and fit in so many `rows`.
+    /// How many query heads that share their keys can be packed into a tile of `rows`.
     fn packed(&self, rows: usize) -> usize {
         let fitting = (1..=self.group.min(rows)).rfind(|&it| self.group.is_multiple_of(it));
         fitting.filter(|_| self.can_pack).unwrap_or(1)
     }
 
-    /// The heads of one query that share a tile which tensor copies fill. That pays for packed sequences,
-    /// some of which may have only a few queries. A tensor map can merge 2, 4, 8 or 16 heads into its rows.
+    /// How many query heads are packed into a tile that tensor copies fill. Packing helps with
+    /// packed sequences, some of which may have only a few queries. A tensor map can merge 2, 4, 8
+    /// or 16 heads into its rows.
     fn packed_for_copies(&self) -> usize {
         match self.can_pack && self.has_packed_queries() {
             true => gcd(self.group, MOST_MERGED_HEADS),
@@ -73,7 +76,7 @@ impl Problem<'_> {
         }
     }
 
-    /// Whether tensor copies can move it, and there are enough queries to fill their tiles.
+    /// Whether tensor copies can load all three tensors, and there are enough queries to fill their tiles.
     fn can_copy(&self) -> bool {
         let format = self.operands[0].format();
         let along = [Axis::Columns, Axis::Rows, Axis::Columns];
@@ -97,8 +100,9 @@ impl Problem<'_> {
         }
     }
 
-    /// The scores that a head takes the time of, in tiles of so many `rows`. That counts the hidden ones
-    /// in those tiles, and the last round of tiles as if it filled all the `resident` workgroups.
+    /// The cost of one head in tiles of `rows`, as a number of scores. It includes the masked
+    /// scores in those tiles. It also counts the last round of tiles as if it filled all the
+    /// `resident` workgroups.
     fn cost(&self, rows: usize, resident: usize) -> f32 {
         let packed = self.packed_for_copies();
         let ([_, heads, ..], height) = (self.packed_lengths(packed), rows / packed);
@@ -116,7 +120,7 @@ impl Problem<'_> {
         covered as f32 * keys as f32 * slots as f32 / tiles as f32
     }
 
-    /// Whether tiles of so many `rows` beat those of one warpgroup, two of which share a CU.
+    /// Whether tiles of `rows` are faster than tiles of one warpgroup, of which a CU holds two.
     fn suits_tall_tiles(&self, rows: usize, gain: f32) -> bool {
         self.cost(rows, 1) < gain * self.cost(64, 2)
     }
@@ -135,12 +139,13 @@ impl Problem<'_> {
             .is_some_and(GroupInstruction::exists_on);
         let (can_copy, is_rdna) = (self.can_copy(), family.is_some_and(Family::is_rdna));
         let (queries, keys, waves, stages) = match depth {
-            // RDNA's lanes have no registers for a longer step, if so few of them copy it. RDNA 3 holds
-            // each operand twice, and needs a second wave to share the copies.
+            // With so few lanes to copy a step, RDNA has no registers for a longer one. RDNA 3
+            // holds each operand twice, and needs a second wave to share the copies.
             _ if rows <= 2 * ROWS_OF_WAVE && family == Some(Family::Rdna3) => (32, 16, 2, 2),
             _ if rows <= ROWS_OF_WAVE && is_rdna => (16, 16, 1, 2),
             _ if rows <= 4 * ROWS_OF_WAVE && is_rdna => (64, 16, 4, 2),
-            // Memory sets the pace, so many workgroups of one wave each keep their own loads in flight.
+            // This case is memory-bound, so use many one-wave workgroups, each with its own loads
+            // in flight.
             _ if rows <= ROWS_OF_WAVE => (16, 32, 1, 2 * least - 1),
             64 if can_copy && self.suits_tall_tiles(192, GAINS_OF_TALL_TILES[0]) => {
                 (192, 128, 12, 3)
@@ -184,10 +189,10 @@ impl Problem<'_> {
             .max(1)
     }
 
-    /// The workgroups that share the keys of a tile, so that the device is full.
+    /// How many workgroups must share the keys of a tile to fill the device.
     pub fn splits(&self, form: Form) -> usize {
         let [batch, heads, ..] = self.packed_lengths(form.packed);
-        // A packed grid has spare tiles, which end at once.
+        // The grid for packed queries has spare tiles. They exit at once, so they do not count here.
         let tiles = self.queries.div_ceil(form.queries()) * self.sequences.max(batch) * heads;
         let room = self.resident(form) * self.target.compute_units.unwrap_or(1);
         let [before, _] = self.attention.window;

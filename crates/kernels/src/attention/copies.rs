@@ -1,5 +1,5 @@
-//! The kernel for Hopper in which producers bring the queries, keys and values by tensor copies. Its
-//! workgroups are persistent, and each step's softmax runs beside the product of the step before.
+//! The Hopper kernel, in which producer waves load the queries, keys and values by tensor copies.
+//! Its workgroups are persistent, and each step's softmax overlaps the previous step's product with V.
 
 use cubecl::{prelude::*, unexpanded};
 use wavetile::{
@@ -177,13 +177,14 @@ impl Rings {
 /// What the consumers do.
 #[cube]
 impl Rings {
-    /// Waits for the queries of `tile`, which is the workgroup's `count`th. If they go on to registers,
-    /// their LDS is free at once.
+    /// Waits for the queries of `tile`, which is the workgroup's `count`th tile. If the queries are
+    /// then loaded to registers, their LDS is released at once.
     fn queries(&self, sequences: &Sequences, tile: &QueryTile, count: usize) -> Queries {
         let form = comptime!(self.form);
         let view = in_lds(&self.lds, 0usize, count, form);
         self.queries.acquire(count);
-        // A wave's rows raise their peaks together, so another sequence's queries would change the rounding.
+        // All rows of a wave update their running maxima together, so another sequence's queries
+        // would change the rounding.
         if sequences.is_cut(tile, form) {
             clear_from(&view, tile.rows(), comptime!(form.copiers[0]));
         }
@@ -201,8 +202,8 @@ impl Rings {
         }
     }
 
-    /// The main loop, which gives the weighted sums of the values. `earlier` are the workgroup's tiles
-    /// before this one, and their steps.
+    /// The main loop, which returns the weighted sums of the values. `earlier` counts the tiles and
+    /// the steps that the workgroup has finished before this tile.
     fn sum<F: ScoreFunction>(
         &self,
         queries: &Queries,
@@ -214,7 +215,7 @@ impl Rings {
     ) -> Tile {
         let (form, second) = (comptime!(self.form), comptime!(self.form.products[1]));
         let format = comptime!(form.layouts[0].format());
-        // Two warpgroups do best to take turns at the softmax, and three at the first product.
+        // Two warpgroups are fastest taking turns at the softmax, and three at the first product.
         let softmax_takes_turns = comptime!(form.tiling.waves <= 8);
         let (tiles, done) = earlier;
         let steps = max(work.steps, 1);
@@ -229,8 +230,8 @@ impl Rings {
         if steps > 1 {
             self.keys.acquire(done + 1);
         }
-        // `ptxas` moves the wait for a product up to the nearest branch. So the work that is to run
-        // beside each product lies in a branch, or before the wait for the next operand.
+        // `ptxas` moves the wait for a product up to the nearest branch. Work that should overlap a
+        // product is therefore put inside a branch, or before the wait for the next operand.
         for step in 1..steps {
             let (count, is_last) = (done + step, step + 1 == steps);
             let (products, shrunk) = in_turns_if(comptime!(!softmax_takes_turns), || {
@@ -242,7 +243,8 @@ impl Rings {
             let values = in_lds(&self.lds, 2usize, count - 1, form);
             let pending = shrunk.start_product(&weights.unmasked(), &values, second);
             let scores = softmax.scores::<F>(&products, scale, scoring, work, step);
-            // Each branch has its own softmax, since `ptxas` would copy scores that came from either.
+            // Each branch has its own softmax, because `ptxas` would copy the scores where the
+            // branches join.
             let next = in_turns_if(softmax_takes_turns, || {
                 if work.needs_mask(step, form) {
                     softmax.update(&scoring.rules.masked(&scores, work, step, form), scale)
@@ -263,7 +265,7 @@ impl Rings {
         self.values.acquire(last);
         let values = in_lds(&self.lds, 2usize, last, form);
         if comptime!(self.cuts_keys) {
-            // What lies beyond the sequence has no weight, but zero times NaN would still be NaN.
+            // Values beyond the sequence have a weight of zero, but zero times NaN would still be NaN.
             let own = (work.lengths.keys).saturating_sub(work.key_of(steps - 1, form));
             if own < comptime!(form.tiling.keys) {
                 clear_from(&values, own, comptime!(form.copiers[2]));
@@ -274,7 +276,8 @@ impl Rings {
         sums
     }
 
-    /// Waits for the products of the `tile`th tile's queries and the keys of `step`, which may be its last.
+    /// Waits for the product of tile number `tile` with the keys of `step`. `is_last` marks the
+    /// tile's last step.
     fn finish(&self, pending: &PendingProduct, tile: usize, step: usize, is_last: bool) -> Tile {
         let products = pending.finish();
         self.keys.release(step);

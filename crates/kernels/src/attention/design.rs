@@ -1,4 +1,4 @@
-//! How attention is cut up, and the products and layouts that follow from that.
+//! The tiling of attention, and the products and LDS layouts that follow from it.
 
 use std::ops::Deref;
 
@@ -10,19 +10,20 @@ use wavetile::{
 
 /// The most elements of the queries that a lane keeps in its registers.
 const MOST_QUERIES_IN_LANE: usize = 64;
-/// In a larger workgroup, a lane has too few registers to keep any.
+/// In a workgroup with more waves, a lane has too few registers to keep the queries.
 const MOST_WAVES_WITH_QUERIES: usize = 8;
 
-/// How [`Attention`](crate::Attention) is cut up.
+/// The tile size, the waves and the pipeline stages of [`Attention`](crate::Attention).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct AttentionTiling {
     /// The rows of a workgroup's tile: a multiple of 16 for each wave. A row is one head of one query.
     pub queries: usize,
-    /// The keys of one step. Every device takes a multiple of 32.
+    /// The keys in one step of the main loop. A multiple of 32 works on every device.
     pub keys: usize,
     /// The waves that share the rows.
     pub waves: usize,
-    /// The steps that LDS holds. One is enough where registers hold the next step.
+    /// The pipeline stages, each of which holds one step in LDS. One stage is enough where
+    /// registers hold the next step.
     pub stages: usize,
 }
 
@@ -149,7 +150,7 @@ pub struct Queries {
 
 #[cube]
 impl Queries {
-    /// Starts their products with the keys of the `count`th step.
+    /// Starts the product of the queries with the keys of the `count`th step.
     pub fn start(&self, count: usize) -> PendingProduct {
         let (form, first) = (comptime!(self.form), comptime!(self.form.products[0]));
         let (zeros, keys) = (
@@ -166,18 +167,18 @@ impl Queries {
     }
 }
 
-/// All of an attention kernel that is known at compile time.
+/// Everything about an attention kernel that is known at compile time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Form {
     pub design: Memoized<Design>,
-    /// The heads of one query that lie in neighbouring rows of a tile, and so read the keys together.
+    /// The heads of one query that lie in consecutive rows of a tile, and so share one read of the keys.
     pub packed: usize,
-    /// Whether keys before a query can be hidden from it.
+    /// Whether a sliding window can mask keys before a query's position.
     pub has_window: bool,
-    /// Each step starts at a multiple of so many keys, as tensor copies of pages need.
+    /// Each step starts at a multiple of this many keys, which tensor copies of pages need.
     pub key_multiple: usize,
-    /// Whether a score is its product times a positive number. One multiply-add then scales it and
-    /// subtracts the row's maximum.
+    /// Whether a score is just the product Q K^T times a positive number. One multiply-add then
+    /// scales the product and subtracts the row's maximum.
     pub folds_scale: bool,
     /// Whether a function of the user's changes the scores.
     pub has_function: bool,

@@ -35,7 +35,7 @@ fn small(plan: &mut Plan, tensor: Option<&TensorView>) -> Result<ComptimeOptionA
 }
 
 impl Problem<'_> {
-    /// The bytes of workspace that so many `splits` of the keys need.
+    /// The bytes of workspace for this number of `splits` of the keys.
     pub fn workspace_bytes(&self, form: Form, splits: usize) -> Result<usize, Error> {
         match splits {
             1 => Ok(0),
@@ -43,7 +43,7 @@ impl Problem<'_> {
         }
     }
 
-    /// The splits that it would best have, or as many as its workspace has room for.
+    /// The best number of splits, limited to what the workspace has room for.
     fn fitting_splits(&self, form: Form) -> Result<usize, Error> {
         let Some(workspace) = &self.attention.workspace else {
             return Ok(1);
@@ -52,7 +52,7 @@ impl Problem<'_> {
         Ok(self.splits(form).min(fitting).max(1))
     }
 
-    /// Queues it. `function` makes the argument for any function of the scores.
+    /// Queues the kernels. `function` makes the argument for the score function, if there is one.
     pub fn launch<F: ScoreFunction>(
         &self,
         client: &Client,
@@ -132,7 +132,8 @@ impl Problem<'_> {
 }
 
 impl<F: ScoreFunction> Main<'_, F> {
-    /// The lengths of a grid with so many `tiles` of queries, and a tile of columns for each split.
+    /// The lengths of a grid with this number of `tiles` of queries, and one tile of columns for
+    /// each split.
     fn grid(&self, tiles: usize) -> [usize; 4] {
         let ([batch, heads, ..], tile) = (
             self.problem.packed_lengths(self.form.packed),

@@ -21,14 +21,15 @@ use wavetile::{Error, Plan, TensorView};
 
 /// `softmax(scale * Q K^T) V` for each sequence and head, summed in f32.
 ///
-/// The queries are f16 or bf16. The keys and the values have the same format, or an fp8 one. All are
-/// `[batch, heads, length, depth]`, with any strides, unless they are [packed](Self::packed_queries) or
-/// [paged](Self::paged). The heads of the queries are a multiple of those of the keys, and neighbouring
-/// ones share their keys. A query that sees no key gives zeros.
+/// The queries are f16 or bf16. The keys and the values have the queries' format, or an fp8 format.
+/// All three are `[batch, heads, length, depth]` with any strides, unless they are
+/// [packed](Self::packed_queries) or [paged](Self::paged). The number of query heads is a multiple
+/// of the number of key heads, and consecutive query heads share one key head. A query that sees no
+/// key gives zeros.
 ///
-/// A query may give NaN if its greatest score is beyond about ±1e8, unless that comes from a
-/// [function](Self::launch_with). An infinite or NaN value may also reach the queries that a causal
-/// mask or a window hides it from.
+/// A query may give NaN if its greatest score is beyond about ±1e8. That limit does not apply with
+/// a [score function](Self::launch_with). An infinity or a NaN in V may also reach queries that a
+/// causal mask or a window hides it from.
 ///
 /// No offset, length or page number on the device can cause an access outside a tensor.
 #[derive(Clone, Debug)]
@@ -48,8 +49,8 @@ pub struct Attention {
 }
 
 impl Attention {
-    /// In which every query sees every key of its sequence. A head has a depth of up to 256, and the
-    /// values may have another depth than the keys.
+    /// An attention in which every query sees every key of its sequence. The depth (the head
+    /// dimension) is at most 256, and the depth of the values may differ from that of the keys.
     pub fn new(q: &TensorView, k: &TensorView, v: &TensorView) -> Self {
         Attention {
             tensors: [q, k, v].map(TensorView::clone),
@@ -66,28 +67,30 @@ impl Attention {
         }
     }
 
-    /// Multiplies the products by `scale`, in place of one over the square root of the depth.
+    /// Multiplies Q K^T by `scale`. The default is one over the square root of the depth.
     pub fn scale(mut self, scale: f32) -> Self {
         self.scale = Some(scale);
         self
     }
 
-    /// Hides the keys after each query's position. The last query is level with the last key, so with
-    /// fewer queries than keys, every query sees the keys that came before them all.
+    /// Masks the keys after each query's position. The last query is aligned with the last key. For
+    /// example, with 3 queries and 10 keys, the queries have the positions 7, 8 and 9.
     pub fn causal(self) -> Self {
         self.window(usize::MAX, 0)
     }
 
-    /// Shows each query only the key at its own position, the `before` keys before that, and the `after`
-    /// keys after it. So a causal window of 4096 keys is `window(4095, 0)`. Positions are as in
-    /// [`causal`](Self::causal), and a key must pass every such limit that you set.
+    /// Sets a sliding window: a query at position p sees the keys from `p - before` to `p + after`.
+    /// For example, a causal window of 4096 keys is `window(4095, 0)`. Positions are as in
+    /// [`causal`](Self::causal). If you set several masks, a key must pass all of them.
     pub fn window(mut self, before: usize, after: usize) -> Self {
         self.window = [before.min(self.window[0]), after.min(self.window[1])];
         self
     }
 
-    /// The queries and the result are `[tokens, heads, depth]`, and sequence `n` has the tokens from
-    /// `offsets[n]` up to `offsets[n + 1]`. The offsets ascend. Other tokens of the result stay as they are.
+    /// Takes packed, variable-length sequences of queries. The queries and the result are
+    /// `[tokens, heads, depth]`, and sequence `n` has the tokens from `offsets[n]` up to
+    /// `offsets[n + 1]`. The offsets must ascend. Tokens of the result that are in no sequence are
+    /// not written.
     pub fn packed_queries(mut self, offsets: &TensorView) -> Self {
         self.query_offsets = Some(offsets.clone());
         self
@@ -100,7 +103,8 @@ impl Attention {
         self
     }
 
-    /// Sequence `n` has only its first `lengths[n]` keys. The others have no effect, and may hold NaN.
+    /// Limits sequence `n` to its first `lengths[n]` keys. The other keys have no effect, and may
+    /// hold NaN.
     pub fn key_lengths(mut self, lengths: &TensorView) -> Self {
         self.key_lengths = Some(lengths.clone());
         self
@@ -113,50 +117,53 @@ impl Attention {
         self.key_lengths(lengths)
     }
 
-    /// A key or a value is its element times a scale, as in an fp8 cache. Each of the two tensors has
-    /// one element, or is a vector with one for each head.
+    /// Sets the scales of an fp8 cache: a key or a value is its stored element times its scale.
+    /// Each of the two tensors has one element, or is a vector with one element for each key head.
     pub fn cache_scales(mut self, of_keys: &TensorView, of_values: &TensorView) -> Self {
         self.cache_scales = Some([of_keys.clone(), of_values.clone()]);
         self
     }
 
-    /// Also writes the natural logarithm of each query's sum of `exp(score)`, which is minus infinity if
-    /// it sees no key. The tensor is f32: `[batch, heads, length]`, or `[heads, tokens]` for packed queries.
+    /// Also writes the natural logarithm of each query's sum of `exp(score)`. That is minus
+    /// infinity for a query that sees no key. `output` is f32, with the lengths
+    /// `[batch, heads, length]`, or `[heads, tokens]` for packed queries.
     pub fn log_sum_exp(mut self, output: &TensorView) -> Self {
         self.log_sum_exp = Some(output.clone());
         self
     }
 
-    /// With a tiling of your choice.
+    /// Uses `tiling` instead of the default.
     pub fn tiled(mut self, tiling: AttentionTiling) -> Self {
         self.tiling = Some(tiling);
         self
     }
 
-    /// Lends it memory, with which several workgroups can share the keys of a few queries. Any dense
-    /// tensor will do, whatever it holds, and launches on one stream can share it. With fewer than
-    /// [`workspace_bytes`](Self::workspace_bytes), it splits the keys into fewer parts.
+    /// Provides scratch memory, with which several workgroups can share the keys of a few queries
+    /// (split-KV). The workspace is any dense tensor. Its contents do not matter, and launches on
+    /// one stream can share it. If it is smaller than [`workspace_bytes`](Self::workspace_bytes),
+    /// the keys are split into fewer parts.
     pub fn with_workspace(mut self, workspace: &TensorView) -> Self {
         self.workspace = Some(workspace.clone());
         self
     }
 
-    /// The bytes of workspace with which it runs fastest. If the queries fill the device, that is none.
+    /// The bytes of workspace with which this attention runs fastest. That is 0 if the queries
+    /// alone fill the device.
     pub fn workspace_bytes(&self, client: &Client, result: &TensorView) -> Result<usize, Error> {
         let problem = Problem::new(self, client, result)?;
         let form = problem.form(false)?;
         problem.workspace_bytes(form, problem.splits(form))
     }
 
-    /// Queues it, and does not wait. `result` is f32, f16 or bf16. It has the lengths of the queries,
-    /// with the depth of the values.
+    /// Queues the attention, and does not wait for it. `result` is f32, f16 or bf16. It has the
+    /// lengths of the queries, but the depth of the values.
     pub fn launch(&self, client: &Client, result: &TensorView) -> Result<(), Error> {
         let unchanged = None::<fn(&mut Plan) -> Result<SoftCapLaunch, Error>>;
         Problem::new(self, client, result)?.launch::<SoftCap>(client, unchanged)
     }
 
-    /// As [`launch`](Self::launch), with a function of each score. `argument` makes that function's
-    /// launch argument, and can bind the tensors that it reads with `plan.input`.
+    /// As [`launch`](Self::launch), but applies the function `F` to each score. `argument` makes
+    /// the launch argument for `F`, and can bind the tensors that `F` reads with `plan.input`.
     pub fn launch_with<F: ScoreFunction>(
         &self,
         client: &Client,

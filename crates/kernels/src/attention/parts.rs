@@ -1,4 +1,4 @@
-//! Joins the results of the workgroups that shared a query's keys.
+//! The second kernel of split-KV: combines the results of the workgroups that shared a query's keys.
 
 use cubecl::prelude::*;
 use wavetile::{
@@ -14,11 +14,11 @@ use super::{
 };
 use crate::gemm::workspace;
 
-/// The splits and the columns that a workgroup takes at a time.
+/// The usual tile: the splits and the columns that a workgroup takes at a time.
 const WIDE: [usize; 2] = [8, 128];
-/// The same for few rows with many splits, whose work then reaches more compute units.
+/// The tile for few rows with many splits. It spreads the work over more CUs.
 const TALL: [usize; 2] = [128, 16];
-/// So many rows keep a device busy with a workgroup for each.
+/// This many rows keep a device busy, with one workgroup for each row.
 const MANY_ROWS: usize = 512;
 const THREADS: usize = 128;
 
@@ -38,7 +38,7 @@ impl Parts {
         self.0[1].span() * Format::F32.bytes()
     }
 
-    /// Its two tensors in `workspace`.
+    /// The results and their log-sum-exps, as views of `workspace`.
     pub fn within(&self, workspace: &TensorView) -> Result<[TensorView; 2], Error> {
         let start = workspace::start(workspace);
         let [results, sums] = self.0.map(|it| {
@@ -48,7 +48,8 @@ impl Parts {
     }
 }
 
-/// Checks the launch that joins `parts` into the `result` and any `log_sum_exp`, and returns it.
+/// Checks the launch that combines the parts into `result` and any `log_sum_exp`. Returns a closure
+/// that queues it.
 pub fn prepare(
     client: &Client,
     [results, sums]: &[TensorView; 2],
@@ -105,7 +106,7 @@ fn join(
     }
     let height = comptime!(held.shape()[0]);
     let steps = results.length(Axis::Rows).div_ceil(height);
-    // Each lane weighs its parts by their own running maximum, so that all of a step's loads go at once.
+    // Each lane keeps its own running maximum, so that all of a step's loads can be in flight together.
     let mut greatest = Tile::splat(comptime!(held.reduced(Axis::Columns)), f32::MIN);
     let mut totals = Tile::splat(greatest.distribution(), 0.0);
     let mut sums = Tile::splat(held, 0.0);
@@ -134,7 +135,7 @@ fn join(
         .store(&result);
     #[comptime]
     if let ComptimeOption::Some(view) = &outputs.log_sum_exp {
-        // It has one column, so only the first workgroup of a row stores it.
+        // The log-sum-exp has one column, so only the first workgroup of a row stores it.
         view.window(total.distribution(), &at)
             .store(&(total.ln() + peak));
     }

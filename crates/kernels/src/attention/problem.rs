@@ -16,18 +16,19 @@ pub struct Problem<'a> {
     /// The queries, the transposed keys and the values.
     pub operands: [TensorView; 3],
     pub result: TensorView,
-    /// With a single column.
+    /// The log-sum-exp, as a tensor with a single column.
     pub log_sum_exp: Option<TensorView>,
     /// One for each head of the keys, and one for each head of the values.
     pub cache_scales: Option<[TensorView; 2]>,
     pub scale: f32,
     pub sequences: usize,
-    /// The queries of a sequence and the keys that it has room for. If they are packed, it is the mean.
+    /// The queries in a sequence, and in `keys` the keys that it has room for. For packed
+    /// sequences, each is the mean.
     pub queries: usize,
     pub keys: usize,
     /// The heads of the queries that share one head of the keys.
     pub group: usize,
-    /// Whether descriptors can put those heads in neighbouring rows.
+    /// Whether a descriptor can put those heads in consecutive rows.
     pub can_pack: bool,
 }
 
@@ -219,7 +220,7 @@ impl<'a> Problem<'a> {
         self.attention.page_table.as_ref().map(|_| slots)
     }
 
-    /// The lengths of the queries, with so many heads of each in neighbouring rows.
+    /// The lengths of the queries, with `packed` heads of each query in consecutive rows.
     pub fn packed_lengths(&self, packed: usize) -> [usize; 4] {
         let [batch, heads, rows, depth] =
             [0, 1, 2, 3].map(|it| self.operands[0].descriptor().length(it));
@@ -227,7 +228,7 @@ impl<'a> Problem<'a> {
     }
 }
 
-/// `tensor` with so many heads of each query in neighbouring rows.
+/// `tensor` with `packed` heads of each query in consecutive rows.
 pub fn pack(tensor: &TensorView, packed: usize) -> Result<TensorView, Error> {
     match packed {
         1 => Ok(tensor.clone()),

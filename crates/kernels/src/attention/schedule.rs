@@ -1,9 +1,10 @@
-//! Shares the tiles among persistent workgroups, which take every nth *slot* of a grid.
+//! Assigns the tiles to persistent workgroups, each of which takes every nth *slot* of a grid.
 //!
-//! Under a causal mask, a later tile takes longer. So a slot holds a *pair*: one tile counted from the
-//! end of a head, and one counted from its start. If pairs are too few to keep every workgroup busy until
-//! the end, the slots hold all heads' longest tiles first, and every second round runs backwards.
-//! Packed sequences have no pairs, since only the device knows where each one ends.
+//! Under a causal mask, a later tile takes longer. To balance the load, a slot holds a *pair* of
+//! tiles: the nth from the end of a head, and the nth from its start. There may be too few pairs to
+//! keep every workgroup busy until the end. The slots then hold single tiles, with the longest
+//! tiles of all heads first, and every second round runs backwards. Packed sequences have no pairs,
+//! because only the device knows where each sequence ends.
 
 use cubecl::prelude::*;
 use wavetile::Origin;
@@ -20,13 +21,14 @@ const BUSY: f32 = 0.96;
 
 #[derive(CubeLaunch, CubeType)]
 pub struct Schedule {
-    /// The rows of the queries, and those of the keys or of all the pages in a row of the table.
+    /// The rows of the queries. `key_rows` is the rows of the keys, or of all the pages in one row
+    /// of the page table.
     query_rows: usize,
     key_rows: usize,
     heads: usize,
     /// The heads of all the sequences.
     matrices: usize,
-    /// The slots of each head, and how many of them hold a pair.
+    /// The slots of each head. `pairs` is how many of them hold a pair.
     places: usize,
     pairs: usize,
     /// The slots in a round if the longest tiles go first, and otherwise 0.
@@ -34,14 +36,14 @@ pub struct Schedule {
 }
 
 impl Problem<'_> {
-    /// Its schedule for so many `workgroups`, and the slots that the grid needs.
+    /// The schedule for this number of `workgroups`, and the number of slots that the grid needs.
     pub fn schedule(&self, form: Form, workgroups: usize) -> (ScheduleLaunch, usize) {
         let ([batch, heads, query_rows, _], tiles) =
             (self.packed_lengths(form.packed), self.tiles(form));
         let (matrices, is_causal) = (batch * heads, self.is_causal() && !form.has_window);
         let is_uneven = is_causal && matrices * tiles > workgroups;
         let in_pairs = (matrices * tiles.div_ceil(2)).next_multiple_of(workgroups) * 2;
-        // Workgroups that run together must share their keys, or else memory sets the pace.
+        // Workgroups that run together must share their keys, or the kernel becomes memory-bound.
         let shares_keys = self.group > 1 || 2 * matrices <= workgroups;
         let suits_pairs = !self.has_packed_queries();
         let is_by_length = is_uneven
@@ -86,7 +88,8 @@ impl Schedule {
         .in_batch(matrix / self.heads)
     }
 
-    /// The queries of the tile at `origin`, the row at which their sequence's keys start, and their work.
+    /// For the tile at `origin`: its queries, the row at which their sequence's keys start, and its
+    /// range of keys.
     pub fn work(
         &self,
         sequences: &Sequences,

@@ -18,7 +18,7 @@ pub struct Pair {
     pub query: usize,
     /// The key's number in its sequence.
     pub key: usize,
-    /// How far the key lies before the query, where the last query is level with the last key.
+    /// The query's position minus the key's. Positions align the last query with the last key.
     pub distance: i32,
 }
 
@@ -28,11 +28,12 @@ pub struct Pair {
 /// arguments, such as numbers or views.
 #[cube]
 pub trait ScoreFunction: LaunchArg + CubeType + Send + Sync {
-    /// The new value of `score`, which has been scaled already. Minus infinity hides the key.
-    /// A finite mask such as -1e9 does too, unless the query has no other key.
+    /// The new value of `score`, which has been scaled already. Return minus infinity to mask the
+    /// key. A large finite mask such as -1e9 also works, unless all of the query's keys are masked.
     ///
-    /// It is also called for hidden keys and for pairs beyond the ends of a sequence, and those
-    /// results are ignored. So read any tensor with `load_scalar`, which checks its bounds.
+    /// This function is also called for masked keys, and for pairs beyond the ends of a sequence.
+    /// Those results are ignored, but the indices may be out of range. Read any tensor with
+    /// `load_scalar`, which checks its bounds.
     fn apply(&self, score: f32, pair: &Pair) -> f32;
 }
 

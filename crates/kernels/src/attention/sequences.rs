@@ -18,7 +18,8 @@ pub struct Sequences {
 #[derive(CubeType)]
 pub struct QueryTile {
     pub sequence: usize,
-    /// The queries of that sequence, and the first of them in this tile. A spare tile starts beyond them.
+    /// The number of queries in that sequence. `first_query` is the first one in this tile, and
+    /// lies beyond the sequence in a spare tile.
     pub queries: usize,
     pub first_query: usize,
     /// Where its queries start and end among those of all the sequences.
@@ -30,7 +31,7 @@ pub struct QueryTile {
 
 #[cube]
 impl Sequences {
-    /// The tile at `origin`, among so many `rows` of queries.
+    /// The tile at `origin`, where the queries have `rows` rows in total.
     pub fn tile_at(&self, origin: &Origin, rows: usize, #[comptime] form: Form) -> QueryTile {
         let (height, packed) = (comptime!(form.queries()), comptime!(form.packed));
         let first = origin.row() / comptime!(form.tiling.queries) * height;
@@ -77,7 +78,8 @@ impl Sequences {
         comptime!(self.key_offsets.is_some() || self.key_lengths.is_some())
     }
 
-    /// Where the keys of `sequence` start and end, in a matrix or in pages of so many `rows`.
+    /// Where the keys of `sequence` start and end. `rows` is the capacity of the matrix, or of the
+    /// sequence's pages.
     pub fn key_bounds(&self, sequence: usize, rows: usize) -> (usize, usize) {
         #[comptime]
         let whole = match &self.key_offsets {
@@ -132,7 +134,7 @@ impl Sequences {
 
 #[cube]
 impl QueryTile {
-    /// Its rows of the queries, the result or the log-sum-exp.
+    /// This tile's rows of the queries, the result or the log-sum-exp.
     pub fn rows_of(&self, all: &View) -> View {
         let packed = comptime!(self.packed);
         all.slice(
@@ -142,20 +144,19 @@ impl QueryTile {
         )
     }
 
-    /// How many rows those are.
+    /// The number of rows in this tile.
     pub fn rows(&self) -> usize {
         (self.end_token - self.first_token) * comptime!(self.packed)
     }
 
-    /// The first of those rows. A tensor store needs proof that it is not negative, which the remainder
-    /// gives. No tensor map has so many rows that it would change the value.
+    /// The tile's first row. A tensor store needs proof that the row is not negative, and the
+    /// remainder gives that proof. No tensor map has enough rows for the remainder to change the value.
     pub fn mapped_row(&self) -> usize {
         self.first_token % comptime!(i32::MAX as usize / self.packed) * comptime!(self.packed)
     }
 }
 
-/// Where `sequence` starts and ends among so many `rows`. It is cut to them, and is empty if an offset
-/// is negative.
+/// Where `sequence` starts and ends, clamped to `rows`. The range is empty if an offset is negative.
 #[cube]
 pub fn bounds(offsets: &View, sequence: usize, rows: usize) -> (usize, usize) {
     let end = at_most(offsets, sequence + 1, rows);

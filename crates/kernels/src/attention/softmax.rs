@@ -12,11 +12,12 @@ use super::{
     work::{Rules, Work},
 };
 
-/// A row's peak stays as it is until a score exceeds it by so many powers of two. Most steps then
-/// need no reduction across lanes, and leave the sums alone.
+/// A row's *peak*, its running maximum, is updated only when a score exceeds it by this many powers
+/// of two. Most steps then need no reduction across lanes, and do not rescale the accumulators.
 const HEADROOM: f32 = 2.0;
-/// A row's weights add up to between 1 and 4 times its keys, unless its scores are so large that the
-/// rounding of its peak makes them vanish or overflow. Outside these bounds, the row is NaN.
+/// A row's weights normally add up to between 1 and 4 times its number of keys. With huge scores,
+/// the rounding of the peak can make the weights vanish or overflow. A row whose total is outside
+/// these two bounds becomes NaN.
 const LEAST_TOTAL: f32 = 1e-3;
 const MOST_TOTAL: f32 = 1e20;
 
@@ -27,8 +28,8 @@ pub struct Scoring<F: ScoreFunction> {
     pub function: ComptimeOption<F>,
 }
 
-/// Where the result and its log-sum-exp go. If the keys are split, each split has a tile of columns
-/// in the one, and a column in the other.
+/// Where the result and its log-sum-exp go. If the keys are split, each split has one tile of
+/// columns in `result`, and one column in `log_sum_exp`.
 #[derive(CubeLaunch, CubeType)]
 pub struct Outputs {
     pub result: View,
@@ -37,7 +38,7 @@ pub struct Outputs {
 
 #[cube]
 impl Outputs {
-    /// Their rows that belong to `tile`.
+    /// The rows of both outputs that belong to `tile`.
     pub fn of(&self, tile: &QueryTile) -> Outputs {
         #[comptime]
         let log_sum_exp = match &self.log_sum_exp {
@@ -51,22 +52,26 @@ impl Outputs {
     }
 }
 
-/// What the rows of a tile have seen so far.
+/// The running state of the online softmax, for the rows of one tile.
 #[derive(CubeType)]
 pub struct Softmax {
-    /// What is subtracted from each score, in the [`unit`]. No score exceeds it by over [`HEADROOM`].
+    /// The value that is subtracted from each score, measured in [`unit`]s. No score exceeds it by
+    /// more than [`HEADROOM`].
     peak: Tile,
-    /// The sum of the weights. A row's lanes add their shares together only at the end.
+    /// The sum of the weights. Each lane keeps a partial sum, and a row's lanes add them only at
+    /// the end.
     totals: Tile,
-    /// Whether the latest step raised any peak of the wave, and the factor that each row then shrinks by.
+    /// Whether the latest step raised any peak of the wave. `decay` is the factor that then
+    /// rescales each row.
     has_risen: bool,
     decay: Tile,
     #[cube(comptime)]
     form: Form,
 }
 
-/// The powers of two in one unit of a peak. A function may add a mask such as -1e9 to the scores, which
-/// must cancel exactly. So its peak is one of its scores, and not a rounded multiple of one.
+/// The factor from a peak to a power of two. A score function may add a mask such as -1e9, which
+/// must cancel exactly. With such a function, the peak is therefore one of the scores, and not a
+/// rounded multiple of one.
 fn unit(form: Form) -> f32 {
     if form.has_function { LOG2_E } else { 1.0 }
 }
@@ -97,8 +102,8 @@ impl Softmax {
         }
     }
 
-    /// The scores of step `step`, from its `products`. If the kernel [folds the scale](Form::folds_scale),
-    /// they are not yet multiplied by it.
+    /// The scores of step `step`, from its `products`. If the kernel [folds the
+    /// scale](Form::folds_scale), the scores are not yet multiplied by the scale.
     pub fn scores<F: ScoreFunction>(
         &self,
         products: &Tile,
@@ -125,8 +130,8 @@ impl Softmax {
         }
     }
 
-    /// Takes in one step's masked scores, and gives their weights. The sums of the steps before must
-    /// then [shrink](Self::shrunk).
+    /// Takes one step's masked scores, and returns their weights. The caller must then
+    /// [rescale](Self::shrunk) the sums of the earlier steps.
     pub fn update(&mut self, scores: &Tile, scale: f32) -> Tile {
         let unit = comptime!(unit(self.form));
         let factor =
@@ -149,7 +154,7 @@ impl Softmax {
         weights.unmasked()
     }
 
-    /// The `sums` of the steps before the latest, in proportion to that one's weights.
+    /// The `sums` of the earlier steps, rescaled to the peaks of the latest step.
     pub fn shrunk(&self, sums: &Tile) -> Tile {
         let mut shrunk = sums.unmasked();
         if self.has_risen {
@@ -158,7 +163,7 @@ impl Softmax {
         shrunk.unmasked()
     }
 
-    /// Stores the tile at `origin`, given its weighted `sums` of values and the `scale` of those.
+    /// Stores the tile at `origin`, given its weighted `sums` of values and the values' `scale`.
     pub fn store(&self, sums: &Tile, scale: f32, outputs: &Outputs, origin: &Origin) {
         let total = self.totals.reduce(Axis::Columns, Reduction::Sum);
         let total = total.zip(&self.peak, |total, peak| {
@@ -178,7 +183,7 @@ impl Softmax {
     }
 }
 
-/// The `scaled` product of a `row` of the tile and a `key`, after any function of the user's.
+/// The score for a `row` of the tile and a `key`: the `scaled` product, after any score function.
 #[cube]
 fn score<F: ScoreFunction>(
     scaled: f32,

@@ -52,7 +52,7 @@ pub fn attend<F: ScoreFunction>(
     );
     if sequences.has(&tile) {
         let work = (scoring.rules).work(&origin, &tile, keys.length(Axis::Rows), form);
-        // The cut views load zeros in place of every other key, whatever its slot holds.
+        // The sliced views load zeros for every key outside the range, whatever its slot holds.
         let source = Source {
             queries: tile.rows_of(q),
             keys: (keys.slice(Axis::Rows, work.first_key, work.end_key)).transposed(),
@@ -130,7 +130,7 @@ impl Source {
                 sync_lds();
             }
             let (next_keys, next_values) = self.fetch(step + lead);
-            // Otherwise `ptxas` saves registers by putting these loads off until they are needed.
+            // Without this, `ptxas` saves registers by delaying these loads until their values are needed.
             keep_order(&Sequence::new());
             let products = queries.start(step).finish();
             let mut scores = softmax.scores::<F>(&products, scale, scoring, work, step);
@@ -175,7 +175,7 @@ impl Source {
         copies
     }
 
-    /// Loads the queries at `origin`, and gives them unless they go to LDS.
+    /// Loads the queries at `origin`. Returns them, unless they are kept in LDS.
     fn load_queries(&self, origin: &Origin) -> ComptimeOption<Tile> {
         let form = comptime!(self.form);
         if comptime!(form.has_queries_in_lds) {

@@ -8,7 +8,7 @@ use super::{design::Form, sequences::QueryTile};
 /// What all the tiles of a launch share.
 #[derive(CubeLaunch, CubeType)]
 pub struct Rules {
-    /// A query sees up to so many keys before its own position, and so many after it.
+    /// A query sees up to `before` keys before its own position, and up to `after` keys after it.
     before: u32,
     after: u32,
     /// The heads of the grid that share one head of keys.
@@ -17,7 +17,7 @@ pub struct Rules {
     splits: usize,
 }
 
-/// The numbers of queries and of keys in a sequence, whose last query is level with its last key.
+/// The numbers of queries and of keys in a sequence. The last query is aligned with the last key.
 #[derive(CubeType)]
 pub struct Lengths {
     pub queries: usize,
@@ -47,8 +47,7 @@ impl Rules {
         origin.batch(1usize) / self.sharers
     }
 
-    /// The first key that `query` sees, and the end of those that it sees. A query beyond the last
-    /// counts as the last.
+    /// The range of keys that `query` sees. A query beyond the last one is treated as the last one.
     fn visible(&self, lengths: &Lengths, query: usize) -> (usize, usize) {
         let later = lengths.queries.saturating_sub(query + 1);
         let position = lengths.keys.saturating_sub(later + 1);
@@ -72,7 +71,7 @@ impl Rules {
         })
     }
 
-    /// The work of the workgroup at `origin`, for a `tile` of a sequence that has so many `keys`.
+    /// The work of the workgroup at `origin`, for a `tile` of a sequence with this number of `keys`.
     pub fn work(
         &self,
         origin: &Origin,

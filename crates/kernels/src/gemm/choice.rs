@@ -12,7 +12,7 @@ use super::{Problem, SCALE_BLOCK, Tuning, parts, rows::Row, source::Source, work
 
 /// The bytes of a CU's LDS that the stages leave for the epilogue, in a kernel with producers.
 const EPILOGUE_LDS: usize = 19 << 10;
-/// The most rows of a transposed product with block scales.
+/// The most rows in a tile, if the hardware computes the transposed product and A has block scales.
 const MOST_SCALED_ROWS: usize = 64;
 
 /// The most problems whose choice a thread remembers.
@@ -43,7 +43,7 @@ impl Problem<'_> {
             })
     }
 
-    /// All those candidates, the best first.
+    /// All the candidates that need at most `room` bytes of workspace, with the best first.
     pub fn ranked(&self, room: usize) -> Vec<Tuning> {
         let suitable = |is_last_resort| {
             let all = self
@@ -113,11 +113,13 @@ impl Problem<'_> {
         ))
     }
 
-    /// The candidates with their times, the fastest first. The epilogue may yet refuse their tiles.
+    /// The candidates with their estimated times, fastest first. The epilogue may still refuse
+    /// their tiles.
     fn estimates(&self, room: usize, is_last_resort: bool) -> Vec<(f32, Tuning)> {
         let (mut all, mut multiple) = (Vec::<(f32, Tuning)>::new(), self.epilogue.tile_multiple());
         multiple[1] = multiple[1].saturating_mul(self.epilogue.halves());
-        // The epilogue shares a tile out among lanes by halves, which would cut other blocks.
+        // The epilogue divides a tile among lanes by halving it, which would cut a block that is
+        // not a power of two.
         if !multiple.into_iter().all(usize::is_power_of_two) {
             return all;
         }
@@ -152,19 +154,19 @@ impl Problem<'_> {
         self.groups.is_none() && self.epilogue.halves() == 1
     }
 
-    /// Whether it takes `wgmma`, for which four waves work together.
+    /// Whether the product uses `wgmma`, for which four waves work together.
     pub fn has_warpgroups(&self) -> bool {
         self.instruction
             .arch
             .is_some_and(GroupInstruction::exists_on)
     }
 
-    /// Whether it takes one of AMD's matrix instructions.
+    /// Whether the product uses one of AMD's matrix instructions.
     pub fn is_amd(&self) -> bool {
         self.instruction.arch.is_some_and(Arch::is_amd)
     }
 
-    /// The tuning of a row, if it can launch. It has one part and no cluster.
+    /// The tuning for one `row` of a table of tilings, if it can launch. It has no split-K and no cluster.
     fn tuning(&self, source: Source, row: Row, multiple: [usize; 2]) -> Option<Tuning> {
         let (mut tile, mut waves, bytes, stages, resident) = row;
         let (target, instruction) = (&self.target, self.instruction);
@@ -212,7 +214,7 @@ impl Problem<'_> {
             false if is_amd && !self.epilogue.reduces() => target.lds_limit,
             false => target.lds_limit / 8 * 7,
         };
-        // Lines along M or N take the room of a power of two.
+        // An operand that is contiguous along M or N is padded to a power of two in LDS.
         let padded = |side: usize| {
             if source.along_k[side] {
                 tile[side]
@@ -252,7 +254,7 @@ impl Problem<'_> {
         launches.then_some(tuning)
     }
 
-    /// Whether a tile keeps its speed with producers.
+    /// Whether a tile is still fast when tensor copies load it.
     fn suits_copies(
         &self,
         source: Source,
@@ -277,12 +279,12 @@ impl Problem<'_> {
         (0..2).all(|side| is_boxes(side) && tile[side].is_multiple_of(multiple[side]))
     }
 
-    /// Whether the rows of a dense result are whole vectors.
+    /// Whether each row of a dense result is a whole number of 16-byte vectors.
     pub fn has_aligned_result(&self) -> bool {
         (self.matrix()[1] / self.epilogue.halves()).is_multiple_of(WIDEST_ACCESS / self.result_size)
     }
 
-    /// One part, and the numbers of parts that give each CU one workgroup or several.
+    /// The split-K factors to try: 1, and those that give each CU one workgroup or several.
     fn splits(
         &self,
         tuning: &Tuning,
@@ -304,14 +306,15 @@ impl Problem<'_> {
         std::iter::once(1).chain(filling.into_iter().filter(|&parts| parts > 1))
     }
 
-    /// No cluster, and those that share the larger of the two operands' tiles. Groups may share A
-    /// instead, since tiles above each other double the rows that hang over the end of a group.
+    /// The clusters to try: none, and a pair that shares the larger of the two operands' tiles. A
+    /// grouped GEMM may always share A, because a pair along M doubles the rows wasted at the end
+    /// of a group.
     fn clusters(&self, source: Source, tiling: Tiling) -> impl Iterator<Item = [usize; 2]> {
         let [m, n] = self.matrix();
         let suits = move |axis: usize| {
             let is_larger = tiling.tile[1 - axis] >= tiling.tile[axis];
             let may_gain = is_larger || axis == 1 && self.groups.is_some();
-            // Each of the two copies half of the shared tile's lines.
+            // Each workgroup of the pair copies half of the shared tile's lines.
             let divides = tiling.tile[1 - axis].is_multiple_of(2 * Boxes::PERIOD);
             source.has_producers && may_gain && divides && [m, n][axis] > tiling.tile[axis]
         };
@@ -340,8 +343,8 @@ impl Problem<'_> {
             .fold(1, |all, &it| all.saturating_mul(it))
     }
 
-    /// The tiles of `height` that cover so many `rows`. In groups that is only an estimate, for sizes
-    /// that are distributed exponentially.
+    /// The number of tiles of `height` that cover `rows`. For a grouped GEMM it is an estimate,
+    /// which assumes that the group sizes are exponentially distributed.
     fn tiles_down(&self, rows: usize, height: usize) -> usize {
         let Some(groups) = self.groups.filter(|&groups| groups > 0 && rows > 0) else {
             return rows.div_ceil(height);
@@ -357,7 +360,7 @@ impl Problem<'_> {
         (self.groups).map_or(1.0, |groups| -(-rows / groups.max(1) as f32).exp_m1())
     }
 
-    /// Checks what a pipeline does not check of a caller's tuning.
+    /// Checks a caller's tuning against the rules that the pipeline does not check itself.
     pub fn check(&self, tuning: Tuning) -> Result<Tuning, Error> {
         let reason = if tuning.schedule.parts > 1 && !self.can_split() {
             format!("{tuning} splits K, which rows in groups and a gate do not allow; use one part")

@@ -1,7 +1,7 @@
 //! Estimates how long a GEMM takes with one tuning, so that the best can be chosen without timing.
 //!
-//! Every constant is in microseconds. They were fitted to the times of `wavetile-bench gemm --tune`
-//! on an H100. Other devices use them only to rank their tilings.
+//! The times are in microseconds. They were fitted to `wavetile-bench gemm --tune` on an H100.
+//! Other devices use them only to rank their tilings. A *line* is 128 bytes of an operand.
 
 use wavetile::{Activation, Schedule, Tiling, WIDEST_ACCESS, lds::Boxes};
 
@@ -9,27 +9,30 @@ use super::{Problem, Tuning, source::Source};
 
 /// One multiply-add of a CU, on 16-bit operands and on fp8.
 const MULTIPLY_ADD: [f32; 2] = [0.252e-6, 0.123e-6];
-/// What `wgmma` loses by reading its first operand, as a number of further columns.
+/// The cost of `wgmma` reading its first operand, expressed as extra columns of the tile.
 const EXTRA_COLUMNS: f32 = 30.0;
 /// Each wait for a product, and what block scales add to a step.
 const LATENCY: [f32; 2] = [0.085, 0.114];
-/// Widening an element in registers, loading one by itself because its lines cross K, and dequantising one.
+/// The time for each element in registers: to widen it, to load it alone because its operand is not
+/// contiguous along K, and to dequantise it.
 const IN_REGISTERS: [f32; 3] = [3.5e-6, 36e-6, 26e-6];
-/// Dequantising an element where all the waves copy.
+/// Dequantising one element, in a kernel without producers.
 const DEQUANTIZING: f32 = 18e-6;
 /// A tensor copy's time for a line inside its tensor, and for one outside.
 const LINE: [f32; 2] = [0.72e-3, 1.95e-3];
-/// What a line adds to the device's time, through the cache and the power that it uses.
+/// The time that each line adds for the whole device, through its use of the cache and of power.
 const SHARED_LINE: f32 = 1.5e-6;
-/// What a line counts for if it lies in two lines of the cache, and if it cuts sectors too.
+/// The extra cost of a line, as a fraction of its time: if it spans two cache lines, and if it also
+/// cuts sectors.
 const MISALIGNED: [f32; 2] = [0.88, 0.69];
-/// The epilogue of a tile.
+/// The fixed time of a tile's epilogue.
 const TILE: f32 = 0.6;
-/// That of each element, and what an activation, a store with no tensor copy and unaligned rows add.
+/// The epilogue's time for each element. Then the extra time for an activation, for a store without
+/// a tensor copy, and for misaligned rows.
 const ELEMENT: [f32; 4] = [45e-6, 27e-6, 22e-6, 43e-6];
-/// How much of the epilogue is left where other waves multiply in the meantime.
+/// The fraction of the epilogue's time that remains when other waves multiply during it.
 const OVERLAPPED: f32 = 0.7;
-/// A byte of the device's memory.
+/// Reading or writing one byte of global memory.
 const BYTE: f32 = 0.344e-6;
 /// Starting clusters.
 const CLUSTER: f32 = 0.8;
@@ -39,16 +42,16 @@ const SUM: [f32; 3] = [2.2, 0.035, 0.5e-6];
 const REPACK: [f32; 2] = [2.0, 0.35e-6];
 /// Without producers: filling the stages, copying a line, and the latency of `cp.async`.
 const WINDOWS: [f32; 3] = [2.0, 1.75e-3, 1.1];
-/// What such a line counts for if it lies in two lines of the cache, and if the waves must realign,
-/// transpose or convert it for `wgmma`.
+/// Without producers: the extra cost of a line that spans two cache lines, and the factor for a
+/// line that the waves must realign, transpose or convert for `wgmma`.
 const SLOW_WINDOWS: [f32; 2] = [0.4, 4.0];
-/// The same for a line that AMD's waves must realign. It is a guess, from the loop's instruction counts.
+/// The factor for a line that AMD's waves must realign. It is a guess, from the loop's instruction counts.
 const REALIGNED_ON_AMD: f32 = 2.0;
-/// What the time is multiplied by when all the waves gather, in 16 bits and in fp8. It decides between
-/// gathering in the main loop and gathering first.
+/// The factor on the time when all the waves gather, for 16-bit operands and for fp8. It decides
+/// between gathering in the main loop and gathering into the workspace first.
 const WITHOUT_PRODUCERS: [f32; 2] = [0.95, 1.15];
 
-/// The most sums that a lane can keep in registers, and how much slower a step is with more.
+/// The most accumulators that a lane can keep in registers, and how much slower a step is with more.
 const SPILLS: (usize, f32) = (128, 10.0);
 
 /// The time of jobs that overlap: a little more than the longest.
@@ -72,7 +75,7 @@ fn sum_of<const N: usize>(times: [f32; N], apply: [bool; N]) -> f32 {
 }
 
 impl Problem<'_> {
-    /// The microseconds that it takes, with `resident` workgroups on a CU.
+    /// The estimated microseconds for `tuning`, with `resident` workgroups on a CU.
     pub(super) fn estimate(&self, source: Source, tuning: &Tuning, resident: usize) -> f32 {
         let (Tiling { tile, depth, .. }, Schedule { parts, cluster, .. }) =
             (tuning.tiling, tuning.schedule);
@@ -174,8 +177,8 @@ impl Problem<'_> {
         together([product, lines * WINDOWS[1], latency]) * if spills { SPILLS.1 } else { 1.0 }
     }
 
-    /// The time of a step in a usual tile and in the last one, which hangs over the edges, and the
-    /// lines that a usual step fetches.
+    /// The time of a step in a typical tile, the time of a step in the last tile, which crosses the
+    /// edges, and the lines that a typical step fetches.
     fn step_times(&self, source: Source, tuning: &Tuning, busy: usize) -> [f32; 3] {
         let (
             Tiling {
@@ -194,7 +197,8 @@ impl Problem<'_> {
                 IN_REGISTERS,
                 [is_narrow, is_bytewise, source.has_codes[first]],
             );
-        // A group waits for each 64 rows of fp8, whose sums it must promote.
+        // In fp8, a warpgroup waits once for every 64 rows, to add their partial sums to the f32
+        // accumulators.
         let groups = waves[first] / 4;
         let waits = if source.bits == [8, 8] {
             tile[first] / 64 / groups

@@ -5,14 +5,14 @@ use wavetile::{EpilogueSpec, Error, TensorView, Tiling, quant::QuantizedTensor};
 
 use super::{Gemm, Tuning};
 
-/// The product of each group of A's rows and its own matrix of B, summed in f32.
+/// A grouped GEMM: multiplies each group of A's rows by that group's matrix in B, accumulating in f32.
 ///
 /// A is `[M, K]` and B is `[groups, K, N]`, in any float formats and with any strides. `offsets` is a
 /// vector of integers on the device: the first row of each group, and then the end of the last.
 /// Groups may have any sizes, zero included. Rows that are in no group are not written.
 ///
-/// It reads nothing back and allocates nothing, so a graph can capture it and replay it with other
-/// offsets and indices. No value of those reaches outside a tensor.
+/// It allocates nothing and reads nothing back to the host, so a graph can capture it and replay it
+/// with other offsets and indices. No offset or index can cause an access outside a tensor.
 #[derive(Clone, Debug)]
 #[must_use = "nothing is queued until `launch`"]
 pub struct GroupedGemm(Gemm);
@@ -23,12 +23,13 @@ impl GroupedGemm {
         Self::of(Gemm::new(a, b), offsets)
     }
 
-    /// The same for quantised operands, as [`Gemm::quantized`] takes them.
+    /// As [`new`](Self::new), for two quantised operands. [`Gemm::quantized`] lists their schemes.
     pub fn quantized(a: &QuantizedTensor, b: &QuantizedTensor, offsets: &TensorView) -> Self {
         Self::of(Gemm::quantized(a, b), offsets)
     }
 
-    /// The same for an A with no scales and a quantised B, as [`Gemm::quantized_weights`] takes them.
+    /// As [`new`](Self::new), for an A with no scales and a quantised B.
+    /// [`Gemm::quantized_weights`] lists B's schemes.
     pub fn quantized_weights(a: &TensorView, b: &QuantizedTensor, offsets: &TensorView) -> Self {
         Self::of(Gemm::quantized_weights(a, b), offsets)
     }
@@ -40,8 +41,9 @@ impl GroupedGemm {
         })
     }
 
-    /// With row `indices[n]` of A, and of its block scales, for row `n` of the result. The offsets
-    /// then count indices. An index out of range, such as -1, gives a row of zeros.
+    /// Computes row `n` of the result from row `indices[n]` of A, with that row's block scales. The
+    /// offsets then refer to the rows of the result. An index out of range, such as -1, gives a row
+    /// of zeros.
     pub fn gathered(self, indices: &TensorView) -> Self {
         GroupedGemm(Gemm {
             indices: Some(indices.clone()),
@@ -54,18 +56,19 @@ impl GroupedGemm {
         GroupedGemm(self.0.tiled(tiling))
     }
 
-    /// See [`Gemm::tuned`]. The tuning cannot split K. If it repacks a gathered A, that gathers it.
+    /// See [`Gemm::tuned`]. The tuning cannot use split-K. For a gathered A, repacking means
+    /// gathering it into the workspace.
     pub fn tuned(self, tuning: Tuning) -> Self {
         GroupedGemm(self.0.tuned(tuning))
     }
 
-    /// Lends it memory, as [`Gemm::with_workspace`] does. On Hopper it can then gather A's rows there
-    /// first, and use tensor copies for the product.
+    /// Provides scratch memory, as [`Gemm::with_workspace`] does. On Hopper, the GEMM can then
+    /// gather A's rows into the workspace first, and use tensor copies for the product.
     pub fn with_workspace(self, workspace: &TensorView) -> Self {
         GroupedGemm(self.0.with_workspace(workspace))
     }
 
-    /// The bytes of workspace with which it runs fastest.
+    /// The bytes of workspace with which this GEMM runs fastest.
     pub fn workspace_bytes(
         &self,
         client: &Client,
@@ -83,7 +86,7 @@ impl GroupedGemm {
         self.0.candidates(client, epilogue)
     }
 
-    /// See [`Gemm::tune`]. It times the groups that the offsets hold now.
+    /// See [`Gemm::tune`]. The timings use the groups that the offsets describe at the time of this call.
     pub fn tune(&self, client: &Client, epilogue: &EpilogueSpec) -> Result<Tuning, Error> {
         self.0.tune(client, epilogue)
     }

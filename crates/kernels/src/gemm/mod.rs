@@ -37,23 +37,24 @@ const SCALE_BLOCK: usize = 128;
 /// The product of A, `[.., M, K]`, and B, `[.., K, N]`, summed in f32.
 ///
 /// The views may have any float formats and any strides: pass `weights.transpose()?` for an N x K matrix.
-/// An operand without the result's batch axes is shared by the batch.
+/// An operand without the result's batch axes is broadcast over the batch.
 #[derive(Clone, Debug)]
 #[must_use = "nothing is queued until `launch`"]
 pub struct Gemm {
     operands: [TensorView; 2],
-    /// Those of A and of B. A has none unless B does.
+    /// The block scales of A and of B. A has none unless B has them too.
     block_scales: [Option<(TensorView, Block)>; 2],
     /// The operands that are dequantised before they are multiplied. `operands` has their codes.
     quantized: [Option<QuantizedTensor>; 2],
-    /// The groups of rows, and the rows of A that it gathers. Only a [`GroupedGemm`] has them.
+    /// The offsets of the groups, and in `indices` the rows of A to gather. Only a [`GroupedGemm`]
+    /// has them.
     offsets: Option<TensorView>,
     indices: Option<TensorView>,
     tuning: Option<Tuning>,
     workspace: Option<TensorView>,
 }
 
-/// What the choice of a tuning looks at.
+/// The facts that the choice of a tuning depends on.
 struct Problem<'a> {
     target: Target,
     epilogue: &'a EpilogueSpec,
@@ -77,7 +78,8 @@ fn scales_of(tensor: &QuantizedTensor) -> (TensorView, Block) {
     (tensor.scales().clone(), tensor.scheme().block())
 }
 
-/// Whether the matrix instructions multiply its codes, and the main loop then scales each step's sums.
+/// Whether `tensor` is fp8 in 128x128 blocks. The matrix instructions then multiply its codes, and
+/// the main loop scales each step's sums.
 fn has_square_blocks(tensor: &QuantizedTensor) -> bool {
     let scheme = tensor.scheme();
     scheme.format().fp8_family().is_some() && scheme.block() == Block::SQUARE_128
@@ -97,10 +99,11 @@ impl Gemm {
         }
     }
 
-    /// The product of two quantised operands, which it dequantises as it sums.
+    /// The product of two quantised operands, which are dequantised in the main loop.
     ///
-    /// They are fp8, with A in 1x128 blocks and B in 128x128 blocks. Or else the blocks of both lie
-    /// along K, as those of MXFP8 and MXFP4 do; then see [`quantized_weights`](Self::quantized_weights).
+    /// There are two choices. Both operands are fp8, with A in 1x128 blocks and B in 128x128
+    /// blocks. Or the blocks of both lie along K, as in MXFP8 and MXFP4;
+    /// [`quantized_weights`](Self::quantized_weights) lists those schemes.
     pub fn quantized(a: &QuantizedTensor, b: &QuantizedTensor) -> Self {
         let gemm = Self::new(a.codes(), b.codes());
         match has_square_blocks(b) {
@@ -118,10 +121,13 @@ impl Gemm {
     /// The product of an A with no scales, such as bf16, and a quantised B. Pass `weights.transpose()?`
     /// for an N x K matrix.
     ///
-    /// B is fp8 in 128x128 blocks, or has any scheme whose blocks lie along K and have a power of two of
-    /// elements: MXFP4, NVFP4, int4 in groups, or a scale for each row of the weights. Each such weight is
-    /// dequantised to the format of A, as [`dequantize`](crate::dequantize) does it, but one that is too
-    /// large for that format may become infinite. NVFP4's tensor scale is applied to the sums.
+    /// B is fp8 in 128x128 blocks, or has a scheme whose blocks lie along K. Such a block has a
+    /// power of two of elements, as in MXFP4, NVFP4 and int4 in groups, or spans a whole row of the
+    /// weights.
+    ///
+    /// With blocks along K, each weight is dequantised to the format of A, as
+    /// [`dequantize`](crate::dequantize) does. But a weight that is too large for that format may
+    /// become infinite. NVFP4's tensor scale is applied to the accumulators.
     pub fn quantized_weights(a: &TensorView, b: &QuantizedTensor) -> Self {
         let gemm = Self::new(a, b.codes());
         match has_square_blocks(b) {
@@ -136,12 +142,12 @@ impl Gemm {
         }
     }
 
-    /// With a tiling of your choice, and the default schedule.
+    /// Uses `tiling`, with the default schedule.
     pub fn tiled(self, tiling: Tiling) -> Self {
         self.tuned(tiling.into())
     }
 
-    /// With a tuning of your choice, such as the one that [`tune`](Self::tune) found.
+    /// Uses `tuning`, such as one that [`tune`](Self::tune) found.
     pub fn tuned(self, tuning: Tuning) -> Self {
         Gemm {
             tuning: Some(tuning),
@@ -149,11 +155,12 @@ impl Gemm {
         }
     }
 
-    /// Lends it memory, in which it can split K or repack its operands. Any dense tensor will do,
-    /// whatever it holds, and launches on one stream can share it.
+    /// Provides scratch memory for split-K and for repacking the operands. The workspace is any
+    /// dense tensor. Its contents do not matter, and launches on one stream can share it.
     ///
-    /// With fewer than [`workspace_bytes`](Self::workspace_bytes), or none, the GEMM takes the
-    /// fastest way that fits. A [tuning of your own](Self::tuned) that does not fit is an error.
+    /// If the workspace is smaller than [`workspace_bytes`](Self::workspace_bytes), or absent, the
+    /// GEMM uses the fastest method that fits. It is an error if [your own tuning](Self::tuned)
+    /// does not fit.
     pub fn with_workspace(self, workspace: &TensorView) -> Self {
         Gemm {
             workspace: Some(workspace.clone()),
@@ -161,7 +168,7 @@ impl Gemm {
         }
     }
 
-    /// The bytes of workspace with which it runs fastest. Most products need none.
+    /// The bytes of workspace with which this GEMM runs fastest. Most products need none.
     pub fn workspace_bytes(
         &self,
         client: &Client,
@@ -172,8 +179,8 @@ impl Gemm {
         Ok(workspace::needed(&problem, &tuning))
     }
 
-    /// The tunings that suit it and fit its workspace, from the best estimate to the worst. Unless
-    /// you give it a tuning, [`launch`](Self::launch) takes the first.
+    /// The tunings that suit this GEMM and fit its workspace, from the best estimate to the worst.
+    /// [`launch`](Self::launch) uses the first, unless you set a tuning.
     pub fn candidates(
         &self,
         client: &Client,
@@ -207,7 +214,8 @@ impl Gemm {
             .scheduled(tuning.schedule);
         let (mut plan, pipeline, epilogue) =
             spec.plan(client, to_parts.as_ref().unwrap_or(epilogue))?;
-        // Assuming nothing lets more shapes share a kernel, but takes too many registers on AMD chips.
+        // Assuming nothing about the scales lets more shapes share a kernel, but takes too many
+        // registers on AMD chips.
         let mut input = |scales| match problem.has_warpgroups() {
             true => Ok(plan.input(scales)?.assuming(Assume::Nothing)),
             false => plan.input(scales),
@@ -251,8 +259,8 @@ impl Gemm {
         sum.map_or(Ok(()), |sum| sum())
     }
 
-    /// The pipeline of its operands, or of those that were `repacked`. These are dequantised, and a
-    /// repacked A has the result's rows already.
+    /// The pipeline for the operands, or for their `repacked` copies where those exist. A repacked
+    /// operand is already dequantised, and a repacked A is already gathered.
     fn pipeline(&self, repacked: &[Option<TensorView>; 2]) -> PipelineSpec {
         let [a, b] = [0, 1].map(|side| repacked[side].as_ref().unwrap_or(&self.operands[side]));
         let mut spec = (self.offsets.iter()).fold(PipelineSpec::new(a, b), PipelineSpec::grouped);
@@ -267,12 +275,12 @@ impl Gemm {
         indices.fold(spec, PipelineSpec::gathered)
     }
 
-    /// The bytes of workspace that it has been lent.
+    /// The size of the workspace in bytes, or 0 if there is none.
     fn room(&self) -> Result<usize, Error> {
         self.workspace.as_ref().map_or(Ok(0), workspace::held)
     }
 
-    /// Checks the tensors of several kernels as if one kernel had them all.
+    /// Checks for overlaps among the tensors of all the kernels, as if one kernel had them all.
     fn check_overlaps(&self, problem: &Problem, tuning: Tuning) -> Result<(), Error> {
         let mut plan = Plan::for_target(problem.target, problem.stored_tile(&tuning), 1)?;
         let scales = self.block_scales.iter().flatten().map(|it| &it.0);

@@ -8,9 +8,9 @@ use wavetile::{
 
 /// The usual tile. A result that is split along K is small, so it needs small tiles to fill a device.
 const TILE: [usize; 2] = [2, 128];
-/// The sides of the tiles that it tries where that one does not suit the blocks of an output's scales.
+/// The tile sides to try if `TILE` does not suit the scale blocks of an output.
 const SIDES: [usize; 9] = [1, 2, 4, 8, 16, 32, 64, 128, 256];
-/// The neighbours that a lane holds: 16 bytes of a 16-bit output.
+/// The consecutive elements that a lane holds: 16 bytes of a 16-bit output.
 const VECTOR: usize = 8;
 /// The most waves in a workgroup.
 const WAVES: usize = 4;
@@ -47,10 +47,11 @@ fn add_parts(parts: &View, epilogue: &mut Epilogue, grid: &Grid, #[comptime] hel
     pending.finish(&sums, &Lds::new(0usize));
 }
 
-/// Queues a kernel that adds up the f32 tensor `parts`, of `[parts, .., M, N]`, along its first
-/// axis, and finishes the sums with `epilogue`. It adds in order, so every run gives the same bits.
+/// The second kernel of split-K. It adds the f32 tensor `parts`, of `[parts, .., M, N]`, along its
+/// first axis, and applies `epilogue` to the sums. It adds in order, so every run gives the same bits.
 ///
-/// It follows a kernel of your own whose [schedule](wavetile::Schedule) splits K.
+/// Call it after your own kernel, if that kernel's [schedule](wavetile::Schedule) splits K. It
+/// queues the kernel, and does not wait.
 pub fn sum_parts(
     client: &Client,
     parts: &TensorView,
@@ -76,7 +77,7 @@ pub(super) fn tile_for(epilogue: &EpilogueSpec) -> [usize; 2] {
     all.filter(suits).min_by_key(excess).unwrap_or(usual)
 }
 
-/// Checks what [`sum_parts`] checks, and gives the call that queues its kernel.
+/// Makes the checks of [`sum_parts`], and returns a closure that queues its kernel.
 pub(super) fn prepare(
     client: &Client,
     parts: &TensorView,

@@ -9,7 +9,8 @@ use wavetile::{
 const TILE: [usize; 2] = [16, 512];
 const WAVES: usize = 4;
 
-/// A lane holds whole groups as `held`. The same registers belong at the places of `moved`.
+/// In the distribution `held`, a lane has whole reordering groups. `moved` says where the same
+/// registers belong after the reordering.
 #[cube(launch, address_type = "dynamic")]
 fn reorder(
     from: &View,
@@ -24,12 +25,14 @@ fn reorder(
         .store(&Tile::from_words(moved, tile.format(), &tile.words()));
 }
 
-/// A copy of the 4-bit `weights`, `[.., N, K]`, whose codes are in the order that a GEMM on NVIDIA widens with
-/// the fewest instructions. It shares their scales. K must be a multiple of 32.
+/// Copies the 4-bit `weights`, of `[.., N, K]`, into the order that a GEMM on NVIDIA converts to 16
+/// bits with the fewest instructions. The copy shares the scales of `weights`. K must be a multiple
+/// of 32.
 ///
-/// Call it once, as you load a model, since it allocates the new codes. The result has the same values, and
-/// every call takes it. But only a [`Gemm`](crate::Gemm) and a [pipeline](wavetile::PipelineSpec::quantized) read
-/// it quickly. On AMD the plain order is the fastest, so there it returns `weights` themselves.
+/// This allocates the new codes, so call it once, as you load a model. The result has the same
+/// values, and every call accepts it. But only a [`Gemm`](crate::Gemm) and a
+/// [pipeline](wavetile::PipelineSpec::quantized) read it quickly. On AMD the plain order is the
+/// fastest, so there this returns `weights` unchanged.
 pub fn reorder_weights(
     client: &Client,
     weights: &QuantizedTensor,
@@ -39,7 +42,7 @@ pub fn reorder_weights(
         return Ok(weights.clone());
     }
     let lengths = Vec::from_iter(codes.descriptor().lengths());
-    // Every device refuses the same weights.
+    // Check first, so that every device refuses the same weights.
     codes
         .with_descriptor(Descriptor::dense(&lengths)?)?
         .reordered()?;

@@ -7,7 +7,7 @@ use super::{Problem, source::Source};
 /// A tile, its waves, the bytes along K in a step, the most stages, and the workgroups on a CU.
 pub(super) type Row = ([usize; 2], [usize; 2], usize, usize, usize);
 
-/// For Hopper's producers, on 16-bit operands.
+/// For Hopper with tensor copies, on 16-bit operands.
 const COPIES: &[Row] = &[
     ([128, 256], [8, 1], 128, 4, 1),
     ([128, 224], [8, 1], 128, 4, 1),
@@ -24,7 +24,7 @@ const COPIES: &[Row] = &[
     ([32, 64], [1, 4], 256, 4, 2),
     ([16, 64], [1, 4], 256, 5, 2),
 ];
-/// The same on fp8, whose sums need promotion.
+/// For tensor copies on fp8, whose partial sums must be added to separate f32 accumulators.
 const COPIES_FP8: &[Row] = &[
     ([256, 128], [8, 1], 128, 4, 1),
     ([128, 224], [8, 1], 128, 4, 1),
@@ -38,7 +38,8 @@ const COPIES_FP8: &[Row] = &[
     ([32, 64], [1, 4], 128, 8, 2),
     ([16, 64], [1, 4], 128, 10, 2),
 ];
-/// The same where A is 16-bit and B is widened from fp8 in registers. Exchanged, they suit a narrow A.
+/// For tensor copies, where A has 16 bits and B is widened from fp8 in registers. With M and N
+/// swapped, these suit an fp8 A.
 const WIDENING: &[Row] = &[
     ([256, 128], [1, 8], 128, 5, 1),
     ([192, 128], [1, 8], 128, 6, 1),
@@ -47,7 +48,7 @@ const WIDENING: &[Row] = &[
     ([32, 128], [1, 8], 256, 4, 2),
     ([16, 64], [1, 4], 256, 4, 4),
 ];
-/// The same where B is dequantised in registers. With few rows, deeper queues of stages are slower.
+/// For tensor copies, where B is dequantised in registers. With few rows, more stages are slower.
 const DEQUANTIZING: &[Row] = &[
     ([256, 128], [1, 8], 128, 5, 1),
     ([224, 128], [1, 8], 128, 5, 1),
@@ -62,7 +63,7 @@ const DEQUANTIZING: &[Row] = &[
     ([16, 64], [1, 4], 512, 3, 3),
     ([8, 64], [1, 4], 1024, 2, 2),
 ];
-/// For Hopper's producers and a gate. Each lane sums the same columns of both halves.
+/// For tensor copies and a gate. Each lane accumulates the same columns of both halves.
 const GATED: &[Row] = &[
     ([128, 256], [8, 1], 128, 4, 1),
     ([128, 192], [8, 1], 128, 5, 1),
@@ -74,7 +75,7 @@ const GATED: &[Row] = &[
     ([16, 256], [1, 8], 128, 6, 1),
     ([16, 128], [1, 4], 128, 5, 2),
 ];
-/// The same where B is widened.
+/// For tensor copies and a gate, where B is widened from fp8.
 const GATED_WIDENING: &[Row] = &[
     ([128, 256], [1, 8], 256, 3, 1),
     ([64, 256], [1, 8], 256, 4, 1),
@@ -82,14 +83,14 @@ const GATED_WIDENING: &[Row] = &[
     ([16, 256], [1, 8], 256, 5, 1),
     ([16, 128], [1, 4], 256, 5, 2),
 ];
-/// The same where B is dequantised.
+/// For tensor copies and a gate, where B is dequantised.
 const GATED_DEQUANTIZING: &[Row] = &[
     ([128, 256], [1, 8], 256, 4, 1),
     ([64, 128], [1, 4], 512, 2, 2),
     ([32, 128], [1, 4], 512, 2, 2),
     ([16, 128], [1, 4], 512, 2, 3),
 ];
-/// For Hopper where all the waves copy.
+/// For Hopper without tensor copies.
 const HOPPER: &[Row] = &[
     ([128, 256], [8, 1], 128, 4, 1),
     ([128, 128], [4, 1], 128, 2, 3),
@@ -97,21 +98,22 @@ const HOPPER: &[Row] = &[
     ([64, 64], [4, 1], 128, 6, 2),
     ([16, 64], [1, 4], 256, 5, 2),
 ];
-/// The same where an operand is dequantised in registers.
+/// For Hopper without tensor copies, where an operand is dequantised in registers.
 const HOPPER_DEQUANTIZING: &[Row] = &[
     ([128, 128], [1, 8], 128, 4, 1),
     ([64, 64], [1, 4], 256, 3, 2),
     ([32, 64], [1, 4], 512, 2, 3),
     ([16, 64], [1, 4], 512, 2, 4),
 ];
-/// The same for a gate on block-scaled fp8. A step is one block, and a lane has a second set of sums.
+/// For Hopper without tensor copies, with a gate on block-scaled fp8. A step is one scale block,
+/// and a lane has a second set of accumulators.
 const HOPPER_SCALED_GATE: &[Row] = &[
     ([128, 256], [8, 1], 128, 4, 1),
     ([128, 128], [8, 1], 128, 6, 1),
     ([64, 128], [4, 1], 128, 4, 2),
     ([16, 128], [1, 4], 128, 5, 2),
 ];
-/// For Hopper, where no other row suits the blocks of an output's scales. They grow to hold those.
+/// For Hopper, if no other tiling suits an output's scale blocks. These tiles grow to hold whole blocks.
 const LAST_RESORT: &[Row] = &[
     ([64, 256], [4, 1], 128, 2, 1),
     ([256, 64], [4, 1], 128, 2, 1),
@@ -144,7 +146,8 @@ const GENERAL: &[Row] = &[
     ([32, 32], [2, 2], 128, 2, 1),
 ];
 
-/// With block scales, a lane on AMD also has a product before it is scaled, and a scale for each row.
+/// The most accumulators in a lane on AMD with block scales. The lane also holds the unscaled
+/// product, and a scale for each row.
 const SCALED_SUMS: usize = 32;
 
 impl Problem<'_> {
@@ -169,9 +172,11 @@ impl Problem<'_> {
             _ if self.has_warpgroups() && has_codes => {
                 &HOPPER_DEQUANTIZING[self.epilogue.halves() - 1..]
             }
-            // With a gate, the largest tile is two halves that each suit block scales or promotion.
+            // With a gate, the largest tile is two halves, and each half is small enough for block
+            // scales or fp8.
             _ if self.has_warpgroups() && self.epilogue.halves() > 1 => {
-                // With both, it spills under the LLVM back end, which is the one with no tensor copies.
+                // With block scales and fp8 together, it spills under the LLVM back end, which has
+                // no tensor copies.
                 let spills = usize::from(!self.target.has_tensor_copies);
                 [HOPPER, &HOPPER_SCALED_GATE[spills..]][crowded.min(promotes)]
             }
@@ -187,12 +192,12 @@ impl Problem<'_> {
         }
     }
 
-    /// The sums that a lane has of `tile`.
+    /// The accumulators that each lane has for `tile`.
     fn sums(&self, tile: [usize; 2], waves: [usize; 2]) -> usize {
         tile[0] * tile[1] / (waves[0] * waves[1] * self.target.wave_size)
     }
 
-    /// On AMD, the most sums that a lane has registers for.
+    /// On AMD, the most accumulators that a lane has registers for.
     pub(super) fn most_sums(&self) -> usize {
         if !self.is_amd() {
             return usize::MAX;

@@ -1,8 +1,9 @@
 //! The main loop of a GEMM whose operands have a scale for each block of K.
 //!
-//! Several lanes sum each row of a tile. Where the product is asynchronous, each of them loads that
-//! row's scale for another block, so one load serves a *run* of blocks, and a shuffle hands them out.
-//! The next run is loaded while this one is used, so no product waits for its scales.
+//! Several lanes hold accumulators of the same row of a tile. With an asynchronous product, each of
+//! those lanes loads the row's scale for a different block of K. One load thus serves a *run* of
+//! consecutive blocks, and a shuffle then gives each block's scale to all the lanes. The next run
+//! is loaded while the current one is used, so no product waits for its scales.
 
 use cubecl::prelude::*;
 use wavetile::{
@@ -16,19 +17,19 @@ use super::SCALE_BLOCK;
 pub(super) struct BlockScales {
     a: ComptimeOption<View>,
     b: View,
-    /// The rows of A's scales, if they are gathered.
+    /// The indices of the rows of A's scales, if A is gathered.
     indices: ComptimeOption<View>,
 }
 
 /// Which lanes hold which scales of a run.
 #[derive(Clone, Copy, Debug)]
 struct Run {
-    /// The blocks in a run, and the distance between lanes that hold neighbouring ones.
+    /// The blocks in a run. `distance` is the distance between two lanes that hold consecutive blocks.
     blocks: usize,
     distance: usize,
     /// One value for each of the tile's rows.
     rows: Distribution,
-    /// One for each row and block, and one for each block.
+    /// One value for each row and block. `of_b` has one value for each block.
     of_a: Distribution,
     of_b: Distribution,
 }
@@ -83,7 +84,8 @@ impl BlockScales {
         }
     }
 
-    /// With operands in registers, the scales of two runs would cost a CU some of its waves.
+    /// Loads the scales at each step. With the operands in registers, holding two runs of scales
+    /// would lower the occupancy.
     fn step_by_step(&self, sums: &mut Tile, tile: &PipelineTile) {
         let (held, origin) = (self.scaled(tile), tile.origin());
         let (run, halves) = (comptime!(Run::of_one_block(held)), tile.halves());
@@ -120,7 +122,8 @@ impl BlockScales {
             let block = step.start() / SCALE_BLOCK;
             if block == loaded {
                 factors = &of_a * &of_b;
-                // Otherwise the next loads go to other registers, and the moves from those wait for them.
+                // Without this, the next loads go to other registers, and the moves out of those
+                // registers wait for the loads.
                 keep_order(&factors.registers());
                 if is_gated {
                     up_factors = &of_a * &of_up;
@@ -190,7 +193,8 @@ impl BlockScales {
         }
     }
 
-    /// B's scales for that run. With `is_up` they are those of the second half of a gated B.
+    /// B's scales for the run that starts at `block`. With `is_up`, they are those of the second
+    /// half of a gated B.
     fn of_b(
         &self,
         #[comptime] run: Run,
@@ -211,7 +215,8 @@ impl BlockScales {
     }
 }
 
-/// The scales of both halves of gated sums that are `held` so, from one scale of each half for each row.
+/// Joins the row scales of the `gate` and of `up` into one tile, for gated accumulators of the
+/// distribution `held`.
 #[cube]
 fn side_by_side(gate: &Tile, up: &Tile, #[comptime] held: Distribution) -> Tile {
     let halves = comptime!(

@@ -1,4 +1,4 @@
-//! The ways in which a GEMM's operands can reach its main loop: as they lie, or repacked.
+//! The ways in which a GEMM's operands can reach its main loop: as they are stored, or repacked.
 
 use wavetile::{Axis, Operand, lds::Boxes};
 
@@ -10,19 +10,19 @@ pub(super) struct Source {
     pub repacks: [bool; 2],
     /// The bits in an element.
     pub bits: [usize; 2],
-    /// Whether it is dequantised in registers.
+    /// Whether the operand is dequantised in registers.
     pub has_codes: [bool; 2],
-    /// Whether it is contiguous along K.
+    /// Whether the operand is contiguous along K.
     pub along_k: [bool; 2],
-    /// The bytes that divide its start and its strides, from 16 to 128. It is 0 if 16 bytes do
-    /// not, or if the device gains nothing from knowing.
+    /// The alignment of the operand's start and strides, from 16 to 128 bytes. It is 0 for less
+    /// than 16 bytes, or if the device gains nothing from knowing it.
     pub alignments: [usize; 2],
-    /// Whether 16-byte copies can move both.
+    /// Whether 16-byte copies can move both operands.
     pub is_aligned: bool,
-    /// Whether `wgmma` can read it from LDS as tensor copies leave it. The other operand may then pass
-    /// through registers.
+    /// Whether `wgmma` can read the operand from LDS just as tensor copies write it. The other
+    /// operand may then pass through registers.
     pub is_direct: [bool; 2],
-    /// Whether producers copy them.
+    /// Whether producer waves load the operands by tensor copies.
     pub has_producers: bool,
 }
 
@@ -34,13 +34,14 @@ impl Source {
 }
 
 impl Problem<'_> {
-    /// The operands as they are, and with each repacked that might gain from it.
+    /// The sources to try: the operands as they are stored, and every combination of repacking that
+    /// might help.
     pub(super) fn sources(&self, may_repack: bool) -> impl Iterator<Item = Source> {
         let formats = self.instruction.formats;
         let lying = Operand::BOTH.map(|operand| {
             let tensor = &self.pipeline.operands()[operand.index()];
             let along = tensor.runs_along();
-            // A group may start at any row, and so inside a vector that runs across the rows.
+            // A group may start at any row, which in a column-major A may be inside a vector.
             let is_cut = self.groups.is_some() && (operand, along) == (Operand::A, Axis::Rows);
             let is_packed_across = tensor.format().is_packed() && along != operand.k_axis();
             let alignment =

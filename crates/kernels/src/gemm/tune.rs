@@ -9,18 +9,19 @@ use super::{Gemm, Tuning};
 
 /// How many of the best estimates are timed.
 const CANDIDATES: usize = 8;
-/// The candidates take turns this many times, since a device's clock drifts as it warms up.
+/// The rounds in which every candidate is timed. They alternate, because a device's clock drifts as
+/// it warms up.
 const ROUNDS: usize = 5;
 /// A sample takes about this long, unless one launch takes longer.
 const SAMPLE: Duration = Duration::from_millis(2);
 
 impl Gemm {
-    /// Times its best [candidates](Self::candidates) on the device, and returns the fastest. Pass that
-    /// to [`tuned`](Self::tuned) for products of the same shapes, formats and strides.
+    /// Times the best [candidates](Self::candidates) on the device, and returns the fastest. Pass
+    /// the result to [`tuned`](Self::tuned) for products of the same shapes, formats and strides.
     ///
-    /// It compiles up to eight kernels and waits for the device, which takes some seconds. It runs the
-    /// product many times, so the outputs and the workspace are overwritten. An epilogue that reads
-    /// an output, as `c`, as an accumulated amax or to add to it, is refused for that reason.
+    /// This compiles up to eight kernels and waits for the device, which takes some seconds. It
+    /// runs the product many times, and overwrites the outputs and the workspace. It therefore
+    /// refuses an epilogue that reads an output: as `c`, as an accumulated amax, or through `scatter_add`.
     pub fn tune(&self, client: &Client, epilogue: &EpilogueSpec) -> Result<Tuning, Error> {
         let problem = self.problem(client, epilogue)?;
         if epilogue.reads_an_output() {

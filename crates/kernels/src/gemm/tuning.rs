@@ -4,9 +4,10 @@ use std::{fmt, str::FromStr};
 
 use wavetile::{Error, Schedule, Tiling};
 
-/// How a [`Gemm`](crate::Gemm) runs. [`Gemm::tune`](crate::Gemm::tune) finds the fastest.
+/// The tiling, schedule and repacking of a [`Gemm`](crate::Gemm). [`Gemm::tune`](crate::Gemm::tune)
+/// finds the fastest.
 ///
-/// To keep one, print it, and parse it later:
+/// To save a tuning, print it, and parse the text later:
 ///
 /// ```
 /// # use wavetile_kernels::Tuning;
@@ -20,12 +21,12 @@ use wavetile::{Error, Schedule, Tiling};
 /// or `both`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Tuning {
-    /// How the product is cut up.
+    /// The tile size, the waves and the pipeline stages.
     pub tiling: Tiling,
-    /// How its tiles are shared out. Splitting K needs a workspace.
+    /// How the tiles are assigned to workgroups. Split-K needs a workspace.
     pub schedule: Schedule,
-    /// Whether A, and whether B, is first copied to the workspace, with aligned lines along K and in
-    /// the format of the matrix instruction.
+    /// For A and for B, whether the operand is first copied to the workspace. The copy is aligned,
+    /// contiguous along K, and in the format of the matrix instruction.
     pub repacks: [bool; 2],
 }
 

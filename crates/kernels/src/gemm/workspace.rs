@@ -1,17 +1,17 @@
-//! Divides a lent workspace among the repacked operands and the parts of a split K.
+//! Divides the workspace among the repacked operands and the split-K parts.
 
 use wavetile::{Descriptor, Error, Format, Operand, TensorView, WIDEST_ACCESS};
 
 use super::{Problem, Tuning};
 
-/// Every line in the workspace is a multiple of this many bytes, which is a line of the cache.
+/// Every row in the workspace is padded to a multiple of this many bytes, which is one cache line.
 const LINE: usize = 128;
 
 /// A tensor in the workspace: its format, and its lengths with the contiguous axis last.
 struct Piece(Format, Vec<usize>);
 
 impl Piece {
-    /// The elements from one line to the next.
+    /// The row stride, in elements.
     fn pitch(&self) -> usize {
         let Piece(format, lengths) = self;
         lengths[lengths.len() - 1].next_multiple_of(LINE / format.bytes())
@@ -37,7 +37,7 @@ fn pieces(problem: &Problem, tuning: &Tuning) -> [Option<Piece>; 3] {
             );
             let rank = lengths.len();
             if operand == Operand::A {
-                // Gathered rows are as many as those of the result.
+                // A gathered A has as many rows as the result.
                 lengths[rank - 2] = problem.matrix()[0];
             }
             lengths.swap(rank - 2 + operand.k_axis().index(), rank - 1);
@@ -62,7 +62,7 @@ pub(super) fn needed(problem: &Problem, tuning: &Tuning) -> usize {
         .fold(0, usize::saturating_add)
 }
 
-/// The bytes of `workspace`, which must be one aligned stretch of memory.
+/// The size of `workspace` in bytes. It must be one aligned, contiguous range of memory.
 pub(crate) fn held(workspace: &TensorView) -> Result<usize, Error> {
     let (descriptor, size) = (workspace.descriptor(), workspace.format().bytes());
     let dense = Descriptor::dense(&Vec::from_iter(descriptor.lengths()))?;
