@@ -15,7 +15,7 @@ use wavetile_emu::Emulator;
 
 use layer::{K, Layer, M, N, values};
 
-/// The side of a `cmma` matrix. The lengths of this GEMM are whole tiles.
+/// The side of a `cmma` matrix. This GEMM needs lengths that are multiples of its tile.
 const SIDE: usize = 16;
 
 /// Eight waves side by side, each with one matrix of sums.

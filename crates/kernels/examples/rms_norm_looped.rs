@@ -42,7 +42,7 @@ fn rms_norm(
     let length = input.length(Axis::Columns) as f32;
     let sums = squares.reduce(Axis::Columns, Reduction::Sum);
     let factors = (sums / length + epsilon).rsqrt();
-    // A row has one factor, so its greatest element before that is its greatest after.
+    // All of a row has the same factor, so the amax of the result is the earlier amax times that factor.
     let amax = peaks.amax(Block::Row) * &factors;
     let row_scales = Scales::from_amax(&amax, scheme);
     row_scales.store(output, &origin);

@@ -35,7 +35,7 @@ fn run(client: &Client, [m, n]: [usize; 2]) -> Result<()> {
     let result = QuantizedTensor::empty(client, scheme, &[m, n])?;
 
     let mut plan = Plan::new(client, [8, 512], 4)?;
-    // Each half is a view with its own edges, so a ragged tile of the gate reads none of `up`.
+    // Each half is a view with its own edges, so a partial tile of the gate reads nothing from `up`.
     let gate = plan.input(&both.slice(1, 0..n)?)?;
     let up = plan.input(&both.slice(1, n..2 * n)?)?;
     let output = plan.quantized_output(&result)?;

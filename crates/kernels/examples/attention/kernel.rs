@@ -10,7 +10,8 @@ use wavetile::{
     launch, sync_operands,
 };
 
-/// The queries, the keys or the values, the LDS for one tile of them, and who copies which element.
+/// One input (the queries, the keys or the values), the LDS for one tile of it, and the
+/// distribution that copies that tile.
 #[derive(CubeLaunch, CubeType)]
 struct Input {
     all: View,
@@ -24,7 +25,7 @@ struct Inputs {
     q: Input,
     k: Input,
     v: Input,
-    /// The scale of the scores, for powers of two.
+    /// The scale of the scores, times log2(e) because the kernel uses `exp2`.
     scale: f32,
     /// Query `n` sees the keys before `n + reach`.
     reach: usize,
@@ -76,7 +77,8 @@ fn attend(it: &Inputs, output: &mut View, grid: &Grid, #[comptime] products: [Pr
 }
 
 /// Attention on `[batch, heads, length, depth]` tensors of f16 or bf16, with a depth of up to 128.
-/// There must be at least as many keys as queries, and the heads of Q must be a multiple of theirs.
+/// There must be at least as many keys as queries. The number of query heads must be a multiple of
+/// the number of key heads.
 pub fn attention(
     client: &Client,
     [q, k, v]: [&TensorView; 3],

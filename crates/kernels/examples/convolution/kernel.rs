@@ -1,4 +1,4 @@
-//! The convolution itself: a view of the images as a matrix, and a GEMM that knows nothing of it.
+//! The convolution itself: an im2col view of the images, and an ordinary GEMM on that view.
 
 use cubecl::prelude::*;
 use wavetile::{

@@ -14,7 +14,7 @@ pub const N: usize = 256;
 pub const K: usize = 80;
 
 pub struct Layer {
-    /// All that follows the product of the input, M x K, and the weights, N x K.
+    /// The epilogue of the product of the M x K input and the N x K weights.
     pub spec: EpilogueSpec,
     output: QuantizedTensor,
 }

@@ -38,7 +38,7 @@ pub struct Layer {
     pub residual: TensorView,
     /// One for each column.
     pub weights: TensorView,
-    /// Receives `input + residual`. It may be the very same view as `residual`.
+    /// Receives `input + residual`. It may be the same view as `residual`.
     pub new_residual: TensorView,
     /// Receives the RMSNorm of that sum.
     pub output: QuantizedTensor,

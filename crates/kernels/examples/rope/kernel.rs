@@ -9,15 +9,16 @@ use wavetile::{
 const TOKENS: usize = 4;
 const THREADS: usize = 64;
 
-/// The tensors of one step. A head's depth is a power of two, from 16 on.
+/// The tensors of one step. The depth of a head is a power of two, and at least 16.
 pub struct Step {
-    /// `[tokens, heads, depth]`. The heads of the queries are a multiple of those of the keys.
+    /// `[tokens, heads, depth]`. The number of query heads is a multiple of the number of key heads.
     pub queries: TensorView,
     pub keys: TensorView,
     pub values: TensorView,
     /// For each token, its position in its sequence.
     pub positions: TensorView,
-    /// For each token, its page times the size of a page, plus its slot there. With -1 it is not cached.
+    /// For each token, its page times the page size, plus its slot in that page. A token with -1 is
+    /// not cached.
     pub slots: TensorView,
     /// `[positions, depth]`: the cosines of each position's angles, and then their sines.
     pub angles: TensorView,
@@ -55,7 +56,8 @@ impl Halves {
         }
     }
 
-    /// Rotates them by `angles`, which are the cosines and the sines, and stores them times `factor`.
+    /// Rotates the head by `angles`, which hold the cosines and the sines. Stores the result times
+    /// `factor`.
     fn store_rotated(&self, first: &Window, angles: &Halves, factor: f32) {
         let (cosines, sines) = (&angles.first * factor, &angles.second * factor);
         let held = cosines.distribution();

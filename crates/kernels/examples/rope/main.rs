@@ -33,7 +33,8 @@ fn rotated(heads: &[f64], position: i32) -> Vec<f64> {
     (0..heads.len()).map(element).collect()
 }
 
-/// Checks that `found` times `scale` is within half a step of `expected`, in a format of so many `bits`.
+/// Checks that `found` times `scale` is `expected`, within the rounding of a format with this many
+/// significant `bits`.
 fn check(found: &[f32], scale: f32, expected: &[f64], bits: i32) {
     assert_eq!(found.len(), expected.len());
     for (&found, expected) in found.iter().zip(expected) {

@@ -10,7 +10,7 @@ pub struct Tiling {
     pub rows: usize,
     /// The waves that share each row. With one, a reduction needs no LDS and no barrier.
     pub waves: usize,
-    /// The neighbours that a lane loads at once.
+    /// The consecutive elements that a lane loads at once.
     pub vector: usize,
 }
 
@@ -23,7 +23,7 @@ impl Tiling {
         Ok(Tiling {
             rows: (4 / waves).max(1),
             waves,
-            // Rows off alignment are shifted in registers, and a longer run spreads that cost.
+            // Misaligned rows are realigned in registers, and a longer vector spreads that cost.
             vector: if columns.is_multiple_of(8) { 8 } else { 16 },
         })
     }

@@ -23,7 +23,7 @@ pub fn check(client: &Client, output: &QuantizedTensor, expected: &[f64]) -> Res
         );
         for (&code, x) in codes.iter().zip(expected) {
             let found = f64::from(code) * scale;
-            // Half a step of e4m3 is at most 1/16 of a normal value, and 2^-10 below those.
+            // Rounding to e4m3 changes a normal value by at most 1/16 of itself, and a subnormal by 2^-10.
             let half_step = f64::max(x.abs() / 16.0, scale / 1024.0);
             assert!((found - x).abs() <= half_step, "{found} for {x}");
         }

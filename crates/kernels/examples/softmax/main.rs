@@ -23,7 +23,7 @@ fn run(client: &Client, [m, n]: [usize; 2]) -> Result<()> {
         let total: f64 = x.iter().map(|x| x.exp()).sum();
         for (&found, x) in found.iter().zip(x) {
             let expected = x.exp() / total;
-            // Half a step of bf16 is at most 1/256 of a value.
+            // Rounding to bf16 changes a value by at most 1/256 of itself.
             let error = (f64::from(found) / expected - 1.0).abs();
             assert!(error < 1.0 / 255.0, "{found} for {expected}");
         }
