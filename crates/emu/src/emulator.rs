@@ -1,4 +1,4 @@
-//! The handle that configures an emulated device and holds what it found.
+//! The handle that configures an emulated device and holds its reports.
 
 use std::{
     mem::take,
@@ -10,7 +10,8 @@ use wavetile::Arch;
 
 use crate::{Launch, LdsAccess, Report, SyncPoint, runtime};
 
-/// How many operations the waves of one workgroup may execute together before it is stopped.
+/// The default limit on the operations of one workgroup, summed over its waves. A workgroup that
+/// exceeds it is stopped.
 pub const DEFAULT_STEP_LIMIT: u64 = 1 << 28;
 
 #[derive(Clone, Copy, Debug)]
@@ -59,7 +60,7 @@ impl Settings {
     }
 }
 
-/// What a device tells its [`Emulator`].
+/// The results that a device passes back to its [`Emulator`].
 #[derive(Debug, Default)]
 pub(crate) struct Log {
     pub reports: Vec<Report>,
@@ -67,7 +68,7 @@ pub(crate) struct Log {
     pub lds_trace: Vec<LdsAccess>,
     pub sync_points: Vec<SyncPoint>,
     pub compiled_kernels: usize,
-    /// The first failed launch that nobody has been told of.
+    /// The first failed launch that has not yet been reported to a caller.
     pub untold: Option<ServerError>,
 }
 
@@ -82,9 +83,11 @@ impl SharedLog {
 
 /// One emulated GPU. Its clients may outlive it.
 ///
-/// A launch that fails makes the next `sync` fail, and every read of its outputs. A fault found
-/// while a kernel runs also fails the next read of any buffer. Each setting gives a new device, so
-/// choose them all before asking for a client.
+/// If a launch fails, the next `sync` fails, and so does every read of that launch's outputs. A
+/// fault that is found while a kernel runs also fails the next read of any buffer.
+///
+/// Each method that changes a setting creates a new device. Choose all the settings before you ask
+/// for a client.
 pub struct Emulator {
     settings: Settings,
     log: SharedLog,
@@ -111,28 +114,29 @@ impl Emulator {
         Self::with(settings)
     }
 
-    /// Sets the lanes in a wave: 32 or 64. With any other number, launches are refused.
+    /// Sets the wave size to 32 or 64. With any other number, launches are refused.
     #[must_use]
     pub fn with_wave_size(self, lanes: usize) -> Self {
         self.change(|settings| settings.wave_size = lanes)
     }
 
-    /// Gives an AMD chip the `cmma` shapes of CubeCL's C++ back end, which needs rocWMMA's headers.
-    /// Otherwise it has those of the default LLVM back end, and so none on CDNA.
+    /// Gives an AMD chip the `cmma` shapes of CubeCL's C++ back end, which on a real GPU needs
+    /// rocWMMA's headers. By default the chip has the shapes of the LLVM back end, which has none
+    /// on CDNA.
     #[must_use]
     pub fn with_rocwmma(self) -> Self {
         self.change(|settings| settings.rocwmma = true)
     }
 
-    /// Says whether sm_90 has tensor copies (TMA), teams and clusters. By default it has, as with
-    /// CubeCL's C++ back end. Without them it stands for the LLVM back end.
+    /// Sets whether sm_90 has tensor copies (TMA), teams and clusters. By default it has them, as
+    /// with CubeCL's C++ back end. Pass `false` to emulate the LLVM back end.
     #[must_use]
     pub fn tensor_copies(self, has_them: bool) -> Self {
         self.change(|settings| settings.tensor_copies = has_them)
     }
 
-    /// Sets the CUs or SMs that the device reports, which is at least one. With few, each workgroup
-    /// of a persistent grid takes several tiles even of a small tensor.
+    /// Sets the number of CUs or SMs that the device reports, which is at least one. With a small
+    /// number, each workgroup of a persistent grid processes several tiles, even of a small tensor.
     #[must_use]
     pub fn compute_units(self, count: usize) -> Self {
         let count = u32::try_from(count.max(1)).unwrap_or(u32::MAX);
@@ -184,14 +188,15 @@ impl Emulator {
         self.change(|settings| settings.lds_trace = true)
     }
 
-    /// Also runs each launch once without each of its barriers and waits, and keeps what the checker
-    /// finds for [`take_sync_points`](Self::take_sync_points). These runs change no buffer.
+    /// Also repeats each launch once for each of its barriers and waits, with that one left out.
+    /// [`take_sync_points`](Self::take_sync_points) returns what the checker found. The extra runs
+    /// change no buffer.
     #[must_use]
     pub fn probing_barriers(self) -> Self {
         self.change(|settings| (settings.checker, settings.sync_probe) = (true, true))
     }
 
-    /// The architecture that it stands for.
+    /// The emulated architecture.
     pub fn arch(&self) -> Arch {
         self.settings.arch
     }
@@ -212,8 +217,8 @@ impl Emulator {
         self.settled_log().compiled_kernels
     }
 
-    /// One report for each launch that failed since the last call. Once taken, they fail only
-    /// reads of those launches' outputs.
+    /// Takes one report for each launch that failed since the last call. After this call, those
+    /// failures no longer fail `sync`, but they still fail reads of those launches' outputs.
     pub fn take_reports(&self) -> Vec<Report> {
         let mut log = self.settled_log();
         log.untold = None;

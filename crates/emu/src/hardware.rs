@@ -1,7 +1,7 @@
 //! What wavetile's own hardware instructions compute, quirks included.
 //!
-//! AMD's fp8 convert does not saturate and its median loses NaN, so that the code around them is
-//! really tested.
+//! As on the hardware, AMD's fp8 conversion does not saturate and its median loses NaN. This tests
+//! the library's code that corrects for those quirks.
 
 use half::{bf16, f16};
 use wavetile::{
@@ -20,8 +20,9 @@ use crate::{
 pub(crate) type WaveBody<'a> = dyn Fn(&[&[u32]], &mut [&mut [u32]]) + Send + Sync + 'a;
 pub(crate) type WaveFn = Box<WaveBody<'static>>;
 
-/// The functions of one lane's operands whose results, in order, are the instruction's. Two
-/// registers travel as one `u64`. An instruction that is not confined to a lane has none.
+/// The functions that compute an instruction's results, in order, from one lane's operands. A pair
+/// of registers is passed as one `u64`. An instruction that works across lanes has no such
+/// functions.
 #[allow(
     clippy::redundant_closure,
     reason = "a function passed by name is not inlined"
@@ -117,7 +118,7 @@ pub(crate) fn lane_functions(instruction: Instruction) -> Vec<LaneFn> {
         Operation::EncodeE2m1 => scaled::encode(),
         Operation::Exp2 => unary(|x: f32| flush(x.exp2())),
         Operation::Reciprocal => unary(|x: f32| flush(flush(x).recip())),
-        // The instruction promises 11 bits, so a test must not get more.
+        // The hardware guarantees only 11 bits, so a test must not get more.
         Operation::Tanh => unary(|x: f32| f16::from_f32(x.tanh() * 1024.0).to_f32() / 1024.0),
         Operation::Matrix(_)
         | Operation::ScaledMatrix(_)
@@ -265,8 +266,9 @@ fn prmt(low: u32, high: u32, selector: u32) -> u32 {
     word
 }
 
-/// Where Hopper keeps the byte at `address` of LDS, in a box whose lines have `line` bytes. The
-/// address's bits from 7 up are XORed onto the number of the 16 bytes within the line.
+/// The swizzled address of the byte at `address` of LDS, in a Hopper box whose lines have `line`
+/// bytes. The address's bits from 7 up are XORed into the index of the 16-byte chunk within the
+/// line.
 #[inline(always)]
 pub(crate) fn swizzle(address: usize, line: usize) -> usize {
     address ^ (address >> 3 & (line - 16))
@@ -288,7 +290,7 @@ pub(crate) fn join(low: u16, high: u16) -> u32 {
     u32::from(low) | u32::from(high) << 16
 }
 
-/// Unlike `half`'s, this needs no call, so loops over it are vectorised.
+/// Unlike the conversion in `half`, this needs no call, so loops over it are vectorised.
 #[inline(always)]
 pub(crate) fn widen_f16(bits: u16) -> f32 {
     let (sign, fields) = (u32::from(bits & 0x8000) << 16, u32::from(bits & 0x7fff));
@@ -321,7 +323,8 @@ fn registers([low, high]: [f32; 2]) -> u64 {
     u64::from(low.to_bits()) | u64::from(high.to_bits()) << 32
 }
 
-/// An f32 whose last bit is set if it is not exact, so that a narrower format rounds it as it would `value`.
+/// Rounds to odd: the f32's last bit is set if it is inexact. A second rounding to a narrower
+/// format then gives the same result as one rounding of `value`.
 fn rounded_to_odd(value: f64) -> f32 {
     let nearest = value as f32;
     if !nearest.is_finite() || f64::from(nearest) == value {

@@ -5,8 +5,8 @@
 
 use std::{mem::take, sync::Arc};
 
-/// What memory and registers hold where a GPU promises nothing. It is a NaN as f32, f16, bf16 and
-/// e5m2, and a huge index.
+/// The value of memory and registers that are undefined on a GPU. It is a NaN as f32, f16, bf16 and
+/// e5m2, and is huge as an index.
 pub(crate) const JUNK: u32 = 0xFFFD_FFFD;
 
 pub(crate) type Reg = usize;
@@ -44,8 +44,8 @@ words! {
     f64: f64::from_bits, f64::to_bits;
 }
 
-/// Runs `work` as compiled for the host's 256-bit vectors, if it has them. Only code that is
-/// inlined into the closure gains, so mark that `#[inline(always)]`.
+/// Runs `work`, compiled for the host's 256-bit vectors if the host has them. Only code that is
+/// inlined into the closure benefits, so mark such code `#[inline(always)]`.
 #[inline(always)]
 pub(crate) fn vectorised<R>(work: impl FnOnce() -> R) -> R {
     #[cfg(target_arch = "x86_64")]

@@ -1,5 +1,6 @@
-//! Where each lane's word comes from in AMD's moves between lanes, as AMD's manuals and pseudocode
-//! give it. None of this uses the library's tables, so a mistake in those gives wrong values here.
+//! The source of each lane's word in AMD's cross-lane moves, from AMD's manuals and pseudocode.
+//! This module does not use the library's tables, so a mistake in those tables gives wrong values
+//! here.
 
 use wavetile::isa::LaneMove;
 
@@ -7,8 +8,8 @@ use crate::{Fault, hardware::WaveFn};
 
 pub(crate) const MAX_LANES: usize = 64;
 
-/// For each lane, where one result comes from: the number of an operand times [`MAX_LANES`], plus a
-/// lane. Or it is [`ZERO`].
+/// The source of one result in each lane. An entry is the operand's number times [`MAX_LANES`] plus
+/// the source lane, or it is [`ZERO`].
 pub(crate) type Sources = [u8; MAX_LANES];
 
 pub(crate) const ZERO: u8 = 2 * MAX_LANES as u8;

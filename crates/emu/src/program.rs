@@ -47,7 +47,7 @@ impl Program {
 
 pub(crate) struct Region {
     pub memory: Memory,
-    /// Where it lies in LDS. A buffer's place is known only at launch.
+    /// The region's range in LDS. A buffer's address is known only at launch.
     pub lds: std::ops::Range<usize>,
     /// Which kinds of access the program has to a buffer, by [`AccessKind`].
     pub accessed: [bool; 3],
@@ -110,7 +110,8 @@ pub(crate) enum Action {
     Memory(MemoryAction),
     /// Takes a lane, mask or distance, then the registers to move.
     Shuffle(Shuffle),
-    /// Takes one or two registers, and gives each lane the word that its entry names.
+    /// Takes one or two registers, and gives each lane the word that the lane's entry in `Sources`
+    /// selects.
     MoveLanes(Box<Sources>),
     Wave(WaveAction),
     Copy(CopyAction),
@@ -128,16 +129,17 @@ pub(crate) enum Action {
     FenceLds,
     /// Takes a global pointer and a count, and tells the checker that those bytes were read.
     UseBytes,
-    /// Takes a global pointer, a count and the place of an index, and tells the checker that those
+    /// Takes a global pointer, a count and the position of an index. Tells the checker that those
     /// bytes are stored through that index.
     Scatter,
-    /// Tells the checker that code which warpgroups run in turns begins or ends. Here they run it together.
+    /// Tells the checker where a section of `in_turns` begins or ends. On a GPU the warpgroups run
+    /// that section one at a time, but here they run it together.
     Turn {
         begins: bool,
     },
     Unreachable,
-    /// Narrows the active threads to those with a true condition. Each `skip` is where to go when
-    /// none is left.
+    /// Deactivates the threads whose condition is false. Each `skip` is the jump target when no
+    /// thread stays active.
     If {
         skip: usize,
     },
@@ -175,7 +177,7 @@ impl Action {
 pub(crate) struct MemoryAction {
     pub operation: MemoryOperation,
     pub is_lds: bool,
-    /// Whether an [`Action::UseBytes`] stands for it in the search for races.
+    /// Whether the race check ignores this access, and uses an [`Action::UseBytes`] instead.
     pub overfetches: bool,
     /// The bytes that each register holds.
     pub unit: usize,
@@ -206,7 +208,8 @@ impl MemoryOperation {
 
 #[derive(Clone, Copy)]
 pub(crate) enum CopyAction {
-    /// Takes four words, bound for the places of the LDS store that comes just before it.
+    /// Takes four words, which will be copied to the addresses of the LDS store just before this
+    /// instruction.
     Start,
     Commit,
     Await {

@@ -26,7 +26,7 @@ pub struct Launch {
 }
 
 impl Launch {
-    /// Expands the kernel afresh, as a CubeCL compiler takes it.
+    /// Expands the kernel again, into the form that a CubeCL compiler takes.
     pub fn definition(&self) -> Result<KernelDefinition, CompilationError> {
         define_kernel(&*self.kernel)
     }
@@ -36,14 +36,14 @@ impl Launch {
         &self.replay.arguments
     }
 
-    /// The bytes that each of its buffers takes in its allocation.
+    /// The byte range of each of its buffers within that buffer's allocation.
     pub fn buffers(&self) -> &[Range<u64>] {
         &self.replay.buffers
     }
 
-    /// Runs the first workgroup alone and returns its memory accesses. The run has the launch's own
-    /// scalars and buffer lengths, with zeros in every buffer. It stops once its waves have
-    /// executed about `steps` operations together, so its time does not grow with the launch.
+    /// Runs only the first workgroup, and returns its memory accesses. The run has the launch's own
+    /// scalars and buffer lengths, with zeros in every buffer. It stops after about `steps`
+    /// operations, summed over its waves, so a large launch takes no longer than a small one.
     pub fn trace(&self, steps: u64) -> Result<Trace, Fault> {
         self.replay.trace(self, steps)
     }
@@ -66,11 +66,12 @@ pub type LdsAccess = WaveAccess;
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct WaveAccess {
-    /// Tells the kernel's instructions apart. It is the same in each wave and each loop turn.
+    /// Identifies the instruction within the kernel. The number is the same in every wave and every
+    /// loop iteration.
     pub instruction: usize,
     /// The wave within its workgroup.
     pub wave: usize,
-    /// What it did.
+    /// Whether it was a load, a store or an atomic.
     pub kind: AccessKind,
     /// The bytes that each lane moved.
     pub width: usize,
@@ -79,7 +80,7 @@ pub struct WaveAccess {
     pub addresses: Vec<Option<usize>>,
 }
 
-/// What [`Launch::trace`] saw.
+/// The accesses that [`Launch::trace`] recorded.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Trace {
@@ -122,7 +123,7 @@ pub enum SyncKind {
     ClusterBarrier,
 }
 
-/// One barrier or wait of a kernel, and what became of a launch without it.
+/// One barrier or wait of a kernel, and the result of a launch without it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct SyncPoint {
@@ -130,7 +131,7 @@ pub struct SyncPoint {
     pub kernel: String,
     /// Its place among the kernel's barriers and waits, counted from 0 in the order of the code.
     pub number: usize,
-    /// What it is.
+    /// The kind of barrier or wait.
     pub kind: SyncKind,
     /// The checker's first fault without it, or `None` if this launch did not need it.
     pub fault: Option<Fault>,

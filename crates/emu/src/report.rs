@@ -42,12 +42,12 @@ pub enum AccessKind {
     Atomic,
 }
 
-/// One party to a fault in memory.
+/// One of the accesses in a memory fault.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Access {
-    /// Who made it.
+    /// The thread that made the access.
     pub thread: Thread,
-    /// What it did.
+    /// Whether it was a load, a store or an atomic.
     pub kind: AccessKind,
 }
 
@@ -62,7 +62,7 @@ pub struct LdsBarrier {
     pub offset: u64,
 }
 
-/// The part that a team, or some of its waves, have in a deadlock.
+/// One wait in a deadlock, by a team or by some of its waves.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Wait {
     /// The first thread that waits.
@@ -81,9 +81,9 @@ pub enum WaitCause {
         barrier: Box<LdsBarrier>,
         /// The number of the phase, from 0.
         phase: u32,
-        /// The arrivals that it has had, and those that it needs.
+        /// The number of arrivals so far, and the number that the phase needs.
         arrivals: [u32; 2],
-        /// The bytes that it has had, and those that it expects.
+        /// The number of bytes so far, and the number that the phase expects.
         bytes: [u64; 2],
     },
     /// The rest of its workgroup or team, at a `sync_cube`.
@@ -100,7 +100,7 @@ pub struct Report {
     pub kernel: String,
     /// The first few faults of each kind. There is at least one.
     pub faults: Vec<Fault>,
-    /// How many more there were.
+    /// The number of further faults that `faults` leaves out.
     pub omitted: u64,
 }
 

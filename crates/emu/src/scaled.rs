@@ -1,6 +1,6 @@
 //! gfx950's instructions on MX codes: the scaled converts of e2m1, and the scaled MFMA.
 //!
-//! The places of codes and scales are formulas that use none of the library's table.
+//! The layouts of codes and scales are written as formulas, independently of the library's table.
 
 use half::{bf16, f16};
 use wavetile::{Format, isa::ScaledInstruction};
@@ -51,8 +51,8 @@ pub(crate) fn decode(format: Format) -> Vec<LaneFn> {
     vec![of_byte(0), of_byte(3)]
 }
 
-/// `v_cvt_scalef32_pk_fp4_f32` twice. NaN becomes 0, as in one source, so that the clamp before it is
-/// really tested. The two middle bytes keep those of the first float.
+/// `v_cvt_scalef32_pk_fp4_f32` twice. NaN becomes 0, as one of our sources says, which tests the
+/// library's clamp before this instruction. The two middle bytes keep the bytes of the first float.
 pub(crate) fn encode() -> LaneFn {
     ternary(|first: u64, last: u64, scale: u32| {
         let code = |bits: u32| {

@@ -1,30 +1,32 @@
-//! What a workgroup's asynchronous copies and products are doing to its LDS.
+//! Tracks the LDS that a workgroup's asynchronous copies and products are using.
 //!
 //! `wgmma` reads LDS from its start to its finish. It sees a write only if a fence follows that
-//! write, in the writing thread or after a barrier. A copy may arrive at any time until it is awaited.
+//! write, either in the writing thread or after a barrier. A copy may complete at any time until it
+//! is awaited.
 
 use std::ops::Range;
 
 use super::granules::{Granules, extend_first};
 
-/// The bytes in a copy.
+/// The bytes that one asynchronous copy moves.
 const CHUNK: usize = 16;
 
 /// The LDS that a product or a tensor store has started to read, and may still be reading.
 pub(crate) struct Reading {
-    /// The thread that started it. For a product, that is the first active one of a wave.
+    /// The thread that started the read. For a product, this is the first active thread of a wave.
     pub thread: usize,
     pub bytes: Range<usize>,
 }
 
-/// What a write collides with, and the thread that started it.
+/// The unfinished operation that a write conflicts with, and the thread that started that
+/// operation.
 pub(crate) enum Unfinished {
     Product(usize),
     Store(usize),
     Copy(usize),
 }
 
-/// A write. The default is none.
+/// One write to LDS. The default value means no write.
 #[derive(Clone, Copy, Default)]
 struct Written {
     time: u32,
@@ -32,15 +34,15 @@ struct Written {
 }
 
 pub(crate) struct AsyncShadow {
-    /// It advances at each barrier and each fence.
+    /// A logical clock, which advances at each barrier and each fence.
     time: u32,
     last_barrier: u32,
-    /// A fence has followed all of a thread's writes before this time.
+    /// For each thread, the time before which all of its writes have been fenced.
     fenced: Vec<u32>,
     writes: Granules<Written>,
     pub products: Vec<Reading>,
     pub stores: Vec<Reading>,
-    /// For each chunk, the thread whose copy is on its way there.
+    /// For each chunk, the thread that has a copy in flight to that chunk.
     copiers: Vec<Option<u16>>,
 }
 
@@ -80,7 +82,7 @@ impl AsyncShadow {
         self.writes.cover(&bytes).0.fill(Written { time, thread });
     }
 
-    /// The first of `bytes` that something unfinished is using.
+    /// The first part of `bytes` that an unfinished operation is using.
     #[inline]
     pub fn user_of(&self, bytes: Range<usize>) -> Option<(Range<usize>, Unfinished)> {
         let shared = |other: &Range<usize>| bytes.start.max(other.start)..bytes.end.min(other.end);
@@ -99,17 +101,19 @@ impl AsyncShadow {
             })
     }
 
-    /// The thread whose copy is on its way to `offset`.
+    /// The thread that has a copy in flight to `offset`.
     pub fn copier_of(&self, offset: usize) -> Option<usize> {
         self.copiers[offset / CHUNK].map(Into::into)
     }
 
-    /// Notes which thread's copy is on its way to `offset`, or that it has arrived.
+    /// Records which thread has a copy in flight to `offset`. `None` means that the copy has
+    /// completed.
     pub fn set_copier(&mut self, offset: usize, thread: Option<usize>) {
         self.copiers[offset / CHUNK] = thread.map(|thread| thread as u16);
     }
 
-    /// The first of `bytes` whose write no fence has followed, and their writer.
+    /// The first part of `bytes` that was written with no fence afterwards, and the thread that
+    /// wrote it.
     pub fn unfenced(&self, bytes: Range<usize>) -> Option<(Range<usize>, usize)> {
         let mut found = None;
         for (bytes, written) in self.writes.within(bytes) {

@@ -1,9 +1,9 @@
-//! Which threads touched each byte of an allocation that a launch both reads and writes.
+//! Tracks which threads accessed each byte of an allocation that a launch both reads and writes.
 //!
-//! The lanes of a wave run in step, and a barrier orders the waves of a workgroup. Two workgroups
-//! are ordered only by a handover: the first passes `sync_storage` and then makes an atomic access,
-//! and the second makes an atomic access and then passes `sync_storage`. In a kernel with teams,
-//! the threads of a cluster are ordered as their [`Order`] says.
+//! The lanes of a wave run in lockstep, and a barrier orders the waves of a workgroup. Two
+//! workgroups are ordered only by a release and an acquire. The first workgroup calls
+//! `sync_storage` and then makes an atomic access. The second makes an atomic access and then calls
+//! `sync_storage`. In a kernel with teams, the [`Order`] of a cluster orders its threads.
 
 use std::{
     ops::Range,
@@ -17,20 +17,21 @@ use super::{
 };
 use crate::AccessKind::{self, Atomic, Read, Write};
 
-/// An access. The default is none.
+/// One access. The default value means no access.
 #[derive(Clone, Copy, Default)]
 struct Stamp {
     /// The thread's index in the launch.
     thread: u32,
-    /// One more than the barriers that its workgroup had passed. With teams, it is its wave's time.
+    /// One more than the number of barriers that the thread's workgroup had passed. In a kernel
+    /// with teams, this is the time of the thread's wave.
     phase: u32,
 }
 
-/// The latest access of one kind, and the earlier one that is most likely to race: one by another
-/// workgroup if there is any, or else one by another wave.
+/// The latest access of one kind, and the earlier access that is most likely to race. That earlier
+/// access is by another workgroup if possible, or else by another wave.
 type Touch = [Stamp; 2];
 
-/// A page's touches of each [`AccessKind`] that it has had.
+/// The accesses to a page, for each [`AccessKind`] that has occurred.
 type Touches = [Option<Granules<Touch>>; 3];
 
 pub(crate) struct History(Pages<Touches>);
@@ -41,8 +42,8 @@ impl History {
     }
 }
 
-/// The kinds of access that `kind` races with. Two stores are a fault whatever their order, which
-/// [`Owners`](super::Owners) finds.
+/// The kinds of access that `kind` races with. Two stores are a fault in any order, and
+/// [`Owners`](super::Owners) finds those.
 fn rivals(kind: AccessKind) -> [AccessKind; 2] {
     match kind {
         Read => [Write, Atomic],
@@ -51,23 +52,23 @@ fn rivals(kind: AccessKind) -> [AccessKind; 2] {
     }
 }
 
-/// How far a workgroup has come, and so which accesses lie before its own.
+/// A workgroup's progress, which decides which accesses are ordered before its own.
 #[derive(Clone, Copy)]
 pub(crate) struct Clock<'a> {
     workgroup: u32,
     threads: u32,
     wave_size: u32,
     phase: u32,
-    /// The phase that its latest `sync_storage` began, or 0.
+    /// The phase that started at the workgroup's latest `sync_storage`, or 0.
     fenced: u32,
     pub made_atomic: bool,
     has_acquired: bool,
-    /// For each workgroup, the phase before which it has handed over its accesses. It is empty if
-    /// the kernel has no `sync_storage`.
+    /// For each workgroup, the phase before which its accesses have been released to other
+    /// workgroups. This is empty if the kernel has no `sync_storage`.
     released: &'a [AtomicU32],
     /// Only in a kernel with teams.
     order: Option<&'a Order>,
-    /// Whether the present access may last until the kernel ends.
+    /// Whether the current access may stay in flight until the kernel ends.
     pub outlasts_kernel: bool,
 }
 
@@ -91,8 +92,8 @@ impl<'a> Clock<'a> {
         Clock { order, ..self }
     }
 
-    /// Notes that a team leaves a barrier at `time`, and whether any of its workgroup's threads that
-    /// came there had made an atomic access.
+    /// Records that a team leaves a barrier at `time`. `made_atomic` says whether any thread of
+    /// this workgroup at the barrier had made an atomic access.
     pub fn leave_barrier(&mut self, time: u32, made_atomic: bool) {
         (self.phase, self.made_atomic) = (time, made_atomic);
     }
@@ -112,7 +113,7 @@ impl<'a> Clock<'a> {
         self.has_acquired = self.made_atomic;
     }
 
-    /// Call it before the atomic access, which another workgroup may see at once.
+    /// Call this before the atomic access, because another workgroup may see that access at once.
     pub fn atomic(&mut self) {
         self.made_atomic = true;
         if let Some(released) = self.released.get(self.workgroup as usize) {
@@ -120,14 +121,16 @@ impl<'a> Clock<'a> {
         }
     }
 
-    /// The place of a stamp's thread in this workgroup, if it is one of this workgroup's.
+    /// The index in this workgroup of the stamp's thread, or `None` if it belongs to another
+    /// workgroup.
     #[inline(always)]
     fn own(&self, stamp: Stamp) -> Option<u32> {
         let thread = stamp.thread.wrapping_sub(self.workgroup * self.threads);
         (thread < self.threads).then_some(thread)
     }
 
-    /// Whether the kernel has teams, and `earlier` is an access of this cluster that `thread` knows.
+    /// Whether the kernel has teams, and `earlier` is an access of this cluster that is ordered
+    /// before `thread`.
     #[inline(always)]
     fn has_seen(&self, earlier: Stamp, thread: u32) -> bool {
         self.order.is_some_and(|order| {
@@ -139,7 +142,7 @@ impl<'a> Clock<'a> {
         })
     }
 
-    /// Whether nothing puts `earlier` before what `thread` of this workgroup does now.
+    /// Whether `earlier` is unordered with the current access by `thread` of this workgroup.
     #[inline(always)]
     fn races(&self, earlier: Stamp, thread: u32) -> bool {
         match self.own(earlier) {
@@ -179,8 +182,8 @@ type Rival = (u32, AccessKind);
 pub(crate) struct Recorder<'a>(Cursor<'a, Touches>);
 
 impl<'a> Recorder<'a> {
-    /// Notes an access by `thread` of the clock's workgroup. Returns the first of its bytes that
-    /// race, and with what.
+    /// Records an access by `thread` of the clock's workgroup. Returns the first bytes that race,
+    /// and the access that they race with.
     #[inline(always)]
     pub fn access(
         &mut self,

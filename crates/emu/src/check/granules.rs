@@ -1,8 +1,9 @@
-//! One cell for each granule of memory, with granules as large as the accesses so far allow.
+//! Shadow memory with one cell for each granule of bytes. Granules are as large as the accesses so
+//! far allow.
 
 use std::ops::Range;
 
-/// The log of the first granule size: that of the widest access.
+/// The log2 of the initial granule size, which is the size of the widest access.
 const COARSEST: u32 = 4;
 
 pub(super) struct Granules<T> {
@@ -18,7 +19,7 @@ impl<T: Copy + Default> Granules<T> {
         }
     }
 
-    /// Forgets everything, the narrow accesses too.
+    /// Clears every cell, and returns to the largest granule.
     pub fn reset(&mut self) {
         self.cells
             .truncate(self.cells.len() >> (COARSEST - self.shift));
@@ -30,7 +31,7 @@ impl<T: Copy + Default> Granules<T> {
         &mut self.cells
     }
 
-    /// The cells of exactly these bytes, and the bytes in each.
+    /// The cells that cover exactly these bytes, and the number of bytes in each cell.
     #[inline(always)]
     pub fn cover(&mut self, bytes: &Range<usize>) -> (&mut [T], usize) {
         let shift = (bytes.start | bytes.end).trailing_zeros();
@@ -52,7 +53,7 @@ impl<T: Copy + Default> Granules<T> {
         self.shift = shift;
     }
 
-    /// Each cell that has some of `bytes`, with those that it has.
+    /// Each cell that overlaps `bytes`, with the range of the overlap.
     #[inline(always)]
     pub fn within(&self, bytes: Range<usize>) -> impl Iterator<Item = (Range<usize>, &T)> {
         let past = (bytes.end + (1 << self.shift) - 1) >> self.shift;
@@ -65,7 +66,7 @@ impl<T: Copy + Default> Granules<T> {
         })
     }
 
-    /// The stretches of `bytes` whose cells are `wanted`.
+    /// The ranges within `bytes` whose cells are `wanted`.
     pub fn stretches(&self, bytes: Range<usize>, wanted: impl Fn(&T) -> bool) -> Vec<Range<usize>> {
         let mut stretches = Vec::new();
         for (bytes, _) in self.within(bytes).filter(|(_, cell)| wanted(cell)) {
@@ -88,7 +89,7 @@ pub(super) fn join(stretches: &mut Vec<Range<usize>>, next: Range<usize>) {
     }
 }
 
-/// Grows the first offending stretch of an access over the next offending granule.
+/// Extends the first faulty range of an access to include the next faulty granule.
 pub(super) fn extend_first<T: PartialEq>(
     found: &mut Option<(Range<usize>, T)>,
     granule: Range<usize>,

@@ -1,7 +1,7 @@
-//! Which waves touched each byte of a workgroup's LDS since the last barrier.
+//! Tracks which waves accessed each byte of a workgroup's LDS since the last barrier.
 //!
-//! Two accesses race if no barrier lies between them, whichever came first, so what is found does
-//! not depend on the order in which waves run.
+//! Two accesses race if no barrier lies between them, whichever came first. The result therefore
+//! does not depend on the order in which the waves run.
 
 use std::ops::Range;
 
@@ -11,13 +11,13 @@ use crate::{
     program::MAX_THREADS,
 };
 
-/// An access: its phase, which is one more than the barriers before it, above its thread. 0 is
-/// none.
+/// One access, with its phase in the high bits and its thread in the low bits. The phase is one
+/// more than the number of earlier barriers. 0 means no access.
 type Stamp = u32;
 const THREADS: Stamp = MAX_THREADS as Stamp;
 
-/// The latest access of one kind, and the latest by another wave or in another phase. If two waves
-/// made one in this phase, any wave differs from one of them.
+/// The latest access of one kind, and the latest by another wave or in another phase. Two are
+/// enough: if two waves made an access in this phase, any wave differs from at least one of them.
 type Touch = [Stamp; 2];
 
 /// A touch for each [`AccessKind`].
@@ -33,7 +33,7 @@ fn rivals(kind: AccessKind) -> &'static [AccessKind] {
     }
 }
 
-/// An atomic access counts as a write, and may be the first.
+/// An atomic access counts as a write, so it may be the first access to its bytes.
 #[inline(always)]
 fn is_unwritten(cell: &Cell) -> bool {
     cell[Write as usize][0] | cell[Atomic as usize][0] == 0
@@ -78,7 +78,8 @@ impl LdsShadow {
             .unwrap_or_else(|| self.renumber());
     }
 
-    /// Squeezes the past into two phases, which is all that its order still matters for.
+    /// Merges all past phases into two, which keeps as much of their order as the checks still
+    /// need.
     #[cold]
     fn renumber(&mut self) -> Stamp {
         for cell in self.cells.all() {
@@ -95,7 +96,7 @@ impl LdsShadow {
         3 * THREADS
     }
 
-    /// Notes an access, and returns the first stretch of its bytes that has a fault.
+    /// Records an access, and returns the first range of its bytes that has a fault.
     #[inline(always)]
     pub fn access(
         &mut self,
@@ -134,14 +135,15 @@ impl LdsShadow {
         found
     }
 
-    /// Notes that `bytes` hold nothing until they are next written.
+    /// Marks `bytes` as unwritten.
     pub fn unwrite(&mut self, bytes: Range<usize>) {
         for cell in self.cells.cover(&bytes).0 {
             (cell[Write as usize], cell[Atomic as usize]) = Default::default();
         }
     }
 
-    /// The stretches of `bytes` that were not read after their last write, each with a writer.
+    /// The ranges within `bytes` that were not read after their last write, each with a thread that
+    /// wrote it.
     pub fn unread(&self, bytes: Range<usize>) -> impl Iterator<Item = (Range<usize>, usize)> {
         let stretches = self.cells.stretches(bytes, is_unread).into_iter();
         stretches.map(|stretch| {

@@ -1,4 +1,4 @@
-//! Shadow memory: who touched which bytes, and when.
+//! Shadow memory, which records who accessed which bytes, and when.
 
 mod asynchronous;
 mod global;

@@ -1,9 +1,10 @@
-//! Which events of a cluster come before which, in every order that its teams could run in.
+//! The happens-before order of a cluster's events, which holds however its teams are scheduled.
 //!
-//! These are vector clocks. Each wave is an *agent* with a time of its own. So is each barrier in
-//! LDS: its time counts the phases that have ended, and a tensor copy happens at the end of its phase.
+//! It uses vector clocks. Each wave is an *agent* with a time of its own. Each barrier in LDS is an
+//! agent too, whose time counts its completed phases. A tensor copy happens at the end of its
+//! phase.
 
-/// Something that a thread did. The default is nothing, which everybody has seen.
+/// One action of a thread. The default value is no action, and is ordered before everything.
 #[derive(Clone, Copy, Default, PartialEq)]
 pub(crate) struct Event {
     pub time: u32,
@@ -18,11 +19,12 @@ impl Event {
     }
 }
 
-/// The latest time of each agent that is sure to have passed.
+/// A vector clock: for each agent, the latest time that is known to have passed.
 #[derive(Clone, Default)]
 pub(crate) struct Knowledge {
     seen: Vec<u32>,
-    /// The same for writes that a fence has followed, so that `wgmma` and tensor copies see them.
+    /// The same clock for writes that have been fenced, and so are visible to `wgmma` and tensor
+    /// copies.
     fenced: Vec<u32>,
 }
 
@@ -60,15 +62,15 @@ impl Knowledge {
     }
 }
 
-/// What each wave of one workgroup knows. Its methods take a thread's index in the workgroup, and
-/// act for that thread's wave.
+/// The vector clock of each wave of one workgroup. Its methods take a thread's index in the
+/// workgroup, and act on that thread's wave.
 pub(crate) struct Order {
     waves: Vec<Knowledge>,
-    /// The workgroup's place in its cluster, and how many workgroups that has.
+    /// The workgroup's rank in its cluster, and the number of workgroups in the cluster.
     pub rank: usize,
     pub cluster: usize,
     threads: usize,
-    /// The log of the wave size.
+    /// The log2 of the wave size.
     shift: u32,
     /// The latest time that any of these waves has.
     time: u32,
@@ -88,19 +90,19 @@ impl Order {
         order
     }
 
-    /// The agent that is the wave of a thread of the cluster.
+    /// The agent for the wave of `thread` in workgroup `rank`.
     #[inline(always)]
     pub fn agent_of(&self, rank: usize, thread: usize) -> u16 {
         (rank * self.waves.len() + (thread >> self.shift)) as u16
     }
 
-    /// The agent that is the workgroup's barrier of this number, if there are not too many.
+    /// The agent for this workgroup's barrier `number`, or `None` if there are too many barriers.
     pub fn agent_of_barrier(&self, number: usize) -> Option<u16> {
         let agent = (self.waves.len() + number) * self.cluster + self.rank;
         agent.try_into().ok()
     }
 
-    /// Whether it is the write of a tensor copy.
+    /// Whether `event` is the write of a tensor copy.
     pub fn is_copy(&self, event: Event) -> bool {
         usize::from(event.agent) >= self.waves.len() * self.cluster
     }
@@ -115,7 +117,7 @@ impl Order {
         &self.waves[thread >> self.shift]
     }
 
-    /// What `thread` does now.
+    /// The event for the current action of `thread`.
     #[inline(always)]
     pub fn now(&self, thread: usize) -> Event {
         let agent = self.agent_of(self.rank, thread);
@@ -130,7 +132,8 @@ impl Order {
         self.waves[thread >> self.shift].learn(other);
     }
 
-    /// Returns what the wave knows, for others to learn. What it does next is not part of that.
+    /// Returns the wave's vector clock, for other waves to merge. The result excludes the wave's
+    /// later actions.
     pub fn publish(&mut self, thread: usize) -> Knowledge {
         let knowledge = self.knowledge(thread).clone();
         self.meet([thread], None);
@@ -143,20 +146,21 @@ impl Order {
         self.meet([thread], None);
     }
 
-    /// Adds what the waves of `threads` know to `pooled`.
+    /// Merges the vector clocks of the waves of `threads` into `pooled`.
     pub fn pool(&self, threads: impl IntoIterator<Item = usize>, pooled: &mut Knowledge) {
         for thread in threads {
             pooled.learn(self.knowledge(thread));
         }
     }
 
-    /// Moves the waves of `threads` on to one new time, and returns it. They learn what was `pooled`.
+    /// Advances the waves of `threads` to one new time, and returns that time. Each wave merges
+    /// `pooled` into its clock.
     pub fn meet(
         &mut self,
         threads: impl IntoIterator<Item = usize>,
         pooled: Option<&Knowledge>,
     ) -> u32 {
-        // The greatest time is kept for what never ends.
+        // The greatest time is reserved for operations that never end.
         self.time = (self.time + 1).min(u32::MAX - 1);
         for thread in threads {
             let agent = self.agent_of(self.rank, thread);

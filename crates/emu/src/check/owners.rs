@@ -17,7 +17,7 @@ impl Owners {
         Owners(Pages::new(bytes))
     }
 
-    /// The stretches of `bytes` that no thread stored to.
+    /// The ranges within `bytes` that no thread stored to.
     pub fn unclaimed(&self, bytes: Range<usize>) -> Vec<Range<usize>> {
         let mut stretches = Vec::new();
         for (page, share) in by_page(bytes) {
@@ -40,7 +40,8 @@ impl Owners {
 pub(crate) struct Claimer<'a>(Cursor<'a, Granules<Owner>>);
 
 impl<'a> Claimer<'a> {
-    /// Gives `bytes` to `thread`. Returns the first of them that were another's, and whose.
+    /// Makes `thread` the owner of `bytes`. Returns the first bytes that another thread owned, and
+    /// that thread.
     #[inline]
     pub fn claim(
         &mut self,

@@ -1,4 +1,4 @@
-//! Shadow memory that all workgroups share, made and locked a page at a time.
+//! Shadow memory that all workgroups share. It is allocated and locked one page at a time.
 
 use std::{
     ops::Range,
@@ -8,7 +8,7 @@ use std::{
 /// The bytes of an allocation that one page stands for.
 pub(super) const PAGE: usize = 4096;
 
-/// The pages that `bytes` touches, each with its share counted from its own start.
+/// The pages that `bytes` overlaps, each with the overlap relative to the start of that page.
 pub(super) fn by_page(bytes: Range<usize>) -> impl Iterator<Item = (usize, Range<usize>)> {
     (bytes.start / PAGE..bytes.end.div_ceil(PAGE)).map(move |page| {
         let first = page * PAGE;

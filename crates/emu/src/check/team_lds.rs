@@ -1,7 +1,8 @@
-//! The latest accesses to each byte of LDS, in a kernel with teams, barriers in LDS or tensor copies.
+//! Tracks the latest accesses to each byte of LDS, in a kernel with teams, barriers in LDS or
+//! tensor copies.
 //!
-//! Two accesses race unless the second one's wave has [seen](Knowledge::has_seen) the first, so what
-//! is found does not depend on the order in which the teams run.
+//! Two accesses race unless the second one's wave has [seen](Knowledge::has_seen) the first. The
+//! result therefore does not depend on the order in which the teams run.
 
 use std::ops::Range;
 
@@ -11,11 +12,12 @@ use super::{
 };
 use crate::AccessKind::{self, Atomic, Read, Write};
 
-/// The log of the bytes in a page. Boxes and the operands of `wgmma` are mostly whole pages.
+/// The log2 of the bytes in a page. Boxes and the operands of `wgmma` are mostly whole pages.
 const PAGE_SHIFT: u32 = 10;
 
-/// A cell for each granule, with granules as large as the accesses to this page allow. A cell is the
-/// latest write, then each wave's latest read since, then any atomic accesses likewise.
+/// A cell for each granule, with granules as large as the accesses to this page allow. A cell holds
+/// the latest write, then each wave's latest read since that write, and then any atomic accesses in
+/// the same way.
 #[derive(Clone)]
 struct Page {
     shift: u32,
@@ -25,7 +27,7 @@ struct Page {
 #[derive(PartialEq)]
 pub(crate) enum Conflict {
     Unwritten,
-    /// Nothing puts this earlier access first.
+    /// This earlier access is not ordered before the current one.
     Unordered(Event, AccessKind),
     /// No fence has followed this write.
     Unfenced(Event),
@@ -39,7 +41,8 @@ pub(crate) struct Visit<'a> {
     pub kind: AccessKind,
     /// The wave within the workgroup. It does not matter for a write.
     pub wave: usize,
-    /// Whether `wgmma` or a tensor copy makes it, so that an ordinary write needs a fence before it.
+    /// Whether `wgmma` or a tensor copy makes the access. An earlier ordinary write then needs a
+    /// fence.
     pub needs_fence: bool,
 }
 
@@ -109,7 +112,7 @@ impl TeamShadow {
         &page.events[((byte % (1 << PAGE_SHIFT)) >> page.shift) * self.width..][..self.width]
     }
 
-    /// Notes an access, and returns the first stretch of its bytes that has a fault.
+    /// Records an access, and returns the first range of its bytes that has a fault.
     #[inline(always)]
     pub fn access(
         &mut self,
@@ -139,12 +142,12 @@ impl TeamShadow {
         found
     }
 
-    /// Notes that `bytes` hold nothing until they are next written.
+    /// Marks `bytes` as unwritten.
     pub fn unwrite(&mut self, bytes: Range<usize>) {
         self.cover(bytes, |_, cell| cell.fill(Event::default()));
     }
 
-    /// The stretches of `bytes` that were not read after their last write, each with a write.
+    /// The ranges within `bytes` that were not read after their last write, each with a write.
     pub fn unread(&self, bytes: Range<usize>) -> Vec<(Range<usize>, Event)> {
         let mut stretches = Vec::new();
         for byte in bytes {

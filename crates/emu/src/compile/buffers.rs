@@ -10,10 +10,11 @@ use crate::{
 const DIRECT_BYTES: u32 = 16;
 
 impl Compiler<'_> {
-    /// Where an access of `bytes` goes, and whether the lane makes it at all.
+    /// The address of an access of `bytes`, and whether the lane makes the access at all.
     ///
-    /// Only the vector offset is compared with the bound. Chips disagree on an access whose scalar
-    /// offset or whose end is past the bound, so that one goes far outside and is reported.
+    /// Only the vector offset is compared with the bound. Chips disagree about an access whose
+    /// scalar offset or whose end is past the bound. Such an access gets an address far out of
+    /// bounds, so that it is reported.
     fn buffer_address(
         &mut self,
         node: &Node,
@@ -70,7 +71,7 @@ impl Compiler<'_> {
         words.iter().flat_map(kept).collect()
     }
 
-    /// Leaves junk at `to`, which `words` replace when the copy is awaited.
+    /// Writes junk at `to`. `words` replace the junk when the copy is awaited.
     pub(super) fn send(&mut self, to: &Pointer, words: Vec<Reg>) -> Lowered {
         let junk = vec![self.code.word(JUNK); words.len()];
         self.store(to, &junk)?;

@@ -92,7 +92,7 @@ impl Builder {
         }
     }
 
-    /// The present values of `variables`, in registers that later assignments leave alone.
+    /// The current values of `variables`, in registers that later assignments leave alone.
     pub fn read(&mut self, variables: &[Reg]) -> Vec<Reg> {
         let read = |&variable: &Reg| {
             if let Some(&value) = self.known.get(&variable) {

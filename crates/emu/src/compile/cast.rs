@@ -40,7 +40,7 @@ fn to_odd_f32(value: f64) -> f32 {
     f32::from_bits((nearest.to_bits() - u32::from(rounded_away)) | 1)
 }
 
-/// Likewise for a 64-bit integer on its way to f64, given its magnitude.
+/// Rounds a 64-bit integer to odd in the same way, before it is converted to f64.
 fn to_odd_integer(bits: u64, magnitude: u64) -> u64 {
     let lost = if magnitude >> f64::MANTISSA_DIGITS == 0 {
         0
@@ -51,7 +51,7 @@ fn to_odd_integer(bits: u64, magnitude: u64) -> u64 {
 }
 
 impl Builder {
-    /// From a scalar's storage to its class.
+    /// Widens a scalar from its stored type to the class that arithmetic uses.
     pub fn widen(&mut self, scalar: Scalar, value: &[Reg]) -> Vec<Reg> {
         let function = match scalar {
             Scalar::Int { bits, signed: true } if bits < 32 => {
@@ -63,7 +63,7 @@ impl Builder {
         function.map_or_else(|| value.to_vec(), |function| self.compute(function, value))
     }
 
-    /// From a scalar's class to its storage.
+    /// Narrows a scalar from its arithmetic class to its stored type.
     pub fn narrow(&mut self, scalar: Scalar, value: &[Reg]) -> Vec<Reg> {
         let function = match scalar {
             Scalar::Int { bits, .. } if bits < 32 => Some(field(0, bits)),
@@ -102,7 +102,8 @@ impl Builder {
         self.narrow(to, &converted)
     }
 
-    /// Floats saturate on the way to integers, and NaN becomes zero, as on both makes of GPU.
+    /// A conversion from float to integer saturates, and turns NaN into zero, as on both AMD and
+    /// NVIDIA.
     pub fn convert(&mut self, from: Class, to: Class, value: &[Reg]) -> Vec<Reg> {
         use Class::{F32, F64, I32, I64, U32, U64};
         let function = match (from, to) {
@@ -131,7 +132,7 @@ impl Builder {
         self.compute(function, value)
     }
 
-    /// The same bytes, spread over registers as `to` has them.
+    /// The same bytes, spread over registers in the layout `to`.
     pub fn repack(&mut self, from: Layout, to: Layout, value: &[Reg]) -> Vec<Reg> {
         let (from_bits, to_bits) = (8 * from.unit as u32, 8 * to.unit as u32);
         if from_bits > to_bits {

@@ -1,7 +1,7 @@
 //! Lowers CubeCL's own `cmma` operations.
 //!
-//! Their layout is no chip's, since a kernel cannot see it: the first 32 lanes take pairs of
-//! elements in turn.
+//! A kernel cannot observe the layout of a `cmma` fragment, so the emulator uses a simple one that
+//! no chip has. Pairs of elements go to the first 32 lanes, round-robin.
 
 use cubecl::ir::{
     FloatKind,
@@ -163,7 +163,7 @@ impl Compiler<'_> {
             .collect())
     }
 
-    /// Stores A B + C through the operation's last operand.
+    /// Stores A * B + C through the operation's last operand.
     fn multiply_fragments(
         &mut self,
         node: &Node,

@@ -77,7 +77,7 @@ fn last_uses(instructions: &[Instruction], registers: usize) -> Vec<Vec<Reg>> {
         }
         for &reg in instruction.ins.iter().chain(&instruction.outs) {
             let (first, last) = lives[reg].get_or_insert((here, here));
-            // A value from before a loop is needed on every turn.
+            // A value from before a loop is needed in every iteration.
             let entered = open_loops.iter().find(|&&start| start > *first);
             *last = entered.map_or(here, |&start| loop_ends[start]);
         }

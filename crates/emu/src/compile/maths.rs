@@ -11,7 +11,8 @@ use crate::{
     lanes::{JUNK, LaneFn, Reg, binary, ternary, unary},
 };
 
-/// An operation's name without its dialect and without the type that its operands already tell.
+/// An operation's name without its dialect prefix, and without the type, which its operands already
+/// give.
 pub(super) fn stem(name: &str) -> String {
     let name = name.split_once('.').map_or(name, |(_, name)| name);
     let words = name.split('_');
@@ -216,7 +217,7 @@ fn exact(name: &str, bits: u32, signed: bool) -> Option<LaneFn> {
     }))
 }
 
-/// Quicker forms of the u32 operations that addressing and conversion lean on.
+/// Quicker forms of the u32 operations that addressing and conversion use most.
 fn quick(name: &str, constant: Option<u64>) -> Option<LaneFn> {
     Some(match (name, constant.map(|value| value as u32)) {
         ("shl", Some(by @ 0..32)) => unary(move |a: u32| a.wrapping_shl(by)),

@@ -93,7 +93,8 @@ impl Compiler<'_> {
         })
     }
 
-    /// The pointer `index` steps of `bytes` further on. It saturates, and so stays out of bounds.
+    /// The pointer, advanced by `index` times `bytes`. The offset saturates, so an overflow stays
+    /// out of bounds.
     fn advance(&mut self, pointer: &[Reg], index: &[Reg], bytes: usize) -> Vec<Reg> {
         if bytes == 1 && self.code.value_of(&pointer[1..]) == Some(0) {
             let high = index.get(1).copied().unwrap_or(pointer[2]);
@@ -250,7 +251,8 @@ impl Compiler<'_> {
         operands: &[Reg],
         result_rows: usize,
     ) -> Lowered {
-        // The registers know the buffer better than the type does, unless it varies.
+        // The pointer's region register identifies the buffer better than its type does, if that
+        // register is constant.
         let region = self.code.value_of(&pointer.regs[..1]);
         for (index, buffer) in self.regions.iter_mut().enumerate() {
             let may_be =
@@ -280,7 +282,7 @@ impl Compiler<'_> {
         let (mut pointer, values) = (self.pointer(node, 0)?, node.args[1..].concat());
         let add = combine("add", Class::F32).expect("floats can be added");
         let (one, bytes) = ([self.code.word(1)], 4 * values.len() as u64);
-        // An address that is off that alignment becomes odd, and so is reported.
+        // A misaligned address is made odd, so that the usual check reports it.
         let checked = unary(move |at: u64| at | u64::from(!at.is_multiple_of(bytes)));
         let offset = self.code.compute(checked, &pointer.regs[1..]);
         pointer.regs.splice(1.., offset);
@@ -292,10 +294,10 @@ impl Compiler<'_> {
         Ok(Vec::new())
     }
 
-    /// The bytes of a word that a mask touches, with zeros for the others.
+    /// Loads the bytes of a word that a mask overlaps, and gives zeros for the others.
     ///
-    /// The checker follows whole bytes. In global memory, half a byte therefore counts as an overfetch,
-    /// since another wave may store the other half, as it does in a conversion in place.
+    /// The checker tracks whole bytes. In global memory, a load of half a byte therefore counts as
+    /// an overfetch. Another wave may store the other half, as happens in an in-place conversion.
     pub(super) fn load_part(&mut self, node: &Node) -> Lowered {
         let (mut word, overfetches) = (self.code.word(0), self.overfetches);
         for place in [0, 8, 16, 24] {
@@ -335,7 +337,8 @@ impl Compiler<'_> {
         Ok(Vec::new())
     }
 
-    /// The pointer to the byte at bit `place` of such a word, its mask, and whether that has any bit.
+    /// For a masked word: the pointer to the byte at bit `place`, that byte's mask, and whether the
+    /// mask has any bit set.
     fn part_of_word(&mut self, node: &Node, place: u32) -> Result<(Pointer, [Reg; 2]), Fault> {
         let (mut pointer, one) = (self.pointer(node, 0)?, [self.code.word(1)]);
         pointer.regs = self.advance(&pointer.regs, &one, place as usize / 8);

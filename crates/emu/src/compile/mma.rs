@@ -37,7 +37,7 @@ impl Compiler<'_> {
             .ok_or_else(|| node.unsupported())
     }
 
-    /// Stores A B + C through the operation's last operand.
+    /// Stores A * B + C through the operation's last operand.
     pub(super) fn mma(&mut self, node: &Node) -> Lowered {
         let ctx = self.ctx;
         let format = |operand| operand_format(ctx, node.op.operand(ctx, operand).get_type(ctx));
@@ -85,7 +85,8 @@ impl Compiler<'_> {
         let is_rdna4 = matches!(self.settings.arch.family(), Family::Rdna4 | Family::Gfx125);
         let coordinate = binary(move |lane: u32, element: u32| {
             let (lane, element) = (lane as usize, element as usize);
-            // On RDNA 4, CubeCL numbers K so that a lane has one run. The sums are the same.
+            // On RDNA 4, CubeCL numbers K so that each lane's elements are consecutive. The sums
+            // are the same.
             let operand = |is_a| match is_rdna4 {
                 true => [lane % 16, lane / 16 * elements + element],
                 false => places::operand(instruction, is_a, lane, element),

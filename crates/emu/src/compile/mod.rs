@@ -206,7 +206,7 @@ impl Compiler<'_> {
         }
     }
 
-    /// Adds an instruction that computes nothing, if the checker is there to read it.
+    /// Adds an instruction that only informs the checker. With the checker off it adds nothing.
     fn tell_checker(&mut self, action: Action, ins: Vec<Reg>) {
         if self.settings.checker {
             self.code.push(action, ins, vec![]);
@@ -236,7 +236,7 @@ impl Compiler<'_> {
             "branch.condition" => self.code.leave_loop_unless(node.args[0][0]),
             "branch.unreachable" => self.code.push(Action::Unreachable, vec![], vec![]),
             "sync.sync" => {
-                // The lanes of a wave are always in step.
+                // The lanes of a wave are always in lockstep.
                 let scope = node.typed::<SyncOp>()?.scope(ctx).0;
                 if matches!(scope, SyncScope::Cube | SyncScope::Device) {
                     self.code.push(Action::Barrier, vec![], vec![]);

@@ -1,4 +1,4 @@
-//! Lowers teams, barriers in LDS and tensor copies, and finds what a kernel says of its clusters.
+//! Lowers teams, barriers in LDS and tensor copies, and finds a kernel's cluster size.
 
 use cubecl::ir::{
     attributes::{ATTR_BUFFER_IO, BufferIOAttr, EntrypointInterface, FuncInterface},
@@ -18,7 +18,7 @@ use crate::{
 
 /// The most workgroups in a cluster that every Hopper can run.
 const LARGEST_CLUSTER: u32 = 8;
-/// The registers of an SM, and the most that `ptxas` gives a thread in whole groups of 8.
+/// The registers of an SM, and the most that `ptxas` gives a thread in multiples of 8.
 const REGISTERS: usize = 65536;
 const MOST_REGISTERS: usize = 248;
 
@@ -62,7 +62,7 @@ pub(super) fn entry_registers(kernel: &KernelDefinition, threads: usize) -> Opti
     )
 }
 
-/// If an argument is a tensor map, what CubeCL's runtime takes the kernel to do with its tensor.
+/// If an argument is a tensor map, the access to its tensor that CubeCL's runtime assumes.
 pub(super) fn tensor_map_io(
     kernel: &KernelDefinition,
     index: usize,
@@ -115,7 +115,8 @@ impl Compiler<'_> {
         Ok(self.code.emit(Action::Team(action), node.args.concat(), 0))
     }
 
-    /// The number of the argument that an operand is, which gets an access of this `kind`.
+    /// The number of the argument that an operand refers to. Records an access of this `kind` to
+    /// that argument.
     fn tensor_map(
         &mut self,
         node: &Node,

@@ -1,4 +1,4 @@
-//! How CubeCL's types lie in registers.
+//! How values of CubeCL's types are stored in registers.
 
 use cubecl::ir::{
     ElemType, FloatKind,

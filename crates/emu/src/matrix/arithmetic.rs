@@ -8,10 +8,10 @@ use crate::{hardware::flush, lanes::vectorised};
 pub(crate) enum Arithmetic {
     /// Each product and each sum is rounded to f32.
     Plain,
-    /// CDNA 2's, on this format: the same, but subnormal inputs and results are zero. PyTorch's
-    /// notes on numerical accuracy describe it.
+    /// CDNA 2's arithmetic on this format. It is like `Plain`, but flushes subnormal inputs and
+    /// results to zero. PyTorch's notes on numerical accuracy describe it.
     Flushing(Format),
-    /// RDNA 3's, on this format: [`add_pair`] for every two steps of K.
+    /// RDNA 3's arithmetic on this format, which applies [`add_pair`] to every two elements of K.
     Pairs(Format),
 }
 
@@ -94,7 +94,8 @@ fn leading_bit(value: f64) -> f64 {
 }
 
 fn add_in_pairs(sums: &mut [f32], left: &[f32], right: &[f32], k: usize, format: Format) {
-    // Only f16's subnormals survive `flush`, and they are aligned as its least normal value is.
+    // Only f16's subnormals survive `flush`. They are aligned as if they had f16's least normal
+    // exponent.
     let least = f64::from(least_normal(format));
     let scale = |&value: &f64| {
         if value == 0.0 {
@@ -134,13 +135,13 @@ fn add_in_pairs(sums: &mut [f32], left: &[f32], right: &[f32], k: usize, format:
     );
 }
 
-/// Adds two exact products to a sum, as gfx1100 does. A product's scale is that of its factors'
-/// leading bits, and `scale` is the greater of the two.
+/// Adds two exact products to a sum, as gfx1100 does. A product's scale is the product of its
+/// factors' leading bits, and `scale` is the greater of the two scales.
 ///
-/// The three terms are cut to a common unit and added as integers. A product whose sign is not the
-/// sum's is negated by inverting its bits, which takes away one unit too many. That is why small
-/// integers come out inexact. The rule was inferred from captures of the hardware, in issue 12056
-/// of ROCm/rocm-systems.
+/// The three terms are truncated to a common unit and added as integers. If a product's sign
+/// differs from the sum's, the hardware negates it by inverting its bits, which subtracts one unit
+/// too many. That is why sums of small integers are inexact. The rule was inferred from captures of
+/// the hardware, in issue 12056 of ROCm/rocm-systems.
 #[inline(always)]
 fn add_pair(sum: f32, [first, second]: [f64; 2], scale: f64) -> f32 {
     let sum = f64::from(flush(sum));

@@ -1,6 +1,7 @@
-//! `wgmma`: where its operands lie, and what one wave computes.
+//! `wgmma`: the layout of its operands, and what one wave computes.
 //!
-//! The addresses are spelled out here, so that the emulator is a witness against the library's.
+//! The address formulas are written independently of the library's, so that a mistake in either
+//! shows.
 
 use wavetile::{Format, isa::GroupInstruction};
 
@@ -20,7 +21,7 @@ pub(crate) enum Right {
     Short(ShortSums),
 }
 
-/// A run of `wgmma`. Side 0 is A, and side 1 is B.
+/// A sequence of `wgmma` instructions. Side 0 is A, and side 1 is B.
 pub(crate) struct GroupProduct {
     pub group: GroupInstruction,
     fp8_values: [[f32; 256]; 2],
@@ -37,8 +38,8 @@ impl GroupProduct {
         ROWS * self.group.depth * self.group.formats[0].bytes() / 4 / LANES
     }
 
-    /// Where each box of an operand starts, from the operand's address, the bytes in each, and those
-    /// that are read of each line of the last.
+    /// Returns the offset of each box from the operand's address, the bytes in each box, and the
+    /// bytes that are read from each line of the last box.
     pub fn boxes(&self, side: usize) -> (Vec<usize>, usize, usize) {
         let group = self.group;
         let across = [WAVES * ROWS, group.columns][side];
@@ -81,7 +82,8 @@ impl GroupProduct {
         load: impl Fn(usize) -> [u32; 4],
     ) -> Vec<f32> {
         let (depth, size) = (self.group.depth, self.group.formats[side].bytes());
-        // For the axis across K and for K: its first index, its length, and its stride in the result.
+        // For the M or N axis, and for K: the first index, the length, and the stride in the
+        // result.
         let mut axes = [
             (first, count, [depth, 1][side]),
             (0, depth, [1, count][side]),
@@ -113,7 +115,8 @@ impl GroupProduct {
         self.gather(0, address, [wave % WAVES * ROWS, ROWS], load)
     }
 
-    /// The same from a wave's registers. Each four hold 32 bytes of K, as `mma.sync` takes them.
+    /// The rows of A, from a wave's registers. Every four registers hold 32 bytes of K, in the
+    /// layout of `mma.sync`.
     pub fn left_in_registers(&self, registers: &[&[u32]]) -> Vec<f32> {
         let (depth, size) = (self.group.depth, self.group.formats[0].bytes());
         let mut matrix = vec![0.0; ROWS * depth];

@@ -11,8 +11,8 @@ pub(crate) use self::arithmetic::Arithmetic;
 use self::short_sums::{ADA_STEP, ShortSums};
 use crate::hardware::{Fp8, WaveFn, halves, join, widen_f16};
 
-/// A matrix multiply-accumulate. Lanes that should hold copies of an element, and differ, make it
-/// NaN.
+/// A matrix multiply-accumulate. If lanes that should hold copies of an element disagree, the
+/// element becomes NaN.
 pub(crate) fn matrix_multiply(arch: Arch, instruction: MatrixInstruction) -> WaveFn {
     let arithmetic = Arithmetic::of(arch, instruction.formats[0]);
     let [m, n, k] = instruction.shape;

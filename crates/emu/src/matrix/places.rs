@@ -1,6 +1,6 @@
-//! Which element of a matrix each lane holds in each register, as the vendors' formulas.
+//! The vendors' formulas for the element of a matrix that each lane holds in each register.
 //!
-//! They use none of the library's table, so a mistake in that gives wrong sums here.
+//! They do not use the library's table, so a mistake in that table gives wrong sums here.
 
 use wavetile::{Arch, Family, isa::MatrixInstruction};
 
@@ -14,7 +14,7 @@ pub(crate) fn operand(
     let [m, _, k] = instruction.shape;
     let per_word = 4 / instruction.formats[0].bytes();
     let (word, along) = (i / per_word, lane % 4 * per_word + i % per_word);
-    // The two halves of a wave take turns along K.
+    // The two halves of a wave alternate along K.
     let in_turns = |run: usize| [lane % 16, i / run * 2 * run + lane / 16 * run + i % run];
     match instruction.arch.map(Arch::family) {
         Some(family) if !family.is_amd() && is_a => {
@@ -47,7 +47,7 @@ mod tests {
 
     use super::*;
 
-    /// Sums would hide an order of K that is wrong in the same way for A and B.
+    /// Checking only the sums would miss an order of K that is wrong in the same way for A and B.
     #[test]
     fn the_librarys_table_follows_the_published_formulas() {
         for instruction in Arch::ALL.into_iter().flat_map(MatrixInstruction::all) {

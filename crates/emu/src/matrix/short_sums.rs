@@ -1,9 +1,9 @@
 //! Hopper's and Ada's sums of fp8 products, which keep fewer bits than f32.
 //!
-//! One step adds 32 exact products to a sum, or 16 on Ada. It cuts all its terms to 13 bits below the
-//! greatest exponent, adds them exactly, and cuts the result to 13 bits below its own leading bit.
-//! A product's exponent is the sum of those of its factors. Microsoft's MMA-Sim found this rule by
-//! experiment on both.
+//! One step adds 32 exact products to a sum, or 16 on Ada. It truncates all its terms to 13 bits
+//! below the greatest exponent, and adds them exactly. It then truncates the result to 13 bits
+//! below the result's leading bit. A product's exponent is the sum of its factors' exponents.
+//! Microsoft's MMA-Sim found this rule by experiment on both chips.
 
 use wavetile::Format;
 
@@ -11,14 +11,14 @@ use crate::lanes::vectorised;
 
 /// The K of one step of `wgmma`.
 const HOPPER_STEP: usize = 32;
-/// The K of one step of Ada's `mma.sync`, which takes two.
+/// The K of one step of Ada's `mma.sync`. One instruction takes two steps.
 pub(super) const ADA_STEP: usize = 16;
 const FRACTION_BITS: i32 = 13;
 /// The columns that are summed together.
 const BLOCK: usize = 32;
-/// It stands for the exponent of zero. Any sum with it is below [`LEAST_EXPONENT`].
+/// The exponent that is used for zero. Its sum with any exponent is below [`LEAST_EXPONENT`].
 const NO_EXPONENT: i8 = -60;
-/// That of a product of two subnormal e5m2 values.
+/// The exponent of a product of two subnormal e5m2 values.
 const LEAST_EXPONENT: i8 = -28;
 
 #[inline(always)]
@@ -31,7 +31,8 @@ fn power_of_two(exponent: i32) -> f32 {
     f32::from_bits(((exponent + 127) as u32) << 23)
 }
 
-/// The exponents by which fp8 `values` are aligned. Subnormals have that of the least normal value.
+/// The exponents by which fp8 `values` are aligned. A subnormal has the exponent of the least
+/// normal value.
 fn exponents(values: &[f32], format: Format) -> Vec<i8> {
     let (least, most) = (1 - format.bias() as i32, 16);
     let of = |&value: &f32| match value == 0.0 {
@@ -108,7 +109,8 @@ fn greatest<const STEP: usize>(a: &[i8; STEP], b: &[[i8; BLOCK]; STEP]) -> [i8; 
     greatest
 }
 
-/// It counts in units of the last bit that is kept, so f32 is exact. NaN and infinity pass through.
+/// The sum is computed in units of the last bit that is kept, so f32 is exact. NaN and infinity
+/// pass through.
 #[inline(always)]
 fn add_step<const STEP: usize>(
     sums: &mut [f32; BLOCK],

@@ -1,7 +1,8 @@
-//! Hopper's barriers in LDS (`mbarrier`), and the ways to lose count of their phases.
+//! Hopper's barriers in LDS (`mbarrier`), and the checks on their phases.
 //!
-//! The hardware counts an arrival or a copy in whichever phase is present, and a wait knows only a
-//! parity. So each is right only if its phase is the same in every order that the teams could run in.
+//! The hardware counts an arrival or a copy in whichever phase is current, and a wait gives only a
+//! phase's parity. So each of these is correct only if it falls in the same phase however the teams
+//! are scheduled.
 
 use std::mem::take;
 
@@ -17,7 +18,7 @@ const BYTES: usize = 8;
 /// The most arrivals, and the most bytes, that a phase can wait for.
 const MOST: u32 = (1 << 20) - 1;
 
-/// A thread that arrives or starts a copy, with what its wave knows.
+/// A thread that arrives or starts a copy, with its wave's vector clock.
 pub(super) struct Caller {
     pub event: Event,
     pub knows: Knowledge,
@@ -32,7 +33,7 @@ struct Phase {
     arrival: Event,
     expectation: Option<Event>,
     copy: Option<Event>,
-    /// What a wait for this phase teaches.
+    /// The vector clock that a wave merges when it waits for this phase.
     knows: Knowledge,
 }
 
@@ -41,7 +42,7 @@ pub(super) struct Barrier {
     pub agent: u16,
     init: Event,
     arrivals: u32,
-    /// How many phases have ended, which is the number of the present one.
+    /// How many phases have ended, which is the number of the current phase.
     ended: u32,
     present: Phase,
     previous: Phase,
@@ -158,8 +159,8 @@ impl Workgroup<'_> {
         Ok(number)
     }
 
-    /// One arrival from any workgroup of the cluster, which may make the phase expect `bytes`.
-    /// Returns whether it ended the phase.
+    /// Counts one arrival from any workgroup of the cluster. The arrival may add `bytes` to what
+    /// the phase expects. Returns whether it ended the phase.
     pub(super) fn arrive(
         &mut self,
         place: Place,
@@ -201,8 +202,8 @@ impl Workgroup<'_> {
         usize::from(caller.event.thread) / self.grid.program.threads() != self.order.rank
     }
 
-    /// Counts the bytes of a copy, and returns whether they ended the phase. `is_ordered` says whether
-    /// it comes after the last use of its LDS.
+    /// Counts the bytes of a copy, and returns whether they ended the phase. `is_ordered` says
+    /// whether the copy is ordered after the last use of its LDS.
     pub(super) fn count_copy(
         &mut self,
         number: usize,
@@ -211,8 +212,8 @@ impl Workgroup<'_> {
         is_ordered: bool,
     ) -> bool {
         let barrier = &self.barriers[number];
-        // The phase that it was meant for has ended without it. A neighbour's copy may instead be
-        // early for the next phase, which has been reported.
+        // The copy's intended phase has ended without it. A copy from another workgroup may instead
+        // be too early for the next phase, and that fault has already been reported.
         if (is_ordered || !self.is_neighbour(caller))
             && caller.knows.time_of(barrier.agent) < barrier.ended
             && barrier.present.expectation.is_none()
@@ -236,7 +237,8 @@ impl Workgroup<'_> {
         }
     }
 
-    /// Ends the present phase if `caller` has brought all that it lacked, and says whether it did.
+    /// Ends the current phase if it now has all its arrivals and bytes. Returns whether the phase
+    /// ended.
     fn settle(&mut self, number: usize, caller: &Caller) -> bool {
         let barrier = &mut self.barriers[number];
         let phase = &mut barrier.present;
@@ -248,7 +250,8 @@ impl Workgroup<'_> {
         phase.knows.learn(&barrier.previous.knows);
         phase.knows.set_time(barrier.agent, barrier.ended);
         barrier.previous = take(phase);
-        // A wait for the phase before could have come after this, and then it would not return.
+        // An unordered wait for the previous phase could have come after this point, and would then
+        // never return.
         let (waits, barrier) = (take(&mut barrier.waits), &self.barriers[number]);
         let mut waits = waits.into_iter();
         if let Some(wait) = waits.find(|&it| !barrier.previous.knows.has_seen(it)) {
@@ -283,7 +286,8 @@ impl Workgroup<'_> {
         threads.into_iter().map(wait).collect()
     }
 
-    /// Reports a wait if the barrier has gone past the one phase that its wave can mean.
+    /// Reports a wait if the barrier has already passed the only phase that the wave could be
+    /// waiting for.
     fn check_parity(&mut self, thread: usize, number: usize, parity: u32) {
         let barrier = &self.barriers[number];
         let known = self.order.knowledge(thread).time_of(barrier.agent);
@@ -343,7 +347,8 @@ impl Workgroup<'_> {
         Ok(Wait { thread, cause })
     }
 
-    /// Reports the copies and arrivals that may find this workgroup gone. It `knows` this at its end.
+    /// Reports the copies and arrivals that may come after this workgroup has ended. `knows` is the
+    /// workgroup's vector clock at its end.
     pub(super) fn check_barriers_at_end(&mut self, knows: &Knowledge) {
         for barrier in take(&mut self.barriers) {
             let copy = barrier.present.copy.or(barrier.previous.copy);

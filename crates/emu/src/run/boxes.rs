@@ -1,6 +1,7 @@
 //! Tensor copies between global memory and LDS.
 //!
-//! The bytes move as soon as a copy starts. The checker treats them as moving until it is awaited.
+//! The emulator moves the bytes as soon as a copy starts. The checker treats them as in flight
+//! until the copy is awaited.
 
 use std::ops::Range;
 
@@ -13,7 +14,7 @@ use super::{
 };
 use crate::{AccessKind, Fault, hardware::swizzle, lanes::Reg, program::POINTER_ROWS};
 
-/// Where a box may start in LDS.
+/// The alignment of a box in LDS.
 const ALIGNMENT: usize = 128;
 
 /// One copy, which is in bounds at both ends.
@@ -23,7 +24,7 @@ pub(super) struct BoxCopy<'a> {
     pub lds: Place,
     /// The bytes of a line that lie in the tensor.
     inside: Range<usize>,
-    /// The lines that have such bytes, and where the first of them is in the tensor.
+    /// Each line that has such bytes, with the offset of its first such byte in the tensor.
     lines: Vec<(usize, usize)>,
 }
 
@@ -115,7 +116,7 @@ impl<'a> Workgroup<'a> {
         })
     }
 
-    /// Takes in a copy from any workgroup of the cluster. Returns whether it ended a phase.
+    /// Receives a copy from any workgroup of the cluster. Returns whether the copy ended a phase.
     pub(super) fn receive_box(
         &mut self,
         copy: &BoxCopy<'_>,

@@ -1,4 +1,4 @@
-//! Puts a workgroup's accesses to the shadow memories, and turns what they find into faults.
+//! Records a workgroup's accesses in the shadow memories, and turns the conflicts into faults.
 
 use super::{memory::Place, relative, team_checks::Maker, workgroup::Workgroup};
 use crate::{
@@ -11,7 +11,7 @@ use crate::{
 impl Workgroup<'_> {
     #[inline(never)]
     pub(super) fn check_lds(&mut self, bytes: usize, kind: AccessKind) {
-        // With the kind a constant, each loop tests only its rivals.
+        // With a constant kind, each loop tests only the kinds of access that can race with it.
         match kind {
             _ if self.team_shadow.is_some() => self.check_team_lds(bytes, kind, Maker::Thread),
             AccessKind::Read => self.check_lds_as(bytes, AccessKind::Read),
@@ -92,7 +92,7 @@ impl Workgroup<'_> {
         }
     }
 
-    /// Checks writes to LDS against the copies and products that are under way.
+    /// Checks writes to LDS against the copies and products that are in flight.
     fn check_unfinished(&mut self, bytes: usize) {
         let Some(shadow) = &mut self.async_shadow else {
             return;
@@ -171,8 +171,8 @@ impl Workgroup<'_> {
         }
     }
 
-    /// These reads lasted until now, so another wave's write still needs a barrier. Any write before
-    /// now has been reported.
+    /// These reads lasted until now, so a later write by another wave still needs a barrier. Any
+    /// earlier write has already been reported.
     pub(super) fn end_readings(&mut self, ended: Vec<Reading>) {
         for Reading { thread, bytes } in ended {
             if let Some(shadow) = &mut self.lds_shadow {
@@ -242,8 +242,8 @@ impl Workgroup<'_> {
         self.check_global(usize::MAX, Some(ins[POINTER_ROWS]), AccessKind::Read);
     }
 
-    /// Checks that no other index names the bytes that a scatter stores. One thread may hold both
-    /// rows, so this counts indices and not threads.
+    /// Checks that no other index of a scatter refers to the bytes that it stores. One thread may
+    /// store both rows, so the check compares indices and not threads.
     pub(super) fn check_scatter(&mut self, ins: &[Reg]) {
         if self.grid.program.allows_overlapping_stores {
             return;

@@ -1,8 +1,8 @@
-//! Runs the workgroups of a cluster together. Their teams take turns, in a fixed order.
+//! Runs the workgroups of a cluster together, switching among their teams in a fixed order.
 //!
-//! A team runs until it has to wait, or until it ends a phase. So no team runs far ahead,
-//! and a stage is still in the host's cache when it is read. The waves of a team stay in step, unless
-//! that would be a deadlock.
+//! A team runs until it has to wait, or until it ends a phase. No team therefore runs far ahead,
+//! and a pipeline stage is still in the host's cache when it is read. The waves of a team stay in
+//! lockstep, unless that would cause a deadlock.
 
 use super::{GlobalShadow, Grid, team::Team, workgroup::Workgroup};
 use crate::{
@@ -18,12 +18,12 @@ pub(super) struct Cluster<'a> {
     teams: Vec<Team<'a>>,
 }
 
-/// What became of an instruction that involves other teams.
+/// The outcome of an instruction that involves other teams.
 enum Step {
     Done,
-    /// It is done, and other teams should have a turn.
+    /// The instruction is done, and another team should run next.
     Yield,
-    /// It is done, and the team goes on from here.
+    /// The instruction is done, and the team continues at this instruction.
     Jump(usize),
     Blocked,
 }
@@ -48,7 +48,7 @@ impl<'a> Cluster<'a> {
         }
     }
 
-    /// Runs the cluster with this place in the grid. Returns whether it reached its end.
+    /// Runs the cluster with this index in the grid. Returns whether it reached its end.
     pub fn run(&mut self, index: u64) -> bool {
         let first = index * self.workgroups.len() as u64;
         for (index, workgroup) in (first..).zip(&mut self.workgroups) {
@@ -59,7 +59,7 @@ impl<'a> Cluster<'a> {
             false => self.workgroups[0].execute(0).map(drop),
         };
         if let Err(fault) = result {
-            // It comes after any faults that led to it.
+            // This fault is reported after any faults that led to it.
             let last = self.workgroups.len() - 1;
             self.workgroups[last].outcome.findings.push(fault);
             return false;
@@ -92,7 +92,7 @@ impl<'a> Cluster<'a> {
         self.grid.program.instructions.get(team.next)
     }
 
-    /// Does `work` while a team's workgroup holds its state.
+    /// Runs `work` with the team's state swapped into its workgroup.
     fn in_team<T>(&mut self, team: usize, work: impl FnOnce(&mut Self, usize) -> T) -> T {
         let rank = self.teams[team].rank;
         self.teams[team].swap(&mut self.workgroups[rank]);
@@ -163,7 +163,7 @@ impl<'a> Cluster<'a> {
         Ok(Step::Done)
     }
 
-    /// Fails unless the cluster has the workgroup `target`, which workgroup `rank` names.
+    /// Fails if workgroup `rank` refers to a workgroup `target` that the cluster does not have.
     fn check_rank(&self, rank: usize, target: usize) -> Result<(), Fault> {
         let size = self.workgroups.len();
         let reason = || format!("a cluster of {size} has no workgroup {target}");
@@ -217,7 +217,8 @@ impl<'a> Cluster<'a> {
         Ok(has_ended)
     }
 
-    /// If `team` is at a barrier, and all that it waits for are there too, it returns them all.
+    /// If `team` is at a barrier and every other participant has arrived, returns all the teams at
+    /// that barrier.
     fn gathered_with(&self, team: &Team<'_>) -> Option<Vec<usize>> {
         // The barrier of the cluster is `None`.
         let barrier_at = |team: &Team<'_>| match self.next_of(team)?.action {
@@ -237,7 +238,7 @@ impl<'a> Cluster<'a> {
         awaited.map(has_come).collect()
     }
 
-    /// Takes `team` and the others past the barrier that it is at, if all have come.
+    /// Moves `team` and the other participants past their barrier, if all have arrived.
     fn pass_barrier(&mut self, team: usize) -> bool {
         let Some(gathered) = self.gathered_with(&self.teams[team]) else {
             return false;
@@ -264,7 +265,8 @@ impl<'a> Cluster<'a> {
         true
     }
 
-    /// Lets the other waves of a team go on without those that wait for a phase, if it has both.
+    /// If only some waves of a team are waiting for a phase, splits the team so that its other
+    /// waves can continue.
     fn split_blocked_team(&mut self) -> Result<bool, Fault> {
         let split = |cluster: &mut Self, team: usize| {
             let Team {

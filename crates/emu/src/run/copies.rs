@@ -1,4 +1,5 @@
-//! Copies to LDS that finish as late as a GPU may let them: when they are awaited.
+//! Asynchronous copies to LDS. Each completes only when it is awaited, which is the latest that a
+//! GPU allows.
 
 use super::{RawBytes, memory::Place, workgroup::Workgroup};
 use crate::{AccessKind, lanes::Reg, program::CopyAction};
@@ -8,7 +9,8 @@ const WORDS: usize = 4;
 struct Flight {
     place: Place,
     words: [u32; WORDS],
-    /// How many groups its thread has committed since it started, its own included.
+    /// The number of groups that the thread has committed since this copy started, including the
+    /// copy's own group.
     commits: usize,
 }
 
@@ -17,7 +19,7 @@ struct Flight {
 pub(super) struct Copies(Vec<Flight>);
 
 impl Copies {
-    /// Takes out those of the `chosen` threads.
+    /// Removes and returns the copies of the `chosen` threads.
     pub fn split_off(&mut self, chosen: &[u32]) -> Copies {
         let own = self.0.extract_if(.., |it| chosen[it.place.thread] != 0);
         Copies(own.collect())

@@ -25,7 +25,8 @@ impl Masks {
         self.stack[0].fill(u32::MAX);
     }
 
-    /// The masks of the `chosen` threads alone, up to the last of them. They leave these masks.
+    /// Removes the `chosen` threads from these masks, and returns masks for them alone. The new
+    /// masks end at the last chosen thread.
     pub fn split_off(&mut self, chosen: &[u32]) -> Masks {
         let end = chosen.iter().rposition(|&word| word != 0);
         let split = |mask: &mut Box<[u32]>| {
@@ -83,7 +84,8 @@ impl Masks {
         update(&mut self.stack[self.depth], conditions, keep)
     }
 
-    /// Turns to the threads that the last `narrow` dropped. Returns whether there is any.
+    /// Activates the threads that the last `narrow` deactivated, for an else branch. Returns
+    /// whether there is any.
     pub fn invert(&mut self) -> bool {
         let (outer, inner) = self.stack.split_at_mut(self.depth);
         update(&mut inner[0], &outer[self.depth - 1], |word, outer| {

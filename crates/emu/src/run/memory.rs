@@ -26,7 +26,7 @@ fn move_rows<const UNIT: usize, const N: usize>(
     skip: usize,
     is_load: bool,
 ) {
-    // Rows of one known length need one bounds check between them.
+    // If all rows have one known length, a single bounds check serves them all.
     let threads = rows[regs[0]].len();
     if is_load {
         let mut taken: [Row; N] = array::from_fn(|i| take(&mut rows[regs[i]]));
@@ -154,7 +154,8 @@ impl Workgroup<'_> {
         }
     }
 
-    /// Where `thread`'s pointer to LDS points, if it has `bytes` behind it and is aligned.
+    /// The address of `thread`'s pointer to LDS. Fails unless `bytes` bytes there are in bounds and
+    /// aligned.
     pub(super) fn locate_in_lds(
         &self,
         pointer: &[Reg],

@@ -61,15 +61,15 @@ pub(crate) struct Grid<'a> {
     pub skipped: Option<usize>,
 }
 
-/// What the checker knows of a launch's buffers. Those that share an allocation use the entries of
-/// the first one.
+/// The checker's state for a launch's buffers. Buffers that share an allocation use the entries of
+/// the first of them.
 struct GlobalShadow {
     owners: Vec<Owners>,
     /// Which entry of an index tensor each byte was stored through, if the launch scatters.
     indices: Vec<OnceLock<Owners>>,
     /// Only an allocation with more than one kind of access has one.
     histories: Vec<Option<History>>,
-    /// What each workgroup has handed over to the others.
+    /// For each workgroup, how much of its work it has released to the others.
     released: Vec<AtomicU32>,
 }
 
@@ -97,7 +97,7 @@ impl Grid<'_> {
         let shadow = self.shadow_buffers(workgroups);
         let clusters = workgroups / self.program.cluster as u64;
         let workers = clusters.min(rayon::current_num_threads() as u64);
-        // Taking neighbours together keeps workers off each other's cache lines.
+        // Giving each worker consecutive clusters keeps the workers off each other's cache lines.
         let batch = (clusters / (8 * workers.max(1))).clamp(1, 64);
         let (next, stopped) = (AtomicU64::new(0), AtomicBool::new(false));
         let work = |_| {
@@ -173,7 +173,8 @@ impl Grid<'_> {
     fn report_unwritten(&self, owners: &[Owners], findings: &mut Findings) {
         for (buffer, region) in self.buffers.iter().zip(&self.program.regions) {
             let is_only_read = region.has(AccessKind::Read) && !region.has(AccessKind::Write);
-            // CubeCL calls every tensor map mutable. A buffer of the same bytes speaks for one.
+            // CubeCL marks every tensor map as mutable. If a buffer argument has the same bytes,
+            // that buffer's mutability counts instead.
             let is_twin = |it: &Buffer| {
                 it.map.is_none()
                     && (it.first_alias, it.origin) == (buffer.first_alias, buffer.origin)
@@ -215,7 +216,7 @@ impl Grid<'_> {
     }
 }
 
-/// Counts `bytes` from `origin`.
+/// Makes `bytes` relative to `origin`.
 fn relative(bytes: std::ops::Range<usize>, origin: usize) -> std::ops::Range<u64> {
     (bytes.start - origin) as u64..(bytes.end - origin) as u64
 }

@@ -70,7 +70,7 @@ impl Workgroup<'_> {
         let first = self.locate_in_lds(pointer, thread, [span, LINE], AccessKind::Read)?;
         let (whole, cut) = starts.split_at(starts.len() - usize::from(last_width < LINE));
         let whole = Vec::from_iter(whole.iter().map(|start| first.offset + start));
-        // Nothing need have written the vectors beyond the operand's last column.
+        // The vectors beyond the operand's last column may be unwritten.
         let lines = cut
             .iter()
             .flat_map(|start| (*start..start + bytes).step_by(LINE));

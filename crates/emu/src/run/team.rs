@@ -1,4 +1,4 @@
-//! A team: the threads of a workgroup that share one place in the code, and their registers.
+//! A team: the threads of a workgroup that share one program counter, and their registers.
 
 use std::mem::swap;
 
@@ -10,15 +10,16 @@ use crate::{
     program::{Action, Program},
 };
 
-/// The threads that change their registers together.
+/// The threads in a warpgroup, which change their register count together.
 const WARPGROUP: usize = 128;
-/// The barriers that a workgroup has. The first is that of all its threads.
+/// The number of hardware barriers in a workgroup. Barrier 0 is for all its threads.
 const BARRIERS: usize = 16;
 
-/// While a team runs, its workgroup holds its registers, masks, copies and clock. If some waves of a
-/// kernel's team wait for the others, they become a second `Team` with the same barrier.
+/// While a team runs, its registers, masks, copies and clock are swapped into its workgroup. If
+/// some waves of a kernel's team must wait for the others, those waves become a second `Team` with
+/// the same barrier.
 pub(super) struct Team<'a> {
-    /// Its workgroup's place in the cluster.
+    /// Its workgroup's rank in the cluster.
     pub rank: usize,
     /// The barrier that `sync_cube` uses. The threads that are in no team have 0.
     pub barrier: usize,
@@ -46,7 +47,7 @@ impl<'a> Team<'a> {
         team
     }
 
-    /// Lends its state to its workgroup, or takes it back.
+    /// Swaps the team's state into its workgroup, or back out.
     pub fn swap(&mut self, workgroup: &mut Workgroup<'a>) {
         swap(&mut self.rows, &mut workgroup.rows);
         swap(&mut self.masks, &mut workgroup.masks);
@@ -72,9 +73,9 @@ fn end_of_block(program: &Program, here: usize) -> usize {
 /// The registers of a workgroup's threads, in a kernel that says how many they start with.
 #[derive(Default)]
 pub(super) struct Registers {
-    /// Those of each thread of each warpgroup.
+    /// For each warpgroup, the registers of each of its threads.
     held: Vec<usize>,
-    /// How many have been given up and not taken.
+    /// The registers that have been released and not yet claimed.
     spare: usize,
 }
 
@@ -95,7 +96,8 @@ impl<'a> Workgroup<'a> {
         Fault::Misuse { thread, reason }
     }
 
-    /// The numbers of the runs of `size` threads that are active, if none is only partly active.
+    /// The indices of the groups of `size` consecutive threads that are active, or `None` if any
+    /// group is only partly active.
     fn whole_runs(&self, size: usize) -> Option<Vec<usize>> {
         let runs = self.masks.words().chunks(size).enumerate();
         let active = runs.filter(|(_, run)| run.iter().any(|&word| word != 0));
@@ -105,7 +107,7 @@ impl<'a> Workgroup<'a> {
         active.map(whole).collect()
     }
 
-    /// Checks that the active threads can be a team of so many `threads`, with this `barrier`.
+    /// Checks that the active threads can be a team of `threads` threads, with this `barrier`.
     pub(super) fn check_team(&self, barrier: usize, threads: usize) -> Result<(), Fault> {
         let wave_size = self.grid.settings.wave_size;
         let active = self.masks.active().count();
@@ -141,7 +143,8 @@ impl<'a> Workgroup<'a> {
         }
     }
 
-    /// Where the running team goes on from, after some threads have left it at instruction `here`.
+    /// The instruction at which the running team continues, after some threads have left it at
+    /// instruction `here`.
     pub(super) fn after_split(&self, here: usize) -> usize {
         if self.masks.active().next().is_some() {
             here
@@ -152,8 +155,8 @@ impl<'a> Workgroup<'a> {
         }
     }
 
-    /// Gives the active threads `count` registers each. If they must wait for some, it returns the
-    /// fault that there is if those never come.
+    /// Gives the active threads `count` registers each. If they must wait for registers, returns
+    /// the fault to report in case those registers never become free.
     pub(super) fn set_registers(
         &mut self,
         count: usize,

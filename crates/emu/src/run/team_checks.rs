@@ -10,7 +10,7 @@ use crate::{
     check::{Conflict, Event, Knowledge, Reading, Unfinished, Visit},
 };
 
-/// What makes an access to LDS.
+/// The kind of operation that makes an access to LDS.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Maker {
     Thread,
@@ -115,7 +115,8 @@ impl Workgroup<'_> {
         }
     }
 
-    /// Checks a tensor copy's write, whose thread `knows` this. Returns whether it has no fault.
+    /// Checks a tensor copy's write. `knows` is the vector clock of the issuing thread. Returns
+    /// whether the write has no fault.
     pub(super) fn check_refill(
         &mut self,
         place: Place,

@@ -107,8 +107,8 @@ impl TensorMap {
         self.tile.iter().product::<usize>() * self.element_bytes
     }
 
-    /// For the box at `corner`: the bytes of a line that lie in the tensor, and each line that has
-    /// any, with where the first of them is in the tensor.
+    /// For the box at `corner`, returns the byte range of a line that lies inside the tensor. Also
+    /// returns each line that has such bytes, with the offset of its first one in the tensor.
     pub(super) fn lines(&self, corner: &[i32]) -> (Range<usize>, Vec<(usize, usize)>) {
         let inside = |axis: usize| {
             let clamp = |at: i64| (at - i64::from(corner[axis])).clamp(0, self.tile[axis] as i64);

@@ -100,7 +100,8 @@ impl Workgroup<'_> {
         }
     }
 
-    /// Whether `reader` may take a value from a lane of `wave`. If not, the checker says why.
+    /// Whether `reader` may take a value from a lane of `wave`. If not, the checker reports a
+    /// fault.
     #[inline]
     fn can_read_lane(&mut self, wave: &Range<usize>, reader: usize, source_lane: usize) -> bool {
         let is_present = source_lane < wave.len();
@@ -168,7 +169,8 @@ impl Workgroup<'_> {
         }
     }
 
-    /// One of AMD's moves between lanes. The hardware gives a lane no word from an inactive one.
+    /// One of AMD's cross-lane moves. On the hardware, a lane cannot read a word from an inactive
+    /// lane.
     #[inline(never)]
     pub(super) fn move_lanes(&mut self, sources: &Sources, ins: &[Reg], out: Reg) {
         let (threads, wave_size) = (self.masks.words().len(), self.grid.settings.wave_size);

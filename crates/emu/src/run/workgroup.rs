@@ -1,4 +1,4 @@
-//! Executes workgroups one after another, with all the threads of a team in step.
+//! Executes workgroups one after another, with all the threads of a team in lockstep.
 
 use std::{
     mem::take,
@@ -20,17 +20,18 @@ pub(super) struct Workgroup<'a> {
     pub grid: &'a Grid<'a>,
     pub global: &'a GlobalShadow,
     pub clock: Clock<'a>,
-    /// Its place in the grid, with x changing fastest.
+    /// Its linear index in the grid, with x changing fastest.
     pub index: u64,
     pub rows: Vec<Row>,
     pub masks: Masks,
     pub lds: Vec<AtomicU64>,
-    /// With the checker on, a kernel with teams has the second of these, and any other the first.
+    /// With the checker on, a kernel with teams uses the next field, and any other kernel uses this
+    /// one.
     pub lds_shadow: Option<LdsShadow>,
     pub team_shadow: Option<TeamShadow>,
     /// Only for a kernel with asynchronous copies or products.
     pub async_shadow: Option<AsyncShadow>,
-    /// The targets of the present memory instruction.
+    /// The addresses of the current memory instruction.
     pub places: Vec<Place>,
     pub copies: Copies,
     /// These three matter only in a kernel with teams.
@@ -111,7 +112,7 @@ impl<'a> Workgroup<'a> {
         self.grid.thread(self.index, thread)
     }
 
-    /// Becomes the workgroup with this place in the grid, at its start.
+    /// Resets the state to the start of the workgroup with this index in the grid.
     pub fn begin(&mut self, index: u64) {
         (self.index, self.steps, self.is_in_turn) = (index, 0, false);
         let position = self.grid.position(index);
@@ -268,7 +269,7 @@ impl<'a> Workgroup<'a> {
     }
 
     fn check_turn(&mut self, begins: bool) -> Result<(), Fault> {
-        // The very first turn is passed by one warpgroup alone, which never had it.
+        // At the very start, one warpgroup passes the turn on without having held it.
         if begins || self.is_in_turn {
             self.check_all_arrive();
         }

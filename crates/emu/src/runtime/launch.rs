@@ -25,7 +25,7 @@ use crate::{
     run::{Buffer, Grid, RawBytes, TensorMap},
 };
 
-/// A panic in the emulator itself must fail the launch, not leave its outputs looking sound.
+/// A panic in the emulator itself must fail the launch, so that its outputs do not look valid.
 pub(super) fn guarded<T>(work: impl FnOnce() -> T) -> Result<T, Fault> {
     let what = "this kernel, which made the emulator itself panic";
     catch_unwind(AssertUnwindSafe(work)).map_err(|_| Fault::unsupported(what))
@@ -146,7 +146,7 @@ impl EmulatorServer {
         let error = ServerError::from(launch_error(&report));
         let mut log = self.log.lock();
         log.reports.push(report);
-        // A fault in a running kernel concerns more callers than a refusal does.
+        // A fault in a running kernel is reported to more callers than a refused launch is.
         log.untold
             .take_if(|untold| untold.is_refusal() && !error.is_refusal());
         log.untold.get_or_insert_with(|| error.clone());

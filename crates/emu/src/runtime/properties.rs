@@ -1,6 +1,8 @@
-//! What an emulated device answers when asked: what CubeCL 0.11 answers on the real chip, with its
-//! default LLVM back end. That includes features which the emulator cannot run, so that a kernel
-//! chooses the same path on both. Hopper also has the tensor copies of the C++ back end.
+//! The properties of an emulated device. They are those that CubeCL 0.11 reports on the real chip,
+//! with its default LLVM back end.
+//!
+//! They include features that the emulator cannot run, so that a kernel chooses the same path as on
+//! the real chip. Hopper also has the tensor copies of the C++ back end.
 
 use cubecl::ir::{
     DeviceIdentity, DeviceProperties, ElemType, FloatKind,
@@ -41,7 +43,7 @@ pub(super) fn properties(settings: Settings) -> DeviceProperties {
     properties
 }
 
-/// The tables of CubeCL's C++ back end, less what its LLVM back end does not lower.
+/// The tables of CubeCL's C++ back end, without what its LLVM back end does not lower.
 pub(crate) fn matrix_features(settings: Settings) -> MatmulFeatures {
     let isa = Isa::from(settings.arch);
     let mut features = isa.matrix_features();

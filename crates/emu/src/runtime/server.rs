@@ -75,7 +75,7 @@ impl EmulatorServer {
         }
     }
 
-    /// Marks the outputs of a piece of work as written, or as carrying its error.
+    /// Marks the outputs of a piece of work as written, or as failed with its error.
     pub(super) fn settle(&mut self, outputs: &[BufferBinding], result: Result<(), ServerError>) {
         if let Err(error) = &result {
             self.timestamps.failure(error);
@@ -83,8 +83,8 @@ impl EmulatorServer {
         self.memory.settle(outputs, result);
     }
 
-    /// Fails for one of `buffers`, or else for a failed launch that nobody has been told of and
-    /// that `concerns` the caller.
+    /// Returns the error of one of `buffers`. Otherwise returns the error of a failed launch that
+    /// has not been reported yet and that `concerns` the caller.
     fn tell<'a>(
         &self,
         buffers: impl IntoIterator<Item = &'a BufferBinding>,
@@ -150,7 +150,7 @@ impl Server for EmulatorServer {
         tensors: Vec<CopyDescriptor>,
         _: StreamId,
     ) -> DynFut<Result<Vec<Bytes>, ServerError>> {
-        // CubeCL promises that a refused launch spoils only its own outputs.
+        // CubeCL promises that a refused launch invalidates only its own outputs.
         let arose_in_a_kernel =
             |error: &ServerError| matches!(error, ServerError::Launch(LaunchError::Unknown { .. }));
         let told = self.tell(
@@ -183,7 +183,8 @@ impl Server for EmulatorServer {
 
     fn check(&mut self, buffers: Vec<BufferBinding>, _: StreamId) -> Result<(), ServerError> {
         let own = self.memory.ensure_written(&buffers);
-        // `launch!` asks so that it can return a refusal, which then needs no second report.
+        // `launch!` makes this call in order to return a refusal. That refusal then needs no second
+        // report.
         let is_told = own.as_ref().is_err_and(ServerError::is_refusal);
         (self.log.lock().untold).take_if(|untold| is_told && untold.is_refusal());
         own

@@ -16,7 +16,8 @@ use cubecl_server::{
     storage::{ComputeStorage, StorageHandle, StorageId, StorageUtilization},
 };
 
-/// That of the widest atomic. With much more, Rust's allocator would write the zeros itself.
+/// The alignment of the widest atomic. With a much larger alignment, Rust's allocator would write
+/// the zeros itself.
 const ALIGNMENT: usize = align_of::<u64>();
 
 #[derive(Debug)]
@@ -54,7 +55,7 @@ pub struct HostBytes {
 }
 
 impl HostBytes {
-    /// Their start and their number.
+    /// Their address and their length.
     pub(super) fn raw_parts(&self) -> (*mut u8, usize) {
         let (offset, size) = (self.part.offset as usize, self.part.size as usize);
         let end = offset.checked_add(size);
