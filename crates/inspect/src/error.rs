@@ -4,7 +4,7 @@ use std::fmt::Display;
 
 use wavetile::Arch;
 
-/// A refusal, with its cause and the remedy.
+/// An error, whose message gives the cause and the remedy.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "each message explains its variant and fields")]
@@ -97,7 +97,7 @@ impl Error {
         }
     }
 
-    /// Lists a few of the names at hand, those that contain the wanted one first.
+    /// Lists a few of the known names. Names that contain the wanted name come first.
     pub(crate) fn missing_kernel<'a>(name: &str, known: impl Iterator<Item = &'a str>) -> Self {
         const SHOWN: usize = 5;
         let mut known: Vec<_> = known.collect();

@@ -1,4 +1,5 @@
-//! The LDS report: what each kernel of a binary takes, and how many of its workgroups fit.
+//! The LDS report: the resources that each kernel of a binary uses, and how many of its workgroups
+//! fit.
 
 use std::path::Path;
 
@@ -11,10 +12,10 @@ use crate::{
     occupancy::{Limit, Usage, occupancy},
 };
 
-/// Early gfx1250 silicon cuts M0, the base of `ds_*_addtid_b32`, to 16 bits.
+/// Early gfx1250 silicon truncates M0, the base of `ds_*_addtid_b32`, to 16 bits.
 const M0_REACH: usize = 1 << 16;
 
-/// What a launch decides and a binary therefore cannot say.
+/// The settings of a launch that a binary does not contain.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Launch {
     /// Bytes of dynamic LDS. If unknown, occupancy is an upper bound.
@@ -23,8 +24,8 @@ pub struct Launch {
     pub workgroup_size: Option<usize>,
 }
 
-/// One kernel's line of the report. Sizes are in bytes. What needs the architecture table is
-/// `None` for a target outside it.
+/// One kernel's line of the report. Sizes are in bytes. For a target that wavetile does not know,
+/// the fields that depend on its limits are `None`.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct KernelLds {
@@ -38,7 +39,8 @@ pub struct KernelLds {
     pub wave_size: usize,
     /// Threads in a workgroup.
     pub workgroup_size: usize,
-    /// Whether that is the declared maximum, for want of the launch's size.
+    /// Whether `workgroup_size` is the kernel's declared maximum, because the launch's size is
+    /// unknown.
     pub workgroup_size_assumed: bool,
     /// The LDS that the kernel's descriptor asks for.
     pub static_lds: usize,
@@ -60,13 +62,13 @@ pub struct KernelLds {
     pub unit: Option<&'static str>,
     /// Waves on the fullest SIMD.
     pub waves_per_simd: Option<usize>,
-    /// What stops one more workgroup.
+    /// The resource that limits the occupancy.
     pub limited_by: Option<Limit>,
     /// Whether unknown dynamic LDS could lower the occupancy.
     pub upper_bound: bool,
     /// Whether the occupancy rests on assumed entries of the architecture table.
     pub table_assumed: bool,
-    /// What would go wrong at this launch.
+    /// Warnings about limits that this launch exceeds.
     pub warnings: Vec<String>,
 }
 
@@ -118,7 +120,7 @@ impl KernelLds {
     }
 }
 
-/// What goes wrong when a workgroup on `arch` takes `lds` bytes.
+/// The warnings for a workgroup that takes `lds` bytes on `arch`.
 pub(crate) fn lds_warnings(arch: Arch, lds: usize) -> Vec<String> {
     let mut warnings = Vec::new();
     let limit = arch.info().lds_per_workgroup;

@@ -18,12 +18,12 @@ const SIMDS: usize = 4;
 const MAX_THREADS: usize = 1024;
 /// The scalar registers of a SIMD on CDNA. Other families give each wave slot its own.
 const CDNA_SGPRS: usize = 800;
-/// The most that one wave can take of those, with the special ones.
+/// The most SGPRs that one wave can take, including the special registers.
 const MOST_SGPRS: usize = 112;
 /// The LDS that NVIDIA's system adds to each workgroup.
 const RESERVED_LDS: usize = 1024;
 
-/// What one workgroup of a kernel takes.
+/// The resources that one workgroup of a kernel uses.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Usage {
     /// Lanes in a wave.
@@ -32,8 +32,8 @@ pub struct Usage {
     pub workgroup_size: usize,
     /// Static and dynamic LDS together, in bytes.
     pub lds: usize,
-    /// Vector registers per lane, accumulator registers included. On CDNA 1, where those have a file
-    /// of their own, it is the greater of the two counts.
+    /// Vector registers per lane, AGPRs included. CDNA 1 has a separate register file for AGPRs, so
+    /// there this is the greater of the two counts.
     pub vgprs: usize,
     /// Scalar registers per wave.
     pub sgprs: usize,
@@ -43,7 +43,7 @@ pub struct Usage {
 }
 
 impl Usage {
-    /// A workgroup that takes no LDS and next to no registers.
+    /// A workgroup that takes no LDS and almost no registers.
     pub fn new(wave_size: usize, workgroup_size: usize) -> Self {
         Usage {
             wave_size,
@@ -61,7 +61,7 @@ impl Usage {
 pub enum Limit {
     /// The workgroup is empty, or larger than the chip or the kernel allows.
     WorkgroupSize,
-    /// Every wave slot is taken: nothing is left to gain.
+    /// Every wave slot is taken, so the occupancy is at its maximum.
     WaveSlots,
     /// LDS.
     Lds,
@@ -102,7 +102,7 @@ pub struct Occupancy {
     pub workgroups: usize,
     /// Waves on the fullest SIMD.
     pub waves_per_simd: usize,
-    /// What stops one more workgroup.
+    /// The resource that limits the occupancy.
     pub limit: Limit,
     /// `CU`, `WGP` on RDNA, or `SM`.
     pub unit: &'static str,
@@ -119,7 +119,7 @@ pub fn occupancy(arch: Arch, usage: &Usage) -> Occupancy {
         .unwrap_or(usize::MAX);
     let waves = usage.workgroup_size.div_ceil(usage.wave_size.max(1)).max(1);
 
-    // A wave of twice the usual width takes two of each register.
+    // A wave of twice the usual size uses twice as many vector registers.
     let width = (usage.wave_size / info.usual_wave_size).max(1);
     let granules = (usage.vgprs.max(1).saturating_mul(width)).div_ceil(info.vgpr_granule);
     let vgpr_waves = info.vgprs / info.vgpr_granule / granules;

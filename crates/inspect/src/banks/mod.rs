@@ -1,4 +1,4 @@
-//! Plain, padded and solved LDS layouts side by side, under the bank model.
+//! Compares plain, padded and solved LDS layouts under the bank model.
 
 mod picture;
 
@@ -40,9 +40,9 @@ pub struct Candidate {
     pub swizzle: String,
     /// The swizzle's terms. Each costs at most an AND, a shift and an XOR.
     pub index_terms: usize,
-    /// The writer's cost.
+    /// The cost of the writer's stores.
     pub store: Cost,
-    /// The reader's cost.
+    /// The cost of the reader's loads.
     pub load: Cost,
     /// The byte offset of each element, in row-major order.
     pub offsets: Vec<usize>,
@@ -56,11 +56,12 @@ pub struct Cost {
     pub width: usize,
     /// The instructions of all waves.
     pub instructions: usize,
-    /// The ways of the worst one; 1 means no conflict.
+    /// The conflict degree of the worst instruction, such as 4 for a 4-way conflict. 1 means no
+    /// conflict.
     pub ways: usize,
-    /// Their cycles.
+    /// The cycles that all the instructions take.
     pub cycles: usize,
-    /// Their cycles with no conflict.
+    /// The cycles that they would take with no conflict.
     pub least_cycles: usize,
     /// Whether this rests on an assumption about the banks.
     pub assumed: bool,
@@ -80,7 +81,7 @@ impl From<Conflicts> for Cost {
 }
 
 impl Comparison {
-    /// For a tile of `format` that `store` writes and `load` reads.
+    /// Compares the layouts for a tile of `format` that `store` writes and `load` reads.
     pub fn new(
         arch: Arch,
         format: Format,
@@ -118,8 +119,8 @@ impl Comparison {
         })
     }
 
-    /// For a CShuffle epilogue: a [block](Accumulator::block) of accumulators is stored one
-    /// element at a time, and read back as [`Distribution::cshuffle`].
+    /// Compares the layouts for a CShuffle epilogue. A [block](Accumulator::block) of accumulators
+    /// is stored one element at a time, and read back as [`Distribution::cshuffle`].
     pub fn cshuffle(
         arch: Arch,
         format: Format,
@@ -180,7 +181,7 @@ impl Candidate {
 }
 
 impl Cost {
-    /// Such as `4-way`, or `none?` for no conflict under an assumption.
+    /// A short summary, such as `4-way`. `none?` means no conflict under an assumed bank rule.
     pub fn verdict(&self) -> String {
         let mark = if self.assumed { "?" } else { "" };
         match self.ways {

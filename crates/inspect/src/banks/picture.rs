@@ -1,4 +1,5 @@
-//! Draws a comparison: the bank of each element, and which lane meets which bank in which cycle.
+//! Draws a comparison: the bank of each element, and the bank that each lane accesses in each
+//! cycle.
 
 use std::collections::BTreeMap;
 
@@ -107,7 +108,7 @@ impl Comparison {
     }
 }
 
-/// Round the colour wheel, once for all the banks.
+/// The banks' colours go once round the colour wheel.
 fn colour(bank: usize, banks: usize) -> String {
     let channel = |phase: f64| {
         let turn = bank as f64 / banks as f64 - phase / 3.0;
@@ -135,7 +136,7 @@ impl Canvas {
             &format!("<rect x='{x}' y='{y}' width='{width}' height='{height}' {style}/>\n");
     }
 
-    /// Returns where it ends.
+    /// Draws the tile, and returns the y coordinate of its bottom edge.
     fn tile(&mut self, top: usize, candidate: &Candidate, store: &Worst) -> usize {
         let [rows, columns] = [0, 1].map(|axis| candidate.shape[axis].min(CORNER[axis]));
         let mut outlined = Vec::new();
@@ -166,8 +167,8 @@ impl Canvas {
         top + rows * ELEMENT
     }
 
-    /// One line of lanes for each cycle. The tile is coloured for `coloured` banks. Returns where
-    /// it ends.
+    /// Draws one line of lanes for each cycle, and returns the y coordinate of the bottom edge.
+    /// `coloured` is the number of banks that the tile's colours are for.
     fn chart(
         &mut self,
         top: usize,

@@ -7,7 +7,8 @@ use rayon::prelude::*;
 use super::{Kernel, code_object};
 use crate::Error;
 
-/// The most bytes that one compressed bundle may expand to: 2 GiB. One is held at a time.
+/// The most bytes that one compressed bundle may expand to: 2 GiB. Only one bundle is in memory at
+/// a time.
 pub const DECOMPRESSION_LIMIT: u64 = 2 << 30;
 
 const PLAIN: &[u8] = b"__CLANG_OFFLOAD_BUNDLE__";
@@ -18,7 +19,7 @@ pub(super) fn starts(bytes: &[u8]) -> bool {
     bytes.starts_with(PLAIN) || bytes.starts_with(COMPRESSED)
 }
 
-/// Reads bundles that lie back to back, with the zeros that a linker puts between them.
+/// Reads concatenated bundles, and skips the zeros that a linker puts between them.
 pub(super) fn kernels(bytes: &[u8]) -> Result<Vec<Kernel>, Error> {
     let mut kernels = Vec::new();
     let mut at = 0;

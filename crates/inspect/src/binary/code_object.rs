@@ -81,7 +81,7 @@ pub(super) fn kernels(bytes: &[u8], part: &str) -> Result<Vec<Kernel>, Error> {
     Ok(kernels)
 }
 
-/// Objects that were linked from several keep one note for each.
+/// An object that was linked from several objects has one note for each of them.
 fn metadata_notes<'a>(file: &ElfFile64<'a>) -> object::Result<Vec<&'a [u8]>> {
     let mut found = Vec::new();
     for section in file.elf_section_table().iter() {

@@ -10,7 +10,7 @@ use object::{Endianness, Object, ObjectSection, elf, read::elf::ElfFile64};
 
 use crate::Error;
 
-/// What a code object says of one kernel.
+/// The resources of one kernel, as its code object states them.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Kernel {
@@ -26,8 +26,8 @@ pub struct Kernel {
     pub static_lds: usize,
     /// Bytes of scratch memory per lane.
     pub scratch: usize,
-    /// Vector registers that the code uses, accumulator registers included. On CDNA 1, where those
-    /// have a file of their own, it is the greater of the two counts.
+    /// Vector registers that the code uses, AGPRs included. CDNA 1 has a separate register file for
+    /// AGPRs, so there this is the greater of the two counts.
     pub vgprs: usize,
     /// Accumulator registers.
     pub agprs: usize,
@@ -37,7 +37,8 @@ pub struct Kernel {
     pub spilled_vgprs: usize,
     /// Scalar registers that the compiler spilled.
     pub spilled_sgprs: usize,
-    /// Vector registers that the descriptor asks for. A compiler pads this to cap occupancy.
+    /// Vector registers that the descriptor asks for. A compiler may raise this number to limit
+    /// occupancy.
     pub requested_vgprs: usize,
     /// The largest workgroup that the kernel was compiled for.
     pub max_workgroup_size: usize,
@@ -60,12 +61,13 @@ fn is_amd(file: &ElfFile64<Endianness>) -> bool {
     file.elf_header().e_machine.get(file.endian()) == elf::EM_AMDGPU
 }
 
-/// Whether it is an offload bundle or a host file, which may hold code objects but is not one.
+/// Whether the file is an offload bundle or a host binary. Those may contain code objects, but are
+/// not code objects themselves.
 pub(crate) fn is_container(bytes: &[u8]) -> bool {
     bundle::starts(bytes) || ElfFile64::parse(bytes).is_ok_and(|file| !is_amd(&file))
 }
 
-/// The kernels of a code object, of offload bundles back to back (plain or compressed), or of a
+/// The kernels of a code object, of concatenated offload bundles (plain or compressed), or of a
 /// host library or program with a `.hip_fatbin` section. Finding none is an error.
 pub fn kernels(bytes: &[u8]) -> Result<Vec<Kernel>, Error> {
     let kernels = if bundle::starts(bytes) {

@@ -73,7 +73,8 @@ impl Clang {
             "ocml", "ockl", "oclc_abi_version_600", "oclc_daz_opt_off", "oclc_finite_only_off",
             "oclc_unsafe_math_off", "oclc_correctly_rounded_sqrt_on", wave, &isa,
         ];
-        // Releases differ in which switches they have; one that a kernel needs fails the link.
+        // ROCm releases differ in which control libraries they have. If a kernel needs a missing
+        // one, the link fails.
         let libraries = libraries.map(|name| self.bitcode.join(format!("{name}.bc")));
         for library in libraries.iter().filter(|library| library.exists()) {
             clang

@@ -12,7 +12,7 @@ use crate::{
     lds::{self, KernelLds},
 };
 
-/// A way from a kernel to a code object.
+/// A compiler that turns a kernel into a code object.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Compiler {
     /// CubeCL's LLVM back end, its default on a GPU. It needs the `hip` feature and lacks gfx950.
@@ -24,7 +24,7 @@ pub enum Compiler {
 }
 
 impl Compiler {
-    /// Every compiler, those that a GPU would use first.
+    /// Every compiler. The two that CubeCL uses on a GPU come first.
     pub const ALL: [Compiler; 3] = [Compiler::Llvm, Compiler::HipRtc, Compiler::Clang];
 
     /// The name that the command line uses.
@@ -36,7 +36,7 @@ impl Compiler {
         }
     }
 
-    /// Succeeds if it is installed and knows `arch`; the error says what is missing.
+    /// Succeeds if this compiler is installed and knows `arch`. The error says what is missing.
     pub fn check(self, arch: Arch) -> Result<(), Error> {
         match self {
             _ if !arch.is_amd() => Err(Error::NotAmd(arch)),
@@ -59,8 +59,9 @@ impl Compiler {
         Err(Error::NoCompiler { arch, reasons })
     }
 
-    /// The LLVM back end, if this build has it for `arch`, and then a compiler of HIP source:
-    /// hipRTC if it is installed and knows `arch`, or else clang.
+    /// One compiler for each of CubeCL's back ends. The first is LLVM, if this build has it for
+    /// `arch`. The next compiles HIP source, and is hipRTC if that is installed and knows `arch`,
+    /// or else clang.
     pub fn of_each_back_end(arch: Arch) -> impl Iterator<Item = Compiler> {
         let usable = |compiler: Compiler| compiler.check(arch).is_ok().then_some(compiler);
         let for_source = usable(Compiler::HipRtc).unwrap_or(Compiler::Clang);
@@ -122,7 +123,8 @@ pub struct CodeObject {
 }
 
 impl CodeObject {
-    /// Its LDS report. The launch is known, so nothing in it is assumed or a bound.
+    /// The kernel's LDS report. The launch is known, so the report has no assumed workgroup size
+    /// and no upper bound.
     pub fn lds(&self) -> KernelLds {
         let launch = lds::Launch {
             dynamic_lds: Some(self.needs.dynamic_lds),

@@ -9,9 +9,10 @@ use super::{
 };
 use crate::{Error, binary};
 
-/// A code object's instructions, in address order. Counts are of the text, not of a run.
+/// A code object's instructions, in address order. All counts are static, so an instruction in a
+/// loop counts once.
 ///
-/// It prints as one instruction a line, with a label such as `L3:` where a branch lands.
+/// It prints as one instruction a line, with a label such as `L3:` at each branch target.
 #[derive(Clone, Debug)]
 pub struct Disassembly {
     instructions: Vec<Instruction>,
@@ -19,8 +20,8 @@ pub struct Disassembly {
 }
 
 impl Disassembly {
-    /// Disassembles a code object. It fails if there is no instruction, or a word that is none:
-    /// LLVM writes such words for some intrinsics that the target lacks.
+    /// Disassembles a code object. Fails if there is no instruction, or if a word cannot be
+    /// decoded. LLVM emits such words for some intrinsics that the target lacks.
     pub fn new(code_object: &[u8]) -> Result<Self, Error> {
         if binary::is_container(code_object) {
             return Err(Error::NotACodeObject);
@@ -61,7 +62,7 @@ impl Disassembly {
         &self.instructions
     }
 
-    /// The loops, each before those inside it.
+    /// The loops. An outer loop comes before the loops inside it.
     pub(crate) fn cycles(&self) -> Vec<Cycle> {
         self.flow.cycles()
     }
@@ -83,9 +84,9 @@ impl Disassembly {
         self.count("v_")
     }
 
-    /// How many vector ALU instructions lead to the address of a load or a store whose name
-    /// starts with one of `prefixes`, such as `ds_`. It follows registers back through the text,
-    /// and so misses a step that a loop takes after its last access.
+    /// The number of vector ALU instructions that compute the address of a load or a store whose
+    /// name starts with one of `prefixes`, such as `ds_`. It traces registers backwards through the
+    /// listing. It therefore misses an address update that comes after a loop's last access.
     pub fn addressing(&self, prefixes: &[&str]) -> usize {
         let mut wanted = HashSet::new();
         let mut count = 0;

@@ -1,8 +1,8 @@
-//! Where the branches of a disassembly lead, and the loops that they make.
+//! The control flow of a disassembly: its branch targets and its loops.
 //!
-//! A loop is a set of instructions that can all reach one another. Taking away its entry
-//! leaves the loops inside it. With one entry this is a compiler's natural loop, and the order
-//! of the blocks in memory plays no part.
+//! A loop is a set of instructions that can all reach one another. Removing a loop's entry leaves
+//! the loops inside it. A loop with one entry is what compilers call a natural loop. The order of
+//! the basic blocks in memory does not matter.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -25,7 +25,7 @@ impl Word {
     }
 }
 
-/// A loop. Instructions are named by their places in the disassembly.
+/// A loop. Instructions are identified by their indices in the disassembly.
 pub(crate) struct Cycle {
     /// The label of the instruction that the loop is entered at.
     pub label: String,
@@ -39,7 +39,7 @@ pub(crate) struct Cycle {
 pub(super) struct Flow {
     /// For each instruction, those that may run just after it.
     next: Vec<Vec<usize>>,
-    /// And those that may run just before it.
+    /// For each instruction, those that may run just before it.
     previous: Vec<Vec<usize>>,
     /// From each branch to its target.
     targets: BTreeMap<usize, usize>,
@@ -157,8 +157,8 @@ impl Flow {
     }
 }
 
-/// Takes out of `unvisited` all that a depth-first search from `start` reaches, and returns them in
-/// the order in which the search finished with them.
+/// Removes from `unvisited` every node that a depth-first search from `start` reaches, and returns
+/// those nodes in post-order.
 fn search(edges: &[Vec<usize>], start: usize, unvisited: &mut BTreeSet<usize>) -> Vec<usize> {
     let (mut path, mut finished) = (Vec::from_iter(unvisited.take(&start)), Vec::new());
     while let Some(&last) = path.last() {

@@ -1,4 +1,4 @@
-//! What one AMD instruction does, as its text tells. CDNA and RDNA spell many names differently.
+//! Classifies one AMD instruction from its text. CDNA and RDNA spell many names differently.
 
 use std::fmt;
 
@@ -24,7 +24,8 @@ pub enum Kind {
     LdsWrite,
     /// Atomics, scratch accesses, cache control, and lane permutes that go through the LDS unit.
     OtherMemory,
-    /// A workgroup's barrier. From gfx12 on this is its wait, and its signal is [`Scalar`](Self::Scalar).
+    /// A workgroup's barrier. On gfx12 and later, this is the barrier's wait, and the barrier's
+    /// signal is [`Scalar`](Self::Scalar).
     Barrier,
     /// A wait for a counter of memory operations.
     Wait,
@@ -173,7 +174,8 @@ impl Instruction {
             _ => Some(word.strip_prefix(['b', 'u', 'i'])?.parse::<usize>().ok()? / 8),
         };
         match self.kind {
-            // The first size is the lane's. In `ds_read_b64_tr_b16` the second is an element's.
+            // The first size in the name is what each lane moves. In `ds_read_b64_tr_b16`, the
+            // second is the size of an element.
             GlobalLoad | DirectLoad | GlobalStore | LdsRead | LdsWrite => {
                 self.name().split('_').find_map(size).unwrap_or(0)
             }
@@ -181,8 +183,9 @@ impl Instruction {
         }
     }
 
-    /// For a wait, each counter with the operations that may stay outstanding: `s_waitcnt vmcnt(6)`
-    /// gives `("vmcnt", 6)`, and gfx12's `s_wait_loadcnt 0x6` gives `("loadcnt", 6)`.
+    /// For a wait, each counter with the number of operations that may stay outstanding:
+    /// `s_waitcnt vmcnt(6)` gives `("vmcnt", 6)`, and gfx12's `s_wait_loadcnt 0x6` gives
+    /// `("loadcnt", 6)`.
     pub fn wait_counts(&self) -> Vec<(&str, usize)> {
         if self.kind != Kind::Wait {
             return Vec::new();
@@ -195,7 +198,8 @@ impl Instruction {
             };
             return words.filter_map(count).collect();
         }
-        // The name lists the counters, and the operand has one byte for each, the last one lowest.
+        // The name lists the counters. The operand has one byte for each counter, and the last
+        // counter is in the lowest byte.
         let operand = words.next_back().and_then(number).unwrap_or(0) as usize;
         let counters = self
             .name()

@@ -47,7 +47,7 @@ use wavetile::{Arch, Descriptor, Format, TensorView};
 use wavetile_emu::Emulator;
 pub use wavetile_emu::Launch;
 
-/// The launches that `work` makes on a device of `arch`. None of them runs.
+/// Records the launches that `work` makes on a device of `arch`, without running them.
 pub fn record<E>(
     arch: Arch,
     work: impl FnOnce(&Client) -> Result<(), E>,

@@ -8,7 +8,7 @@ use std::{
 
 use crate::Error;
 
-/// Where ROCm may be: where the user says, where its packages go, or where our script puts it.
+/// The folders to search for ROCm: `ROCM_PATH`, or else `/opt/rocm` and the set-up script's folder.
 fn roots() -> Vec<PathBuf> {
     if let Some(root) = env::var_os("ROCM_PATH") {
         return vec![root.into()];
@@ -26,7 +26,7 @@ fn missing(what: &str) -> Error {
     Error::MissingTool(what.to_owned())
 }
 
-/// A file or folder of ROCm, by the places that its releases give it.
+/// Finds a file or folder of ROCm. `folders` lists its locations in different releases.
 pub(super) fn file(folders: &[&str], name: &str) -> Result<PathBuf, Error> {
     let roots = roots();
     let folders = roots

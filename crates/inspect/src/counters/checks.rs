@@ -1,4 +1,4 @@
-//! The relations that sound counters obey.
+//! Consistency checks on the counters.
 
 use serde::Serialize;
 use wavetile::Arch;
@@ -8,25 +8,26 @@ use super::{
     table::Dispatch,
 };
 
-/// One relation, judged over a whole run.
+/// One consistency check, applied to a whole run.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct Check {
     /// The relation, in words.
     pub check: &'static str,
-    /// How it came out.
+    /// The result of the check.
     #[serde(flatten)]
     pub outcome: Outcome,
 }
 
-/// How a check came out.
+/// The result of a check.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[serde(tag = "result", content = "detail", rename_all = "snake_case")]
 pub enum Outcome {
-    /// It holds.
+    /// The relation holds.
     Passed,
-    /// It does not: the first dispatch that breaks it, with the values.
+    /// The relation does not hold. The text gives the first dispatch that breaks it, with the
+    /// values.
     Failed(String),
-    /// It could not be made: the counters that are lacking.
+    /// The check could not be made. The text names the missing counters.
     NotChecked(String),
 }
 
@@ -96,7 +97,7 @@ fn relation(
     ))
 }
 
-/// A warm cache may be silent on one dispatch, but the first has to fetch its code.
+/// A dispatch on a warm cache may have no traffic, but the first dispatch has to fetch its code.
 fn cache_traffic(arch: Arch, dispatches: &[Dispatch]) -> Outcome {
     let counts = |counter| (dispatches.iter()).filter_map(move |d| d.counts.get(&counter));
     let cache = [CacheRequests, CacheHits, CacheMisses];

@@ -29,7 +29,7 @@ use wavetile::Arch;
 
 use crate::Error;
 
-/// What the file cannot say, and what to leave out.
+/// Facts that the CSV file lacks, and a filter for the report.
 #[derive(Clone, Debug, Default)]
 pub struct Options {
     /// The launch's dynamic LDS in bytes. `rocprofv3` leaves it out of `LDS_Block_Size`.
@@ -55,7 +55,7 @@ impl Report {
     }
 }
 
-/// One kernel, summed over its dispatches. A ratio is `None` where a counter is lacking or its
+/// One kernel, summed over its dispatches. A ratio is `None` where a counter is missing or its
 /// divisor is zero.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 #[non_exhaustive]
@@ -64,9 +64,9 @@ pub struct KernelCounters {
     pub kernel: String,
     /// How often it ran.
     pub dispatches: usize,
-    /// Conflict cycles over the LDS cycles that were not conflicts.
+    /// Conflict cycles, divided by the active LDS cycles that were not conflicts.
     pub conflicts_per_access: Option<f64>,
-    /// Conflict cycles over LDS instructions.
+    /// Conflict cycles, divided by the number of LDS instructions.
     pub conflicts_per_instruction: Option<f64>,
     /// One entry for each distinct launch size.
     pub occupancy: Vec<TracedOccupancy>,

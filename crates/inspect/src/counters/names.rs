@@ -79,7 +79,7 @@ pub fn input_file(arch: Arch) -> Result<String, Error> {
     Ok(format!("pmc: {}\n", names(arch)?.join(" ")))
 }
 
-/// What is not certain about the counter names of `arch`.
+/// A warning about the counters of `arch`, if their names or their availability are uncertain.
 pub fn caveat(arch: Arch) -> Option<&'static str> {
     match arch.family() {
         Family::Rdna3 => {

@@ -1,6 +1,7 @@
 //! Reads a count as `rocprofv3` or a spreadsheet spells it, and refuses to guess.
 
-/// A count is whole, which settles most spellings: `16,384` cannot be 16.384.
+/// A count is an integer, which resolves most ambiguous spellings. For example, `16,384` cannot
+/// mean 16.384.
 pub(super) fn count(text: &str) -> Result<u64, String> {
     let lowered = text.to_ascii_lowercase();
     let (mantissa, exponent) = match lowered.split_once('e') {

@@ -50,7 +50,8 @@ pub(super) fn read(arch: Arch, text: &str) -> Result<Table, Error> {
         let id = row.count("Dispatch_Id")?;
         // Pasted text brings no-break spaces, which would split one kernel into two.
         let kernel = row.text("Kernel_Name")?.replace(char::is_whitespace, " ");
-        // A kernel trace has no process, so in joined traces only the launch tells two rows apart.
+        // A kernel trace has no process id, so in concatenated traces only the launch's sizes
+        // distinguish two rows.
         let traced = if has_counters { None } else { row.launch()? };
         let key = (row.optional("Process_Id")?, id, kernel.clone(), traced);
         let place = *places.entry(key).or_insert(table.dispatches.len());
@@ -87,7 +88,7 @@ pub(super) fn read(arch: Arch, text: &str) -> Result<Table, Error> {
     Ok(table)
 }
 
-/// Finds the row that names the columns, under the separator that a spreadsheet's locale chose.
+/// Finds the header row, and the separator, which depends on a spreadsheet's locale.
 fn header(text: &str) -> Result<(Columns, csv::Reader<&[u8]>), Error> {
     const ROWS_SEARCHED: usize = 50;
     for separator in *b",;\t" {

@@ -1,4 +1,4 @@
-//! The occupancy of a traced launch, and what the file leaves in doubt about it.
+//! The occupancy of a traced launch, and the reasons why it may be only an upper bound.
 
 use std::fmt;
 
@@ -38,7 +38,7 @@ pub enum Doubt {
     MissingVgprs,
     /// `rocprofv3` may have reported half of the vector registers.
     HalvedVgprs,
-    /// The file's rounded SGPRs or LDS lie on both sides of a limit.
+    /// The file rounds SGPRs and LDS up, and the unrounded counts might let more workgroups fit.
     RoundedCounts,
     /// On RDNA, fewer fit if the kernel was built with `-mcumode`.
     CuMode,
@@ -66,7 +66,7 @@ pub struct TracedOccupancy {
     pub wave_size_assumed: bool,
     /// Threads in a workgroup.
     pub workgroup_size: usize,
-    /// `LDS_Block_Size`, less any dynamic LDS that it is known to include.
+    /// `LDS_Block_Size`, minus any dynamic LDS that it is known to include.
     pub static_lds: usize,
     /// The LDS that the launch adds, or `None` if unknown.
     pub dynamic_lds: Option<usize>,
@@ -80,15 +80,15 @@ pub struct TracedOccupancy {
     pub workgroups_per_cu: usize,
     /// `CU`, or `WGP` on RDNA.
     pub unit: &'static str,
-    /// What stops one more workgroup.
+    /// The resource that limits the occupancy.
     pub limited_by: Limit,
     /// Whether fewer workgroups may fit, for the reasons in `doubts`.
     pub upper_bound: bool,
-    /// What the file does not establish.
+    /// The reasons why the occupancy is only an upper bound.
     pub doubts: Vec<Doubt>,
     /// Whether the occupancy rests on assumed entries of the architecture table.
     pub table_assumed: bool,
-    /// What would go wrong at this launch.
+    /// Warnings about limits that this launch exceeds.
     pub warnings: Vec<String>,
 }
 
@@ -110,7 +110,7 @@ impl Traced {
         let stated = Usage {
             lds: static_lds.saturating_add(dynamic),
             vgprs: match arch.family() {
-                // Its AGPRs are a file of their own.
+                // CDNA 1 has a separate register file for AGPRs.
                 Family::Cdna1 => self.vgprs.max(self.agprs.unwrap_or(0)),
                 _ => self.vgprs.saturating_add(self.agprs.unwrap_or(0)),
             },
@@ -133,8 +133,9 @@ impl Traced {
 
         let has_agprs = arch.family().is_cdna();
         let missing = self.vgprs == 0 || (has_agprs && self.agprs.is_none());
-        // A kernel's descriptor counts granules of 8 on gfx950 and of 16 on gfx1250. Releases that
-        // do not know the target take them for 4 and 8, and report no accumulator registers.
+        // A kernel's descriptor counts VGPRs in granules of 8 on gfx950 and of 16 on gfx1250.
+        // Releases of `rocprofv3` that do not know the target assume granules of 4 and 8, and
+        // report no AGPRs.
         let halved = match arch.family() {
             Family::Cdna4 => self.agprs.unwrap_or(0) == 0,
             family => family == Family::Gfx125,

@@ -38,7 +38,7 @@ pub struct Loop {
 }
 
 impl Loop {
-    /// Every loop of the code, each before the loops inside it.
+    /// Every loop of the code. An outer loop comes before the loops inside it.
     pub fn all(code: &Disassembly) -> Vec<Loop> {
         let instruction = |&index: &usize| code.instructions()[index].clone();
         let cycles = code.cycles().into_iter();
@@ -52,9 +52,10 @@ impl Loop {
 
     /// The main loop of the code, or `None` if it has no loop.
     ///
-    /// This is the innermost loop with the most matrix instructions. An inner loop that has none
-    /// is only a part of it. If no loop has any, it is the innermost loop with most instructions.
-    /// A [waterfall loop](Self::is_waterfall) is never the main loop.
+    /// This is the innermost loop with the most matrix instructions. An inner loop with no matrix
+    /// instruction counts as part of its outer loop. If no loop has a matrix instruction, the main
+    /// loop is the innermost loop with the most instructions. A [waterfall
+    /// loop](Self::is_waterfall) is never the main loop.
     pub fn main(code: &Disassembly) -> Option<Loop> {
         let mut loops = Loop::all(code);
         Some(loops.swap_remove(main_of(&loops)?))
@@ -85,15 +86,17 @@ impl Loop {
         self.count_where(Instruction::waits_for_all_loads)
     }
 
-    /// Whether the compiler made this loop around one instruction that needs a scalar operand, since
-    /// it could not tell that all lanes have the same value. It takes one turn for each distinct value.
+    /// Whether this is a waterfall loop. The compiler puts such a loop around an instruction that
+    /// needs a scalar operand, when it cannot prove that the operand is the same in all lanes. The
+    /// loop runs once for each distinct value.
     pub fn is_waterfall(&self) -> bool {
         let working =
             (self.instructions.iter()).filter(|it| !matches!(it.kind(), Kind::Nop | Kind::Wait));
         let [.., masks, branch] = Vec::from_iter(working)[..] else {
             return false;
         };
-        // Each turn switches off the lanes that it served. Other loops do so with `s_andn2`.
+        // Each iteration deactivates the lanes that it served. Other loops deactivate lanes with
+        // `s_andn2`.
         let flips = ["s_xor_b64 exec,", "s_xor_b32 exec_lo,"];
         (flips.iter().any(|it| masks.text().starts_with(it)) || masks.name().contains("_wrexec_"))
             && branch.name() == "s_cbranch_execnz"
@@ -133,7 +136,7 @@ fn main_of(loops: &[Loop]) -> Option<usize> {
 pub struct Report {
     /// Its registers, spills and scratch memory.
     pub kernel: binary::Kernel,
-    /// Its loops, each before the loops inside it.
+    /// The kernel's loops. An outer loop comes before the loops inside it.
     pub loops: Vec<Loop>,
     /// Its modelled bank conflicts and use of cache lines, or why there are no figures.
     pub model: Result<Model, NotModelled>,
@@ -166,8 +169,8 @@ impl Report {
         Some(&self.loops[main_of(&self.loops)?])
     }
 
-    /// The names of the main loop's LDS instructions that no modelled access stands for, because
-    /// the compiler merged or split the accesses of the source into another width.
+    /// The names of the main loop's LDS instructions that match no modelled access. This happens
+    /// when the compiler merges or splits the source's accesses into another width.
     pub fn unmodelled(&self) -> Vec<&str> {
         let costs = self.model.iter().flat_map(|it| &it.conflicts);
         let is_modelled = |it: &Instruction| costs.clone().any(|cost| cost.stands_for(it));

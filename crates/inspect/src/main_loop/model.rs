@@ -10,7 +10,7 @@ use crate::compile::{Instruction, Kind, Launch};
 /// The modelled cost of the memory accesses of a launch's first workgroup.
 ///
 /// The emulator runs that workgroup with the launch's own scalars and with zeros in every buffer.
-/// So an address or a loop count that is read from a buffer is the one that zeros give.
+/// If the kernel reads an address or a loop count from a buffer, it therefore reads 0.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Model {
@@ -18,7 +18,7 @@ pub struct Model {
     pub conflicts: Vec<Conflicts>,
     /// The cache lines that each class of global access touched.
     pub lines: Vec<LineUse>,
-    /// The LDS loads, stores and atomics in the kernel's source, with unrolled loops written out.
+    /// The number of LDS loads, stores and atomics in the kernel's source, after unrolling.
     pub lds_accesses: usize,
     /// How many of those have no figure: those that the run did not reach, and atomics.
     pub lds_not_modelled: usize,
@@ -26,7 +26,8 @@ pub struct Model {
     pub finished: bool,
 }
 
-/// The loads or the stores of one width, inside the loops of the kernel's source or outside them.
+/// A class of accesses: the loads or the stores of one width, either inside or outside the loops of
+/// the kernel's source.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Class {
@@ -44,7 +45,7 @@ pub struct Class {
 pub struct Conflicts {
     /// The accesses.
     pub class: Class,
-    /// The worst conflict among them; 1 means none.
+    /// The degree of the worst conflict, such as 4 for a 4-way conflict. 1 means no conflict.
     pub ways: usize,
     /// The cycles that the banks take to serve them all.
     pub cycles: usize,
@@ -55,7 +56,7 @@ pub struct Conflicts {
 }
 
 /// How fully the global accesses of one class use the cache lines that they touch. Each instruction
-/// of each wave counts by itself.
+/// of each wave is counted separately.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct LineUse {
@@ -81,7 +82,7 @@ pub enum NotModelled {
     Emulator(Box<Fault>),
 }
 
-/// Each lane's address in one instruction of one wave, and the times that it was executed.
+/// Each lane's address in one instruction of one wave, and how many times it was executed.
 type Repeated = (Vec<Option<usize>>, usize);
 
 /// Sorts accesses into classes, those in loops first. Atomics are left out, and an access that is
@@ -181,7 +182,7 @@ impl LineUse {
 }
 
 impl Model {
-    /// The run stops once the workgroup's waves have executed this many operations together.
+    /// The run stops after this many operations, summed over the workgroup's waves.
     pub const STEPS: u64 = 1 << 21;
 
     /// Models a recorded launch. It needs no compiler.

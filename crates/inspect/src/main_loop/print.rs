@@ -12,7 +12,7 @@ use crate::{
 
 const WATERFALLS: &str = "waterfall loops, where an address may differ among a wave's lanes";
 
-/// Each distinct name with the times that it occurs, in the order of first occurrence.
+/// Each distinct name with its count, in the order of first occurrence.
 fn tally(names: impl Iterator<Item = String>) -> Vec<(String, usize)> {
     let mut counts: Vec<(String, usize)> = Vec::new();
     for name in names {
@@ -222,7 +222,8 @@ impl Report {
                 "registers: {vgprs} VGPRs, of which {agprs} are AGPRs, and {sgprs} SGPRs"
             );
         }
-        // Its AGPRs are a file of their own, and `vgprs` is the greater of the two counts.
+        // CDNA 1 has a separate register file for AGPRs, and `vgprs` is the greater of the two
+        // counts.
         let bound = if vgprs == agprs { "at most " } else { "" };
         writeln!(
             f,
