@@ -25,7 +25,8 @@ pub struct Checkpoint {
     pub(crate) folder: Option<Folder>,
 }
 
-/// All that is known of the model that a checkpoint belongs to. A file may be one of its shards.
+/// Everything that is known about the model that a checkpoint belongs to. The checkpoint may be
+/// just one shard of that model.
 pub(crate) struct Model {
     pub tensors: Tensors,
     /// Whether no shard is missing.
@@ -59,12 +60,13 @@ impl Checkpoint {
         (self.shards.iter()).any(|shard| shard.tensors.contains_key(name))
     }
 
-    /// Names the checkpoint in the error of `work`.
+    /// Runs `work`, and adds the checkpoint's name to its error.
     pub(crate) fn named<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
         work().with_context(|| self.path.display().to_string())
     }
 
-    /// As [`Checkpoint::model`], but other shards are opened only if they could bear on a file.
+    /// As [`Checkpoint::model`], but other shards are opened only if they could affect how a single
+    /// file is read.
     pub(crate) fn model_if_quantised(&self) -> Result<Model> {
         let suspect = |tensor: &Tensor| {
             let name = &tensor.name;
@@ -74,7 +76,7 @@ impl Checkpoint {
     }
 
     /// For a file, this includes the shards that an index file beside it names. A shard may be
-    /// absent unless that would part a tensor of the file from its scales.
+    /// absent unless that would separate a tensor of the file from its scales.
     pub(crate) fn model(&self) -> Result<Model> {
         self.model_with(true)
     }
@@ -128,7 +130,8 @@ impl Checkpoint {
             false => !is_one_of_several(&name.to_string_lossy()),
         };
 
-        // The config describes the model's own files. Any other may have been put beside them.
+        // The config describes only the model's own files. Any other file in the folder may be
+        // unrelated.
         let (config, is_own) = (folder.join(CONFIG), is_listed || name == WEIGHTS);
         let has_codes = |it: &Tensor| {
             it.fp8_format().is_some()

@@ -4,7 +4,7 @@
 
 use crate::{file::Tensor, folder::Config, scales::split_name};
 
-/// Linear layers that are heads tied to an embedding, in one model or another.
+/// Names of linear layers that are output heads tied to an embedding, in at least one model.
 const TIED_HEADS: [&str; 8] = [
     "lm_head",
     "generator_lm_head",
@@ -37,8 +37,8 @@ const CONV1D_MODELS: [&str; 5] = [
     "decision_transformer",
     "clvp",
 ];
-/// A part of a name with one of these words belongs to an encoder of images or sound. Servers load
-/// many of those without their scales.
+/// A name that contains one of these words belongs to an image or audio encoder. Inference servers
+/// load many such encoders without their scales.
 const TOWERS: [&str; 6] = ["vision", "visual", "image", "audio", "speech", "projector"];
 
 /// transformers renames, splits or subclasses layers of these models, so that it would drop scales
@@ -65,7 +65,8 @@ const FUSED: [&[&str]; 8] = [
     &["wq_a", "wkv_a_with_mqa"],
 ];
 
-/// The last parts of names that leave it to the layer's name to say what the tensor is for.
+/// If a tensor's name ends in one of these generic parts, the layer's name says what the tensor is
+/// for.
 const PARAMETERS: [&str; 6] = ["weight", "kernel", "gamma", "beta", "w_e", "w_u"];
 
 /// The longest side of a convolution's kernel. The patches of a vision transformer reach it.

@@ -32,7 +32,7 @@ pub enum Weight {
     /// A tensor with no scales, in the format of the file. A scalar has the lengths `[1]`.
     Plain(TensorView),
     /// Codes with their scales, and with a tensor scale or zero points if they have those. A file
-    /// does not say which recipe computed the scales, so the scheme has the usual one.
+    /// does not say which recipe computed the scales, so the scheme has the default recipe.
     Quantized(QuantizedTensor),
 }
 

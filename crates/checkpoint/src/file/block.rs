@@ -1,4 +1,4 @@
-//! Cuts a tensor, seen as a stack of matrices, into blocks, and says where their bytes lie.
+//! Splits a tensor, seen as a stack of matrices, into blocks, and finds the bytes of each block.
 
 use std::{array, ops::Range};
 
@@ -14,9 +14,10 @@ pub struct Block {
 }
 
 impl Block {
-    /// Cuts a shape into blocks of at most `budget` elements, and of whole rows where that leaves
-    /// them `min_rows` high. Within a matrix they start at multiples of `align`, in rows and
-    /// columns, and one such tile may exceed the budget. An empty shape has no blocks.
+    /// Splits a shape into blocks of at most `budget` elements. Blocks span whole rows if they can
+    /// then still be `min_rows` high. Within a matrix, blocks start at multiples of `align`, in
+    /// rows and columns. A block of the size of `align` may exceed the budget. An empty shape has
+    /// no blocks.
     pub fn cut(shape: &[usize], budget: usize, min_rows: usize, align: [usize; 2]) -> Vec<Block> {
         if shape.contains(&0) {
             return Vec::new();
@@ -52,7 +53,8 @@ impl Block {
         Block::cut(&[length], budget, 1, [1, 1])
     }
 
-    /// Cuts a shape so that each block holds whole groups of `per`, or lies within one.
+    /// Splits a shape so that each block either holds whole scale blocks of `per`, or lies within
+    /// one of them.
     pub fn cut_per(shape: &[usize], budget: usize, per: quant::Block) -> Vec<Block> {
         let align = per.lengths().map(|length| length.unwrap_or(1));
         Block::cut(shape, budget, align[0], align)

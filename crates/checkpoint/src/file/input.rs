@@ -20,7 +20,7 @@ pub(super) const HEADER_LIMIT: u64 = 100_000_000;
 
 /// Tensors by their names.
 pub type Tensors = BTreeMap<String, Tensor>;
-/// The text in a file's header, if it has any.
+/// The text metadata in a file's header, if it has any.
 pub type Metadata = Option<BTreeMap<String, String>>;
 
 /// The header of one file.
@@ -198,7 +198,7 @@ impl Tensor {
             }
             Ok(())
         });
-        // An open file still shows what another program writes into it.
+        // Keeping a file open does not protect it from another program's writes.
         version.check(file, path)?;
         read.with_context(|| format!("reading {:?} from {}", self.name, path.display()))?;
         Ok(bytes)
@@ -229,7 +229,7 @@ fn read_at(file: &File, bytes: &mut [u8], offset: u64) -> io::Result<()> {
     std::os::unix::fs::FileExt::read_exact_at(file, bytes, offset)
 }
 
-/// Threads share the file's position here, so they take turns.
+/// Here the threads share the file's position, so only one reads at a time.
 #[cfg(not(unix))]
 fn read_at(mut file: &File, bytes: &mut [u8], offset: u64) -> io::Result<()> {
     static TURN: std::sync::Mutex<()> = std::sync::Mutex::new(());

@@ -12,7 +12,8 @@ use safetensors::Dtype;
 pub use staged::{folder_of, partial};
 use wavetile::Format;
 
-/// What safetensors calls a format. It has no four-bit integers, so those are bytes to it.
+/// The safetensors dtype of a format. safetensors has no four-bit integers, so those are stored as
+/// bytes.
 pub fn dtype_of(format: Format) -> Dtype {
     match format {
         Format::F32 => Dtype::F32,

@@ -38,7 +38,7 @@ impl Entry {
     }
 }
 
-/// A file being written. Unless it is committed, nothing is left of it.
+/// A file being written. If it is dropped without a commit, it is deleted.
 pub struct Output {
     offsets: HashMap<String, u64>,
     /// The file, and how many bytes of its tensors are still to come.
@@ -48,7 +48,8 @@ pub struct Output {
 impl Output {
     /// Starts a file with these tensors on the file system of `folder`.
     pub fn create(folder: &Path, metadata: &Metadata, mut entries: Vec<Entry>) -> Result<Self> {
-        // Widest first leaves every tensor aligned, as readers that map the file expect.
+        // Putting the widest types first keeps every tensor aligned, as readers that map the file
+        // expect.
         entries.sort_by_key(|entry| Reverse(entry.dtype.bitsize()));
         let mut header = serde_json::Map::new();
         if let Some(metadata) = metadata {

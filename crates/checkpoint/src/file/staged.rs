@@ -7,7 +7,8 @@ use tempfile::{Builder, TempPath};
 
 pub struct Staged {
     file: File,
-    /// `None` while the file has no name at all, so that not even a kill leaves it behind.
+    /// `None` while the file has no name at all, so that even a killed process leaves nothing
+    /// behind.
     temporary: Option<TempPath>,
 }
 
@@ -30,10 +31,11 @@ impl Staged {
         &self.file
     }
 
-    /// Gives it the name `path`. To `replace` a symbolic link leaves the link's target as it was.
+    /// Gives the file the name `path`. If `replace` is set and `path` is a symbolic link, the link
+    /// is replaced and its target is unchanged.
     pub fn commit(self, path: &Path, replace: bool) -> Result<()> {
         if replace {
-            // The old file must not go before the new one is on disk.
+            // The old file must not be removed before the new one is on disk.
             self.file.sync_all()?;
         }
         let temporary = match self.temporary {
@@ -77,7 +79,7 @@ mod system {
     pub fn create_unnamed(folder: &Path) -> io::Result<File> {
         let flags = OFlags::TMPFILE | OFlags::WRONLY | OFlags::CLOEXEC;
         let file = File::from(rustix::fs::open(folder, flags, Mode::from_raw_mode(0o666))?);
-        // Find out now, and not after the work, whether it can be reached to be linked.
+        // Checks now, before the work, that the file can later be linked into its folder.
         std::fs::metadata(alias(&file))?;
         Ok(file)
     }
@@ -92,7 +94,8 @@ mod system {
         )?)
     }
 
-    /// A full disk then shows before the work, and writes have no blocks to find.
+    /// Reserves the file's disk space. A full disk is then found before the work, and later writes
+    /// need not allocate.
     pub fn reserve(file: &File, size: u64) -> io::Result<()> {
         match rustix::fs::fallocate(file, FallocateFlags::empty(), 0, size) {
             Err(Errno::OPNOTSUPP) => Ok(()),

@@ -1,4 +1,5 @@
-//! Reads a model's config.json, and changes its quantisation while the rest stays as it is written.
+//! Reads a model's config.json, and changes its quantisation without reformatting the rest of the
+//! text.
 
 use std::{collections::VecDeque, fs, iter, ops::Range, path::Path};
 
@@ -20,7 +21,7 @@ const METHODS: [&str; 7] = [
     "mxfp8",
     "quark",
 ];
-/// The same for the `format` of compressed-tensors.
+/// The values of compressed-tensors' `format` whose layouts wavetile reads.
 const FORMATS: [&str; 9] = [
     "float-quantized",
     "mxfp8-quantized",
@@ -55,8 +56,8 @@ impl Config {
     }
 
     fn parse(text: String) -> Result<Self> {
-        // Python writes these three words for floats. Inside a string the digits do no harm, since
-        // the output is made from `text`.
+        // Python writes `Infinity`, `-Infinity` and `NaN`, which are not valid JSON. Replacing them
+        // inside a string does no harm, because the output is made from `text`.
         let strict = (text.replace("Infinity", "10000000")).replace("NaN", "100");
         let value: Value = serde_json::from_str(&strict).context("not JSON")?;
         ensure!(value.is_object(), "not a JSON object");
@@ -77,12 +78,12 @@ impl Config {
         self.value["model_type"].as_str().unwrap_or_default()
     }
 
-    /// Its own, and those of the models within it, such as a decoder.
+    /// The model's type, and the types of the models within it, such as a decoder.
     pub fn all_model_types(&self) -> impl Iterator<Item = &str> {
         self.objects().filter_map(|it| it["model_type"].as_str())
     }
 
-    /// Its own first, and then those of the models within it.
+    /// The model's own quantisation first, and then those of the models within it.
     pub fn quantizations(&self) -> impl Iterator<Item = &Value> {
         let found = self
             .objects()
@@ -100,7 +101,7 @@ impl Config {
         })
     }
 
-    /// Refuses a quantisation under which a weight is more than its codes and its scales say.
+    /// Refuses a quantisation whose weights cannot be restored from their codes and scales alone.
     pub fn check_readable(&self) -> Result<()> {
         for quantization in self.quantizations() {
             if let Some(method) = quantization["quant_method"].as_str() {
@@ -142,7 +143,7 @@ impl Config {
         Ok(format!("{{{}\n}}\n", members.join(",")))
     }
 
-    /// The text of each member of the object whose brace is at `start`, but for its quantisation.
+    /// The text of each member of the object whose brace is at `start`, except its quantisation.
     fn members(&self, mut start: usize) -> Result<Vec<String>> {
         let next_sign = |from: usize| self.text.len() - self.text[from..].trim_start().len();
         let mut members = Vec::new();

@@ -22,7 +22,7 @@ use crate::{
 pub struct LoaderFormat {
     elements: Format,
     block: Block,
-    /// The scales of `L.weight` are named `L.weight` and this.
+    /// The suffix that is added to `L.weight` to name its scales.
     scale_suffix: &'static str,
     scale_type: Dtype,
     experts: Experts,
@@ -41,13 +41,13 @@ enum Experts {
 /// The `quant_method` of a config.
 #[derive(Debug)]
 enum Method {
-    /// DeepSeek's.
+    /// DeepSeek's method.
     Fp8,
     CompressedTensors {
         format: &'static str,
         weights: Strategy,
-        /// Their scales are found as the model runs, so they need no calibration. With `None`
-        /// they are not quantised.
+        /// Activation scales are computed as the model runs, so they need no calibration. With
+        /// `None`, activations are not quantised.
         activations: Option<Strategy>,
     },
 }
@@ -56,9 +56,10 @@ enum Method {
 #[derive(Debug)]
 enum Strategy {
     Named(&'static str),
-    /// So many neighbours in a row, with an E8M0 scale that is saved as a byte.
+    /// This many consecutive elements of a row share an E8M0 scale, which is saved as a byte.
     Mx(usize),
-    /// So many neighbours in a row, with an e4m3 scale, under one scale for the tensor.
+    /// This many consecutive elements of a row share an e4m3 scale. The whole tensor has a second
+    /// scale.
     Nv(usize),
 }
 
@@ -223,8 +224,8 @@ impl LoaderFormat {
                     .flat_map(|layer| layer.char_indices().map(|(at, _)| &layer[at..]))
                     .collect();
                 names.retain(|name| !ends.contains(&**name));
-                // transformers 5.0 matches only the start of a name, so `gate` would take in
-                // `gate_proj`, and `layers.1` would take in `layers.10`.
+                // transformers 5.0 matches only the start of a name, so `gate` would also match
+                // `gate_proj`, and `layers.1` would also match `layers.10`.
                 names.extend(patterns.iter().map(|it| format!(r"{it}\b")));
                 json!({
                     "quant_method": "fp8",

@@ -41,7 +41,7 @@ const WEIGHT_EXTENSIONS: [&str; 16] = [
     "nemo",
     "npz",
 ];
-/// These describe a quantisation, so they do not outlive it.
+/// These files describe the input's quantisation, so they are not copied.
 const QUANTIZATION_FILES: [&str; 5] = [
     "hf_quant_config.json",
     "quant_config.json",
@@ -176,10 +176,11 @@ fn name_of(path: &Path) -> String {
         .into_owned()
 }
 
-/// Whether a file holds weights, or describes them as they were.
+/// Whether a file holds weights or describes the input's weights, and so would be out of date in
+/// the output.
 fn is_stale(file: &Path) -> bool {
     let name = name_of(file).to_lowercase();
-    // A copy of the model may go on after its extension, as `model.onnx.data` does.
+    // The name of a copy of the model may continue after its extension, as in `model.onnx.data`.
     let parts = if name.contains("model") {
         usize::MAX
     } else {
@@ -191,8 +192,9 @@ fn is_stale(file: &Path) -> bool {
         || QUANTIZATION_FILES.contains(&&*name)
 }
 
-/// Whether a file holds further weights that the model loads, and not a copy of its own `bytes`: an
-/// adapter, or a small PyTorch file such as the voices of Qwen2.5-Omni in `spk_dict.pt`.
+/// Whether a file holds extra weights that the model loads, and is not a copy of the main weights,
+/// which take `bytes`. Examples are an adapter, and a small PyTorch file such as the voices of
+/// Qwen2.5-Omni in `spk_dict.pt`.
 fn is_accessory(file: &Path, bytes: u64) -> bool {
     let name = name_of(file);
     let is_small = file.metadata().is_ok_and(|it| it.len() < bytes / 100);

@@ -13,7 +13,8 @@ use serde_json::{Value, json};
 use super::{CONFIG, Folder, INDEX, Index, name_of};
 use crate::file::{Entry, Output, folder_of, partial};
 
-/// Lists the files that wavetile wrote into a folder, which are all that it may replace there.
+/// This file lists the files that wavetile wrote into a folder. wavetile may replace only those
+/// files.
 const RECEIPT: &str = ".wavetile.json";
 
 /// What a new folder holds beside its shards.
@@ -62,7 +63,8 @@ impl FolderOutput {
         path: &Path,
         replace: bool,
     ) -> Result<()> {
-        // Dropping this removes the unfinished folder after an error, or else the replaced one.
+        // Dropping this removes the unfinished folder after an error, or the old folder after a
+        // replacement.
         let scratch = partial().tempdir_in(folder_of(path))?;
         let [new, old] = ["new", "old"].map(|name| scratch.path().join(name));
         fs::create_dir(&new)?;
@@ -75,7 +77,7 @@ impl FolderOutput {
             if let Ok(old) = path.join(name).metadata() {
                 file.set_permissions(old.permissions())?;
             }
-            // The old folder must not go before the new one is on disk.
+            // The old folder must not be removed before the new one is on disk.
             file.sync_all()?;
         }
         let permissions = path.metadata().map(|facts| facts.permissions());

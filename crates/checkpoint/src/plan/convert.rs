@@ -20,14 +20,14 @@ pub struct Convert {
     pub to: Format,
     /// Whether to swap the last two axes of every float tensor that has two.
     pub transpose: bool,
-    /// What a finite value that is too large for fp8 becomes; in f16 and bf16 it becomes infinity.
-    /// With `None`, such a value is an error. e2m1 can only saturate, and there NaN is such a
-    /// value too.
+    /// What happens to a finite value that is too large for the new format. With `None`, such a
+    /// value is an error. Otherwise this sets the result in fp8, and in f16 and bf16 the result is
+    /// infinity. e2m1 can only saturate, and there a NaN also counts as an overflow.
     pub overflow: Option<Overflow>,
 }
 
 impl Convert {
-    /// With no transposition, and with overflow as an error.
+    /// A conversion to `to` that does not transpose, and that treats overflow as an error.
     pub fn new(to: Format) -> Self {
         Convert {
             to,
@@ -36,7 +36,8 @@ impl Convert {
         }
     }
 
-    /// Refuses a file that has quantised tensors, since a cast would round their scales too.
+    /// Plans the conversion. Refuses a file that has quantised tensors, since a cast would round
+    /// their scales too.
     pub fn plan(&self, input: &Checkpoint) -> Result<Plan> {
         let model = input.model_if_quantised()?;
         let mut plan = input.named(|| {

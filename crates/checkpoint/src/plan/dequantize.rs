@@ -54,7 +54,7 @@ impl Dequantize {
         })
     }
 
-    /// Refuses any layout that it could read wrongly.
+    /// Plans the dequantisation. Refuses any layout that could be read wrongly.
     pub fn plan(&self, input: &Checkpoint) -> Result<Plan> {
         let mut model = input.model()?;
         model.scales_only = self.scales_only;
@@ -166,8 +166,8 @@ fn packed_weights(input: &Checkpoint, model: &Model) -> Result<BTreeMap<String, 
     Ok(weights)
 }
 
-/// Codes that are not fp8, and not among the `packed` weights, would otherwise be copied as if they
-/// had been dequantised.
+/// Refuses codes that are neither fp8 nor among the `packed` weights. They would otherwise be
+/// copied as if they had been dequantised.
 fn refuse_other_layouts(
     input: &Checkpoint,
     all: &Tensors,

@@ -12,7 +12,7 @@ use crate::{
 /// The most bytes of scales that an empty tensor may ask for.
 const MOST_IDLE_SCALES: usize = 1 << 24;
 
-/// Beside a four-bit weight, a tensor with one of these would be read as a part of it.
+/// Beside a four-bit weight, a tensor with one of these suffixes would be read as a part of it.
 const FOUR_BIT_PARTS: [&str; 5] = [
     suffix::PACKED,
     suffix::DIVISOR,
@@ -29,7 +29,8 @@ pub struct Entries {
 }
 
 impl Entries {
-    /// Those of a single file. A tensor scale has the name and the shape that its library gives it.
+    /// The entries for a weight in a single file. A tensor scale gets the name and the shape that
+    /// its recipe's library uses.
     pub fn new(weight: &Tensor, scheme: Scheme) -> Self {
         let (suffix, shape) = match scheme == Scheme::NVFP4_MODELOPT {
             true => (suffix::MULTIPLIER, vec![]),

@@ -28,7 +28,7 @@ use crate::{
     scales::Marks,
 };
 
-/// What will be written for each tensor of a checkpoint. Making it has no side effect.
+/// What will be written for each tensor of a checkpoint. Making a plan writes nothing.
 #[derive(Debug)]
 #[must_use = "nothing is written until `write`"]
 pub struct Plan {
@@ -84,7 +84,7 @@ pub(crate) enum Action {
 }
 
 impl Task {
-    /// What it writes.
+    /// The tensors that this task writes.
     fn entries(&self) -> Vec<Entry> {
         let same = Entry::from(&self.tensor);
         let with = |format| Entry {

@@ -156,7 +156,7 @@ fn check_restorable(tensor: &Tensor, config: &Config) -> Result<()> {
     )
 }
 
-/// A tensor that is `taken` and one that is `left`, which belong to the same set.
+/// Finds one tensor that is `taken` and one that is `left`, where both belong to the same set.
 fn parted<'a>(
     taken: &'a [Tensor],
     left: &[&'a Tensor],

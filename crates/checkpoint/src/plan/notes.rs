@@ -7,7 +7,8 @@ use crate::file::Tensor;
 #[derive(Debug, Default)]
 pub struct Notes(pub Vec<String>);
 
-/// Quotes a few names, and of numbered layers only the first.
+/// Quotes a few of the names. Of names that differ only in their layer number, it gives only the
+/// first.
 pub fn listed(all: impl IntoIterator<Item = impl AsRef<str>>) -> String {
     const NAMED: usize = 12;
     let (mut seen, mut names, mut more) = (BTreeSet::new(), Vec::new(), 0);

@@ -27,14 +27,14 @@ use crate::{
 pub struct Quantize {
     /// The format, the block and the recipe.
     pub scheme: Scheme,
-    /// If there are any, the tensors that match are taken in place of the usual choice.
+    /// If this is not empty, the tensors that match are quantised instead of the default choice.
     pub only: Vec<Pattern>,
     /// The tensors that match are left as they are.
     pub skip: Vec<Pattern>,
 }
 
 impl Quantize {
-    /// With the usual choice of tensors.
+    /// A quantisation of the default choice of tensors.
     pub fn new(scheme: Scheme) -> Self {
         Quantize {
             scheme,
@@ -61,7 +61,8 @@ impl Quantize {
         Ok(())
     }
 
-    /// For a folder, it refuses anything that transformers and vLLM would not load.
+    /// Plans the quantisation. For a folder, it refuses anything that transformers and vLLM would
+    /// not load.
     pub fn plan(&self, input: &Checkpoint) -> Result<Plan> {
         self.check_scheme()?;
         let model = input.model()?;
@@ -127,7 +128,7 @@ impl Quantize {
         let (name, scheme, all) = (&tensor.name, self.scheme, &model.tensors);
         if let Some(scale) = as_scale(tensor, all) {
             let to_fnuz = scheme.format().fp8_family() == Some(Fp8Family::Fnuz);
-            // Scales follow their tensor, whatever their own names match.
+            // Scales are treated as their tensor is, whichever patterns their own names match.
             return match scale.of.map(|owner| &all[&owner]) {
                 Some(owner) if self.reencodes(owner, model)? => self.follow(tensor, owner, model),
                 None if to_fnuz && !self.skips(tensor) => bail!(
@@ -187,7 +188,8 @@ impl Quantize {
             return Ok(false);
         };
         let (name, to, per) = (&tensor.name, self.scheme.format(), self.scheme.block());
-        // First, since `dequantize` is no remedy for a tensor whose scales cannot be read.
+        // Check the scales first, since `dequantize` cannot help with a tensor whose scales cannot
+        // be read.
         let scales = (!Marks::is_mark(tensor))
             .then(|| Scales::of(tensor, model))
             .transpose()?;
@@ -197,7 +199,7 @@ impl Quantize {
             "{name:?} is {from} already, and only e4m3 to e4m3fnuz and e5m2 to e5m2fnuz keep \
              every value; for {to}, run `wavetile dequantize` first"
         );
-        // Scales of a shape that no --scale gives are kept under any.
+        // If no --scale gives the shape of these scales, they are accepted under any --scale.
         let fits = |scales: &Tensor, per| has_shape_of(&scales.shape, &tensor.shape, per);
         if let Some(Scales { tensor: scales, .. }) = &scales
             && let Some(found) = Block::NAMED.into_iter().find(|&per| fits(scales, per))
@@ -220,7 +222,7 @@ pub(super) fn is_float_matrix(tensor: &Tensor) -> bool {
     tensor.wide_format().is_some() && tensor.shape.len() >= 2 && !is_activation_scale(&tensor.name)
 }
 
-/// A mark would go on naming the format that the tensor had.
+/// Refuses a tensor with a ComfyUI marker, because the marker would still name the old format.
 fn check_unmarked(tensor: &Tensor, model: &Model) -> Result<()> {
     ensure!(
         !Marks::is_mark(tensor) && model.marks.of_tensor(&tensor.name).next().is_none(),

@@ -18,7 +18,7 @@ use crate::{
 /// gpt-oss gives the bytes of each MX block an axis of their own.
 const BLOCK_BYTES: usize = 16;
 
-/// Whether only packed codes have such a name, in a layout that is read or in another.
+/// Whether such a name is used only for packed codes, whether or not wavetile reads their layout.
 pub fn is_packed_name(name: &str) -> bool {
     matches!(split_name(name).1, "weight_packed" | "qweight")
 }
@@ -31,8 +31,8 @@ struct Search<'a> {
 }
 
 impl QuantizedWeight {
-    /// The four-bit or integer weight whose codes are `codes`. There is none if they are not the
-    /// codes of a known layout, and it is an error if the other tensors do not suit them.
+    /// The four-bit or integer weight whose codes are `codes`. Returns `None` if `codes` is not in
+    /// a known layout. Fails if the weight's other tensors do not match the codes.
     pub fn find(codes: &Tensor, model: &Model) -> Result<Option<Self>> {
         let packed = (codes.name.strip_suffix(suffix::PACKED)).filter(|it| it.ends_with("weight"));
         let blocks = (codes.name.strip_suffix(suffix::BLOCKS))
@@ -286,7 +286,8 @@ impl<'a> Search<'a> {
         })
     }
 
-    /// They are I8 in the shape of the scales, or packed into I32 words along the rows.
+    /// Zero points are either I8 in the shape of the scales, or packed into I32 words along the
+    /// rows.
     fn zero_points(&self, format: Format, scales: &Scales) -> Result<Option<&'a Tensor>> {
         let stated = &self.model.stated.integers;
         let may_lack = match stated.iter().filter(|it| it.is_symmetric).count() {
@@ -320,7 +321,7 @@ impl<'a> Search<'a> {
     }
 }
 
-/// `order` gives the group of each column. Only groups of neighbours are read.
+/// `order` gives the group of each column. Only groups of consecutive columns are supported.
 fn check_order(order: &Tensor, columns: usize, group: usize) -> Result<()> {
     let groups = order.read_integers()?;
     let in_order = (0..columns).map(|column| (column / group) as i64);

@@ -27,7 +27,7 @@ pub struct QuantizedWeight {
     /// NVFP4's scale for the whole tensor, and the scheme that says how it is applied.
     tensor_scale: Option<(Tensor, Scheme)>,
     zero_points: Option<Tensor>,
-    /// The names of further tensors that belong to it and do not bear on its values.
+    /// The names of further tensors that belong to it and do not affect its values.
     others: Vec<String>,
 }
 
@@ -55,7 +55,8 @@ impl QuantizedWeight {
         tensors.map(|tensor| &tensor.name).chain(&self.others)
     }
 
-    /// The elements that share a scale, unless some but not all matrices share theirs.
+    /// The block of elements that share a scale. This is `None` if some but not all of the matrices
+    /// share their scales.
     pub fn block(&self) -> Option<Block> {
         let Scales {
             tensor, grouping, ..
@@ -76,7 +77,7 @@ impl QuantizedWeight {
         })
     }
 
-    /// A file does not say which recipe computed its scales, so this has the usual one.
+    /// A file does not say which recipe computed its scales, so the scheme has the default recipe.
     fn scheme(&self, block: Block) -> anyhow::Result<Scheme> {
         Ok(match (&self.tensor_scale, self.format) {
             (Some((_, scheme)), _) => *scheme,

@@ -28,7 +28,7 @@ pub struct Parts {
 }
 
 impl QuantizedWeight {
-    /// All of it. `per` is its [`QuantizedWeight::block`].
+    /// Reads the whole weight. `per` is its [`QuantizedWeight::block`].
     pub fn read_all(&self, per: quant::Block) -> Result<Parts> {
         let (all, scales) = (Block::all(&self.shape), &self.scales);
         let zero_points = match &self.zero_points {
@@ -79,7 +79,8 @@ impl QuantizedWeight {
         }
         let mut padded = block.clone();
         padded.stack[2] = block.stack[2].next_multiple_of(32 / bits);
-        // A word holds each integer plus half the range. To subtract that is to flip the top bit.
+        // A word holds each integer plus half the range. Flipping the top bit subtracts that
+        // offset.
         let top_bits = if bits == 4 { 0x88 } else { 0x80 };
         let mut codes = self.codes.read(&padded, bits)?;
         codes.iter_mut().for_each(|byte| *byte ^= top_bits);

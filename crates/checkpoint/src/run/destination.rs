@@ -22,7 +22,7 @@ pub struct Destination {
     pub force: bool,
 }
 
-/// The shards being written. Unless they are committed, nothing is left of them.
+/// The shards being written. If they are dropped without a commit, they are deleted.
 pub(super) struct Claim {
     pub outputs: Vec<Output>,
     path: PathBuf,
@@ -30,7 +30,7 @@ pub(super) struct Claim {
 }
 
 impl Destination {
-    /// A path at which there must be nothing yet.
+    /// A destination that must not exist yet.
     pub fn new(path: impl Into<PathBuf>) -> Self {
         Destination {
             path: path.into(),
@@ -38,7 +38,7 @@ impl Destination {
         }
     }
 
-    /// Checks the path, and takes the room for every shard before the work.
+    /// Checks the path, and reserves the disk space for every shard before the work.
     pub(super) fn claim(&self, plan: &Plan) -> Result<Claim> {
         // With a slash at its end, the name of a link would stand for the link's target.
         let path: PathBuf = self.path.components().collect();

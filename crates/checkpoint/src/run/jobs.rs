@@ -11,8 +11,8 @@ use crate::{
     plan::{Action, Task},
 };
 
-/// A block's rows become the runs that are written. Writes take turns and reads do not, so it is
-/// the reads that are short.
+/// A block's rows become the contiguous runs that are written. Writes are serialised and reads are
+/// not, so the blocks are shaped for long writes and short reads.
 const TRANSPOSED_ROWS: usize = 16384;
 
 /// One block of one tensor.
@@ -21,7 +21,7 @@ pub struct Job<'a> {
     pub number: usize,
     pub task: &'a Task,
     pub output: &'a Output,
-    /// The block of a copy counts bytes.
+    /// For a copy, the block counts bytes and not elements.
     pub block: Block,
     /// The scales of groups that are larger than the block. For NVFP4, that is the tensor scale.
     pub scales: Option<Vec<f32>>,
@@ -55,11 +55,11 @@ impl Job<'_> {
 
 #[derive(Default)]
 pub struct Jobs<'a> {
-    /// Those that need nothing from any other.
+    /// The jobs that depend on no other job.
     pub whole: Vec<Job<'a>>,
-    /// Those that share scales with others, and so are read twice.
+    /// The jobs that share scales with other jobs. Their input is read twice.
     pub parts: Vec<Job<'a>>,
-    /// The number of each task that is cut so, and its share of `parts`.
+    /// The number of each task that has such jobs, and its range in `parts`.
     pub spanning: Vec<(usize, Range<usize>)>,
 }
 
@@ -89,14 +89,14 @@ impl<'a> Jobs<'a> {
     }
 }
 
-/// The blocks of a task, and whether it has scales that no one block can find.
+/// The blocks of a task, and whether any of its scales depends on more than one block.
 fn blocks(task: &Task) -> (Vec<Block>, bool) {
     // Narrow elements count as 16 bits, since they usually grow to that.
     let (shape, budget) = (
         &task.tensor.shape,
         8 * BLOCK_BYTES / element_bits(task).max(16),
     );
-    // Each row of such a block is a read of its own, so a wider block pays.
+    // Each row of such a block is a read of its own, so a wider block is faster.
     let transposed = |shape| Block::cut(shape, 2 * budget, TRANSPOSED_ROWS, [256, 256]);
     let blocks = match &task.action {
         Action::Quantize { scheme, .. } => {

@@ -1,4 +1,4 @@
-//! What a change cost a tensor, measured on the host from the bytes that were written.
+//! Measures the error of a converted tensor, on the host, from the bytes that were written.
 
 use std::ops::{AddAssign, Range};
 
@@ -21,7 +21,7 @@ pub struct Loss {
     pub zeroed: usize,
     /// The elements that were NaN or infinite, or that share a scale with one.
     pub not_finite: usize,
-    /// Whether such a scale destroyed other values.
+    /// Whether a NaN or an infinity destroyed other values that share its scale.
     pub(super) is_destroyed: bool,
     /// Whether a conversion made an infinity finite.
     pub(super) is_clamped: bool,
@@ -33,7 +33,7 @@ pub struct Loss {
 pub type Stored<'a> = (&'a [u8], Format);
 
 impl Loss {
-    /// The root mean square of the errors, over that of the values. There is none if finite values
+    /// The RMS of the errors, divided by the RMS of the values. This is `None` if finite values
     /// became NaN or infinite.
     pub fn error(&self) -> Option<f64> {
         let ratio = if self.values > 0.0 {
@@ -44,7 +44,7 @@ impl Loss {
         (!self.is_destroyed && ratio.is_finite()).then(|| ratio.sqrt())
     }
 
-    /// Of elements that kept their values.
+    /// The loss of elements that kept their values.
     pub(super) fn exact((bytes, format): Stored) -> Loss {
         let count = |bytes| {
             decode(bytes, format)
@@ -58,7 +58,8 @@ impl Loss {
         }
     }
 
-    /// Of `old` elements that became `new` ones times `scale`. Those above `limit` overflowed.
+    /// The loss when `old` elements became `new` ones times `scale`. Elements above `limit` count
+    /// as overflowed.
     pub(super) fn of(
         old: Stored,
         new: Stored,
@@ -139,8 +140,8 @@ impl Loss {
         loss
     }
 
-    /// Sums `measure` over each run of neighbours that share a scale, in a stack of matrices that
-    /// has a scale for each `block`. `measure` also gets the index of that scale.
+    /// Sums `measure` over each run of consecutive elements that share a scale, in a stack of
+    /// matrices that has a scale for each `block`. `measure` also gets the index of that scale.
     pub(super) fn over_groups(
         [matrices, rows, columns]: [usize; 3],
         block: quant::Block,

@@ -1,4 +1,4 @@
-//! Carries out a plan: claims the output, streams the tensors through a device, and reports.
+//! Carries out a plan: reserves the output, streams the tensors through a device, and reports.
 
 mod destination;
 mod jobs;
@@ -45,7 +45,7 @@ pub struct Change {
     pub shape: Vec<usize>,
     /// What was done.
     pub operation: Operation,
-    /// What that cost. Of a dequantised tensor, only overflow is counted.
+    /// The error that the operation introduced. For a dequantised tensor, only overflow is counted.
     pub loss: Loss,
 }
 
@@ -65,9 +65,10 @@ pub enum Operation {
 }
 
 impl Plan {
-    /// Writes a file or a folder, like the input. It appears whole or not at all.
+    /// Writes a file if the input is a file, or a folder if it is a folder. The output appears
+    /// complete or not at all.
     ///
-    /// `progress` is called from several threads, with the bytes read so far and their total.
+    /// `progress` is called from several threads, with the bytes read so far and the total to read.
     pub fn write(
         &self,
         client: &Client,

@@ -1,4 +1,4 @@
-//! Finds the scales that several jobs share, from a first read of each.
+//! Computes the scales that several jobs share, in a first pass over those jobs' input.
 
 use std::collections::HashMap;
 
@@ -20,7 +20,7 @@ use crate::{
     plan::Task,
 };
 
-/// The place among all of a tensor's scales of each one in `block`, which is a block of scales.
+/// For each scale in a block of scales, its index among all the tensor's scales.
 fn places(Block { stack, ranges }: &Block) -> impl Iterator<Item = usize> {
     let lines = (ranges[0].clone())
         .flat_map(move |matrix| ranges[1].clone().map(move |row| matrix * stack[1] + row));
@@ -32,8 +32,8 @@ fn places(Block { stack, ranges }: &Block) -> impl Iterator<Item = usize> {
 }
 
 impl Worker<'_> {
-    /// That of each group in the job, as bits, which order as magnitudes do and keep NaN on top.
-    /// Under a tensor scale, the whole job is one group.
+    /// The amax of each group in the job, as f32 bits. The bits compare as the magnitudes do, with
+    /// NaN greatest. With a tensor scale, the whole job is one group.
     pub fn amax(&self, job: &Job) -> Result<Vec<u32>> {
         let (scheme, lengths) = (quantization(job.task)?.0, job.block.lengths());
         let per = match scheme.has_tensor_scale() {
@@ -63,7 +63,7 @@ impl Worker<'_> {
         }: &mut Jobs,
         maxima: &[Vec<u32>],
     ) -> Result<()> {
-        // A server joins some layers into one matrix, which has one tensor scale.
+        // An inference server fuses some layers into one matrix, which has one tensor scale.
         let set = |number: usize| fused_set(&tasks[number].0.tensor.name).ok_or(number);
         let mut largest = HashMap::new();
         for (job, maxima) in parts.iter().zip(maxima) {
@@ -113,7 +113,7 @@ impl Worker<'_> {
                 largest[place] = largest[place].max(amax);
             }
         }
-        // A row that holds only an amax gets the scale of that amax.
+        // Quantising a row that holds only an amax gives the scale for that amax.
         let (count, rows) = (largest.len(), scheme.with_block(quant::Block::Row)?);
         let bytes = largest.into_iter().flat_map(u32::to_le_bytes).collect();
         let scales = self

@@ -19,8 +19,8 @@ pub fn overflow_limit(format: Format) -> f64 {
     }
 }
 
-/// The elements with at least one byte for each, as the other functions here take them. An odd
-/// number of four-bit elements gains one at its end.
+/// Unpacks the elements so that each takes at least one byte, as the other functions here expect.
+/// An odd number of four-bit elements gets one extra element at the end.
 pub fn unpacked(bytes: &[u8], format: Format) -> Cow<'_, [u8]> {
     match format.per_byte() {
         1 => bytes.into(),

@@ -22,7 +22,8 @@ use crate::{
     quantized::{Parts, QuantizedWeight},
 };
 
-/// A block's amax over its scale may pass the bound by a rounding, which is no saturation.
+/// A block's amax divided by its scale may exceed the bound by a rounding error. That does not
+/// count as saturation.
 const ROUNDING: f64 = 1.0 + 4.0 * f32::EPSILON as f64;
 
 pub struct Worker<'a> {
@@ -251,7 +252,8 @@ impl Worker<'_> {
         Ok(loss)
     }
 
-    /// Codes and their scales may lie in different shards, so each goes with a stand-in for the other.
+    /// Codes and their scales may lie in different shards, so each is re-encoded with a placeholder
+    /// for the other.
     fn write_reencoded(&self, job: &Job, bytes: Vec<u8>, from: Format) -> Result<Loss> {
         let (before, is_codes) = (Loss::exact((&bytes, from)), from.fp8_family().is_some());
         let count = job.block.elements();

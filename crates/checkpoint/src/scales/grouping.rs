@@ -17,8 +17,8 @@ pub struct Stated {
     pub blocks: Vec<[usize; 2]>,
     /// A statement of a block in a form that is not understood.
     pub unreadable: Option<String>,
-    /// Whether the statement is certainly about this checkpoint, so that no other block may be
-    /// read off a shape.
+    /// Whether the statement certainly describes this checkpoint. If so, no other block may be
+    /// inferred from a shape.
     pub is_binding: bool,
     /// The kinds of integer weights that a config of compressed-tensors lists.
     pub integers: Vec<Integers>,
@@ -91,9 +91,10 @@ impl Stated {
 pub struct Grouping {
     /// The tensor's shape, with unit axes in front if it has fewer than two.
     shape: Vec<usize>,
-    /// How many neighbours along each axis share a scale, which is at most all of them.
+    /// How many consecutive elements along each axis share a scale. This is at most the axis's
+    /// length.
     groups: Vec<usize>,
-    /// Whether the checkpoint said so.
+    /// Whether the checkpoint states this grouping.
     pub is_stated: bool,
 }
 
@@ -121,8 +122,8 @@ impl Grouping {
         }
     }
 
-    /// A stated block comes first, then one of the named blocks, and then any other block that
-    /// the shapes leave no doubt about.
+    /// Finds the grouping. It tries a stated block first, then the named blocks, and then any other
+    /// block that the shapes determine uniquely.
     pub fn find(original: &[usize], scales: &[usize], stated: &Stated) -> Result<Self> {
         let shape = as_matrices(original);
         let aligned = alignments(scales, shape.len());
@@ -167,7 +168,7 @@ impl Grouping {
                 bail!("the checkpoint states its block as {text}; write it as [ROWS, COLUMNS]");
             }
         }
-        // Some kernels want their scales transposed, which could pass for an unusual block.
+        // Some kernels store their scales transposed, which could be mistaken for an unusual block.
         if let (true, [leading @ .., rows, columns]) = (is_guess && is_inferred, scales) {
             let transposed = [leading, &[*columns, *rows]].concat();
             let fits = |per: &quant::Block| per.scale_lengths(original) == transposed;
@@ -203,7 +204,7 @@ impl Grouping {
         self.groups == groups_of(per, &self.shape)
     }
 
-    /// How many neighbours in a row share a scale.
+    /// How many consecutive elements of a row share a scale.
     pub fn columns(&self) -> usize {
         self.groups[self.groups.len() - 1]
     }
@@ -215,8 +216,8 @@ impl Grouping {
             .collect()
     }
 
-    /// The library's name for it, unless some but not all matrices share scales. Where a small
-    /// tensor fits several, it is the one that gives `scales` their shape.
+    /// The library's block for this grouping, or `None` if some but not all matrices share scales.
+    /// If several blocks fit a small tensor, this is the one that gives the shape `scales`.
     pub fn block(&self, scales: &[usize]) -> Option<quant::Block> {
         let [.., rows, columns] = self.groups[..] else {
             return None;
@@ -331,8 +332,8 @@ fn alignments(scales: &[usize], rank: usize) -> BTreeSet<Vec<usize>> {
     shapes.filter(|it| others(it) == others(scales)).collect()
 }
 
-/// The groupings that give `shape` as many scales along each axis as `counts`. Blocks must divide
-/// a length, and if a power of two gives as many scales, that is a second answer.
+/// The groupings of `shape` that have `counts` scales along each axis. A block must divide the
+/// axis's length. If a power of two gives the same number of scales, that is a second candidate.
 fn inferred(shape: &[usize], counts: &[usize], may_divide: bool) -> Vec<Vec<usize>> {
     let mut found = vec![Vec::new()];
     for (axis, (&length, &count)) in shape.iter().zip(counts).enumerate() {

@@ -1,4 +1,4 @@
-//! What a file says of its own quantisation: ComfyUI's marks, and the text in a header.
+//! A file's description of its own quantisation: ComfyUI's markers, and the metadata in its header.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
@@ -85,7 +85,8 @@ impl Marks {
         }
     }
 
-    /// Those of the layer of the tensor `name`. A header may leave out the start of a layer's name.
+    /// The markers of the layer that holds the tensor `name`. A header may omit the start of a
+    /// layer's name.
     pub fn of_tensor(&self, name: &str) -> impl Iterator<Item = &Value> {
         endings(name).filter_map(|it| self.layers.get(it)).flatten()
     }
@@ -125,7 +126,7 @@ impl Marks {
         let is_torchao = metadata.as_ref().is_some_and(|it| {
             it.contains_key("tensor_names") && it.values().any(|text| text.contains("\"_type\""))
         });
-        // `quant_method` and `isQuantized` do, and `quantile` does not.
+        // `quant_method` and `isQuantized` name a quantisation, and `quantile` does not.
         let names_one = |key: &str| {
             let mut rests = key.split("quant").skip(1);
             rests.any(|rest| {

@@ -21,7 +21,8 @@ use crate::{
     layers::layer_of,
 };
 
-/// With one of these after its name, a tensor's values are more than its codes times its scales.
+/// If a tensor with one of these suffixes exists, the weight's values are not just its codes times
+/// its scales.
 const FURTHER_FACTORS: [&str; 3] = [suffix::MULTIPLIER, suffix::DIVISOR, suffix::GROUP_INDEX];
 
 /// The scales of a quantised tensor, and the elements that share each.
@@ -50,7 +51,7 @@ pub fn zero_points<'a>(owner: &Tensor, all: &'a Tensors) -> Option<&'a Tensor> {
 }
 
 impl Scales {
-    /// Finds them among the tensors of `model`.
+    /// Finds the scales of `owner` among the tensors of `model`.
     pub fn of(owner: &Tensor, model: &Model) -> Result<Self> {
         let (name, all) = (&owner.name, &model.tensors);
         let tensor = match own_scales(name, all)[..] {

@@ -27,7 +27,8 @@ pub mod suffix {
 
 /// The scales of `NAME` are `NAME` and one of these.
 const TENSOR_SUFFIXES: [&str; 2] = ["_scale_inv", suffix::SCALE];
-/// The last parts of a weight's name and of its scales', where a program names them otherwise.
+/// Other programs' names: the last part of a weight's name, and the last part of the name of its
+/// scales.
 const OTHER_LAYOUTS: [[&str; 2]; 5] = [
     ["weight", "scale"],
     ["weight", "scale_weight"],
@@ -62,7 +63,8 @@ const OTHER_ACTIVATIONS: [&str; 8] = [
     "v_scale",
     "kv_scale",
 ];
-/// Endings that mean a scale even when its tensor is nowhere to be seen. `logit_scale` is data.
+/// Endings that always mean a scale, even if the scaled tensor is missing. `logit_scale`, in
+/// contrast, is data.
 const CERTAIN_ENDINGS: [&str; 3] = ["_scale_inv", "weight_scale", "input_scale"];
 
 /// A tensor that holds scales, and the quantised tensor that they belong to, if that was found.
@@ -81,7 +83,8 @@ pub fn is_input_scale(name: &str) -> bool {
     INPUT_SCALES.iter().any(|end| name.ends_with(end))
 }
 
-/// Whether `name` scales activations, and so is no data even beside a float weight.
+/// Whether `name` scales activations, and so must not be treated as data, even beside a float
+/// weight.
 pub fn is_activation_scale(name: &str) -> bool {
     is_input_scale(name) || OTHER_ACTIVATIONS.contains(&split_name(name).1)
 }
@@ -170,8 +173,8 @@ pub fn as_scale(tensor: &Tensor, all: &Tensors) -> Option<Scale> {
         .filter_map(|owner| all.get(owner))
         .collect();
     let owner = owners.iter().find(|owner| {
-        // No program gives fp8 scales to fp8, or four-bit scales to anything, so such a neighbour
-        // is data that was cast with it.
+        // No program gives fp8 scales to an fp8 tensor, or four-bit scales to any tensor. Such a
+        // tensor is therefore data that was cast with its neighbour.
         let cast_alike = (tensor.fp8_format().is_some() && owner.fp8_format().is_some())
             || tensor.dtype == Dtype::F4;
         let named_for_it = |end| name.strip_suffix(end) == Some(&owner.name);
