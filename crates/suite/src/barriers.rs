@@ -1,4 +1,4 @@
-//! A reduction whose LDS is used again, so that it needs each of its barriers.
+//! A reduction that reuses its LDS, and so needs each of its barriers.
 
 use anyhow::{Result, ensure};
 use cubecl::prelude::*;

@@ -18,7 +18,7 @@ pub struct Case {
 /// How a case ended, if it did not fail.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Outcome {
-    /// It ran, and all was right.
+    /// The case ran and passed.
     Passed,
     /// It cannot run on this device, for this reason.
     Skipped(String),

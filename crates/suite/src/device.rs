@@ -42,7 +42,7 @@ impl Device {
             .collect()
     }
 
-    /// Opens this device, and never another. An emulator has its checker on.
+    /// Opens this device, and never falls back to another. An emulator has its checker on.
     pub fn open(self) -> anyhow::Result<Client> {
         let client = match (self, self.of_cubecl()) {
             (Device::Emulator(arch), _) => return Ok(Emulator::new(arch).client()),
@@ -77,7 +77,7 @@ impl Device {
         }
     }
 
-    /// Opens the first GPU that can be opened. `refused` is told why each one before it could not.
+    /// Opens the first GPU that can be opened. `refused` receives the error of each earlier GPU.
     pub fn first_gpu(mut refused: impl FnMut(anyhow::Error)) -> Option<(Device, Client)> {
         let open = |gpu: Device| Some((gpu, gpu.open().map_err(&mut refused).ok()?));
         Device::gpus().into_iter().find_map(open)

@@ -198,7 +198,7 @@ fn moved_tiles_keep_their_edges_in_a_loop(client: &Client) -> Result<Outcome> {
     Ok(Outcome::Passed)
 }
 
-/// The first trip borrows `lds`, and the second has only what `lds` leaves of the device's LDS.
+/// The first redistribution borrows `lds`. The second has only the LDS that `lds` leaves free.
 #[cube(launch, address_type = "dynamic")]
 fn there_and_back(input: &View, output: &mut View, lds: &Lds, #[comptime] held: Distribution) {
     let tile = input.first_window(held).load();

@@ -24,7 +24,8 @@ pub(super) fn cases() -> Vec<Case> {
 const TILE: [usize; 2] = [16, 64];
 const LENGTHS: [usize; 2] = [15, 61];
 
-/// Small negative integers, so that all results are exact and the padding would win a maximum.
+/// Small negative integers, so that all results are exact and zero padding would wrongly win a
+/// maximum.
 fn x(row: usize, column: usize) -> f32 {
     match row < LENGTHS[0] && column < LENGTHS[1] {
         true => -1.0 - ((row * 31 + column * 7) % 23 + row) as f32,

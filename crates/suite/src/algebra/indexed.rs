@@ -1,4 +1,4 @@
-//! Reductions that give the index of the winner.
+//! Reductions that also give the index of the maximum or minimum.
 
 use anyhow::{Context, Result};
 use cubecl::prelude::*;
@@ -32,7 +32,8 @@ fn x(row: usize, column: usize) -> f32 {
     }
 }
 
-/// PyTorch's rule, as a plain scan: NaN wins, and else only a better value replaces the best.
+/// PyTorch's rule, as a plain scan: NaN wins, and otherwise only a strictly better value replaces
+/// the best so far.
 fn scan(candidates: impl Iterator<Item = (usize, f32)>, how: Reduction) -> (f32, f32) {
     let sign = if how == Reduction::Min { -1.0 } else { 1.0 };
     let mut best: Option<(usize, f32)> = None;

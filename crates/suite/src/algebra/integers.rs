@@ -1,4 +1,4 @@
-//! Integer formats: their conversions, their way through memory, and their arithmetic.
+//! Integer formats: their conversions, their loads and stores, and their arithmetic.
 
 use anyhow::{Context, Result, ensure};
 use cubecl::{prelude::*, std::tensor::TensorHandle};

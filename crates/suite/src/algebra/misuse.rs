@@ -1,4 +1,4 @@
-//! Computations on tiles that would be wrong if they were built. Each is an error.
+//! Computations on tiles that would give wrong results if they compiled. Each must be an error.
 
 use anyhow::{Context, Result};
 use cubecl::prelude::*;

@@ -1,4 +1,5 @@
-//! Tiles whose edges could mislead: sums of tiles from different places, and results of products.
+//! Tiles whose edges are easy to get wrong: sums of tiles from different origins, and results of
+//! products.
 
 use anyhow::{Context, Result};
 use cubecl::prelude::*;
@@ -50,7 +51,7 @@ fn different_places(input: &View, output: &mut View, grid: &Grid, #[comptime] he
     put(output, 2usize, &row_sums(&next.mask(&stencil)), held);
     put(output, 3usize, &row_sums(&(&left * right)), held);
 
-    // These are all from one place, however that is written.
+    // These all have the same origin, although it is written in different ways.
     let mut total = row_sums(&left);
     for step in 1usize..window.steps(Axis::Columns) {
         window.step(0, 1);
@@ -159,7 +160,7 @@ fn skipping_elements_of_a_total_from_different_places_is_refused(
 
 const SIDE: usize = 32;
 
-/// The greatest sum in each row of `input` times its negated transpose. Only way 0 is right.
+/// The greatest sum in each row of `input` times its negated transpose. Only variant 0 is correct.
 #[cube(launch, address_type = "dynamic")]
 fn greatest_sums(
     input: &View,
@@ -215,7 +216,7 @@ fn the_result_of_a_product_needs_edges_before_it_is_reduced(client: &Client) -> 
     Ok(Outcome::Passed)
 }
 
-/// With y = `input` + 1, it is y times its transpose, and twice that. One store comes before the
+/// With y = `input` + 1, computes y times its transpose, and twice that. One store comes before the
 /// product in the source, and one after it.
 #[cube(launch, address_type = "dynamic")]
 fn through_plain_lds(

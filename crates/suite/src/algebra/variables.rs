@@ -127,7 +127,7 @@ fn if_and_match_choose_tiles_with_their_formats_and_edges(client: &Client) -> Re
     Ok(Outcome::Passed)
 }
 
-/// Its last turn lies wholly beyond the row.
+/// Its last iteration lies wholly beyond the row.
 #[cube(launch, address_type = "dynamic")]
 fn online_softmax(input: &View, output: &mut View, grid: &Grid, #[comptime] held: Distribution) {
     let per_row = comptime!(held.reduced(Axis::Columns));
@@ -266,7 +266,7 @@ fn an_online_softmax_rescales_the_sums_of_a_product(client: &Client) -> Result<O
     Ok(Outcome::Passed)
 }
 
-/// Each turn reduces the tile of the turn before, and the last of those is ragged.
+/// Each iteration reduces the previous iteration's tile. The last such tile is partial.
 #[cube(launch, address_type = "dynamic")]
 fn one_turn_late(input: &View, output: &mut View, grid: &Grid, #[comptime] held: Distribution) {
     let mut window = input.window(held, &grid.origin());

@@ -1,4 +1,5 @@
-//! Wrong tensors, which are errors, and wrong numbers on the device, which stay inside the tensors.
+//! Invalid tensors must be errors. Invalid lengths or indices on the device must not cause an
+//! access outside the tensors.
 
 use anyhow::Result;
 use cubecl::client::Client;

@@ -77,7 +77,7 @@ fn paged_attention_splits_an_fp8_cache_and_ignores_unused_slots(
     Ok(Outcome::Passed)
 }
 
-/// On Hopper, tensor copies bring whole pages, and so the NaN in their unused slots too.
+/// On Hopper, tensor copies load whole pages, including the NaNs in their unused slots.
 fn paged_attention_of_many_queries_ignores_unused_slots(client: &Client) -> Result<Outcome> {
     let setup = Setup {
         heads: [4, 1],
@@ -116,7 +116,8 @@ fn random(seed: u64) -> Setup {
         items[rng.usize(..items.len())]
     }
     let rng = &mut fastrand::Rng::with_seed(seed);
-    // Every third suits Hopper's tensor copies, and every fourth splits its keys.
+    // Every third seed suits Hopper's tensor copies, and every fourth splits its keys among
+    // workgroups.
     let (suits_copies, splits) = (seed.is_multiple_of(3), seed.is_multiple_of(4));
     let format = one_of(rng, &[F16, Bf16]);
     let page = match suits_copies {

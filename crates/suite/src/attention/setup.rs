@@ -14,12 +14,12 @@ use crate::{reference, windows::harness::UNWRITTEN};
 /// Where the keys of the sequences lie.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Keys {
-    /// In a dense batch, so all are equally many.
+    /// In a dense batch, so every sequence has the same number of keys.
     Dense,
     /// The same, but with lengths on the device.
     Cut,
     Packed,
-    /// In pages of so many slots, in random order.
+    /// In pages of this many slots, in random order.
     Paged(usize),
 }
 
@@ -28,11 +28,11 @@ pub enum Keys {
 pub struct Setup {
     pub format: Format,
     pub cache: Format,
-    /// Of the queries, and of the keys.
+    /// The number of query heads, and of key heads.
     pub heads: [usize; 2],
-    /// Of the keys, and of the values.
+    /// The head dimension of the keys, and of the values.
     pub depths: [usize; 2],
-    /// The queries and the keys of each sequence.
+    /// The number of queries and of keys in each sequence.
     pub sequences: Vec<[usize; 2]>,
     pub packs_queries: bool,
     pub keys: Keys,
@@ -129,7 +129,8 @@ fn integers(client: &Client, values: &[usize], lengths: &[usize]) -> Result<Tens
     Ok(TensorView::from_slice(client, &values, lengths)?)
 }
 
-/// A token before the first sequence and one after the last belong to none.
+/// There is a spare token before the first sequence and after the last, which belongs to no
+/// sequence.
 const SPARE: usize = 1;
 
 impl Setup {

@@ -31,7 +31,7 @@ pub enum Cache {
 /// One attention. A causal one has as many queries as keys.
 #[derive(Clone, Copy)]
 pub struct Problem {
-    /// That of the queries and of the result.
+    /// The format of the queries and of the result.
     pub format: Format,
     /// Where the keys and the values lie.
     pub cache: Cache,
@@ -85,12 +85,12 @@ pub struct Tensors {
     table: Vec<i32>,
     /// The queries, the keys and the values.
     pub inputs: [TensorView; 3],
-    /// It has the lengths of the queries.
+    /// The result has the shape of the queries.
     pub result: TensorView,
 }
 
 impl Tensors {
-    /// Each `number` gives other values.
+    /// Each `number` gives different random values.
     pub fn new(client: &Client, problem: Problem, number: usize) -> Result<Self> {
         let [batch, heads, key_heads, queries, keys, depth] = problem.shape;
         let of_queries = match problem.is_packed {

@@ -23,7 +23,8 @@ use crate::{
 /// The rows of a result that are checked.
 const ROWS: usize = 4;
 
-/// The other side of each but a transposition is bf16. The blocks of a scheme lie within one row.
+/// Except in a transposition, either the input or the output is bf16. The blocks of a scheme lie
+/// within one row.
 #[derive(Clone, Copy)]
 pub(super) enum Kind {
     Convert(Format),
@@ -35,7 +36,7 @@ pub(super) enum Kind {
 #[derive(Clone, Copy)]
 pub(super) struct Conversion {
     pub kind: Kind,
-    /// Those of the input.
+    /// The lengths of the input.
     pub lengths: [usize; 2],
 }
 

@@ -14,8 +14,9 @@ type Chunk = Vector<u32, Const<4>>;
 const CHUNK_BYTES: usize = 16;
 const THREADS: usize = 256;
 
-/// Each workgroup copies one stretch of memory, and neighbouring threads take neighbouring chunks.
-/// The buffers hold whole stretches, so a thread needs only one comparison.
+/// Each workgroup copies one contiguous range of memory, and neighbouring threads take neighbouring
+/// chunks. The buffers hold a whole number of these ranges, so a thread needs only one bounds
+/// check.
 #[cube(launch_unchecked)]
 fn plain_copy(input: &[Chunk], output: &mut [Chunk], #[comptime] chunks: usize) {
     let first = CUBE_POS * (chunks * THREADS) + UNIT_POS as usize;
@@ -77,8 +78,9 @@ impl Work for PlainCopy {
         let launch = move |client: &Client| {
             let (threads, size) = (workgroups * THREADS, CubeDim::new_1d(THREADS as u32));
             let count = calculate_cube_count_elemwise(client, threads, size);
-            // SAFETY: both buffers hold `threads * chunks` chunks, which are whole stretches. A
-            // workgroup touches only its own stretch, and only if that lies within them.
+            // SAFETY: both buffers hold `threads * chunks` chunks, which is a whole number of
+            // workgroup ranges. A workgroup accesses only its own range, and only if that range
+            // lies within the buffers.
             unsafe {
                 let [from, to] =
                     (handles.clone()).map(|it| BufferArg::from_raw_parts(it, threads * chunks));

@@ -13,7 +13,7 @@ use super::{
     work::{Set, Work, Workspace},
 };
 
-/// The input sets hold about this much together, which is four times an MI300X's last cache.
+/// The input sets hold about this much together, which is four times an MI300X's last-level cache.
 const ROTATED_BYTES: usize = 1 << 30;
 /// A job shrinks until one launch takes at most this many seconds. Timing it takes about 90 launches.
 const LONGEST_LAUNCH: f64 = 0.02;
@@ -22,7 +22,7 @@ const FLOPS_PER_COMPUTE_UNIT: f64 = 2e12;
 /// A GPU lowers its clocks while a kernel compiles, so it runs this long before it is timed.
 const WARM_UP: Duration = Duration::from_millis(50);
 
-/// What sets the pace of a job at its full size.
+/// What limits the speed of a job at its full size.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Bound {
     Memory,
@@ -75,7 +75,7 @@ impl Job {
         }
     }
 
-    /// Shrinks it to suit what the device says of itself.
+    /// Shrinks the job to suit the device's reported properties.
     pub(super) fn fit(&mut self, client: &Client, target: &Target) {
         let speed = |units: usize| units as f64 * FLOPS_PER_COMPUTE_UNIT;
         let speed = target.compute_units.map_or(f64::INFINITY, speed);
@@ -173,7 +173,7 @@ fn trial(client: &Client, work: &dyn Work) -> Result<f64> {
     let set = new_sets(client, work, 1)?.remove(0);
     (set.launch)(client)?;
     (set.check)(client)?;
-    // The first may find the clocks low.
+    // The first launch may run at low clocks.
     let launch = || seconds(client, 1, || (set.launch)(client));
     Ok(launch()?.min(launch()?))
 }

@@ -12,7 +12,7 @@ use crate::reference::{decode, encode};
 /// A value for each offset, from -3 to 3.
 #[derive(Clone, Copy)]
 pub struct Noise {
-    /// Each gives other values.
+    /// Each seed gives different values.
     pub seed: u32,
     /// Whether it takes the magnitude of each value.
     pub positive: bool,
@@ -62,7 +62,8 @@ pub struct Input {
 }
 
 impl Input {
-    /// Each `number` gives other values. Those in f32 or e8m0 are scales or weights, and so positive.
+    /// Each `number` gives different values. Tensors in f32 or e8m0 are scales or weights, and so
+    /// positive.
     pub fn new(client: &Client, format: Format, lengths: &[usize], number: usize) -> Result<Self> {
         let noise = Noise {
             seed: (number as u32 + 1).wrapping_mul(0x9e37_79b9),
@@ -91,7 +92,7 @@ impl Input {
 }
 
 /// Overwrites the bytes of a tensor in any format with noise, so that a launch that writes nothing
-/// cannot pass for right. The tensor is dense, and starts at the start of its buffer.
+/// fails its check. The tensor is dense, and starts at the start of its buffer.
 pub fn spoil(client: &Client, tensor: &TensorView) -> Result<()> {
     let bytes = tensor.format().bytes_for(tensor.descriptor().elements());
     let bytes = tensor.reinterpreted(Format::E4m3, Descriptor::dense(&[bytes])?)?;

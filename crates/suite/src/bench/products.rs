@@ -39,7 +39,7 @@ pub(super) struct Dense {
 }
 
 impl Dense {
-    /// Those of A and of the weights.
+    /// The formats of A and of the weights.
     fn formats(&self) -> [Format; 2] {
         match self.operands {
             Operands::Both(format) => [format; 2],
@@ -154,7 +154,7 @@ impl Work for Experts {
     }
 
     fn smaller(&self) -> Option<Box<dyn Work>> {
-        // Each expert keeps as many rows.
+        // Each expert keeps the same number of rows.
         let (rows, experts) = (self.rows / 2, self.experts / 2);
         (experts >= 2).then(|| {
             Box::new(Experts {
@@ -209,6 +209,7 @@ fn check(
             expected: expected(row, column),
         }));
     }
-    // The first allows for rounding to bf16, and the second for the order and the precision of the sums.
+    // The first tolerance is for rounding to bf16. The second is for the order and the precision of
+    // the sums.
     ensure_near(&spots, 1.0 / 128.0, 0.02)
 }

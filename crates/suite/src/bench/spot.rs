@@ -1,11 +1,11 @@
-//! Spot checks: picks a few places of a large result, reads them back, and compares them.
+//! Spot checks: picks a few elements of a large result, reads them back, and compares them.
 
 use anyhow::{Result, ensure};
 use cubecl::client::Client;
 use fastrand::Rng;
 use wavetile::TensorView;
 
-/// Up to `count` places along an axis of `length`. The first and the last are among them.
+/// Up to `count` indices along an axis of `length`, including the first and the last.
 pub fn sample(length: usize, count: usize) -> Vec<usize> {
     let mut rng = Rng::with_seed(length as u64);
     let drawn = (2..count).map(|_| rng.usize(..length));

@@ -14,7 +14,7 @@ pub const SAMPLES: usize = 7;
 /// A sample is this long, which makes the wait at its end a fraction of a percent.
 const SAMPLE: Duration = Duration::from_millis(5);
 
-/// How many input sets of `bytes` each hold about `total` bytes together.
+/// The number of input sets, of `bytes` each, that together hold about `total` bytes.
 pub fn sets_for(bytes: usize, total: usize) -> usize {
     total.div_ceil(bytes).clamp(SETS, MOST_SETS)
 }
@@ -24,7 +24,7 @@ pub(super) fn is_emulated(client: &Client) -> bool {
     Target::of(client).is_ok_and(|it| it.runtime == RuntimeKind::Emulator)
 }
 
-/// The seconds of one of `repeats` calls, until the device has finished them all.
+/// The seconds per call, measured over `repeats` calls until the device has finished them all.
 pub fn seconds(client: &Client, repeats: usize, call: impl Fn() -> Result<()>) -> Result<f64> {
     block_on(client.sync())?;
     let start = Instant::now();
@@ -99,7 +99,8 @@ impl<'a> Sampler<'a> {
         Ok(seconds(self.client, self.replays, &self.replay)? * 1e6 / self.launches as f64)
     }
 
-    /// A sample just after another process used the device. The switch between them is not timed.
+    /// Takes a sample just after another process has used the device. The switch between the
+    /// processes is not timed.
     pub fn sample_in_turn(&self) -> Result<f64> {
         (self.replay)()?;
         self.sample()

@@ -9,7 +9,7 @@ pub(super) trait Work {
     /// Its lengths, as the report shows them.
     fn shape(&self) -> String;
 
-    /// Each input read once and each output written once.
+    /// The bytes that it moves, counting one read of each input and one write of each output.
     fn bytes(&self) -> usize;
 
     /// The multiplications and additions of its matrix products.
@@ -20,7 +20,7 @@ pub(super) trait Work {
     /// The same kernel with at most about half of the work, unless it is as small as it can be.
     fn smaller(&self) -> Option<Box<dyn Work>>;
 
-    /// Queues the making of an input set. Each `number` gives other values.
+    /// Queues the kernels that fill an input set. Each `number` gives different values.
     fn set(&self, client: &Client, number: usize, workspace: &mut Workspace) -> Result<Set>;
 }
 
@@ -40,7 +40,8 @@ pub(super) struct Set {
 pub(super) struct Workspace(Option<TensorView>);
 
 impl Workspace {
-    /// The first call allocates it. The sets have one shape, so they all ask for as many `bytes`.
+    /// The first call allocates the workspace. All the sets have one shape, so they all ask for the
+    /// same `bytes`.
     pub fn of(&mut self, client: &Client, bytes: usize) -> Result<TensorView> {
         Ok(match &self.0 {
             Some(workspace) => workspace.clone(),

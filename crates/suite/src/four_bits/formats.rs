@@ -79,7 +79,7 @@ fn convert(
     Ok(unpacked(&found, to)[..input.len() / from.bytes() * to.bytes()].to_vec())
 }
 
-/// No result depends on the overflow mode, so the pairs take the two modes in turns.
+/// No result depends on the overflow mode, so the pairs alternate between the two modes.
 fn as_ml_dtypes_does(client: &Client, pairs: Vec<[Format; 2]>, path: Path) -> Result<Outcome> {
     let modes = [Overflow::Saturate, Overflow::NonFinite].into_iter();
     for (pair @ [from, to], overflow) in pairs.into_iter().zip(modes.cycle()) {

@@ -1,4 +1,4 @@
-//! What a newcomer may get wrong about four-bit tensors. Each is an error that names its cause.
+//! Likely mistakes with four-bit tensors. Each must be an error that names its cause.
 
 use anyhow::{Result, ensure};
 use cubecl::prelude::*;
@@ -27,7 +27,7 @@ pub(super) fn cases() -> Vec<Case> {
     ]
 }
 
-/// Fails with every result that is not an error which says its cause.
+/// Fails, and lists every result that is not an error with the expected cause.
 fn all_refused<T>(
     results: impl IntoIterator<Item = (Result<T, Error>, &'static str)>,
 ) -> Result<Outcome> {

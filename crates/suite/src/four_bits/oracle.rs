@@ -96,7 +96,7 @@ impl Trial {
         })
     }
 
-    /// What the reference makes of the input.
+    /// The reference's result for the input.
     pub fn on_the_host(&self) -> Parts {
         let values = decode(&self.input, self.source);
         let scales = tensor_scales(&values, self.lengths[0], self.scheme);

@@ -25,7 +25,7 @@ fn rounded(value: f32, format: Format) -> f32 {
     decode(&encode(&[value], format, Overflow::Saturate), format)[0]
 }
 
-/// The number of codes of an integer format, and what it adds to a signed code.
+/// The number of codes of an integer format, and the offset that the format adds to a signed code.
 fn range(format: Format) -> (f32, f32) {
     match format {
         Format::I4 => (16.0, 0.0),

@@ -184,7 +184,8 @@ fn a_users_kernel_quantises_and_dequantises_four_bit_and_int8_tensors(
     })
 }
 
-/// Dequantises rows of tiles. In every other turn, it takes the scales that the turn before has loaded.
+/// Dequantises rows of tiles. Every second iteration uses the scales that the previous iteration
+/// loaded.
 #[cube(launch, address_type = "dynamic")]
 fn load_ahead(
     input: &QuantizedView,

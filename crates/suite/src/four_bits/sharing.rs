@@ -1,4 +1,5 @@
-//! Shares the variants of a case among the emulated chips, since each variant costs a kernel.
+//! Shares the variants of a case among the emulated chips, since each variant compiles its own
+//! kernel.
 
 use anyhow::Result;
 use cubecl::client::Client;
@@ -6,9 +7,9 @@ use wavetile::{Family, Target, target::RuntimeKind};
 
 /// The `variants` that this device checks.
 ///
-/// An emulator takes every fourth, so each variant runs on three families: one of CDNA, one of
-/// AMD's others and one of NVIDIA. A GPU takes all, and so does any device if `WAVETILE_EXHAUSTIVE`
-/// is set.
+/// An emulator takes every fourth, so each variant runs on three families: one CDNA family, one
+/// other AMD family and one NVIDIA family. A GPU takes all, and so does any device if
+/// `WAVETILE_EXHAUSTIVE` is set.
 pub(super) fn share<T>(client: &Client, variants: impl IntoIterator<Item = T>) -> Result<Vec<T>> {
     let (target, variants) = (Target::of(client)?, Vec::from_iter(variants));
     let family = target.arch.map(|arch| arch.family());

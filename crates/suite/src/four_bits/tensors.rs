@@ -1,4 +1,5 @@
-//! Layouts that cut bytes in two, and quantised tensors whose parts lie among guards.
+//! Layouts that split a byte between rows, and quantised tensors whose parts are surrounded by
+//! guard bytes.
 
 use anyhow::{Context, Result};
 use cubecl::client::Client;
@@ -126,7 +127,7 @@ impl<'a> Stored<'a> {
         })
     }
 
-    /// Junk in every part but the tensor scales.
+    /// Every part holds junk, except the tensor scales.
     pub fn under(
         client: &'a Client,
         lengths: &[usize],

@@ -1,4 +1,4 @@
-//! Windows of a user's kernel on four-bit views, at places that cut a byte in two.
+//! Windows of a user's kernel on four-bit views, at origins in the middle of a byte.
 
 use anyhow::{Context, Result};
 use cubecl::prelude::*;
@@ -31,7 +31,7 @@ pub(super) fn cases() -> Vec<Case> {
     ]
 }
 
-/// The layouts of an input and an output, a tile, and the elements that a lane holds side by side.
+/// The layouts of an input and an output, a tile, and the elements that a lane holds consecutively.
 const KERNELS: [(Layout, Layout, [usize; 2], usize); 7] = [
     (aligned, aligned, [4, 256], 8),
     (shifted, odd_pitch, [8, 512], 32),
@@ -275,8 +275,9 @@ fn two_four_bit_outputs_of_one_launch_share_bytes(client: &Client) -> Result<Out
     Ok(Outcome::Passed)
 }
 
-/// An emulator usually moves a part of a word by an operation of its own. On the portable path it
-/// runs the code that a GPU does, which touches whole words, so these buffers end with guards.
+/// An emulator usually accesses part of a word with a special operation. On the portable path it
+/// runs the same code as a GPU, which accesses whole words. These buffers therefore end with guard
+/// bytes.
 fn four_bit_elements_are_stored_by_atomics_on_whole_words(client: &Client) -> Result<Outcome> {
     for (source, destination, tile, run) in share(client, KERNELS)? {
         let (source, elements) = drawn(client, source(I4, &LENGTHS).guarded(0, 16), 9)?;

@@ -1,4 +1,4 @@
-//! Blocks of scales against tiles: those that fit, and those that must be refused.
+//! Combinations of scale blocks and tiles: those that fit, and those that must be refused.
 
 use anyhow::{Context, Result};
 use cubecl::prelude::*;

@@ -144,7 +144,7 @@ impl Codes {
         })
     }
 
-    /// Its values as a GEMM takes them: rounded to `format`, and then under any tensor scale.
+    /// Its values as a GEMM uses them: rounded to `format`, and then scaled by any tensor scale.
     pub fn values(&self, format: Format) -> Vec<f64> {
         let bytes = reference::encode(&self.products, format, Overflow::Saturate);
         let in_matrix = self.products.len() / self.factors.len();

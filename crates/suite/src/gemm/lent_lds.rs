@@ -1,4 +1,5 @@
-//! LDS that a kernel uses right up to the call that borrows it, and again straight afterwards.
+//! A kernel lends its LDS to a library call, and uses that LDS itself just before and just after
+//! the call.
 
 use anyhow::{Context, Result};
 use cubecl::prelude::*;

@@ -17,7 +17,7 @@ mod weights;
 
 use crate::Case;
 
-/// Those that use the matrix instructions, and so differ on every architecture.
+/// The cases that use the matrix instructions, and so differ on every architecture.
 pub(crate) fn instruction_cases() -> Vec<Case> {
     [
         products::instruction_cases(),
@@ -30,7 +30,7 @@ pub(crate) fn instruction_cases() -> Vec<Case> {
     .concat()
 }
 
-/// The rest.
+/// The other cases.
 pub(crate) fn other_cases() -> Vec<Case> {
     [
         products::other_cases(),

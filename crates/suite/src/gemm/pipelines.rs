@@ -49,7 +49,7 @@ fn gemm_refills_a_single_stage(client: &Client) -> Result<Outcome> {
     in_steps(client, 1, 3)
 }
 
-/// K ends inside a vector of rows that are aligned, and then of rows that are not.
+/// K ends inside a vector, first with aligned rows and then with misaligned rows.
 fn gemm_takes_a_ragged_step_after_whole_ones(client: &Client) -> Result<Outcome> {
     let tiling = Tiling {
         stages: Tiling::least_stages(&Target::of(client)?),

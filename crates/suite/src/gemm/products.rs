@@ -100,7 +100,7 @@ fn gemm_is_exact_on_small_integers_in_every_format_and_order(client: &Client) ->
     Ok(Outcome::Passed)
 }
 
-/// On Hopper these take `wgmma`, with each operand along K and across it.
+/// On Hopper these take `wgmma`, with each operand both K-major and transposed.
 fn gemm_is_exact_where_each_wave_has_whole_rows(client: &Client) -> Result<Outcome> {
     let most_lds = Target::of(client)?.lds_limit;
     for (operands, tile, waves, stages) in [
@@ -273,7 +273,8 @@ fn gemm_applies_the_block_scales_of_fp8_operands(client: &Client) -> Result<Outc
         .map(|i| b.values[i] * b_scales.values[i / n / 128 * 2 + i % n / 128])
         .collect();
     let mut expected = product(&a, &b, 1, [m, n, k]);
-    // These cut fp8 terms to 13 fractional bits, and the sums are promoted every 128 of K or sooner.
+    // These chips truncate fp8 terms to 13 fractional bits. The sums are promoted to f32 at least
+    // every 128 elements of K.
     if matches!(
         Target::of(client)?.family(),
         Some(Family::Ada | Family::Hopper)

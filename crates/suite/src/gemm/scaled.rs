@@ -119,7 +119,7 @@ fn the_scaled_converts_keep_every_e2m1_code_and_round_every_tie(
     client: &Client,
 ) -> Result<Outcome> {
     where_scaled(client, |_| {
-        // Each code comes to each place in a word.
+        // Each code appears at each position in a word.
         let codes = Vec::from_iter((0..128).map(|i: u8| (i / 8 + i % 8 * 3) % 16));
         let (source, values) = (
             packed(client, &codes, &[128])?,
@@ -179,8 +179,8 @@ fn the_scaled_converts_take_every_mx_scale(client: &Client) -> Result<Outcome> {
     })
 }
 
-/// `held` is how the codes of A and B are loaded, and then how their scales are. An A of e2m1 is
-/// quantised afresh, which changes none of its values.
+/// `held` has the distributions for loading the codes of A and B, and then those for their scales.
+/// An A of e2m1 is quantised again, which changes none of its values.
 #[cube(launch, address_type = "dynamic")]
 fn multiply(
     a: &QuantizedView,

@@ -25,7 +25,8 @@ pub(crate) struct Tensor {
 }
 
 impl Tensor {
-    /// `values` rounded to `format`, among guard bytes. With no values it is all guard bytes.
+    /// `values` rounded to `format`, surrounded by guard bytes. With no values it is all guard
+    /// bytes.
     pub fn new(
         client: &Client,
         format: Format,
@@ -156,7 +157,7 @@ impl Bounded {
         }
     }
 
-    /// A sum of these terms, each addition of which may be cut off and not rounded.
+    /// A sum of these terms, each addition of which may be truncated and not rounded.
     pub fn sum(terms: impl IntoIterator<Item = f64>) -> Self {
         let (count, value, size) = terms
             .into_iter()

@@ -146,7 +146,8 @@ fn reordered_four_bit_weights_keep_their_values_and_their_sums(client: &Client) 
     for (format, scheme) in [(Bf16, Scheme::MXFP4), (F16, integers(I4, Some(32), F16)?)] {
         let mut layer = Layer::new(client, format, scheme, [3, 20, 352], false)?;
         let plain = layer.b.transpose()?;
-        // AMD's weights stay as they are, so there a conversion makes the order.
+        // On AMD, `reorder_weights` leaves the weights unchanged, so there a conversion produces
+        // the reordered layout.
         let mut reordered = reorder_weights(client, &plain)?;
         if reordered.codes().as_stored(Axis::Columns).is_none() {
             let codes = TensorView::empty(client, scheme.format(), &[20, 352])?.reordered()?;

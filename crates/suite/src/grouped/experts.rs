@@ -142,8 +142,8 @@ impl Experts {
         }
     }
 
-    /// A result of so many `columns`: `element` of the group, the row and the column, or else what
-    /// the output held before.
+    /// The expected result, with `columns` columns. An element in a group is
+    /// `element(group, row, column)`. Any other element keeps what the output held before.
     pub fn expected(
         &self,
         columns: usize,

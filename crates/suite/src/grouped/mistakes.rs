@@ -1,4 +1,4 @@
-//! What a newcomer might do wrong with groups, gates and scattered outputs.
+//! Likely mistakes with groups, gates and scattered outputs.
 
 use anyhow::Result;
 use cubecl::client::Client;

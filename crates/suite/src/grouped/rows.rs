@@ -1,4 +1,5 @@
-//! Which rows meet which weights, in a user's own kernel on the pipeline.
+//! Checks that each row is multiplied by its group's weights, in a user's own kernel on the
+//! pipeline.
 
 use anyhow::{Context, Result};
 use cubecl::client::Client;
@@ -42,7 +43,7 @@ fn routings() -> [Routing; 5] {
     ]
 }
 
-/// Two tiles across, of two whole steps of bf16 and a ragged one.
+/// Two tiles along N. K is two whole steps of bf16 and a partial one.
 const WEIGHTS: [usize; 2] = [72, 144];
 
 fn check(client: &Client, experts: &Experts, spec: PipelineSpec, cut: Cut) -> Result<()> {

@@ -1,5 +1,5 @@
-//! Windows at the edges of a tensor, which on AMD go through buffers, and copies to LDS, which on
-//! gfx950 are direct loads. Each runs on the device's own path and on the portable one.
+//! Windows at the edges of a tensor, which on AMD use buffer instructions, and copies to LDS, which
+//! on gfx950 are direct loads. Each runs on the device's own path and on the portable one.
 
 use anyhow::{Context, Result, ensure};
 use cubecl::prelude::*;
@@ -109,8 +109,8 @@ fn a_buffer_access_beyond_an_edge_loads_zeros_and_stores_nothing(
 
 const STAGES: usize = 3;
 
-/// Two copies are in flight while it reads a third, in another distribution. If it `skips`, the
-/// last groups have no copy, so that a wait cannot count on a group's size.
+/// Two copies are in flight while the kernel reads a third tile, in another distribution. With
+/// `skips`, the last groups contain no copy, so a wait cannot rely on the size of a group.
 #[cube(launch, address_type = "dynamic")]
 #[allow(
     clippy::if_same_then_else,
@@ -181,7 +181,8 @@ fn a_direct_load_arrives_swizzled_while_later_ones_are_in_flight(
     let usual = Swizzle::xor(7, 4, 3)?;
     // This one is not its own inverse, and moves chunks from row to row.
     let crossed = Swizzle::xor(9, 7, 2)?.then(&Swizzle::xor(7, 4, 3)?);
-    // These two go through registers: a chunk moves to another wave's bytes, and an edge cuts one.
+    // These two copies go through registers. In the first, a chunk moves into another wave's bytes.
+    // In the second, an edge cuts a chunk.
     let refused = [(Swizzle::xor(4, 10, 2)?, [19, 272]), (usual, [19, 263])];
     let taken = [
         (Swizzle::NONE, [19, 272]),

@@ -1,4 +1,5 @@
-//! Products that take a deeper instruction than their own where K allows it.
+//! Products that use an MMA instruction with a larger K than their own, where the problem's K
+//! allows it.
 
 use anyhow::{Context, Result, ensure};
 use cubecl::prelude::*;

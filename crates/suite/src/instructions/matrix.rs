@@ -1,4 +1,5 @@
-//! Matrix instructions, fed through their tabled layouts. On a GPU this proves the table.
+//! Matrix instructions, with operands in the layouts that the library's table gives. On a GPU this
+//! checks the table.
 
 use anyhow::{Context, ensure};
 use cubecl::prelude::*;
@@ -119,7 +120,7 @@ fn distribute(layout: Distribution, matrix: &[f32], is_wrong: bool) -> Vec<f32> 
         .collect()
 }
 
-/// With a `wrong` matrix, that one's layout has a planted mistake.
+/// If `wrong` names a matrix, that matrix's layout has a deliberate mistake.
 fn check(
     client: &Client,
     instruction: MatrixInstruction,

@@ -96,7 +96,8 @@ fn check(
         let route = products[0]
             .accumulators()
             .route_to(&products[1].operand(operand))?;
-        // Where lanes hold copies of an operand, they must get those from each other.
+        // Where several lanes hold copies of an operand, they must get those copies from each
+        // other.
         let has_copies = one
             .a()
             .lane_digits()

@@ -1,4 +1,4 @@
-//! What a newcomer may get wrong about products, each of which must be an error that says so.
+//! Likely mistakes with products. Each must be an error that names its cause.
 
 use anyhow::{Context, Result};
 use cubecl::prelude::*;

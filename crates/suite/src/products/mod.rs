@@ -17,12 +17,12 @@ use crate::{
 /// The waves of every workgroup here.
 const WAVES: usize = 4;
 
-/// Those that use the matrix instructions, and so differ on every architecture.
+/// The cases that use the matrix instructions, and so differ on every architecture.
 pub(crate) fn instruction_cases() -> Vec<Case> {
     [operands::cases(), chains::cases()].concat()
 }
 
-/// The rest.
+/// The other cases.
 pub(crate) fn other_cases() -> Vec<Case> {
     mistakes::cases()
 }

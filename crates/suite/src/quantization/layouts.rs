@@ -1,4 +1,4 @@
-//! Seeded shapes, layouts and schemes, against the reference, with guard bytes all round.
+//! Seeded shapes, layouts and schemes, against the reference, with guard bytes on all sides.
 
 use anyhow::{Context, Result};
 use cubecl::client::Client;
@@ -102,7 +102,7 @@ fn for_draws(
             pick(rng, &[1, 5, 64, 131]),
             pick(rng, &[1, 7, 96, 128, 203, 256]),
         );
-        // Each block meets at least one height at which turning tiles overlap.
+        // Each block meets at least one height at which transposing tiles overlap.
         let rows = if seed < BLOCKS.len() as u64 {
             291
         } else {
@@ -310,7 +310,7 @@ fn rows_of_every_class_of_length_are_quantised(client: &Client) -> Result<Outcom
     Ok(Outcome::Passed)
 }
 
-/// No amax can be gathered in an E8M0 scale, so one workgroup must hold each of these blocks.
+/// An amax cannot be accumulated in an E8M0 scale, so one workgroup must hold each of these blocks.
 fn e8m0_scales_suit_a_block_and_its_transpose_alike(client: &Client) -> Result<Outcome> {
     let cases: [(Block, &[usize]); 6] = [
         (Block::Column, &[16, 64]),

@@ -1,4 +1,5 @@
-//! Kernels that could pair codes with the wrong scales. Each is right, or an error, or gives NaN.
+//! Kernels that could pair codes with the wrong scales. Each must give the right result, an error
+//! or NaN.
 
 use anyhow::{Context, Result, ensure};
 use cubecl::{prelude::*, server::Handle};

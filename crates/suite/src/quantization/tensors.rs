@@ -1,4 +1,4 @@
-//! Tensors on a device among guard bytes, and quantised pairs of them.
+//! Tensors on a device between guard bytes, and quantised pairs of them.
 
 use anyhow::{Context, Result};
 use cubecl::{client::Client, server::Handle};
@@ -48,7 +48,7 @@ impl<'a> Tensor<'a> {
         let buffer = self.client.read_one(self.handle.clone())?;
         let (layout, end) = (&self.layout, self.layout.lengths.iter().product::<usize>());
         let end = end * layout.format.bytes();
-        // A plain copy is much the quicker in a build that is not optimised.
+        // A plain copy is much quicker in a build that is not optimised.
         let starts_first = layout.before == 0 && layout.start == 0 && layout.format.per_byte() == 1;
         if starts_first && layout.strides == dense(layout.format, &layout.lengths).strides {
             let untouched = buffer[end..]

@@ -1,4 +1,4 @@
-//! Seeded random kernels, which tie a device to the emulator and both to the host.
+//! Seeded random kernels, whose results are compared on a device, on the emulator and on the host.
 
 mod host;
 mod kernel;
@@ -70,8 +70,9 @@ struct Step {
     operands: [usize; 3],
 }
 
-/// What to AND a word with and then add, so that it holds no NaN, whose bits a conversion may
-/// choose, and wide formats land near the range of the narrow ones.
+/// A mask to AND a word with, and a number to add afterwards. The result holds no NaN, because a
+/// conversion may choose a NaN's bits. Values of wide formats also land near the range of the
+/// narrow formats.
 fn taming(format: Format) -> [u32; 2] {
     match format {
         Format::F32 => [0x8fff_ffff, 0x3800_0000],

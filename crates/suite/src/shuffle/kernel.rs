@@ -10,7 +10,7 @@ use wavetile::{
 use super::{Choice, Shuffle};
 use crate::reference;
 
-/// The bytes that a lane moves in one turn of either loop.
+/// The bytes that a lane moves in one iteration of either loop.
 pub const TURN_BYTES: usize = 128;
 
 /// Every target's banks repeat after this many bytes.
@@ -34,7 +34,7 @@ struct Passes {
     /// The words of the tile that a lane holds.
     words: usize,
     in_turn: usize,
-    /// Passes in a row use these many copies of the tile, this far apart, before the next move.
+    /// Consecutive passes use this many copies of the tile, this far apart, before the next move.
     stages: usize,
     stage_bytes: usize,
     /// A move goes to this byte of the block and this row and column of the view, or to 0.
@@ -56,8 +56,8 @@ fn next_window(
 ) -> Window {
     let stage = comptime!(pass % passes.stages);
     if comptime!(stage == 0) {
-        // With a sum alone, a compiler would see that the low bits repeat. A multiply-add also
-        // stays off the units that swizzle.
+        // With a sum alone, a compiler would see that the low bits repeat. A multiply-add also does
+        // not compete for the units that compute swizzles.
         *position = *position * zero + zero;
     }
     let start = (*position & passes.moved_start) + comptime!(stage * passes.stage_bytes);
@@ -176,12 +176,12 @@ impl Loops {
         })
     }
 
-    /// How many times a workgroup moves the tile in one turn of either loop.
+    /// How many times a workgroup moves the tile in one iteration of either loop.
     pub fn passes_in_turn(&self) -> usize {
         self.passes.in_turn
     }
 
-    /// Queues the kernel, with these many turns of its loop of stores and of its loop of loads.
+    /// Queues the kernel, with this many iterations of its loop of stores and of its loop of loads.
     pub fn launch(&self, [stores, loads]: [usize; 2]) -> Result<()> {
         let Loops { client, passes, .. } = self;
         let tile @ [rows, columns] = passes.writer.shape();

@@ -1,4 +1,5 @@
-//! The shuffles that are benchmarked: CK Tile's 72, their wave32 kin, and tiles of working size.
+//! The shuffles that are benchmarked: CK Tile's 72, their wave32 equivalents, and tiles of working
+//! size.
 
 use wavetile::{
     Accumulator::{self, Mfma4x64, Mfma16x16, Mfma32x32, Mfma64x4, Mma16x8, WmmaRdna4},

@@ -14,16 +14,16 @@ pub use kernel::{Loops, Offsets, TURN_BYTES};
 
 use crate::{Case, Outcome, case::case};
 
-/// One tile's way through LDS.
+/// One tile that is stored to LDS and loaded again.
 #[derive(Clone, Debug)]
 pub struct Shuffle {
     /// The benchmark's name.
     pub name: String,
     /// The format in LDS.
     pub format: Format,
-    /// Who stores.
+    /// The distribution that stores the tile.
     pub writer: Distribution,
-    /// Who loads.
+    /// The distribution that loads the tile.
     pub reader: Distribution,
 }
 

@@ -46,7 +46,8 @@ struct Far {
 }
 
 impl Far {
-    /// With `extra` more elements from one row to the next, which an odd number takes off alignment.
+    /// With `extra` more elements from one row to the next. An odd `extra` makes the rows
+    /// misaligned.
     fn new(client: &Client, format: Format, extra: usize) -> Result<Self> {
         let pitch = PITCH + extra * format.bytes();
         let descriptor = Descriptor::new(&[ROWS, COLUMNS], &[pitch / format.bytes(), 1])?;
@@ -71,7 +72,7 @@ impl Far {
         Ok(far)
     }
 
-    /// Reads each row by itself, so that no kernel has a say in where it lies.
+    /// Reads each row by itself, so that its address does not depend on any kernel.
     fn expect(&self, client: &Client, expected: &[Bounded]) -> Result<()> {
         let (format, mut found) = (self.view.format(), Vec::new());
         for row in 0..ROWS {

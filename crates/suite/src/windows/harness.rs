@@ -19,8 +19,8 @@ pub(crate) fn refused<T, E: ToString>(result: Result<T, E>, cause: &str) -> Resu
     Ok(())
 }
 
-/// Checks that a launch and the read of its `output` both fail for `cause`, and say it once. The
-/// launch's error is a single line.
+/// Checks that a launch and the read of its `output` both fail for `cause`, and give that cause
+/// once. The launch's error is a single line.
 pub(crate) fn launch_refused(
     client: &Client,
     launched: Result<(), Error>,

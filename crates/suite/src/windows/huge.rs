@@ -25,7 +25,7 @@ pub(super) fn lacks_room(client: &Client) -> Option<Outcome> {
         .then(|| Outcome::Skipped("it needs a device with buffers of 4.3 GB".into()))
 }
 
-/// Bytes that tell their position, with a period that is prime.
+/// Bytes whose values identify their position, with a period that is prime.
 fn pattern(bytes: usize) -> Vec<u8> {
     (0..bytes).map(|number| (number % 251) as u8).collect()
 }

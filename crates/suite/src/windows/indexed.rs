@@ -31,7 +31,7 @@ fn named_rows() -> impl Iterator<Item = Option<usize>> {
         .map(|it| (0..8).contains(&it).then(|| it as usize + 1))
 }
 
-/// Matrices of `rows` rows: aligned, with rows that are off alignment, and column-major.
+/// Matrices of `rows` rows: aligned, with rows that are misaligned, and column-major.
 fn layouts(make: impl Fn(&[usize]) -> Result<TensorView>, rows: usize) -> Result<[TensorView; 3]> {
     Ok([
         make(&[rows, 64])?,

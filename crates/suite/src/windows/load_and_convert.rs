@@ -1,7 +1,7 @@
-//! CK Tile's load-and-convert test, with data that tell their position and a taller matrix.
+//! CK Tile's load-and-convert test, with values that identify their position, and a taller matrix.
 //!
-//! Sixteen waves move a 512 x 32 tile along the columns. Each step goes through LDS, whose
-//! strides are static, runtime or swizzled, and converts as it comes out.
+//! Sixteen waves move a 512 x 32 tile along the columns. Each step goes through LDS, whose strides
+//! are static, runtime or swizzled, and converts as it comes out.
 
 use anyhow::{Context, Result};
 use cubecl::prelude::*;
@@ -148,7 +148,7 @@ fn once(
         plan.grid([rows, 1])?,
         plan.raked(8)?,
     );
-    // Either way, other waves read a tile than wrote it.
+    // In both cases, the waves that read a tile are not the waves that wrote it.
     let read = match transposes {
         true => Distribution::raked(plan.workgroup(), [TILE[1], TILE[0]], 8)?.transposed(),
         false => plan.blocked([2, 8])?,

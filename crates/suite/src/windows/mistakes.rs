@@ -1,4 +1,4 @@
-//! Mistakes that a newcomer makes in a kernel or in its launch. Each works or is an error.
+//! Likely mistakes in a kernel or in its launch. Each must either work or be an error.
 
 use anyhow::Result;
 use cubecl::prelude::*;

@@ -21,7 +21,7 @@ pub(super) fn cases() -> Vec<Case> {
 fn copy(input: &View, output: &mut View, grid: &Grid, #[comptime] held: Distribution) {
     let origin = grid.origin();
     let tile = input.window(held, &origin).load();
-    // A window that can move, and one made from it, own what the first did.
+    // A movable window, and a window made from it, own the same elements as the original window.
     let mut window = output.window(held, &origin);
     window.step(0, 0);
     window.moved(0, 0).store(&tile);
@@ -36,7 +36,8 @@ fn overlapping_tiles_store_each_element_once(client: &Client) -> Result<Outcome>
         (Format::E4m3, [4, 64], [0, 16], 8),
         (Format::Bf16, [8, 128], [0, 16], 8),
         (Format::F32, [8, 32], [1, 8], 4),
-        // These part where the tiles do: the overlap is no sector, or a row spans waves.
+        // Here ownership changes at the tiles' boundaries, because the overlap is not a sector or a
+        // row spans waves.
         (Format::Bf16, [8, 128], [2, 5], 8),
         (Format::E4m3, [2, 2048], [1, 32], 16),
     ] {

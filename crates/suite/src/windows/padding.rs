@@ -39,7 +39,7 @@ const TRANSFORMS: [Transform; 9] = [
     |it| it.pad(0, 1, 1)?.pad(1, 2, 1)?.pad(2, 1, 2),
     |it| it.pad(2, 4, 8),
     |it| it.slice(2, 0..10)?.pad(2, 4, 2),
-    // These rows are off alignment.
+    // These rows are misaligned.
     |it| it.merge(1)?.slice(1, 1..90)?.pad(0, 3, 2),
     |it| it.pad(1, 1, 1)?.merge(1),
     |it| it.pad(2, 4, 4)?.merge(1)?.transpose(),

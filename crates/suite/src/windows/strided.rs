@@ -1,4 +1,4 @@
-//! Strided tensors among guard bytes, addressed on the host by a plain index loop.
+//! Strided tensors between guard bytes, addressed on the host by a plain index loop.
 
 use anyhow::{Result, bail};
 use cubecl::{client::Client, server::Handle};

@@ -23,7 +23,7 @@ pub(super) fn cases() -> Vec<Case> {
 }
 
 const TILE: [usize; 2] = [4, 32];
-/// The tiles along a row of the input. The last is ragged.
+/// The tiles along a row of the input. The last is partial.
 const TURNS: usize = 5;
 const COLUMNS: usize = TURNS * TILE[1] - 3;
 
@@ -71,7 +71,7 @@ fn clone_then_assign(input: &View, output: &mut View, grid: &Grid, #[comptime] h
         .store(&both.zip(&loaded, |a, b| a + b));
 }
 
-/// Sums how much a running maximum rises in each turn, as an online softmax does.
+/// Sums how much a running maximum rises in each iteration, as an online softmax does.
 #[cube(launch, address_type = "dynamic")]
 fn clone_in_a_loop(input: &View, output: &mut View, grid: &Grid, #[comptime] held: Distribution) {
     let mut window = input.window(held, &grid.origin());
@@ -100,7 +100,7 @@ fn clone_a_window(input: &View, output: &mut View, grid: &Grid, #[comptime] held
     output.first_window(held).store(&last);
 }
 
-/// Loads the next tile before it uses the present one.
+/// Loads the next tile before it uses the current one.
 #[cube(launch, address_type = "dynamic")]
 fn prefetch(input: &View, output: &mut View, grid: &Grid, #[comptime] held: Distribution) {
     let mut window = input.window(held, &grid.origin());
@@ -242,7 +242,7 @@ fn temporaries(input: &View, output: &mut View, grid: &Grid, #[comptime] held: D
     output.first_window(held).store(&sums);
 }
 
-/// The inner tile starts afresh in every turn of the outer loop.
+/// The inner tile starts afresh in every iteration of the outer loop.
 #[cube(launch, address_type = "dynamic")]
 fn nested_loops(input: &View, output: &mut View, grid: &Grid, #[comptime] held: Distribution) {
     let (origin, zero) = (grid.origin(), Tile::splat(held, 0.0));
@@ -312,7 +312,7 @@ fn running_sums_of_narrow_tiles_are_kept_in_f32(client: &Client) -> Result<Outco
     Ok(Outcome::Passed)
 }
 
-/// Starts from the ragged last tile and steps backwards, to the greatest of negative values.
+/// Starts from the partial last tile and steps backwards, to the greatest of negative values.
 #[cube(launch, address_type = "dynamic")]
 fn backwards(
     input: &View,
@@ -349,7 +349,7 @@ fn a_running_reduction_takes_in_the_edges_of_what_it_is_given(client: &Client) -
     Ok(Outcome::Passed)
 }
 
-/// Sums the ragged last tile of each row, after adding its row's sum and then 1 to each element.
+/// Sums the partial last tile of each row, after adding its row's sum and then 1 to each element.
 #[cube(launch, address_type = "dynamic")]
 fn update_in_place(input: &View, output: &mut View, grid: &Grid, #[comptime] held: Distribution) {
     let mut tile = input
@@ -374,7 +374,7 @@ fn accumulating_a_broadcast_or_computed_tile_counts_no_padding(client: &Client) 
     Ok(Outcome::Passed)
 }
 
-/// Each mistake would give a wrong result if it were built.
+/// Each mistake would give a wrong result if it compiled.
 #[cube(launch, address_type = "dynamic")]
 fn mistaken(
     input: &View,

@@ -1,4 +1,5 @@
-//! The GEMM's own candidates on random small problems. They are too many kernels for a case.
+//! The GEMM's own candidates on random small problems. They compile too many kernels to be a case
+//! of the suite.
 
 use std::collections::HashSet;
 
@@ -14,7 +15,7 @@ use crate::gemm::tensor::{
     Tensor,
 };
 
-/// It ends when so many problems in a row have had no new candidate.
+/// The search ends after this many problems in a row with no new candidate.
 const PATIENCE: usize = 12;
 
 /// Draws problems with A and B in `formats`, and checks one candidate on each, until it has met no

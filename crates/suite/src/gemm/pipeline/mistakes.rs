@@ -1,4 +1,4 @@
-//! What a newcomer might do wrong with a pipeline. Each is the same error on every device.
+//! Likely mistakes with a pipeline. Each must give the same error on every device.
 
 use anyhow::{Context, Result};
 use cubecl::prelude::*;
@@ -233,7 +233,7 @@ fn a_pipeline_passes_the_failure_of_an_operand_to_its_result_alone(
         launch!(plan, mistaken(pipeline, epilogue, 1, raked, mistake)),
         "exactly once",
     )?;
-    // The first launch of a kernel takes another way than the later ones.
+    // The first launch of a kernel takes a different code path from the later ones.
     for _ in 0..2 {
         let (d, spec) = problem.result(client)?;
         let (plan, pipeline, epilogue) = problem.pipeline().tiled(tiling).plan(client, &spec)?;

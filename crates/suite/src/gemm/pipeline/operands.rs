@@ -39,7 +39,7 @@ pub(super) fn cases() -> Vec<Case> {
     ]
 }
 
-/// No length is whole tiles or steps, and all are whole vectors of fp8.
+/// No length is a multiple of a tile or a step, and every length is a multiple of an fp8 vector.
 const RAGGED: [usize; 3] = [80, 80, 400];
 
 fn pipeline_takes_16_bit_operands_in_every_order(client: &Client) -> Result<Outcome> {
@@ -80,7 +80,7 @@ fn pipeline_widens_fp8_on_either_side_and_takes_f32(client: &Client) -> Result<O
     Ok(Outcome::Passed)
 }
 
-/// The padding keeps the lines aligned, so that a tensor copy is cut within a vector.
+/// The padding keeps the lines aligned, so that a tensor copy ends inside a vector.
 fn pipeline_takes_tiny_and_empty_lengths(client: &Client) -> Result<Outcome> {
     for shape @ [_, n, k] in [
         [1, 1, 1],
@@ -117,7 +117,7 @@ fn pipeline_takes_batches_and_shared_operands(client: &Client) -> Result<Outcome
     Ok(Outcome::Passed)
 }
 
-/// With K in parts, there is no room for a further axis.
+/// With split-K, there is no room for another axis.
 fn pipeline_takes_as_many_batch_axes_as_a_tensor_can_have(client: &Client) -> Result<Outcome> {
     for axes in [MAX_RANK - 3, MAX_RANK - 2] {
         let batch = &[2, 1, 1, 1, 1, 1, 1][..axes];
@@ -129,7 +129,8 @@ fn pipeline_takes_as_many_batch_axes_as_a_tensor_can_have(client: &Client) -> Re
     Ok(Outcome::Passed)
 }
 
-/// What lies round each slice is not zero, so a copy that passes an edge changes the result.
+/// The elements around each slice are not zero, so a copy that reads past an edge changes the
+/// result.
 fn pipeline_takes_sliced_and_padded_views(client: &Client) -> Result<Outcome> {
     const SIDE: usize = 96;
     let a = Tensor::drawn(client, Bf16, &[SIDE; 2], DENSE, integer)?;

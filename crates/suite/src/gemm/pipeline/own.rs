@@ -27,7 +27,7 @@ pub(super) fn cases() -> Vec<Case> {
     ]
 }
 
-/// Two tiles each way, of three steps of bf16.
+/// Two tiles along M and along N, and three steps of bf16 along K.
 const SHAPE: [usize; 3] = [72, 80, 144];
 
 #[cube]
@@ -227,7 +227,7 @@ fn a_kernel_on_the_pipeline_counts_only_its_own_threads(client: &Client) -> Resu
         .tiled(problem.tiling(client, UPRIGHT)?)
         .plan(client, &spec)?;
     let buffer = client.create_from_slice(&[0; 4 * COUNT]);
-    // SAFETY: the buffer holds so many words.
+    // SAFETY: the buffer holds that many words.
     let visits = unsafe { BufferArg::from_raw_parts(buffer.clone(), COUNT) };
     launch!(plan, counting(pipeline, epilogue, visits))?;
     for (number, &found) in u32::from_bytes(&client.read_one(buffer)?)

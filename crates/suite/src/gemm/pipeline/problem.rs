@@ -18,10 +18,11 @@ use crate::{
 /// A tile and its waves.
 pub(crate) type Cut = ([usize; 2], [usize; 2]);
 
-/// The smallest tile that takes `wgmma`, and one for which that computes the transpose.
+/// The smallest tile that uses `wgmma`, and a tile for which `wgmma` computes the transposed
+/// product.
 pub(crate) const UPRIGHT: Cut = ([64, 64], [4, 1]);
 pub(crate) const SWAPPED: Cut = ([16, 64], [1, 4]);
-/// The smallest that holds whole 1x128 blocks.
+/// The smallest tile that holds whole 1x128 blocks.
 pub(super) const WIDE: Cut = ([64, 128], [4, 1]);
 
 /// A and B as a linear layer has them, contiguous along K.

@@ -23,7 +23,7 @@ pub(super) fn cases() -> Vec<Case> {
     ]
 }
 
-/// Three tiles each way.
+/// Three tiles along M and along N.
 const SHAPE: [usize; 3] = [136, 136, 80];
 
 #[cube]
@@ -90,7 +90,7 @@ fn a_kernel_on_the_pipeline_stores_halves_in_a_branch_and_off_the_grid(
     let [m, n, _] = SHAPE;
     let problem = Problem::new(client, SHAPE, LAYER)?;
     let spec = problem.pipeline().tiled(problem.tiling(client, UPRIGHT)?);
-    // Tensor copies can store only the first, which is a whole vector.
+    // Tensor copies can store only the first shift, which is a whole vector.
     for shift in [4, 3] {
         let d = Tensor::drawn(client, F32, &[m, n], DENSE, integer)?;
         let (plan, pipeline, epilogue) =
