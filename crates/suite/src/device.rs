@@ -63,7 +63,7 @@ impl Device {
         (error.downcast_ref()).is_some_and(wavetile_attach::Error::is_missing_software)
     }
 
-    /// Opens this device, and never another. An emulator has its checker on.
+    /// Opens this device, and never falls back to another. An emulator has its checker on.
     pub fn open(self) -> anyhow::Result<Client> {
         let client = match (self, self.of_cubecl()) {
             (Device::Emulator(arch), _) => return Ok(Emulator::new(arch).client()),
@@ -98,7 +98,7 @@ impl Device {
         }
     }
 
-    /// Opens the first GPU that can be opened. `refused` is told why each one before it could not.
+    /// Opens the first GPU that can be opened. `refused` receives the error of each earlier GPU.
     pub fn first_gpu(mut refused: impl FnMut(anyhow::Error)) -> Option<(Device, Client)> {
         let gpus = Device::find_gpus(&mut refused);
         let open = |gpu: Device| Some((gpu, gpu.open().map_err(&mut refused).ok()?));

@@ -2,6 +2,9 @@
 
 #![cfg(doctest)]
 
+#[doc = include_str!("../../../docs/architecture.md")]
+mod architecture {}
+
 #[doc = include_str!("../../../docs/attach.md")]
 mod attach {}
 
@@ -10,6 +13,9 @@ mod attention {}
 
 #[doc = include_str!("../../../docs/checkpoints.md")]
 mod checkpoints {}
+
+#[doc = include_str!("../../../docs/coming-from.md")]
+mod coming_from {}
 
 #[doc = include_str!("../../../docs/descriptors.md")]
 mod descriptors {}
