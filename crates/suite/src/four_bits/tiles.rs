@@ -72,6 +72,7 @@ fn four_bit_tiles_compute_reduce_and_broadcast(client: &Client) -> Result<Outcom
         let narrow = Tensor::new(client, odd_pitch(format, &lengths), &[])?;
         let mut plan = Plan::new(client, [16, 64], 2)?;
         let (input, weights) = (plan.input(&source.view)?, plan.input(&weights.view)?);
+        let weights = weights.per_block(Block::Row);
         let outputs = (plan.output(&wide.view)?, plan.output(&narrow.view)?);
         plan.grid(lengths)?;
         launch!(

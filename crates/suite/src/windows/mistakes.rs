@@ -1,9 +1,11 @@
 //! Likely mistakes in a kernel or in its launch. Each must either work or be an error.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use cubecl::prelude::*;
 use wavetile::{
-    Axis, Distribution, Format::F32, Grid, Lds, LdsLayout, Origin, Plan, Reduction, View, launch,
+    Axis, Distribution,
+    Format::{self, F32},
+    Grid, Lds, LdsLayout, Origin, Plan, Reduction, TensorView, View, launch,
     quant::Block,
 };
 
@@ -17,6 +19,8 @@ pub(super) fn cases() -> Vec<Case> {
         case!(a_refused_launch_fails_the_read_however_its_output_is_declared),
         case!(a_batch_number_is_used_or_refused),
         case!(empty_blocks_are_refused),
+        case!(integers_for_each_row_must_be_known_to_be_a_column),
+        case!(an_exact_alignment_suits_every_start_pitch_and_length),
         case!(a_launch_counts_the_lds_of_its_reductions),
         case!(a_refused_launch_leaves_its_inputs_for_the_next_try),
         case!(a_launch_needs_a_plan_with_a_client_and_one_grid),
@@ -193,6 +197,87 @@ fn empty_blocks_are_refused(client: &Client) -> Result<Outcome> {
         let setup = Setup::new(client, [8, 32], &dense, &[8, 32])?;
         let (launched, target) = run!(setup, misuse(mistake));
         launch_refused(client, launched, target, cause)?;
+    }
+    Ok(Outcome::Passed)
+}
+
+#[cube(launch, address_type = "dynamic")]
+fn spread_rows(input: &View, output: &mut View, grid: &Grid, #[comptime] held: Distribution) {
+    let origin = grid.origin();
+    let values = input.block_window(held, &origin, Block::Row).load();
+    output.window(held, &origin).store(&values.broadcast(held));
+}
+
+/// A float view of the wrong shape gives NaN, which integers lack.
+fn integers_for_each_row_must_be_known_to_be_a_column(client: &Client) -> Result<Outcome> {
+    for (lengths, is_told, is_right) in [
+        ([3, 1], true, true),
+        ([1, 3], true, false),
+        ([1, 3], false, false),
+    ] {
+        let source = TensorView::from_slice(client, &[5_i32, 6, 7], &lengths)?;
+        let target = TensorView::empty(client, Format::I32, &[3, 2])?;
+        let mut plan = Plan::new(client, [8, 64], 1)?;
+        let mut input = plan.input(&source)?;
+        if is_told {
+            input = input.per_block(Block::Row);
+        }
+        let (output, grid, held) = (plan.output(&target)?, plan.grid([3, 2])?, plan.raked(1)?);
+        match launch!(plan, spread_rows(input, output, grid, held)) {
+            Ok(()) => ensure!(is_right && target.to_vec::<i32>(client)? == [5, 5, 6, 6, 7, 7]),
+            Err(error) => ensure!(
+                !is_right && error.to_string().contains("per_block"),
+                "{error}"
+            ),
+        }
+    }
+    Ok(Outcome::Passed)
+}
+
+#[cube(launch, address_type = "dynamic")]
+fn copy(input: &View, output: &mut View, grid: &Grid, #[comptime] held: Distribution) {
+    let origin = grid.origin();
+    output
+        .window(held, &origin)
+        .store(&input.window(held, &origin).load());
+}
+
+fn an_exact_alignment_suits_every_start_pitch_and_length(client: &Client) -> Result<Outcome> {
+    for [start, pitch, length] in [
+        [0, 40, 40],
+        [4, 48, 24],
+        [8, 46, 20],
+        [16, 48, 13],
+        [1, 32, 8],
+    ] {
+        let bytes = Vec::from_iter((1..=5 * pitch).map(|it| it as u8));
+        let whole = [&bytes, &vec![0; bytes.len()]]
+            .map(|it| TensorView::from_slice(client, it, &[5, pitch]));
+        let [source, target] = whole;
+        let (target, columns) = (target?, start..start + length);
+        let mut plan = Plan::new(client, [8, 64], 1)?;
+        let input = plan
+            .input(&source?.slice(1, columns.clone())?)?
+            .with_exact_alignment();
+        let output = plan
+            .output(&target.slice(1, columns.clone())?)?
+            .with_exact_alignment();
+        launch!(
+            plan,
+            copy(input, output, plan.grid([5, length])?, plan.raked(8)?)
+        )?;
+        let copied = |(at, byte): (usize, u8)| {
+            if columns.contains(&(at % pitch)) {
+                byte
+            } else {
+                0
+            }
+        };
+        let expected = Vec::from_iter(bytes.into_iter().enumerate().map(copied));
+        ensure!(
+            target.to_vec::<u8>(client)? == expected,
+            "{columns:?} of rows of {pitch}"
+        );
     }
     Ok(Outcome::Passed)
 }

@@ -399,7 +399,19 @@ impl WindowExpand {
     /// view has too many values.
     fn nan_unless_blocks_match(&self, emitter: &Emitter<'_>, mut tile: Contents) -> Contents {
         let (scope, lines_up) = (emitter.scope, self.position.lines_up_with_blocks(emitter));
+        let has_one_per_block = self.position.has_one_per_block(emitter, &self.view);
         if tile.format.is_integer() || tile.format == Format::E2m1 {
+            if has_one_per_block != Condition::Always {
+                refuse(
+                    scope,
+                    format!(
+                        "a view of {} for blocks that span an axis must have one element along that \
+                         axis, and has no NaN to mark a wrong shape; give it that shape, and pass \
+                         it as `plan.input(&view)?.per_block(block)`",
+                        tile.format
+                    ),
+                );
+            }
             if lines_up != Condition::Always {
                 refuse(
                     scope,
@@ -413,10 +425,7 @@ impl WindowExpand {
             }
             return tile;
         }
-        let matches = emitter.both(
-            lines_up,
-            self.position.has_one_per_block(emitter, &self.view),
-        );
+        let matches = emitter.both(lines_up, has_one_per_block);
         if matches != Condition::Always {
             let nans = Tile::__expand_splat(scope, tile.distribution, f32::NAN.into()).read(scope);
             let nans = nans.converted(scope, tile.format, Overflow::default());

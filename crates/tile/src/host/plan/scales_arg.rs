@@ -43,6 +43,17 @@ impl ScalesArg {
         self.0.zero_points = self.0.zero_points.map(|it| it.assuming(assume).into());
         self
     }
+
+    /// [`ViewArg::with_exact_alignment`] for its scales and zero points.
+    #[must_use]
+    pub fn with_exact_alignment(mut self) -> Self {
+        self.0.scales = self.0.scales.with_exact_alignment();
+        self.0.zero_points = self
+            .0
+            .zero_points
+            .map(|it| it.with_exact_alignment().into());
+        self
+    }
 }
 
 impl Plan {

@@ -54,6 +54,9 @@ enum Change {
     MultiplesOf([usize; 2]),
     /// Whether there is only one row, and whether only one column.
     Single([bool; 2]),
+    /// The start and the runtime strides are multiples of this many bytes, and the contiguous
+    /// axis is a multiple of this many elements.
+    Aligned([usize; 2]),
 }
 
 /// A cache of the shapes derived from this one. It follows from the other fields, so comparisons
@@ -120,6 +123,27 @@ impl Shape {
         self.after(Change::Single(is_single))
     }
 
+    /// The shape of the same view, if its start and its runtime strides are multiples of `bytes`,
+    /// and the length of its contiguous axis is a multiple of `elements`.
+    pub fn aligned(&self, bytes: usize, elements: usize) -> Memoized<Self> {
+        self.after(Change::Aligned([bytes, elements]))
+    }
+
+    fn with_multiples(&self, [bytes, elements]: [usize; 2]) -> Memoized<Self> {
+        let at_least = |class, multiple: usize| match class {
+            Class::MultipleOf(known) => Class::MultipleOf(multiple.max(known)),
+            exact => exact,
+        };
+        let parts = self.classes.parts().iter().map(|part| {
+            match part.stride == Class::Static(self.format.bytes()) {
+                true => part.with(at_least(part.length, elements), part.stride),
+                false => part.with(part.length, at_least(part.stride, bytes)),
+            }
+        });
+        let classes = Strided::new(at_least(self.classes.start, bytes), parts);
+        Shape::new(self.format, (classes, self.padding.clone()), Place::Global)
+    }
+
     fn after(&self, change: Change) -> Memoized<Self> {
         let known = self
             .changed
@@ -133,6 +157,7 @@ impl Shape {
         let shape = match change {
             Change::Assuming(assume) => self.coarsened(assume),
             Change::MultiplesOf(tile) => self.refined(|axis| Some(Class::MultipleOf(tile[axis]))),
+            Change::Aligned(multiples) => self.with_multiples(multiples),
             Change::Single(axes) => self.refined(|axis| axes[axis].then_some(Class::Static(1))),
         };
         let mut known = self

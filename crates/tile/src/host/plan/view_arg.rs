@@ -178,8 +178,38 @@ impl ViewArg {
         self
     }
 
+    /// The same argument for a kernel that also knows if the rows are aligned to 2, 4 or 8 bytes.
+    /// Otherwise it knows only whether they are aligned to 16.
+    ///
+    /// Use it where a lane loads only a few bytes of each row, such as its scales in a main loop.
+    /// Each such alignment compiles a separate kernel. It has no effect on a padded view.
+    #[must_use]
+    pub fn with_exact_alignment(mut self) -> Self {
+        let (
+            Numbers {
+                values, padding, ..
+            },
+            format,
+        ) = (&*self.numbers, self.shape.format);
+        if self.shape.place != Place::Global || !padding.is_empty() {
+            return self;
+        }
+        let (mut bytes, mut elements) = (WIDEST_ACCESS * format.per_byte(), format.per_vector());
+        for (part, class) in values.parts().iter().zip(self.shape.classes.parts()) {
+            if class.stride == Class::Static(format.bytes()) {
+                elements |= part.length;
+            } else if part.length > 1 {
+                bytes |= part.stride;
+            }
+        }
+        let [bytes, elements] = [bytes | values.start, elements].map(|it| 1 << it.trailing_zeros());
+        self.shape = self.shape.aligned(bytes, elements);
+        self
+    }
+
     /// The same argument for a view with one value for each `block`. The kernel then knows if the
     /// view has a single row or column, and [`View::block_window`] need not test that at run time.
+    /// A view of integers or of e2m1 must be passed so, if one block spans an axis.
     #[must_use]
     pub fn per_block(mut self, block: Block) -> Self {
         let values = &self.numbers.values;

@@ -171,7 +171,9 @@ impl View {
     ///
     /// With [`Block::Column`] it reads weights or biases that all rows share, from a view of one
     /// row. With [`Block::Row`] it reads a value for each row, from a view of one column. A view of
-    /// floats that has more rows or columns than that gives NaN.
+    /// floats that has more rows or columns than that gives NaN. A view of integers or of e2m1
+    /// must be passed with [`per_block`](crate::ViewArg::per_block), so that its shape is checked
+    /// as the kernel is built.
     pub fn block_window(
         &self,
         #[comptime] distribution: Distribution,

@@ -92,7 +92,7 @@ impl PipelineSpec {
                 } else {
                     half
                 };
-                arguments.push(plan.scales_input(&half)?);
+                arguments.push(plan.scales_input(&half)?.with_exact_alignment());
             }
         }
         Ok(arguments)
