@@ -222,7 +222,7 @@ fn a_launch_counts_the_lds_of_a_generic_kernel_s_own_arrays(client: &Client) -> 
 }
 
 #[cube(launch, address_type = "dynamic")]
-fn copy(input: &View, output: &mut View, grid: &Grid, #[comptime] held: Distribution) {
+pub(crate) fn copy(input: &View, output: &mut View, grid: &Grid, #[comptime] held: Distribution) {
     let origin = grid.origin();
     output
         .window(held, &origin)

@@ -10,7 +10,7 @@ use wavetile::{
 };
 
 use super::harness::{Setup, counting, expect, launch_refused, matrix, refused, result, run};
-use crate::{Case, Outcome, case::case};
+use crate::{Case, Outcome, case::case, launching::copy};
 
 pub(super) fn cases() -> Vec<Case> {
     vec![
@@ -232,14 +232,6 @@ fn integers_for_each_row_must_be_known_to_be_a_column(client: &Client) -> Result
         }
     }
     Ok(Outcome::Passed)
-}
-
-#[cube(launch, address_type = "dynamic")]
-fn copy(input: &View, output: &mut View, grid: &Grid, #[comptime] held: Distribution) {
-    let origin = grid.origin();
-    output
-        .window(held, &origin)
-        .store(&input.window(held, &origin).load());
 }
 
 fn an_exact_alignment_suits_every_start_pitch_and_length(client: &Client) -> Result<Outcome> {

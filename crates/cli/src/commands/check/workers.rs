@@ -57,12 +57,12 @@ pub fn serve(client: &Client, cases: &[Case], out: &mut dyn Write) -> Result<()>
 
 /// Shares `cases` among `count` workers, and calls `report` for each as it ends. It returns the
 /// cases that are left if no worker starts, as on a GPU that admits only one process.
-pub fn run<'a>(
+pub fn run(
     device: Device,
     count: usize,
-    mut cases: Vec<&'a Case>,
+    mut cases: Vec<&Case>,
     mut report: impl FnMut(&Case, Ending) -> Result<()>,
-) -> Result<Vec<&'a Case>> {
+) -> Result<Vec<&Case>> {
     // They are taken from the end. A slow case that began last would leave the other workers idle.
     cases.reverse();
     cases.sort_by_key(|case| case.slow);
