@@ -1,17 +1,12 @@
 //! The host's share of a call.
 
-use std::time::Instant;
-
 use anyhow::Result;
 use cubecl::prelude::*;
-use cudarc::driver::{CudaContext, DevicePtr};
 use wavetile::{
     Distribution, EpilogueSpec, Format, Grid, Output, Overflow, Plan, TensorView, View, launch,
     quant::{Block, QuantizedTensor, Recipe, Scheme},
 };
-use wavetile_attach::{Api, Stream};
 use wavetile_kernels::{Gemm, convert, quantize};
-use wavetile_suite::Device;
 
 use crate::timing::{Bench, OURS, Record, median};
 
@@ -104,16 +99,23 @@ pub fn run(bench: &Bench) -> Result<()> {
         per_call(bench, &job, OURS, call)?;
         per_call(bench, &job, "bare launch", bare_launch)?;
     }
-    match bench.options.device {
-        device @ Device::Cuda(index) if device.is_attached() => {
-            on_callers_stream(bench, index.into(), [rows, columns])
-        }
-        _ => Ok(()),
-    }
+    #[cfg(feature = "cudarc")]
+    on_callers_stream(bench, [rows, columns])?;
+    Ok(())
 }
 
 /// A conversion of cudarc's memory on cudarc's stream, which is handed back after every few calls.
-fn on_callers_stream(bench: &Bench, index: usize, lengths: [usize; 2]) -> Result<()> {
+#[cfg(feature = "cudarc")]
+fn on_callers_stream(bench: &Bench, lengths: [usize; 2]) -> Result<()> {
+    use std::time::Instant;
+
+    use cudarc::driver::{CudaContext, DevicePtr};
+    use wavetile_attach::{Api, Stream};
+
+    let wavetile_suite::Device::Cuda(index) = bench.options.device else {
+        return Ok(());
+    };
+    let index = index.into();
     let stream = CudaContext::new(index)?.new_stream()?;
     // SAFETY: `stream` is dropped later.
     let joined = unsafe { Stream::join(Api::Cuda, index, stream.cu_stream().cast()) }?;

@@ -27,6 +27,8 @@ struct Arguments {
 
 /// Runs one command line, whose first item is the program's name.
 ///
+/// On a GPU, `check` starts this program again with the process's own arguments, for its workers.
+///
 /// The status is 0 when done, 1 when a check failed or the input was refused, and 2 for bad usage.
 pub fn run(arguments: impl IntoIterator<Item = impl Into<OsString> + Clone>) -> ExitCode {
     let arguments: Vec<OsString> = arguments.into_iter().map(Into::into).collect();

@@ -64,6 +64,7 @@ impl Device {
     }
 
     /// Opens this device, and never falls back to another. An emulator has its checker on.
+    /// `wavetile-attach` opens a GPU, unless this build has a runtime of CubeCL's that knows the chip.
     pub fn open(self) -> anyhow::Result<Client> {
         let client = match (self, self.of_cubecl()) {
             (Device::Emulator(arch), _) => return Ok(Emulator::new(arch).client()),
@@ -76,12 +77,6 @@ impl Device {
             }
         };
         client.with_context(|| format!("could not open {self}"))
-    }
-
-    /// Whether this is a GPU that `wavetile-attach` opens. That is every GPU, unless this build has
-    /// CubeCL's runtime for it.
-    pub fn is_attached(self) -> bool {
-        !matches!(self, Device::Emulator(_)) && self.of_cubecl().is_none()
     }
 
     /// The GPU in CubeCL's own runtime, if this build has that and it can open the chip.

@@ -10,9 +10,8 @@ use cudarc::driver::{
     CudaContext, CudaGraph, CudaSlice, CudaStream, DevicePtr,
     sys::{CUgraphInstantiate_flags, CUstreamCaptureMode},
 };
-use half::bf16;
 use libtest_mimic::{Arguments, Completion, Trial};
-use wavetile::{Format, Overflow, TensorView};
+use wavetile::{Format, Overflow, TensorView, half::bf16};
 use wavetile_attach::{Api, Error, Stream};
 use wavetile_kernels::convert;
 
