@@ -16,7 +16,7 @@ const CHOICES: [&str; 6] = [
     "Emulator(Arch::",
     "Emulator::new(Arch::",
     "Settings::new(Arch::",
-    "target_properties(Arch::",
+    "Isa::from(Arch::",
     "multiply(Arch::",
     "for arch in [Arch::",
 ];
