@@ -111,7 +111,6 @@ functions! {
     allocate = ["hipMalloc", "cuMemAlloc_v2"] (address: &mut Address, bytes: usize);
     free = ["hipFree", "cuMemFree_v2"] (address: Address);
     allocate_pinned = ["hipHostMalloc", "cuMemHostAlloc"] (address: &mut Address, bytes: usize, flags: c_uint);
-    free_pinned = ["hipHostFree", "cuMemFreeHost"] (address: Address);
     upload = ["hipMemcpyHtoDAsync", "cuMemcpyHtoDAsync_v2"]
         (to: Address, from: *const u8, bytes: usize, stream: Object);
     download = ["hipMemcpyDtoHAsync", "cuMemcpyDtoHAsync_v2"]

@@ -1,7 +1,9 @@
-//! The `--device` option of the commands that work on files.
+//! Choosing a device, and running work on it.
 
-use anyhow::Result;
-use cubecl::client::Client;
+use std::panic::{self, AssertUnwindSafe};
+
+use anyhow::{Result, anyhow};
+use cubecl::{client::Client, future::block_on};
 use wavetile::Arch;
 use wavetile_suite::Device;
 
@@ -29,4 +31,14 @@ impl DeviceChoice {
         note(format_args!("using {emulator}, as there is no GPU to use"));
         emulator.open_unchecked()
     }
+}
+
+/// Runs one case or job, and waits for the device. A panic becomes an error, and a fault in a launch
+/// whose output was never read is reported now, and not with the next piece of work.
+pub fn run_to_end<T>(client: &Client, work: impl FnOnce() -> Result<T>) -> Result<T> {
+    let result = panic::catch_unwind(AssertUnwindSafe(work));
+    let synced = block_on(client.sync());
+    let value = result.map_err(|_| anyhow!("it panicked; standard error has the message"))??;
+    synced?;
+    Ok(value)
 }

@@ -47,7 +47,6 @@ pub(crate) struct Kernels {
     generator: Generator,
     rtc: Rtc,
     target: String,
-    wave_size: usize,
     /// Stands for the compiler, its options, the chip and this crate's version.
     toolchain: StableHash,
     cache: Option<Cache>,
@@ -65,7 +64,6 @@ impl Kernels {
             generator,
             rtc,
             target: target.to_owned(),
-            wave_size,
             cache: Cache::from_environment(),
             loaded: Mutex::default(),
         }
@@ -149,7 +147,8 @@ impl Kernels {
         let code = match cache.and_then(|cache| cache.get(key_of_code)) {
             Some(code) => code,
             None => {
-                let code = self.rtc.compile(&source.text, &self.target, self.wave_size);
+                let wave_size = self.generator.options.warp_size;
+                let code = self.rtc.compile(&source.text, &self.target, wave_size);
                 let code = code.map_err(CompilationError::from)?;
                 cache.inspect(|cache| cache.put(key_of_code, &code));
                 code

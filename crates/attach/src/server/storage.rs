@@ -75,23 +75,19 @@ impl Storage {
 
     /// # Safety
     ///
-    /// The device must have finished with the allocations that the pools have given back.
+    /// It must hold device memory. The device must have finished with the allocations that the
+    /// pools have given back.
     pub unsafe fn free_retired(&mut self) {
         for (address, _) in mem::take(&mut self.retired) {
             // SAFETY: this storage allocated it, and nothing uses it. A failure means that the
             // device has faulted, which the next wait reports.
-            drop(unsafe {
-                match self.place {
-                    Place::Device => self.driver.free(address),
-                    Place::PinnedHost => self.driver.free_pinned(address),
-                }
-            });
+            drop(unsafe { self.driver.free(address) });
         }
     }
 
     /// # Safety
     ///
-    /// The device must have finished with every allocation.
+    /// It must hold device memory. The device must have finished with every allocation.
     pub unsafe fn free_all(&mut self) {
         self.retired.extend(self.live.drain().map(|(_, it)| it));
         // SAFETY: the caller says so.

@@ -1,13 +1,9 @@
 //! `wavetile bench`: times the ready kernels beside a copy, in a report that is fit to paste into a bug.
 
-use std::{
-    io::Write,
-    panic::{self, AssertUnwindSafe},
-    time::Instant,
-};
+use std::{io::Write, time::Instant};
 
-use anyhow::{Context, Result, anyhow, ensure};
-use cubecl::{client::Client, future::block_on};
+use anyhow::{Context, Result, ensure};
+use cubecl::client::Client;
 use wavetile::Target;
 use wavetile_suite::{
     Device,
@@ -18,6 +14,7 @@ use wavetile_suite::{
 };
 
 use crate::{
+    device::run_to_end,
     header::{print_build, print_device},
     table::or,
 };
@@ -94,7 +91,7 @@ fn print_rows(client: &Client, jobs: &mut [Job], out: &mut dyn Write) -> Result<
         // If the driver takes the process down, the last line names the job.
         write!(out, "{:names$}  ", job.name())?;
         out.flush()?;
-        let result = match measure(job, client) {
+        let result = match run_to_end(client, || job.measure(client)) {
             Ok(figures) => aligned(cells(figures)),
             Err(error) if is_refusal(&error) => format!("  refused: {error:#}"),
             Err(error) => {
@@ -107,15 +104,6 @@ fn print_rows(client: &Client, jobs: &mut [Job], out: &mut dyn Write) -> Result<
         out.flush()?;
     }
     Ok(failed)
-}
-
-fn measure(job: &mut Job, client: &Client) -> Result<Figures> {
-    let figures = panic::catch_unwind(AssertUnwindSafe(|| job.measure(client)));
-    // A fault that this job left behind is not the next one's.
-    let synced = block_on(client.sync());
-    let figures = figures.map_err(|_| anyhow!("it panicked; standard error has the message"))??;
-    synced?;
-    Ok(figures)
 }
 
 fn cells(figures: Figures) -> [String; 4] {

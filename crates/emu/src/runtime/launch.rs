@@ -5,7 +5,7 @@ use std::{
     sync::Arc,
 };
 
-use cubecl::{CompilationError, CubeDim, CubeKernel, define_kernel};
+use cubecl::{CompilationError, CubeDim, CubeKernel, define_kernel, prelude::KernelId};
 use cubecl_environment::backtrace::BackTrace;
 use cubecl_server::{
     dry_run::LaunchMode,
@@ -112,7 +112,8 @@ impl EmulatorServer {
             let result = self.record(kernel, count, arguments);
             return self.settle(&declared, result);
         }
-        let program = self.program(&*kernel);
+        let id = kernel.id();
+        let program = self.program(&id, &*kernel);
         if mode.is_skipped() {
             return;
         }
@@ -127,7 +128,7 @@ impl EmulatorServer {
         }
         let io: Vec<_> = program.regions.iter().map(io).collect();
         let written: Vec<_> = arguments.buffers_written(Some(&io)).cloned().collect();
-        if (self.memory).passes_on_failure(&kernel.id(), arguments, Some(&io)) {
+        if (self.memory).passes_on_failure(&id, arguments, Some(&io)) {
             return;
         }
         let result = match (self.memory)
@@ -172,9 +173,8 @@ impl EmulatorServer {
         Ok(())
     }
 
-    fn program(&mut self, kernel: &dyn CubeKernel) -> Result<Arc<Program>, Report> {
-        let id = kernel.id();
-        if let Some(program) = self.programs.get(&id) {
+    fn program(&mut self, id: &KernelId, kernel: &dyn CubeKernel) -> Result<Arc<Program>, Report> {
+        if let Some(program) = self.programs.get(id) {
             return Ok(program.clone());
         }
         let refusal = |name: &str, fault| Findings::from(fault).into_report(name);
@@ -191,7 +191,11 @@ impl EmulatorServer {
             .and_then(|()| guarded(|| compile(&definition, self.settings))?)
             .map_err(|fault| refusal(&definition.settings.kernel_name, fault))?;
         self.log.lock().compiled_kernels += 1;
-        Ok(self.programs.entry(id).or_insert(Arc::new(program)).clone())
+        Ok(self
+            .programs
+            .entry(id.clone())
+            .or_insert(Arc::new(program))
+            .clone())
     }
 
     fn check_workgroup(&self, size: [u32; 3]) -> Result<(), Fault> {

@@ -2,14 +2,15 @@
 
 use std::{
     fmt,
-    panic::{self, AssertUnwindSafe},
     time::{Duration, Instant},
 };
 
-use anyhow::{Result, anyhow};
-use cubecl::{client::Client, future::block_on};
+use anyhow::Result;
+use cubecl::client::Client;
 use serde::{Deserialize, Serialize};
 use wavetile_suite::{Case, Outcome};
+
+use crate::device::run_to_end;
 
 /// How a case ended.
 #[derive(Serialize, Deserialize)]
@@ -29,11 +30,7 @@ pub fn run_case(case: &Case, client: &Client) -> Ending {
 }
 
 fn outcome(case: &Case, client: &Client) -> Result<Outcome> {
-    let outcome = panic::catch_unwind(AssertUnwindSafe(|| (case.run)(client)));
-    // A launch whose output the case never read may have failed, and is not the next one's fault.
-    let synced = block_on(client.sync());
-    let outcome = outcome.map_err(|_| anyhow!("it panicked; standard error has the message"))??;
-    synced?;
+    let outcome = run_to_end(client, || (case.run)(client))?;
     // Other workers cannot use the memory that this client's pools keep.
     client.memory_cleanup()?;
     Ok(outcome)
