@@ -65,8 +65,11 @@ fn attend(it: &Inputs, output: &mut View, grid: &Grid, #[comptime] products: [Pr
             });
         }
         let old = peak.clone();
-        peak = peak.max(scores.reduce(Axis::Columns, Reduction::Max) * it.scale);
-        let (weights, decay) = ((scores * it.scale - &peak).exp2(), (old - &peak).exp2());
+        peak = peak.max(scores.reduce(Axis::Columns, Reduction::Max));
+        // Scaling would round a huge peak too much, and only the scores that equal it count anyway.
+        let scale = peak.map(|x| select((x * it.scale).abs() < 2e8, it.scale, 1.0));
+        let weights = (scores * &scale - &peak * &scale).exp2();
+        let decay = ((old - &peak) * scale).exp2();
         total = &total * &decay + weights.reduce(Axis::Columns, Reduction::Sum);
         sums = &sums * decay;
         sums.multiply_accumulate(&weights, &it.v.tile, second);

@@ -1,5 +1,7 @@
 //! Chooses the tiling of a problem, and the number of splits: the workgroups that share a tile's keys.
 
+use std::ops::Range;
+
 use num_integer::gcd;
 use wavetile::{Axis, Error, Family, Product, TensorView, isa::GroupInstruction};
 
@@ -22,6 +24,9 @@ const GAINS_OF_TALL_TILES: [f32; 2] = [1.22, 1.1];
 const LEAST_COPIED_PAGE: usize = 16;
 const MOST_MERGED_HEADS: usize = 16;
 const MOST_STAGES: usize = 8;
+/// The scales that the softmax can [fold](Form::folds_scale). With a smaller or a greater one, its
+/// factors could leave the range of f32.
+const FOLDED_SCALES: Range<f32> = 1e-30..1e30;
 
 impl Problem<'_> {
     /// The compile-time parameters of the kernel. `changes_scores` says whether there is a score function.
@@ -49,8 +54,9 @@ impl Problem<'_> {
             },
             key_multiple: (design.boxes.and(self.page())).map_or(1, |page| gcd(page, tiling.keys)),
             has_window: self.attention.window[0] < usize::MAX,
-            folds_scale: !changes_scores && self.cache_scales.is_none() && self.scale > 0.0,
-            has_function: changes_scores,
+            folds_scale: !changes_scores
+                && self.cache_scales.is_none()
+                && FOLDED_SCALES.contains(&self.scale),
         })
     }
 

@@ -71,10 +71,9 @@ pub fn attend_by_copies<F: ScoreFunction>(
             let origin = schedule.tile(&slot, turn, form);
             let (tile, _, work) = schedule.work(sequences, &scoring.rules, &origin, form);
             if sequences.has(&tile) {
-                let mut softmax = Softmax::new(form);
+                let mut softmax = Softmax::new(scale, form);
                 let queries = rings.queries(sequences, &tile, tiles);
-                let sums =
-                    rings.sum::<F>(&queries, &mut softmax, scale, scoring, &work, (tiles, done));
+                let sums = rings.sum::<F>(&queries, &mut softmax, scoring, &work, (tiles, done));
                 if sequences.is_cut(&tile, form) {
                     let corner = origin.with(0, origin.column());
                     softmax.store(&sums, 1.0, &outputs.of(&tile), &corner);
@@ -208,7 +207,6 @@ impl Rings {
         &self,
         queries: &Queries,
         softmax: &mut Softmax,
-        scale: f32,
         scoring: &Scoring<F>,
         work: &Work,
         earlier: (usize, usize),
@@ -222,10 +220,10 @@ impl Rings {
 
         self.keys.acquire(done);
         let products = self.finish(&queries.start(done), tiles, done, steps == 1);
-        let scores = softmax.scores::<F>(&products, scale, scoring, work, 0usize);
+        let scores = softmax.scores::<F>(&products, scoring, work, 0usize);
         let masked = scoring.rules.masked(&scores, work, 0usize, form);
         let mut weights =
-            in_turns_if(softmax_takes_turns, || softmax.update(&masked, scale)).convert(format);
+            in_turns_if(softmax_takes_turns, || softmax.update(&masked)).convert(format);
         let mut sums = Tile::splat(second.accumulators(), 0.0);
         if steps > 1 {
             self.keys.acquire(done + 1);
@@ -242,14 +240,14 @@ impl Rings {
             });
             let values = in_lds(&self.lds, 2usize, count - 1, form);
             let pending = shrunk.start_product(&weights.unmasked(), &values, second);
-            let scores = softmax.scores::<F>(&products, scale, scoring, work, step);
+            let scores = softmax.scores::<F>(&products, scoring, work, step);
             // Each branch has its own softmax, because `ptxas` would copy the scores where the
             // branches join.
             let next = in_turns_if(softmax_takes_turns, || {
                 if work.needs_mask(step, form) {
-                    softmax.update(&scoring.rules.masked(&scores, work, step, form), scale)
+                    softmax.update(&scoring.rules.masked(&scores, work, step, form))
                 } else {
-                    softmax.update(&scores, scale)
+                    softmax.update(&scores)
                 }
             });
             if step + 1 < steps {

@@ -180,8 +180,6 @@ pub struct Form {
     /// Whether a score is just the product Q K^T times a positive number. One multiply-add then
     /// scales the product and subtracts the row's maximum.
     pub folds_scale: bool,
-    /// Whether a function of the user's changes the scores.
-    pub has_function: bool,
 }
 
 impl Form {

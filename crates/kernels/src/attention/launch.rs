@@ -26,6 +26,7 @@ struct Main<'a, F: ScoreFunction> {
     scoring: ScoringLaunch<F>,
     result: ViewArg,
     log_sum_exp: Option<ViewArg>,
+    peaks: Option<ViewArg>,
 }
 
 /// The argument for a tensor whose elements are loaded one at a time.
@@ -87,13 +88,14 @@ impl Problem<'_> {
                 .map(|it| output(it, Assume::Nothing))
                 .transpose()?,
         );
-        let mut join = None;
+        let (mut peaks, mut join) = (None, None);
         if let Some(workspace) = self.attention.workspace.as_ref().filter(|_| splits > 1) {
             let parts = Parts::new(self, form, splits)?.within(workspace)?;
             outputs = (
                 output(&parts[0].merge(3)?, Assume::Vectors)?,
                 Some(output(&parts[1], Assume::Nothing)?),
             );
+            peaks = Some(output(&parts[2], Assume::Nothing)?);
             let (targets, offsets) = (
                 (&result, log_sum_exp.as_ref()),
                 self.attention.query_offsets.as_ref(),
@@ -122,6 +124,7 @@ impl Problem<'_> {
             scoring: ScoringLaunch::new(rules, function.into()),
             result: outputs.0,
             log_sum_exp: outputs.1,
+            peaks,
         };
         match form.boxes {
             Some(boxes) => main.by_copies(boxes),
@@ -164,7 +167,7 @@ impl<F: ScoreFunction> Main<'_, F> {
         let q = input(&pack(q, form.packed)?, form.depths[0])?;
         let k = CacheLaunch::new(input(&k.transpose()?, form.depths[0])?, of_keys?);
         let v = CacheLaunch::new(input(v, form.depths[1])?, of_values?);
-        let outputs = OutputsLaunch::new(self.result, self.log_sum_exp.into());
+        let outputs = OutputsLaunch::new(self.result, self.log_sum_exp.into(), self.peaks.into());
         let (lds, grid) = (
             plan.lds_block(form.lds_bytes())?,
             plan.grid_in_bands(lengths, 1)?,
@@ -209,7 +212,7 @@ impl<F: ScoreFunction> Main<'_, F> {
             plan.lds_block(form.lds_bytes())?,
         );
         plan.stream(&mut result, usize::MAX);
-        let outputs = OutputsLaunch::new(result, self.log_sum_exp.into());
+        let outputs = OutputsLaunch::new(result, self.log_sum_exp.into(), self.peaks.into());
         let grid = plan.persistent_grid([rows, columns], 1, resident)?;
         launch!(
             plan,

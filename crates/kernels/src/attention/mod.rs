@@ -27,9 +27,8 @@ use wavetile::{Error, Plan, TensorView};
 /// of the number of key heads, and consecutive query heads share one key head. A query that sees no
 /// key gives zeros.
 ///
-/// A query may give NaN if its greatest score is beyond about ±1e8. That limit does not apply with
-/// a [score function](Self::launch_with). An infinity or a NaN in V may also reach queries that a
-/// causal mask or a window hides it from.
+/// A score may be any finite f32. What lies beyond a sequence's length never reaches the result.
+/// Within a sequence, a masked key has the weight zero, and zero times an infinity or a NaN in V is NaN.
 ///
 /// No offset, length or page number on the device can cause an access outside a tensor.
 #[derive(Clone, Debug)]

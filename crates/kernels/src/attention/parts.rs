@@ -23,28 +23,29 @@ const MANY_ROWS: usize = 512;
 const THREADS: usize = 128;
 
 /// The f32 results of the splits, in a workspace: `[batch, heads, rows, splits, depth]`, and their
-/// log-sum-exps, which lack the last axis.
-pub struct Parts([Descriptor; 2]);
+/// log-sum-exps and [peaks](Outputs::peaks), which lack the last axis.
+pub struct Parts([Descriptor; 3]);
 
 impl Parts {
     pub fn new(problem: &Problem, form: Form, splits: usize) -> Result<Self, Error> {
         let [batch, heads, rows, _] = problem.packed_lengths(form.packed);
         let results = Descriptor::dense(&[batch, heads, rows, splits, form.depths[1]])?;
-        let sums = Descriptor::dense(&[batch, heads, rows, splits])?.offset_by(results.span())?;
-        Ok(Parts([results, sums]))
+        let per_row = Descriptor::dense(&[batch, heads, rows, splits])?;
+        let sums = per_row.offset_by(results.span())?;
+        Ok(Parts([results, sums, per_row.offset_by(sums.span())?]))
     }
 
     pub fn bytes(&self) -> usize {
-        self.0[1].span() * Format::F32.bytes()
+        self.0[2].span() * Format::F32.bytes()
     }
 
-    /// The results and their log-sum-exps, as views of `workspace`.
-    pub fn within(&self, workspace: &TensorView) -> Result<[TensorView; 2], Error> {
+    /// The results, their log-sum-exps and their peaks, as views of `workspace`.
+    pub fn within(&self, workspace: &TensorView) -> Result<[TensorView; 3], Error> {
         let start = workspace::start(workspace);
-        let [results, sums] = self.0.map(|it| {
+        let [results, sums, peaks] = self.0.map(|it| {
             workspace.reinterpreted(Format::F32, it.offset_by(start / Format::F32.bytes())?)
         });
-        Ok([results?, sums?])
+        Ok([results?, sums?, peaks?])
     }
 }
 
@@ -52,7 +53,7 @@ impl Parts {
 /// that queues it.
 pub fn prepare(
     client: &Client,
-    [results, sums]: &[TensorView; 2],
+    [results, sums, peaks]: &[TensorView; 3],
     (result, log_sum_exp): (&TensorView, Option<&TensorView>),
     offsets: Option<&TensorView>,
     packed: usize,
@@ -64,21 +65,22 @@ pub fn prepare(
     let waves = THREADS / wavetile::Target::of(client)?.wave_size;
     let mut plan = Plan::new(client, tile, waves.max(1))?;
     let results = plan.input(results)?.assuming(Assume::Vectors);
-    let sums = plan
-        .input(&sums.broadcast(4, 1)?)?
-        .assuming(Assume::Nothing)
-        .per_block(Block::Row);
+    let mut per_row = |tensor: &TensorView| {
+        let column = plan.input(&tensor.broadcast(4, 1)?)?;
+        Ok::<_, Error>(column.assuming(Assume::Nothing).per_block(Block::Row))
+    };
+    let (sums, peaks) = (per_row(sums)?, per_row(peaks)?);
     let offsets = offsets.map(|it| plan.input(it)).transpose()?;
     let log_sum_exp = log_sum_exp.map(|it| plan.output(it)).transpose()?;
     let log_sum_exp = log_sum_exp.map(|it| it.assuming(Assume::Nothing));
     let result = plan.output(result)?.assuming(Assume::Vectors);
-    let outputs = OutputsLaunch::new(result, log_sum_exp.into());
+    let outputs = OutputsLaunch::new(result, log_sum_exp.into(), None.into());
     let (grid, held) = (plan.grid(lengths)?, plan.raked(4)?);
     let offsets = offsets.map(|it| it.assuming(Assume::Nothing)).into();
     Ok(move || {
         launch!(
             plan,
-            join(results, sums, offsets, packed, outputs, grid, held)
+            join(results, sums, peaks, offsets, packed, outputs, grid, held)
         )
     })
 }
@@ -87,6 +89,7 @@ pub fn prepare(
 fn join(
     results: &View,
     log_sum_exps: &View,
+    peaks: &View,
     offsets: &ComptimeOption<View>,
     packed: usize,
     outputs: &Outputs,
@@ -115,8 +118,11 @@ fn join(
         let parts = results.window(held, &at).load().unmasked();
         let logarithms = log_sum_exps.block_window(held, &at, Block::Row).load();
         let logarithms = logarithms.fill(f32::NEG_INFINITY);
-        let raised = greatest.max(&logarithms);
-        let (decay, weights) = ((&greatest - &raised).exp(), (logarithms - &raised).exp());
+        let own = peaks.block_window(held, &at, Block::Row).load();
+        let own = own.fill(f32::MIN);
+        let raised = greatest.max(&own);
+        let decay = (&greatest - &raised).exp();
+        let weights = (own - &raised + logarithms).exp();
         sums = &sums * &decay + parts * &weights;
         totals = &totals * decay + weights;
         greatest = raised;

@@ -29,7 +29,8 @@ pub struct Pair {
 #[cube]
 pub trait ScoreFunction: LaunchArg + CubeType + Send + Sync {
     /// The new value of `score`, which has been scaled already. Return minus infinity to mask the
-    /// key. A large finite mask such as -1e9 also works, unless all of the query's keys are masked.
+    /// key. A large finite mask such as -1e9 also works. If all of a query's keys have such a
+    /// mask, they still share its weight, as in PyTorch.
     ///
     /// This function is also called for masked keys, and for pairs beyond the ends of a sequence.
     /// Those results are ignored, but the indices may be out of range. Read any tensor with

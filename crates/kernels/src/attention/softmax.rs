@@ -15,11 +15,9 @@ use super::{
 /// A row's *peak*, its running maximum, is updated only when a score exceeds it by this many powers
 /// of two. Most steps then need no reduction across lanes, and do not rescale the accumulators.
 const HEADROOM: f32 = 2.0;
-/// A row's weights normally add up to between 1 and 4 times its number of keys. With huge scores,
-/// the rounding of the peak can make the weights vanish or overflow. A row whose total is outside
-/// these two bounds becomes NaN.
-const LEAST_TOTAL: f32 = 1e-3;
-const MOST_TOTAL: f32 = 1e20;
+/// A peak of this magnitude is *huge*. Rounding a smaller peak to f32 changes it by at most 8. That
+/// multiplies all the weights of its row by the same number, and they still fit f16.
+const HUGE: f32 = (1 << 28) as f32;
 
 /// How products of queries and keys become scores.
 #[derive(CubeLaunch, CubeType)]
@@ -29,34 +27,45 @@ pub struct Scoring<F: ScoreFunction> {
 }
 
 /// Where the result and its log-sum-exp go. If the keys are split, each split has one tile of
-/// columns in `result`, and one column in `log_sum_exp`.
+/// columns in `result`, and one column in each of the others.
 #[derive(CubeLaunch, CubeType)]
 pub struct Outputs {
     pub result: View,
     pub log_sum_exp: ComptimeOption<View>,
+    /// If present, this takes each row's peak, and `log_sum_exp` takes only the rest. Their sum
+    /// would round away the number of keys that share a huge peak.
+    pub peaks: ComptimeOption<View>,
 }
 
 #[cube]
 impl Outputs {
-    /// The rows of both outputs that belong to `tile`.
+    /// The rows of the outputs that belong to `tile`.
     pub fn of(&self, tile: &QueryTile) -> Outputs {
-        #[comptime]
-        let log_sum_exp = match &self.log_sum_exp {
-            ComptimeOption::Some(view) => ComptimeOption::new_Some(tile.rows_of(view)),
-            ComptimeOption::None => ComptimeOption::new_None(),
-        };
         Outputs {
             result: tile.rows_of(&self.result),
-            log_sum_exp,
+            log_sum_exp: rows_of_any(&self.log_sum_exp, tile),
+            peaks: rows_of_any(&self.peaks, tile),
         }
+    }
+}
+
+#[cube]
+fn rows_of_any(output: &ComptimeOption<View>, tile: &QueryTile) -> ComptimeOption<View> {
+    #[comptime]
+    match output {
+        ComptimeOption::Some(view) => ComptimeOption::new_Some(tile.rows_of(view)),
+        ComptimeOption::None => ComptimeOption::new_None(),
     }
 }
 
 /// The running state of the online softmax, for the rows of one tile.
 #[derive(CubeType)]
 pub struct Softmax {
-    /// The value that is subtracted from each score, measured in [`unit`]s. No score exceeds it by
-    /// more than [`HEADROOM`].
+    /// The scale of the products.
+    scale: f32,
+    /// A score's weight is `exp2(score * factor - peak)`, with one factor and one peak for each row.
+    /// The peak is the row's running maximum times [its factor](factor_for).
+    factor: Tile,
     peak: Tile,
     /// The sum of the weights. Each lane keeps a partial sum, and a row's lanes add them only at
     /// the end.
@@ -69,11 +78,17 @@ pub struct Softmax {
     form: Form,
 }
 
-/// The factor from a peak to a power of two. A score function may add a mask such as -1e9, which
-/// must cancel exactly. With such a function, the peak is therefore one of the scores, and not a
-/// rounded multiple of one.
-fn unit(form: Form) -> f32 {
-    if form.has_function { LOG2_E } else { 1.0 }
+/// The factor of a row whose `greatest` score is this. It is the `usual` one, unless that gives a
+/// [huge](HUGE) peak.
+///
+/// Every other f32 score then has a weight under 2^-16, so only the scores that equal the greatest
+/// count. The factor becomes the power of two that gives a peak between 2^32 and 2^33. That peak
+/// needs no rounding, so those scores get the weight 1, and the others get 0.
+#[cube]
+fn factor_for(greatest: f32, usual: f32) -> f32 {
+    let binade = u32::reinterpret(greatest) & 0x7f80_0000;
+    let exact = f32::reinterpret(comptime!((2 * 127 + 32_u32) << 23) - binade);
+    select((greatest * usual).abs() < HUGE, usual, exact)
 }
 
 /// Whether any element that the wave holds is above `limit`.
@@ -90,9 +105,11 @@ fn is_any_above(tile: &Tile, limit: f32) -> bool {
 
 #[cube]
 impl Softmax {
-    pub fn new(#[comptime] form: Form) -> Softmax {
+    pub fn new(scale: f32, #[comptime] form: Form) -> Softmax {
         let held = comptime!(form.products[0].accumulators());
         Softmax {
+            scale,
+            factor: Tile::splat(comptime!(held.reduced(Axis::Columns)), 1.0),
             // A finite start keeps NaN out of the rows that see no key.
             peak: Tile::splat(comptime!(held.reduced(Axis::Columns)), f32::MIN),
             totals: Tile::splat(comptime!(narrowest(held)), 0.0),
@@ -107,7 +124,6 @@ impl Softmax {
     pub fn scores<F: ScoreFunction>(
         &self,
         products: &Tile,
-        scale: f32,
         scoring: &Scoring<F>,
         work: &Work,
         step: usize,
@@ -119,7 +135,7 @@ impl Softmax {
             let corner = Origin::at(0, work.key_of(step, form));
             products.unmasked().map_at(&corner, |product, row, key| {
                 score::<F>(
-                    product * scale,
+                    product * self.scale,
                     scoring,
                     work,
                     row,
@@ -130,26 +146,42 @@ impl Softmax {
         }
     }
 
+    /// The part of the scale that [`scores`](Self::scores) has not applied.
+    fn folded_scale(&self) -> f32 {
+        select(comptime!(self.form.folds_scale), self.scale, 1.0)
+    }
+
+    /// The base-2 logarithms of the weights of `scores`. Each takes one multiply-add.
+    fn exponents(&self, scores: &Tile) -> Tile {
+        let (held, values) = (scores.distribution(), scores.registers());
+        let factors = self.factor.broadcast(held).registers();
+        let peaks = self.peak.broadcast(held).registers();
+        let mut exponents = Sequence::<f32>::new();
+        #[unroll]
+        for number in 0..values.len() {
+            exponents.push(fma(values[number], factors[number], -peaks[number]));
+        }
+        Tile::from_registers(held, &exponents)
+    }
+
     /// Takes one step's masked scores, and returns their weights. The caller must then
     /// [rescale](Self::shrunk) the sums of the earlier steps.
-    pub fn update(&mut self, scores: &Tile, scale: f32) -> Tile {
-        let unit = comptime!(unit(self.form));
-        let factor =
-            select(comptime!(self.form.folds_scale), scale, 1.0) * comptime!(LOG2_E / unit);
+    pub fn update(&mut self, scores: &Tile) -> Tile {
         // This maximum drops NaN, which is cheaper. A NaN still reaches the result through its weight.
-        let greatest = folded(scores, Reduction::Max) * factor;
-        self.has_risen = is_any_above(&(&greatest - &self.peak), comptime!(HEADROOM / unit));
+        let greatest = folded(scores, Reduction::Max);
+        self.has_risen = is_any_above(&self.exponents(&greatest), HEADROOM);
         if self.has_risen {
-            let peak = self
-                .peak
-                .max(greatest.reduce(Axis::Columns, Reduction::Max));
-            self.decay = ((&self.peak - &peak) * unit).exp2();
+            let greatest = greatest.reduce(Axis::Columns, Reduction::Max);
+            // Two peaks can be compared only if they have the same factor.
+            let raised = self.peak.max(&greatest * &self.factor);
+            self.decay = (&self.peak - &raised).exp2();
             self.totals = &self.totals * &self.decay;
-            self.peak = peak;
+            let (rises, usual) = (raised.greater(&self.peak), self.folded_scale() * LOG2_E);
+            let factor = greatest.map(|it| factor_for(it, usual));
+            self.peak = rises.select(&greatest * &factor, &self.peak);
+            self.factor = rises.select(&factor, &self.factor);
         }
-        let weights = scores.zip(&self.peak, |it, peak| {
-            approximate_exp2(fma(it, factor, -peak) * unit)
-        });
+        let weights = self.exponents(scores).map(|it| approximate_exp2(it));
         self.totals = &self.totals + folded(&weights.unmasked(), Reduction::Sum);
         weights.unmasked()
     }
@@ -166,10 +198,6 @@ impl Softmax {
     /// Stores the tile at `origin`, given its weighted `sums` of values and the values' `scale`.
     pub fn store(&self, sums: &Tile, scale: f32, outputs: &Outputs, origin: &Origin) {
         let total = self.totals.reduce(Axis::Columns, Reduction::Sum);
-        let total = total.zip(&self.peak, |total, peak| {
-            let is_sound = (total > LEAST_TOTAL || peak == f32::MIN) && total < MOST_TOTAL;
-            select(is_sound, total, f32::NAN)
-        });
         let factor = total.map(|total| select(total == 0.0, 0.0, scale / total));
         // A row that sees no key is zero, even if the values that other rows see are infinite.
         let result = (sums.unmasked()).zip(&factor, |sum, it| select(it == 0.0, 0.0, sum * it));
@@ -177,8 +205,16 @@ impl Softmax {
         #[comptime]
         if let ComptimeOption::Some(view) = &outputs.log_sum_exp {
             let split = origin.column() / comptime!(self.form.depths[1]);
-            view.window(total.distribution(), &origin.with(origin.row(), split))
-                .store(&(total.ln() + &self.peak * comptime!(unit(self.form) / LOG2_E)));
+            let (held, at) = (total.distribution(), origin.with(origin.row(), split));
+            let peak = &self.peak / &self.factor * self.folded_scale();
+            #[comptime]
+            match &outputs.peaks {
+                ComptimeOption::Some(peaks) => {
+                    peaks.window(held, &at).store(&peak);
+                    view.window(held, &at).store(&total.ln());
+                }
+                ComptimeOption::None => view.window(held, &at).store(&(total.ln() + peak)),
+            }
         }
     }
 }

@@ -60,9 +60,8 @@ pub fn attend<F: ScoreFunction>(
             lds: lds.clone(),
             form,
         };
-        let mut softmax = Softmax::new(form);
-        let scale = scale * k.scale(head);
-        let sums = source.sum::<F>(&origin.with(0, 0), &mut softmax, scale, scoring, &work);
+        let mut softmax = Softmax::new(scale * k.scale(head), form);
+        let sums = source.sum::<F>(&origin.with(0, 0), &mut softmax, scoring, &work);
         let outputs = outputs.of(&tile);
         softmax.store(
             &sums,
@@ -102,7 +101,6 @@ impl Source {
         &self,
         origin: &Origin,
         softmax: &mut Softmax,
-        scale: f32,
         scoring: &Scoring<F>,
         work: &Work,
     ) -> Tile {
@@ -133,11 +131,11 @@ impl Source {
             // Without this, `ptxas` saves registers by delaying these loads until their values are needed.
             keep_order(&Sequence::new());
             let products = queries.start(step).finish();
-            let mut scores = softmax.scores::<F>(&products, scale, scoring, work, step);
+            let mut scores = softmax.scores::<F>(&products, scoring, work, step);
             if work.needs_mask(step, form) {
                 scores = scoring.rules.masked(&scores, work, step, form);
             }
-            let weights = softmax.update(&scores.unmasked(), scale);
+            let weights = softmax.update(&scores.unmasked());
             let values = in_lds(&self.lds, 2usize, step, form);
             sums = (softmax
                 .shrunk(&sums)

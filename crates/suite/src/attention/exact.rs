@@ -60,7 +60,8 @@ impl Row {
     pub fn check_log_sum_exp(&self, log_sum_exp: f32) -> Result<()> {
         let (found, exact) = (f64::from(log_sum_exp), self.log_sum_exp);
         ensure!(
-            found == exact || (found - exact).abs() < 1e-3,
+            found == exact
+                || (found - exact).abs() < 1e-3_f64.max(1e-5 * found.abs().min(exact.abs())),
             "the log-sum-exp is {found}, not {exact}"
         );
         Ok(())

@@ -23,6 +23,7 @@ pub(crate) fn cases() -> Vec<Case> {
         case!(packed_attention_takes_uneven_sequences_a_window_and_a_function),
         case!(paged_attention_splits_an_fp8_cache_and_ignores_unused_slots),
         case!(paged_attention_of_many_queries_ignores_unused_slots),
+        case!(attention_takes_scores_of_any_magnitude),
     ];
     cases.extend(mistakes::cases());
     cases.extend(layer::cases());
@@ -88,6 +89,23 @@ fn paged_attention_of_many_queries_ignores_unused_slots(client: &Client) -> Resu
         ..Setup::default()
     };
     setup.check(client)?;
+    Ok(Outcome::Passed)
+}
+
+/// With the first scale, the rows' maxima lie on both sides of 2^28, where the softmax changes its method.
+fn attention_takes_scores_of_any_magnitude(client: &Client) -> Result<Outcome> {
+    for scale in [7e6, 1e12, -1e20, 1e36] {
+        let setup = Setup {
+            format: F16,
+            cache: F16,
+            heads: [1, 1],
+            sequences: vec![[70, 200]],
+            window: CAUSAL,
+            scale: Some(scale),
+            ..Setup::default()
+        };
+        setup.check(client)?;
+    }
     Ok(Outcome::Passed)
 }
 

@@ -17,7 +17,7 @@ pub fn trials() -> Vec<Trial> {
         random_attentions_are_right_on_nvidia,
         causal_tiles_are_each_taken_once_in_every_order,
         a_finite_mask_of_any_size_hides_its_keys,
-        huge_scores_give_the_right_result_or_nan,
+        equal_scores_of_any_magnitude_share_the_weight,
         a_sequence_has_the_same_bits_whatever_the_next_one_holds,
         turns_that_would_hang_a_gpu_are_reported,
     ]
@@ -65,17 +65,17 @@ fn causal_tiles_are_each_taken_once_in_every_order() -> Result<()> {
     Ok(())
 }
 
-/// An attention of so many `queries` and 300 keys whose products are all 64, and its result. The
+/// An attention of so many `queries` and `keys` whose products are all 64, and its result. The
 /// value of key `n` is `n`.
-fn even_attention(client: &Client, queries: usize) -> Result<(Attention, TensorView)> {
+fn even_attention(client: &Client, queries: usize, keys: usize) -> Result<(Attention, TensorView)> {
     let tensor = |rows: usize, value: fn(usize) -> f32| {
         let values = Vec::from_iter((0..rows * 64).map(|it| f16::from_f32(value(it / 64))));
         TensorView::from_slice(client, &values, &[1, 1, rows, 64])
     };
-    let (q, k) = (tensor(queries, |_| 1.0)?, tensor(300, |_| 1.0)?);
+    let (q, k) = (tensor(queries, |_| 1.0)?, tensor(keys, |_| 1.0)?);
     let result = TensorView::empty(client, Format::F32, &[1, 1, queries, 64])?;
     Ok((
-        Attention::new(&q, &k, &tensor(300, |it| it as f32)?),
+        Attention::new(&q, &k, &tensor(keys, |it| it as f32)?),
         result,
     ))
 }
@@ -124,16 +124,16 @@ impl ScoreFunction for Mask {
 fn a_finite_mask_of_any_size_hides_its_keys() -> Result<()> {
     for (arch, queries) in [(Arch::Gfx942, 1), (Arch::Sm90, 65)] {
         let client = Emulator::new(arch).client();
-        let (attention, result) = even_attention(&client, queries)?;
+        let (attention, result) = even_attention(&client, queries, 300)?;
         for bias in [-1e4, -1e9, -1e12, -1e30, f32::MIN] {
-            // A mask of every key changes nothing.
+            // A mask of every key changes nothing. The weights are rounded to the 11 bits of f16.
             for (end, mean) in [(200, 249.5), (300, 149.5)] {
                 attention
                     .launch_with::<Mask>(&client, &result, |_| Ok(MaskLaunch::new(bias, end)))?;
                 let found = result.to_vec::<f32>(&client)?;
                 let wrong = found
                     .iter()
-                    .find(|it| it.is_nan() || (*it - mean).abs() > 0.01);
+                    .find(|it| it.is_nan() || (*it - mean).abs() > mean / 2048.0);
                 ensure!(
                     wrong.is_none(),
                     "{bias:e} up to {end} gives {wrong:?} on {arch}"
@@ -144,18 +144,23 @@ fn a_finite_mask_of_any_size_hides_its_keys() -> Result<()> {
     Ok(())
 }
 
-fn huge_scores_give_the_right_result_or_nan() -> Result<()> {
+/// With a workspace, the last split has fewer keys than the others, so it must weigh less.
+fn equal_scores_of_any_magnitude_share_the_weight() -> Result<()> {
     let client = Emulator::new(Arch::Gfx1201).client();
-    let (attention, result) = even_attention(&client, 1)?;
-    for power in 0..30 {
-        for scale in [1.0, -1.0].map(|sign| sign * 7.0_f32.powi(power)) {
-            attention.clone().scale(scale).launch(&client, &result)?;
-            let found = result.to_vec::<f32>(&client)?[0];
-            let may_fail = 64.0 * scale.abs() > 1e8;
-            ensure!(
-                (found - 149.5).abs() < 0.2 || may_fail && !found.is_finite(),
-                "a scale of {scale:e} gives {found}"
-            );
+    let (whole, result) = even_attention(&client, 1, 650)?;
+    let bytes = whole.workspace_bytes(&client, &result)?;
+    ensure!(bytes > 0, "the keys are not split");
+    let workspace = TensorView::empty(&client, Format::U8, &[bytes])?;
+    for attention in [whole.clone(), whole.with_workspace(&workspace)] {
+        for power in (6..12).chain([20, 43]) {
+            for scale in [1.0, -1.0].map(|sign| sign * 7.0_f32.powi(power)) {
+                attention.clone().scale(scale).launch(&client, &result)?;
+                let found = result.to_vec::<f32>(&client)?[0];
+                ensure!(
+                    (found - 324.5).abs() < 0.2,
+                    "a scale of {scale:e} gives {found}"
+                );
+            }
         }
     }
     Ok(())
