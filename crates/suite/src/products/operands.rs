@@ -5,7 +5,9 @@ use cubecl::prelude::*;
 use wavetile::{
     Arch, Axis, Distribution,
     Format::{Bf16, F16, F32},
-    Lds, Operand, Origin, Plan, Product, Staging, Tile, View, launch, sync_operands,
+    Lds, Operand, Origin, Plan, Product, Staging, TensorView, Tile, View,
+    half::bf16,
+    launch, sync_operands,
 };
 
 use super::{WAVES, integers, product, transposed};
@@ -19,6 +21,7 @@ pub(super) fn cases() -> Vec<Case> {
     vec![
         case!(a_product_takes_any_depth_and_operands_in_any_distribution),
         case!(a_product_adds_nothing_for_what_a_map_made_of_elements_beyond_k),
+        case!(a_product_ends_where_its_shorter_operand_does),
         case!(a_stage_adds_nothing_for_what_a_map_made_of_elements_beyond_k),
         case!(one_operand_in_lds_serves_two_pending_products),
         case!(a_tile_in_registers_is_multiplied_by_a_cut_view_of_lds),
@@ -97,6 +100,31 @@ fn a_product_adds_nothing_for_what_a_map_made_of_elements_beyond_k(
     let held = [product.a(), product.b()];
     launch!(plan, of_tiles(a, b, output, held, product, true))?;
     d.expect_integers(client, &expected)?;
+    Ok(Outcome::Passed)
+}
+
+fn a_product_ends_where_its_shorter_operand_does(client: &Client) -> Result<Outcome> {
+    let (side, k) = (32, 37);
+    let short = integers(client, Bf16, [k, side])?;
+    let mut values = Vec::from_iter(short.values.iter().map(|&it| bf16::from_f64(it)));
+    values.resize(64 * side, bf16::NAN);
+    let long = TensorView::from_slice(client, &values, &[64, side])?;
+    let expected = product(
+        &transposed(&short.values, side),
+        &short.values,
+        [side, side, k],
+    );
+    for (a, b) in [(&short.view, &long), (&long, &short.view)] {
+        let d = Tensor::output(client, F32, &[side; 2], DENSE)?;
+        let mut plan = Plan::new(client, [side; 2], WAVES)?;
+        let product = Product::with_shape(&plan, [side, side, 64], [2, 2], [Bf16; 2])?;
+        let (a, b) = (plan.input(&a.transpose()?)?, plan.input(b)?);
+        let output = plan.output(&d.view)?;
+        plan.grid([1, 1])?;
+        let held = [product.a(), product.b()];
+        launch!(plan, of_tiles(a, b, output, held, product, false))?;
+        d.expect_integers(client, &expected)?;
+    }
     Ok(Outcome::Passed)
 }
 

@@ -12,8 +12,11 @@ use super::{
 use crate::{
     Axis, Error, Operand, OriginExpand, Overflow, Route, Tile, TileExpand, View, ViewExpand,
     algebra::{
-        emit::{emitter::Emitter, wave, words},
-        memory::edge::Edge,
+        emit::{
+            emitter::{Condition, Emitter},
+            wave, words,
+        },
+        memory::edge::{Cover, Edge, covers},
         tile::{contents::Contents, place::Place},
     },
     isa::GroupInstruction,
@@ -276,14 +279,25 @@ impl Factors {
         slice: &Contents,
         ends: [Option<Edge>; 2],
     ) -> Vec<Value> {
-        let mut edges = [None; 2];
-        // A computed tile may hold anything beyond K, and even zero times infinity is NaN.
-        if !self.are_as_loaded[operand.index()] {
-            edges[operand.k_axis().index()] =
-                Edge::intersection(&Emitter::new(scope), ends[0], ends[1]);
-        }
+        let (emitter, side) = (Emitter::new(scope), operand.index());
         let tile = slice.converted(scope, self.slice.format(operand), Overflow::default());
-        tile.zeroed_beyond(scope, edges).words
+        let zeroed = |inner: &Emitter<'_>| {
+            let mut edges = [None; 2];
+            edges[operand.k_axis().index()] = Edge::intersection(inner, ends[0], ends[1]);
+            tile.clone().zeroed_beyond(inner.scope, edges).words
+        };
+        // Even zero times infinity is NaN, so both operands must be zero beyond K. A computed tile
+        // may hold anything there, and a loaded one holds data if the other operand ends first.
+        let is_ready = match self.sources[side] {
+            Source::Lds(_) => Condition::Always,
+            _ if !self.are_as_loaded[side] => Condition::Never,
+            _ if ends[0] == ends[1] => Condition::Always,
+            _ => {
+                let whole = [0, self.slice.depth() - 1].map(Into::into);
+                covers(&emitter, ends[1 - side], Cover::All, whole)
+            }
+        };
+        emitter.choose(is_ready, tile.words.len(), |_| tile.words.clone(), zeroed)
     }
 
     /// The slice of an operand that begins at `first` of K.

@@ -94,8 +94,9 @@ impl Tile {
     ///
     /// Put a barrier between the stores to a view and this call.
     ///
-    /// Elements beyond an operand's edges along K add nothing, whatever their values are. The sums
-    /// do not inherit the operands' edges, so call [`Window::mask`](crate::Window::mask) or
+    /// Elements beyond an operand's edges along K add nothing, whatever their values are. If the
+    /// other operand is a tile that is longer along K, its extra elements add nothing either. The
+    /// sums do not inherit the operands' edges, so call [`Window::mask`](crate::Window::mask) or
     /// [`unmasked`](Self::unmasked) on them before a reduction.
     ///
     /// All lanes of a wave must call it. If an operand is in LDS or is redistributed through LDS,
