@@ -13,6 +13,7 @@ mod scales;
 mod source;
 mod tune;
 mod tuning;
+mod widen;
 pub(crate) mod workspace;
 
 use cubecl::prelude::*;
@@ -126,8 +127,8 @@ impl Gemm {
     /// weights.
     ///
     /// With blocks along K, each weight is dequantised to the format of A, as
-    /// [`dequantize`](crate::dequantize) does. But a weight that is too large for that format may
-    /// become infinite. NVFP4's tensor scale is applied to the accumulators.
+    /// [`dequantize`](crate::dequantize) does. But a weight that is too large for f16 becomes
+    /// infinite. NVFP4's tensor scale is applied to the accumulators.
     pub fn quantized_weights(a: &TensorView, b: &QuantizedTensor) -> Self {
         let gemm = Self::new(a, b.codes());
         match has_square_blocks(b) {
@@ -249,7 +250,7 @@ impl Gemm {
             match (to, indices, &self.quantized[side]) {
                 (Some(to), Some(indices), _) => gather::gather(client, from, indices, to)?,
                 (Some(to), _, Some(from)) => {
-                    crate::dequantize(client, &from.without_tensor_scale(), to)?
+                    widen::widen(client, &from.without_tensor_scale(), to)?
                 }
                 (Some(to), ..) => crate::convert(client, from, to, Overflow::default())?,
                 (None, ..) => {}

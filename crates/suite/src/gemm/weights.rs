@@ -25,6 +25,7 @@ pub(super) fn other_cases() -> Vec<Case> {
     vec![
         case!(a_gemm_takes_four_bit_and_int8_weights_in_any_order_and_length),
         case!(four_bit_weights_give_the_same_sums_when_split_or_repacked),
+        case!(a_weight_that_is_too_large_for_f16_is_never_clipped),
         case!(reordered_four_bit_weights_keep_their_values_and_their_sums),
         case!(four_bit_weights_may_have_any_scale_that_e8m0_holds),
         case!(a_gemm_multiplies_mxfp8_and_four_bit_activations),
@@ -138,6 +139,36 @@ fn four_bit_weights_give_the_same_sums_when_split_or_repacked(client: &Client) -
                 &layer.gemm().with_workspace(&workspace).tuned(tuning),
             )
             .context(tuning)?;
+    }
+    Ok(Outcome::Passed)
+}
+
+/// Every weight is 6, except that those of the first row have the scale 2^14, and so are 98304.
+fn a_weight_that_is_too_large_for_f16_is_never_clipped(client: &Client) -> Result<Outcome> {
+    let [n, k] = [8, 128];
+    let bytes = |bytes: Vec<u8>, format, columns| {
+        TensorView::dense(&client.create_from_slice(&bytes), format, &[n, columns])
+    };
+    let mut exponents = vec![127; n * k / 32];
+    exponents[..k / 32].fill(127 + 14);
+    let codes = bytes(vec![0x77; n * k / 2], E2m1, k)?;
+    let scales = bytes(exponents, Format::E8m0, k / 32)?;
+    let weights = QuantizedTensor::new(&codes, &scales, Scheme::MXFP4)?;
+    let a = TensorView::from_slice(client, &vec![wavetile::half::f16::ONE; k], &[1, k])?;
+    let gemm = Gemm::quantized_weights(&a, &weights.transpose()?);
+    let d = TensorView::empty(client, F32, &[1, n])?;
+    let spec = EpilogueSpec::new(Output::new(&d));
+    let mut repacked = Tuning::from(gemm.candidates(client, &spec)?[0].tiling);
+    (repacked.repacks, repacked.tiling.stages) = ([false, true], 2);
+    let workspace = TensorView::empty(client, F16, &[n, k])?;
+    for gemm in [
+        gemm.clone(),
+        gemm.with_workspace(&workspace).tuned(repacked),
+    ] {
+        gemm.launch(client, &spec)?;
+        let sums = d.to_vec::<f32>(client)?;
+        let are_others_right = sums[1..].iter().all(|it| (it - 768.0).abs() < 0.1);
+        ensure!(!sums[0].is_finite() && are_others_right, "{sums:?}");
     }
     Ok(Outcome::Passed)
 }
