@@ -6,6 +6,7 @@ use cubecl::ir::attributes::BufferIOAttr;
 
 use crate::{
     AccessKind, Memory, SyncKind,
+    check::Part,
     hardware::WaveFn,
     lanes::{LaneFn, Reg},
     matrix::group::GroupProduct,
@@ -182,6 +183,7 @@ pub(crate) struct MemoryAction {
     /// The bytes that each register holds.
     pub unit: usize,
     pub bytes: usize,
+    pub part: Part,
     pub alignment: usize,
 }
 

@@ -6,7 +6,10 @@
 
 use std::ops::Range;
 
-use super::granules::{Granules, extend_first};
+use super::{
+    granules::{Granules, extend_first},
+    nibbles::{Part, in_bytes},
+};
 
 /// The bytes that one asynchronous copy moves.
 const CHUNK: usize = 16;
@@ -52,7 +55,7 @@ impl AsyncShadow {
             time: 1,
             last_barrier: 1,
             fenced: vec![1; threads],
-            writes: Granules::new(bytes),
+            writes: Granules::new(2 * bytes),
             products: Vec::new(),
             stores: Vec::new(),
             copiers: vec![None; bytes.div_ceil(CHUNK)],
@@ -79,7 +82,10 @@ impl AsyncShadow {
     #[inline]
     pub fn write(&mut self, bytes: Range<usize>, thread: usize) {
         let (time, thread) = (self.time, thread as u32);
-        self.writes.cover(&bytes).0.fill(Written { time, thread });
+        self.writes
+            .cover(&Part::Whole.of(bytes))
+            .0
+            .fill(Written { time, thread });
     }
 
     /// The first part of `bytes` that an unfinished operation is using.
@@ -116,11 +122,11 @@ impl AsyncShadow {
     /// wrote it.
     pub fn unfenced(&self, bytes: Range<usize>) -> Option<(Range<usize>, usize)> {
         let mut found = None;
-        for (bytes, written) in self.writes.within(bytes) {
+        for (nibbles, written) in self.writes.within(Part::Whole.of(bytes)) {
             if written.time >= self.fenced[written.thread as usize] {
-                extend_first(&mut found, bytes, written.thread as usize);
+                extend_first(&mut found, nibbles, written.thread as usize);
             }
         }
-        found
+        in_bytes(found)
     }
 }

@@ -1,4 +1,4 @@
-//! Tracks which threads accessed each byte of an allocation that a launch both reads and writes.
+//! Tracks which threads accessed each nibble of an allocation that a launch both reads and writes.
 //!
 //! The lanes of a wave run in lockstep, and a barrier orders the waves of a workgroup. Two
 //! workgroups are ordered only by a release and an acquire. The first workgroup calls
@@ -12,6 +12,7 @@ use std::{
 
 use super::{
     granules::{Granules, extend_first},
+    nibbles::{Part, in_bytes},
     order::Order,
     pages::{Cursor, PAGE, Pages, by_page},
 };
@@ -38,7 +39,7 @@ pub(crate) struct History(Pages<Touches>);
 
 impl History {
     pub fn new(bytes: usize) -> Self {
-        History(Pages::new(bytes))
+        History(Pages::new(2 * bytes))
     }
 }
 
@@ -189,20 +190,20 @@ impl<'a> Recorder<'a> {
         &mut self,
         history: &'a History,
         clock: &Clock<'_>,
-        bytes: Range<usize>,
+        (bytes, part): (Range<usize>, Part),
         (thread, kind): (u32, AccessKind),
     ) -> Option<(Range<usize>, Rival)> {
         let mut found = None;
-        for (page, share) in by_page(bytes) {
+        for (page, share) in by_page(part.of(bytes)) {
             let touches = self.0.page(&history.0, page, Touches::default);
             for rival in rivals(kind) {
                 let Some(granules) = &touches[rival as usize] else {
                     continue;
                 };
-                for (bytes, touch) in granules.within(share.clone()) {
+                for (nibbles, touch) in granules.within(share.clone()) {
                     if let Some(stamp) = touch.iter().find(|&&stamp| clock.races(stamp, thread)) {
-                        let bytes = page * PAGE + bytes.start..page * PAGE + bytes.end;
-                        extend_first(&mut found, bytes, (stamp.thread, rival));
+                        let nibbles = page * PAGE + nibbles.start..page * PAGE + nibbles.end;
+                        extend_first(&mut found, nibbles, (stamp.thread, rival));
                     }
                 }
             }
@@ -211,6 +212,6 @@ impl<'a> Recorder<'a> {
                 *touch = clock.touched(*touch, thread);
             }
         }
-        found
+        in_bytes(found)
     }
 }

@@ -1,10 +1,10 @@
-//! Shadow memory with one cell for each granule of bytes. Granules are as large as the accesses so
-//! far allow.
+//! Shadow memory with one cell for each granule of nibbles. Granules are as large as the accesses
+//! so far allow.
 
 use std::ops::Range;
 
 /// The log2 of the initial granule size, which is the size of the widest access.
-const COARSEST: u32 = 4;
+const COARSEST: u32 = 5;
 
 pub(super) struct Granules<T> {
     shift: u32,
@@ -12,10 +12,10 @@ pub(super) struct Granules<T> {
 }
 
 impl<T: Copy + Default> Granules<T> {
-    pub fn new(bytes: usize) -> Self {
+    pub fn new(nibbles: usize) -> Self {
         Granules {
             shift: COARSEST,
-            cells: vec![T::default(); bytes.div_ceil(1 << COARSEST)],
+            cells: vec![T::default(); nibbles.div_ceil(1 << COARSEST)],
         }
     }
 
@@ -31,14 +31,14 @@ impl<T: Copy + Default> Granules<T> {
         &mut self.cells
     }
 
-    /// The cells that cover exactly these bytes, and the number of bytes in each cell.
+    /// The cells that cover exactly these nibbles, and the number of nibbles in each cell.
     #[inline(always)]
-    pub fn cover(&mut self, bytes: &Range<usize>) -> (&mut [T], usize) {
-        let shift = (bytes.start | bytes.end).trailing_zeros();
+    pub fn cover(&mut self, nibbles: &Range<usize>) -> (&mut [T], usize) {
+        let shift = (nibbles.start | nibbles.end).trailing_zeros();
         if shift < self.shift {
             self.split(shift);
         }
-        let cells = &mut self.cells[bytes.start >> self.shift..bytes.end >> self.shift];
+        let cells = &mut self.cells[nibbles.start >> self.shift..nibbles.end >> self.shift];
         (cells, 1 << self.shift)
     }
 
@@ -53,30 +53,34 @@ impl<T: Copy + Default> Granules<T> {
         self.shift = shift;
     }
 
-    /// Each cell that overlaps `bytes`, with the range of the overlap.
+    /// Each cell that overlaps `nibbles`, with the range of the overlap.
     #[inline(always)]
-    pub fn within(&self, bytes: Range<usize>) -> impl Iterator<Item = (Range<usize>, &T)> {
-        let past = (bytes.end + (1 << self.shift) - 1) >> self.shift;
-        (bytes.start >> self.shift..past).map(move |index| {
+    pub fn within(&self, nibbles: Range<usize>) -> impl Iterator<Item = (Range<usize>, &T)> {
+        let past = (nibbles.end + (1 << self.shift) - 1) >> self.shift;
+        (nibbles.start >> self.shift..past).map(move |index| {
             let (start, end) = (index << self.shift, (index + 1) << self.shift);
             (
-                start.max(bytes.start)..end.min(bytes.end),
+                start.max(nibbles.start)..end.min(nibbles.end),
                 &self.cells[index],
             )
         })
     }
 
-    /// The ranges within `bytes` whose cells are `wanted`.
-    pub fn stretches(&self, bytes: Range<usize>, wanted: impl Fn(&T) -> bool) -> Vec<Range<usize>> {
+    /// The ranges within `nibbles` whose cells are `wanted`.
+    pub fn stretches(
+        &self,
+        nibbles: Range<usize>,
+        wanted: impl Fn(&T) -> bool,
+    ) -> Vec<Range<usize>> {
         let mut stretches = Vec::new();
-        for (bytes, _) in self.within(bytes).filter(|(_, cell)| wanted(cell)) {
-            join(&mut stretches, bytes);
+        for (nibbles, _) in self.within(nibbles).filter(|(_, cell)| wanted(cell)) {
+            join(&mut stretches, nibbles);
         }
         stretches
     }
 
-    pub fn at(&self, byte: usize) -> T {
-        self.cells[byte >> self.shift]
+    pub fn at(&self, nibble: usize) -> T {
+        self.cells[nibble >> self.shift]
     }
 }
 
@@ -97,8 +101,8 @@ pub(super) fn extend_first<T: PartialEq>(
 ) {
     match found {
         None => *found = Some((granule, cause)),
-        Some((bytes, same)) if bytes.end == granule.start && *same == cause => {
-            bytes.end = granule.end
+        Some((nibbles, same)) if nibbles.end == granule.start && *same == cause => {
+            nibbles.end = granule.end
         }
         Some(_) => {}
     }

@@ -1,11 +1,14 @@
-//! Tracks which waves accessed each byte of a workgroup's LDS since the last barrier.
+//! Tracks which waves accessed each nibble of a workgroup's LDS since the last barrier.
 //!
 //! Two accesses race if no barrier lies between them, whichever came first. The result therefore
 //! does not depend on the order in which the waves run.
 
 use std::ops::Range;
 
-use super::granules::{Granules, extend_first};
+use super::{
+    granules::{Granules, extend_first},
+    nibbles::{Part, in_bytes, whole_bytes},
+};
 use crate::{
     AccessKind::{self, Atomic, Read, Write},
     program::MAX_THREADS,
@@ -60,7 +63,7 @@ pub(crate) struct LdsShadow {
 impl LdsShadow {
     pub fn new(bytes: usize, wave_size: usize) -> Self {
         LdsShadow {
-            cells: Granules::new(bytes),
+            cells: Granules::new(2 * bytes),
             now: THREADS,
             wave_size: wave_size as Stamp,
         }
@@ -100,13 +103,14 @@ impl LdsShadow {
     #[inline(always)]
     pub fn access(
         &mut self,
-        bytes: Range<usize>,
+        (bytes, part): (Range<usize>, Part),
         thread: usize,
         kind: AccessKind,
     ) -> Option<(Range<usize>, LdsFault)> {
         let (me, wave_size) = (self.now + thread as Stamp, self.wave_size);
         let races = move |other: Stamp| (other ^ me).wrapping_sub(wave_size) < THREADS - wave_size;
-        let (cells, granule) = self.cells.cover(&bytes);
+        let nibbles = part.of(bytes);
+        let (cells, granule) = self.cells.cover(&nibbles);
         let mut found = None;
         for (index, cell) in cells.iter_mut().enumerate() {
             let mut is_faulty = kind == Read && is_unwritten(cell);
@@ -115,7 +119,7 @@ impl LdsShadow {
                 is_faulty |= races(latest) | races(other);
             }
             if is_faulty {
-                let start = bytes.start + index * granule;
+                let start = nibbles.start + index * granule;
                 extend_first(
                     &mut found,
                     start..start + granule,
@@ -132,12 +136,12 @@ impl LdsShadow {
                 },
             ];
         }
-        found
+        in_bytes(found)
     }
 
     /// Marks `bytes` as unwritten.
     pub fn unwrite(&mut self, bytes: Range<usize>) {
-        for cell in self.cells.cover(&bytes).0 {
+        for cell in self.cells.cover(&Part::Whole.of(bytes)).0 {
             (cell[Write as usize], cell[Atomic as usize]) = Default::default();
         }
     }
@@ -145,9 +149,10 @@ impl LdsShadow {
     /// The ranges within `bytes` that were not read after their last write, each with a thread that
     /// wrote it.
     pub fn unread(&self, bytes: Range<usize>) -> impl Iterator<Item = (Range<usize>, usize)> {
-        let stretches = self.cells.stretches(bytes, is_unread).into_iter();
-        stretches.map(|stretch| {
-            let writer = self.cells.at(stretch.start)[Write as usize][0] % THREADS;
+        let stretches = self.cells.stretches(Part::Whole.of(bytes), is_unread);
+        let stretches = stretches.into_iter().map(whole_bytes);
+        stretches.filter(|it| !it.is_empty()).map(|stretch| {
+            let writer = self.cells.at(2 * stretch.start)[Write as usize][0] % THREADS;
             (stretch, writer as usize)
         })
     }
@@ -172,18 +177,20 @@ mod tests {
     #[test]
     fn the_past_survives_more_barriers_than_a_stamp_can_count() {
         let mut shadow = LdsShadow::new(48, 32);
-        assert!(shadow.access(0..32, 5, Write).is_none());
+        assert!(shadow.access((0..32, Part::Whole), 5, Write).is_none());
         shadow.barrier();
-        assert!(shadow.access(0..16, 40, Read).is_none());
+        assert!(shadow.access((0..16, Part::Whole), 40, Read).is_none());
         for _ in 0..Stamp::MAX / THREADS {
             shadow.barrier();
         }
         assert!(shadow.unread(0..48).eq([(16..32, 5)]));
-        assert!(shadow.access(0..48, 70, Read) == Some((32..48, LdsFault::Unwritten)));
+        assert!(
+            shadow.access((0..48, Part::Whole), 70, Read) == Some((32..48, LdsFault::Unwritten))
+        );
         let race = LdsFault::Race {
             thread: 70,
             kind: Read,
         };
-        assert!(shadow.access(0..32, 0, Write) == Some((0..32, race)));
+        assert!(shadow.access((0..32, Part::Whole), 0, Write) == Some((0..32, race)));
     }
 }

@@ -1,9 +1,10 @@
-//! Which thread of a launch stored to each byte of an allocation.
+//! Which thread of a launch stored to each nibble of an allocation.
 
 use std::{num::NonZeroU32, ops::Range};
 
 use super::{
     granules::{Granules, extend_first, join},
+    nibbles::{Part, in_bytes, whole_bytes},
     pages::{Cursor, PAGE, Pages, by_page},
 };
 
@@ -14,13 +15,13 @@ pub(crate) struct Owners(Pages<Granules<Owner>>);
 
 impl Owners {
     pub fn new(bytes: usize) -> Self {
-        Owners(Pages::new(bytes))
+        Owners(Pages::new(2 * bytes))
     }
 
     /// The ranges within `bytes` that no thread stored to.
     pub fn unclaimed(&self, bytes: Range<usize>) -> Vec<Range<usize>> {
         let mut stretches = Vec::new();
-        for (page, share) in by_page(bytes) {
+        for (page, share) in by_page(Part::Whole.of(bytes)) {
             let gaps = match &*self.0.lock(page) {
                 Some(owners) => owners.stretches(share, Option::is_none),
                 None => vec![share],
@@ -28,7 +29,7 @@ impl Owners {
             for gap in gaps {
                 join(
                     &mut stretches,
-                    page * PAGE + gap.start..page * PAGE + gap.end,
+                    whole_bytes(page * PAGE + gap.start..page * PAGE + gap.end),
                 );
             }
         }
@@ -46,11 +47,11 @@ impl<'a> Claimer<'a> {
     pub fn claim(
         &mut self,
         owners: &'a Owners,
-        bytes: Range<usize>,
+        (bytes, part): (Range<usize>, Part),
         thread: u32,
     ) -> Option<(Range<usize>, u32)> {
         let (me, mut clash) = (NonZeroU32::MIN.saturating_add(thread), None);
-        for (page, share) in by_page(bytes) {
+        for (page, share) in by_page(part.of(bytes)) {
             let granules = self.0.page(&owners.0, page, || Granules::new(PAGE));
             let (cells, granule) = granules.cover(&share);
             for (index, cell) in cells.iter_mut().enumerate() {
@@ -61,6 +62,6 @@ impl<'a> Claimer<'a> {
                 }
             }
         }
-        clash
+        in_bytes(clash)
     }
 }

@@ -5,16 +5,16 @@ use std::{
     sync::{Mutex, MutexGuard, PoisonError},
 };
 
-/// The bytes of an allocation that one page stands for.
-pub(super) const PAGE: usize = 4096;
+/// The nibbles of an allocation that one page stands for.
+pub(super) const PAGE: usize = 8192;
 
-/// The pages that `bytes` overlaps, each with the overlap relative to the start of that page.
-pub(super) fn by_page(bytes: Range<usize>) -> impl Iterator<Item = (usize, Range<usize>)> {
-    (bytes.start / PAGE..bytes.end.div_ceil(PAGE)).map(move |page| {
+/// The pages that `nibbles` overlaps, each with the overlap relative to the start of that page.
+pub(super) fn by_page(nibbles: Range<usize>) -> impl Iterator<Item = (usize, Range<usize>)> {
+    (nibbles.start / PAGE..nibbles.end.div_ceil(PAGE)).map(move |page| {
         let first = page * PAGE;
         (
             page,
-            bytes.start.saturating_sub(first)..(bytes.end - first).min(PAGE),
+            nibbles.start.saturating_sub(first)..(nibbles.end - first).min(PAGE),
         )
     })
 }
@@ -25,9 +25,9 @@ type Page<T> = Option<Box<T>>;
 pub(super) struct Pages<T>(Vec<Mutex<Page<T>>>);
 
 impl<T> Pages<T> {
-    pub fn new(bytes: usize) -> Self {
+    pub fn new(nibbles: usize) -> Self {
         Pages(
-            (0..bytes.div_ceil(PAGE))
+            (0..nibbles.div_ceil(PAGE))
                 .map(|_| Mutex::default())
                 .collect(),
         )

@@ -1,4 +1,4 @@
-//! Tracks the latest accesses to each byte of LDS, in a kernel with teams, barriers in LDS or
+//! Tracks the latest accesses to each nibble of LDS, in a kernel with teams, barriers in LDS or
 //! tensor copies.
 //!
 //! Two accesses race unless the second one's wave has [seen](Knowledge::has_seen) the first. The
@@ -8,12 +8,13 @@ use std::ops::Range;
 
 use super::{
     granules::{extend_first, join},
+    nibbles::{Part, in_bytes},
     order::{Event, Knowledge, Order},
 };
 use crate::AccessKind::{self, Atomic, Read, Write};
 
-/// The log2 of the bytes in a page. Boxes and the operands of `wgmma` are mostly whole pages.
-const PAGE_SHIFT: u32 = 10;
+/// The log2 of the nibbles in a page. Boxes and the operands of `wgmma` are mostly whole pages.
+const PAGE_SHIFT: u32 = 11;
 
 /// A cell for each granule, with granules as large as the accesses to this page allow. A cell holds
 /// the latest write, then each wave's latest read since that write, and then any atomic accesses in
@@ -74,7 +75,7 @@ impl TeamShadow {
             events: vec![Event::default(); width],
         };
         TeamShadow {
-            pages: vec![page; bytes.div_ceil(1 << PAGE_SHIFT)],
+            pages: vec![page; (2 * bytes).div_ceil(1 << PAGE_SHIFT)],
             waves,
             width,
         }
@@ -88,14 +89,14 @@ impl TeamShadow {
         }
     }
 
-    /// Calls `visit` with the cells of exactly these bytes.
+    /// Calls `visit` with the cells of exactly these nibbles.
     #[inline(always)]
-    fn cover(&mut self, bytes: Range<usize>, mut visit: impl FnMut(Range<usize>, &mut [Event])) {
-        let mut start = bytes.start;
-        while start < bytes.end {
+    fn cover(&mut self, nibbles: Range<usize>, mut visit: impl FnMut(Range<usize>, &mut [Event])) {
+        let mut start = nibbles.start;
+        while start < nibbles.end {
             let number = start >> PAGE_SHIFT;
             let (page, first) = (&mut self.pages[number], number << PAGE_SHIFT);
-            let end = bytes.end.min(first + (1 << PAGE_SHIFT));
+            let end = nibbles.end.min(first + (1 << PAGE_SHIFT));
             if (start | end).trailing_zeros() < page.shift {
                 page.split((start | end).trailing_zeros(), self.width);
             }
@@ -107,9 +108,9 @@ impl TeamShadow {
         }
     }
 
-    fn cell(&self, byte: usize) -> &[Event] {
-        let page = &self.pages[byte >> PAGE_SHIFT];
-        &page.events[((byte % (1 << PAGE_SHIFT)) >> page.shift) * self.width..][..self.width]
+    fn cell(&self, nibble: usize) -> &[Event] {
+        let page = &self.pages[nibble >> PAGE_SHIFT];
+        &page.events[((nibble % (1 << PAGE_SHIFT)) >> page.shift) * self.width..][..self.width]
     }
 
     /// Records an access, and returns the first range of its bytes that has a fault.
@@ -117,12 +118,12 @@ impl TeamShadow {
     pub fn access(
         &mut self,
         order: &Order,
-        bytes: Range<usize>,
+        (bytes, part): (Range<usize>, Part),
         visit: Visit<'_>,
     ) -> Option<(Range<usize>, Conflict)> {
         let (waves, mut found) = (self.waves, None);
         self.cover(
-            bytes,
+            part.of(bytes),
             #[inline(always)]
             |granule, cell| {
                 if let Some(conflict) = conflict(order, cell, waves, visit) {
@@ -139,24 +140,27 @@ impl TeamShadow {
                 cell[slot] = visit.event;
             },
         );
-        found
+        in_bytes(found)
     }
 
     /// Marks `bytes` as unwritten.
     pub fn unwrite(&mut self, bytes: Range<usize>) {
-        self.cover(bytes, |_, cell| cell.fill(Event::default()));
+        self.cover(Part::Whole.of(bytes), |_, cell| cell.fill(Event::default()));
     }
 
     /// The ranges within `bytes` that were not read after their last write, each with a write.
     pub fn unread(&self, bytes: Range<usize>) -> Vec<(Range<usize>, Event)> {
         let mut stretches = Vec::new();
+        let is_unread = |nibble| {
+            let cell = self.cell(nibble);
+            cell[0].exists() && !cell[1..].iter().any(|it| it.exists())
+        };
         for byte in bytes {
-            let cell = self.cell(byte);
-            if cell[0].exists() && !cell[1..].iter().any(|it| it.exists()) {
+            if Part::Whole.of(byte..byte + 1).all(is_unread) {
                 join(&mut stretches, byte..byte + 1);
             }
         }
-        let with_write = |bytes: Range<usize>| (bytes.clone(), self.cell(bytes.start)[0]);
+        let with_write = |bytes: Range<usize>| (bytes.clone(), self.cell(2 * bytes.start)[0]);
         stretches.into_iter().map(with_write).collect()
     }
 }

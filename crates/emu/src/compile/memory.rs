@@ -18,6 +18,7 @@ use super::{
 };
 use crate::{
     Fault, Memory,
+    check::Part,
     lanes::{Reg, binary, ternary, unary},
     program::{Action, MemoryAction, MemoryOperation, POINTER_ROWS, Region},
 };
@@ -251,6 +252,18 @@ impl Compiler<'_> {
         operands: &[Reg],
         result_rows: usize,
     ) -> Lowered {
+        let action = self.action(operation, pointer, layout)?;
+        let ins = [&pointer.regs, operands].concat();
+        Ok(self.code.emit(Action::Memory(action), ins, result_rows))
+    }
+
+    /// Describes an access, and notes it in each region that it may reach.
+    fn action(
+        &mut self,
+        operation: MemoryOperation,
+        pointer: &Pointer,
+        layout: Layout,
+    ) -> Result<MemoryAction, Fault> {
         // The pointer's region register identifies the buffer better than its type does, if that
         // register is constant.
         let region = self.code.value_of(&pointer.regs[..1]);
@@ -265,16 +278,15 @@ impl Compiler<'_> {
             .downcast_ref::<ArrayType>()
             .map(|a| a.inner);
         let aligned = element.map_or(Ok(layout), |element| Layout::of(self.ctx, element))?;
-        let action = MemoryAction {
+        Ok(MemoryAction {
             operation,
             is_lds: pointer.space == AddressSpace::Shared,
             overfetches: self.overfetches,
             unit: layout.unit,
             bytes: layout.bytes(),
+            part: Part::Whole,
             alignment: 1 << (aligned.bytes() | WIDEST_ACCESS).trailing_zeros(),
-        };
-        let ins = [&pointer.regs, operands].concat();
-        Ok(self.code.emit(Action::Memory(action), ins, result_rows))
+        })
     }
 
     /// An atomic addition of a vector, whose first element must be aligned for all of it.
@@ -294,57 +306,58 @@ impl Compiler<'_> {
         Ok(Vec::new())
     }
 
-    /// Loads the bytes of a word that a mask overlaps, and gives zeros for the others.
-    ///
-    /// The checker tracks whole bytes. In global memory, a load of half a byte therefore counts as
-    /// an overfetch. Another wave may store the other half, as happens in an in-place conversion.
+    /// Loads the nibbles of a word that a mask covers, and gives zeros for the others.
     pub(super) fn load_part(&mut self, node: &Node) -> Lowered {
-        let (mut word, overfetches) = (self.code.word(0), self.overfetches);
+        let mut word = self.code.word(0);
         for place in [0, 8, 16, 24] {
-            let (pointer, [mask, _]) = self.part_of_word(node, place)?;
-            for is_whole in [true, false] {
-                let is_such = unary(move |mask: u32| mask > 0 && (mask == 0xff) == is_whole);
-                let is_such = self.code.compute(is_such, &[mask])[0];
-                let start = self.code.begin_if(is_such);
-                self.overfetches = !is_whole && pointer.space != AddressSpace::Shared;
-                let byte = self.load(&pointer)?[0];
-                self.code.end(start);
+            for part in Part::ALL {
+                let byte = self.access_part(node, (place, part), None)?[0];
                 let joined = ternary(move |word: u32, byte: u32, mask: u32| {
-                    if (mask == 0xff) == is_whole {
-                        word | (byte & mask) << place
+                    if mask >> place & 0xff == part.mask() {
+                        word | (byte << place & mask)
                     } else {
                         word
                     }
                 });
-                word = self.code.compute(joined, &[word, byte, mask])[0];
+                word = self.code.compute(joined, &[word, byte, node.args[1][0]])[0];
             }
         }
-        self.overfetches = overfetches;
         Ok(vec![word])
     }
 
-    /// Replaces the masked bits of a word, by an atomic update of each byte that has any.
+    /// Replaces the nibbles of a word that a mask covers. A GPU needs atomics for that, but to the
+    /// checker it is a plain store to those nibbles.
     pub(super) fn store_part(&mut self, node: &Node) -> Lowered {
         for place in [0, 8, 16, 24] {
-            let (pointer, mask) = self.part_of_word(node, place)?;
-            let both = binary(move |mask: u32, bits: u32| mask << 8 | bits >> place & 0xff);
-            let operand = self.code.compute(both, &[mask[0], node.args[2][0]]);
-            let replace = MemoryOperation::Update(|old, new| old & !(new >> 8) | new & 0xff);
-            let start = self.code.begin_if(mask[1]);
-            self.access(replace, &pointer, Layout { rows: 1, unit: 1 }, &operand, 1)?;
-            self.code.end(start);
+            let byte = unary(move |bits: u32| bits >> place & 0xff);
+            let byte = self.code.compute(byte, &node.args[2])[0];
+            for part in Part::ALL {
+                self.access_part(node, (place, part), Some(byte))?;
+            }
         }
         Ok(Vec::new())
     }
 
-    /// For a masked word: the pointer to the byte at bit `place`, that byte's mask, and whether the
-    /// mask has any bit set.
-    fn part_of_word(&mut self, node: &Node, place: u32) -> Result<(Pointer, [Reg; 2]), Fault> {
+    /// Loads the byte at bit `place` of a masked word, or stores the `stored` byte there. Only the
+    /// threads whose mask covers exactly that `part` of the byte make the access.
+    fn access_part(
+        &mut self,
+        node: &Node,
+        (place, part): (u32, Part),
+        stored: Option<Reg>,
+    ) -> Lowered {
         let (mut pointer, one) = (self.pointer(node, 0)?, [self.code.word(1)]);
         pointer.regs = self.advance(&pointer.regs, &one, place as usize / 8);
-        let mask = (self.code).compute(unary(move |it: u32| it >> place & 0xff), &node.args[1]);
-        let has_any = self.code.compute(unary(|it: u32| it > 0), &mask);
-        Ok((pointer, [mask[0], has_any[0]]))
+        let operation = stored.map_or(MemoryOperation::Load, |_| MemoryOperation::Store);
+        let whole = self.action(operation, &pointer, Layout { rows: 1, unit: 1 })?;
+        let action = Action::Memory(MemoryAction { part, ..whole });
+        let covers = unary(move |mask: u32| mask >> place & 0xff == part.mask());
+        let covers = self.code.compute(covers, &node.args[1])[0];
+        let start = self.code.begin_if(covers);
+        let ins = [&pointer.regs, stored.as_slice()].concat();
+        let loaded = self.code.emit(action, ins, stored.is_none().into());
+        self.code.end(start);
+        Ok(loaded)
     }
 
     pub(super) fn atomic(&mut self, node: &Node) -> Lowered {

@@ -12,7 +12,7 @@ use super::{
     tensor_map::{TensorMap, VECTOR},
     workgroup::Workgroup,
 };
-use crate::{AccessKind, Fault, hardware::swizzle, lanes::Reg, program::POINTER_ROWS};
+use crate::{AccessKind, Fault, check::Part, hardware::swizzle, lanes::Reg, program::POINTER_ROWS};
 
 /// The alignment of a box in LDS.
 const ALIGNMENT: usize = 128;
@@ -104,7 +104,7 @@ impl<'a> Workgroup<'a> {
             }));
             // No wait tells a thread that its stores have reached the tensor.
             self.clock.outlasts_kernel = stores;
-            self.check_global(bytes, None, kind);
+            self.check_global(bytes, Part::Whole, None, kind);
             self.clock.outlasts_kernel = false;
         }
         Ok(BoxCopy {

@@ -3,20 +3,22 @@
 use super::{memory::Place, relative, team_checks::Maker, workgroup::Workgroup};
 use crate::{
     Access, AccessKind, Fault,
-    check::{Claimer, LdsFault, Owners, Reading, Recorder, Unfinished, Visit},
+    check::{Claimer, LdsFault, Owners, Part, Reading, Recorder, Unfinished, Visit},
     lanes::{Reg, get},
     program::POINTER_ROWS,
 };
 
 impl Workgroup<'_> {
     #[inline(never)]
-    pub(super) fn check_lds(&mut self, bytes: usize, kind: AccessKind) {
+    pub(super) fn check_lds(&mut self, bytes: usize, part: Part, kind: AccessKind) {
         // With a constant kind, each loop tests only the kinds of access that can race with it.
         match kind {
-            _ if self.team_shadow.is_some() => self.check_team_lds(bytes, kind, Maker::Thread),
-            AccessKind::Read => self.check_lds_as(bytes, AccessKind::Read),
-            AccessKind::Write => self.check_lds_as(bytes, AccessKind::Write),
-            AccessKind::Atomic => self.check_lds_as(bytes, AccessKind::Atomic),
+            _ if self.team_shadow.is_some() => {
+                self.check_team_lds(bytes, part, kind, Maker::Thread)
+            }
+            AccessKind::Read => self.check_lds_as(bytes, part, AccessKind::Read),
+            AccessKind::Write => self.check_lds_as(bytes, part, AccessKind::Write),
+            AccessKind::Atomic => self.check_lds_as(bytes, part, AccessKind::Atomic),
         }
         if kind != AccessKind::Read {
             self.check_unfinished(bytes);
@@ -24,14 +26,14 @@ impl Workgroup<'_> {
     }
 
     #[inline(always)]
-    fn check_lds_as(&mut self, bytes: usize, kind: AccessKind) {
+    fn check_lds_as(&mut self, bytes: usize, part: Part, kind: AccessKind) {
         let Some(shadow) = &mut self.lds_shadow else {
             return;
         };
         let who = |thread| self.grid.thread(self.index, thread);
         for place in &self.places {
             let touched = place.offset..place.offset + bytes;
-            let Some((bytes, fault)) = shadow.access(touched, place.thread, kind) else {
+            let Some((bytes, fault)) = shadow.access((touched, part), place.thread, kind) else {
                 continue;
             };
             let region = &self.grid.program.regions[place.region];
@@ -67,7 +69,7 @@ impl Workgroup<'_> {
     }
 
     #[inline(never)]
-    fn check_stores(&mut self, bytes: usize) {
+    fn check_stores(&mut self, bytes: usize, part: Part) {
         let (grid, threads) = (self.grid, self.grid.program.threads() as u32);
         let mut claimer = Claimer::default();
         for place in &self.places {
@@ -76,7 +78,7 @@ impl Workgroup<'_> {
             let start = buffer.origin + place.offset;
             let clash = claimer.claim(
                 &self.global.owners[buffer.first_alias],
-                start..start + bytes,
+                (start..start + bytes, part),
                 me,
             );
             if let Some((bytes, owner)) = clash
@@ -134,8 +136,8 @@ impl Workgroup<'_> {
 
     /// Checks that a product may start to read `bytes` at each of the places.
     pub(super) fn check_operand(&mut self, bytes: usize) {
-        self.check_lds_as(bytes, AccessKind::Read);
-        self.check_team_lds(bytes, AccessKind::Read, Maker::Product);
+        self.check_lds_as(bytes, Part::Whole, AccessKind::Read);
+        self.check_team_lds(bytes, Part::Whole, AccessKind::Read, Maker::Product);
         let Some(shadow) = &mut self.async_shadow else {
             return;
         };
@@ -176,10 +178,10 @@ impl Workgroup<'_> {
     pub(super) fn end_readings(&mut self, ended: Vec<Reading>) {
         for Reading { thread, bytes } in ended {
             if let Some(shadow) = &mut self.lds_shadow {
-                shadow.access(bytes, thread, AccessKind::Read);
+                shadow.access((bytes, Part::Whole), thread, AccessKind::Read);
             } else if let Some(shadow) = &mut self.team_shadow {
                 let visit = Visit::by(&self.order, thread, AccessKind::Read, false);
-                shadow.access(&self.order, bytes, visit);
+                shadow.access(&self.order, (bytes, Part::Whole), visit);
             }
         }
     }
@@ -194,9 +196,15 @@ impl Workgroup<'_> {
     }
 
     /// A `prefix` holds how many bytes of its access each thread touches.
-    pub(super) fn check_global(&mut self, bytes: usize, prefix: Option<Reg>, kind: AccessKind) {
+    pub(super) fn check_global(
+        &mut self,
+        bytes: usize,
+        part: Part,
+        prefix: Option<Reg>,
+        kind: AccessKind,
+    ) {
         match kind {
-            AccessKind::Write => self.check_stores(bytes),
+            AccessKind::Write => self.check_stores(bytes, part),
             AccessKind::Atomic => self.clock.atomic(),
             AccessKind::Read => {}
         }
@@ -217,7 +225,7 @@ impl Workgroup<'_> {
             let (thread, origin) = (place.thread, self.grid.buffers[place.region].origin);
             let bytes = prefix.map_or(bytes, |reg| bytes.min(self.rows[reg][thread] as usize));
             let touched = origin + place.offset..origin + place.offset + bytes;
-            let race = recorder.access(history, &clock, touched, (thread as u32, kind));
+            let race = recorder.access(history, &clock, (touched, part), (thread as u32, kind));
             if let Some((bytes, (rival, rival_kind))) = race {
                 let second = self.access(thread, kind);
                 self.outcome.findings.push(Fault::GlobalRace {
@@ -239,7 +247,12 @@ impl Workgroup<'_> {
             return;
         }
         self.place_stretches(ins);
-        self.check_global(usize::MAX, Some(ins[POINTER_ROWS]), AccessKind::Read);
+        self.check_global(
+            usize::MAX,
+            Part::Whole,
+            Some(ins[POINTER_ROWS]),
+            AccessKind::Read,
+        );
     }
 
     /// Checks that no other index of a scatter refers to the bytes that it stores. One thread may
@@ -258,7 +271,7 @@ impl Workgroup<'_> {
                 .map(|offset| buffer.origin + offset.min(buffer.bytes.len()));
             let owners = self.global.indices[buffer.first_alias]
                 .get_or_init(|| Owners::new(buffer.allocation_size));
-            if let Some((bytes, _)) = claimer.claim(owners, start..end, index) {
+            if let Some((bytes, _)) = claimer.claim(owners, (start..end, Part::Whole), index) {
                 self.outcome.findings.push(Fault::RepeatedIndex {
                     memory: self.grid.program.regions[place.region].memory.clone(),
                     bytes: relative(bytes, buffer.origin),

@@ -2,7 +2,7 @@
 //! GPU allows.
 
 use super::{RawBytes, memory::Place, workgroup::Workgroup};
-use crate::{AccessKind, lanes::Reg, program::CopyAction};
+use crate::{AccessKind, check::Part, lanes::Reg, program::CopyAction};
 
 const WORDS: usize = 4;
 
@@ -67,7 +67,7 @@ impl Workgroup<'_> {
                         shadow.set_copier(flight.place.offset, None);
                     }
                 }
-                self.check_lds(4 * WORDS, AccessKind::Write);
+                self.check_lds(4 * WORDS, Part::Whole, AccessKind::Write);
             }
         }
     }

@@ -5,6 +5,7 @@ use std::{array, mem::take};
 use super::{RawBytes, workgroup::Workgroup};
 use crate::{
     Access, AccessKind, Fault, WaveAccess,
+    check::Part,
     lanes::{Reg, Row, get, set},
     program::{MemoryAction, MemoryOperation, POINTER_ROWS},
 };
@@ -58,9 +59,9 @@ impl Workgroup<'_> {
         let is_one_region = self.locate(action, pointer, prefix)?;
         let (settings, kind) = (self.grid.settings, action.operation.kind());
         if action.is_lds {
-            self.check_lds(action.bytes, kind);
+            self.check_lds(action.bytes, action.part, kind);
         } else if settings.checker && !action.overfetches {
-            self.check_global(action.bytes, prefix, kind);
+            self.check_global(action.bytes, action.part, prefix, kind);
         }
         let is_traced = match action.is_lds {
             true => settings.lds_trace,
@@ -214,7 +215,15 @@ impl Workgroup<'_> {
         let rows = &mut self.rows[..];
         let (regs, is_load) = match action.operation {
             MemoryOperation::Load => (outs, true),
-            MemoryOperation::Store => (operands, false),
+            MemoryOperation::Store if action.part == Part::Whole => (operands, false),
+            MemoryOperation::Store => {
+                let mask = action.part.mask();
+                for &Place { thread, offset, .. } in places {
+                    let bits = u64::from(rows[operands[0]][thread] & mask);
+                    memory.update(offset, 1, |old| old & !u64::from(mask) | bits);
+                }
+                return;
+            }
             MemoryOperation::LoadPrefix => {
                 for &Place { thread, offset, .. } in places {
                     let bytes = rows[operands[0]][thread] as usize;

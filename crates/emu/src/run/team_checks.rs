@@ -7,7 +7,7 @@ use crate::{
     Access,
     AccessKind::{self, Read, Write},
     Fault, Memory, Thread,
-    check::{Conflict, Event, Knowledge, Reading, Unfinished, Visit},
+    check::{Conflict, Event, Knowledge, Part, Reading, Unfinished, Visit},
 };
 
 /// The kind of operation that makes an access to LDS.
@@ -43,14 +43,22 @@ impl Workgroup<'_> {
 
     /// Checks an access of `bytes` at each of the places.
     #[inline(never)]
-    pub(super) fn check_team_lds(&mut self, bytes: usize, kind: AccessKind, maker: Maker) {
+    pub(super) fn check_team_lds(
+        &mut self,
+        bytes: usize,
+        part: Part,
+        kind: AccessKind,
+        maker: Maker,
+    ) {
         let Some(shadow) = &mut self.team_shadow else {
             return;
         };
         let mut found = Vec::new();
         for &Place { thread, offset, .. } in &self.places {
             let visit = Visit::by(&self.order, thread, kind, maker != Maker::Thread);
-            if let Some(conflict) = shadow.access(&self.order, offset..offset + bytes, visit) {
+            if let Some(conflict) =
+                shadow.access(&self.order, (offset..offset + bytes, part), visit)
+            {
                 found.push((conflict, thread));
             }
         }
@@ -142,7 +150,8 @@ impl Workgroup<'_> {
             };
             (bytes, Conflict::Unordered(self.order.now(thread), kind))
         });
-        let Some(conflict) = unfinished.or(shadow.access(&self.order, bytes, visit)) else {
+        let Some(conflict) = unfinished.or(shadow.access(&self.order, (bytes, Part::Whole), visit))
+        else {
             return true;
         };
         let (thread, kind) = (self.doer(event), Write);
@@ -153,7 +162,7 @@ impl Workgroup<'_> {
     /// Checks that a tensor copy may start to read `bytes` of LDS.
     pub(super) fn check_stored_box(&mut self, place: Place, bytes: usize) {
         self.places = vec![place];
-        self.check_team_lds(bytes, Read, Maker::TensorCopy);
+        self.check_team_lds(bytes, Part::Whole, Read, Maker::TensorCopy);
         if let Some(shadow) = &mut self.async_shadow {
             let (thread, bytes) = (place.thread, place.offset..place.offset + bytes);
             shadow.stores.push(Reading { thread, bytes });

@@ -4,7 +4,8 @@ use anyhow::{Result, ensure};
 use cubecl::prelude::*;
 use libtest_mimic::Trial;
 use wavetile::{
-    Arch, Distribution, Format, Lds, Origin, Plan, Product, Stage, Staging, TensorView, Tile, View,
+    Arch, Axis, Distribution, Format, Lds, LdsLayout, Origin, Plan, Product, Stage, Staging,
+    TensorView, Tile, View,
 };
 use wavetile_emu::{AccessKind, Emulator, Fault};
 
@@ -20,6 +21,7 @@ pub fn trials() -> Vec<Trial> {
         a_stage_refilled_between_finish_and_the_barrier_is_a_race,
         a_window_that_reads_another_workgroups_output_races_at_any_alignment,
         a_window_that_hangs_over_an_output_does_not_race_with_it,
+        two_waves_race_on_one_nibble_but_not_on_neighbours,
     ]
 }
 
@@ -245,6 +247,55 @@ fn a_window_that_hangs_over_an_output_does_not_race_with_it() -> Result<()> {
         );
         let found = client.read_one(buffer)?;
         ensure!(f32::from_bytes(&found)[..3] == [0.0, 1.0, 1.0]);
+    }
+    Ok(())
+}
+
+/// Wave 0 stores the first element of a row. Wave 1 then loads or `stores` the one in `column`.
+#[cube(launch)]
+fn share_a_byte(
+    row: &mut View,
+    output: &mut View,
+    column: usize,
+    #[comptime] held: Distribution,
+    #[comptime] stores: bool,
+) {
+    let ones = Tile::splat(held, 1.0);
+    row.until(Axis::Columns, 1usize)
+        .first_window(held)
+        .store(&ones);
+    let other = row.slice(Axis::Columns, column, column + 1);
+    let window = other.window(held, &Origin::at(CUBE_POS - 1, 0));
+    if comptime!(stores) {
+        window.store(&ones);
+    } else {
+        output.first_window(held).store(&window.load());
+    }
+}
+
+fn two_waves_race_on_one_nibble_but_not_on_neighbours() -> Result<()> {
+    for (in_lds, stores) in [(false, false), (false, true), (true, false), (true, true)] {
+        let emulator = Emulator::new(Arch::Gfx942);
+        let client = emulator.client();
+        for column in [0, 1] {
+            let mut plan = Plan::new(&client, [2, 64], 2)?;
+            let row = match in_lds {
+                true => plan.lds(&LdsLayout::plain(Format::U4, [1, 64])?)?,
+                false => plan.output(&TensorView::empty(&client, Format::U4, &[1, 64])?)?,
+            };
+            let output = plan.output(&TensorView::empty(&client, Format::F32, &[2, 64])?)?;
+            let (count, size, held) = (CubeCount::new_single(), plan.cube_dim(), plan.raked(1)?);
+            share_a_byte::launch(&client, count, size, row, output, column, held, stores);
+            let faults = (emulator.take_reports().pop()).map_or(Vec::new(), |it| it.faults);
+            let is_expected = match (column, in_lds, stores) {
+                (0, true, _) => matches!(faults[..], [Fault::LdsRace { .. }]),
+                (0, _, true) => matches!(faults[..], [Fault::OverlappingStores { .. }]),
+                (0, ..) => matches!(faults[..], [Fault::GlobalRace { .. }]),
+                (_, true, false) => matches!(faults[..], [Fault::UnwrittenLds { .. }]),
+                _ => faults.is_empty(),
+            };
+            ensure!(is_expected, "{column}, {in_lds}, {stores}: {faults:?}");
+        }
     }
     Ok(())
 }

@@ -240,7 +240,7 @@ pub enum Operation {
     /// through that entry of an index tensor.
     Scatter,
     /// `(address of a word's first byte, mask)`: the emulator's form of a load of that word. It reads
-    /// only the bytes that the mask touches.
+    /// only the nibbles that the mask covers.
     LoadPart,
     /// `(the operands of LoadPart, bits)`: the emulator's form of the two atomic operations that
     /// replace the masked bits.
