@@ -53,9 +53,10 @@ fn a_scalar_is_read_as_f32_and_is_zero_outside(client: &Client) -> Result<Outcom
 }
 
 const PAGE: usize = 8;
+const WAYS: usize = 8;
 
-/// Gathers the same pages in four ways, one into each matrix of the output. `CUBE_POS_Z` is 0,
-/// and only puts another operation between the load and the product.
+/// Gathers the same pages in several ways, one into each matrix of the output. `CUBE_POS_Z` is 0,
+/// and only puts other operations between the load and the coordinate.
 #[cube(launch, address_type = "dynamic")]
 fn gather_pages(
     rows: &View,
@@ -83,8 +84,24 @@ fn gather_pages(
             .first_window(held),
     );
     windows.push(stepped);
+    let (z, first) = (CUBE_POS_Z as usize, page * PAGE);
+    let far = first + z + z + z + z + z + z + z + z + z + z;
+    windows.push(rows.window(held, &Origin::at(far, 0usize)));
+    windows.push(rows.window(held, &Origin::at(page * 2 * PAGE / 2, 0usize)));
+    // An overflow in the value that is not chosen does not count.
+    let chosen = select(z == 0, page * PAGE, page * 0x7000_0000);
+    windows.push(rows.window(held, &Origin::at(chosen, 0usize)));
+    // Here the window is expanded before the assignment that may overflow.
+    let mut row = 0usize;
+    for turn in 0..2usize {
+        let tile = rows.window(held, &Origin::at(row, 0usize)).load();
+        if turn == 1 {
+            output.window(held, &origin.in_batch(WAYS - 1)).store(&tile);
+        }
+        row = page * PAGE;
+    }
     #[unroll]
-    for way in 0..4usize {
+    for way in 0..comptime!(WAYS - 1) {
         let tile = windows.index(way).load();
         output.window(held, &origin.in_batch(way)).store(&tile);
     }
@@ -101,7 +118,7 @@ fn check_pages<T: Element + Into<i64>>(
         counted(client, &[3 * PAGE, 32])?,
         (numbers.len() + 1) * PAGE,
     );
-    let output = unwritten(client, &[4, height, 32])?;
+    let output = unwritten(client, &[WAYS, height, 32])?;
     let mut plan = Plan::new(client, [PAGE, 32], 2)?;
     if is_wide {
         let very_long = Descriptor::new(&[1 << 31], &[0])?;
@@ -122,7 +139,7 @@ fn check_pages<T: Element + Into<i64>>(
     };
     let numbers = numbers.iter().map(|&number| number.into()).chain([-1]);
     let expected: Vec<_> = numbers.flat_map(page).collect();
-    expect(&output.to_vec(client)?, &expected.repeat(4))
+    expect(&output.to_vec(client)?, &expected.repeat(WAYS))
 }
 
 fn a_page_number_never_wraps_to_another_page(client: &Client) -> Result<Outcome> {

@@ -46,5 +46,7 @@ fn search(
     }
     let first = offsets.load_index(&Origin::at(0, group)) / tile + group * gap;
     let beyond = comptime!(i32::MAX as usize / tile);
-    (group, select(first <= number, number - first, beyond))
+    // The minimum shows that the distance is bounded, so arithmetic on it needs no overflow check.
+    let distance = number - min(first, number);
+    (group, select(first <= number, distance, beyond))
 }

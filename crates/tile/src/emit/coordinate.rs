@@ -151,7 +151,6 @@ fn spacing_in(scope: &Scope, value: Value, depth: usize) -> Option<Spacing> {
     if let Some(noted) = Coordinates::with(scope, |known| known.0.get(&value).copied()) {
         return noted;
     }
-    let value = super::loaded::before_check(scope, value);
     let (op, ctx) = (value.defining_op().filter(|_| depth > 0)?, scope.ctx());
     let terms = match (op.as_op::<IAddOp>(ctx), op.as_op::<ISubOp>(ctx)) {
         (Some(_), _) => 2,

@@ -7,7 +7,7 @@ pub(super) mod emitter;
 mod fingerprint;
 pub(super) mod index;
 pub(super) mod lanes;
-mod loaded;
+pub(super) mod loaded;
 pub(super) mod nibbles;
 pub(super) mod variable;
 pub(super) mod wave;

@@ -151,6 +151,7 @@ impl LdsExpand {
             divisors: Vec::new(),
             selection: Default::default(),
             writable: true,
+            _overflow_check: Default::default(),
         }
     }
 }

@@ -3,7 +3,7 @@
 //! Row `r` of such a view is row `r % page` of the page that entry `r / page` names. A plain gather
 //! is the case of pages with one row.
 
-use std::sync::Arc;
+use std::rc::Rc;
 
 use cubecl::{ir::dialect::math::UDivOp, prelude::*};
 
@@ -103,7 +103,7 @@ impl ViewExpand {
             first: 0.into(),
             length,
         });
-        view.selection.lookup = Some((Axis::Rows, Arc::new(lookup)));
+        view.selection.lookup = Some((Axis::Rows, Rc::new(lookup)));
         view
     }
 
@@ -263,7 +263,7 @@ impl ViewExpand {
     ) -> Self {
         let mut view = self.clone();
         if let Some((axis, lookup)) = &mut view.selection.lookup {
-            Arc::make_mut(lookup).fetched = tile.and_then(|(origin, distribution)| {
+            Rc::make_mut(lookup).fetched = tile.and_then(|(origin, distribution)| {
                 let placement = Placement::new(emitter, distribution);
                 Some(Fetched {
                     start: origin[self.number_of(*axis)],

@@ -3,7 +3,7 @@
 use cubecl::prelude::*;
 use pliron::{basic_block::BasicBlock, context::Ptr, value::Value};
 
-use super::{LdsExpand, ViewExpand, tensor_map::Copies};
+use super::{LdsExpand, tensor_map::Copies, view::Identity};
 use crate::algebra::{
     arch::{Operation, build::PerKernel, op},
     emit::emitter::{Condition, Emitter},
@@ -12,7 +12,7 @@ use crate::algebra::{
 /// An output with a tensor map, whose box is the rows that one wave holds.
 #[derive(Clone)]
 pub(in crate::algebra) struct Stream {
-    pub view: ViewExpand,
+    pub view: Identity,
     pub map: Value,
     pub copies: Copies,
     /// Slots of one box for each wave.

@@ -1,6 +1,6 @@
 //! Views: memory, with the descriptor that addresses it.
 
-use std::sync::Arc;
+use std::rc::Rc;
 
 use cubecl::{prelude::*, std::FastDivmodExpand};
 use pliron::value::Value;
@@ -18,6 +18,7 @@ use crate::{
         emit::{
             emitter::{Condition, Emitter},
             index::Index,
+            loaded::OverflowCheck,
         },
     },
 };
@@ -41,8 +42,12 @@ kernel_type! {
         pub(in crate::algebra) divisors: Vec<(Value, FastDivmodExpand<usize>)>,
         pub(in crate::algebra) selection: Selection,
         pub(in crate::algebra) writable: bool,
+        pub(in crate::algebra) _overflow_check: OverflowCheck,
     }
 }
+
+/// All that tells two views apart, except their index tensors.
+pub(in crate::algebra) type Identity = (Memory, bool, Format, Strided<Index>, [Option<Slice>; 2]);
 
 /// The part of a view's descriptor that the kernel has selected.
 #[derive(Clone, Default)]
@@ -53,11 +58,11 @@ pub(in crate::algebra) struct Selection {
     pub(super) slices: [Option<Slice>; 2],
     /// The axis whose coordinates come from an index tensor, if there is one. Its slice is then a
     /// range of the looked-up rows.
-    pub(super) lookup: Option<(Axis, Arc<Lookup>)>,
+    pub(super) lookup: Option<(Axis, Rc<Lookup>)>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) struct Slice {
+pub(in crate::algebra) struct Slice {
     /// It may be any number if the length is 0.
     pub first: Index,
     pub length: Index,
@@ -242,15 +247,22 @@ impl ViewExpand {
 
     /// Whether the two have the same element at each of the descriptor's indices.
     pub(in crate::algebra) fn is_same_as(&self, other: &Self) -> bool {
-        let key = |view: &Self| {
-            let memory = (view.memory, view.writable);
-            (memory, view.format, view.strided, view.selection.slices)
-        };
         let have_same_indices = match (self.lookup(), other.lookup()) {
             (Some(own), Some(other)) => own.0 == other.0 && own.1.is_same_as(other.1),
             (own, other) => own.is_none() && other.is_none(),
         };
-        key(self) == key(other) && have_same_indices
+        self.identity() == other.identity() && have_same_indices
+    }
+
+    pub(in crate::algebra) fn identity(&self) -> Identity {
+        let slices = self.selection.slices;
+        (
+            self.memory,
+            self.writable,
+            self.format,
+            self.strided,
+            slices,
+        )
     }
 
     /// The length of one of the descriptor's axes, after any slice.

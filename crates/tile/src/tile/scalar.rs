@@ -32,9 +32,8 @@ impl View {
     /// element that is too large for the kernel's addresses gives a number beyond every view.
     ///
     /// If you multiply the result or add to it, as in `page * 16 + slot`, and that overflows, the
-    /// coordinate lies outside every view. The overflow check covers the sums, products and shifts
-    /// that are the last operations of the coordinate's expression. It misses a value that passes
-    /// through a `let mut` variable.
+    /// coordinate lies outside every view. The check follows the index through any `usize`
+    /// arithmetic, variables and loops. To wrap on purpose, as a hash does, compute in `u32`.
     pub fn load_index(&self, origin: &Origin) -> usize {
         intrinsic!(|scope| {
             if !self.format.is_integer() {

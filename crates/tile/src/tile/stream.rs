@@ -45,8 +45,8 @@ impl WindowExpand {
     fn stream_for(&self, scope: &Scope) -> Option<(usize, Distribution)> {
         let (number, copies) = Streams::with(scope, |streams| {
             let mut all = streams.all.iter();
-            let number =
-                all.position(|it| it.view.is_same_as(&self.view) && !self.view.is_picked())?;
+            let is_whole = !self.view.is_picked() && !self.view.is_indexed();
+            let number = all.position(|it| is_whole && it.view == self.view.identity())?;
             Some((number, streams.all[number].copies))
         })?;
         let boxes = copies.boxes;

@@ -21,7 +21,10 @@ use crate::{
             group,
             team::{Split, Teams},
         },
-        emit::index::{Facts, Index},
+        emit::{
+            index::{Facts, Index},
+            loaded::OverflowCheck,
+        },
         memory::{
             arena,
             lds::LdsExpand,
@@ -389,10 +392,11 @@ impl LaunchArg for View {
             divisors,
             selection: Default::default(),
             writable,
+            _overflow_check: OverflowCheck::new(&builder.scope),
         };
         if let Some((copies, bytes)) = stream {
             let stream = Stream {
-                view: view.clone(),
+                view: view.identity(),
                 map: tensor_map::parameter(builder, BufferIOAttr::WriteOnly),
                 copies,
                 lds: Lds::__expand_new(&builder.scope, bytes),
