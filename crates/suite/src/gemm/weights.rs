@@ -120,7 +120,17 @@ fn a_gemm_takes_four_bit_and_int8_weights_in_any_order_and_length(
 }
 
 fn four_bit_weights_give_the_same_sums_when_split_or_repacked(client: &Client) -> Result<Outcome> {
-    let layer = Layer::new(client, Bf16, Scheme::NVFP4, [7, 24, 800], false)?;
+    for (format, scheme, is_across) in [
+        (Bf16, Scheme::NVFP4, false),
+        (F16, integers(U4, None, F32)?, true),
+    ] {
+        let layer = Layer::new(client, format, scheme, [7, 24, 800], is_across)?;
+        check_split_and_repacked(client, &layer)?;
+    }
+    Ok(Outcome::Passed)
+}
+
+fn check_split_and_repacked(client: &Client, layer: &Layer) -> Result<()> {
     let d = TensorView::empty(client, F32, &layer.lengths)?;
     let usual = layer
         .gemm()
@@ -140,7 +150,7 @@ fn four_bit_weights_give_the_same_sums_when_split_or_repacked(client: &Client) -
             )
             .context(tuning)?;
     }
-    Ok(Outcome::Passed)
+    Ok(())
 }
 
 /// Every weight is 6, except that those of the first row have the scale 2^14, and so are 98304.
