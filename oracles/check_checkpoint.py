@@ -54,7 +54,7 @@ def load(path: Path) -> tuple[dict[str, Tensor], object]:
 
 
 def difference(source: Tensor, result: Tensor, job: argparse.Namespace) -> str | None:
-    """How `result` departs from what `source` should become, if it does."""
+    """Describes how `result` differs from the expected conversion of `source`, if it does."""
     if source.dtype not in FLOATS:
         same = (source.dtype, source.shape) == (result.dtype, result.shape)
         return None if same and np.array_equal(source.data, result.data) else "changed"

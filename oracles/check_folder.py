@@ -47,7 +47,7 @@ def make_tiny(folder: Path, experts: int) -> Path:
     random = np.random.default_rng(0)
     weights = {}
     for name, shape in shapes.items():
-        # Each tensor has its own magnitude, so a scale that reaches the wrong one shows.
+        # Each tensor has its own magnitude, so a scale applied to the wrong tensor is detected.
         spread = {"model.embed_tokens.weight": 1.0, "lm_head.weight": 0.2}.get(name)
         values = random.normal(0, spread or random.uniform(0.02, 0.06), shape)
         weights[name] = (values + (len(shape) == 1)).astype(ml_dtypes.bfloat16)
@@ -162,7 +162,10 @@ def refusal(wavetile: str, *arguments: str | Path) -> str:
 
 
 def quantize(wavetile: str, source: Path, output: Path, scale: str) -> bool:
-    """Whether the format fits the model. One that does not must name one that does."""
+    """Quantises a folder, and returns whether the format suits the model.
+
+    If it does not, the error must name a format that does.
+    """
     options = ["--to", "e4m3", "--scale", scale, "--force"]
     if error := refusal(wavetile, "quantize", source, output, *options):
         require(scale != "row" and "--scale row" in error, error)

@@ -21,14 +21,14 @@ Tensors = dict[str, torch.Tensor]
 
 
 def scales_of(weight: torch.Tensor) -> torch.Tensor:
-    """By the default recipe."""
+    """Computes the scales with the default recipe."""
     magnitudes = weight.float().abs().reshape(-1, *weight.shape[-2:])
     amax = torch.nn.functional.max_pool2d(magnitudes, SIDE, ceil_mode=True)
     return (amax.clamp(min=1e-10) / LARGEST).reshape(*weight.shape[:-2], *amax.shape[-2:])
 
 
 def spread(scales: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
-    """One scale for each element."""
+    """Expands the scales to one for each element."""
     repeated = scales.repeat_interleave(SIDE, -2).repeat_interleave(SIDE, -1)
     return repeated[..., : like.shape[-2], : like.shape[-1]]
 
@@ -39,7 +39,7 @@ def same_bits(found: torch.Tensor, expected: torch.Tensor) -> bool:
 
 
 def checks(name: str, source: Tensors, quantized: Tensors, restored: Tensors) -> Iterator[bool]:
-    """Of its scales, its codes and its restored values, or that it was left alone."""
+    """Checks a tensor's scales, codes and restored values, or that it was left unchanged."""
     weight, codes = source[name], quantized[name]
     if weight.ndim < 2 or not weight.is_floating_point():
         yield same_bits(codes, weight) and same_bits(restored[name], weight)

@@ -39,7 +39,7 @@ def inputs(source: str, target: str) -> NDArray[Any]:
 
 
 def convert(values: NDArray[Any], target: np.dtype[Any], saturate: bool) -> bytes:
-    """The converted bytes. Each new NaN becomes 80 in FNUZ, and all ones otherwise."""
+    """The converted bytes. Each new NaN becomes 0x80 in FNUZ, and all ones otherwise."""
     if values.dtype == target:
         return values.tobytes()
     wide = values.astype(np.float32)

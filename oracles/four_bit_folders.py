@@ -33,7 +33,7 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 TOLERANCE = 0.02
 WINDOW = 512
 PRESETS = {"nv": "NVFP4A16", "mx": "MXFP4A16"}
-# llm-compressor gives the layers of each set one tensor scale.
+# llm-compressor gives all the layers in one of these sets the same tensor scale.
 FUSED = [("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")]
 
 
@@ -80,7 +80,7 @@ def perplexity(folder: Path, windows: torch.Tensor) -> float:
 
 
 def same_bytes(ours: Path, theirs: Path) -> str:
-    """How alike the codes and the scales of two folders are. They must hold the same tensors."""
+    """Reports how closely the codes and scales of two folders with the same tensors agree."""
     found, expected = read_folder(ours)[0], read_folder(theirs)[0]
     forms = [{name: (it[name].dtype, it[name].shape) for name in it} for it in (found, expected)]
     require(forms[0] == forms[1], "the names, types or shapes of the tensors")

@@ -51,7 +51,7 @@ class Case(NamedTuple):
 
 
 class Results(NamedTuple):
-    """Of one matrix. The codes and the zero points have one element in each byte."""
+    """The results for one matrix. The codes and the zero points have one element in each byte."""
 
     codes: Tensor
     scales: Tensor
@@ -61,10 +61,11 @@ class Results(NamedTuple):
 
 
 def matrix(source: str, columns: int, top: int) -> Tensor:
-    """Values whose exponent field is `top` at most, and falls from row to row. A 0 gives zeros.
+    """Values whose exponent field is at most `top`, and decreases from row to row.
 
-    Rows 1 to 3 have two bits of fraction, so they lie on ties and on the MX rules' thresholds,
-    or one step above or below. Row 4 is positive, row 5 is negative, and row 6 starts with zeros.
+    A `top` of 0 gives zeros. Rows 1 to 3 have two fraction bits. Their values lie on rounding ties
+    and on the MX rules' thresholds, or one step above or below. Row 4 is positive, row 5 is
+    negative, and row 6 starts with zeros.
     """
     info = ml_dtypes.finfo(TYPES[source])
     row, column = np.indices((ROWS, columns), np.int64)
@@ -84,7 +85,7 @@ def matrix(source: str, columns: int, top: int) -> Tensor:
 
 
 def unpacked(packed: Tensor) -> Tensor:
-    """One code in each byte, from two. The low nibble is first."""
+    """Unpacks two codes from each byte, low nibble first."""
     return torch.stack([packed & 15, packed >> 4], -1).flatten(-2)
 
 
@@ -98,7 +99,7 @@ def by_torchao(values: Tensor, case: Case) -> Results:
 
 def by_modelopt(values: Tensor, _: Case) -> Results:
     """NVFP4 with a multiplier. Both zeros dequantise to +0."""
-    # ModelOpt needs `torch.jit.script` to be imported, but not for NVFP4. PyTorch 2.16 lacks it.
+    # Importing ModelOpt needs `torch.jit.script`, which PyTorch 2.16 lacks. NVFP4 does not use it.
     vars(torch.jit).setdefault("script", lambda function: function)
     from modelopt.torch.quantization.qtensor import NVFP4QTensor
 
@@ -159,7 +160,7 @@ LIBRARIES = {
 
 
 def digest(case: Case) -> str:
-    """Of each part of the results in turn, over all matrices."""
+    """Hashes each part of the results, one after another, over all matrices."""
     every = []
     for top in case.tops.split(","):
         values = matrix(case.source, case.columns, int(top))
@@ -175,7 +176,8 @@ def digest(case: Case) -> str:
 def cases() -> Iterator[Case]:
     """Each recipe, on the matrices for which its library gives a sound result."""
     usual = "127,121,135,100,190,253"
-    # torchao divides by another scale than it stores if that is 2^-127, so it gets no tiny blocks.
+    # If a scale is 2^-127, torchao divides by a different scale from the one that it stores. Its
+    # cases therefore have no tiny blocks.
     for source, columns, recipe in [
         ("bf16", ALIGNED, "mx-even"),
         ("f32", RAGGED, "mx-even"),

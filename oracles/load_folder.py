@@ -43,8 +43,11 @@ def load(folder: Path) -> Any:
 
 
 def sample(folder: Path) -> torch.Tensor:
-    """The tokens of the text. A model with no tokenizer writes its own, which it then predicts
-    far better than a damaged copy of it does."""
+    """The tokens of the text.
+
+    A model with no tokenizer generates its own tokens instead. It predicts those far better than a
+    damaged copy of the model does.
+    """
     if (folder / "tokenizer_config.json").exists():
         tokenizer = AutoTokenizer.from_pretrained(folder)
         return tokenizer(" ".join(TEXT.split()), return_tensors="pt").input_ids

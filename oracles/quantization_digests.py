@@ -33,7 +33,10 @@ def scrambled(number: NDArray[np.uint32]) -> NDArray[np.uint32]:
 
 
 def inputs(source: str, columns: int) -> Floats:
-    """Many magnitudes, subnormals and zero blocks; past 256, huge values, NaN and infinity too."""
+    """Inputs with many magnitudes, subnormals and zero blocks.
+
+    Beyond index 256 there are also huge values, NaN and infinity.
+    """
     info = ml_dtypes.finfo(TYPES[source])
     row, column = np.indices((ROWS, RAGGED), np.uint32)
     first = scrambled(row * RAGGED + column)
@@ -58,7 +61,7 @@ def amax(values: Floats, block: str) -> tuple[Floats, tuple[int, int]]:
 
 
 def digest(source: str, columns: int, target: str, block: str, recipe: str, option: str) -> str:
-    """Of the codes, the scales as f32, and what they dequantise to in the source's type."""
+    """Hashes the codes, the scales as f32, and the dequantised values in the source's type."""
     values = inputs(source, columns)
     bound = np.float32(224 if option == "224" else ml_dtypes.finfo(TYPES[target]).max)
     largest, (height, width) = amax(values, block)
@@ -71,7 +74,8 @@ def digest(source: str, columns: int, target: str, block: str, recipe: str, opti
     products = elements * spread
     finite = np.isfinite(elements) & np.isfinite(spread)
     products = np.where(finite, np.clip(products, -limit, limit), products)
-    # From f64, since `convert` leaves the NaNs of an array that has its target's type already.
+    # Convert from f64, since `convert` leaves NaNs unchanged if the array already has the target
+    # type.
     floats = [(scales, "f32"), (products, source)]
     tail = [convert(it.astype(np.float64), TYPES[name], saturate=False) for it, name in floats]
     return hashlib.sha256(b"".join([codes, *tail])).hexdigest()
@@ -87,7 +91,7 @@ def cases() -> Iterator[tuple[str, int, str, str, str, str]]:
                 variants = [("default", "plain"), ("mx-floor", "plain")]
             if target == "e4m3fnuz":
                 variants.append(("default", "224"))
-            # One huge value or NaN would hide all else under a scale for the whole tensor.
+            # With a per-tensor scale, one huge value or NaN would hide all the other values.
             columns = ALIGNED if block == "tensor" else RAGGED
             for recipe, option in variants:
                 yield "bf16", columns, target, block, recipe, option

@@ -7,7 +7,8 @@ from numpy.typing import NDArray
 
 Floats = NDArray[np.float32]
 
-# These multiply by a reciprocal where the others divide, for the scale and for each element.
+# These recipes multiply by a reciprocal instead of dividing, both for the scale and for each
+# element.
 BY_RECIPROCAL = ("deepgemm", "aiter")
 
 

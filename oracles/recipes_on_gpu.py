@@ -21,7 +21,7 @@ from recipes import scaled, scales_of
 
 FP8, LARGEST, BLOCKS = torch.float8_e4m3fn, 448.0, 1 << 16
 
-# From blocks, one in each row, to their codes and a column of scales.
+# The codes and a column of scales, for an input with one block in each row.
 Quantized = tuple[torch.Tensor, torch.Tensor]
 Source = Callable[[torch.Tensor], Quantized]
 
@@ -31,7 +31,7 @@ def amax(x: torch.Tensor, floor: float) -> torch.Tensor:
 
 
 def rounded_up(scales: torch.Tensor) -> torch.Tensor:
-    """To a power of two, on the bits."""
+    """Rounds up to a power of two, with integer operations on the bits."""
     return ((scales.view(torch.int32) + 0x7FFFFF) & 0x7F800000).view(torch.float32)
 
 
@@ -96,10 +96,10 @@ CASES: list[tuple[str, Source, str, bool]] = [
 
 
 def differences(source: Source, case: str, dtype: torch.dtype, device: str) -> tuple[float, float]:
-    """The shares of the scales and of the codes that are not the oracle's."""
+    """The fractions of the scales and of the codes that differ from the oracle's."""
     block, recipe, option = case.split()
     torch.manual_seed(0)
-    # The blocks' sizes lie on both sides of each recipe's floor.
+    # The blocks' magnitudes lie both above and below each recipe's lower limit.
     sizes = torch.exp2(torch.empty(BLOCKS, 1).uniform_(-40, 20))
     x = (torch.randn(BLOCKS, 32 if block == "mx" else 128) * sizes).to(dtype)
     codes, scales = (it.cpu() for it in source(x.to(device)))

@@ -30,7 +30,7 @@ TASKS = [
     "SEQUENCE_CLASSIFICATION",
     "IMAGE_CLASSIFICATION",
 ]
-# A name with a layer or an expert after the fourth.
+# Matches a tensor name whose layer or expert index is 4 or more.
 LATE = re.compile(r"\.([4-9]|\d\d+)(\.|$)")
 
 Model = dict[str, Any]

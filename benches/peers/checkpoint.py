@@ -25,14 +25,14 @@ JOBS = {
     "quantize per row": ["quantize", "--to", "e4m3", "--scale", "row"],
     "quantize 128x128": ["quantize", "--to", "e4m3", "--scale", "128x128"],
 }
-# A child's peak memory starts from its parent's, so this process never imports PyTorch.
+# A child process inherits its parent's peak memory, so this process never imports PyTorch.
 SCRIPT = [sys.executable, str(Path(__file__).with_name("checkpoint_torch.py"))]
 
 
 class Usage(NamedTuple):
     seconds: float
     cpu_seconds: float
-    # The most resident bytes.
+    # The peak resident memory, in bytes.
     peak: int
 
 

@@ -45,7 +45,7 @@ def make(layers: range, path: str | Path) -> list[str]:
 
 
 def make_folder(layers: int, folder: Path) -> None:
-    """One shard for each layer. It has no embeddings, which everybody would only copy."""
+    """Writes one shard for each layer. It leaves out embeddings, which every tool only copies."""
     folder.mkdir(parents=True)
     weight_map: dict[str, str] = {}
     for layer in range(layers):
@@ -58,18 +58,18 @@ def make_folder(layers: int, folder: Path) -> None:
 
 
 def cast(x: torch.Tensor) -> torch.Tensor:
-    """Saturates, which PyTorch's own cast does not."""
+    """Casts to fp8 with saturation. PyTorch's own cast does not saturate."""
     return x.clamp(-LARGEST, LARGEST).to(torch.float8_e4m3fn)
 
 
 def scales(blocks: torch.Tensor, axes: list[int]) -> torch.Tensor:
     amax = blocks.abs().amax(axes, keepdim=True).float().clamp_(min=1e-10)
-    # On a GPU, PyTorch would multiply by the reciprocal of a plain number.
+    # On a GPU, PyTorch divides by a Python number by multiplying by its reciprocal.
     return amax / amax.new_tensor(LARGEST)
 
 
 def results(job: str, name: str, x: torch.Tensor) -> dict[str, torch.Tensor]:
-    """What a job makes of one tensor."""
+    """The tensors that a job writes for one input tensor."""
     if job == "convert, transposed" and x.dim() == 2:
         return {name: cast(x).T.contiguous()}
     if job.startswith("convert"):
@@ -94,7 +94,10 @@ def work(job: str, source: str | Path, path: str | Path, device: str) -> None:
 
 
 def work_on_folder(peer: str, source: Path, output: Path, device: str, workers: int) -> None:
-    """The script leaves out the index and the `quantization_config`, which only helps it."""
+    """Runs a peer on a folder.
+
+    The PyTorch script saves time by writing no index and no `quantization_config`.
+    """
     if peer == "llm-compressor":
         from llmcompressor import model_free_ptq
 

@@ -12,7 +12,7 @@ from harness import TYPES, Job, Launch, copies, random
 Side = dict[str, Any]
 Kernel = Callable[[torch.Tensor, torch.Tensor], object]
 
-# Rows, columns and warps. The sweep, which has many jobs, tries only the first few.
+# Each tile is (rows, columns, warps). The sweep has many jobs, so it tries only the first few.
 TILES = [
     (64, 64, 4),
     (128, 128, 8),
@@ -46,7 +46,7 @@ def assign(source: torch.Tensor, target: torch.Tensor) -> object:
 
 
 def fresh(source: torch.Tensor, target: torch.Tensor) -> object:
-    """Into a new dense tensor, which torch.compile does best."""
+    """Converts into a new dense tensor, which is the fastest form under torch.compile."""
     return saturated(source, target.dtype).to(target.dtype).contiguous()
 
 
@@ -94,7 +94,7 @@ def jobs(specs: list[dict[str, Any]]) -> Iterator[Job]:
         name, size, (source, target) = line["job"], line["bytes"], line["spec"]["convert"]
         layout = torch.empty_strided(target["lengths"], target["strides"], device="meta")
         dense = layout.is_contiguous() and target["start"] == 0
-        # With nothing to change, `fresh` would return its input.
+        # If the format and the strides both stay the same, `fresh` would just return its input.
         changes = (source["format"], source["strides"]) != (target["format"], target["strides"])
         kernels: list[tuple[str, Kernel]] = [
             ("eager", assign),

@@ -18,13 +18,13 @@ import torch._inductor.config
 from four_bits_jobs import Entrant, Inputs, Job, entrants
 from harness import Sampler, device_works, serve
 
-# Each holds a context on the device, and the inputs of one job.
+# Each process holds a context on the device, and the inputs of one job.
 MOST_PROCESSES = 15
 
-# Otherwise torch.compile moves Triton's cache in the processes that use it, and only in those.
+# Without this, the processes that use torch.compile would get a different Triton cache folder.
 os.environ.setdefault("TRITON_CACHE_DIR", os.path.expanduser("~/.triton/cache"))
 torch._dynamo.config.recompile_limit = 1000
-# The processes of `compile_all` fill the cores already.
+# The processes of `compile_all` already use all the cores.
 torch._inductor.config.compile_threads = 1
 
 
@@ -53,7 +53,7 @@ def checked(entrant: Entrant, inputs: Inputs) -> Sampler:
     launch = entrant.prepare(inputs)
     launch(0)
     sampler = Sampler(launch, len(inputs.sets))
-    # The memory of the result may hold that of an earlier entrant.
+    # The result's memory may still hold the result of an earlier variant.
     result = sampler.outputs[0]
     for part in result if isinstance(result, tuple) else [result]:
         if part is not None:
@@ -64,7 +64,7 @@ def checked(entrant: Entrant, inputs: Inputs) -> Sampler:
 
 
 def fastest(job: Job) -> dict[str, Sampler]:
-    """The fastest way of each peer, under the names of both."""
+    """The fastest variant of each peer, keyed by the names of the peer and the variant."""
     inputs = Inputs(job)
     best: dict[str, tuple[float, str, Sampler]] = {}
     for entrant in entrants(job):

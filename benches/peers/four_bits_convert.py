@@ -10,7 +10,7 @@ from torch import Tensor
 
 
 class Config(NamedTuple):
-    # The elements of one program.
+    # The number of elements that one program handles.
     elements: int
     warps: int
     # Whether a block is loaded in pieces of 16 bytes, so that one thread holds all of it.
@@ -42,7 +42,10 @@ def block_maximum(values):  # type: ignore[no-untyped-def]
 
 @triton.jit
 def quotients(values, divisors):  # type: ignore[no-untyped-def]
-    """One exact inverse for each block, and a correction, round as a division does."""
+    """Divides with one correctly rounded reciprocal for each block, and an FMA correction.
+
+    The result is rounded as a true division is.
+    """
     inverse = tl.div_rn(1.0, divisors)[:, None, None]
     estimate = values * inverse
     return tl.fma(tl.fma(-estimate, divisors[:, None, None], values), inverse, estimate)
@@ -50,7 +53,10 @@ def quotients(values, divisors):  # type: ignore[no-untyped-def]
 
 @triton.jit
 def to_e2m1(scaled, signs):  # type: ignore[no-untyped-def]
-    """Adding 2^22 times its power of two rounds a value, and leaves its steps in the low bits."""
+    """Rounds to e2m1 by adding 2^22 times the value's power of two.
+
+    The low bits of the sum then hold the rounded value.
+    """
     size = tl.minimum(tl.abs(scaled), 6.0)
     power = (tl.maximum(size, 1.0).to(tl.uint32, bitcast=True) & 0x7F800000) + 0x0B000000
     bits = (size + power.to(tl.float32, bitcast=True)).to(tl.uint32, bitcast=True)
@@ -73,7 +79,10 @@ def quantize_kernel(  # type: ignore[no-untyped-def]
     pieces: tl.constexpr,
     piece: tl.constexpr,
 ):
-    """A program takes `count` blocks, each as `pieces` of `piece` elements."""
+    """A program handles `count` blocks.
+
+    Each block is loaded in `pieces` parts of `piece` elements.
+    """
     block = tl.program_id(0) * count + tl.arange(0, count)
     first = (tl.arange(0, pieces) * piece)[None, :, None]
     within, there = first + tl.arange(0, piece)[None, None, :], (block < blocks)[:, None, None]
@@ -137,7 +146,7 @@ def dequantize_kernel(  # type: ignore[no-untyped-def]
     group: tl.constexpr,
     count: tl.constexpr,
 ):
-    """A program takes `count` runs of eight elements."""
+    """A program handles `count` groups of eight consecutive elements."""
     run, place = (tl.program_id(0) * count + tl.arange(0, count))[:, None], tl.arange(0, 8)[None, :]
     # Without this, a thread loads several neighbouring words, and its values go through LDS.
     run = tl.max_contiguous(run, (1, 1))

@@ -1,4 +1,7 @@
-"""The formats of the four-bit benchmark in plain PyTorch: the reference, and what is compiled."""
+"""The four-bit benchmark's formats in plain PyTorch.
+
+This code is both the reference and the input to torch.compile.
+"""
 
 from typing import NamedTuple
 
@@ -10,7 +13,7 @@ from torch import Tensor
 class Scheme(NamedTuple):
     # e2m1, e4m3, int4 or int8.
     codes: str
-    # The neighbours in a row that share a scale.
+    # The number of consecutive elements in a row that share a scale.
     group: int
     # e8m0 for the MX formats, e4m3 for NVFP4, and f32, f16 or bf16 for integers.
     scales: str
@@ -26,10 +29,10 @@ class Scheme(NamedTuple):
 
 
 class Quantized(NamedTuple):
-    # Bytes, with the low nibble first.
+    # Packed two to a byte, with the low nibble first.
     codes: Tensor
     scales: Tensor
-    # One in each byte.
+    # One zero point in each byte.
     zero_points: Tensor | None
 
 
@@ -38,12 +41,12 @@ def power_of_two(exponents: Tensor) -> Tensor:
 
 
 def divided(values: Tensor, divisor: float) -> Tensor:
-    """PyTorch would multiply by the inverse of a plain number, which is not exact."""
+    """Divides exactly. PyTorch would multiply by the inexact reciprocal of a Python number."""
     return values / values.new_full((), divisor)
 
 
 def to_e2m1(values: Tensor) -> Tensor:
-    """Each tie goes to the even code."""
+    """Rounds to e2m1, with ties to even."""
     size = values.abs()
     code = (size > 0.25).int() + (size >= 0.75) + (size > 1.25) + (size >= 1.75)
     return code + (size > 2.5) + (size >= 3.5) + (size > 5.0) + 8 * values.signbit()
@@ -56,7 +59,7 @@ def from_e2m1(codes: Tensor) -> Tensor:
 
 
 def quantize(scheme: Scheme, x: Tensor, divisor: Tensor) -> Quantized:
-    """By the default recipes. Only NVFP4 uses `divisor`, which is its tensor scale."""
+    """Quantises with the default recipes. `divisor` is NVFP4's tensor scale."""
     blocks, zero_points = x.float().unflatten(1, (-1, scheme.group)), None
     amax = blocks.abs().amax(2, keepdim=True)
     if scheme.scales == "e8m0":

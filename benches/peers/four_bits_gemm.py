@@ -1,7 +1,7 @@
-"""Triton products on four-bit weights, dense and for experts.
+"""Triton GEMMs on four-bit weights, both dense and grouped.
 
-The weights are the left operand of each MMA, so that they are widened in registers and few rows
-waste little. They are reordered ahead of time, as those of `torch._weight_int4pack_mm` are.
+The weights are the left operand of each MMA. They can then be widened in registers, and a small M
+wastes little of the MMA. They are reordered ahead of time, as for `torch._weight_int4pack_mm`.
 """
 
 from functools import cache
@@ -15,16 +15,16 @@ from torch import Tensor
 
 
 class Config(NamedTuple):
-    # The rows of the weights, and the elements of K, in one step.
+    # One step covers `width` rows of the weights and `depth` elements of K.
     width: int
     depth: int
     warps: int
     stages: int
-    # K is split into as many parts as give at most this many programs.
+    # Split-K uses as many parts as it can without exceeding this number of programs.
     programs: int = 1
-    # The most rows of activations in a tile.
+    # The maximum number of activation rows in a tile.
     height: int = 16
-    # Whether it leaves MXFP4 in its plain order, and widens it with `tl.dot_scaled`.
+    # Whether the kernel leaves MXFP4 in its plain order, and widens it with `tl.dot_scaled`.
     dot_scaled: bool = False
 
     def __str__(self) -> str:
@@ -50,15 +50,16 @@ EXPERTS = [
     Config(32, 512, 2, 3, height=8, dot_scaled=True),
 ]
 
-# Where bits 0 to 3 of each of a word's four e2m1 codes go. One shift and one mask then give the
-# bf16 of the value over 2^126, except for the last code, which takes the bits that are left.
+# A 16-bit word holds four e2m1 codes. Each tuple gives the positions of bits 0 to 3 of one code.
+# One shift and one mask then give the code's value / 2^126 as a bf16. The last code is the
+# exception: it is stored in the bits that the others leave free.
 E2M1_BITS = [(6, 7, 8, 15), (3, 4, 5, 12), (0, 1, 2, 9), (13, 10, 11, 14)]
 
 
 def reordered(scheme: Scheme, weights: Quantized) -> Quantized:
-    """Of each 32 codes, 16-bit word i takes codes i, i + 8, i + 16 and i + 24.
+    """Reorders each run of 32 codes so that 16-bit word i holds codes i, i + 8, i + 16 and i + 24.
 
-    An int4 scale becomes a pair, with the number that `widened` subtracts.
+    Each int4 scale is packed together with the offset that `widened` subtracts.
     """
     quarters = nibbles(weights.codes).unflatten(1, (-1, 4, 8)).short()
     words = torch.zeros_like(quarters[:, :, 0])
@@ -87,7 +88,7 @@ def by_columns(weights: Quantized) -> Quantized:
 def extraction(kind: str, quarter: int) -> str:
     """The PTX that turns one code of each of the two words in $1 into the bits of a bf16."""
     if kind == "int4":
-        # A code in the low bits of 128.0 adds itself to it.
+        # ORing a code into the low bits of bf16 128.0 gives 128 + code.
         code = f"shr.u32 t, $1, {4 * quarter}; lop3.b32 $0, t, 0x000F000F, 0x43004300, 0xEA;"
     elif quarter < 3:
         code = f"shl.b32 t, $1, {3 * quarter}; and.b32 $0, t, 0x81C081C0;"
@@ -125,7 +126,10 @@ def repeated(values, length: tl.constexpr):  # type: ignore[no-untyped-def]
 
 @triton.jit
 def widened(words, scales, kind: tl.constexpr):  # type: ignore[no-untyped-def]
-    """The weights in bf16, in their plain order. In a warpgroup MMA, no value leaves its thread."""
+    """Widens the weights to bf16, in their plain order.
+
+    With a warpgroup MMA, this moves no value between threads.
+    """
     depth: tl.constexpr = 4 * words.shape[1]
     low = tl.join(extracted(words, kind, 0), extracted(words, kind, 1))
     high = tl.join(extracted(words, kind, 2), extracted(words, kind, 3))
@@ -159,7 +163,10 @@ def accumulate(  # type: ignore[no-untyped-def]
     depth: tl.constexpr,
     stages: tl.constexpr,
 ):
-    """The transposed product of `rows` of `x` and `columns`, over steps `first` to `last`."""
+    """Multiplies `rows` of `x` by `columns`, over steps `first` to `last`.
+
+    The result is transposed.
+    """
     sums = tl.zeros((columns.shape[0], rows.shape[0]), tl.float32)
     blocks: tl.constexpr = depth // group
     in_word: tl.constexpr = 1 if kind == "int4" else 4
@@ -167,7 +174,7 @@ def accumulate(  # type: ignore[no-untyped-def]
     by_column = block // in_word * in_word * n + block % in_word
     if kind == "e2m1":
         by_column = tl.max_contiguous(tl.multiple_of(by_column, 4), 4)
-    # This changes nothing, but tells the compiler how rows are aligned.
+    # This leaves `k` unchanged, but tells the compiler the alignment of the rows.
     k = k // depth * depth
     for step in tl.range(first, last, num_stages=stages):
         element = step * depth + tl.arange(0, depth)
@@ -207,11 +214,11 @@ def dense_kernel(  # type: ignore[no-untyped-def]
     depth: tl.constexpr,
     stages: tl.constexpr,
 ):
-    """With a workspace, the last part of a tile to arrive adds up all of them."""
+    """With split-K, the last program to finish a tile adds up the partial sums in the workspace."""
     rows = tl.program_id(0) * height + tl.arange(0, height)
     columns, part = tl.program_id(1) * width + tl.arange(0, width), tl.program_id(2)
     first, last = k // depth * part // parts, k // depth * (part + 1) // parts
-    # Columns beyond the end wrap round, and are never stored.
+    # Columns beyond the end wrap around, and are never stored.
     sums = accumulate(
         *(x, words, scales, divisor, rows, rows < m, columns % n, n, k, first, last),
         *(kind, group, depth, stages),
@@ -251,7 +258,7 @@ def experts_kernel(  # type: ignore[no-untyped-def]
     depth: tl.constexpr,
     stages: tl.constexpr,
 ):
-    """A tile has `width / 2` columns of the gate, and the same columns of the other half."""
+    """A tile has `width / 2` columns of the gate projection, and the same columns of `up`."""
     half: tl.constexpr = width // 2
     expert, left, place = tl.program_id(1), tl.program_id(0) * half, tl.arange(0, width)
     columns = expert * n + place // half * (n // 2) + left + place % half
@@ -276,7 +283,7 @@ def arrivals(device: torch.device) -> Tensor:
 
 
 def constants(config: Config, scheme: Scheme, rows: int) -> tuple[object, ...]:
-    # Triton uses warpgroup MMAs from 16 rows on.
+    # Triton uses warpgroup MMAs for tiles of 16 rows or more.
     least = 8 if config.dot_scaled else 16
     height = min(config.height, max(least, triton.next_power_of_2(rows)))
     kind = "dot_scaled" if config.dot_scaled else scheme.codes

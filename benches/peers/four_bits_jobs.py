@@ -19,8 +19,8 @@ from torch import Tensor
 
 Job = dict[str, Any]
 DEVICE = "cuda"
-# A large matrix repeats this many rows, which makes it and its reference quick to compute. The
-# number is prime, so a kernel that reads the wrong row gets other values.
+# A large matrix repeats its rows with this period, so the matrix and its reference are quick to
+# compute. The period is prime, so a kernel that reads the wrong row gets different values.
 PERIOD = 509
 # `torch._weight_int4pack_mm` takes many milliseconds for more rows than this.
 MOST_INT4PACK_ROWS = 256
@@ -31,13 +31,13 @@ def scheme_of(job: Job) -> Scheme:
 
 
 def has_whole_groups(job: Job) -> bool:
-    """The peers that quantise or read codes take nothing else."""
+    """Whether K is whole groups of a multiple of 8 elements, as the four-bit peers require."""
     group: int = job["scheme"]["group"]
     return bool(job["weights"][1] % group == 0 and group % 8 == 0)
 
 
 class Inputs:
-    """Each list has one entry for each input set. They are made when a peer first needs them."""
+    """Each list has one entry for each input set, and is built when a peer first needs it."""
 
     def __init__(self, job: Job) -> None:
         self.job, self.scheme, self.dtype = job, scheme_of(job), TYPES[job["wide"]]
@@ -64,7 +64,7 @@ class Inputs:
 
     @cached_property
     def values(self) -> Tensor:
-        """What one period of the weights stands for, in f32."""
+        """The dequantised values of one period of the weights, in f32."""
         if not has_whole_groups(self.job):
             return self.period.float()
         return self.values_of(self.quantized_period, torch.float32)
@@ -93,7 +93,7 @@ class Inputs:
 
     @cached_property
     def routes(self) -> tuple[Tensor, Tensor]:
-        """The first row of each expert and then the end, and the token of each row."""
+        """The row offsets of the experts, and the token index of each row."""
         sizes, count = self.routing["sizes"], self.routing["tokens"]
         tokens = torch.cat([torch.randperm(count)[:size].sort().values for size in sizes])
         return torch.tensor([0, *sizes]).cumsum(0).int().to(DEVICE), tokens.to(DEVICE)
@@ -115,7 +115,7 @@ Check = Callable[[Inputs, Any], None]
 
 @dataclass(frozen=True)
 class Entrant:
-    """One way for a peer to run a job. Only the fastest way of each peer is reported."""
+    """One variant of a peer's kernel for a job. Only each peer's fastest variant is reported."""
 
     who: str
     way: str
@@ -149,7 +149,7 @@ def check_product(is_gated: bool, inputs: Inputs, found: Tensor) -> None:
 
 
 def copy(kernel: Callable[[Tensor, Tensor], Tensor], inputs: Inputs) -> Launch:
-    """It moves as many bytes as the job. See `harness.copies` for the length."""
+    """A copy that moves as many bytes as the job. `harness.copies` explains its length."""
     words = inputs.job["bytes"] // 8
     words -= words % 8192 if words > 1 << 20 else 0
     sources = [torch.randn(words, device=DEVICE) for _ in inputs.sets]
@@ -199,7 +199,10 @@ def cublas(x: Inputs) -> Launch:
 
 
 def int4pack(x: Inputs) -> Launch:
-    """It takes unsigned codes with the high nibble first, and gives (code - 8) * scale + offset."""
+    """PyTorch's kernel takes unsigned codes, high nibble first.
+
+    It dequantises them as (code - 8) * scale + offset.
+    """
     a, packed = x.activations, []
     for codes, scales, zero_points in x.plain:
         offsets = scales * 0 if zero_points is None else -scales * zero_points
@@ -249,7 +252,7 @@ def products(job: Job) -> Iterator[Entrant]:
 
 
 def wide_experts(is_layer: bool, x: Inputs) -> Launch:
-    """The peers of grouped.py. The product alone has its rows gathered already."""
+    """The peers of grouped.py. The GEMM-only peer gets rows that are already gathered."""
     a, (starts, tokens) = x.activations, x.routes
     weights, ends = [it.view(-1, x.n, x.k) for it in x.widened], starts[1:].clone()
     if is_layer:
@@ -259,7 +262,7 @@ def wide_experts(is_layer: bool, x: Inputs) -> Launch:
 
 
 def entrants(job: Job) -> list[Entrant]:
-    """It does not use the device."""
+    """Lists the variants for a job, without using the device."""
     if job["kind"] == "gemm":
         return list(products(job))
     if job["kind"] != "experts":

@@ -33,7 +33,7 @@ class Inputs:
     bias: torch.Tensor
 
 
-# Does what a user would do once, ahead of all launches.
+# A peer does its one-time setup, as a user would, and returns the launch to time.
 Peer = Callable[[Job, Inputs], Launch]
 
 
@@ -81,7 +81,7 @@ def inputs(job: Job, number: int) -> Inputs:
 
 
 def cublas(job: Job, x: Inputs) -> Launch:
-    """Narrow weights are widened and scaled ahead, and keep their order."""
+    """Quantised weights are dequantised before timing, and keep their memory order."""
     b = (x.b.float() * x.b_scales).to(x.a.dtype) if job["scales"] == "columns" else x.b
     return lambda: x.a @ b
 
@@ -101,7 +101,7 @@ def fused_triton(config: Config, job: Job, x: Inputs) -> Launch:
 
 
 def padded_shape(job: Job) -> list[int]:
-    """The least M, N and K that cuBLAS takes in fp8."""
+    """M, N and K, padded to the sizes that cuBLAS accepts in fp8."""
     multiples = (4, BLOCK, 4 * BLOCK) if has_blocks(job) else (1, 16, 16)
     return [math.ceil(a / b) * b for a, b in zip(job["shape"], multiples, strict=True)]
 
@@ -122,7 +122,7 @@ def column_major(scales: torch.Tensor, rows: int, columns: int) -> torch.Tensor:
 
 
 def scaled_mm(job: Job, x: Inputs) -> Launch:
-    """The copies of the operands are timed. The scales are laid out ahead."""
+    """Copying the operands is timed. The scales are rearranged before timing."""
     (m, n, k), (copy_a, copy_b) = padded_shape(job), needs_copy(job)
     a_scales, b_scales = x.a_scales, x.b_scales
     if has_blocks(job):
@@ -140,7 +140,7 @@ def scaled_mm(job: Job, x: Inputs) -> Launch:
 
 def peers(job: Job) -> dict[str, Peer]:
     if job["group"] == "manual":
-        # Its peer is our ready GEMM.
+        # For this job, the peer is wavetile's `Gemm`.
         return {}
     if job["result"] == "e4m3":
         tiles = {f"Triton {config}": partial(fused_triton, config) for config in CONFIGS}

@@ -21,9 +21,9 @@ class Config(NamedTuple):
     # Whether the operands are loaded, and the codes stored, through descriptors.
     tma_loads: bool = True
     tma_stores: bool = True
-    # The persistent workgroups on each SM, or 0 for one workgroup for each tile.
+    # The number of persistent workgroups on each SM. 0 means one workgroup for each tile.
     resident: int = 0
-    # Whether it has producer warps. Triton 3.6 cannot compile that with `tma_stores`.
+    # Whether the kernel has producer warps. Triton 3.6 cannot compile those with `tma_stores`.
 
     def __str__(self) -> str:
         copies = "L" * self.tma_loads + "S" * self.tma_stores
@@ -56,14 +56,15 @@ CONFIGS = [
 
 @triton.jit
 def epilogue(sums, bias, codes, scales, top, left, m, n, tma: tl.constexpr):  # type: ignore[no-untyped-def]
-    """A tile is one block wide, and N is whole blocks."""
+    """A tile is one scale block wide, and N is a whole number of blocks."""
     rows, columns = top + tl.arange(0, sums.shape[0]), left + tl.arange(0, 128)
     z = sums + tl.load(bias + columns).to(tl.float32)[None, :]
     argument = z * (0.7978845608 + 0.0356774081 * (z * z))
     tanh = tl.inline_asm_elementwise(
         "tanh.approx.f32 $0, $1;", "=f,f", [argument], tl.float32, is_pure=True, pack=1
     )
-    # This is twice the GELU. The half goes into the scale, which saves a product for each element.
+    # This is twice the GELU. The factor 1/2 goes into the scale, which saves a multiplication for
+    # each element.
     doubled = z + z * tanh
     scale = tl.maximum(0.5 * tl.max(tl.abs(doubled), 1), 1e-10) / 448.0
     quantized = (doubled * (0.5 / scale)[:, None]).to(tl.float8e4nv)
@@ -87,11 +88,11 @@ def operand(  # type: ignore[no-untyped-def]
     tma: tl.constexpr,
     whole_steps: tl.constexpr,
 ):
-    """`size` rows of A or columns of B, by `depth` of K."""
+    """Loads `size` rows of A or columns of B, for `depth` elements of K."""
     if tma:
         tile = source.load([first, start]) if along_k else source.load([start, first]).T
     else:
-        # Rows beyond the end wrap round, and are never stored.
+        # Rows beyond the end wrap around, and are never stored.
         outer = ((first + tl.arange(0, size)) % length)[:, None]
         inner = (start + tl.arange(0, depth))[None, :]
         pointers = source + (outer * k + inner if along_k else inner * length + outer)
@@ -118,7 +119,10 @@ def fused_kernel(  # type: ignore[no-untyped-def]
     whole_steps: tl.constexpr,
     workgroups: tl.constexpr,
 ):
-    """Tiles are taken in bands of eight rows of them. With no `workgroups`, each takes one."""
+    """Tiles are ordered in bands of eight tile rows.
+
+    If `workgroups` is 0, each program computes one tile.
+    """
     first, across, down = tl.program_id(0), n // 128, tl.cdiv(m, height)
     turns = tl.cdiv(across * down - first, workgroups) if workgroups else 1
     flatten: tl.constexpr = workgroups > 0

@@ -48,7 +48,7 @@ def launches(job: dict[str, Any]) -> dict[str, Launch]:
         "torch.compile": lambda at: layer(inputs[at], weights[at], ends, tokens, *others)
     }
     if job["is_bf16"]:
-        # The product alone, on rows that are gathered already.
+        # The GEMM alone, on rows that are already gathered.
         peers["_grouped_mm"] = lambda at: product(routed[at], weights[at], ends)
     return peers
 

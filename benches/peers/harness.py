@@ -28,7 +28,7 @@ import torch
 SETS = 4
 SAMPLES = 7
 SAMPLE_SECONDS = 0.005
-# Jobs above this size take turns even to warm up, so that together they fit the device.
+# Jobs above this size also warm up one at a time, because together they would not fit in memory.
 LARGE_BYTES = 1 << 30
 
 TYPES = {
@@ -62,7 +62,7 @@ def random(dtype: torch.dtype, *lengths: int) -> list[torch.Tensor]:
 
 
 def copies(name: str, size: int) -> Iterator[Job]:
-    """The ceiling for a job: the faster of two device copies that move `size` bytes in all."""
+    """The speed limit for a job: the faster of two device copies that move `size` bytes in all."""
 
     def prepare(kernel: Callable[[torch.Tensor, torch.Tensor], object]) -> Launch:
         # The driver copies a third more slowly unless the length is a multiple of about 32 KiB.
@@ -88,10 +88,11 @@ class Sampler:
     """A graph that launches each input set twice, and is ready to be timed."""
 
     def __init__(self, launch: Launch, sets: int = SETS) -> None:
-        # It keeps the inputs alive.
+        # This reference keeps the inputs alive.
         self.launch = launch
         self.graph = torch.cuda.CUDAGraph()
-        # Outputs stay alive for a whole rotation, so that they rotate as ours do.
+        # Each output stays alive until its input set is used again. The peers' outputs then rotate
+        # through memory as wavetile's do.
         self.outputs: list[Any] = [None] * sets
         self.launches = 2 * sets
         with torch.cuda.graph(self.graph):
@@ -106,7 +107,7 @@ class Sampler:
         return seconds(self.replays, self.graph.replay) * 1e6 / self.launches
 
     def sample_in_turn(self) -> float:
-        """A sample just after another process used the device. The switch is not timed."""
+        """Takes a sample after another process used the device. The context switch is not timed."""
         self.graph.replay()
         return self.sample()
 
@@ -120,8 +121,8 @@ def device_works() -> bool:
 
 
 def serve(answer: Callable[[dict[str, Any]], Any]) -> None:
-    """Answers each line of JSON on the standard input, for a benchmark that takes turns."""
-    # Whatever a library prints goes to the standard error, and not among the replies.
+    """Answers each JSON line on standard input, so that a benchmark can interleave samples."""
+    # Redirect what libraries print to standard error, so that it does not mix with the replies.
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
     for line in sys.stdin:
@@ -162,7 +163,7 @@ def measure(job: Job) -> float:
 
 
 def warm(job: Job) -> bool:
-    """Compiles a job. A peer may refuse one, as torch.compile does FNUZ on NVIDIA."""
+    """Compiles a job. A peer may refuse it: torch.compile refuses FNUZ on NVIDIA, for example."""
     try:
         job.prepare()(0)
         torch.cuda.synchronize()

@@ -57,7 +57,7 @@ def linear(
     tl.assume(result_pitch > 0)
     down = (tl.program_id(0) * SIDE + tl.arange(0, SIDE))[:, None]
     across = (tl.program_id(1) * SIDE + tl.arange(0, SIDE))[None, :]
-    # Rows past the edge wrap round, so that the loop's loads need no mask.
+    # Rows past the edge wrap around, so that the loop's loads need no mask.
     left = inputs + down % m * input_pitch + tl.arange(0, STEP)[None, :]
     right = weights + across % n * weight_pitch + tl.arange(0, STEP)[:, None]
     total = tl.zeros((SIDE, SIDE), tl.float32)
@@ -83,7 +83,7 @@ def code_object(row: Row) -> bytes:
     is_cdna = row.target.startswith("gfx9")
     options = {"num_warps": row.waves, "num_stages": 2}
     if is_cdna:
-        # 16 x 16 MFMAs, as ours are.
+        # Use 16 x 16 MFMAs, as wavetile does.
         options["matrix_instr_nonkdim"] = 16
     target = GPUTarget("hip", row.target, 64 if is_cdna else 32)
     return bytes(triton.compile(source, target, options).asm["hsaco"])

@@ -17,7 +17,7 @@ Kernel = Callable[..., object]
 
 
 def in_blocks(block: str, x: torch.Tensor) -> torch.Tensor:
-    """As f32, with the rows and the columns of each block on axes 1 and 3."""
+    """Reshapes `x` in f32, so that axes 1 and 3 are the rows and the columns of a block."""
     (rows, columns), (height, width) = x.shape, block_lengths(block, x)
     x = x.float()
     if rows % height or columns % width:
@@ -67,7 +67,7 @@ PYTORCH: dict[str, Kernel] = {
 
 
 def ensure_close(found: Any, expected: Any, tolerance: float = 0.01) -> None:
-    """Fails for a peer that does not do its job. An approximate quotient changes a few codes."""
+    """Fails if a peer's result is wrong. An approximate division may change a few codes."""
     if isinstance(expected, tuple):
         for pair in zip(found, expected, strict=True):
             ensure_close(pair[0], pair[1], tolerance)

@@ -40,7 +40,7 @@ def cells(top, left, rows, columns, pitch, height: tl.constexpr, width: tl.const
 def store_quantized(  # type: ignore[no-untyped-def]
     tile, codes, scales, top, left, rows, columns, tall: tl.constexpr, wide: tl.constexpr
 ):
-    """In blocks of `tall` by `wide`. A block of several rows is the whole tile."""
+    """Quantises in blocks of `tall` x `wide`. A block of several rows must be the whole tile."""
     height: tl.constexpr = tile.shape[0]
     width: tl.constexpr = tile.shape[1]
     blocks = tl.reshape(tile.to(tl.float32), (height, width // wide, wide))
@@ -142,7 +142,7 @@ def launch(kernel: Any, tile: Tile, x: torch.Tensor, *arguments: object) -> None
 
 
 def room(block: str, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """For the codes and the scales of `x`."""
+    """Allocates the codes and the scales for `x`."""
     shape = [triton.cdiv(n, by) for n, by in zip(x.shape, block_lengths(block, x), strict=True)]
     scales = x.new_empty(shape, dtype=torch.uint8 if block == "mx" else torch.float32)
     return x.new_empty(x.shape, dtype=FP8), scales
@@ -175,7 +175,7 @@ def cast(tile: Tile, block: str, x: torch.Tensor, scale: torch.Tensor) -> object
 
 
 def candidates(spec: dict[str, Any]) -> list[Callable[..., object]]:
-    """The job's kernel at each tile size. A computed scale for a whole tensor has none."""
+    """The job's kernel at each tile size. There is no kernel that computes a per-tensor scale."""
     kind, block = spec["kind"], spec["block"]
     if kind == "Dequantize":
         return [partial(dequantize, tile) for tile in FLAT]

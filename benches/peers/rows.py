@@ -103,7 +103,7 @@ PEERS: dict[str, tuple[Kernel, Kernel]] = {
 
 
 def tiles(columns: int) -> list[tuple[int, int]]:
-    """The rows and the warps of a program, where a thread holds 8 to 64 elements."""
+    """The (rows, warps) of a program for which a thread holds 8 to 64 elements."""
     width = triton.next_power_of_2(columns)
     pairs = [(height, warps) for height in (1, 2, 4) for warps in (1, 2, 4, 8, 16, 32)]
     return [(height, warps) for height, warps in pairs if 8 <= height * width / warps / 32 <= 64]

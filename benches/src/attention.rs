@@ -1,5 +1,5 @@
-//! Times the ready attention and the example, in turns with their peers, and checks a few rows of each
-//! of our results against f64.
+//! Times `Attention` and the attention example, interleaved with their peers. It checks a few rows of
+//! each wavetile result against f64.
 
 #[path = "../../crates/kernels/examples/attention/kernel.rs"]
 mod example;
@@ -25,10 +25,10 @@ use crate::{
 pub struct Arguments {
     #[command(flatten)]
     peers: Peers,
-    /// Draws shapes that were not used for tuning.
+    /// Uses random shapes from this seed, which were not used for tuning.
     #[arg(long)]
     seed: Option<u64>,
-    /// How many to draw.
+    /// The number of random shapes.
     #[arg(long, default_value_t = 20, requires = "seed")]
     cases: usize,
     /// Also times this tiling, on the jobs whose names contain TEXT. It may be repeated.
@@ -87,7 +87,7 @@ fn usual_jobs() -> Vec<Job> {
     jobs
 }
 
-/// Whole sequences, with 8,000 to 32,000 tokens in all.
+/// A random job on whole sequences, with 8,000 to 32,000 tokens in all.
 fn drawn_job(rng: &mut fastrand::Rng) -> Job {
     let length = 2_f64.powf(8.0 + 5.5 * rng.f64()) as usize;
     let (key_heads, group) = ([2, 4, 8][rng.usize(..3)], [1, 2, 4, 7][rng.usize(..4)]);
@@ -123,7 +123,7 @@ pub fn run(bench: &Bench, arguments: &Arguments) -> Result<()> {
     Ok(())
 }
 
-/// The peers always get a dense cache of 16 bits.
+/// The peers always get a dense 16-bit KV cache.
 fn time(bench: &Bench, turns: &mut Turns, job: Job, arguments: &Arguments) -> Result<()> {
     let (client, name) = (&bench.client, job.to_string());
     let sets = (0..SETS).map(|number| Tensors::new(client, job, number));

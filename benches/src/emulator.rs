@@ -20,7 +20,7 @@ const INPUT_BYTES: usize = ROWS * COLUMNS * Format::Bf16.bytes();
 enum Order {
     Plain,
     Transposed,
-    /// Over its input, so that the checker must follow loads too.
+    /// The output overwrites the input, so the checker must track loads too.
     InPlace,
 }
 
@@ -109,7 +109,7 @@ pub fn run(options: &Options) -> Result<()> {
                     block_on(client.sync())?;
                     Ok((start.elapsed().as_secs_f64(), usage()?.0 - cpu))
                 };
-                // The first compiles the kernel.
+                // The first run compiles the kernel.
                 sample(0)?;
                 let (wall, cpu) = (0..SAMPLES).map(sample).collect::<Result<(_, _)>>()?;
                 let (wall, cpu, millions) =

@@ -101,10 +101,10 @@ fn time_rows(bench: &Bench, row: usize, how: Move) -> Result<()> {
     );
     let indices = TensorView::from_slice(client, &shuffled(lengths[0]), &lengths[..1])?;
     let width = lengths[1].next_power_of_two().min(512);
-    // An addition reads its output too.
+    // A scatter-add also reads its output.
     let bytes = (2 + usize::from(how == Move::Add)) * lengths[0] * row;
     beside_a_copy(bench, &job, bytes, |set| {
-        // With one wave, a sector that two accesses share is written by both at nearly the same time.
+        // Use one wave, so that two stores to the same cache sector happen at nearly the same time.
         let mut plan = Plan::new(client, [1024 / width, width], 1)?;
         let (input, indices) = (plan.input(&inputs[set])?, plan.input(&indices)?);
         let (output, grid) = (plan.output(&outputs[set])?, plan.grid(lengths)?);

@@ -15,7 +15,7 @@ use crate::{timing::Options, windows::Twins};
 const LENGTHS: [usize; 2] = [4096, 7168];
 const ELEMENTS: usize = LENGTHS[0] * LENGTHS[1];
 const FP8: [Format; 4] = [E4m3, E5m2, E4m3Fnuz, E5m2Fnuz];
-/// The elements of a lane in the plain cast, which make 16 bytes of bf16.
+/// The number of elements that a lane handles in the plain cast: 16 bytes of bf16.
 const WIDTH: usize = 8;
 
 #[cube(launch)]

@@ -1,5 +1,5 @@
-//! The LDS microbenchmarks: stores and loads in CK's, a padded and the solved layout, each beside
-//! the conflicts that the bank model predicts.
+//! The LDS microbenchmarks. They time stores and loads in CK's layout, a padded layout and the
+//! solver's layout, and print the conflicts that the bank model predicts for each.
 
 use anyhow::{Context, Result, ensure};
 use serde_json::json;
@@ -14,7 +14,7 @@ use crate::timing::{Bench, OURS, Options, Record, median};
 
 /// Enough to fill a CU several times over.
 const WORKGROUPS_PER_CU: usize = 16;
-/// Turns of the timed loop. They make a launch last milliseconds.
+/// The iterations of the timed loop. There are enough for a launch to last milliseconds.
 const TURNS: usize = 4096;
 const OFFSETS: [(Offsets, &str); 2] = [
     (Offsets::Hoisted, "hoisted"),
@@ -109,7 +109,7 @@ impl Run<'_> {
         let bytes =
             passes * shuffle.writer.shape().iter().product::<usize>() * shuffle.format.bytes();
         if self.bench.options.share.is_some() {
-            // These compile the kernels while another process has its turn.
+            // These launches compile the kernels, which can happen while another process is timing.
             self.bench
                 .seconds(1, || all.iter().try_for_each(|loops| loops.launch([1, 1])))?;
         }
@@ -160,7 +160,8 @@ impl Run<'_> {
         Ok(())
     }
 
-    /// The seconds of a launch of each. They take turns, so that all meet the same clock rate.
+    /// The seconds of one launch of each kernel. The launches are interleaved, so that all kernels
+    /// run at the same clock rate.
     fn time(&self, all: &[Loops], direction: Direction) -> Result<Vec<f64>> {
         let turns = match direction {
             Direction::Store => [self.turns, 1],

@@ -61,10 +61,10 @@ enum Command {
     },
     /// Quantisations and their inverses.
     Quantize {
-        /// Draws shapes and layouts that were not used for tuning.
+        /// Uses random shapes and layouts from this seed, which were not used for tuning.
         #[arg(long)]
         seed: Option<u64>,
-        /// How many to draw.
+        /// The number of random cases.
         #[arg(long, default_value_t = 18, requires = "seed")]
         cases: usize,
     },
@@ -74,7 +74,7 @@ enum Command {
         #[arg(long)]
         tune: bool,
     },
-    /// The ready attention and the example, on whole sequences and on a paged cache.
+    /// `Attention` and the attention example, on whole sequences and on a paged cache.
     Attention(attention::Arguments),
     /// Gathers and scatters of rows, and the RoPE example.
     Indexed,
@@ -90,14 +90,14 @@ enum Command {
         #[arg(long)]
         tune: bool,
     },
-    /// The GEMM in turns with its peers: its time, or its error.
+    /// The GEMM's time or error, compared with its peers.
     Gemm(gemm::Arguments),
     /// One of the processes that `gemm` starts.
     #[command(hide = true)]
     GemmWorker,
     /// The grouped GEMMs of a mixture of experts.
     Grouped(grouped::Arguments),
-    /// Four-bit weights in turns with their peers: conversions, GEMMs and experts.
+    /// Conversions, GEMMs and expert layers on four-bit weights, compared with their peers.
     FourBits(four_bits::Arguments),
     /// CK Tile's CShuffle microbenchmarks: LDS stores and loads in its layout and in ours.
     Lds(lds::Arguments),
@@ -106,11 +106,11 @@ enum Command {
     /// cubek's matmul, as a peer of the largest GEMM.
     #[cfg(feature = "cubek")]
     Cubek,
-    /// The host's share: time per call, and the first call.
+    /// Host overhead: the time of each call, and of the first call.
     Host,
     /// Counts the vector ALU instructions of kernels for AMD's targets. It needs no GPU.
     Instructions,
-    /// Counts the GEMM's main loop for AMD's targets, beside Triton's. It needs no GPU.
+    /// Counts the instructions of the GEMM's main loop on AMD, beside Triton's. It needs no GPU.
     MainLoops(main_loops::Arguments),
     /// The emulator's speed and memory, with the checker off and on.
     Emulator,
@@ -121,7 +121,7 @@ enum Command {
     /// Ranks a results file against its peers and its copies.
     Report {
         file: PathBuf,
-        /// Also draws it.
+        /// Also draws the ranking as a chart.
         #[arg(long)]
         svg: Option<PathBuf>,
     },
@@ -166,7 +166,7 @@ fn main() -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-/// Runs this same command once for each share of the jobs, all at once.
+/// Runs this command in `count` parallel processes, each of which takes a part of the jobs.
 fn in_processes(count: usize) -> Result<ExitCode> {
     let start = |share| {
         let mut process = process::Command::new(env::current_exe()?);

@@ -1,5 +1,5 @@
-//! The GEMM's main loop on AMD's chips, beside Triton's. The kernels are compiled, and one counter
-//! reads both sides. Nothing runs on a GPU.
+//! Compares the GEMM's main loop on AMD's chips with Triton's. The kernels are only compiled, and the
+//! same code counts the instructions of both. Nothing runs on a GPU.
 
 use std::{fs, path::PathBuf};
 
@@ -35,7 +35,7 @@ struct Row {
     operands: Format,
     /// The matrix instruction that is counted.
     instruction: &'static str,
-    /// The most other vector ALU instructions for so many matrix instructions.
+    /// The limit on other vector ALU instructions, as a ratio: `[vector ALU, matrix]` instructions.
     target: [usize; 2],
     /// Whether the loop may wait for all outstanding global loads.
     may_drain: bool,
@@ -58,7 +58,7 @@ const ROWS: [Row; 6] = {
     ]
 };
 
-/// What a loop spends for each of its matrix instructions.
+/// A loop's costs per matrix instruction.
 #[derive(Clone, Copy)]
 struct Rates {
     vector_alu: f64,
@@ -116,7 +116,8 @@ impl Row {
         Ok(Report::of_launch(&launch, &compiler.compile(&launch)?)?)
     }
 
-    /// The aims that one of our kernels misses. Those on loads and LDS bytes need the `peer`.
+    /// The targets that one of our kernels misses. The targets for loads and LDS bytes are the
+    /// `peer`'s figures, and are skipped if there is no peer.
     fn misses(&self, report: &Report, peer: Option<Rates>) -> Result<String> {
         let (main, [most, matrix]) = (main_loop(report)?, self.target);
         let (rates, mut names) = (Rates::of(main), main.of_kind(Kind::Matrix));

@@ -15,7 +15,7 @@ use crate::timing::{Options, median};
 
 const SAMPLES: usize = 3;
 const ELEMENTS: usize = 512 * 512 * 9;
-/// The others are compared with the first.
+/// The first shape is the baseline for the others.
 const SHAPES: [&[usize]; 8] = [
     &[1536, 1536],
     &[512, 512, 3, 3],
@@ -42,7 +42,7 @@ fn measure(client: &Client, lengths: &[usize], block: Block) -> Result<[f64; 2]>
             block_on(client.sync())?;
             Ok(start.elapsed().as_secs_f64())
         };
-        // The first compiles the kernels.
+        // The first run compiles the kernels.
         sample(0)?;
         (0..SAMPLES).map(sample).collect::<Result<_>>().map(median)
     };

@@ -15,7 +15,7 @@ struct Row<'a> {
 }
 
 impl Row<'_> {
-    /// How many times as fast as `other` ours is.
+    /// Our speed-up over `other`.
     fn against(&self, other: Option<&Record>) -> Option<f64> {
         other.map(|other| other.microseconds / self.ours.microseconds)
     }

@@ -112,7 +112,7 @@ fn layers(bench: &Bench, shape: [usize; 2]) -> Result<(Vec<Layer>, Handle)> {
     ))
 }
 
-/// The microseconds of a copy by the convert kernel that moves `bytes` in all.
+/// The microseconds that the convert kernel takes for a copy that moves `bytes` in all.
 pub fn copy(bench: &Bench, bytes: usize) -> Result<f64> {
     let elements = (bytes / 4).next_multiple_of(8);
     let views = || -> Result<Vec<_>> {

@@ -39,7 +39,7 @@ pub struct Options {
     /// A figure is the median of this many samples.
     #[arg(long, global = true, default_value_t = NonZeroUsize::new(SAMPLES).expect("it is not zero"))]
     pub samples: NonZeroUsize,
-    /// Splits the jobs among this many processes, which compile together and take turns to time.
+    /// Splits the jobs among this many processes. They compile in parallel, and time one at a time.
     #[arg(long, global = true, default_value = "1")]
     pub processes: NonZeroUsize,
     /// Which of those processes this is.
@@ -71,7 +71,8 @@ pub struct Record {
     pub job: String,
     pub who: String,
     pub microseconds: f64,
-    /// Each input read once and each output written once; 0 where bandwidth is not the point.
+    /// The bytes moved, counting one read of each input and one write of each output. It is 0 for a
+    /// job whose bandwidth does not matter.
     pub bytes: usize,
     /// What a peer needs to run the same job.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -121,15 +122,15 @@ impl Bench {
         Sampler::new(&self.client, SETS, launch)
     }
 
-    /// Keeps the other processes from timing until the result is dropped.
+    /// Keeps the other processes from timing until the returned file is dropped.
     pub fn take_turn(&self) -> Result<File> {
-        // The program's own file is the lock that its processes share.
+        // The processes lock the program's own executable.
         let turn = File::open(std::env::current_exe()?)?;
         turn.lock()?;
         Ok(turn)
     }
 
-    /// The seconds of one of `repeats` calls, until the device has finished them all.
+    /// The seconds per call, measured over `repeats` calls until the device has finished them all.
     pub fn seconds(&self, repeats: usize, call: impl Fn() -> Result<()>) -> Result<f64> {
         seconds(&self.client, repeats, call)
     }

@@ -1,5 +1,5 @@
-//! Times several kernels of one job in turns, because a card at its power limit runs faster or slower
-//! according to what ran just before. The peers run in a Python process, which `harness.Peers` serves.
+//! Interleaves the samples of several kernels for one job, because the speed of a GPU at its power
+//! limit depends on what ran just before. The peers run in a Python process, in `harness.Peers`.
 
 use std::{path::PathBuf, thread, time::Duration};
 
@@ -14,7 +14,7 @@ use crate::{
 /// A peer may compile for this long.
 const PATIENCE: Duration = Duration::from_secs(120);
 
-/// The option of a benchmark that takes turns.
+/// The `--peers` option of the benchmarks that interleave their samples.
 #[derive(clap::Args)]
 pub struct Peers {
     /// Also runs the peers, with `python3` and this benchmark's file in benches/peers.

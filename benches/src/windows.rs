@@ -1,4 +1,4 @@
-//! What windows cost: each kernel here has a twin that is indexed by hand.
+//! Measures the overhead of windows, by comparing each kernel with a hand-indexed equivalent.
 
 use anyhow::Result;
 use cubecl::{prelude::*, server::Handle};
@@ -20,7 +20,7 @@ const ACCESSES: usize = TILE[0] / ROWS_AT_ONCE;
 const LDS_PITCH: usize = TILE[1] + 4;
 const LDS_BYTES: usize = TILE[0] * LDS_PITCH * 4;
 
-/// Copies a tile, which on the way makes `trips` round trips through LDS.
+/// Copies a tile, and passes it through LDS `trips` times on the way.
 #[cube(launch, address_type = "dynamic")]
 fn by_window(
     input: &View,
@@ -43,7 +43,7 @@ fn by_window(
     output.window(held, &origin).store(&tile);
 }
 
-/// The pitches are in quads; `fixed` overrides them with constants.
+/// The pitches are in units of [`Quad`]. `fixed` overrides them with constants.
 #[cube(launch)]
 fn by_hand(
     input: &[Quad],
@@ -90,7 +90,7 @@ fn by_hand(
     }
 }
 
-/// One pair of twins.
+/// A window kernel and its hand-indexed equivalent.
 #[derive(Clone, Copy)]
 pub struct Twins {
     pub lengths: [usize; 2],

@@ -20,7 +20,7 @@ fn a_name_gives_a_store_and_a_load_in_each_layout_beside_their_conflicts() {
         assert_eq!((cells[0], cells.len()), (name, 11), "{line}");
         cells[1..7].join(" ")
     });
-    // Rows 0 and 4 are stored together, 256 bytes apart; 4 KiB take 32 cycles at best.
+    // One store writes rows 0 and 4, which are 256 bytes apart. 4 KiB take at least 32 cycles.
     let expected = [
         "store ck 4 B 2-way 64",
         "store padded 4 B none 32",

@@ -40,7 +40,7 @@ fn a_peer_that_is_our_own_kernel_has_our_figures() {
         let row = text.lines().find_map(|line| line.trim().strip_prefix(name));
         Vec::from_iter(row.unwrap().split_whitespace())
     };
-    // Eight cells come before the conflicts, which only a launch can tell.
+    // Cell 8 gives the bank conflicts. They are known only from a launch, so Triton's row lacks them.
     let peer = cells("Triton");
     for ours in ["clang ready", "clang manual"].map(cells) {
         assert_eq!(

@@ -16,11 +16,11 @@ use crate::timing::{Bench, Sampler};
 
 /// The rows that are checked.
 const SAMPLE: usize = 8;
-/// The error that a row may have, as a share of its size. Four bits lose about 0.11.
+/// The greatest relative error that a row may have. Rounding to four bits causes about 0.11.
 const MOST_LOSS: f64 = 0.2;
 
-/// The two start as unrelated noise, so a launch that writes nothing fails the check. All noise has
-/// about the same amax, so the tensor scale suits both.
+/// The two tensors start as unrelated noise, so a launch that writes nothing fails the check. All
+/// noise has about the same amax, so one tensor scale suits both.
 struct Set {
     wide: TensorView,
     quantized: QuantizedTensor,
@@ -79,7 +79,7 @@ impl Set {
     }
 }
 
-/// Whether, under its scale, no other code is nearer to `value` than the `weight`'s.
+/// Whether `weight` has the code that is nearest to `value`, given its scale.
 fn is_nearest(format: Format, weight: &Weight, value: f64) -> bool {
     let wanted = value / weight.scale + weight.zero_point;
     let power = wanted.abs().log2().floor().exp2();

@@ -33,11 +33,11 @@ pub enum Kind {
 enum Weights {
     Mxfp4,
     Nvfp4,
-    /// In groups.
+    /// int4 with a scale for each group.
     Int4,
-    /// In groups, with zero points.
+    /// int4 with a scale and a zero point for each group.
     Int4Zp,
-    /// With one scale for each row.
+    /// int8 with a scale for each row.
     Int8,
     Mxfp8,
 }
@@ -64,10 +64,11 @@ pub struct Choice {
     /// The number of experts.
     #[arg(long, default_value_t = 128, conflicts_with = "seed")]
     experts: usize,
-    /// Draws shapes that nothing was tuned for. The formats take turns among them.
+    /// Uses random shapes from this seed, which were not used for tuning. They cycle through the
+    /// formats.
     #[arg(long)]
     seed: Option<u64>,
-    /// How many to draw for each kind.
+    /// The number of random shapes for each kind.
     #[arg(long, default_value_t = 12, requires = "seed")]
     cases: usize,
     /// The format of the activations, and of the unquantised side of a conversion: bf16 or f16.
@@ -76,7 +77,7 @@ pub struct Choice {
     /// The format of the scales of integers: bf16, f16 or f32.
     #[arg(long, default_value = "bf16")]
     scales: Format,
-    /// The int4 weights that share a scale.
+    /// The number of int4 weights that share a scale.
     #[arg(long, default_value_t = 128)]
     group: usize,
     /// Stores the quantised weights as K x N.
@@ -230,7 +231,7 @@ fn given_or<T: Clone>(given: &[T], usual: &[T]) -> Vec<T> {
     Vec::from(if given.is_empty() { usual } else { given })
 }
 
-/// Two of three GEMMs have at most 64 rows. K holds whole groups of 128.
+/// Random shapes. Two thirds of the GEMMs have at most 64 rows, and K is a multiple of 128.
 fn drawn(kind: Kind, seed: u64, cases: usize) -> Vec<Shape> {
     if kind == Kind::Experts {
         return Vec::from_iter(routing::drawn(seed, cases).into_iter().map(Shape::Routed));
@@ -265,7 +266,7 @@ pub struct Job {
 }
 
 impl Job {
-    /// The weights that share a scale.
+    /// The number of weights that share a scale.
     pub fn group(&self) -> usize {
         self.scheme.block().lengths()[1].unwrap_or(self.weights[1])
     }
@@ -283,7 +284,8 @@ impl Job {
         self.routing.as_ref().map_or(dense, routing::Job::lengths)
     }
 
-    /// Each input read once and each output written once. An expert with no rows is not read.
+    /// The bytes moved, counting one read of each input and one write of each output. An expert with
+    /// no rows is not read.
     pub fn bytes(&self) -> usize {
         let ([n, k], codes) = (self.weights, self.scheme.format());
         let blocks = n * k.div_ceil(self.group());
@@ -302,7 +304,7 @@ impl Job {
         self.routing.as_ref().map_or(1, busy) * matrix + wide * self.wide.bytes()
     }
 
-    /// The input sets that it rotates among.
+    /// The number of input sets that the job cycles through.
     pub fn sets(&self) -> usize {
         sets_for(self.bytes(), ROTATED_BYTES)
     }

@@ -1,4 +1,4 @@
-//! Times conversions and products of four-bit weights, in turns with their peers.
+//! Times conversions and GEMMs of four-bit weights, interleaved with their peers.
 
 mod conversion;
 mod jobs;
@@ -15,7 +15,8 @@ use crate::{
 use jobs::{Choice, Job, Kind};
 use product::Ways;
 
-/// The name of one of our ways to run a job, and its sampler if it ran and its result was right.
+/// The name of a wavetile variant for a job, and its sampler if the variant ran and gave the right
+/// result.
 type Entrant<'a> = (String, Result<Sampler<'a>>);
 
 #[derive(clap::Args)]
@@ -39,7 +40,8 @@ pub fn run(
     let mut jobs = choice.jobs()?;
     jobs.retain(|job| bench.options.wants(&job.name));
     let mut turns = Turns::start(bench, peers)?;
-    // Ours compile while the peers do. A failure happens again below, and is reported there.
+    // Compile our kernels while the peers compile theirs. Errors are ignored here, because they recur
+    // below and are reported there.
     turns.compile(&Vec::from_iter(jobs.iter().map(Job::spec)), || {
         for job in &jobs {
             drop(entrants(bench, ways, job, 1));
@@ -88,8 +90,8 @@ fn entrants<'a>(bench: &'a Bench, ways: &Ways, job: &Job, sets: usize) -> Vec<En
     }
 }
 
-/// One line for each of `ours`. The first ends with the peers, and the others with their tunings.
-/// "vs best" is our speed over that of the fastest peer, which may be the copy.
+/// Prints one line for each of `ours`. The first line ends with the peers, and the other lines with
+/// their tunings. "vs best" is our speed divided by that of the fastest peer, which may be the copy.
 fn print(ours: &[Record], peers: &[Record]) {
     let best = peers.iter().map(|it| it.microseconds).reduce(f64::min);
     let times = peers

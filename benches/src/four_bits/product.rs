@@ -23,7 +23,7 @@ use crate::{
     timing::{Bench, OURS, Sampler},
 };
 
-/// The rows and the columns of a result that are checked.
+/// The number of rows and of columns that are checked in a result.
 const SAMPLE: [usize; 2] = [6, 8];
 /// Candidates may need up to this many bytes of workspace.
 const ROOM: usize = 1 << 30;
@@ -31,13 +31,13 @@ const ROOM: usize = 1 << 30;
 /// The options that say how our products run.
 #[derive(clap::Args)]
 pub struct Ways {
-    /// Lends our products no workspace.
+    /// Runs our GEMMs without a workspace.
     #[arg(long)]
     no_workspace: bool,
     /// Leaves our four-bit weights in the plain order.
     #[arg(long)]
     plain_order: bool,
-    /// Also times every one of the candidates.
+    /// Also times every candidate tuning.
     #[arg(long, conflicts_with = "candidates")]
     tune_all: bool,
     #[command(flatten)]
@@ -106,7 +106,7 @@ impl Set {
     fn new(client: &Client, job: &Job, may_reorder: bool) -> Result<Self> {
         let [of_a, of_result] = job.lengths();
         let (a, weights) = (noise(client, job.wide, &of_a)?, weights(client, job)?);
-        // The product of a gate and its other half may overflow f16.
+        // SiLU(gate) * up may overflow f16.
         let format = if job.routing.is_some() {
             Format::Bf16
         } else {
@@ -169,7 +169,7 @@ impl Set {
         Ok(expected)
     }
 
-    /// Fails if a sampled element of the result is further off than rounding explains.
+    /// Fails if the error of a sampled element is larger than rounding can explain.
     fn check(&self, client: &Client, expected: &[Expected]) -> Result<()> {
         let mut spots = Vec::new();
         for Expected { row, values } in expected {
@@ -220,7 +220,7 @@ impl Ways {
         let sampler = |tuning: Option<Tuning>| -> Result<Sampler<'a>> {
             let tuned = |set: &Set| tuning.into_iter().fold(set.product.clone(), Product::tuned);
             let bytes = tuned(first).workspace_bytes(client, &first.epilogue)?;
-            // The input sets share one workspace, as they share cuBLAS's.
+            // The input sets share one workspace, as they do with cuBLAS.
             let workspace = (bytes > 0 && !self.no_workspace)
                 .then(|| TensorView::empty(client, Format::U8, &[bytes]))
                 .transpose()?;
@@ -230,7 +230,8 @@ impl Ways {
             let launch = move |set: usize| -> Result<()> {
                 Ok(products[set].launch(client, &launched[set].epilogue)?)
             };
-            // A tuning that fails must do so before a graph is being captured.
+            // Launch once before the graph capture, so that a bad tuning does not fail inside the
+            // capture.
             spoil(client, &first.result)?;
             launch(0)?;
             first.check(client, &expected)?;

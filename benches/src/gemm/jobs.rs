@@ -8,7 +8,7 @@ use wavetile::Format::{self, Bf16, E4m3, E5m2, F16, F32};
 
 /// The length of a block of scales.
 pub const BLOCK: usize = 128;
-/// The group in which ours is the manual's GEMM, and its peer is the ready one.
+/// The group of jobs that times the manual's example GEMM, with `Gemm` as its peer.
 pub const MANUAL: &str = "manual";
 
 /// How the operands are scaled.
@@ -60,7 +60,7 @@ pub struct Job {
     pub result: Type,
     /// Whether the operands have no negative values, so that rounding errors do not cancel.
     pub positive: bool,
-    /// Whether our GEMM is lent a workspace.
+    /// Whether our GEMM is given a workspace.
     pub workspace: bool,
 }
 
@@ -166,7 +166,8 @@ pub fn table() -> Vec<Job> {
     jobs
 }
 
-/// Products that nothing was tuned for. Any 42 in a row pair each family with each format.
+/// Random problems that were not used for tuning. Any 42 consecutive ones cover every combination of
+/// shape family and format.
 pub fn seeded(seed: u64, cases: usize) -> Vec<Job> {
     const FAMILIES: [(&str, [Range<usize>; 3]); 7] = [
         ("few rows", [1..65, 4000..16_000, 4000..12_000]),
@@ -213,8 +214,8 @@ pub fn seeded(seed: u64, cases: usize) -> Vec<Job> {
     (0..cases).map(draw).collect()
 }
 
-/// fp8 products with an f32 result, whose error is that of their sums. The small result is one that
-/// a GEMM may split along K, which shortens the sums.
+/// fp8 GEMMs with an f32 result, so that all error comes from accumulation. A GEMM may use split-K
+/// for the small result, which shortens each sum.
 pub fn accuracy() -> Vec<Job> {
     let mut jobs = Vec::new();
     for shape in [[2048, 2048, 4096], [2048, 2048, 65536], [128, 256, 65536]] {

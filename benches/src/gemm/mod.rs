@@ -1,8 +1,9 @@
-//! Times the GEMM in turns with its peers, or measures its error beside theirs.
+//! Times the GEMM interleaved with its peers, or compares its error with theirs.
 //!
-//! This process only gives orders. First its workers compile every task, all at once. Then, one job
-//! at a time, each task gives one sample in turn, because a card at its power limit runs faster or
-//! slower according to what ran just before. Every result, a peer's too, is checked against f64.
+//! This process only coordinates the workers. First they compile all tasks in parallel. Then the jobs
+//! are timed one at a time, and the tasks of a job alternate after each sample. They alternate
+//! because the speed of a GPU at its power limit depends on what ran just before. Every result,
+//! including a peer's, is checked against f64.
 
 pub mod jobs;
 pub mod ours;
@@ -34,10 +35,10 @@ pub struct Arguments {
     /// Also runs the peers, with `python3` and this file: benches/peers/gemm.py.
     #[arg(long, value_name = "FILE")]
     peers: Option<PathBuf>,
-    /// Draws shapes, orders and formats that nothing was tuned for, instead of the usual ones.
+    /// Uses random shapes, memory orders and formats from this seed, instead of those used for tuning.
     #[arg(long)]
     seed: Option<u64>,
-    /// How many to draw.
+    /// The number of random problems.
     #[arg(long, default_value_t = 40, requires = "seed")]
     cases: usize,
     /// Gives this shape to each job that `--filter` keeps. It may be repeated.
@@ -175,7 +176,8 @@ pub fn run(options: &Options, arguments: &Arguments) -> Result<()> {
 }
 
 impl Contest<'_> {
-    /// Has `workers`, which are of one kind and are numbered from `first`, run all of their tasks.
+    /// Has `workers` compile and run all of their tasks. They are of one kind, and are numbered from
+    /// `first`.
     fn compile(&self, workers: &mut [Worker], first: usize) -> Result<Vec<Entrant>> {
         let mut tasks = Vec::new();
         for (number, job) in self.jobs.iter().enumerate() {
@@ -220,14 +222,14 @@ impl Contest<'_> {
         Ok(entrants.into_iter().map(|(_, entrant)| entrant).collect())
     }
 
-    /// The errors of the result that `request` gives for a job, if that result is right.
+    /// Sends `request` for a job, checks the result, and returns its errors against f64.
     fn checked(&self, worker: &mut Worker, job: usize, request: &Request) -> Result<[f64; 2]> {
         let found: Vec<_> = worker.ask(request)?;
         self.references[job].check(&found)?;
         Ok(self.references[job].errors(&found))
     }
 
-    /// Times the entrants of one job in rounds, each of which starts with another entrant.
+    /// Times the tasks of one job in rounds. Each round starts with a different task.
     fn time(&self, workers: &mut [Worker], entrants: &[&Entrant]) -> Result<Vec<Record>> {
         let load = |it: &&Entrant| {
             let request = Request::Load(it.task.clone());
@@ -283,7 +285,7 @@ fn print_errors(job: &Job, entrants: &[&Entrant]) {
     }
 }
 
-/// Prints a failure, so that the run can go on without what failed.
+/// Prints a failure and returns `None`, so that the run can continue with the other tasks.
 fn reported<T>(job: &Job, who: &str, outcome: Result<T>) -> Option<T> {
     let print = |error| {
         println!(

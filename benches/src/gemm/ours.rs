@@ -22,7 +22,7 @@ use super::{
 };
 use crate::timing::{Bench, OURS, SETS, Sampler};
 
-/// The name of the ready GEMM where it is the peer.
+/// The name of `Gemm` when it runs as the peer.
 const READY: &str = "ready GEMM";
 /// Candidates may need up to this many bytes of workspace.
 const ROOM: usize = 1 << 29;
@@ -94,12 +94,12 @@ impl Tensors {
         })
     }
 
-    /// Overwrites the result, so that a launch cannot pass its check with that of another.
+    /// Overwrites the result, so that a launch cannot pass its check with an earlier launch's result.
     fn spoil(&self, client: &Client) -> Result<()> {
         spoil(client, &self.result)
     }
 
-    /// The names of the ways to run the job: ours, and ours with each tuning.
+    /// The names of the job's variants: the default tuning, and each additional tuning.
     fn entrants(&self, client: &Client, job: &Job, tune: &Tune) -> Result<Vec<String>> {
         if job.group == MANUAL {
             return Ok(vec![OURS.into(), READY.into()]);
@@ -141,7 +141,7 @@ impl Tensors {
     }
 }
 
-/// The input sets share one workspace, as they share cuBLAS's.
+/// The input sets share one workspace, as they do with cuBLAS.
 fn launcher<'a>(client: &'a Client, task: &Task, sets: &[Tensors]) -> Result<Launch<'a>> {
     let epilogues = Vec::from_iter(sets.iter().map(|set| set.epilogue.clone()));
     if task.job.group == MANUAL && task.who == OURS {

@@ -1,5 +1,5 @@
-//! What a job's inputs hold, and some of its results in f64. Inputs are a hash of their offsets, so
-//! every process has the same ones and nothing large is read back.
+//! A job's inputs, and a sample of its results in f64. Each input element is a hash of its offset, so
+//! all processes have the same inputs and no large tensor is read back.
 
 use anyhow::{Result, ensure};
 use fastrand::Rng;
@@ -73,7 +73,7 @@ pub struct Reference {
 }
 
 impl Reference {
-    /// For `counts` rows and columns of the first input set. The first and last are among them.
+    /// Samples `counts` rows and columns of the first input set, including the first and the last.
     pub fn new(job: &Job, counts: [usize; 2]) -> Self {
         let ([m, n, k], mut rng) = (job.shape, Rng::with_seed(1));
         let [rows, columns] = [(m, counts[0]), (n, counts[1])].map(|(length, count)| {
@@ -120,7 +120,7 @@ impl Reference {
         }
     }
 
-    /// Fails if one of the `found` values is further off than rounding explains.
+    /// Fails if the error of a `found` value is larger than rounding can explain.
     pub fn check(&self, found: &[Option<f64>]) -> Result<()> {
         ensure!(found.len() == self.expected.len(), "values are missing");
         let slack = 0.02 * root_mean_square(self.expected.iter().copied());
@@ -137,7 +137,7 @@ impl Reference {
         Ok(())
     }
 
-    /// The relative error in the Frobenius norm, and the largest error over the largest value.
+    /// The relative error in the Frobenius norm, and the largest error divided by the largest value.
     pub fn errors(&self, found: &[Option<f64>]) -> [f64; 2] {
         let expected = || self.expected.iter().copied();
         [

@@ -3,8 +3,8 @@
 use super::jobs::Job;
 use crate::timing::{OURS, Record};
 
-/// Prints the speed of ours relative to the fastest peer. A time of ours that is missing is a
-/// failure, and a group's figures say how many of its jobs they cover.
+/// Prints our speed relative to the fastest peer. A job for which we have no time counts as a
+/// failure. Each group's figures say how many of its jobs they cover.
 pub fn print(jobs: &[Job], records: &[Record]) {
     let width = jobs.iter().map(|job| job.name().len()).max().unwrap_or(0);
     println!(
@@ -37,7 +37,7 @@ pub fn print(jobs: &[Job], records: &[Record]) {
             line += &format!(" | tuned {}{}", time(tuned), &tuned.who[OURS.len()..]);
         }
         println!("{}", line.trim_end());
-        // The families of seeded jobs are one group.
+        // All families of random jobs count as one group.
         let group = job.group.split(' ').next().unwrap_or_default();
         match groups.last_mut() {
             Some((last, ratios)) if *last == group => ratios.push(ratio),

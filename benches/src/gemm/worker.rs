@@ -16,7 +16,7 @@ use wavetile_kernels::Tuning;
 
 use super::{jobs::Job, reference::Places};
 
-/// One way to run a job. The places of its result are those that a reply gives.
+/// One way to run a job. A reply gives the elements of the result at `places`.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Task {
     pub job: Job,
@@ -111,7 +111,8 @@ impl Worker {
         self.process.is_some()
     }
 
-    /// Waits for the reply. A process that breaks, ends or hangs is replaced at the next request.
+    /// Sends a request and waits for the reply. A process that fails, exits or hangs is restarted at
+    /// the next request.
     pub fn ask<T: DeserializeOwned>(&mut self, request: &impl Serialize) -> Result<T> {
         let mut process = match self.process.take() {
             Some(process) => process,

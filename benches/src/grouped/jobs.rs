@@ -6,7 +6,7 @@ use serde::Serialize;
 use wavetile::Format::{self, Bf16, E4m3, F32};
 use wavetile_suite::bench::routing::{TOP, experts_per_token, offsets, route};
 
-/// The weights of a drawn shape have at most so many elements, so that many peers fit the device.
+/// The maximum number of weights in a random shape, so that several peers fit in device memory.
 const MOST_WEIGHTS: usize = 400 << 20;
 
 pub const USUAL: [Shape; 3] = [
@@ -37,7 +37,7 @@ impl Shape {
     }
 }
 
-/// So many shapes like those of published models, half of them with favourite experts.
+/// `count` random shapes like those of published models. Half of them have skewed routing.
 pub fn drawn(seed: u64, count: usize) -> Vec<Shape> {
     let mut rng = Rng::with_seed(seed);
     let shapes = std::iter::repeat_with(|| Shape {
@@ -60,7 +60,7 @@ pub enum Kind {
     GateToFp8,
     /// The same as `gate`, but with weights in block-scaled e4m3.
     GateFp8Weights,
-    /// The product back to the tokens' width, weighted and summed in f32 for each token.
+    /// The down projection, weighted and summed in f32 for each token.
     Down,
     /// The same with both operands in block-scaled e4m3.
     DownFp8,
@@ -80,7 +80,7 @@ pub struct Job {
     /// The token of each row.
     #[serde(skip)]
     pub indices: Vec<i32>,
-    /// Those of A, B and the result.
+    /// The formats of A, B and the result.
     #[serde(skip)]
     pub formats: [Format; 3],
     #[serde(skip)]
@@ -140,7 +140,7 @@ impl Job {
         }
     }
 
-    /// A, the weights of the experts that have rows, and the result.
+    /// The bytes of A, of the weights of the experts that have rows, and of the result.
     pub fn bytes(&self) -> usize {
         let busy = self.sizes.iter().filter(|&&size| size > 0).count();
         let [a, b, d] = [self.lengths()[0], self.weights, self.lengths()[1]]

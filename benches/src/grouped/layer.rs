@@ -115,12 +115,12 @@ impl Layer {
         })
     }
 
-    /// Overwrites the result, so that a launch that writes nothing cannot pass for right.
+    /// Overwrites the result, so that a launch that writes nothing fails its check.
     pub fn spoil(&self, client: &Client) -> Result<()> {
         spoil(client, &self.result)
     }
 
-    /// Fails if a sampled element of the result is further off than rounding explains.
+    /// Fails if the error of a sampled element is larger than rounding can explain.
     pub fn check(&self, client: &Client, job: &Job) -> Result<()> {
         let lengths = self.result.matrix_lengths();
         let [rows, columns] = [0, 1].map(|axis| sample(lengths[axis], SAMPLE[axis]));

@@ -1,4 +1,4 @@
-//! Times the grouped GEMMs of a mixture of experts, in turns with their peers.
+//! Times the grouped GEMMs of a mixture of experts, interleaved with their peers.
 
 pub mod jobs;
 mod layer;
@@ -18,10 +18,10 @@ use layer::Layer;
 pub struct Arguments {
     #[command(flatten)]
     peers: Peers,
-    /// Draws shapes and uneven groups that were not used for tuning.
+    /// Uses random shapes and uneven groups from this seed, which were not used for tuning.
     #[arg(long)]
     seed: Option<u64>,
-    /// How many to draw.
+    /// The number of random shapes.
     #[arg(long, default_value_t = 20, requires = "seed")]
     cases: usize,
     /// One shape of your own: the routed rows, the experts, and the N and K of the gated weights.
@@ -30,7 +30,7 @@ pub struct Arguments {
     /// The products to time for each shape.
     #[arg(long, value_delimiter = ',', default_value = "gate,gate-fp8")]
     kinds: Vec<Kind>,
-    /// Also times so many of the best candidates, and the best one that needs no workspace.
+    /// Also times this many of the best candidates, and the best one that needs no workspace.
     #[arg(long)]
     tune: Option<usize>,
 }

@@ -1,8 +1,8 @@
 //! CubeCL's own runtime tests, on the emulator with no checker.
 //!
-//! Left out are the modules for what the emulator does not have: barrier objects, tensor maps,
-//! clusters, `printf`, and transfers between devices. So is `different_rank`, whose kernel reads
-//! past its buffers, which is an error here.
+//! This leaves out the modules for features that the emulator lacks: barrier objects, tensor maps,
+//! clusters, `printf`, and transfers between devices. It also leaves out `different_rank`, whose
+//! kernel reads past its buffers, which the emulator reports as an error.
 
 use cubecl::{
     client::Client,
@@ -17,8 +17,8 @@ use wavetile_emu::{Emulator, EmulatorDevice, EmulatorRuntime, EmulatorServer};
 type Wave32 = EmulatorRuntime<32>;
 type Wave64 = EmulatorRuntime<64>;
 
-/// CubeCL's tests of `sync_plane` and of f64 atomics do nothing on a chip that does not advertise
-/// them, as AMD's do not.
+/// CubeCL skips its tests of `sync_plane` and of f64 atomics on chips that do not advertise them.
+/// AMD's chips do not, so these tests need an NVIDIA chip.
 #[derive(Clone, Debug)]
 struct Hopper;
 
@@ -75,13 +75,13 @@ suite! { wave64, Wave64, [f32, i32, u32]:
     testgen_out_of_memory testgen_read_lazy testgen_stream testgen_stream_errors
 }
 
-// Only these can tell one wave size from another.
+// Only these modules depend on the wave size.
 suite! { wave32, Hopper, [f32, i32, u32]:
     testgen_plane testgen_sync_plane testgen_topology testgen_properties testgen_branch
     testgen_atomic_float testgen_atomic_int testgen_atomic_uint
 }
 
-// Types that are not one register wide take other paths.
+// Types that are not 32 bits wide take different code paths.
 suite! { narrow, Wave32, [half::f16, i8, u8]:
     testgen_binary testgen_saturating_int testgen_saturating_uint
 }
@@ -90,7 +90,7 @@ suite! { wide, Hopper, [f64, i64, u64]:
     testgen_atomic_float testgen_atomic_int testgen_saturating_int testgen_unary_int
 }
 
-/// Those of CubeCL's matrix tests that keep to the fragments which the emulator has.
+/// The matrix tests of CubeCL that use only fragment types that the emulator supports.
 fn matrix_tests<R: Runtime>() {
     let client = R::client(&Default::default());
     for test in [

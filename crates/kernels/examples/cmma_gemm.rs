@@ -18,7 +18,7 @@ use layer::{K, Layer, M, N, values};
 /// The side of a `cmma` matrix. This GEMM needs lengths that are multiples of its tile.
 const SIDE: usize = 16;
 
-/// Eight waves side by side, each with one matrix of sums.
+/// The workgroup has eight waves side by side, each with one accumulator matrix.
 #[cube(launch, address_type = "dynamic")]
 fn gemm(
     a: &Tensor<f16>,

@@ -42,7 +42,8 @@ fn rms_norm(
     let length = input.length(Axis::Columns) as f32;
     let sums = squares.reduce(Axis::Columns, Reduction::Sum);
     let factors = (sums / length + epsilon).rsqrt();
-    // All of a row has the same factor, so the amax of the result is the earlier amax times that factor.
+    // A whole row is multiplied by the same factor, so the result's amax is the earlier amax times
+    // that factor.
     let amax = peaks.amax(Block::Row) * &factors;
     let row_scales = Scales::from_amax(&amax, scheme);
     row_scales.store(output, &origin);

@@ -1,5 +1,5 @@
 //! The k greatest scores of each row and their columns, as the router of a mixture of experts picks
-//! them. Of equal scores, the lower column comes first.
+//! them. If two scores are equal, the lower column comes first.
 //!
 //! Run it with `cargo run -p wavetile-kernels --example top_k`.
 
@@ -32,7 +32,8 @@ fn pick(
         let place = origin.with(origin.row(), rank);
         values.window(per_row, &place).store(&best.values);
         indices.window(per_row, &place).store(&best.indices);
-        // An index of -1 never wins again, even among scores of -inf.
+        // Exclude the winner by setting its index to -1. That index never wins, even among scores of
+        // -inf.
         let is_taken = candidates.indices.equal(&best.indices);
         candidates.indices = is_taken.select(-1, &candidates.indices);
     }

@@ -33,7 +33,7 @@ fn kernels_for_random_shapes(
     kernels.len()
 }
 
-/// Makes tensors on the device of a handle. Nothing runs there, so they have no memory behind them.
+/// Makes tensors on a handle's device. No kernel runs there, so the tensors need no real memory.
 struct Memory(Handle);
 
 impl Memory {
@@ -67,7 +67,7 @@ fn a_thousand_dense_shapes_compile_at_most_12_kernels() {
     }
 }
 
-/// Checks that for each of `blocks`, `call` needs at most `most` kernels. It gets a bf16 matrix,
+/// Checks that `call` needs at most `most` kernels for each of `blocks`. `call` gets a bf16 matrix,
 /// and quantised tensors for that matrix and for its transpose.
 fn assert_few_kernels(
     blocks: &[Block],
@@ -133,8 +133,8 @@ fn a_thousand_shapes_give_their_amax_with_at_most_12_kernels() {
     });
 }
 
-/// No tile holds both whole rows and whole columns. So a scale for each row takes the kernels of
-/// two quantisations, one along memory and one across it.
+/// No tile holds both whole rows and whole columns. Per-row scales therefore need the kernels of two
+/// separate quantisations: one along the contiguous axis, and one along the strided axis.
 #[test]
 fn a_thousand_shapes_quantise_both_ways_with_at_most_12_kernels_or_27_for_rows() {
     let blocks = [Block::Tensor, Block::ROW_128, Block::SQUARE_128, Block::MX];
@@ -145,8 +145,8 @@ fn a_thousand_shapes_quantise_both_ways_with_at_most_12_kernels_or_27_for_rows()
     }
 }
 
-/// The kernels for a thousand bf16 layers whose N and K are multiples of `multiple`. With a
-/// workspace, they include those that repack an operand or add up the parts of K.
+/// The number of kernels for a thousand bf16 layers whose N and K are multiples of `multiple`. With a
+/// workspace, this includes the kernels that repack an operand or add up the parts of split-K.
 fn gemm_kernels(arch: Arch, multiple: usize, has_workspace: bool) -> usize {
     kernels_for_random_shapes(arch, |client, memory, [m, n]| {
         let k = fastrand::Rng::with_seed((m * LONGEST + n) as u64).usize(1..=LONGEST);
@@ -161,7 +161,7 @@ fn gemm_kernels(arch: Arch, multiple: usize, has_workspace: bool) -> usize {
 
 #[test]
 fn a_thousand_gemm_shapes_need_few_kernels() {
-    // The most kernels without a workspace, and with one.
+    // The limit on the number of kernels without a workspace, and the limit with one.
     for (arch, multiple, most) in [
         (Arch::Gfx942, 64, [20, 33]),
         (Arch::Gfx942, 1, [28, 82]),
@@ -179,7 +179,7 @@ fn a_thousand_gemm_shapes_need_few_kernels() {
 fn a_thousand_attention_shapes_compile_at_most_13_kernels() {
     for arch in [Arch::Gfx942, Arch::Sm90] {
         let kernels = kernels_for_random_shapes(arch, |client, memory, [queries, keys]| {
-            // Half of them are steps of decoding.
+            // Half of the problems are decode steps.
             let queries = if keys % 2 == 0 {
                 queries
             } else {

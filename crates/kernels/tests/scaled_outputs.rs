@@ -1,4 +1,4 @@
-//! Outputs whose blocks of scales reach across waves, or across a whole tile, under every schedule.
+//! Outputs whose scale blocks span several waves or a whole tile, under every schedule.
 
 use wavetile::{
     Arch, EpilogueSpec, Format, Output, Overflow, TensorView,

@@ -1,4 +1,4 @@
-//! Tunings as text, tuning on a device, and a workspace on the wrong one.
+//! Tunings as text, tuning on a device, and a workspace on the wrong device.
 
 use cubecl::client::Client;
 use wavetile::{

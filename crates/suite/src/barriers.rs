@@ -1,4 +1,4 @@
-//! A reduction that reuses its LDS, and so needs each of its barriers.
+//! A reduction that reuses its LDS in a loop, and so needs every one of its barriers.
 
 use anyhow::{Result, ensure};
 use cubecl::prelude::*;

@@ -36,7 +36,8 @@ impl Device {
         Device::find_gpus(drop)
     }
 
-    /// As [`Device::gpus`]. `refused` is told of a driver that is installed and does not start.
+    /// Like [`Device::gpus`]. `refused` receives the error of each driver that is installed but does
+    /// not start.
     pub fn find_gpus(mut refused: impl FnMut(anyhow::Error)) -> Vec<Device> {
         let mut gpus = Vec::new();
         for (api, device) in [
@@ -49,7 +50,7 @@ impl Device {
                 }
                 0
             });
-            // CubeCL's runtimes also find GPUs on other systems than Linux.
+            // CubeCL's runtimes can also find GPUs on systems other than Linux.
             let exists =
                 |&index: &u16| usize::from(index) < count || device(index).of_cubecl().is_some();
             gpus.extend((0..=u16::MAX).take_while(exists).map(device));
@@ -63,8 +64,9 @@ impl Device {
         (error.downcast_ref()).is_some_and(wavetile_attach::Error::is_missing_software)
     }
 
-    /// Opens this device, and never falls back to another. An emulator has its checker on.
-    /// `wavetile-attach` opens a GPU, unless this build has a runtime of CubeCL's that knows the chip.
+    /// Opens this device, and never falls back to another. An emulator has its checker on. A GPU is
+    /// opened by CubeCL's own runtime if this build has one that knows the chip, and otherwise by
+    /// `wavetile-attach`.
     pub fn open(self) -> anyhow::Result<Client> {
         let client = match (self, self.of_cubecl()) {
             (Device::Emulator(arch), _) => return Ok(Emulator::new(arch).client()),
@@ -109,8 +111,8 @@ impl Device {
     }
 }
 
-/// CubeCL refuses a GPU by panicking, perhaps on the device's own thread, so only a panic hook can
-/// learn why.
+/// CubeCL refuses a GPU by panicking, perhaps on the device's own thread. Only a panic hook can get
+/// the reason.
 fn start(gpu: &cubecl::Device) -> anyhow::Result<Client> {
     let cause = Arc::new(OnceLock::new());
     let (usual_hook, noted) = (panic::take_hook(), Arc::clone(&cause));
@@ -127,10 +129,10 @@ fn start(gpu: &cubecl::Device) -> anyhow::Result<Client> {
     })
 }
 
-/// How far a sum of small integers may be from exact after the device's matrix instructions.
+/// The error that the device's matrix instructions may give a sum of small integers.
 ///
-/// RDNA 3's WMMA is off by a few units in the last place at each step of K. An operand in the wrong
-/// place changes such a sum by 1 or more, which is far beyond this.
+/// RDNA 3's WMMA is off by a few units in the last place at each step of K. A misplaced operand
+/// changes such a sum by 1 or more, which is far above this tolerance.
 pub(crate) fn integer_tolerance(client: &Client) -> f64 {
     // CubeCL's `cmma` also runs on the chips of that family which have no `Arch`.
     match client.properties().identity.fingerprint.contains("_gfx11") {
@@ -152,7 +154,7 @@ impl fmt::Display for Device {
 impl FromStr for Device {
     type Err = anyhow::Error;
 
-    /// Takes any letter case.
+    /// Ignores letter case.
     fn from_str(text: &str) -> anyhow::Result<Self> {
         let lower = text.to_ascii_lowercase();
         let (kind, detail) = lower.split_once(':').unwrap_or((&lower, "0"));

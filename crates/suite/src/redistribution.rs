@@ -40,8 +40,8 @@ fn digits(shape: [usize; 2]) -> Vec<Digit> {
     digits
 }
 
-/// A random distribution, and the digit of each of its wave bits and then of each lane bit. The
-/// first of those are `like`.
+/// A random distribution, and the digits of its wave bits followed by those of its lane bits. That
+/// list starts with the digits in `like`.
 fn drawn(
     rng: &mut Rng,
     group: Workgroup,
@@ -86,7 +86,7 @@ fn rotate(input: &View, output: &mut View, #[comptime] held: Distribution, #[com
     output.first_window(joined.distribution()).store(&joined);
 }
 
-/// Redistributes a tile, or rotates its columns, for each seed. It returns the routes that it met.
+/// For each seed, redistributes a tile or rotates its columns. Returns the routes that were used.
 pub fn check_random_moves(
     client: &Client,
     seeds: std::ops::Range<u64>,
@@ -242,7 +242,7 @@ fn share_scratch(input: &View, output: &mut View, _lds: &Lds, #[comptime] held: 
     output.first_window(moved.distribution()).store(&moved);
 }
 
-/// The kernel's block leaves just enough LDS for one tile.
+/// The kernel's own LDS block leaves just enough LDS for one tile.
 fn reductions_and_moves_share_one_scratch_region(client: &Client) -> Result<Outcome> {
     let mut rng = Rng::with_seed(3);
     let values = Vec::from_iter((0..32 * 32).map(|_| f32::from(rng.i8(..))));

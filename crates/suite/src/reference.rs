@@ -15,7 +15,7 @@ struct Definition {
     infinity: Option<u32>,
     /// Whether the code of -0 means NaN.
     fnuz: bool,
-    /// The sign bit. E8M0 has none, and neither zero nor subnormals.
+    /// The sign bit. E8M0 has no sign, no zero and no subnormals.
     sign: u32,
 }
 
@@ -90,7 +90,7 @@ impl Definition {
             let reaches = |&code: &u32| self.value(code) >= value.abs();
             return (0..self.largest).find(reaches).unwrap_or(self.largest);
         }
-        // Infinity rounds like any other value past the end.
+        // Treat infinity as a huge finite value, which overflows like any other.
         let magnitude = value.abs().min(1e300);
         let exponent = ((magnitude.to_bits() >> 52) as i32 - 1023).max(self.least_exponent);
         let significand = (magnitude / 2f64.powi(exponent - self.fraction_bits)).round_ties_even();
@@ -157,8 +157,9 @@ pub fn decode(bytes: &[u8], format: Format) -> Vec<f32> {
         .collect()
 }
 
-/// `integer` if f64 holds it. Otherwise a neighbour that rounds to the same value in any format:
-/// its lowest bit stands for all the bits that are left out.
+/// Converts `integer` to f64 with round-to-odd. If the conversion is inexact, the lowest bit is set
+/// as a sticky bit. A later rounding to any format then gives the same result as rounding `integer`
+/// itself.
 fn rounded_to_odd(integer: i64) -> f64 {
     match integer.unsigned_abs() >> 53 {
         0 => integer as f64,

@@ -15,7 +15,7 @@ use wavetile::{Format, Overflow, TensorView, half::bf16};
 use wavetile_attach::{Api, Error, Stream};
 use wavetile_kernels::convert;
 
-/// cudarc's stream, joined.
+/// cudarc's stream, and wavetile's handle to that stream.
 struct Caller {
     joined: Stream,
     stream: Arc<CudaStream>,
@@ -140,7 +140,7 @@ fn launches_are_in_order_with_the_callers_copies() -> Result<()> {
         );
         let handles = [caller.wrap(&a, 0, 256)?, caller.wrap(&b, 0, 256)?];
         let mut expected = 0_u32;
-        // The shapes are more than one page of their buffers holds.
+        // This many shapes need more than one page of metadata buffers.
         for rows in 1..10_000 {
             caller.joined.enqueue(|client| {
                 step(client, handles.each_ref(), 3, rows, 64);
@@ -280,7 +280,7 @@ fn bad_streams_pointers_and_sizes_are_errors() -> Result<()> {
         "{error}"
     );
     drop((first, second));
-    // This fits only if the pool frees the first.
+    // This allocation fits only if the pool frees the memory of `first`.
     Ok(client.check([&client.empty(half / 2)])?)
 }
 

@@ -94,7 +94,7 @@ fn check(
             Axis::Columns => (0..n).map(|i| inner[row * n + i] * value(i, column)).sum(),
             Axis::Rows => (0..m).map(|i| value(row, i) * inner[i * n + column]).sum(),
         };
-        // Only gfx1100 is inexact, and by far less than a misplaced element would be.
+        // Only gfx1100 is inexact, and its error is far smaller than that of a misplaced element.
         assert_eq!(found.round(), expected, "at {row}, {column}");
     }
     Ok(())

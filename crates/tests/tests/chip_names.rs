@@ -1,4 +1,4 @@
-//! Only the table of chips knows a chip by name, so that a further chip of a family is one row.
+//! Only the table of chips refers to a chip by name, so that adding a chip to a family takes one row.
 
 use std::{
     fs,
@@ -11,7 +11,7 @@ use wavetile_emu::Emulator;
 /// The table of chips, and that of families with their examples.
 const TABLES: [&str; 2] = ["layout/src/arch.rs", "layout/src/family.rs"];
 
-/// What may stand before a chip's name elsewhere: the choice of a chip to emulate.
+/// Elsewhere, a chip's name may only follow one of these, which choose a chip to emulate.
 const CHOICES: [&str; 6] = [
     "Emulator(Arch::",
     "Emulator::new(Arch::",
@@ -78,7 +78,7 @@ fn a_real_gpu_is_known_by_cubecls_fingerprint() {
         ("ptx_sm86", Some(Arch::Sm86)),
         ("ptx_sm100", Some(Arch::Sm100)),
         ("ptx_sm120", Some(Arch::Sm120)),
-        // These have no row, and must not be taken for a neighbour.
+        // These chips are not in the table, and must not be mistaken for a similar chip.
         ("hip-kernel_gfx1031", None),
         ("hip-kernel_gfx1152", None),
         ("hip-kernel_gfx941:sramecc+:xnack-", None),

@@ -1,4 +1,4 @@
-//! The bank model, against the LDS addresses that the emulator records as windows run.
+//! Compares the bank model with the LDS addresses that the emulator records as windows run.
 
 use std::collections::BTreeSet;
 
@@ -29,7 +29,7 @@ fn recorded(emulator: &Emulator) -> [Vec<Instruction>; 2] {
     })
 }
 
-/// The worst ways and the total cycles.
+/// The worst conflict, in ways, and the total cycles.
 fn conflicts(arch: Arch, direction: Direction, instructions: &[Instruction]) -> [usize; 2] {
     instructions
         .iter()
@@ -119,7 +119,7 @@ fn so_do_those_of_each_wave32_accumulator() -> Result<()> {
 fn the_microbenchmarks_have_cks_names_and_its_gfx950_padding() -> Result<()> {
     let target = Target::of(&Emulator::new(Arch::Gfx950).client())?;
     let shuffles = Shuffle::microbenchmarks(&target)?;
-    // Its tile, and where rows 1 and 8 start, in bytes.
+    // Each benchmark's tile, and the byte offsets of its rows 1 and 8.
     for (name, shape, starts) in [
         ("bench_lds_fp8_16x16x128_2x2_fp8", [32, 32], [32, 260]),
         ("bench_lds_fp8_32x32x16_4x1_fp16", [128, 32], [64, 520]),
@@ -139,8 +139,8 @@ fn the_microbenchmarks_have_cks_names_and_its_gfx950_padding() -> Result<()> {
     Ok(())
 }
 
-/// The ways that no layout can avoid. While 16-byte vectors stay whole, each word keeps its place
-/// in one, and so can reach only a quarter of the banks.
+/// The number of conflict ways that no layout can avoid. If 16-byte vectors stay contiguous, each
+/// word keeps its position in its vector, and so can reach only a quarter of the banks.
 fn least_ways(arch: Arch, direction: Direction, (width, addresses): &Instruction) -> usize {
     let rule = Banks::of(arch).rule(direction, *width);
     let ways = |group: Vec<usize>| {
@@ -215,7 +215,7 @@ fn the_model_counts_ldmatrix_just_where_a_window_takes_it_and_the_solver_suits_i
         for operand in Operand::BOTH {
             let reader = product.operand(operand);
             let solved = LdsLayout::solve(plan()?.target(), format, &writer, &reader)?;
-            // Rows that are off alignment rule the instruction out.
+            // Misaligned rows rule out the instruction.
             let unaligned = LdsLayout::padded(format, [64, 64], 4)?;
             let [fast, slow] = [solved, unaligned].map(|layout| {
                 assert_round_trip(&emulator, plan()?, &layout, [writer, reader])?;
@@ -223,7 +223,7 @@ fn the_model_counts_ldmatrix_just_where_a_window_takes_it_and_the_solver_suits_i
             });
             let (fast, slow) = (fast?, slow?);
             assert!(slow.width <= 4, "{format} {operand:?}");
-            // It cannot transpose single bytes.
+            // The instruction cannot transpose single bytes.
             if (format, operand) != (Format::E4m3, Operand::B) {
                 assert_eq!((fast.width, fast.ways()), (16, 1), "{format} {operand:?}");
             }

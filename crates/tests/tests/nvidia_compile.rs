@@ -43,7 +43,7 @@ enum BackEnd {
     Llvm,
 }
 
-/// A target, and the way to it.
+/// A target, and the back end that compiles for it.
 #[derive(Clone, Copy)]
 struct Route {
     arch: Arch,
@@ -64,7 +64,8 @@ impl Route {
         self.back_end == BackEnd::Cpp && self.arch.family() == Family::Hopper
     }
 
-    /// A producer has only 24 registers. If it issues many copies, it keeps so many bytes in memory.
+    /// The bytes that a producer may spill. It has only 24 registers, and spills if it issues many
+    /// copies.
     fn producer_spill(self) -> usize {
         if self.has_teams() { 32 } else { 0 }
     }
@@ -81,7 +82,8 @@ impl Route {
 type Check = fn(Route) -> Result<()>;
 
 fn main() -> ExitCode {
-    // Every chip takes the first two, and only Hopper the last. One chip of each family takes the rest.
+    // Every chip runs the first two checks, and only Hopper runs the last. One chip of each family
+    // runs the others.
     let checks: [(&str, Check); 10] = [
         ("every_instruction", every_instruction),
         ("gemm", gemm),
@@ -131,7 +133,7 @@ fn every_instruction(route: Route) -> Result<()> {
     let ptx = assembled(route, every_instruction::launch)?;
     let matrices = Vec::from_iter(MatrixInstruction::all(route.arch).map(|it| it.name()));
     ensure!(!matrices.is_empty(), "it has no matrix instruction");
-    // Each has the first compute capability that the PTX manual gives it.
+    // Each group of instructions is listed with the minimum compute capability from the PTX manual.
     let others = [
         (
             80,
@@ -349,7 +351,8 @@ fn kernels_on_the_pipeline(route: Route) -> Result<()> {
     Ok(())
 }
 
-/// Only Hopper's C++ back end splits into teams. Barrier 0 is for both, so it would then wait for ever.
+/// Only Hopper's C++ back end splits a workgroup into producers and consumers. Barrier 0 waits for
+/// both teams, so using it inside one team would deadlock.
 fn check_teams(route: Route, ptx: &str) -> Result<()> {
     if !route.has_teams() {
         ensure!(!ptx.contains("mbarrier"), "{ptx}has producers");
@@ -396,8 +399,8 @@ fn assembled_with_spill(
     Ok(ptx)
 }
 
-/// A kernel's PTX and the assembler's log. The assembler must accept it, and neither ignore
-/// `setmaxnreg` nor serialise `wgmma`.
+/// A kernel's PTX and the assembler's log. The assembler must accept the PTX without ignoring
+/// `setmaxnreg` or serialising `wgmma`.
 fn assemble(route: Route, launch: &Launch) -> Result<(String, String)> {
     let ptx = match route.back_end {
         BackEnd::Cpp => through_cpp(route, launch)?,
@@ -410,7 +413,7 @@ fn assemble(route: Route, launch: &Launch) -> Result<(String, String)> {
         .current_dir(&folder)
         .output()?;
     let log = String::from_utf8_lossy(&ran.stderr);
-    // The warnings about those two are numbered from C7500.
+    // The warnings about `setmaxnreg` and `wgmma` are numbered from C7500.
     ensure!(
         ran.status.success() && !log.contains("(C75"),
         "ptxas: {log}"

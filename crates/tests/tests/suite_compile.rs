@@ -1,9 +1,9 @@
-//! Compiles the kernels that the device suite launches, for AMD, so that no case fails on a GPU for
-//! want of a kernel that compiles. A test is named `TARGET::CASE`. It needs the `hip` feature.
+//! Compiles the device suite's kernels for AMD, so that no case fails on a GPU because its kernel
+//! does not compile. A test is named `TARGET::CASE`. It needs the `hip` feature.
 //!
-//! A case runs on an emulator of the target, which keeps its launches. Compiling all of them for
-//! every target takes too long for CI, so [`share`] spreads them out, unless `WAVETILE_EXHAUSTIVE`
-//! is set.
+//! A case runs on an emulator of the target, which records its launches. Compiling all of them for
+//! every target takes too long for CI, so [`share`] divides them among the targets, unless
+//! `WAVETILE_EXHAUSTIVE` is set.
 
 #[path = "amd_compile/common.rs"]
 mod common;
@@ -27,14 +27,14 @@ use wavetile_inspect::compile::{Compiler, Launch, placeholder, record};
 use wavetile_kernels::{Gemm, convert};
 use wavetile_suite::{Case, Outcome, cases, instruction_cases};
 
-/// The targets of the cases that have this turn.
+/// A set of targets. Each case is assigned one such set.
 struct Turn {
-    /// A sample goes through hipRTC for this target, or every kernel of an instruction case. hipRTC is
-    /// too slow for more.
+    /// hipRTC compiles a sample of a case's kernels for this target, or all kernels of an instruction
+    /// case. It is too slow to compile more.
     hiprtc: Arch,
-    /// [`MOST`] kernels go through LLVM for this one, which has the other wave size.
+    /// LLVM compiles [`MOST`] kernels for this target, which has the other wave size.
     llvm: Arch,
-    /// A sample goes through LLVM for this one too.
+    /// LLVM also compiles a sample for this target.
     sampled: Arch,
 }
 
@@ -62,8 +62,8 @@ const TURNS: [Turn; 8] = {
 /// The families that hipRTC 6.3 does not know.
 const NEWER_THAN_HIPRTC: [Family; 2] = [Family::Cdna4, Family::Gfx125];
 
-/// What a compiler says of each file that the set-up scripts do not install, and why a case that
-/// needs the file is skipped.
+/// The compiler's error for each file that the set-up scripts do not install, and the reason to give
+/// for skipping a case that needs the file.
 const NOT_INSTALLED: [(&str, &str); 2] = [
     (
         "'rocwmma/rocwmma.hpp' file not found",
@@ -83,7 +83,7 @@ static COMPILED: LazyLock<Mutex<HashSet<(Arch, Compiler, KernelId)>>> =
 #[derive(Clone, Copy)]
 enum Share {
     All,
-    /// So many kernels of each `#[cube]` function, from its first on.
+    /// The first kernels of each `#[cube]` function, up to this number.
     First(usize),
 }
 
@@ -93,7 +93,8 @@ const MOST: Share = Share::First(4);
 /// What `compiler` compiles of `case` for `arch`, if anything.
 fn share(case: Case, arch: Arch, compiler: Compiler) -> Option<Share> {
     let differs_by_target = instruction_cases().iter().any(|it| it.name == case.name);
-    // The name picks the turn, so that a new case does not move the others.
+    // The case's name picks its targets, so that adding a case does not change the targets of the
+    // others.
     let turn = &TURNS[case.name.bytes().map(usize::from).sum::<usize>() % TURNS.len()];
     match (compiler, arch) {
         _ if std::env::var_os("WAVETILE_EXHAUSTIVE").is_some() => Some(Share::All),
@@ -108,9 +109,9 @@ fn share(case: Case, arch: Arch, compiler: Compiler) -> Option<Share> {
     }
 }
 
-/// The compilers that have a share of `case` on `arch`.
+/// The compilers that compile some kernels of `case` for `arch`, each with how many.
 fn shares(case: Case, arch: Arch) -> Vec<(Compiler, Share)> {
-    // Where hipRTC is missing, the trial must say so, and not pass through clang.
+    // If hipRTC is missing, the trial must report that, instead of falling back to clang and passing.
     let compilers = Compiler::of_each_back_end(arch).map(|compiler| match compiler {
         Compiler::Clang if !NEWER_THAN_HIPRTC.contains(&arch.family()) => Compiler::HipRtc,
         compiler => compiler,

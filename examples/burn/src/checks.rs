@@ -29,7 +29,7 @@ pub const ALL: [(&str, Check); 7] = [
 
 const M: usize = 70;
 const N: usize = 90;
-/// A row of this length is no multiple of the device's alignment, so Burn pads it.
+/// Rows of this length are not a multiple of the device's alignment, so Burn pads them.
 const K: usize = 100;
 
 fn pitched(device: &Device) -> Result<()> {
@@ -60,7 +60,8 @@ fn slices(device: &Device) -> Result<()> {
 }
 
 fn copied_slice(device: &Device) -> Result<()> {
-    // Burn copies these slices with a kernel of its own, which shows that counting finds a copy.
+    // Burn copies these slices with a kernel of its own. This shows that the kernel count detects a
+    // copy.
     halves(K, 2, device)
 }
 

@@ -30,10 +30,10 @@ trait WavetileOps: Backend {
     fn gemm(a: FloatTensor<Self>, b: FloatTensor<Self>) -> FloatTensor<Self>;
 }
 
-// These cannot return an error. Fusion catches a panic, and reports it when the result is read.
+// These methods cannot return an error. Fusion catches a panic, and reports it when the result is read.
 impl WavetileOps for CubeBackend {
     fn swiglu(gate: CubeTensor, up: CubeTensor) -> CubeTensor {
-        // Ask before making a view, which counts as one more owner of the memory.
+        // Check ownership before making a view, because a view counts as one more owner of the memory.
         let result = match gate.can_mut() && gate.is_nonoverlapping() {
             true => gate.clone(),
             false => empty_like(&gate, gate.shape()),

@@ -24,7 +24,7 @@ fn relu(data: &mut View, grid: &Grid, #[comptime] held: Distribution) {
     window.store(&window.load().max(0.0_f32));
 }
 
-/// Puts the layer on `stream`, which `joined` has joined.
+/// Queues the layer on `stream`. `joined` is wavetile's handle to the same stream.
 fn layer(
     stream: &CudaStream,
     joined: &Stream,
@@ -61,7 +61,8 @@ fn main() -> Result<()> {
     // This comes first because cudarc panics where there is no driver.
     wavetile_attach::device_count(Api::Cuda)?;
     let context = CudaContext::new(0)?;
-    // SAFETY: everything here is on one stream. cudarc's events would tie a capture to earlier work.
+    // SAFETY: everything here is on one stream. cudarc's events would make a graph capture depend on
+    // earlier work.
     unsafe { context.disable_event_tracking() };
     let stream = context.new_stream()?;
     // SAFETY: `stream` is declared first, so it is dropped last.

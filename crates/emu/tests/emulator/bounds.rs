@@ -1,4 +1,5 @@
-//! An access that is out of bounds or misaligned is an error with its address, checker or not.
+//! An access that is out of bounds or misaligned is an error that gives its address, even with the
+//! checker off.
 
 use cubecl::prelude::*;
 use wavetile::Arch;

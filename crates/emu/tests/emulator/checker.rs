@@ -1,4 +1,4 @@
-//! Each kind of fault that the checker finds, beside the nearest kernel that is right.
+//! Each kind of fault that the checker finds, with a correct kernel that differs as little as possible.
 
 use cubecl::prelude::*;
 use wavetile::Arch;
@@ -42,8 +42,8 @@ fn in_order(out: &mut [u32], #[comptime] steps: [Step; 3], #[comptime] barrier: 
     perform(&mut lds, out, comptime!(steps[2]));
 }
 
-/// The rule itself, on every sequence of three accesses by two lanes of one wave and one of
-/// another.
+/// Checks the race rule on every sequence of three accesses by three lanes, two of which are in the
+/// same wave.
 #[test]
 fn accesses_race_exactly_when_waves_differ_one_writes_and_no_barrier_parts_them() {
     let kinds = [AccessKind::Read, AccessKind::Write];

@@ -1,5 +1,5 @@
-//! An emulated chip answers as CubeCL 0.11.4 does on the real one. The expected answers were read
-//! from the source of `cubecl-hip`, `cubecl-cuda` and `cubecl-llvm`.
+//! An emulated chip reports the same properties as CubeCL 0.11.4 does on the real chip. The expected
+//! values come from the source of `cubecl-hip`, `cubecl-cuda` and `cubecl-llvm`.
 
 use std::collections::BTreeSet;
 
@@ -97,7 +97,7 @@ fn a_matrix_operation_fails_where_it_would_not_compile_for_the_chip() {
         run(Emulator::new(Gfx942), cmma)[..],
         [Fault::Invalid { .. }]
     ));
-    // RDNA 3 holds each operand twice, so registers that suit RDNA 4 are too few.
+    // RDNA 3 duplicates each operand across lanes, so it needs more registers than RDNA 4.
     assert!(matches!(
         run(Emulator::new(Gfx1100), mma)[..],
         [Fault::Invalid { .. }]

@@ -13,7 +13,7 @@ use crate::support::{
 
 const THREADS: usize = 128;
 
-/// One thread's access to word 0. It names its workgroup, and the barriers before it.
+/// One thread's access to word 0, with its workgroup and the barriers that come before it.
 #[derive(Clone, Copy, Debug)]
 struct Step {
     workgroup: u32,
@@ -44,7 +44,7 @@ fn perform(steps: &[u32], data: &mut [u32], atomics: &mut [Atomic<u32>], seen: &
     }
 }
 
-/// The rule itself, on random sequences of up to five accesses.
+/// Checks the race rule on random sequences of up to five accesses.
 #[test]
 fn accesses_of_two_kinds_race_unless_a_wave_or_a_barrier_orders_them() {
     let clash = |a: &Step, b: &Step| {
@@ -96,7 +96,7 @@ fn reverse_in_place(data: &mut [u32], #[comptime] barrier: bool) {
         sync_cube();
     }
     data[UNIT_POS as usize] = value;
-    // Nothing follows, so no launch needs this one.
+    // No access follows this barrier, so no launch needs it.
     sync_cube();
 }
 
@@ -161,7 +161,8 @@ fn last_one_sums(
     }
 }
 
-/// The probe's trial runs would spoil the count of arrivals, if they were not undone.
+/// The barrier probe reruns the kernel. Its reruns would corrupt the arrival count if the emulator
+/// did not undo their writes.
 #[test]
 fn a_handover_between_workgroups_needs_a_fence_on_each_side_of_its_atomic() {
     for emulator in both_wave_sizes().map(Emulator::probing_barriers) {

@@ -55,7 +55,7 @@ fn a_mask_beyond_the_wave_is_refused() {
     );
 }
 
-/// The pieces lie after one word of other LDS, at the next multiple of `alignment`.
+/// The data for the read follows one word of other LDS, at the next multiple of `alignment`.
 #[cube(launch)]
 fn read_without(out: &mut [u32], idle: u32, #[comptime] alignment: usize, #[comptime] bits: usize) {
     let mut before = Shared::<[u32]>::new_slice(1usize);

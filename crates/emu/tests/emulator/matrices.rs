@@ -1,4 +1,4 @@
-//! How each chip's matrix instructions round, through wavetile's own and through `cmma`.
+//! How each chip's matrix instructions round, both through wavetile's instructions and through `cmma`.
 
 use cubecl::{
     cmma::{self, Matrix, MatrixIdent, MatrixLayout},
@@ -79,7 +79,7 @@ fn by_cmma(a: &[f16], b: &[f16], c: &[f32], d: &mut [f32]) {
     cmma::store(d, &sums, SIDE as u32, MatrixLayout::RowMajor);
 }
 
-/// The result of `instruction` in row-major order, or with none, of `cmma` on f16.
+/// The result of `instruction` in row-major order. If `instruction` is `None`, this uses `cmma` on f16.
 fn multiply(
     client: &Client,
     instruction: Option<MatrixInstruction>,
@@ -147,8 +147,8 @@ fn gfx1100_is_as_inexact_on_small_integers_as_the_hardware() {
     }
 }
 
-/// From the same captures, of the two-term instruction that WMMA repeats. The other steps of K add
-/// zeros here, which changes none of these.
+/// These bits come from the same measurements, for the two-term dot product that WMMA repeats. The
+/// other steps of K add zeros here, which changes none of the results.
 #[test]
 fn gfx1100_treats_subnormals_zeros_and_overflow_as_the_hardware_does() {
     let client = Emulator::new(Gfx1100).client();

@@ -59,7 +59,7 @@ fn by_windows(
     }
 }
 
-/// An input whose words are their own positions, and an output of the same size.
+/// An input in which each word holds its own index, and an output of the same size.
 fn buffers(client: &Client, words: usize) -> [Handle; 2] {
     let positions: Vec<u32> = (0..words as u32).collect();
     [
@@ -110,9 +110,10 @@ pub fn transpose_by_windows(client: &Client, missing: Missing) -> Result<bool> {
 /// The two faults of CK Tile's load-and-convert test.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct CkFaults {
-    /// LDS loads take the distance between a lane's accesses from a descriptor of zero strides.
+    /// LDS loads compute the distance between a lane's accesses from a descriptor whose strides are
+    /// zero.
     pub zero_strides: bool,
-    /// The launch has 1024 threads, and the distribution 512.
+    /// The launch has 1024 threads, but the distribution is for 512.
     pub surplus_threads: bool,
 }
 
@@ -137,8 +138,8 @@ fn like_ck(input: &[Chunk], output: &mut [Chunk], stride: usize, load_stride: us
         }
     }
     sync_cube();
-    // The last access comes first, so that surplus waves store last, as they did when CK's test
-    // passed.
+    // The accesses run in reverse order, so that the surplus waves store last. That is the order in
+    // which CK's test passed despite its faults.
     #[unroll]
     for access in 0..ACCESSES {
         let down = (ACCESSES - 1 - access) * ROWS_PER_ACCESS;

@@ -44,7 +44,7 @@ fn zero_strides_leave_half_of_the_lds_unread() {
 fn surplus_threads_are_caught_with_or_without_zero_strides_though_the_output_looks_right() {
     for zero_strides in [false, true] {
         for emulator in both_wave_sizes() {
-            // Thread 512's only access is thread 0's second.
+            // Thread 512 makes only one access, to the address of thread 0's second access.
             let (owner, surplus) = (thread(0, 0), thread(512 / emulator.wave_size(), 0));
             let (faults, looks_right) = ck(emulator, zero_strides, true);
             assert!(looks_right);
@@ -103,7 +103,7 @@ fn each_missing_barrier_is_the_same_race_on_every_run() {
                     assert_ne!(first.thread.wave, second.thread.wave);
                 }
                 (0..10).for_each(|_| assert_eq!(run(), faults));
-                // The order of barriers shows the race; no wrong value does.
+                // The output is right without the checker. Only the analysis of barriers finds the race.
                 assert!(transpose(&emulator.without_checker().client(), missing).unwrap());
             }
         }

@@ -8,7 +8,8 @@ use crate::support::{ONE, arg, output, threads, upload, wave_size};
 const THREADS: usize = 128;
 const OPERATIONS: usize = 24;
 
-/// Odd, so that products keep their bits. Lane 40 has the greatest and lane 50 the least.
+/// All inputs are odd, so that their products never become zero. Lane 40 has the greatest input, and
+/// lane 50 the least.
 fn inputs() -> Vec<u32> {
     let value = |thread| match thread % 64 {
         40 => 100_001 + 2 * thread,

@@ -1,4 +1,4 @@
-//! Counter files give the ratios and verdicts worked by hand, however they were saved.
+//! Counter files in every supported form give the ratios and verdicts that were worked out by hand.
 
 use wavetile::Arch;
 use wavetile_inspect::counters::{Doubt, Options, Outcome, Report, analyse, input_file};
@@ -181,7 +181,8 @@ fn a_trace_gives_an_upper_bound_until_dynamic_lds_is_supplied() {
     }
 }
 
-/// The workgroups of 256 threads, and the doubts. `columns` and `cells` come after the LDS.
+/// The number of 256-thread workgroups that fit, and the doubts about it. `columns` and `cells` are
+/// added to the CSV after the LDS column.
 fn traced(
     arch: Arch,
     [lds, dynamic]: [usize; 2],
@@ -212,14 +213,14 @@ fn registers_that_the_file_does_not_establish_give_an_upper_bound() {
         (Gfx950, REGISTERS, "128,128,32", (2, vec![])),
         (Gfx950, REGISTERS, "128,0,32", (4, vec![HalvedVgprs])),
         (Gfx942, REGISTERS, "128,0,32", (4, vec![])),
-        // Each of its two files has 256.
+        // gfx908 has two register files, each with 256 registers.
         (Arch::Gfx908, REGISTERS, "64,128,32", (2, vec![])),
         (Gfx942, without_agprs, "128,32", (4, vec![MissingVgprs])),
         (Gfx90a, without_agprs, "128,32", (4, vec![MissingVgprs])),
         (Gfx942, REGISTERS, "0,0,32", (8, vec![MissingVgprs])),
         (Gfx1201, without_agprs, "192,128", (4, vec![])),
         (Gfx1250, REGISTERS, "128,0,128", (4, vec![HalvedVgprs])),
-        // 112 stands for 97 to 112 SGPRs, and more than 100 cost a wave.
+        // A reported 112 means 97 to 112 SGPRs, and more than 100 reduce the occupancy by one wave.
         (Gfx942, REGISTERS, "32,0,112", (8, vec![RoundedCounts])),
         (Gfx942, REGISTERS, "128,0,112", (4, vec![])),
     ] {
@@ -231,13 +232,13 @@ fn registers_that_the_file_does_not_establish_give_an_upper_bound() {
 #[test]
 fn lds_that_the_file_does_not_establish_gives_an_upper_bound() {
     let fit = |arch, lds| traced(arch, lds, REGISTERS, "16,16,32");
-    // 32000 bytes, which are 25 granules and fit five times, appear as 32256.
+    // 32000 bytes are 25 granules and fit five times, but the profiler reports them as 32256.
     assert_eq!(
         fit(Arch::Gfx950, [32256, 0]),
         (5, vec![Doubt::RoundedCounts])
     );
     assert_eq!(fit(Arch::Gfx942, [32256, 0]), (2, vec![]));
-    // A WGP's 128 KiB hold three of these, but each of its halves holds one.
+    // A WGP's 128 KiB hold three of these workgroups. In CU mode, each half of the WGP holds only one.
     assert_eq!(fit(Arch::Gfx1100, [40960, 0]), (3, vec![Doubt::CuMode]));
 }
 

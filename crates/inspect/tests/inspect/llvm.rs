@@ -9,7 +9,8 @@ use wavetile_inspect::{
     lds::{self, Launch},
 };
 
-/// Whether LLVM 22 is installed. Tests hide what they print, so a skip goes straight to stderr.
+/// Whether LLVM 22 is installed. The test harness captures printed output, so the notice of a skip is
+/// written directly to stderr.
 pub fn llvm_is_installed(test: &str) -> bool {
     let tools = [
         "llc-22",
@@ -85,7 +86,8 @@ fn occupancy_equals_llcs_over_a_sweep_of_registers_lds_and_workgroup_sizes() {
         let mut sweep = Vec::new();
         for waves in [1, 2, 4, 8] {
             for lds in [0, 3000, 9000, 21000, 33000, info.lds_per_workgroup] {
-                // llc knows no granule, so it is only right about whole granules.
+                // llc ignores the LDS allocation granule, so its occupancy is right only for whole
+                // granules.
                 let lds = lds.next_multiple_of(info.lds_granule);
                 let fits = |r: &&String| waves < 8 || !r.contains("a128");
                 sweep.extend(
@@ -113,7 +115,7 @@ fn occupancy_equals_llcs_over_a_sweep_of_registers_lds_and_workgroup_sizes() {
         assert_eq!((ours.len(), theirs.len()), (sweep.len(), sweep.len()));
         for ((row, theirs), case) in ours.iter().zip(theirs).zip(&sweep) {
             assert_eq!((row.wave_size, row.static_lds), (wave, case.1));
-            // llc counts waves that registers allow, even those of a workgroup that does not fit.
+            // llc counts every wave that the registers allow, even if its whole workgroup does not fit.
             let whole = (case.0 / wave).div_ceil(4);
             let expected = Some(theirs / whole * whole);
             assert_eq!(row.waves_per_simd, expected, "{arch} wave{wave} {case:?}");

@@ -1,4 +1,4 @@
-//! Loops and counts agree with LLVM's own loop analysis, and with assembly that was counted by eye.
+//! Loops and counts agree with LLVM's own loop analysis, and with assembly that was counted by hand.
 
 use std::{collections::BTreeMap, fmt::Write, fs};
 
@@ -122,8 +122,8 @@ impl Nest {
     }
 }
 
-/// The depth and the instructions of each loop, by the comments that LLVM puts on each block. It
-/// leaves out `s_branch`, since a block may end in one that runs only to leave the loop.
+/// The depth and the instructions of each loop, according to the comments that LLVM puts on each
+/// block. `s_branch` is left out, since a block may end in one that runs only on leaving the loop.
 fn loops_in_comments(assembly: &str) -> Vec<(usize, usize)> {
     let (mut parents, mut sizes) = (BTreeMap::<_, Vec<_>>::new(), BTreeMap::<_, usize>::new());
     let (mut block, mut header, mut outer) = ("", None, Vec::new());
@@ -163,9 +163,9 @@ fn loops_are_those_of_llvms_comments_in_any_layout_and_with_long_branches() {
     let (mut nested, mut long) = (0, 0);
     for seed in 0..24 {
         let chip = ["gfx942", "gfx1100", "gfx1201", "gfx1250"][seed as usize % 4];
-        // With 6 bits, a branch of over 32 words is out of reach.
+        // With 6-bit offsets, a branch cannot reach further than 32 words.
         let bits = if seed < 16 { 16 } else { 6 };
-        // Copies of a block's tail would give some loops a second entry, which LLVM's comments omit.
+        // Tail duplication would give some loops a second entry, and LLVM's comments omit such loops.
         let options = format!("-mcpu={chip} -amdgpu-s-branch-bits={bits} -tail-dup-placement=0");
         let (assembly, object) = llc(&options, &Nest::module(seed));
         let report = Report::of_code_object(&object).unwrap();
@@ -210,7 +210,7 @@ fn the_main_loop_is_the_innermost_that_has_the_most_matrix_instructions() {
         None
     );
     assert_eq!(main("a: | s_cbranch_scc1 a"), Some((0, 1, 0)));
-    // An outer loop may have more in its peeled steps.
+    // The inner loop is the main loop, even if the outer loop has more MMAs in its peeled steps.
     let nested =
         "a: | b: | M | s_cbranch_scc1 b | M | M | s_cbranch_scc0 c | s_endpgm | c: | s_nop 0";
     assert_eq!(
@@ -355,7 +355,7 @@ fn a_code_object_gives_llvms_spills_and_no_figure_that_was_not_modelled() {
     if !llvm_is_installed("the report of a code object") {
         return;
     }
-    // The 32 values must outlive a statement that takes every register.
+    // The 32 values stay live across a statement that clobbers every register, so they must spill.
     let all = String::from_iter((0..256).map(|it| format!(",~{{v{it}}}")));
     let kernel = |name: &str| {
         format!(

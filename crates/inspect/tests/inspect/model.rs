@@ -9,7 +9,7 @@ use wavetile_inspect::{
 
 const WORDS: usize = 4096;
 
-/// Each lane reads words that lie `stride` apart from its neighbour's, `turns` times.
+/// Each lane reads `turns` words, each of which lies `stride` words from the neighbouring lane's.
 #[cube(launch)]
 fn strided(data: &mut [u32], stride: usize, turns: usize) {
     let lane = UNIT_POS as usize;
@@ -42,7 +42,7 @@ fn model(arch: Arch, stride: usize, turns: usize) -> Result<Model, NotModelled> 
     Model::of_launch(&launches.unwrap()[0])
 }
 
-/// These chips serve 32 lanes at a time from 32 banks of a word, so the ways are gcd(stride, 32).
+/// These chips serve 32 lanes at a time from 32 four-byte banks, so a conflict has gcd(stride, 32) ways.
 #[test]
 fn conflicts_follow_the_launchs_own_stride_on_both_wave_sizes() {
     for (arch, groups) in [(Arch::Gfx942, 2), (Arch::Gfx1201, 1)] {

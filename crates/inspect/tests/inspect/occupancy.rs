@@ -50,7 +50,7 @@ fn a_target_outside_the_table_is_listed_without_occupancy() {
 
 #[test]
 fn a_launch_past_a_limit_fits_no_workgroup_and_says_why() {
-    // A WGP has the 81920 bytes, but one workgroup may not take them.
+    // A WGP has these 81920 bytes of LDS, but they exceed the limit for one workgroup.
     let too_much_lds = row("gfx1100", 49152, Some(32768), None);
     assert_eq!(too_much_lds.workgroups_per_cu, Some(0));
     assert!(too_much_lds.warnings[0].contains("81920"));
@@ -92,7 +92,7 @@ fn each_resource_is_named_when_it_runs_out_first() {
         (Arch::Sm86, Usage::new(32, 256), (6, Limit::WaveSlots)),
         (Arch::Sm86, Usage::new(32, 32), (16, Limit::Barriers)),
         (Arch::Sm89, Usage::new(32, 32), (24, Limit::Barriers)),
-        // Four would fit but for the 1 KiB that CUDA adds to each block.
+        // Four blocks would fit if CUDA did not add 1 KiB to each.
         (
             Arch::Sm90,
             Usage {
@@ -101,7 +101,7 @@ fn each_resource_is_named_when_it_runs_out_first() {
             },
             (3, Limit::Lds),
         ),
-        // Three fit a WGP, and one each of its halves.
+        // Three workgroups fit in a WGP. In CU mode, only one fits in each half.
         (
             Arch::Gfx1100,
             Usage {

@@ -13,7 +13,7 @@ fn report(chip: &str, module: &str) -> Report {
     Report::of_code_object(&llc(&format!("-mcpu={chip}"), module).1).unwrap()
 }
 
-/// A kernel that runs `before`, and then a loop of `body` whose turns each lane counts by itself.
+/// A kernel that runs `before`, and then `body` in a loop whose trip count differs between lanes.
 fn looping(before: &str, body: &str) -> String {
     format!(
         "define amdgpu_kernel void @k(ptr addrspace(8) %buffer) {{
@@ -59,7 +59,7 @@ fn a_waterfall_loop_is_part_of_the_main_loop_and_never_the_main_loop() {
             "{both}"
         );
 
-        // A loop that lanes leave one by one is no waterfall loop, even if it reads a first lane.
+        // A loop that lanes leave one by one is not a waterfall loop, even if it uses `readfirstlane`.
         let first = "%own = xor i32 %i, %lane\n%first = call i32 @llvm.amdgcn.readfirstlane.i32(i32 %own)\n";
         let plain = report(
             chip,

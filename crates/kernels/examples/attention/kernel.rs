@@ -31,7 +31,7 @@ struct Inputs {
     reach: usize,
 }
 
-/// Waits for the copies so far, and then starts to copy the tile at `origin` to LDS.
+/// Waits for the earlier copies, and then starts to copy the tile at `origin` to LDS.
 #[cube]
 fn then_fetch(input: &Input, origin: &Origin) {
     await_copies(0usize);
@@ -89,7 +89,7 @@ pub fn attention(
     let (scale, depth) = (LOG2_E / (depth as f32).sqrt(), depth.next_multiple_of(64));
     let reach = 1 + if is_causal { keys - queries } else { keys };
 
-    // The queries of one workgroup, and the keys of one step.
+    // `height` is the number of queries in a workgroup, and `width` the number of keys in a step.
     let (height, width, waves) = (64, 8192 / depth, 4);
     let mut plan = Plan::new(client, [height, depth], waves)?;
     let product = |shape| Product::with_shape(&plan, shape, [waves, 1], [q.format(); 2]);

@@ -8,11 +8,11 @@ use wavetile::{
 
 /// The height and the width of a filter.
 pub const TAPS: usize = 3;
-/// The columns of the patches that one step of the GEMM takes.
+/// The number of columns of the im2col matrix in one step of the GEMM.
 const DEPTH: usize = 32;
 
 /// Images of `[n, h, w, c]` as a matrix with one row for each pixel. The row holds the 3 x 3 x c
-/// values round that pixel, with zeros beyond the image. Nothing is copied.
+/// values around that pixel, with zeros beyond the image. Nothing is copied.
 pub fn patches(images: &TensorView) -> Result<TensorView, Error> {
     let [height, width] = [1, 2].map(|axis| images.descriptor().length(axis));
     images

@@ -1,4 +1,4 @@
-//! A whole GEMM of your own, as fast as the ready one.
+//! A complete GEMM of your own, as fast as the library's `Gemm`.
 
 use cubecl::prelude::*;
 use wavetile::{Epilogue, EpilogueSpec, Error, Pipeline, PipelineSpec, TensorView, Tile, launch};
@@ -14,7 +14,7 @@ fn gemm(pipeline: &Pipeline, epilogue: &mut Epilogue) {
     }
 }
 
-/// Queues the product of `a` and `b`, finished as `spec` says.
+/// Queues the product of `a` and `b`, with the epilogue that `spec` describes.
 pub fn multiply(
     client: &Client,
     a: &TensorView,

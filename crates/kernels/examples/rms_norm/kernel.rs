@@ -23,7 +23,7 @@ fn add_and_normalise(
     let origin = grid.origin();
     let sum = input.window(held, &origin).load() + residual.window(held, &origin).load();
     let weights = weights.block_window(held, &origin, Block::Column).load();
-    // The norm is that of the rounded sum, which the next layer will read.
+    // Normalise the rounded sum, because that is what the next layer will read.
     let sum = sum.convert(new_residual.format());
     new_residual.window(held, &origin).store(&sum);
 
@@ -36,7 +36,7 @@ fn add_and_normalise(
 pub struct Layer {
     pub input: TensorView,
     pub residual: TensorView,
-    /// One for each column.
+    /// One weight for each column.
     pub weights: TensorView,
     /// Receives `input + residual`. It may be the same view as `residual`.
     pub new_residual: TensorView,

@@ -5,7 +5,7 @@ use wavetile::{
     Distribution, Error, Grid, Origin, Plan, Target, TensorView, Tile, View, Window, launch,
 };
 
-/// The tokens of one workgroup, and its threads.
+/// The number of tokens in one workgroup, and the number of its threads.
 const TOKENS: usize = 4;
 const THREADS: usize = 64;
 
@@ -30,7 +30,7 @@ pub struct Step {
     pub value_cache: TensorView,
 }
 
-/// A matrix with a row for each token, and where its results go.
+/// An input matrix with a row for each token, and the view that receives its results.
 #[derive(CubeLaunch, CubeType)]
 struct Route {
     from: View,

@@ -51,7 +51,7 @@ fn run(client: &Client) -> Result<()> {
     let (keys, k) = random(client, &[TOKENS, 2, DEPTH], 2)?;
     let (values, v) = random(client, &[TOKENS, 2, DEPTH], 3)?;
     let positions = Vec::from_iter((0..TOKENS as i32).map(|token| token * 7 % 50));
-    // The first token has the slot -1.
+    // The first token's slot is -1, so that token is not cached.
     let slots = Vec::from_iter((0..TOKENS as i64).map(|token| token * 11 % 64 - 1));
     let angles = (0..50).flat_map(|position| {
         let pairs = move |function: fn(f64) -> f64| {

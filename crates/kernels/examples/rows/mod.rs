@@ -6,16 +6,16 @@ use wavetile::{Digit, Distribution, Error, Plan, Target};
 /// How a workgroup holds its rows in registers.
 #[derive(Clone, Copy, Debug)]
 pub struct Tiling {
-    /// The rows of one workgroup.
+    /// The number of rows in one workgroup.
     pub rows: usize,
-    /// The waves that share each row. With one, a reduction needs no LDS and no barrier.
+    /// The number of waves that share each row. With one wave, a reduction needs no LDS and no barrier.
     pub waves: usize,
-    /// The consecutive elements that a lane loads at once.
+    /// The number of consecutive elements that a lane loads at once.
     pub vector: usize,
 }
 
 impl Tiling {
-    /// About 32 elements for each lane, and several short rows for each workgroup.
+    /// Gives each lane about 32 elements. If the rows are short, a workgroup takes several.
     pub fn usual(client: &Client, columns: usize) -> Result<Tiling, Error> {
         let target = Target::of(client)?;
         let most = target.max_threads / target.wave_size;

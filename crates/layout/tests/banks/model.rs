@@ -80,7 +80,7 @@ fn a_window_narrows_to_what_padding_swizzle_and_runtime_strides_allow() {
 
 #[test]
 fn a_misaligned_access_counts_every_word_and_says_that_this_is_assumed() {
-    // Eight lanes at a pitch of 5 words touch words 0 to 38, so banks 0 to 6 can be met twice.
+    // Eight lanes at a pitch of 5 words touch words 0 to 38, so banks 0 to 6 can be accessed twice.
     let layout = LdsLayout::padded(Format::F32, [32, 4], 1).unwrap();
     let wide = lane_per_row(4).with_width(16).unwrap();
     let found = NVIDIA.conflicts(&layout, &wide).unwrap();

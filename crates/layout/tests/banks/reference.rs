@@ -6,7 +6,8 @@ use wavetile_layout::{
     Accumulator, Arch, Distribution, Family, Format, LdsAccess, LdsLayout, lds::Direction,
 };
 
-/// The banks, then the groups of 4-, 8- and 16-byte reads and writes. `?` marks an assumption.
+/// The bank counts, and then the lane groups of 4-, 8- and 16-byte reads and writes. `?` marks an
+/// assumption.
 fn table(arch: Arch) -> ([usize; 2], &'static str) {
     match arch.family() {
         Family::Cdna1 | Family::Cdna2 | Family::Rdna2 => ([32, 32], "32? 16? A? 32? 16? 8?"),
@@ -34,7 +35,8 @@ pub fn rule(arch: Arch, direction: Direction, width: usize) -> (usize, [usize; 6
     (banks[writes], std::array::from_fn(group), assumed)
 }
 
-/// The worst ways and the total cycles of a pass that moves `width` bytes of a row at a time.
+/// The worst conflict, in ways, and the total cycles, if each lane moves `width` bytes of a row at a
+/// time.
 pub fn conflicts(arch: Arch, layout: &LdsLayout, access: &LdsAccess, width: usize) -> [usize; 2] {
     let (banks, groups, _) = rule(arch, access.direction(), width);
     let (held, size) = (access.distribution(), layout.format().bytes());

@@ -10,8 +10,9 @@ use wavetile_layout::{
 
 use crate::reference;
 
-/// Checks that `layout` keeps each access as wide as the plain layout does, with its vectors whole
-/// and aligned and no two elements in one place. Returns the ways and the cycles of each access.
+/// Checks that `layout` keeps each access as wide as the plain layout does, keeps vectors contiguous
+/// and aligned, and gives each element its own address. Returns the conflict ways and the cycles of
+/// each access.
 fn judge(arch: Arch, layout: &LdsLayout, accesses: &[LdsAccess]) -> Vec<[usize; 2]> {
     let (size, shape) = (layout.format().bytes(), accesses[0].distribution().shape());
     let offsets: Vec<_> = (0..shape[0] * shape[1])
@@ -112,7 +113,7 @@ fn a_tile_that_is_read_as_b_is_column_major_although_that_narrows_its_stores() {
     assert_eq!((store[1] + load[1], load), (768, [1, 512]));
 }
 
-/// One wave of 32 lanes stores `shape` in vectors, and loads it with one lane to a row.
+/// One wave of 32 lanes stores `shape` in vectors, and then loads it with one lane for each row.
 fn rows_then_columns(shape: [usize; 2], vector: usize) -> [LdsAccess; 2] {
     let (wave_size, waves) = (32, 1);
     let writer = Distribution::raked(Workgroup { wave_size, waves }, shape, vector);
@@ -181,7 +182,8 @@ fn a_gemm_operand_suits_every_step_of_two_readers_whichever_way_it_lies() {
         ];
         let layout = banks.solve(Format::F16, &accesses).unwrap();
         assert_eq!(layout.bytes(), 64 * 64 * 2);
-        // 8 KiB at 128 bytes a cycle; each reader's two copies load it all.
+        // 8 KiB move at 128 bytes a cycle. Each reader holds two copies of the tile, and so loads
+        // twice the bytes.
         for (access, cycles) in accesses.iter().zip([64, 128, 128]) {
             let found = banks.conflicts(&layout, access).unwrap();
             assert_eq!((found.width, found.cycles()), (16, cycles), "{layout}");
@@ -201,7 +203,8 @@ fn wider_stores_down_the_columns_are_not_bought_with_conflicts() {
     assert_conflict_free(Arch::Gfx942, &solved, &accesses);
 }
 
-/// Deals the 11 bits of a 32 x 64 tile out in `order`, after `vector` bits that stay together.
+/// A distribution of a 32 x 64 tile. It assigns the 11 index bits first to registers and then to
+/// lanes. The lowest `vector` bits come first, and the others follow in `order`.
 fn dealt(order: &[usize], vector: usize, wave_size: usize) -> Distribution {
     let bits = (0..vector).chain(order.iter().copied().filter(|&bit| bit >= vector));
     let digits: Vec<_> = bits

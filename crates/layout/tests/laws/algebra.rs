@@ -16,7 +16,7 @@ const WORKGROUP: Workgroup = Workgroup {
 };
 const SHAPE: [usize; 2] = [8, 24];
 
-/// Any modes at all, so that many pairs do not compose.
+/// A layout with arbitrary modes, so that many pairs do not compose.
 fn any_layout() -> impl Strategy<Value = Layout<2, 2>> {
     let step = prop::sample::select(vec![1, 1, 2, 3, 4, 6, 8]);
     let mode = (2..5_usize, prop::option::weighted(0.9, 0..2_usize), step);
@@ -32,7 +32,7 @@ fn permutation() -> impl Strategy<Value = Layout<2, 2>> {
     Just(bits).prop_shuffle().prop_map(halves)
 }
 
-/// Any distribution of `SHAPE` whose factor of 3 lies in the registers. Some have copies.
+/// Any distribution of `SHAPE` whose factor of 3 lies in the registers. Some replicate elements.
 fn distribution() -> impl Strategy<Value = Distribution> {
     let mut bits = vec![Digit::copies(2); 2];
     bits.extend(
@@ -131,7 +131,8 @@ proptest! {
 
     #[test]
     fn the_route_is_the_cheapest_that_can_work(from in distribution(), other in distribution(), keep in 0..3) {
-        // Two random distributions seldom share their waves, so some are made to.
+        // Two random distributions seldom have the same wave digits, so some pairs are given the same
+        // ones.
         let mut lower = [from.register_digits(), from.lane_digits()].concat();
         lower.retain(|digit| digit.axis.is_some());
         let to = match keep {
@@ -161,7 +162,8 @@ proptest! {
         prop_assert!(passes.layout.bytes() <= bytes);
         let mut moved = HashSet::new();
         for registers in &passes.registers {
-            // An element has one place in the pass's part, and both sides must agree on it.
+            // The writer and the reader must put each element at the same position in the pass's part
+            // of the tile.
             let [written, read] = [(0, from), (1, to)].map(|(side, whole)| {
                 let threads = points([WORKGROUP.waves, WORKGROUP.wave_size, registers[side].len()]);
                 HashSet::<_>::from_iter(threads.map(|[wave, lane, place]| {

@@ -1,11 +1,12 @@
-//! Boxes against the swizzle modes of the PTX manual.
+//! Compares tensor-copy boxes with the swizzle modes of the PTX manual.
 
 use wavetile_layout::{Axis, Format, lds::Boxes};
 
 use crate::indices;
 
-/// Where a tensor copy puts byte `byte` of line `line`, in a tile of so many `lines`. The modes of
-/// 32, 64 and 128 bytes XOR one, two or three bits of the address from bit 7 onto those from bit 4.
+/// Where a tensor copy puts byte `byte` of line `line`, in a tile of `lines` lines. The swizzle modes
+/// of 32, 64 and 128 bytes take one, two or three address bits, starting at bit 7. They XOR these
+/// onto the bits that start at bit 4.
 fn in_hardware(mode: usize, lines: usize, line: usize, byte: usize) -> usize {
     let address = (byte / mode * lines + line) * mode + byte % mode;
     let bits = match mode {
@@ -17,7 +18,7 @@ fn in_hardware(mode: usize, lines: usize, line: usize, byte: usize) -> usize {
     address ^ (address >> 7 & bits) << 4
 }
 
-/// The shape with so many `lines` of `length` elements `along` an axis.
+/// The shape of `lines` lines, each of which has `length` elements along the axis `along`.
 fn shape(along: Axis, lines: usize, length: usize) -> [usize; 2] {
     let mut shape = [lines; 2];
     shape[along.index()] = length;
@@ -54,7 +55,8 @@ fn interleaved_lines_give_each_lane_of_wgmma_a_run_of_neighbours() {
         let boxes = Boxes::new(Format::F16, [length, lines], Axis::Rows).unwrap();
         let layout = boxes.interleaved(ways).unwrap().layout();
         for index in indices(&boxes.shape) {
-            // A lane sums two lines in every eight that the hardware sees, and four lanes share a row.
+            // A lane accumulates two of every eight lines that the hardware sees, and four lanes
+            // share a row.
             let (k, line) = (index[0], index[1]);
             let (lane, register) = (line % 8 / 2, line / 8 * 2 + line % 2);
             let run = 2 * ways;

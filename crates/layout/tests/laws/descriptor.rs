@@ -58,7 +58,8 @@ fn build(axes: &[Axis]) -> (Descriptor, Table) {
 
 const KINDS: usize = 8;
 
-/// One transform of both, chosen by three numbers. The descriptor may refuse it.
+/// Applies one transform, chosen by three numbers, to both the descriptor and the table. The
+/// descriptor may refuse it.
 fn transform(
     descriptor: &Descriptor,
     table: &Table,
@@ -154,7 +155,8 @@ proptest! {
         for choice in chain {
             match transform(&descriptor, &table, choice) {
                 Ok(next) => (descriptor, table) = next,
-                // A permutation always exists; the others can lack an axis, a factor or room.
+                // A permutation is always possible. The other transforms may lack a suitable axis, a
+                // factor, or room.
                 Err(error) => prop_assert!(choice[0] % KINDS != 1, "{error}"),
             }
         }
@@ -171,7 +173,7 @@ proptest! {
         let span = in_order.iter().max().map_or(0, |last| last + 1);
         let repeats = in_order.iter().collect::<HashSet<_>>().len() < in_order.len();
         if descriptor.is_padded() {
-            // These may err on the safe side.
+            // The descriptor's answers to these questions may be conservative.
             prop_assert!((span..=source.span()).contains(&descriptor.span()), "{descriptor}");
             prop_assert!(in_order.iter().all(|&offset| descriptor.start() <= offset));
             prop_assert!(descriptor.overlaps_itself() || !repeats, "{descriptor}");

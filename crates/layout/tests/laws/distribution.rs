@@ -1,4 +1,4 @@
-//! Distributions: one storing owner for each element, in every form.
+//! Distributions: in every form, exactly one lane stores each element.
 
 use std::collections::HashMap;
 

@@ -44,9 +44,9 @@ fn composable_kernel_gives_a_lane_two_runs_of_16() {
     }
 }
 
-/// `getSingleSubgroupLayout` in IREE, and `mfmaTypeSelectCode` in MLIR, through which IREE compiles.
-/// IREE gives a lane 32 neighbours along K. That is the same product if one renumbering of K turns
-/// its layouts of both A and B into the table's.
+/// Compares with `getSingleSubgroupLayout` in IREE, and with `mfmaTypeSelectCode` in MLIR, through
+/// which IREE compiles. IREE gives each lane 32 consecutive elements of K. The product is the same as
+/// long as one permutation of K turns IREE's layouts of both A and B into the table's.
 #[test]
 fn iree_differs_only_in_how_it_numbers_k() {
     for instruction in instructions() {
@@ -65,7 +65,8 @@ fn iree_differs_only_in_how_it_numbers_k() {
     }
 }
 
-/// What lets a product pass the words of several instructions to one deeper instruction.
+/// Because of this property, a product can pass the registers of several instructions to one
+/// instruction with a larger K.
 #[test]
 fn a_deeper_instruction_keeps_each_lanes_rows_and_accumulators() {
     let mut replaced = 0;

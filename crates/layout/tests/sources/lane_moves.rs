@@ -21,8 +21,8 @@ fn takes(families: &[Family], mask: usize, moves: &[LaneMove]) {
     }
 }
 
-/// `shuffleXor` in Triton's AMD back end. It has the swaps from pull request 10414 on, and
-/// `row_xmask` from 10065 on.
+/// Compares with `shuffleXor` in Triton's AMD back end. Pull request 10414 added its swaps, and 10065
+/// added `row_xmask`.
 #[test]
 fn triton_shuffles_by_the_same_moves() {
     takes(&CDNA, 1, &[dpp(0xb1)]);

@@ -15,15 +15,16 @@ fn instructions() -> Vec<ScaledInstruction> {
     all
 }
 
-/// The lane that gives the scale of a code, by the table.
+/// The lane that supplies the scale of a code, according to the table.
 fn scaled_from(instruction: ScaledInstruction, side: usize, lane: usize, code: usize) -> usize {
     let [row, k] = instruction.codes_layout(side).position(0, lane, code);
     let has_it = |&lane: &usize| instruction.blocks_layout().position(0, lane, k % 32) == [row, k];
     (0..64).find(has_it).unwrap()
 }
 
-/// `scale_mapping_16x16x128.txt`, beside its `mx_mfma_op` test, lists the lane that scaled each byte
-/// of fp8 in a run. These are the lanes for row 0, for each 16 bytes of lanes 0, 16, 32 and 48.
+/// CK's `scale_mapping_16x16x128.txt`, beside its `mx_mfma_op` test, records which lane's scale was
+/// applied to each fp8 byte. The lanes below are those for row 0, for each 16 bytes of lanes 0, 16,
+/// 32 and 48.
 #[test]
 fn composable_kernel_found_fp8_scaled_from_other_lanes() {
     let found = [0, 32, 0, 32, 16, 48, 16, 48];

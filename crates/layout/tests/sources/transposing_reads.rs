@@ -6,8 +6,8 @@ use wavetile_layout::{
     atom::{CopyInstruction, CopyKind, MatrixInstruction},
 };
 
-/// For each matrix instruction on `format`, its K x N operand B and what the lanes address to load
-/// that from row-major LDS.
+/// For each matrix instruction on `format`: the distribution of its K x N operand B, and that of the
+/// addresses with which the lanes load B from row-major LDS.
 fn loads(format: Format) -> Vec<[Distribution; 2]> {
     let all = MatrixInstruction::all(Arch::Gfx950).filter(|it| it.formats == [format; 2]);
     let load = |instruction: MatrixInstruction| {
@@ -43,8 +43,8 @@ fn triton_rotates_the_bases_of_one_read() {
     }
 }
 
-/// In CK Tile's `DefaultTranspose`, 16 lanes address a block of 4 x 16 in four pieces a row, or of
-/// 8 x 16 in two pieces a row. Each lane then has one column of the block.
+/// In CK Tile's `DefaultTranspose`, 16 lanes address either a 4 x 16 block with four lanes for each
+/// row, or an 8 x 16 block with two. Each lane then receives one column of the block.
 #[test]
 fn ck_tile_reads_blocks_of_16_columns() {
     for (format, rows, pieces) in [(Bf16, 4, 4), (E4m3, 8, 2)] {

@@ -20,7 +20,7 @@ pub(super) fn cases() -> Vec<Case> {
     ]
 }
 
-/// Its lanes and waves lie along both axes, and each lane holds several rows.
+/// On this tile, lanes and waves are spread along both axes, and each lane holds several rows.
 const TILE: [usize; 2] = [16, 64];
 const LENGTHS: [usize; 2] = [15, 61];
 

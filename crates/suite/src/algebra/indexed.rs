@@ -21,7 +21,8 @@ pub(super) fn cases() -> Vec<Case> {
 /// A row spans both waves on either wave size.
 const TILE: [usize; 2] = [8, 512];
 
-/// Many ties, a row of -inf, a row of +inf, two NaN in a row, and no number as great as the padding.
+/// The input has many ties, a row of -inf, a row of +inf, and a row with two NaNs. Its finite values
+/// are all less than the padding.
 fn x(row: usize, column: usize) -> f32 {
     match (row, column % 701) {
         (1, _) => f32::NEG_INFINITY,
@@ -124,7 +125,7 @@ fn a_reduction_gives_the_lowest_index_of_its_winner(client: &Client) -> Result<O
     Ok(Outcome::Passed)
 }
 
-/// It starts beyond the end of the row, and goes backwards.
+/// The loop starts beyond the end of the row, and goes backwards.
 #[cube(launch, address_type = "dynamic")]
 fn long_row(input: &View, output: &mut View, grid: &Grid, #[comptime] held: Distribution) {
     let steps = input.window(held, &grid.origin()).steps(Axis::Columns);

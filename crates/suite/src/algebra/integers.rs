@@ -25,7 +25,7 @@ pub(super) fn cases() -> Vec<Case> {
 
 const FORMATS: [Format; 10] = [I8, U8, I32, U32, I64, F32, F16, Bf16, E4m3, E5m2Fnuz];
 
-/// The targets of a conversion from `from` that involves an integer.
+/// The formats to convert `from` to, such that at least one of the two formats is an integer.
 fn targets(from: Format) -> Vec<Format> {
     let involves_one = |to: &Format| from.is_integer() || to.is_integer();
     FORMATS.into_iter().filter(involves_one).collect()
@@ -53,7 +53,7 @@ fn convert_to_all(input: &[u32], output: &mut [u32], #[comptime] from: Format) {
     }
 }
 
-/// Values on and beside every power of two, and the ties of each float format just above it.
+/// Every power of two and its neighbours, and the rounding ties of each float format just above it.
 fn hard_values() -> Vec<f64> {
     let mut values = vec![f64::NAN, f64::INFINITY, 0.0, 1e-40, 0.49999997, 1e30];
     for power in (-1..65).map(|exponent| 2f64.powi(exponent)) {
@@ -100,7 +100,8 @@ fn integer_conversions_round_once_and_saturate(client: &Client) -> Result<Outcom
     Ok(Outcome::Passed)
 }
 
-/// Each integer is one away from a tie of f32, which f64 cannot tell from the tie itself.
+/// Each integer differs by 1 from a rounding tie of f32. A conversion by way of f64 would turn the
+/// large ones into the tie itself.
 fn all_64_bits_count_on_the_way_to_and_from_f32(client: &Client) -> Result<Outcome> {
     let ties = (24..63).flat_map(|top| [1, 3].map(|odd| (1_i64 << top) + (odd << (top - 24))));
     let near = ties.flat_map(|tie| [tie - 1, tie + 1, 1 - tie, -1 - tie]);

@@ -1,4 +1,4 @@
-//! Tiles whose edges are easy to get wrong: sums of tiles from different origins, and results of
+//! Tiles whose edge masks are easy to get wrong: sums of tiles from different origins, and results of
 //! products.
 
 use anyhow::{Context, Result};

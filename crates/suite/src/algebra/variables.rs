@@ -127,7 +127,7 @@ fn if_and_match_choose_tiles_with_their_formats_and_edges(client: &Client) -> Re
     Ok(Outcome::Passed)
 }
 
-/// Its last iteration lies wholly beyond the row.
+/// The loop's last iteration lies wholly beyond the end of the row.
 #[cube(launch, address_type = "dynamic")]
 fn online_softmax(input: &View, output: &mut View, grid: &Grid, #[comptime] held: Distribution) {
     let per_row = comptime!(held.reduced(Axis::Columns));
@@ -151,7 +151,7 @@ fn online_softmax(input: &View, output: &mut View, grid: &Grid, #[comptime] held
         &peak.reduce(Axis::Rows, Reduction::Sum),
         held,
     );
-    // `join` would refuse a tile that the loop had given edges.
+    // `join` would refuse this tile if the loop had given it an edge mask.
     let sums = sums
         .join(&sums, Axis::Columns)
         .slice(Axis::Columns, 0usize, TILE[1]);

@@ -1,4 +1,4 @@
-//! One query's attention in f64, and how far a kernel may be from it.
+//! One query's attention in f64, and the error that a kernel may have.
 
 use anyhow::{Result, ensure};
 use wavetile::Format;
@@ -11,7 +11,7 @@ pub struct Row {
     log_sum_exp: f64,
 }
 
-/// `score` turns a key's product and number into its score, or gives `None` if the key is hidden.
+/// `score` turns a key's dot product and index into its score, or gives `None` if the key is masked.
 pub fn attend(
     query: &[f64],
     keys: &[Vec<f64>],
@@ -42,7 +42,8 @@ impl Row {
     /// Checks a kernel's result, whose weights and elements were each rounded once to `format`.
     pub fn check_values(&self, found: &[f32], format: Format) -> Result<()> {
         let bits = if format == Format::F16 { 11 } else { 8 };
-        // Two roundings, and a little for the sums in f32 and the approximate exponential.
+        // This allows for two roundings, and a little more for the f32 sums and the approximate
+        // exponential.
         let tolerance = 2.0 * 0.5_f64.powi(bits) + 1e-4;
         for (column, &found) in found.iter().enumerate() {
             let [sum, magnitude] = self.columns.get(column).copied().unwrap_or_default();

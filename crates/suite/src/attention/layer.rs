@@ -36,7 +36,7 @@ fn attention_matches_a_layer_of_smollm2(client: &Client) -> Result<Outcome> {
         .launch(client, &result)?;
 
     let exact = reference::decode(file.tensor("transformers")?.data(), Format::F32);
-    // The greatest error, and the root of the sum of the squares of all.
+    // The greatest error, and the L2 norm of all the errors.
     let errors = |found: Vec<f32>| {
         let errors = found
             .into_iter()

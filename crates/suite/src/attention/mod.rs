@@ -30,7 +30,7 @@ pub(crate) fn cases() -> Vec<Case> {
 }
 
 fn dense_attention_is_causal_from_the_last_key(client: &Client) -> Result<Outcome> {
-    // With more queries than keys, the first see none.
+    // With more queries than keys, the first queries see no key.
     for lengths in [[150, 203], [150, 70]] {
         let setup = Setup {
             depths: [128; 2],
@@ -103,8 +103,8 @@ pub fn check_causal(client: &Client, tiling: AttentionTiling) -> Result<()> {
     setup.check(client)
 }
 
-/// Checks one attention of random formats, layouts, lengths and masks for each of the `seeds`. Nearly
-/// every one has a kernel of its own.
+/// Checks one attention with random formats, layouts, lengths and masks for each of the `seeds`.
+/// Nearly every seed compiles a separate kernel.
 pub fn check_random(client: &Client, seeds: Range<u64>) -> Result<()> {
     seeds
         .into_iter()

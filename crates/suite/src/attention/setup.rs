@@ -16,7 +16,7 @@ use crate::{reference, windows::harness::UNWRITTEN};
 pub enum Keys {
     /// In a dense batch, so every sequence has the same number of keys.
     Dense,
-    /// The same, but with lengths on the device.
+    /// In a dense batch, with each sequence's length in a tensor on the device.
     Cut,
     Packed,
     /// In pages of this many slots, in random order.
@@ -38,11 +38,11 @@ pub struct Setup {
     pub keys: Keys,
     pub window: [usize; 2],
     pub scale: Option<f32>,
-    /// Whether it has the function [`Slopes`].
+    /// Whether the attention uses the score function [`Slopes`].
     pub has_slopes: bool,
     /// Whether the values are contiguous along the keys, and not along the depth.
     pub transposes_values: bool,
-    /// Whether it must split the keys, in a workspace.
+    /// Whether the attention must split the keys among workgroups, which needs a workspace.
     pub splits: bool,
     pub tiling: Option<AttentionTiling>,
     pub seed: u64,
@@ -69,7 +69,8 @@ impl Default for Setup {
     }
 }
 
-/// ALiBi's bias, and a term that shows whether each other field of a pair is right.
+/// ALiBi's bias, plus a term that depends on every other field of a query-key pair, so that a wrong
+/// field changes the result.
 #[derive(CubeLaunch, CubeType)]
 struct Slopes {
     of_heads: View,
@@ -129,8 +130,7 @@ fn integers(client: &Client, values: &[usize], lengths: &[usize]) -> Result<Tens
     Ok(TensorView::from_slice(client, &values, lengths)?)
 }
 
-/// There is a spare token before the first sequence and after the last, which belongs to no
-/// sequence.
+/// One spare token lies before the first sequence, and one after the last. They belong to no sequence.
 const SPARE: usize = 1;
 
 impl Setup {
@@ -327,7 +327,8 @@ impl Setup {
         )
     }
 
-    /// `expected` has the row of each query in the result, its place among the sums, and its values.
+    /// For each query, `expected` has its row in the result, its index in the log-sum-exp, and its
+    /// values.
     fn compare(
         &self,
         mut result: Vec<f32>,

@@ -39,7 +39,7 @@ pub struct Problem {
     pub shape: [usize; 6],
     /// Whether each query sees only the keys up to its own position.
     pub is_causal: bool,
-    /// Whether the queries of all the sequences lie end to end, with offsets on the device.
+    /// Whether the queries of all the sequences are concatenated, with their offsets on the device.
     pub is_packed: bool,
 }
 
@@ -142,7 +142,7 @@ impl Tensors {
         Ok(attention)
     }
 
-    /// Fails if the result of one of two queries is further off than rounding explains.
+    /// Checks the results of two queries. Fails if an error is larger than rounding can explain.
     pub fn check(&self, client: &Client) -> Result<()> {
         let Problem {
             format,

@@ -1,4 +1,4 @@
-//! The ceiling of the memory-bound jobs: a plain CubeCL copy, which uses none of wavetile's tiles.
+//! The speed limit of the memory-bound jobs: a plain CubeCL copy, which uses none of wavetile's tiles.
 
 use anyhow::Result;
 use cubecl::{calculate_cube_count_elemwise, prelude::*};

@@ -17,7 +17,7 @@ use super::{
 const ROTATED_BYTES: usize = 1 << 30;
 /// A job shrinks until one launch takes at most this many seconds. Timing it takes about 90 launches.
 const LONGEST_LAUNCH: f64 = 0.02;
-/// A generous guess, which only has to keep the first launch on a small GPU from taking seconds.
+/// A high estimate. It only has to keep the first launch on a small GPU from taking seconds.
 const FLOPS_PER_COMPUTE_UNIT: f64 = 2e12;
 /// A GPU lowers its clocks while a kernel compiles, so it runs this long before it is timed.
 const WARM_UP: Duration = Duration::from_millis(50);
@@ -142,7 +142,7 @@ fn room(client: &Client) -> usize {
     let share = memory
         .max_memory()
         .map_or(memory.max_page_size, |it| it / 3);
-    // No set is then larger than one buffer may be.
+    // With this limit, no input set exceeds the maximum size of one buffer.
     share.min(memory.max_page_size.saturating_mul(SETS as u64)) as usize
 }
 
@@ -159,7 +159,7 @@ fn copy_bandwidth(client: &Client, bytes: usize, sets: usize) -> Result<f64> {
     })
 }
 
-/// New input sets, after the memory of the old ones has gone back to the device.
+/// Frees the memory of the old input sets, and makes new ones.
 fn new_sets(client: &Client, work: &dyn Work, count: usize) -> Result<Vec<Set>> {
     client.memory_cleanup()?;
     let mut workspace = Workspace::default();
@@ -182,11 +182,11 @@ fn trial(client: &Client, work: &dyn Work) -> Result<f64> {
 fn time(client: &Client, work: &dyn Work, count: usize) -> Result<f64> {
     let sets = new_sets(client, work, count)?;
     let sampler = Sampler::new(client, count, |number| (sets[number].launch)(client))?;
-    // Only the replays can now make the checks pass.
+    // Overwrite the outputs, so that the checks pass only if the graph replays write them.
     for output in sets.iter().flat_map(|set| &set.outputs) {
         spoil(client, output)?;
     }
-    // The clock starts once that kernel has compiled and run.
+    // Start timing only after that kernel has compiled and run.
     block_on(client.sync())?;
     let start = Instant::now();
     while start.elapsed() < WARM_UP && !is_emulated(client) {

@@ -35,7 +35,7 @@ impl Size {
     }
 }
 
-/// Every job. Their fp8 is the e4m3 that the chip has instructions for, or else OCP's.
+/// Every job. The fp8 jobs use the e4m3 variant that the chip has instructions for, or else OCP's.
 pub fn jobs(client: &Client, size: Size) -> Result<Vec<Job>> {
     let target = Target::of(client)?;
     let fp8 = match target.arch.and_then(|arch| arch.info().native_fp8) {

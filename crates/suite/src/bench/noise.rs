@@ -62,8 +62,8 @@ pub struct Input {
 }
 
 impl Input {
-    /// Each `number` gives different values. Tensors in f32 or e8m0 are scales or weights, and so
-    /// positive.
+    /// Each `number` gives different values. Tensors in f32 or e8m0 are scales or routing weights, so
+    /// their values are positive.
     pub fn new(client: &Client, format: Format, lengths: &[usize], number: usize) -> Result<Self> {
         let noise = Noise {
             seed: (number as u32 + 1).wrapping_mul(0x9e37_79b9),
@@ -79,7 +79,7 @@ impl Input {
         })
     }
 
-    /// One element. A `row` past the end of its `matrix` lies in a later one.
+    /// One element. A `row` past the end of `matrix` continues into the following matrices.
     pub fn at(&self, matrix: usize, row: usize, column: usize) -> f64 {
         let [rows, columns] = self.view.matrix_lengths();
         (self.element)((matrix * rows + row) * columns + column)

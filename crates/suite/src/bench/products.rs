@@ -209,7 +209,7 @@ fn check(
             expected: expected(row, column),
         }));
     }
-    // The first tolerance is for rounding to bf16. The second is for the order and the precision of
-    // the sums.
+    // The first tolerance is for rounding to bf16. The second is for the order and precision of
+    // accumulation.
     ensure_near(&spots, 1.0 / 128.0, 0.02)
 }

@@ -17,11 +17,11 @@ pub fn experts_per_token(experts: usize) -> usize {
     TOP.min(experts / 2).max(1)
 }
 
-/// The tokens of each expert, which add up to `rows`. Expert `n` is chosen in proportion to
-/// `(n + 1)^-skew`.
+/// The tokens of each expert, `rows` in total. Expert `n` is chosen in proportion to `(n + 1)^-skew`.
 pub fn route(rows: usize, experts: usize, skew: f32) -> Vec<Vec<i32>> {
     let top = experts_per_token(experts);
-    // Each token takes the experts whose exponential waiting times end first.
+    // Sample without replacement: each token takes the experts with the shortest exponential waiting
+    // times.
     let (mut rng, mut lists) = (Rng::with_seed(0), vec![Vec::new(); experts]);
     for token in 0..rows / top {
         let wait = |expert: usize| {

@@ -43,8 +43,8 @@ pub struct Spot {
     pub expected: f64,
 }
 
-/// Fails if an element is further off than `rounding` times its own size, plus `slack` times the
-/// root mean square of all the expected values.
+/// Fails if an element's error exceeds `rounding` times its magnitude, plus `slack` times the root
+/// mean square of all the expected values.
 pub fn ensure_near(spots: &[Spot], rounding: f64, slack: f64) -> Result<()> {
     let slack = slack * root_mean_square(spots.iter().map(|it| it.expected));
     for &Spot {

@@ -6,12 +6,12 @@ use anyhow::Result;
 use cubecl::{client::Client, future::block_on};
 use wavetile::{Target, target::RuntimeKind};
 
-/// The fewest input sets that a job rotates among, so that none is still in the cache.
+/// A job cycles through at least this many input sets, so that no input is still in the cache.
 pub const SETS: usize = 4;
 const MOST_SETS: usize = 64;
 /// A figure is usually the median of this many samples.
 pub const SAMPLES: usize = 7;
-/// A sample is this long, which makes the wait at its end a fraction of a percent.
+/// The length of a sample. The wait at its end then takes less than one percent of the time.
 const SAMPLE: Duration = Duration::from_millis(5);
 
 /// The number of input sets, of `bytes` each, that together hold about `total` bytes.

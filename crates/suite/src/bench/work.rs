@@ -17,7 +17,7 @@ pub(super) trait Work {
         0
     }
 
-    /// The same kernel with at most about half of the work, unless it is as small as it can be.
+    /// The same kernel with about half of the work or less, or `None` if the job cannot shrink.
     fn smaller(&self) -> Option<Box<dyn Work>>;
 
     /// Queues the kernels that fill an input set. Each `number` gives different values.
@@ -31,7 +31,7 @@ pub(super) struct Set {
     pub launch: Step,
     /// Compares a few elements of the outputs with a reference on the host.
     pub check: Step,
-    /// What the launch writes. Each is dense, and starts at the start of its buffer.
+    /// The tensors that the launch writes. Each is dense, and starts at the start of its buffer.
     pub outputs: Vec<TensorView>,
 }
 

@@ -88,7 +88,8 @@ fn ensure_as_reference(
         .with_context(|| format!("{from} to {to}, {overflow:?}"))
 }
 
-/// Neighbours in the exhaustive inputs are alike, so a mix-up among a word's elements could pass.
+/// Neighbours in the exhaustive inputs are similar, so those inputs could miss a swap of two elements
+/// within a word. Random inputs catch it.
 fn random_floats_convert_as_the_reference_does(client: &Client) -> anyhow::Result<Outcome> {
     let mut random = fastrand::Rng::with_seed(4);
     let special = [0.0, -0.0, f32::NAN, f32::INFINITY, f32::NEG_INFINITY];

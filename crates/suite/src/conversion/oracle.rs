@@ -1,4 +1,4 @@
-//! The inputs that `oracles/conversion_digests.py` gave to `ml_dtypes`, and the digests it got.
+//! The inputs that `oracles/conversion_digests.py` gave to `ml_dtypes`, and the digests of the results.
 
 use std::sync::OnceLock;
 
@@ -9,7 +9,7 @@ use wavetile::{Format, Overflow};
 use crate::reference;
 
 const DIGESTS: &str = include_str!("digests.txt");
-/// Every value and tie of an fp8 format is a multiple of this in f32 bits.
+/// The f32 bits of every fp8 value and of every rounding tie are a multiple of this.
 const COARSE_STEP: u32 = 1 << 19;
 
 /// Every code of a narrow format. For f32, each value and tie of `to`, with its neighbours.

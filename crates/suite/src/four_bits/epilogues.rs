@@ -124,7 +124,7 @@ fn epilogue_quantises_to_four_bit_and_int8_schemes_in_both_orientations(
     Ok(Outcome::Passed)
 }
 
-/// The activation is approximate, so each value need only come back to within a step of its code.
+/// The activation is approximate, so each dequantised value only has to be within one quantisation step.
 fn epilogue_quantises_to_four_bit_schemes_after_an_activation(client: &Client) -> Result<Outcome> {
     let (lengths, groups) = ([32, 64], Block::Of(1, 32));
     let (sums, values) = accumulators(client, &lengths)?;
@@ -164,7 +164,7 @@ fn epilogue_of_the_ready_gemm_gives_four_bit_codes(client: &Client) -> Result<Ou
         let operand =
             |rows| tensor::Tensor::drawn(client, Bf16, &[rows, 64], DENSE, tensor::integer);
         let gemm = Gemm::new(&operand(m)?.view, &operand(n)?.view.transpose()?);
-        // RDNA 3's sums are inexact, so the reference starts from the device's own.
+        // RDNA 3's sums are inexact, so the reference quantises the sums that the device computed.
         let sums = Tensor::new(client, dense(F32, &lengths), &[])?;
         let output = Stored::under(client, &lengths, scheme, layout, &[2.0])?;
         let spec = EpilogueSpec::new(Output::quantized(&output.tensor));

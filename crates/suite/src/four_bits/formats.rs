@@ -112,7 +112,7 @@ fn nan_becomes_6_or_0_in_a_four_bit_format_and_spares_its_neighbours(
         (E4m3Fnuz, 0x40, [0x80; 3]),
     ];
     for (from, one, nans) in sources {
-        // Every third element is NaN, so each NaN visits each nibble of a word.
+        // Every third element is NaN, so each NaN appears in each nibble of a word.
         let code = |n: usize| [nans[n / 24], one, one][n % 3];
         let input = reference::bytes((0..72).map(code), from);
         for (to, magnitude) in [(E2m1, 6.0), (I4, 0.0), (U4, 0.0)] {

@@ -75,7 +75,7 @@ pub(super) fn pick<T: Copy>(rng: &mut Rng, choices: &[T]) -> T {
     choices[rng.usize(..choices.len())]
 }
 
-/// Its axes are in any order, with gaps between rows or elements, and it starts anywhere.
+/// A layout with its axes in any order, gaps between rows or elements, and any start offset.
 fn any_layout(rng: &mut Rng, format: Format, lengths: &[usize]) -> Strided {
     let mut order = Vec::from_iter(0..lengths.len());
     if rng.bool() {
@@ -110,7 +110,8 @@ fn four_bit_tensors_convert_between_random_descriptors(client: &Client) -> Resul
 fn padded_merged_and_broadcast_four_bit_views_convert(client: &Client) -> Result<Outcome> {
     type Transform = fn(&TensorView) -> Result<TensorView, Error>;
     type Source = fn(usize) -> Option<usize>;
-    // The transform of `[3, 5, 32]`, and the number of the element at each row-major place in it.
+    // Each pair has a transform of a `[3, 5, 32]` tensor, and a function from a row-major index in
+    // the result to the index of the source element.
     let transforms: [(Transform, Source); 4] = [
         (
             |it| it.pad(2, 3, 2),
@@ -166,7 +167,7 @@ fn a_four_bit_tensor_converts_in_place(client: &Client) -> Result<Outcome> {
     Ok(Outcome::Passed)
 }
 
-/// The guards hold 3 and -1, which are greater than any of these codes.
+/// The guard nibbles hold 3 and -1, whose magnitudes are greater than those of these codes.
 fn the_amax_of_four_bit_codes_leaves_out_the_other_half_of_a_byte(
     client: &Client,
 ) -> Result<Outcome> {

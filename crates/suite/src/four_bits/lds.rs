@@ -25,7 +25,7 @@ pub(super) fn cases() -> Vec<Case> {
 
 const TILE: [usize; 2] = [64, 64];
 
-/// The first store leaves other codes in LDS, which the second must replace.
+/// The first store leaves different codes in LDS, which the second store must replace.
 #[cube(launch, address_type = "dynamic")]
 fn transpose(
     input: &View,
@@ -54,7 +54,7 @@ fn four_bit_tiles_are_transposed_through_any_lds_layout(client: &Client) -> Resu
     let (blocks, runs) = (plan.blocked([2, 8])?, plan.raked(16)?);
     // Neighbours in a row belong to different waves in the last of these.
     let (single, across) = (plan.raked(1)?, plan.raked(1)?.transposed());
-    // No layout means the solver's.
+    // If a row has no layout, the solver chooses one.
     let rows = [
         (None, blocks, blocks),
         (None, runs, plan.raked(8)?),

@@ -259,7 +259,7 @@ enum Mistake {
     AtomicSum,
     AtomicMaximum,
     ProductOfCodes,
-    /// A tile quantises itself in the scheme, and is stored in the output.
+    /// The kernel quantises a tile with this scheme, and stores it to the output.
     Quantize(Scheme),
     FromAmax,
     PlainScales,

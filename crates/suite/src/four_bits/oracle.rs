@@ -1,5 +1,5 @@
 //! The inputs that `oracles/four_bit_recipes.py` gave to torchao, compressed-tensors and ModelOpt,
-//! and the digests it got.
+//! and the digests of the results.
 
 use anyhow::{Context, Result, bail, ensure};
 use bytemuck::cast_slice;
@@ -30,10 +30,12 @@ pub(super) struct Trial {
     digest: &'static str,
 }
 
-/// Values whose exponent field is `top` at most, and falls from row to row. A 0 gives zeros.
+/// Values whose exponent field is at most `top`, and decreases from row to row. A `top` of 0 gives
+/// zeros.
 ///
-/// Rows 1 to 3 have two bits of fraction, so they lie on ties and on the thresholds of the MX rules,
-/// or one step above or below. Row 4 is positive, row 5 is negative, and row 6 starts with zeros.
+/// Rows 1 to 3 have two fraction bits. Their values lie on rounding ties and on the thresholds of the
+/// MX rules, or one step above or below. Row 4 is positive, row 5 is negative, and row 6 starts with
+/// zeros.
 pub(super) fn matrix(format: Format, columns: usize, top: u32) -> Vec<u8> {
     let (fraction, sign) = (format.mantissa_bits(), 8 * format.bytes() - 1);
     let code = |number: usize| {
@@ -107,7 +109,7 @@ impl Trial {
     pub fn compare(&self, parts: &Parts, restored: &[u8]) -> Result<()> {
         let mut restored = decode(restored, Format::F32);
         if self.name.starts_with("modelopt") {
-            // It dequantises the code of -0 to +0.
+            // This library dequantises the code of -0 to +0.
             restored.iter_mut().for_each(|value| *value += 0.0);
         }
         let every = [
@@ -123,7 +125,7 @@ impl Trial {
     }
 }
 
-/// The trials whose lines have one of `words`. It fails if there is none.
+/// The trials whose lines contain one of `words`. It is an error if there are none.
 pub(super) fn trials(words: &[&str]) -> Result<Vec<Trial>> {
     let is_wanted = |line: &&str| line.split(' ').any(|word| words.contains(&word));
     let lines = Vec::from_iter(DIGESTS.lines().skip(1).filter(is_wanted));

@@ -79,8 +79,8 @@ fn int8_rows_match_compressed_tensors(client: &Client) -> Result<Outcome> {
     as_the_libraries_do(client, &["i8", "u8"])
 }
 
-/// `oracles/four_bit_recipes.py --differences` shows what the libraries make of such inputs: tiny
-/// blocks, the largest values, one step above a threshold in f32, -0, and nothing but zeros.
+/// The inputs are tiny blocks, the largest values, f32 values one step above a threshold, -0, and all
+/// zeros. `oracles/four_bit_recipes.py --differences` shows what the libraries give for them.
 fn four_bit_recipes_keep_their_rules_where_the_libraries_do_not(
     client: &Client,
 ) -> Result<Outcome> {

@@ -42,7 +42,7 @@ pub(super) fn tensor_scales(values: &[f32], count: usize, scheme: Scheme) -> Vec
         let amax = part.iter().fold(0.0_f32, |amax, x| amax.max(x.abs()));
         let scale = match scheme.recipe().rounding {
             ScaleRounding::NvMultiplier => amax / 2688.0,
-            // PyTorch divides a number by a tensor in this way.
+            // PyTorch computes `number / tensor` as `tensor.reciprocal() * number`.
             _ => amax.recip() * 2688.0,
         };
         if scale == 0.0 || scale.is_infinite() {
@@ -76,7 +76,7 @@ fn nv_scale(amax: f32, tensor_scale: f32, scheme: Scheme) -> f32 {
     }
 }
 
-/// The scale and the signed zero point of a block whose values, with 0, lie from `low` to `high`.
+/// The scale and the signed zero point of a block with the range `low` to `high`, which includes 0.
 fn integer_scale([low, high]: [f32; 2], scheme: Scheme) -> (f32, f32) {
     let ((count, _), format) = (range(scheme.format()), scheme.scale_format());
     let scale = match scheme.has_zero_points() {
@@ -92,7 +92,8 @@ fn integer_scale([low, high]: [f32; 2], scheme: Scheme) -> (f32, f32) {
 }
 
 impl Parts {
-    /// Finite `values`, with computed scales and zero points, under these tensor scales.
+    /// Quantises finite `values` with the given tensor scales, and computes the block scales and zero
+    /// points.
     pub fn of(values: &[f32], lengths: &[usize], scheme: Scheme, tensor_scales: Vec<f32>) -> Self {
         let largest = amax(values, lengths, scheme.block());
         let mut bounds = vec![[0.0_f32; 2]; largest.len()];
@@ -119,11 +120,11 @@ impl Parts {
         parts.with_codes_of(values, lengths, scheme)
     }
 
-    /// The same scales and zero points, with the codes of `values` under them.
+    /// Quantises `values` with the existing scales and zero points.
     pub fn with_codes_of(self, values: &[f32], lengths: &[usize], scheme: Scheme) -> Self {
         let (format, offset) = (scheme.format(), range(scheme.format()).1);
         let code = |(x, (step, zero)): (&f32, (f32, f32))| match format.is_integer() {
-            // The sum is rounded as a signed number, which has the finer steps near its zero.
+            // Round the sum as a signed code, before adding the offset. f32 has finer steps near zero.
             true => (x / step + (zero - offset)).round_ties_even() + offset,
             false => x / step,
         };
@@ -134,7 +135,7 @@ impl Parts {
         }
     }
 
-    /// For each element, its whole scale and its zero point.
+    /// For each element, its combined block and tensor scale, and its zero point.
     fn steps(&self, lengths: &[usize], scheme: Scheme) -> Vec<(f32, f32)> {
         let zeros = decode_exact(&self.zero_points, scheme.format());
         let step = |number: usize| {

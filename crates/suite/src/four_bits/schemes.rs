@@ -1,5 +1,5 @@
-//! Every way to quantise and dequantise, in the ready calls and in a user's kernel, against the
-//! reference. So they all give the same bytes.
+//! Compares every way to quantise and dequantise with the reference, both in the ready kernels and in
+//! a user's kernel. All of them must give the same bytes.
 
 use anyhow::{Context, Result, ensure};
 use cubecl::prelude::*;
@@ -60,7 +60,7 @@ fn schemes() -> Result<Vec<(Scheme, Layout)>> {
     ])
 }
 
-/// Runs `check` on the device's share of [`schemes`].
+/// Runs `check` on those of the [`schemes`] that this device tests.
 fn each_scheme(client: &Client, check: impl Fn(Scheme, Layout) -> Result<()>) -> Result<Outcome> {
     for (scheme, layout) in share(client, schemes()?)? {
         check(scheme, layout).with_context(|| format!("{scheme:?}"))?;
@@ -163,7 +163,7 @@ fn a_users_kernel_quantises_and_dequantises_four_bit_and_int8_tensors(
             plan.input(&source.view)?,
             plan.quantized_output(&stored.tensor)?,
         );
-        // A block lies in many lanes, and the longer ones in several waves.
+        // A block spans many lanes, and the longer blocks span several waves.
         launch!(
             plan,
             store(input, output, plan.grid(LENGTHS)?, plan.raked(1)?)
@@ -398,7 +398,7 @@ fn each_four_bit_matrix_of_any_size_gets_its_own_tensor_scale(client: &Client) -
         (output.expect(&computed(&values, lengths, Scheme::NVFP4, count)))
             .with_context(|| format!("from {}", source.view))?;
     }
-    // A matrix with no elements is like one of zeros.
+    // An empty matrix gets the same tensor scale as a matrix of zeros.
     for (lengths, count) in [([2, 0, 16], 1), ([2, 3, 0], 2)] {
         let output = Stored::under(client, &lengths, Scheme::NVFP4, dense, &vec![1e30; count])?;
         quantize(
@@ -418,7 +418,8 @@ fn nan_and_infinity_never_come_back_finite_from_four_bit_or_int8_codes(
     let (lengths, place) = ([3, 256], 256 + 77);
     type Call = fn(&Client, &TensorView, &QuantizedTensor) -> Result<(), wavetile::Error>;
     each_scheme(client, |scheme, _| {
-        // The second keeps a tensor scale that is finite, so only one block is lost.
+        // `quantize_blocks` keeps the supplied, finite tensor scale, so a NaN or infinity ruins only
+        // one block.
         let calls: [(Call, _); 2] = [
             (quantize, !scheme.has_tensor_scale()),
             (quantize_blocks, true),

@@ -1,5 +1,4 @@
-//! Shares the variants of a case among the emulated chips, since each variant compiles its own
-//! kernel.
+//! Divides the variants of a case among the emulated chips, since each variant compiles its own kernel.
 
 use anyhow::Result;
 use cubecl::client::Client;
@@ -7,8 +6,8 @@ use wavetile::{Family, Target, target::RuntimeKind};
 
 /// The `variants` that this device checks.
 ///
-/// An emulator takes every fourth, so each variant runs on three families: one CDNA family, one
-/// other AMD family and one NVIDIA family. A GPU takes all, and so does any device if
+/// An emulator takes every fourth variant. Each variant then runs on three families: one CDNA family,
+/// one other AMD family and one NVIDIA family. A GPU takes all variants, and so does any device if
 /// `WAVETILE_EXHAUSTIVE` is set.
 pub(super) fn share<T>(client: &Client, variants: impl IntoIterator<Item = T>) -> Result<Vec<T>> {
     let (target, variants) = (Target::of(client)?, Vec::from_iter(variants));
@@ -19,7 +18,7 @@ pub(super) fn share<T>(client: &Client, variants: impl IntoIterator<Item = T>) -
     let (Some(turn), false) = (turn, takes_all) else {
         return Ok(variants);
     };
-    // A short list repeats, so that no device passes with nothing to check.
+    // A list of fewer than four variants repeats, so that every device has something to check.
     let period = variants.len().min(4);
     Ok(variants
         .into_iter()

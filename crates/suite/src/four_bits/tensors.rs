@@ -49,13 +49,13 @@ pub(super) fn column_major(format: Format, lengths: &[usize]) -> Strided {
     Strided::nested(format, lengths, &order(lengths, true), 0)
 }
 
-/// A tensor of random elements, with those elements.
+/// A tensor of random elements, and a host copy of the elements.
 pub(super) fn drawn(client: &Client, layout: Strided, seed: u64) -> Result<(Tensor<'_>, Vec<u8>)> {
     let elements = layout.random(&mut Rng::with_seed(seed));
     Ok((Tensor::new(client, layout, &elements)?, elements))
 }
 
-/// A float tensor of random elements, with their values.
+/// A float tensor of random elements, and a host copy of their values.
 pub(super) fn floats(client: &Client, layout: Strided) -> Result<(Tensor<'_>, Vec<f32>)> {
     let format = layout.format;
     let (tensor, elements) = drawn(client, layout, 17)?;
@@ -80,8 +80,8 @@ pub(super) struct Stored<'a> {
 }
 
 impl<'a> Stored<'a> {
-    /// It holds `parts`, and junk where a part is empty. It has a tensor scale for each matrix if
-    /// `parts` has several.
+    /// Uploads `parts`, and fills any empty part with junk. If `parts` has several tensor scales,
+    /// there is one for each matrix.
     pub fn new(
         client: &'a Client,
         lengths: &[usize],
@@ -142,7 +142,7 @@ impl<'a> Stored<'a> {
         Self::new(client, lengths, scheme, layout, &parts)
     }
 
-    /// It fails if a guard has changed.
+    /// Reads the parts back. Fails if a guard byte has changed.
     pub fn read(&self) -> Result<Parts> {
         let zero_points = self.zero_points.as_ref().map(Tensor::read);
         let tensor_scales = self.tensor_scales.as_ref().map(Tensor::values);

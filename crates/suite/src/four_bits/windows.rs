@@ -171,7 +171,7 @@ fn load_scalars(
     let tile = Tile::from_fn(held, |row, column| {
         let origin = Origin::at(row, column);
         if comptime!(as_index) {
-            // A negative index has wrapped.
+            // A negative index has wrapped around, and adding 8 makes it non-negative again.
             (input.load_index(&origin) + 8) as f32 - 8.0
         } else {
             input.load_scalar(&origin)

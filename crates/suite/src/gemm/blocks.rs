@@ -75,8 +75,8 @@ fn gemm_chooses_a_tiling_that_holds_wide_blocks(client: &Client) -> Result<Outco
             expect_quantized(client, &d.elements, &d.scales, n, &sums).context(block)?;
         }
     }
-    // This tile's operands would fill 64 KiB, and leave nothing for its amax. Plain multiply-adds
-    // take shorter steps, which fit.
+    // This tile's operands would fill 64 KiB of LDS, and leave none for the amax reduction. Without
+    // matrix instructions, the GEMM takes shorter steps of K, which fit.
     let target = wavetile::Target::of(client)?;
     let instruction = wavetile::Product::instruction_for(&target, [Bf16; 2]);
     if target.lds_limit <= 65536 && instruction.arch.is_some() {

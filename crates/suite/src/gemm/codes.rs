@@ -18,7 +18,7 @@ pub(super) struct Codes {
     pub tensor: QuantizedTensor,
     /// `(q - z) * s` of each element, in row-major order.
     products: Vec<f32>,
-    /// What the tensor scale of each matrix multiplies by.
+    /// The factor that each matrix's tensor scale applies to its values.
     factors: Vec<f64>,
 }
 
@@ -32,7 +32,7 @@ pub(super) fn integers(
     Ok(Scheme::new(format, block, Recipe::INTEGER)?.with_scale_format(scale_format)?)
 }
 
-/// A random element of `format`: its bits and its value. Only a scale is never zero or negative.
+/// A random element of `format`: its bits and its value. If `is_scale`, the value is positive.
 fn draw(rng: &mut Rng, format: Format, is_scale: bool) -> (u32, f32) {
     let code = rng.u32(..) >> (32 - format.bits());
     match format {
@@ -87,7 +87,8 @@ fn drawn(
 }
 
 impl Codes {
-    /// Seeded by its lengths. Each matrix has its own tensor scale, if the scheme has any.
+    /// Random codes and scales, seeded by the lengths. Each matrix has its own tensor scale, if the
+    /// scheme has one.
     pub fn new(
         client: &Client,
         scheme: Scheme,

@@ -65,7 +65,7 @@ const KERNEL: Kernel = Kernel {
 };
 
 impl Kernel {
-    /// On four waves of the device's own accumulator layout.
+    /// Launches four waves that use the device's own accumulator layout.
     pub fn launch(self, client: &Client, accumulators: &Tensor, spec: &EpilogueSpec) -> Result<()> {
         let mut plan = Plan::new(client, self.tile, 4)?;
         let held = Product::new(&plan, [2, 2], [F16; 2])?.accumulators();
@@ -291,7 +291,8 @@ fn epilogue_quantises_both_orientations_bit_for_bit(client: &Client) -> Result<O
 fn epilogue_takes_amax_inside_the_tensor_and_before_a_supplied_scale(
     client: &Client,
 ) -> Result<Outcome> {
-    // Beyond the edges the accumulators are 0, so there the bias would be the greatest.
+    // Beyond the edges the accumulators are 0. If they were not masked, the bias there would be the
+    // amax.
     let accumulators = Tensor::drawn(client, F32, &[40, 48], DENSE, |rng| integer(rng) + 100.0)?;
     let one = |value| Tensor::new(client, F32, &[1], DENSE, &[value]);
     let (bias, scale, d) = (

@@ -18,7 +18,7 @@ use super::{
 };
 use crate::{Case, Outcome, case::case};
 
-/// The result is this square, with a wave for each 16 rows, and K is 16.
+/// The side of the square result. There is one wave for each 16 rows, and K is 16.
 const SIDE: usize = 32;
 const STEP: usize = 16;
 
@@ -130,7 +130,7 @@ fn multiply(
 ) {
     use_lds(own, lds, 0usize);
     let mut fragments = Fragments::new(lds, held);
-    // From the bottom up, so that one wave's sums go to another.
+    // The waves take their rows from the bottom up, so that each wave's sums must move to another wave.
     let row = SIDE - STEP - (UNIT_POS / PLANE_DIM) as usize * STEP;
     for step in 0..SIDE / width {
         if manual {

@@ -1,5 +1,5 @@
-//! A kernel lends its LDS to a library call, and uses that LDS itself just before and just after
-//! the call.
+//! A kernel passes its LDS to a library call, and uses that LDS itself just before and just after the
+//! call.
 
 use anyhow::{Context, Result};
 use cubecl::prelude::*;
@@ -32,8 +32,8 @@ pub(super) struct OwnUse {
 /// Makes copy `number`. It has no barrier before its first access to LDS, or after its last.
 #[cube]
 pub(super) fn use_lds(own: &mut OwnUse, lds: &Lds, #[comptime] number: usize) {
-    // Both the first copy's reads and the second's writes run down the columns, across the rows
-    // that the borrower gives to each wave.
+    // The first copy's reads and the second copy's writes both run down the columns. They therefore
+    // cross the rows that the library call gives to each wave.
     let writer = comptime!([own.held, own.held.transposed()][number]);
     let (reader, view) = (comptime!(writer.transposed()), lds.view(own.layout));
     view.first_window(writer)

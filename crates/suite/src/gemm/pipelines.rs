@@ -31,7 +31,8 @@ const SMALL: Tiling = Tiling {
     stages: 2,
 };
 
-/// On Hopper it takes `cp.async` and `wgmma`. B's rows make the epilogue reuse the stages' LDS.
+/// On Hopper this uses `cp.async` and `wgmma`. B is row-major, which makes the epilogue reuse the LDS
+/// of the pipeline stages.
 fn in_steps(client: &Client, stages: usize, steps: usize) -> Result<Outcome> {
     let tiling = Tiling { stages, ..SMALL };
     let shape = [64, 64, steps * tiling.depth];

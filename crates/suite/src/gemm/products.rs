@@ -82,7 +82,8 @@ pub(super) fn exact(
 }
 
 fn gemm_is_exact_on_small_integers_in_every_format_and_order(client: &Client) -> Result<Outcome> {
-    // The padding aligns the rows of all but the last pair, so that an edge cuts a vector.
+    // The padding aligns the rows in all but the last pair, so that the tensor's edge falls inside a
+    // vector.
     for (operands, stages) in [
         ([(Bf16, Rows(5)), (Bf16, Columns(5))], 3),
         ([(F16, Columns(3)), (F16, Rows(2))], 2),
@@ -100,7 +101,7 @@ fn gemm_is_exact_on_small_integers_in_every_format_and_order(client: &Client) ->
     Ok(Outcome::Passed)
 }
 
-/// On Hopper these take `wgmma`, with each operand both K-major and transposed.
+/// On Hopper these use `wgmma`, with each operand both K-major and transposed.
 fn gemm_is_exact_where_each_wave_has_whole_rows(client: &Client) -> Result<Outcome> {
     let most_lds = Target::of(client)?.lds_limit;
     for (operands, tile, waves, stages) in [
@@ -146,7 +147,7 @@ fn gemm_reads_nothing_past_buffers_of_exact_size(client: &Client) -> Result<Outc
     Ok(Outcome::Passed)
 }
 
-/// Draws `count` shapes and layouts, each with a tiling from `tiling`.
+/// Checks `count` random shapes and layouts, each with a tiling from `tiling`.
 fn exact_at_random(
     client: &Client,
     count: u64,
@@ -177,7 +178,7 @@ fn gemm_is_exact_under_random_shapes_layouts_and_tilings(client: &Client) -> Res
     })
 }
 
-/// On Hopper those of 16-bit or widened operands take `wgmma`.
+/// On Hopper, the problems with 16-bit or widened operands use `wgmma`.
 fn gemm_is_exact_under_random_tilings_whose_waves_have_whole_rows(
     client: &Client,
 ) -> Result<Outcome> {
@@ -217,7 +218,8 @@ fn gemm_with_bias_and_gelu_writes_fp8_in_1x128_blocks(client: &Client) -> Result
     Ok(Outcome::Passed)
 }
 
-/// On NVIDIA the lanes store straight from their accumulators, and the last strips lie outside.
+/// On NVIDIA the lanes store straight from their accumulators, and the last strips lie outside the
+/// result.
 fn gemm_finishes_a_wide_tile_strip_by_strip(client: &Client) -> Result<Outcome> {
     let [m, n, k] = [130, 168, 72];
     let a = Tensor::drawn(client, F16, &[m, k], DENSE, integer)?;

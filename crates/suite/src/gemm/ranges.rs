@@ -1,4 +1,4 @@
-//! An epilogue on ranges of rows and on matrices that the device chooses.
+//! An epilogue whose row range and output matrix are chosen on the device.
 
 use anyhow::Result;
 use cubecl::prelude::*;
@@ -64,7 +64,7 @@ fn epilogue_keeps_to_ranges_and_matrices_that_the_device_chooses(
         let values = Vec::from_iter((0..lengths.iter().product()).map(value));
         TensorView::from_slice(client, &values, lengths)
     };
-    // The sums grow down the rows, so one from beyond a group would raise the amax.
+    // The sums grow from row to row, so a sum from beyond a group's end would raise the amax.
     let sums = tensor(&[64, columns], &|at| at as f32)?;
     let (c, amax) = (
         tensor(&LENGTHS, &|at| (at % 7) as f32)?,

@@ -30,7 +30,7 @@ pub(super) fn cases() -> Vec<Case> {
     ]
 }
 
-/// Runs `check` with the bf16 instructions that have a scaled one beside them, if there are any.
+/// Runs `check` with each bf16 matrix instruction that has a scaled counterpart on this device.
 fn where_scaled(
     client: &Client,
     check: impl FnOnce(Vec<MatrixInstruction>) -> Result<()>,
@@ -231,7 +231,7 @@ fn the_scaled_mfma_multiplies_mx_tiles_in_any_distribution(client: &Client) -> R
     where_scaled(client, |instructions| {
         for instruction in instructions {
             let plain = Product::with_instruction(instruction, [64; 2], [2, 1])?.with_depth(128)?;
-            // The first product of this chain computes its transpose, so the operands change places.
+            // The first product of this chain computes its transpose, so its operands are swapped.
             let [swapped, _] = plain.chain(&plain, Operand::A)?;
             ensure!(
                 swapped.accumulators() != plain.accumulators(),
@@ -280,7 +280,7 @@ fn the_scaled_mfma_multiplies_mx_operands_of_a_gemm(client: &Client) -> Result<O
             let d = Tensor::output(client, to, &[m, n], DENSE)?;
             let gemm = Gemm::quantized(&a.tensor, &b.tensor.transpose()?);
             let spec = EpilogueSpec::new(Output::new(&d.view));
-            // The widest tile gathers the columns that a lane stores.
+            // The widest tile permutes its columns, so that those that one lane stores are adjacent.
             let all = gemm.candidates(client, &spec)?.into_iter();
             let tuning = all
                 .min_by_key(|it| it.tiling.tile[1].abs_diff(n))

@@ -31,7 +31,7 @@ fn times_one(client: &Client, format: Format, partner: Format, is_a: bool) -> Re
     gemm.launch(client, &EpilogueSpec::new(Output::new(&d.view)))?;
     let expected = reference::decode(&codes, format).into_iter().map(f64::from);
     for (code, (found, value)) in d.read(client)?.into_iter().zip(expected).enumerate() {
-        // This allows for RDNA 3's last bits. A flushed value is wrong by all of itself.
+        // The tolerance allows for RDNA 3's inexact last bits. A flushed value has an error of 100%.
         let is_near = value.is_finite() && (found - value).abs() <= value.abs() / 65536.0;
         ensure!(
             is_near || found == value || found.is_nan() && value.is_nan(),
@@ -41,7 +41,7 @@ fn times_one(client: &Client, format: Format, partner: Format, is_a: bool) -> Re
     Ok(())
 }
 
-/// A partner in f16 would widen the codes to f16, and any other to bf16.
+/// The other operand decides the wide format: f16 if that operand is f16, and otherwise bf16.
 fn gemm_keeps_every_fp8_code_that_it_widens(client: &Client) -> Result<Outcome> {
     for (format, partner, is_a) in [
         (E5m2, F16, true),

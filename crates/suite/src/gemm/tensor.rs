@@ -7,7 +7,7 @@ use wavetile::{Activation, Format, Overflow, TensorView};
 
 use crate::{device::integer_tolerance, reference, windows::strided::Strided};
 
-/// How the last two axes lie in memory, with the elements of padding after each run.
+/// The memory order of the last two axes, with the number of padding elements after each row or column.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Order {
     Rows(usize),
@@ -62,7 +62,7 @@ impl Tensor {
         Self::new(client, format, lengths, order, &[])
     }
 
-    /// Seeded by its lengths.
+    /// A random tensor, seeded by its lengths.
     pub fn drawn(
         client: &Client,
         format: Format,
@@ -81,7 +81,7 @@ impl Tensor {
         Self::new(client, format, lengths, order, &values)
     }
 
-    /// What it holds now. It fails if a guard byte has changed.
+    /// Reads the tensor back. Fails if a guard byte has changed.
     pub fn read(&self, client: &Client) -> Result<Vec<f64>> {
         let elements = self.layout.elements(&client.read_one(self.handle.clone())?);
         self.layout.expect(client, self.handle.clone(), &elements)?;
@@ -125,7 +125,7 @@ fn decode(elements: &[u8], format: Format) -> Vec<f64> {
     }
 }
 
-/// From -4 to 4, which all seven formats hold.
+/// A random integer from -4 to 4, which all seven formats hold exactly.
 pub(crate) fn integer(rng: &mut Rng) -> f32 {
     rng.i8(-4..=4).into()
 }
@@ -138,7 +138,7 @@ pub(crate) fn positive(rng: &mut Rng) -> f32 {
     rng.f32() + 0.5
 }
 
-/// An f64 result, and how far the device's f32 may be from it.
+/// An f64 result, and the error that the device's f32 result may have.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Bounded {
     pub value: f64,
@@ -157,7 +157,7 @@ impl Bounded {
         }
     }
 
-    /// A sum of these terms, each addition of which may be truncated and not rounded.
+    /// The sum of these terms. The error bound allows each addition to truncate instead of rounding.
     pub fn sum(terms: impl IntoIterator<Item = f64>) -> Self {
         let (count, value, size) = terms
             .into_iter()
@@ -246,8 +246,8 @@ pub(crate) fn product(a: &[f64], b: &[f64], batch: usize, [m, n, k]: [usize; 3])
     (0..batch * m * n).map(element).collect()
 }
 
-/// Checks fp8 `elements` and the default recipe's `scales` of their blocks, each of which is `length`
-/// of a row.
+/// Checks fp8 `elements` and their `scales` under the default recipe. Each block is `length`
+/// consecutive elements of a row.
 pub(crate) fn expect_quantized(
     client: &Client,
     elements: &Tensor,

@@ -79,7 +79,7 @@ impl Layer {
         Gemm::quantized_weights(&self.a.view, &self.b)
     }
 
-    /// Checks `gemm` with a bias, which no tensor scale may touch.
+    /// Checks `gemm` with a bias, which must not be multiplied by a tensor scale.
     fn check(&self, client: &Client, gemm: &Gemm) -> Result<()> {
         let d = Tensor::output(client, F32, &self.lengths, DENSE)?;
         let bias = Tensor::drawn(client, F32, &self.lengths[1..], DENSE, integer)?;
@@ -174,8 +174,9 @@ fn reordered_four_bit_weights_keep_their_values_and_their_sums(client: &Client) 
     Ok(Outcome::Passed)
 }
 
-/// Each row of weights is all 3, under one scale in its first block and 1 in the others. Row 0 of
-/// A picks a weight of the first block, and row 1 one of another.
+/// All the codes are 3. In each row of weights, the first block has the scale under test and the
+/// others have the scale 1. Row 0 of A selects a weight from the first block, and row 1 a weight from
+/// another block.
 fn four_bit_weights_may_have_any_scale_that_e8m0_holds(client: &Client) -> Result<Outcome> {
     let (exponents, k) = ([3_u8, 100, 127, 128, 129, 130, 200, 252, 255], 512);
     let n = exponents.len();
@@ -253,7 +254,7 @@ fn a_grouped_gemm_gathers_and_gates_on_four_bit_experts(client: &Client) -> Resu
             GroupedGemm::quantized_weights(&a.view, &experts.tensor.transpose()?, &offsets_view)
                 .gathered(&rows_view);
         if has_workspace {
-            // It has room to gather the rows, but not to dequantise the experts.
+            // The workspace is large enough to gather the rows, but not to dequantise the experts.
             gemm = gemm.with_workspace(&TensorView::empty(client, Bf16, &[rows.len(), k])?);
             let gathers_first = gemm
                 .candidates(client, &spec)?
@@ -361,7 +362,7 @@ fn a_users_pipeline_dequantises_four_bit_weights(client: &Client) -> Result<Outc
     let spec = PipelineSpec::new(&layer.a.view, layer.b.codes()).quantized(Operand::B, &layer.b);
     let (plan, pipeline, epilogue) = spec.plan(client, &EpilogueSpec::new(Output::new(&d.view)))?;
     launch!(plan, own_gemm(pipeline, epilogue))?;
-    // Each weight is then rounded to bf16, which is 2^15 times as coarse as the one addition in f32.
+    // Each weight is then rounded to bf16. That error is 2^15 times the error of one f32 addition.
     let coarser = |it: &Bounded| Bounded {
         error: it.error * (1.0 + 32768.0 / 148.0),
         ..*it

@@ -20,7 +20,7 @@ pub(super) const UNTOUCHED: f32 = 77.0;
 /// The tokens in an A whose rows are gathered.
 pub(super) const TOKENS: usize = 23;
 
-/// The rows of a result, and the offsets of their groups.
+/// The number of rows in a result, and the offsets of their groups.
 #[derive(Clone, Debug)]
 pub(super) struct Routing {
     pub rows: usize,
@@ -75,7 +75,7 @@ pub(super) struct Experts {
 }
 
 impl Experts {
-    /// With weights of `n` by `k`. A has a row for each token if it `is_gathered`.
+    /// Each expert's weights are `n` x `k`. If `is_gathered`, A has a row for each token.
     pub fn new(
         client: &Client,
         routing: Routing,
@@ -160,7 +160,8 @@ impl Experts {
         (0..self.routing.rows * columns).map(at).collect()
     }
 
-    /// For each token, the sum of what the output held `before` and of `element` in each of the token's rows.
+    /// For each token: the output's value `before` the launch, plus `element` in each of the token's
+    /// rows.
     pub fn scattered(
         &self,
         columns: usize,
@@ -183,7 +184,8 @@ impl Experts {
         (0..TOKENS * columns).map(at).collect()
     }
 
-    /// Launches it with the tiling of `cut`. If it `repacks`, it copies A to a workspace full of NaN first.
+    /// Launches the GEMM with the tiling of `cut`. If `repacks` is set, the GEMM first copies A to a
+    /// workspace, which starts out full of NaN.
     pub fn launch(
         &self,
         client: &Client,
@@ -219,7 +221,8 @@ pub(super) fn scaled(sum: Bounded, factor: f64) -> Bounded {
     Bounded::times(sum, Bounded::sum([factor]))
 }
 
-/// The gated element in `column` of `columns`, from the z of any column of the product.
+/// The gated result in `column` of `columns`. `z` gives any column of the product, before the
+/// activation.
 pub(super) fn gated(
     activation: Activation,
     [column, columns]: [usize; 2],

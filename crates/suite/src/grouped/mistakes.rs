@@ -67,7 +67,7 @@ fn grouped_gemm_names_a_tensor_of_the_wrong_shape_or_format(client: &Client) -> 
             "vector of offsets has the lengths [2, 2]",
         ),
         (empty(I32, &[0])?, "the offsets are empty"),
-        // These are the ends of the groups alone, as PyTorch has them.
+        // These offsets are only the ends of the groups, as in PyTorch, and lack the first start.
         (offsets.slice(0, 1..4)?, "a matrix for each group"),
     ] {
         let gemm = GroupedGemm::new(&a.view, &b.view, &offsets).gathered(&tokens);

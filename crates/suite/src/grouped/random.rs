@@ -54,7 +54,7 @@ fn routing(rng: &mut Rng) -> Routing {
 fn check(client: &Client, rng: &mut Rng) -> Result<()> {
     let (formats, halves) = (pick(rng, &FORMATS), rng.usize(1..=2));
     let is_scaled = formats[1] == E4m3 && rng.bool();
-    // One group of all the rows is a job for the plain GEMM too.
+    // With a single group of all the rows, the plain GEMM can run the problem too.
     let is_plain = !is_scaled && rng.usize(..5) == 0;
     let routing = if is_plain {
         Routing::new(141, &[0, 141])
@@ -123,7 +123,8 @@ fn check(client: &Client, rng: &mut Rng) -> Result<()> {
     } else {
         let gemm = experts.gemm.clone().with_workspace(&workspace);
         let mut tuning = pick(rng, &gemm.candidates(client, &spec)?);
-        // No candidate whose waves all copy is persistent.
+        // The candidates without producer waves are never persistent, so make some of them persistent
+        // here.
         tuning.schedule.resident = tuning.schedule.resident.or(rng.bool().then_some(1));
         (tuning, gemm.tuned(tuning).launch(client, &spec))
     };

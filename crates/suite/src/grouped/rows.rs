@@ -31,8 +31,8 @@ pub(super) fn cases() -> Vec<Case> {
     ]
 }
 
-/// Empty and uneven groups with rows before and after them, offsets outside the result, one group
-/// with all the rows, and no row or no group at all.
+/// The routings cover empty and uneven groups with unused rows before and after them, offsets outside
+/// the result, one group with all the rows, no rows, and no groups.
 fn routings() -> [Routing; 5] {
     [
         Routing::new(150, &[3, 3, 73, 74, 74, 74, 138, 141, 141]),

@@ -1,5 +1,6 @@
-//! Windows at the edges of a tensor, which on AMD use buffer instructions, and copies to LDS, which
-//! on gfx950 are direct loads. Each runs on the device's own path and on the portable one.
+//! Windows at the edges of a tensor, and copies to LDS. On AMD the former use buffer instructions,
+//! and on gfx950 the latter are direct loads. Each case runs on the device's own path and on the
+//! portable one.
 
 use anyhow::{Context, Result, ensure};
 use cubecl::prelude::*;
@@ -21,7 +22,7 @@ pub(super) fn cases() -> Vec<Case> {
 }
 
 const TILE: [usize; 2] = [32, 128];
-/// The tiles along a row of the allocation, and its rows. The views lie inside it.
+/// The allocation's width in tiles, and its number of rows. The views lie inside the allocation.
 const TILES: usize = 6;
 const WHOLE: [usize; 2] = [TILE[0] + 2, TILES * TILE[1]];
 const UNWRITTEN: u8 = 0xee;
@@ -43,8 +44,8 @@ fn tensor(
     Ok([whole, part])
 }
 
-/// Runs `kernel` from a view of `from` rows and columns to one of `to`, and checks every byte of the
-/// second's allocation.
+/// Runs `kernel` from a view with the lengths `from` to one with the lengths `to`, and checks every
+/// byte of the output's allocation.
 fn check(
     client: &Client,
     [from, to]: [[usize; 2]; 2],
@@ -71,7 +72,7 @@ fn check(
     Ok(())
 }
 
-/// It steps on beyond the end of the allocation.
+/// The window keeps stepping beyond the end of the allocation.
 #[cube(launch, address_type = "dynamic")]
 fn copy_along(
     input: &View,
@@ -179,10 +180,10 @@ fn a_direct_load_arrives_swizzled_while_later_ones_are_in_flight(
     client: &Client,
 ) -> Result<Outcome> {
     let usual = Swizzle::xor(7, 4, 3)?;
-    // This one is not its own inverse, and moves chunks from row to row.
+    // This swizzle is not its own inverse, and it moves chunks between rows.
     let crossed = Swizzle::xor(9, 7, 2)?.then(&Swizzle::xor(7, 4, 3)?);
-    // These two copies go through registers. In the first, a chunk moves into another wave's bytes.
-    // In the second, an edge cuts a chunk.
+    // These two copies go through registers. In the first, the swizzle moves a chunk into another
+    // wave's part of LDS. In the second, the tensor's edge falls inside a chunk.
     let refused = [(Swizzle::xor(4, 10, 2)?, [19, 272]), (usual, [19, 263])];
     let taken = [
         (Swizzle::NONE, [19, 272]),

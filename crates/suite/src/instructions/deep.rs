@@ -1,5 +1,4 @@
-//! Products that use an MMA instruction with a larger K than their own, where the problem's K
-//! allows it.
+//! Products that switch to an MMA instruction with a larger K, where the problem's K allows it.
 
 use anyhow::{Context, Result, ensure};
 use cubecl::prelude::*;
@@ -21,7 +20,7 @@ pub(super) fn cases() -> Vec<Case> {
     vec![case!(quick an_fp8_product_is_right_whether_or_not_k_suits_the_deep_instruction)]
 }
 
-/// A is in registers and B in LDS. A `tail` then adds the zeros beyond K.
+/// A is in registers and B in LDS. The product `tail` then adds the zeros beyond the end of K.
 #[cube(launch, address_type = "dynamic")]
 fn multiply(
     a: &View,
@@ -58,7 +57,7 @@ fn an_fp8_product_is_right_whether_or_not_k_suits_the_deep_instruction(
     }
     for instruction in instructions {
         let plain = Product::with_instruction(instruction, [64; 2], [2, 1])?;
-        // The first product of this chain computes its transpose, so the formats change places.
+        // The first product of this chain computes its transpose, so its formats are swapped.
         let [swapped, _] = plain.chain(&plain, Operand::A)?;
         ensure!(
             swapped.accumulators() != plain.accumulators(),

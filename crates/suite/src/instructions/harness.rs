@@ -13,7 +13,7 @@ impl Path {
     pub(crate) const BOTH: [Path; 2] = [Path::Device, Path::Portable];
 }
 
-/// For the portable path, makes the rest of the kernel see a runtime that wavetile does not know.
+/// On the portable path, this makes the rest of the kernel see a runtime that wavetile does not know.
 #[cube]
 #[allow(unused_variables, reason = "it is used as the kernel is expanded")]
 pub(crate) fn take(#[comptime] path: Path) {

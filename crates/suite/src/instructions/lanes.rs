@@ -85,8 +85,8 @@ fn reduce(input: &View, output: &mut View, #[comptime] held: Distribution) {
     }
 }
 
-/// Combines neighbours first, then neighbouring pairs, and so on. Of two zeros, a maximum keeps the
-/// second, unless it `orders_zeros` and keeps +0, as NVIDIA's instruction does.
+/// Combines neighbours first, then neighbouring pairs, and so on. The maximum of two zeros is the
+/// second one. With `orders_zeros` it is +0 if either is, as in NVIDIA's instruction.
 fn pairwise(values: &[f32], reduction: Reduction, orders_zeros: bool) -> f32 {
     if let [only] = values {
         return *only;
@@ -131,7 +131,8 @@ fn a_reduction_across_any_lanes_has_the_bits_of_a_pairwise_one(client: &Client) 
             };
             let members = Vec::from_iter((0..count).map(|i| values[first + i * step]));
             let expected = pairwise(&members, reduction, is_nvidia);
-            // Only the first lane, which is the one that stores a result, is sure of a zero's sign.
+            // The sign of a zero is guaranteed only in the first lane, which is the lane that stores
+            // the result.
             ensure!(
                 found == expected && (lane != first || found.to_bits() == expected.to_bits()),
                 "{reduction:?} of {count} {axis}: lane {lane} has {found:?}, not {expected:?}"

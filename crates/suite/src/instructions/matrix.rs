@@ -43,7 +43,7 @@ fn every_matrix_instruction_multiplies_small_integers_exactly(
     for_each_instruction(client, |instruction| check(client, instruction, None))
 }
 
-/// The smallest mistake that a layout can have: two elements of one matrix change places.
+/// Uses the smallest mistake that a layout can have: two elements of one matrix are swapped.
 fn a_wrong_layout_gives_sums_beyond_the_tolerance(client: &Client) -> anyhow::Result<Outcome> {
     for_each_instruction(client, |instruction| {
         for matrix in [Matrix::A, Matrix::B, Matrix::Sums] {
@@ -105,8 +105,8 @@ enum Matrix {
     Sums,
 }
 
-/// The elements of a row-major `matrix`, lane by lane. If `is_wrong`, its first element changes
-/// places with the first that differs from it.
+/// The elements of a row-major `matrix`, lane by lane. If `is_wrong`, the first element is swapped
+/// with the first one that has a different value.
 fn distribute(layout: Distribution, matrix: &[f32], is_wrong: bool) -> Vec<f32> {
     let mut matrix = matrix.to_vec();
     if is_wrong && let Some(other) = matrix.iter().position(|&value| value != matrix[0]) {

@@ -20,7 +20,7 @@ fn upload_chunks(client: &Client, words: &[u32]) -> BufferArg {
     argument(&client.create_from_slice(bytemuck::cast_slice(words)), 16)
 }
 
-/// Two groups are in flight. Each is read, by another wave, as soon as it has been awaited.
+/// Two copy groups are in flight. Another wave reads each group straight after the wait for it.
 #[cube(launch)]
 fn copy_twice(input: &[Chunk], output: &mut [u32], #[comptime] path: Path) {
     take(path);

@@ -27,7 +27,8 @@ pub(super) fn cases() -> Vec<Case> {
     ]
 }
 
-/// Whole numbers from -4 to 4, which every format holds. It also undoes gfx1100's inexact sums.
+/// Rounds and clamps to integers from -4 to 4, which every format holds. The rounding also removes
+/// the error of gfx1100's inexact sums.
 #[cube]
 fn limited(sums: &Tile) -> Tile {
     sums.map(|sum| clamp(sum.round(), -4.0f32, 4.0f32))
@@ -62,7 +63,7 @@ fn two_products(
     output.first_window(second.accumulators()).store(&sums);
 }
 
-/// Three different matrices, in the two `formats` and then the second again.
+/// Three different matrices. The first has `formats[0]`, and the other two have `formats[1]`.
 fn matrices(client: &Client, formats: [Format; 2]) -> Result<[Tensor; 3]> {
     let all = signs(client, F32, [3 * SIDE, SIDE])?.values;
     let all = Vec::from_iter(all.iter().map(|&value| value as f32));
@@ -81,7 +82,7 @@ fn check(
     is_chained: bool,
 ) -> Result<()> {
     let mut plan = Plan::new(client, [SIDE; 2], WAVES)?;
-    // Plain multiply-adds make long kernels, so they take only the matrices' corners.
+    // Without matrix instructions the kernels are long, so f32 uses only a corner of each matrix.
     let k = if formats[0] == F32 { 16 } else { SIDE };
     let mut shape = [SIDE, SIDE, k];
     shape[operand.k_axis().index()] = k;
@@ -96,8 +97,7 @@ fn check(
         let route = products[0]
             .accumulators()
             .route_to(&products[1].operand(operand))?;
-        // Where several lanes hold copies of an operand, they must get those copies from each
-        // other.
+        // If several lanes hold the same elements of an operand, the lanes must exchange those elements.
         let has_copies = one
             .a()
             .lane_digits()
@@ -131,7 +131,7 @@ fn check(
     d.expect_integers(client, &expected)
 }
 
-/// In 16 bits, in the device's own two fp8 formats, and by plain multiply-adds.
+/// Checks 16-bit formats, the device's own two fp8 formats, and f32, which uses plain multiply-adds.
 fn in_every_format(client: &Client, operand: Operand, waves: [usize; 2]) -> Result<Outcome> {
     let fp8 = match Target::of(client)?
         .arch

@@ -46,7 +46,7 @@ fn of_tiles(
 }
 
 fn a_product_takes_any_depth_and_operands_in_any_distribution(client: &Client) -> Result<Outcome> {
-    // The plan's tile is not the product's.
+    // The plan's tile has a different shape from the product's.
     let new_plan = || Plan::new(client, [64, 128], WAVES);
     let usual = Product::with_shape(&new_plan()?, [32, 64, 32], [2, 2], [F16; 2])?;
     let least = usual.instruction().shape[2];
@@ -169,7 +169,7 @@ fn one_operand_in_lds_serves_two_pending_products(client: &Client) -> Result<Out
     let (mut inputs, mut tiles) = (SequenceArg::new(), SequenceArg::new());
     let (mut values, mut copiers, mut layouts) = (Vec::new(), Vec::new(), Vec::new());
     for (number, shape) in [[m, k], [k, n], [n, k]].into_iter().enumerate() {
-        // The seed follows the format, so that the first and the last differ.
+        // The seed depends on the format, so the first and the last matrix get different values.
         let tensor = integers(client, [Bf16, Bf16, F32][number], shape)?;
         let copier = Distribution::raked(plan.workgroup(), shape, 8)?;
         let (operand, writer) = match number {

@@ -119,7 +119,7 @@ fn one_kernel_requantises_under_computed_or_supplied_scales(client: &Client) -> 
         run([4, 64], Plan::quantized_input, &supplied.tensor),
         "stores to an input",
     )?;
-    // That launch had no output to carry its failure, so an emulator reports it at the next wait.
+    // That launch had no output to mark as failed, so an emulator reports the error at the next sync.
     let _ = block_on(client.sync());
     refused(
         run([4, 256], Plan::quantized_output, &source.tensor),

@@ -53,7 +53,7 @@ fn pick<T: Copy>(rng: &mut Rng, choices: &[T]) -> T {
     choices[rng.usize(..choices.len())]
 }
 
-/// Dense, pitched or with its axes in any order, and starting anywhere that its elements may.
+/// A dense, pitched or permuted layout, with any start offset that the format allows.
 fn any_layout(rng: &mut Rng, format: Format, lengths: &[usize]) -> Strided {
     let mut order: Vec<_> = (0..lengths.len()).collect();
     match rng.u8(..4) {
@@ -102,7 +102,8 @@ fn for_draws(
             pick(rng, &[1, 5, 64, 131]),
             pick(rng, &[1, 7, 96, 128, 203, 256]),
         );
-        // Each block meets at least one height at which transposing tiles overlap.
+        // Every kind of block is tested with at least one height at which the tiles of a transpose
+        // overlap.
         let rows = if seed < BLOCKS.len() as u64 {
             291
         } else {
@@ -188,7 +189,8 @@ fn both_orientations_get_their_own_scales_from_the_source(client: &Client) -> Re
     )
 }
 
-/// The tiles are quantised by halves, are taller than usual, and overlap, in that order.
+/// In the first case, each tile is quantised in two halves. In the second, the tiles are taller than
+/// usual. In the third, they overlap.
 fn dense_outputs_in_both_orientations_may_have_different_schemes(
     client: &Client,
 ) -> Result<Outcome> {
@@ -257,7 +259,7 @@ fn supplied_scales_give_a_copy_its_transpose_and_the_amax(client: &Client) -> Re
     )
 }
 
-/// Tensors of a million elements take other tiles.
+/// Tensors with a million elements use different tilings.
 fn large_tensors_quantise_and_dequantise_as_the_reference_does(client: &Client) -> Result<Outcome> {
     for (block, lengths) in [(Block::Row, [4200, 251]), (Block::ROW_128, [1024, 1024])] {
         let (layout, scheme) = (
@@ -289,7 +291,7 @@ fn rows_of_every_class_of_length_are_quantised(client: &Client) -> Result<Outcom
     let few = [
         33, 301, 777, 896, 1536, 2047, 2049, 4099, 7168, 8193, 28672, 65537,
     ];
-    // Only a great many rows get a tile that is narrower than 512.
+    // The tile is narrower than 512 only if the tensor has very many rows.
     for [rows, columns] in few
         .map(|columns| [3, columns])
         .into_iter()
@@ -344,7 +346,7 @@ fn e8m0_scales_suit_a_block_and_its_transpose_alike(client: &Client) -> Result<O
     Ok(Outcome::Passed)
 }
 
-/// Such stacks are folded into rows, or get a tile of their own size.
+/// A batch of small matrices is either reshaped into rows, or gets a tile of the matrices' size.
 fn many_small_matrices_give_what_the_reference_does(client: &Client) -> Result<Outcome> {
     let shapes: [&[usize]; 7] = [
         &[96, 87, 3, 3],
@@ -396,7 +398,8 @@ fn many_small_matrices_give_what_the_reference_does(client: &Client) -> Result<O
     Ok(Outcome::Passed)
 }
 
-/// Their blocks are read as long rows, and each matrix's ragged last block apart from the others.
+/// The kernel reads the blocks of narrow matrices as long rows. It reads the partial last block of
+/// each matrix separately.
 fn the_amax_of_narrow_matrices_is_reset_or_accumulated(client: &Client) -> Result<Outcome> {
     let shapes: [&[usize]; 4] = [&[65, 300, 3], &[2, 33, 256, 2], &[8200, 5], &[70, 3, 3]];
     for (seed, lengths) in (0..).zip(shapes) {

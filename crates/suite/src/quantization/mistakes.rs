@@ -29,7 +29,7 @@ pub(super) fn cases() -> Vec<Case> {
     ]
 }
 
-/// Quantises each row in parts of `held`, which start `shift` columns off the grid.
+/// Quantises each row in tiles of distribution `held`, which start `shift` columns off the grid.
 #[cube(launch, address_type = "dynamic")]
 fn quantize_in_parts(
     input: &View,
@@ -156,7 +156,7 @@ fn a_quantised_tensor_is_checked_when_it_is_made(client: &Client) -> Result<Outc
     ensure!(turned.scheme().block() == Block::Of(128, 1));
     QuantizedTensor::new(turned.codes(), turned.scales(), turned.scheme())?;
 
-    // Scales of 16 bits can be read, but computed ones would be rounded on their way there.
+    // A kernel may read 16-bit scales. It may not compute them, because storing them would round them.
     let narrow = QuantizedTensor::new(codes, &scales.with_format(Bf16)?, scheme)?;
     Plan::new(client, [4, 128], 1)?.scaled_output(&narrow)?;
     let computed = Plan::new(client, [4, 128], 1)?.quantized_output(&narrow);
@@ -267,7 +267,7 @@ fn scales_in_two_steps(
 
 fn scales_may_come_from_an_amax_that_is_found_in_two_steps(client: &Client) -> Result<Outcome> {
     let scheme = Scheme::new(E4m3, Block::ROW_128, Recipe::DEFAULT)?;
-    // Element n is -448 n, so the scale of a block is the number of its last element.
+    // Element n is -448 * n, so the scale of a block is the index of its last element.
     let values: Vec<_> = (0..1024).map(|n| -448.0 * n as f32).collect();
     let expected: Vec<_> = (0..1024).map(|n| (n | 127) as f32).collect();
     let (_, source) = matrix(client, F32, &[4, 256], &values)?;
@@ -334,7 +334,7 @@ fn a_window_of_scales_steps_together_with_its_tile(client: &Client) -> Result<Ou
 }
 
 fn a_view_with_more_values_than_blocks_gives_nan(client: &Client) -> Result<Outcome> {
-    // The first has one value for each row, but a tensor of rank 1 lies along the columns.
+    // The first tensor has one value for each row, but a tensor of rank 1 is treated as a single row.
     for (block, lengths) in [(Block::Row, &[4][..]), (Block::Column, &[4, 200])] {
         let (_, scales) = matrix(client, F32, lengths, &vec![1.0; lengths.iter().product()])?;
         for is_declared in [false, true] {

@@ -1,4 +1,4 @@
-//! The inputs that `oracles/quantization_digests.py` gave to NumPy, and the digests it got.
+//! The inputs that `oracles/quantization_digests.py` gave to NumPy, and the digests of the results.
 
 use anyhow::{Context, Result, bail};
 use sha2::{Digest, Sha256};
@@ -31,7 +31,8 @@ pub(crate) fn scrambled(number: u32) -> u32 {
     bits ^ bits >> 13
 }
 
-/// Many magnitudes, subnormals and zero blocks; past 256, huge values, NaN and infinity too.
+/// The input has many magnitudes, subnormals and zero blocks. Beyond index 256 it also has huge
+/// values, NaN and infinity.
 fn input(format: Format, columns: usize) -> Vec<u8> {
     let (fraction, sign) = (format.mantissa_bits(), 8 * format.bytes() - 1);
     let exponents: [[u32; 3]; 3] = match format {

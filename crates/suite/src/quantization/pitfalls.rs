@@ -200,9 +200,8 @@ fn ocp_codes_keep_their_values_as_fnuz_under_doubled_scales(client: &Client) -> 
     Ok(Outcome::Passed)
 }
 
-/// Each row has its own scale. Its elements lie next to the products of that scale with the
-/// rounding ties of both fraction widths. There a quotient that is wrong in its last place changes
-/// the code.
+/// Each row has its own scale. Its elements are close to that scale times a rounding tie of e4m3 or
+/// e5m2. There, an error in the last bit of the quotient changes the code.
 fn supplied_scales_of_any_size_divide_exactly_beside_every_tie(client: &Client) -> Result<Outcome> {
     const SPECIAL: [f32; 8] = [
         0.0,
@@ -378,7 +377,7 @@ fn a_call_that_does_not_fit_is_refused_and_writes_nothing(client: &Client) -> Re
     )?;
     refused(call(unaligned, Block::Tensor), "multiple of 4 bytes")?;
     let whole = Scheme::new(E4m3, Block::Tensor, Recipe::MX)?;
-    // No workgroup holds all of this, and an E8M0 scale cannot accumulate an amax.
+    // No workgroup can hold this whole tensor, and an amax cannot be accumulated in an E8M0 scale.
     let large = junk(F32, &[512, 512])?;
     let pair = Pair::new(client, &[512, 512], whole, dense)?;
     refused(

@@ -29,7 +29,7 @@ pub fn block_numbers(lengths: &[usize], block: Block) -> impl Iterator<Item = us
     })
 }
 
-/// One value for each element, from one for each block.
+/// Expands one value for each block to one value for each element.
 pub fn spread(values: &[f32], lengths: &[usize], block: Block) -> Vec<f32> {
     block_numbers(lengths, block)
         .map(|number| values[number])
@@ -81,7 +81,7 @@ pub fn quantize(values: &[f32], lengths: &[usize], scheme: Scheme) -> (Vec<u8>, 
     (quantize_with(values, lengths, &scales, scheme), scales)
 }
 
-/// The codes under any scales.
+/// Quantises with the given scales, and returns the codes.
 pub fn quantize_with(values: &[f32], lengths: &[usize], scales: &[f32], scheme: Scheme) -> Vec<u8> {
     let pairs = values.iter().zip(spread(scales, lengths, scheme.block()));
     rounded(
@@ -97,7 +97,7 @@ pub fn rounded(values: impl Iterator<Item = f32>, scheme: Scheme) -> Vec<u8> {
     encode(&values, scheme.format(), Overflow::Saturate)
 }
 
-/// The bytes of `codes` of `from` in `to`, given the scale of each.
+/// Dequantises `codes` in format `from` to the bytes of format `to`, given the scale of each code.
 pub fn dequantize(codes: &[u8], from: Format, scales: &[f32], to: Format) -> Vec<u8> {
     let product = |(q, &scale): (f32, &f32)| match q.is_finite() && scale.is_finite() {
         true => (q * scale).clamp(-to.largest(), to.largest()),

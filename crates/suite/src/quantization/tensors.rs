@@ -20,14 +20,14 @@ pub(crate) struct Tensor<'a> {
     pub view: TensorView,
 }
 
-/// Row-major, with guard bytes behind.
+/// Row-major, followed by guard bytes.
 pub(crate) fn dense(format: Format, lengths: &[usize]) -> Strided {
     let order: Vec<_> = (0..lengths.len()).collect();
     Strided::nested(format, lengths, &order, 0).guarded(0, 16)
 }
 
 impl<'a> Tensor<'a> {
-    /// Elements that `bytes` does not reach hold junk.
+    /// Uploads `bytes`. Any elements beyond the end of `bytes` hold junk.
     pub fn new(client: &'a Client, layout: Strided, bytes: &[u8]) -> Result<Self> {
         let (handle, view) = layout.upload(client, bytes)?;
         Ok(Tensor {
@@ -89,7 +89,7 @@ pub(super) struct Pair<'a> {
 }
 
 impl<'a> Pair<'a> {
-    /// Room for a tensor of `lengths`, each part laid out as `layout` says.
+    /// Allocates a quantised tensor of `lengths`. Each of its parts uses `layout`.
     pub fn new(
         client: &'a Client,
         lengths: &[usize],

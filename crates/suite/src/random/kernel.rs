@@ -30,7 +30,7 @@ pub(super) fn run_steps(inputs: &[u32], output: &mut [u32], #[comptime] steps: V
 
 #[cube]
 fn in_lane(a: u32, b: u32, c: u32, #[comptime] operation: Lane) -> u32 {
-    // After `a as i32`, CubeCL's LLVM back end takes `a` itself for signed, and widens it wrongly.
+    // After `a as i32`, CubeCL's LLVM back end treats `a` itself as signed, and widens it wrongly.
     let (x, y) = (i32::reinterpret(a), i32::reinterpret(b));
     match operation {
         Lane::Add => a + b,

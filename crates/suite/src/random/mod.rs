@@ -29,8 +29,8 @@ const THREADS: usize = WORKGROUPS * WORKGROUP_SIZE;
 const INPUTS: usize = 4;
 const CONVERSIONS_IN_A_KERNEL: usize = 12;
 
-/// Makes one word from three. Operands are first brought into the range where every device
-/// defines the result.
+/// Computes one word from three. The operands are first brought into the range in which the result is
+/// defined on every device.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 enum Operation {
     Lane(Lane),
@@ -70,9 +70,9 @@ struct Step {
     operands: [usize; 3],
 }
 
-/// A mask to AND a word with, and a number to add afterwards. The result holds no NaN, because a
-/// conversion may choose a NaN's bits. Values of wide formats also land near the range of the
-/// narrow formats.
+/// A mask to AND a random word with, and a number to add afterwards. The result is never NaN, because
+/// the bits of a converted NaN are unspecified. Values of wide formats also end up near the range of
+/// the narrow formats.
 fn taming(format: Format) -> [u32; 2] {
     match format {
         Format::F32 => [0x8fff_ffff, 0x3800_0000],
@@ -96,7 +96,7 @@ fn random_steps(random: &mut Rng, target: &Target) -> Vec<Step> {
     operations.extend((0..CONVERSIONS_IN_A_KERNEL).map(|_| Operation::Convert(format(), format())));
     random.shuffle(&mut operations);
     let step = |(number, operation)| {
-        // One operand is always an input, or later values would decay to a few bits.
+        // One operand is always an input. Otherwise later values would lose most of their random bits.
         let mut operands =
             [INPUTS, INPUTS + number, INPUTS + number].map(|end| random.usize(..end));
         operands.swap(0, random.usize(..2));
@@ -108,7 +108,7 @@ fn random_steps(random: &mut Rng, target: &Target) -> Vec<Step> {
     operations.into_iter().enumerate().map(step).collect()
 }
 
-/// Half of these are any word, and the others lie at or beside a power of two or its negation.
+/// Half of the results are uniformly random. The others lie at or near a power of two or its negation.
 fn random_word(random: &mut Rng) -> u32 {
     let near_a_power = (1u32 << random.u32(..32)).wrapping_add_signed(random.i32(-1..=1));
     match random.u8(..4) {

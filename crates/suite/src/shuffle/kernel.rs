@@ -16,13 +16,14 @@ pub const TURN_BYTES: usize = 128;
 /// Every target's banks repeat after this many bytes.
 const BANK_PERIOD: usize = 256;
 
-/// Where the index arithmetic ends up. A kernel's cost lies between the two.
+/// Whether the index arithmetic runs before the loop or inside it. A real kernel costs something in
+/// between.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Offsets {
-    /// The tile moves within a block of LDS, as a GEMM's stages do. The compiler may work out each
-    /// lane's place within the tile before the loop.
+    /// The tile moves within a block of LDS, as a GEMM's stages do. The compiler may compute each
+    /// lane's offset within the tile before the loop.
     Hoisted,
-    /// The window moves within its view, so every pass works out and swizzles its offsets anew.
+    /// The window moves within its view, so every pass recomputes and swizzles its offsets.
     Recomputed,
 }
 
@@ -34,17 +35,19 @@ struct Passes {
     /// The words of the tile that a lane holds.
     words: usize,
     in_turn: usize,
-    /// Consecutive passes use this many copies of the tile, this far apart, before the next move.
+    /// Consecutive passes use `stages` copies of the tile, `stage_bytes` apart, before the position
+    /// changes.
     stages: usize,
     stage_bytes: usize,
-    /// A move goes to this byte of the block and this row and column of the view, or to 0.
+    /// Masks for the position. They select the byte offset in the block, and the row and column in
+    /// the view. The position is 0 at run time, but the compiler cannot know that.
     moved_start: usize,
     moved_row: usize,
     moved_column: usize,
 }
 
-/// The window of pass number `pass`. `position` and `zero` are 0, but no compiler can know that,
-/// so it must keep every access and leave it in its loop.
+/// The window of pass number `pass`. `position` and `zero` are 0 at run time. The compiler cannot
+/// know that, so it can neither remove an access nor hoist it out of its loop.
 #[cube]
 fn next_window(
     lds: &Lds,
@@ -56,8 +59,8 @@ fn next_window(
 ) -> Window {
     let stage = comptime!(pass % passes.stages);
     if comptime!(stage == 0) {
-        // With a sum alone, a compiler would see that the low bits repeat. A multiply-add also does
-        // not compete for the units that compute swizzles.
+        // With a plain addition, the compiler would see that the low bits repeat. A multiply-add also
+        // runs on different execution units from the swizzle arithmetic.
         *position = *position * zero + zero;
     }
     let start = (*position & passes.moved_start) + comptime!(stage * passes.stage_bytes);
@@ -90,7 +93,8 @@ fn store_then_load(
     }
     sync_cube();
 
-    // ORing a word with itself leaves it as it is, and makes every load count.
+    // The loaded words are ORed together. That keeps every load alive, and leaves the words unchanged
+    // because each pass loads the same ones.
     let mut seen = Array::<u32>::new(passes.words);
     #[unroll]
     for word in 0..passes.words {
@@ -116,8 +120,8 @@ fn store_then_load(
     output.window(passes.reader, &grid.origin()).store(&tile);
 }
 
-/// A shuffle in one layout, with random accumulators to narrow and a tile of output for each
-/// workgroup.
+/// A shuffle in one layout. It converts random accumulators to a narrow format, and writes one output
+/// tile for each workgroup.
 pub struct Loops {
     client: Client,
     passes: Passes,
@@ -145,7 +149,8 @@ impl Loops {
         let ([rows, columns], held) = (writer.shape(), reader.registers() * format.bytes());
         let (hoisted, in_turn) = (offsets == Offsets::Hoisted, TURN_BYTES / held);
         let layout = shuffle.layout(&Target::of(client)?, choice, if hoisted { 1 } else { 2 })?;
-        // The seed differs, so that what an earlier shuffle left in memory is not the answer.
+        // Each shuffle has its own seed, so that data left in memory by an earlier shuffle cannot
+        // pass the check.
         let seed = shuffle
             .name
             .bytes()
@@ -200,7 +205,7 @@ impl Loops {
         Ok(())
     }
 
-    /// Fails unless every workgroup of the last launch gave the narrowed input.
+    /// Fails unless every workgroup of the last launch wrote the converted input.
     pub fn check(&self) -> Result<()> {
         let format = self.passes.layout.format();
         let expected = reference::encode(&self.values, format, Overflow::Saturate);

@@ -1,4 +1,4 @@
-//! The shuffles that are benchmarked: CK Tile's 72, their wave32 equivalents, and tiles of working
+//! The shuffles that are benchmarked: CK Tile's 72, their wave32 equivalents, and tiles of realistic
 //! size.
 
 use wavetile::{
@@ -11,10 +11,10 @@ use super::Shuffle;
 
 const WAVES: usize = 4;
 const ARRANGEMENTS: [[usize; 2]; 3] = [[WAVES, 1], [2, 2], [1, WAVES]];
-/// The types whose sizes differ, as CK spells them.
+/// One type of each size, with CK's names.
 const SIZES: [&str; 3] = ["fp32", "fp16", "fp8"];
 
-/// The input and output types, the MFMA, and its K on every target and on gfx950 alone.
+/// The input and output types, the MFMA, and two lists of its K: for every target, and for gfx950 only.
 type Row = ([&'static str; 2], Accumulator, [&'static [usize]; 2]);
 
 const CK: [Row; 11] = [
@@ -32,8 +32,8 @@ const CK: [Row; 11] = [
 ];
 
 impl Shuffle {
-    /// The CShuffle microbenchmarks of a device. With waves of 64 they are CK's, under its names:
-    /// 72 on gfx950 and 42 elsewhere. With waves of 32 they use the device's own accumulator.
+    /// The CShuffle microbenchmarks of a device. On wave64 they are CK's, under CK's names: 72 on
+    /// gfx950 and 42 elsewhere. On wave32 they use the device's own accumulator layout.
     pub fn microbenchmarks(target: &Target) -> Result<Vec<Shuffle>, Error> {
         let mut shuffles = Vec::new();
         let mut add = |[input, output]: [&str; 2], accumulator: Accumulator, depth: String| {
@@ -83,7 +83,8 @@ impl Shuffle {
             let writer = accumulator.block([2, 2], repeats)?;
             shuffles.push(epilogue(format!("result_{name}_64x64"), format, writer)?);
 
-            // A lane reads a word across each of as many rows as fill a vector.
+            // A lane reads one word from each of `vector` rows, so that each transposed row is a
+            // whole vector.
             let [vector, word] = [WIDEST_ACCESS, 4].map(|bytes| bytes / format.bytes());
             let side = (8 * vector).max(64);
             shuffles.push(Shuffle {

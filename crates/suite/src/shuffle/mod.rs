@@ -1,4 +1,4 @@
-//! Shuffles: tiles that one distribution stores to LDS and another loads, over and over. The LDS
+//! Shuffles: one distribution stores a tile to LDS and another loads it, many times over. The LDS
 //! microbenchmarks time them, and the cases here check their data.
 
 mod kernel;

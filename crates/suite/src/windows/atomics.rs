@@ -145,7 +145,7 @@ fn an_atomic_sum_that_cannot_be_right_is_refused(client: &Client) -> Result<Outc
         refused(add(client, &input, &output, [0, 0]), cause)?;
     }
 
-    // The rows that two tiles share would be in the column sums of both.
+    // If tiles overlapped, the rows that two tiles share would count twice in the column sums.
     let mut plan = Plan::new(client, [8, 32], 2)?.overlapping([2, 0])?;
     let (input, output) = (plan.input(&input)?, plan.output(&counted(client, &[40])?)?);
     let (grid, lds) = (

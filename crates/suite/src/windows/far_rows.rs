@@ -33,7 +33,7 @@ pub(super) fn cases() -> Vec<Case> {
     ]
 }
 
-/// The operands take `cp.async` where the device has it.
+/// The operands are copied with `cp.async` where the device has it.
 pub(crate) fn instruction_cases() -> Vec<Case> {
     vec![case!(gemm_reads_and_writes_with_64_bit_addresses)]
 }
@@ -60,7 +60,7 @@ impl Far {
         })
     }
 
-    /// A copy of `source`, which has been checked to lie where it should.
+    /// Copies `source` to far-apart rows, and checks that each row is at the right address.
     fn copy_of(client: &Client, source: &Tensor, extra: usize) -> Result<Self> {
         let far = Far::new(client, source.view.format(), extra)?;
         convert(client, &source.view, &far.view, Overflow::Saturate)?;

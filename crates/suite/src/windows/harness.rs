@@ -1,4 +1,4 @@
-//! Runs a kernel of a user's own from one matrix to another, and checks a result or a refusal.
+//! Runs a user's kernel from one matrix to another, and checks its result or its error.
 
 use anyhow::{Result, bail, ensure};
 use cubecl::{client::Client, server::Handle};
@@ -103,7 +103,7 @@ pub(crate) struct Setup {
 }
 
 impl Setup {
-    /// For two waves, in which a lane holds runs of 4 elements.
+    /// Uses two waves, in which each lane holds vectors of 4 consecutive elements.
     pub fn new(
         client: &Client,
         tile: [usize; 2],

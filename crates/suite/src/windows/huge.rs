@@ -16,8 +16,8 @@ pub(super) fn cases() -> Vec<Case> {
     ]
 }
 
-/// A case takes a few buffers of 4.3 GB, and CubeCL gives one buffer a quarter of the memory. So a
-/// 16 GiB card is too small.
+/// A case needs a few buffers of 4.3 GB, and CubeCL limits a buffer to a quarter of the memory. A 16
+/// GiB card is therefore too small.
 pub(super) fn lacks_room(client: &Client) -> Option<Outcome> {
     let memory = &client.properties().memory;
     let quarter = memory.max_memory().map_or(u64::MAX, |all| all / 4);

@@ -21,7 +21,7 @@ pub(super) fn cases() -> Vec<Case> {
 }
 
 const TILE: [usize; 2] = [8, 32];
-/// For a tensor of 9 rows, of which the kernels take those from the second on.
+/// Row indices into a view of 8 rows. The view is a tensor of 9 rows without its first row.
 const INDICES: [i64; 11] = [7, -1, 0, 3, 8, 1 << 32, 5, i64::MIN, 2, (1 << 27) + 1, 6];
 
 /// The row of the whole tensor that each of the [`INDICES`] names.
@@ -133,7 +133,7 @@ fn scatter(
 
 fn a_scatter_stores_and_adds_only_to_rows_in_range(client: &Client) -> Result<Outcome> {
     for adds in [false, true] {
-        // Only additions may name a row twice.
+        // Only a scatter-add may have the same row index twice.
         let repeats = 1 + usize::from(adds);
         let count = repeats * INDICES.len();
         let indices = TensorView::from_slice(client, &INDICES.repeat(repeats), &[count])?;
@@ -202,7 +202,7 @@ fn gather_pages(
 fn pages_are_gathered_in_the_order_of_their_table(client: &Client) -> Result<Outcome> {
     let numbers = [2, 0, -1, 1, 1, 3, 2, 2];
     let table = TensorView::from_slice(client, &numbers, &[2, 4])?;
-    // The last has its slots contiguous, and a page size that is compiled in.
+    // In the last layout the slot axis is contiguous, and the page size is a compile-time constant.
     let by_slot = counted(client, &[2, 3, 32, 8])?;
     let by_slot = by_slot.with_descriptor(wavetile::Descriptor::dense_static(&[2, 3, 32, 8])?)?;
     for cache in [counted(client, &[2, 3, 5, 32])?, by_slot.transpose()?] {

@@ -54,8 +54,8 @@ fn a_scalar_is_read_as_f32_and_is_zero_outside(client: &Client) -> Result<Outcom
 
 const PAGE: usize = 8;
 
-/// Gathers the same pages in four ways, one into each matrix of the output. `CUBE_POS_Z` is 0,
-/// and only puts another operation between the load and the product.
+/// Gathers the same pages in four ways, one into each matrix of the output. `CUBE_POS_Z` is 0. It is
+/// there only to put another operation between the load and the multiplication.
 #[cube(launch, address_type = "dynamic")]
 fn gather_pages(
     rows: &View,
@@ -126,7 +126,8 @@ fn check_pages<T: Element + Into<i64>>(
 }
 
 fn a_page_number_never_wraps_to_another_page(client: &Client) -> Result<Outcome> {
-    // Times 8 rows, or cut to 32 bits, each of the large numbers would be page 0 or 1.
+    // Each large number would alias page 0 or 1 if it overflowed when multiplied by 8 rows, or if it
+    // were truncated to 32 bits.
     let (wraps, far) = (1 << 29, 1 << 61);
     check_pages::<i8>(client, &[2, -1, 0, 3, i8::MIN, 1], false)?;
     check_pages::<u8>(client, &[2, 255, 0, 3, 128, 1], false)?;

@@ -208,7 +208,7 @@ fn spread_rows(input: &View, output: &mut View, grid: &Grid, #[comptime] held: D
     output.window(held, &origin).store(&values.broadcast(held));
 }
 
-/// A float view of the wrong shape gives NaN, which integers lack.
+/// A float view of the wrong shape gives NaN. Integers have no NaN, so the launch must fail instead.
 fn integers_for_each_row_must_be_known_to_be_a_column(client: &Client) -> Result<Outcome> {
     for (lengths, is_told, is_right) in [
         ([3, 1], true, true),
@@ -292,9 +292,9 @@ fn column_sums(
 
 fn a_launch_counts_the_lds_of_its_reductions(client: &Client) -> Result<Outcome> {
     let (_, ones) = matrix(client, F32, &[16, 32], &[1.0; 512])?;
-    // Each of the two waves passes on its sums of the 32 columns.
+    // Each of the two waves writes its 32 column sums to LDS.
     let needed = 2 * 32 * size_of::<f32>();
-    // The second refusal is of a kernel that has been seen before.
+    // The second refusal is of a kernel that is already in the cache.
     for left in [needed, needed - 16, needed - 16] {
         let mut setup = Setup::new(client, [16, 32], &ones, &[1, 32])?;
         let limit = setup.plan.target().lds_limit;

@@ -57,7 +57,8 @@ fn walk(
         add(&mut sum, &input.window(held, &before));
     }
     add(&mut sum, &input.window(held, &origin));
-    // The store goes through a variable too, whose column ends up as the distance.
+    // The store's origin is also a variable. Its column reaches `distance` in magnitude by the end of
+    // the loop.
     let mut target = first.with(0usize, 0usize);
     for _ in 0..distance.abs() {
         output.window(held, &target).store(&sum);

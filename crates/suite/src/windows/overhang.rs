@@ -1,4 +1,4 @@
-//! Windows that hang over any of a view's four edges: loads, stores, reductions and LDS.
+//! Windows that extend past any of a view's four edges: loads, stores, reductions and LDS.
 
 use anyhow::{Context, Result};
 use cubecl::prelude::*;
@@ -131,8 +131,8 @@ fn layout(rng: &mut Rng, format: Format, class: (bool, bool)) -> Strided {
 
 fn windows_load_and_store_across_every_edge_in_any_layout(client: &Client) -> Result<Outcome> {
     let mut rng = Rng::with_seed(11);
-    // Between them these take every way of loading and storing: whole vectors, single elements,
-    // and rows that are realigned.
+    // Together these cover every kind of load and store: whole vectors, single elements, and rows
+    // that are realigned in registers.
     for (format, tile, block, unit, class) in [
         (E4m3, [8, 64], [1, 16], 1, (false, false)),
         (Bf16, [8, 64], [1, 16], 1, (false, true)),
@@ -204,7 +204,7 @@ fn least(
         .moved(rows as usize, columns as usize)
         .load();
     let blocks = tile.reduce_blocks(4usize, 8usize, Reduction::Min);
-    // Blocks that lie wholly outside must not count as 1.
+    // Blocks that lie wholly outside the view must stay masked, and not count as 1.
     let ones = blocks.map(|_| 1.0f32).broadcast(held).transposed();
     let count = ones
         .reduce(Axis::Rows, Reduction::Sum)
@@ -243,7 +243,7 @@ fn reductions_skip_what_lies_before_the_view(client: &Client) -> Result<Outcome>
     Ok(Outcome::Passed)
 }
 
-/// Each row's least element, found by steps from `back` columns before the view.
+/// Each row's least element. The window starts `back` columns before the view, and steps along the row.
 #[cube(launch, address_type = "dynamic")]
 fn least_of_row(
     input: &View,

@@ -78,7 +78,7 @@ fn overlapping_tiles_part_at_whole_sectors(client: &Client) -> Result<Outcome> {
     let mut plan = Plan::new(client, [8, 64], 1)?.overlapping([0, 16])?;
     let (output, grid, held) = (plan.output(&view)?, plan.grid(lengths)?, plan.raked(8)?);
     launch!(plan, sign(output, grid, held))?;
-    // A sector of 16 elements goes to the tile in which it begins.
+    // A sector of 16 elements is stored by the tile in which it begins.
     let owner = |n: usize| ((n / 16 * 16).saturating_sub(n / columns * columns) / 48) as f32;
     let expected: Vec<_> = (0..rows * columns).map(owner).collect();
     ensure!(reference::decode(&client.read_one(handle)?, Format::F16) == expected);

@@ -34,7 +34,7 @@ pub(super) fn instruction_cases() -> Vec<Case> {
 
 type Transform = fn(&TensorView) -> Result<TensorView, wavetile::Error>;
 
-/// Views of a tensor of 6 x 8 x 12, none of which names an element twice.
+/// Views of a tensor of 6 x 8 x 12. No view maps two indices to the same element.
 const TRANSFORMS: [Transform; 9] = [
     |it| it.pad(0, 1, 1)?.pad(1, 2, 1)?.pad(2, 1, 2),
     |it| it.pad(2, 4, 8),
@@ -53,7 +53,8 @@ const TRANSFORMS: [Transform; 9] = [
     |it| it.pad(1, 1, 0)?.slice(1, 0..1),
 ];
 
-/// What a view of a counting tensor holds. The tests of descriptors check `places` itself.
+/// The elements of a view of a tensor that holds 1, 2, 3 and so on. This relies on `places`, which
+/// the descriptor tests check.
 fn elements(view: &TensorView) -> Vec<f32> {
     let places = view.descriptor().places();
     places
@@ -178,7 +179,7 @@ fn padding_beyond_four_gibibytes_does_not_wrap_into_the_data(client: &Client) ->
     Ok(Outcome::Passed)
 }
 
-/// Without `finish`, the data arrives only if the copy is asynchronous, and so 16 bytes wide.
+/// Without `finish`, the data arrives only if the copy is asynchronous, which needs 16-byte accesses.
 #[cube(launch, address_type = "dynamic")]
 fn copy_through_lds(
     input: &View,
@@ -216,7 +217,7 @@ fn an_uneven_merge_is_copied_to_lds_in_whole_vectors(client: &Client) -> Result<
         let views = (plan.input(&input)?, plan.output(&output)?);
         let lds = plan.lds(&LdsLayout::plain(Format::U8, [64, 128])?)?;
         plan.grid([slots, depth])?;
-        // A lane's 32 bytes lie in two places in the cache, and side by side in LDS.
+        // A lane's 32 bytes lie in two separate places in the KV cache, but are contiguous in LDS.
         let held = plan.raked(32)?;
         launch!(
             plan,

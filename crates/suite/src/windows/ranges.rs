@@ -94,8 +94,8 @@ fn a_slice_loads_and_stores_only_its_range(client: &Client) -> Result<Outcome> {
     Ok(Outcome::Passed)
 }
 
-/// Gives each query head the key head of its group, from the sequence that lies `shift` further
-/// on. It does so in two ways, and stores the second result to that other sequence.
+/// Gives each query head the key head of its group, taken from the sequence `shift` places later in
+/// the batch. It does this in two ways, and stores the second result to that later sequence.
 #[cube(launch, address_type = "dynamic")]
 fn spread_heads(
     keys: &View,

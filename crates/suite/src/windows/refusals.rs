@@ -1,4 +1,5 @@
-//! Calls and launches that must fail with their numbers, and leave the output alone.
+//! Calls and launches that must fail with an error that gives the numbers, and leave the output
+//! unchanged.
 
 use anyhow::{Result, ensure};
 use cubecl::prelude::*;

@@ -33,8 +33,8 @@ impl Strided {
         }
     }
 
-    /// With its axes nested in memory as `order` lists them, outermost first, and `padding`
-    /// elements after each innermost run.
+    /// A layout whose axes are nested in `order`, outermost first, with `padding` elements after each
+    /// run of the innermost axis.
     pub fn nested(format: Format, lengths: &[usize], order: &[usize], padding: usize) -> Self {
         let (mut strides, mut stride, mut padding) = (vec![0; lengths.len()], 1, padding);
         for &axis in order.iter().rev() {
@@ -138,7 +138,8 @@ impl Strided {
 /// Converts random values from one layout to another, and checks the result.
 pub(crate) fn check_convert(client: &Client, from: &Strided, to: &Strided) -> Result<()> {
     let buffer = from.buffer(&from.random(&mut Rng::with_seed(7)));
-    // Read back, since a broadcast source holds fewer values than it has indices.
+    // Read the elements back from the buffer, since several indices of a broadcast source share one
+    // value.
     let elements = from.elements(&buffer);
     let ((_, source), (handle, destination)) =
         (from.upload(client, &elements)?, to.upload(client, &[])?);

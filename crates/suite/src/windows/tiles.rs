@@ -258,7 +258,8 @@ fn reduce_rest(
 fn a_running_reduction_steps_to_the_edge_and_keeps_nan(client: &Client) -> Result<Outcome> {
     let lengths = [9, 301];
     let mut values = integers(lengths);
-    // In the first step of one row and the last of another; a third has a negative peak.
+    // One row has a NaN in its first step, and another in its last. A third row has a large negative
+    // value.
     (values[50], values[301 + 300], values[2 * 301 + 60]) = (f32::NAN, f32::NAN, -99.0);
     for reduction in REDUCTIONS {
         for (start, steps) in [(0, 4.0), (13, 3.0), (300, 1.0), (301, 0.0), (999, 0.0)] {

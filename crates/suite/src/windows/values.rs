@@ -46,7 +46,7 @@ fn setup(client: &Client, format: Format) -> Result<Setup> {
     Setup::new(client, TILE, &source, &TILE)
 }
 
-/// One kernel for each way of writing it, with what plain Rust gives for a place in the tile.
+/// Runs a kernel, and compares each element of its tile with the value that plain Rust gives.
 macro_rules! check {
     ($client:expr, $format:expr, $kernel:ident, $expected:expr) => {{
         let found = result($client, run!(setup($client, $format)?, $kernel()));
@@ -170,7 +170,8 @@ fn a_clone_keeps_its_value_when_the_original_changes(client: &Client) -> Result<
     Ok(Outcome::Passed)
 }
 
-/// The second tile sums the running totals, so the loop reads the first before it changes it.
+/// The second tile sums the running totals in the first. The loop therefore reads the first tile
+/// before it updates it.
 #[cube(launch, address_type = "dynamic")]
 fn tiles_in_a_sequence(
     input: &View,
@@ -195,7 +196,7 @@ fn tiles_in_a_sequence(
     output.first_window(held).store(&tiles[1]);
 }
 
-/// A ring of one prefetched tile, and a window that only a sequence holds.
+/// A ring buffer of one prefetched tile, and a window that is stored only in a `Sequence`.
 #[cube(launch, address_type = "dynamic")]
 fn a_ring_in_a_sequence(
     input: &View,

@@ -1,4 +1,4 @@
-//! The ready attention: it spills nothing, and its weights stay in their lanes.
+//! The ready attention does not spill, and keeps its softmax weights in the lanes that computed them.
 
 use anyhow::ensure;
 use wavetile::{
@@ -52,7 +52,8 @@ fn causal(format: Format, depth: usize) -> Kernel {
             .launch(client, &result?)?)
     });
     kernel.expecting(|arch, code| {
-        // A row's maximum and its sum each cross the halves of a wave once. On RDNA 3 the weights do too.
+        // A row's maximum and its sum each need one exchange between the halves of a wave. On RDNA 3,
+        // the softmax weights need exchanges too.
         let moves = code.count("ds_bpermute");
         ensure!(
             moves <= 2 || arch.family() == Family::Rdna3,

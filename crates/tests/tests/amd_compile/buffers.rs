@@ -39,9 +39,9 @@ fn run(client: &Client) -> Result<()> {
     Ok(launch!(plan, copy_at(input, output, 0, plan.raked(4)?))?)
 }
 
-/// LLVM turns a vector offset of `x + 1024` into `x` and an immediate offset, even if `x` may be
-/// negative. LLVM's pull request 207821 takes a sum that wraps to be out of range, and AMD's rocjitsu
-/// emulator does not, so no kernel may rely on either.
+/// LLVM splits a vector offset of `x + 1024` into `x` and an immediate offset, even if `x` may be
+/// negative. Sources disagree on what happens if that sum wraps: LLVM's pull request 207821 treats it
+/// as out of range, and AMD's rocjitsu emulator does not. No kernel may rely on either behaviour.
 fn adds_no_immediate_offset(_: Arch, code: &Disassembly) -> Result<()> {
     ensure!(code.count("buffer_load") > 0 && code.count("buffer_store") > 0);
     let mut texts = code.instructions().iter().map(|it| it.text());
@@ -84,7 +84,8 @@ fn run_refill(client: &Client) -> Result<()> {
     Ok(launch!(plan, refill(input, lds, output, layout, held))?)
 }
 
-/// A wave's direct loads and its other accesses to LDS may pass each other (LLVM's pull request 142018).
+/// The hardware may reorder a wave's direct loads and its other LDS accesses (LLVM's pull request
+/// 142018).
 fn reads_before_refill(_: Arch, code: &Disassembly) -> Result<()> {
     let (mut is_reading, mut loads) = (false, 0);
     for instruction in code.instructions() {

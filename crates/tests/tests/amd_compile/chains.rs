@@ -14,8 +14,8 @@ use crate::Kernel;
 const SIDE: usize = 64;
 const WAVES: usize = 4;
 
-/// Its operands come straight from global memory, so all of its work in LDS and across lanes lies
-/// between the two products.
+/// The operands come straight from global memory. Any LDS access or cross-lane move in the kernel
+/// therefore belongs to the hand-over between the two products.
 #[cube(launch, address_type = "dynamic")]
 fn two_products(
     x: &View,
@@ -78,7 +78,7 @@ fn counts(code: &Disassembly) -> [usize; 3] {
     ]
 }
 
-/// Plain multiply-adds have no registers for products of this size.
+/// Without matrix instructions, products of this size do not fit in the registers.
 fn has_bf16_instruction(arch: Arch) -> bool {
     !matches!(arch.family(), Family::Cdna1 | Family::Rdna2)
 }
@@ -106,7 +106,7 @@ pub fn kernels() -> [Kernel; 4] {
             },
         )
     };
-    // This shows that the count would find such work.
+    // This control shows that the counts above would detect such work.
     let independent = Kernel::new("chain_of_independent_products", |client| {
         launch(client, Bf16, Operand::A, false)
     });

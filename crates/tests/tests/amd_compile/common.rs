@@ -1,4 +1,4 @@
-//! What both compile tests for AMD ask of a kernel, and how their trials end.
+//! The checks that both AMD compile tests apply to every kernel, and their handling of missing tools.
 
 use anyhow::{Result, bail};
 use libtest_mimic::{Completion, Failed};
@@ -10,8 +10,9 @@ pub fn has_no_unsafe_instruction(code: &Disassembly) -> Result<()> {
     wide_stores_have_no_scalar_offset(code)
 }
 
-/// CDNA 3 and 4 read such a store's data late, so the next instruction may have overwritten it. Up to
-/// version 22, LLVM waits only after a store with no scalar offset (its pull request 197267).
+/// CDNA 3 and 4 read the data of a wide store late, so the next instruction may already have
+/// overwritten it. Up to version 22, LLVM inserts the necessary wait only if the store has no scalar
+/// offset (its pull request 197267).
 fn wide_stores_have_no_scalar_offset(code: &Disassembly) -> Result<()> {
     for instruction in code.instructions() {
         let is_wide = matches!(

@@ -1,4 +1,5 @@
-//! The convert kernels move 16 bytes at a time, and use a chip's convert where it has one.
+//! The convert kernels move 16 bytes at a time, and use a chip's conversion instructions where it has
+//! them.
 
 use anyhow::{Result, ensure};
 use wavetile::{
@@ -49,7 +50,8 @@ fn kernel(from: Format, to: Format, transposed: bool) -> Kernel {
     })
 }
 
-/// The wider format moves 16 bytes a lane, and the narrower at least as many elements.
+/// Each lane moves 16 bytes of the wider format at a time, and at least as many elements of the
+/// narrower.
 fn accesses_are_wide(code: &Disassembly, from: Format, to: Format) -> Result<()> {
     for (format, widths) in [(from, code.global_loads()), (to, code.global_stores())] {
         let least = 16 * format.bytes() / from.bytes().max(to.bytes());
@@ -72,7 +74,8 @@ fn converts_are_the_chips(arch: Arch, code: &Disassembly, from: Format, to: Form
     let encodes = ["v_cvt_pk_fp8_f32", "v_cvt_pk_bf8_f32"];
     let decodes = ["v_cvt_pk_f32_fp8", "v_cvt_pk_f32_bf8"];
     for (format, instructions) in [(to, encodes), (from, decodes)] {
-        // The other family may take the instruction with a correction, or go without.
+        // For the fp8 family that is not the chip's own, a kernel may use the instruction with a
+        // correction, or not use it.
         let is_own = matches!(format, E4m3Fnuz | E5m2Fnuz) == (arch.family() == Cdna3);
         for instruction in instructions {
             let fits = fp8(format, instructions) == Some(instruction);

@@ -1,4 +1,4 @@
-//! The GEMM on four-bit weights does not spill, and gfx950 takes its scaled instructions.
+//! The GEMM on four-bit weights does not spill, and on gfx950 it uses the scaled instructions.
 
 use anyhow::{Context, Result, ensure};
 use cubecl::client::Client;
@@ -52,8 +52,9 @@ fn launch(client: &Client, gemm: Gemm, rows: usize) -> Result<()> {
     Ok(gemm.launch(client, &EpilogueSpec::new(Output::new(&d)))?)
 }
 
-/// It has this scaled `convert` and no other. LLVM also takes those for chips that lack them, but the
-/// disassembly then has a `.long`, which [`Disassembly`] refuses.
+/// Checks that `convert` is the only scaled conversion in the code. LLVM also accepts these
+/// instructions for chips that lack them. The disassembly then has a `.long`, which [`Disassembly`]
+/// refuses.
 fn has_only(code: &Disassembly, convert: Option<&str>) -> Result<()> {
     let (all, own) = (
         code.count("v_cvt_scalef32"),

@@ -60,7 +60,7 @@ pub fn kernels() -> [Kernel; 6] {
             .tiled(tiling)
             .launch(client, &EpilogueSpec::new(Output::new(&d?)))?)
     });
-    // These would spill on the large tile. Like every kernel here, they must use no scratch memory.
+    // These would spill with the large tile. Like every kernel here, they must use no scratch memory.
     let [ocp, huge] = [
         ("gemm_widens_a_large_e4m3_product", E4m3, 2 * SIDE),
         ("gemm_with_64_bit_addresses", Bf16, 10 * SIDE),
@@ -76,7 +76,8 @@ pub fn kernels() -> [Kernel; 6] {
     [
         ocp,
         huge,
-        // It decodes fp8 from registers above v127, which hipRTC 6 cannot encode for a low half.
+        // This kernel decodes fp8 from registers above v127. hipRTC 6 cannot encode the low half of
+        // such a register.
         widened
             .only_where(|arch| arch.family() == Rdna4)
             .expecting(|arch, code| {
@@ -96,9 +97,9 @@ pub fn kernels() -> [Kernel; 6] {
             }
             multiplies_by(arch, code, "f16")
         }),
-        // The others have no OCP fp8, and widen it.
+        // The families that have no OCP fp8 instructions widen the operands.
         scaled.expecting(|arch, code| {
-            // Scales that are loaded ahead and handed out by shuffles take up to 50 more registers.
+            // Prefetching the scales and sharing them by shuffles would take up to 50 more registers.
             ensure!(code.count("ds_bpermute") == 0, "it shuffles its scales");
             match arch.family() {
                 Cdna4 => multiplies_by(arch, code, "f8f6f4"),

@@ -1,4 +1,4 @@
-//! Each of wavetile's own instructions becomes the one that it names.
+//! Each of wavetile's own instructions compiles to the hardware instruction that it names.
 
 use anyhow::ensure;
 use wavetile::{Family, isa::MatrixInstruction};
@@ -16,7 +16,7 @@ pub fn kernel() -> Kernel {
         for name in everywhere.split(' ').chain(converts.split_whitespace()) {
             ensure!(code.count(name) > 0, "{name} is missing");
         }
-        // CDNA 1 and 2 leave out an underscore.
+        // The mnemonics of CDNA 1 and 2 have one underscore fewer.
         let found: Vec<_> = code.mnemonics().map(|name| name.replace('_', "")).collect();
         ensure!(
             (MatrixInstruction::all(arch).count() > 0) == (arch.family() != Family::Rdna2),

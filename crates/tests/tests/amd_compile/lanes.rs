@@ -1,4 +1,4 @@
-//! Exchanges between lanes take DPP and swaps, and not `ds_bpermute`.
+//! Exchanges between lanes use DPP and swaps, and not `ds_bpermute`.
 
 use anyhow::{Result, ensure};
 use cubecl::prelude::*;
@@ -49,8 +49,9 @@ pub fn kernel() -> Kernel {
     })
 }
 
-/// LLVM 22 folds DPP into instructions in which the other operand then moves (its pull requests 216835
-/// and 218393). For gfx1100 it also writes ones with a constant, which its assembler refuses (201494).
+/// LLVM 22 folds a DPP move into some instructions in such a way that the wrong operand moves (its
+/// pull requests 216835 and 218393). For gfx1100 it also emits DPP instructions with a constant
+/// operand, which its own assembler refuses (201494).
 fn folds_no_move(code: &Disassembly) -> Result<()> {
     let is_folded = |name: &&str| name.ends_with("_dpp") && *name != "v_mov_b32_dpp";
     let folded = code.mnemonics().find(is_folded);

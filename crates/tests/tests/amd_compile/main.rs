@@ -32,7 +32,8 @@ use libtest_mimic::{Arguments, Completion, Trial};
 use wavetile::Arch;
 use wavetile_inspect::compile::{Compiler, Disassembly, record};
 
-/// The chips of a family differ in their registers, and in the faults that the compiler works round.
+/// The chips of a family differ in their registers, and in the hardware bugs that the compiler works
+/// around.
 const FOR_EVERY_CHIP: [&str; 3] = [
     "every_instruction",
     "bf16_to_e4m3",
@@ -62,13 +63,14 @@ fn kernels() -> Vec<Kernel> {
 type Launcher = dyn Fn(&Client) -> Result<()> + Send + Sync;
 type Expectation = dyn Fn(Arch, &Disassembly) -> Result<()> + Send + Sync;
 
-/// Launches whose every kernel must compile, at the target's wave size, with no scratch memory
-/// and with room on a CU. Each must write a result, and round to f16 in a step of its own.
+/// A set of launches to check. Each of their kernels must compile at the target's wave size, use no
+/// scratch memory, and fit on a CU. It must also write a result, and round to f16 in a separate
+/// instruction.
 struct Kernel {
     name: String,
     launch: Box<Launcher>,
     expect: Box<Expectation>,
-    /// Whether it is for a target.
+    /// Whether to check these launches on a given target.
     suits: Box<dyn Fn(Arch) -> bool + Send + Sync>,
 }
 
@@ -91,7 +93,7 @@ impl Kernel {
         self
     }
 
-    /// Adds what must hold of its instructions.
+    /// Adds a check on the compiled instructions.
     fn expecting(
         mut self,
         expect: impl Fn(Arch, &Disassembly) -> Result<()> + Send + Sync + 'static,

@@ -1,4 +1,4 @@
-//! The GEMM's main loop on a large product: what it spends beside its matrix instructions.
+//! The GEMM's main loop on a large product: the instructions that it runs besides its MMAs.
 
 #[path = "../../../kernels/examples/own_gemm/kernel.rs"]
 mod manual;
@@ -19,8 +19,9 @@ use wavetile_kernels::Gemm;
 
 use crate::common::completion;
 
-/// A chip and its operands; a number of matrix instructions; and for so many, the most other vector
-/// ALU instructions, global loads and 16-byte LDS accesses. The last two are Triton 3.9's.
+/// A chip, its operand format, a number of matrix instructions, and three limits per that number:
+/// other vector ALU instructions, global loads and 16-byte LDS accesses. The last two limits are
+/// Triton 3.9's counts.
 type Row = (Arch, Format, usize, [usize; 3]);
 
 const ROWS: [Row; 6] = [
@@ -102,7 +103,7 @@ fn check_report((arch, _, products, most): Row, report: &Report) -> Result<()> {
     Ok(())
 }
 
-/// The most global loads that have no matrix instruction between them.
+/// The longest run of global loads with no matrix instruction between them.
 fn longest_batch_of_loads(main: &Loop) -> usize {
     let stretches = main.instructions.split(|it| it.kind() == Kind::Matrix);
     let loads = stretches.map(|stretch| {

@@ -1,5 +1,5 @@
-//! On gfx950, an fp8 product takes the deepest instruction that its K allows, and operands that do
-//! not run along K are transposed as they are read from LDS.
+//! On gfx950, an fp8 product uses the instruction with the largest K that fits. Operands that are not
+//! contiguous along K are transposed as they are read from LDS.
 
 use anyhow::{Result, ensure};
 use cubecl::prelude::*;
@@ -58,7 +58,7 @@ fn step(client: &Client, formats: [Format; 2], depth: usize, is_along_k: bool) -
     Ok(launch!(plan, one_step(a, b, lds, output, staging))?)
 }
 
-/// All of its reads of LDS are `name`, and there are `count` of them.
+/// Checks that the kernel has `count` LDS reads, and that each is the instruction `name`.
 fn reads_by(code: &Disassembly, name: &str, count: usize) -> Result<()> {
     let reads = [code.count("ds_read"), code.count(name)];
     ensure!(
@@ -101,8 +101,9 @@ fn with_tail(a: &View, b: &View, output: &mut View, #[comptime] products: [Produ
     output.first_window(held).store(&sums);
 }
 
-/// Only MFMAs of one kind may pass sums on with no wait, but LLVM 22 lets any (its pull request 218363).
-/// It waits round a vector instruction, so each chain starts with one.
+/// An MFMA may use the previous MFMA's accumulators with no wait only if both are the same
+/// instruction. LLVM 22 omits the wait for any pair (its pull request 218363). It does wait before
+/// and after a vector ALU instruction, so each chain of MFMAs starts with one.
 fn two_depths() -> Kernel {
     let launch = |client: &Client| {
         let mut plan = Plan::new(client, [16; 2], 1)?;

@@ -17,7 +17,7 @@ use crate::Kernel;
 const ALIGNED: [usize; 2] = [1024, 7168];
 const ODD: [usize; 2] = [1023, 4099];
 
-/// A wide tensor, and it and its transpose once they are quantised.
+/// An unquantised tensor, its quantised form, and the quantised form of its transpose.
 struct Tensors<'a> {
     wide: &'a TensorView,
     first: &'a QuantizedTensor,

@@ -53,8 +53,9 @@ pub fn kernels() -> [Kernel; 4] {
     })
 }
 
-/// Rounds 1 to 4 products, sums of products, and products that all lanes share. A compiler treats
-/// a lone element, and a value in a scalar register, differently from a pair in vector registers.
+/// Rounds one to four values of each kind: products, sums of products, and products that are uniform
+/// across lanes. The compiler treats a single element, or a value in a scalar register, differently
+/// from a pair in vector registers.
 #[cube(launch)]
 fn products_and_sums(input: &[f32], output: &mut [u32], factor: f32) {
     #[unroll]

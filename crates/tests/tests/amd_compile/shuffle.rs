@@ -1,8 +1,8 @@
-//! The LDS microbenchmarks keep all of their accesses, inside their loops.
+//! The compiler keeps every access of the LDS microbenchmarks, and keeps it inside its loop.
 //!
-//! All of them are compiled for gfx942 and gfx950 in the solved layout, and a few for every target
-//! in CK's layout too. With `WAVETILE_EXHAUSTIVE` set, all are for every target in both layouts,
-//! with their offsets hoisted and recomputed.
+//! All microbenchmarks are compiled for gfx942 and gfx950 in the solver's layout. A few are also
+//! compiled for every target in CK's layout. With `WAVETILE_EXHAUSTIVE` set, all are compiled for
+//! every target in both layouts, with both hoisted and recomputed offsets.
 
 use std::collections::HashSet;
 
@@ -40,7 +40,7 @@ fn launch(client: &Client) -> Result<()> {
     Ok(())
 }
 
-/// The compiler may unroll a loop further, so each moves one or more whole turns.
+/// The compiler may unroll a loop further, so a compiled loop holds one or more whole iterations.
 fn accesses_survive(code: &Disassembly) -> Result<()> {
     let loops = Loop::all(code);
     for kind in [Kind::LdsWrite, Kind::LdsRead] {

@@ -1,5 +1,5 @@
-//! AMD's tuning rows for convert and quantise use whole cache lines, keep the SIMDs busy, and have no
-//! spill and no bank conflict. With `--nocapture`, this prints the figures of docs/quantisation.md.
+//! AMD's tilings for convert and quantise use whole cache lines, keep the SIMDs busy, and have no
+//! spills and no bank conflicts. With `--nocapture`, this prints the figures of docs/quantisation.md.
 
 use anyhow::{Context, Result, ensure};
 use cubecl::client::Client;
@@ -29,8 +29,9 @@ enum Job {
     Both(Block),
 }
 
-/// A name, the source's format, the job, and the percent of each cache line that the source's loads
-/// use on wave64 and on wave32. A load of 16 bytes from a run of 32 uses half.
+/// A name, the source's format, the job, and the percentage of each cache line that the source's
+/// loads use on wave64 and on wave32. If a lane holds 32 consecutive bytes, each 16-byte load uses
+/// 50%.
 #[rustfmt::skip]
 const JOBS: [(&str, Format, Job, [usize; 2]); 9] = [
     ("bf16_to_fp8",      Bf16, Job::Convert(E4m3),              [100, 50]),

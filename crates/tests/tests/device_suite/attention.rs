@@ -46,7 +46,8 @@ fn random_attentions_are_right_on_nvidia() -> Result<()> {
         .try_for_each(|seed| check_random(&hopper, seed..seed + 1))
 }
 
-/// These numbers of CUs give pairs of tiles, tiles by length, and a workgroup for each tile.
+/// These numbers of CUs select the three schedules: tiles in pairs, tiles ordered by length, and one
+/// workgroup for each tile.
 fn causal_tiles_are_each_taken_once_in_every_order() -> Result<()> {
     for (queries, stages) in [(64, 2), (128, 2), (192, 3)] {
         let tiling = AttentionTiling {
@@ -65,7 +66,7 @@ fn causal_tiles_are_each_taken_once_in_every_order() -> Result<()> {
     Ok(())
 }
 
-/// An attention of so many `queries` and 300 keys whose products are all 64, and its result. The
+/// An attention of `queries` queries and 300 keys whose dot products are all 64, and its result. The
 /// value of key `n` is `n`.
 fn even_attention(client: &Client, queries: usize) -> Result<(Attention, TensorView)> {
     let tensor = |rows: usize, value: fn(usize) -> f32| {
@@ -80,7 +81,7 @@ fn even_attention(client: &Client, queries: usize) -> Result<(Attention, TensorV
     ))
 }
 
-/// On Hopper, the tile of the first sequence's 70 queries holds the second's too.
+/// On Hopper, the tile that holds the first sequence's 70 queries also holds those of the second.
 fn a_sequence_has_the_same_bits_whatever_the_next_one_holds() -> Result<()> {
     let client = Emulator::new(Arch::Sm90).client();
     let tensor = |seed, lengths: &[usize], scale: &dyn Fn(usize) -> f32| {
@@ -126,7 +127,7 @@ fn a_finite_mask_of_any_size_hides_its_keys() -> Result<()> {
         let client = Emulator::new(arch).client();
         let (attention, result) = even_attention(&client, queries)?;
         for bias in [-1e4, -1e9, -1e12, -1e30, f32::MIN] {
-            // A mask of every key changes nothing.
+            // Adding the same bias to every key changes nothing.
             for (end, mean) in [(200, 249.5), (300, 149.5)] {
                 attention
                     .launch_with::<Mask>(&client, &result, |_| Ok(MaskLaunch::new(bias, end)))?;

@@ -1,4 +1,4 @@
-//! Leaves out each of the library's barriers and waits in turn, and demands that a case notices.
+//! Removes each of the library's barriers and waits in turn, and checks that a case then fails.
 
 use std::collections::BTreeMap;
 
@@ -12,8 +12,8 @@ use wavetile_emu::{
 const BOTH: &[Arch] = &[Gfx1201, Gfx942];
 const ALL: &[Arch] = &[Gfx1201, Gfx942, Sm90];
 
-/// The devices, a case, the start of the names of the kernels under test, and those of their
-/// barriers and waits that the case cannot need.
+/// The devices, a case, the name prefix of the kernels under test, and the barriers and waits that
+/// this case is expected not to need.
 type Row = (
     &'static [Arch],
     &'static str,
@@ -21,8 +21,9 @@ type Row = (
     &'static [SyncKind],
 );
 
-/// A GEMM ends with the epilogue's last barrier, which is there for a kernel that goes on. Its last
-/// wait is for copies past the end of K, which only the pipeline of two stages starts.
+/// A GEMM does not need the epilogue's last barrier, which is there for kernels that continue after
+/// the epilogue. Its last wait is for copies past the end of K, and only the two-stage pipeline
+/// starts such copies.
 #[rustfmt::skip]
 const ROWS: &[Row] = &[
     (BOTH, "a_reduction_across_waves_repeats_in_a_loop", "sum_each_tile", &[]),
@@ -45,8 +46,9 @@ const ROWS: &[Row] = &[
     (BOTH, "a_supplied_scale_reaches_a_column_major_output", "rescale", &[]),
 ];
 
-/// The rows above run without tensor copies, and these with them. The wait before a tile's first
-/// tensor store is for those of the tile before, and this workgroup has only one.
+/// The rows above run without tensor copies, and these rows with them. The wait before a tile's first
+/// tensor store is for the previous tile's stores. It is not needed here, because the workgroup has
+/// only one tile.
 const ROWS_WITH_TENSOR_COPIES: &[Row] =
     &[(&[Sm90], "gemm_refills_two_stages", "gemm", &[StoreWait])];
 
@@ -77,7 +79,7 @@ fn probe(emulator: Emulator, &(_, name, kernel, spare): &Row) -> Result<(), Fail
     }
     let mut points = emulator.take_sync_points();
     points.retain(|point| point.kernel.starts_with(kernel));
-    // Of a kernel's launches, one that needs a barrier is enough.
+    // A barrier counts as needed if any launch of its kernel needs it.
     points.sort_by_key(|point| point.fault.is_some());
     let points = BTreeMap::from_iter(points.into_iter().map(|point| (point.number, point)));
     let describe = |point: &wavetile_emu::SyncPoint| match &point.fault {

@@ -1,4 +1,4 @@
-//! On a chip with several L2 caches, each chiplet takes one run of a banded grid's tiles.
+//! On a chip with several L2 caches, each chiplet takes a contiguous range of a banded grid's tiles.
 
 use std::collections::HashSet;
 
@@ -68,8 +68,9 @@ fn chiplets_follow_from_the_compute_units() -> Result<()> {
     Ok(())
 }
 
-/// A chip with one L2 gives each tile's place in the bands. With several, the same places must go to
-/// the workgroups of the first chiplet, then to those of the second, and so on.
+/// A chip with one L2 shows the order of the tiles in the bands. On a chip with several, the first
+/// tiles in that order must go to the workgroups of the first chiplet, the next to those of the
+/// second, and so on.
 fn every_tile_is_taken_once_for_any_count() -> Result<()> {
     let (mut rng, single) = (
         fastrand::Rng::with_seed(15),
@@ -125,10 +126,11 @@ fn runs_are_those_of_mojos_chunked_order() -> Result<()> {
     takes(512, |workgroup| workgroup % 8 * 64 + workgroup / 8)
 }
 
-/// The MiB of bf16 operands that each of 8 L2 caches reads, for a result of `side` by `side` tiles of
-/// 256 x 256 and a K of 8192, in the `order` of that chip. The workgroups run `at_once` at a time.
-/// Those that run together on a chiplet read each distinct panel of A or B once, and nothing stays in
-/// the cache for those that follow.
+/// The MiB of bf16 operands that each of 8 L2 caches reads, with the tile order of the chip `order`.
+/// The result has `side` x `side` tiles of 256 x 256, and K is 8192.
+///
+/// The model runs `at_once` workgroups at a time. Workgroups that run together on a chiplet read each
+/// distinct panel of A or B once. Nothing stays in the cache for later workgroups.
 fn mebibytes_into_l2(order: Arch, side: usize, band: usize, at_once: usize) -> Result<usize> {
     const PANEL: usize = (256 * 8192 * 2) >> 20;
     let owners = owners(&Emulator::new(order).client(), &[side; 2], band, None)?;

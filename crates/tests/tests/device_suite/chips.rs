@@ -1,4 +1,4 @@
-//! What the library does with the answers and the quirks of particular emulated chips.
+//! How the library handles the properties and quirks of particular emulated chips.
 
 use anyhow::{Context, Result, ensure};
 use cubecl::prelude::*;
@@ -24,8 +24,8 @@ pub fn trials() -> Vec<Trial> {
     ]
 }
 
-/// 256 tiles of 32 x 32 give most of its 304 CUs one each. A single CU would be best with 16 large
-/// tiles.
+/// With 256 tiles of 32 x 32, most of the 304 CUs get one tile. On a single CU, 16 large tiles would
+/// be best.
 fn a_small_gemm_is_spread_over_the_cus_of_an_mi300x() -> Result<()> {
     let emulator = Emulator::new(Gfx942).recording();
     let client = emulator.client();
@@ -58,7 +58,7 @@ fn every_chip_launches_the_gemm_and_holds_the_default_tiling() -> Result<()> {
     Ok(())
 }
 
-/// Sums that stayed in the matrix cores would stop at 2^14, where a term of 1 is cut off.
+/// A sum that stayed in the matrix cores would stop growing at 2^14, where adding 1 is truncated away.
 fn long_sums_of_fp8_stay_exact_where_the_hardware_keeps_14_bits() -> Result<()> {
     const DEPTH: usize = 20480;
     const ONE: u8 = 0x38;
@@ -107,7 +107,7 @@ fn gfx90a_keeps_its_mfma_for_all_but_e5m2_times_f16() -> Result<()> {
         );
         ensure!(has_mfma(&gfx942, [format, F16]), format);
     }
-    // Scales are one byte each too, but neither fp8 nor f16 holds them.
+    // E8M0 also takes one byte, but neither fp8 nor f16 can hold its values.
     ensure!(!has_mfma(&gfx942, [E8m0; 2]) && !has_mfma(&gfx942, [E8m0, F16]));
     Ok(())
 }

@@ -29,11 +29,11 @@ const WAVES: usize = 2;
 enum Form {
     Right,
     NoWait,
-    /// It leaves the group that it reads in flight.
+    /// The wait leaves in flight the copy group that the kernel then reads.
     LaxWait,
     NoBarrier,
     EarlyRefill,
-    /// It reads back what another wave has stored to global memory.
+    /// The kernel reads back what another wave has stored to global memory.
     ReadsOutput,
 }
 
@@ -103,7 +103,7 @@ fn expect(arch: Arch, form: Form, is_expected: fn(&Fault) -> bool) -> Result<()>
     }
 }
 
-/// The address of each lane in each write to LDS, in the order of loads and then of waves.
+/// The address of each lane in each write to LDS, ordered by load and then by wave.
 fn writes() -> Result<Vec<Vec<usize>>> {
     let emulator = Emulator::new(Gfx950).tracing_lds();
     run(&emulator, Form::Right)?;
@@ -114,8 +114,9 @@ fn writes() -> Result<Vec<Vec<usize>>> {
     Ok(writes)
 }
 
-/// Triton lowers a copy to a direct load only if each lane's address is that of the lane before, plus
-/// the size of the load (`canCoalesceWriteIntoSharedMemory`). So a swizzle must not show here.
+/// Triton lowers a copy to a direct load only if each lane's address is the previous lane's address
+/// plus the size of the load (`canCoalesceWriteIntoSharedMemory`). A swizzle must therefore not
+/// appear in the LDS addresses.
 fn lanes_write_where_tritons_direct_loads_do() -> Result<()> {
     for addresses in writes()? {
         let steps = Vec::from_iter(addresses.windows(2).map(|it| it[1].wrapping_sub(it[0])));

@@ -12,7 +12,7 @@ use wavetile::{
 use wavetile_emu::Emulator;
 use wavetile_suite::{check_candidates, check_random_groups, gemm_cases};
 
-/// So few that persistent grids loop, and enough that small products are split.
+/// There are few enough CUs that persistent grids loop, and enough that small products use split-K.
 const COMPUTE_UNITS: usize = 6;
 
 type Set = fn(Emulator) -> Emulator;
@@ -83,7 +83,7 @@ fn candidates(
     Ok(())
 }
 
-/// Each consumer writes how many of them there are, once the producer has arrived.
+/// After the producer has arrived, each consumer writes the number of consumers.
 #[cube(launch, address_type = "dynamic")]
 fn count_consumers(_lds: &Lds, counts: &mut [u32]) {
     let barriers = Barriers::new(1usize, 1usize);
@@ -102,7 +102,7 @@ fn a_kernel_learns_of_its_producers_from_its_lds_alone() -> Result<()> {
     let mut plan = Plan::new(&client, [1, 1], 4)?.with_producers(1, [1, 1])?;
     let (lds, buffer) = (plan.lds_block(16)?, client.empty(4 * 256));
     plan.grid([2, 1])?;
-    // SAFETY: the buffer holds so many words.
+    // SAFETY: the buffer holds that many words.
     let counts = unsafe { BufferArg::from_raw_parts(buffer.clone(), 256) };
     launch!(plan, count_consumers(lds, counts))?;
     ensure!(u32::from_bytes(&client.read_one(buffer)?) == [128; 256]);

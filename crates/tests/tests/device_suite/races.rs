@@ -29,7 +29,7 @@ enum Form {
     /// Also right: CubeCL's own fence, after the barrier.
     OwnFence,
     NoFence,
-    /// It never calls `sync`, so the product brings its own fence.
+    /// The kernel never calls `sync`, so the product inserts its own fence.
     PlainBarriers,
     RefillBeforeFinish,
     BarrierBeforeFinish,
@@ -93,7 +93,7 @@ fn faults(form: Form) -> Result<Vec<Fault>> {
     faults_on(Arch::Sm90, form)
 }
 
-/// The faults of the loop on matrices of ones. With none, it checks the sums.
+/// The faults of the loop on matrices of ones. If there are none, this also checks the sums.
 fn faults_on(arch: Arch, form: Form) -> Result<Vec<Fault>> {
     let emulator = Emulator::new(arch);
     let client = emulator.client();
@@ -158,7 +158,7 @@ fn a_stage_refilled_before_finish_is_a_race() -> Result<()> {
     })
 }
 
-/// A wave's `finish` says nothing of the other waves' products.
+/// A wave's `finish` does not wait for the other waves' products.
 fn a_stage_refilled_between_finish_and_the_barrier_is_a_race() -> Result<()> {
     only(Form::BarrierBeforeFinish, |fault| {
         matches!(fault, Fault::LdsRace { first, second, .. }
@@ -178,7 +178,7 @@ fn shift_tiles(row: &mut View, shift: usize, #[comptime] held: Distribution) {
         .store(&tile);
 }
 
-/// Off alignment, a load fetches some bytes of the next tile and discards them, which is no race.
+/// A misaligned load fetches some bytes of the next tile and discards them. That alone is not a race.
 fn a_window_that_reads_another_workgroups_output_races_at_any_alignment() -> Result<()> {
     let faults = |arch: Arch, start: u64, shift: usize| {
         let emulator = Emulator::new(arch);
@@ -225,7 +225,8 @@ fn shift_right(input: &View, output: &mut View, #[comptime] held: Distribution) 
     output.window(held, &Origin::at(0, column)).store(&tile);
 }
 
-/// The input begins in the 16 bytes where the output ends, which the second workgroup stores to.
+/// The input begins in the same 16-byte chunk in which the output ends. The second workgroup stores
+/// to that chunk.
 fn a_window_that_hangs_over_an_output_does_not_race_with_it() -> Result<()> {
     const LENGTH: usize = 2 * WIDTH - 1;
     for arch in [Arch::Gfx1201, Arch::Gfx942] {

@@ -40,7 +40,7 @@ impl Caller {
         Ok(pointer.addr())
     }
 
-    /// Puts a copy to `address` in the stream.
+    /// Queues a copy of `data` to `address` on the stream.
     pub fn write(&self, address: usize, data: &[u8]) -> Result<()> {
         let (to, from) = (
             ptr::without_provenance_mut(address),
@@ -56,7 +56,7 @@ impl Caller {
         Ok(mem::take(&mut hip().ran))
     }
 
-    /// Captures `work` in the global mode, which forbids the most and is PyTorch's default.
+    /// Captures `work` in the global capture mode, which is the strictest and is PyTorch's default.
     pub fn capture(&self, work: impl FnOnce() -> Result<()>) -> Result<hipGraphExec_t> {
         hip().begin_capture(self.stream, hipStreamCaptureMode_hipStreamCaptureModeGlobal)?;
         let result = work();

@@ -1,7 +1,7 @@
 //! Runs the HIP half of `wavetile-attach` against a stand-in for AMD's driver, which checks each call
 //! and runs no kernel. A test is named `SCENARIO::CHIP`.
 //!
-//! What lacks a compiler is skipped, or fails if `WAVETILE_NO_SKIP` is set.
+//! A test whose compiler is not installed is skipped, or fails if `WAVETILE_NO_SKIP` is set.
 
 mod caller;
 #[allow(dead_code, reason = "only `completion` is used here")]

@@ -28,7 +28,7 @@ pub struct Scenario {
 }
 
 impl Scenario {
-    /// On gfx942 it has the installed hipRTC, and on gfx950 the stand-in.
+    /// A scenario uses the installed hipRTC on gfx942, and the stand-in hipRTC on gfx950.
     pub fn new(name: &str, chip: Chip, body: Body) -> Self {
         let rtc = if chip == GFX942 {
             Rtc::Installed
@@ -58,7 +58,7 @@ impl Scenario {
     }
 }
 
-/// A ROCm and a kernel cache, which several processes can use in turn.
+/// A ROCm folder and a kernel cache, which several processes can use one after another.
 pub struct Machine(TempDir);
 
 impl Machine {

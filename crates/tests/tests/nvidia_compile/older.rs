@@ -1,6 +1,7 @@
-//! Real NVIDIA GPUs are known by their fingerprints, and run only as chips that they can be.
+//! Real NVIDIA GPUs are identified by their fingerprints, and are only treated as chips whose
+//! instructions they support.
 //!
-//! It is here since it needs the `cuda` feature, and a process in which no real GPU is open.
+//! This test is here because it needs the `cuda` feature, and a process in which no real GPU is open.
 
 use anyhow::{Result, ensure};
 use cubecl::ir::DeviceProperties;

@@ -17,7 +17,8 @@ const ROWS: usize = 64;
 /// How far the input is moved down, and to the right.
 const SHIFT: [usize; 2] = [3, 16];
 
-/// Moves the input down and to the right `by` so many elements. The numbers wrap, so they may be negative.
+/// Shifts the input down and to the right by `by` elements. The arithmetic wraps, so `by` may stand
+/// for negative numbers.
 #[cube(launch, address_type = "dynamic")]
 fn shift(
     input: &wavetile::TensorMap,
@@ -95,7 +96,8 @@ fn boxes_of_every_swizzle_element_and_rank_arrive_with_zeros_outside_the_tensor(
     Ok(())
 }
 
-/// Copies the rows from `first` on, between two tensors whose rows are so many `heads` of each token.
+/// Copies the rows from `first` on. In both tensors, the row axis merges the tokens with their
+/// `heads` heads.
 fn check_merged_rows(heads: usize, first: usize) -> Result<()> {
     const TOKENS: usize = 37;
     let (client, tile) = (Emulator::new(Arch::Sm90).client(), [ROWS, 32]);
@@ -144,7 +146,7 @@ fn merged_rows_are_copied_both_ways_if_their_inner_axis_divides_a_box() -> Resul
 #[cube(launch)]
 fn take_map(_map: &TensorMap<u32, Tiled>) {}
 
-/// The faults of a map of words that starts at a byte of its buffer, with a swizzle of 64 bytes.
+/// The faults of a tensor map of 32-bit words with a 64-byte swizzle, at a byte offset in its buffer.
 fn map_faults(
     emulator: &Emulator,
     start: u64,

@@ -1,4 +1,4 @@
-//! Each mistake that a pipeline can make, and the parties that its report names.
+//! Each mistake that a pipeline can make, and the threads that the checker's report names.
 
 use anyhow::Result;
 use wavetile_emu::{AccessKind, Fault, LdsBarrier, Memory, SyncKind, Thread, WaitCause};
@@ -22,7 +22,7 @@ fn neighbour(thread: Thread) -> Thread {
 
 /// The barrier of a stage in the first workgroup. Set 1 is *full*, and set 2 is *empty*.
 fn barrier(set: usize, stage: u64) -> Box<LdsBarrier> {
-    // The stages and the slots of the output come first.
+    // The LDS allocations for the stages and the output slots come before the barriers.
     let (index, name) = (set + 1, None);
     Box::new(LdsBarrier {
         workgroup: [0; 3],
@@ -87,7 +87,8 @@ fn a_read_before_the_wait_names_the_copy_and_its_barrier() {
     }
 }
 
-/// Checks that a `copier` is reported to overwrite what a consumer of the first workgroup reads.
+/// Checks that the report says that thread `by` overwrites LDS that a consumer of the first workgroup
+/// is still reading.
 #[track_caller]
 fn assert_refills_early(form: Form, by: Thread, wave: Option<usize>) {
     for form in [form, loading(form)] {
@@ -121,7 +122,8 @@ fn a_barrier_that_counts_too_few_arrivals_names_the_wave_that_it_misses() {
     assert_eq!(faults(form)[0], surplus);
 }
 
-/// The consumers happen to finish before the producer runs again, so only the order shows it.
+/// The consumers happen to finish before the producer runs again. The result is therefore right, and
+/// only the missing synchronisation shows the race.
 #[test]
 fn a_release_before_the_last_read_is_a_race_though_the_result_is_right() -> Result<()> {
     let form = alone(Mistake::EarlyRelease);
@@ -349,7 +351,8 @@ fn a_pair_of_workgroups_needs_each_of_its_waits() -> Result<()> {
     let emulator = device(form).probing_barriers();
     assert_eq!(run_on(&emulator, form)?, []);
     let mut points = emulator.take_sync_points();
-    // It orders what a kernel writes before `produce`, and this one writes nothing there.
+    // This barrier orders the writes that come before `produce`. This kernel has none, so it does not
+    // need the barrier.
     assert_eq!(points.remove(1).kind, SyncKind::Barrier);
     assert!(points.iter().all(|it| it.fault.is_some()), "{points:#?}");
     let of_producer = [Fence, ClusterBarrier, PhaseWait, PhaseWait];

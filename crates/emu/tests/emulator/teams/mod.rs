@@ -1,4 +1,4 @@
-//! Teams, barriers in LDS, tensor copies and clusters, which only `emu:sm_90` has.
+//! Producer and consumer teams, LDS barriers, tensor copies and clusters. Only `emu:sm_90` has them.
 
 mod boxes;
 mod hazards;

@@ -1,4 +1,4 @@
-//! What orders the ordinary accesses of a kernel with teams, in LDS and in global memory.
+//! How ordinary accesses to LDS and global memory are ordered in a kernel with producers and consumers.
 
 use anyhow::Result;
 use cubecl::prelude::*;
@@ -7,7 +7,7 @@ use wavetile_emu::{Emulator, Fault, WaitCause};
 
 use crate::support::{arg, download, read, taken, thread, upload, write};
 
-/// The consumers' threads.
+/// The number of consumer threads.
 const THREADS: usize = 128;
 const ROUNDS: usize = 3;
 
@@ -17,7 +17,7 @@ enum Case {
     Exchange { syncs: bool },
     /// The consumers read a global word that the producer stored.
     Message { waits: bool },
-    /// The waves take turns to append to a number in LDS, and then all meet.
+    /// The waves append a digit to a number in LDS, one after another. Then they all meet at a barrier.
     Relay { all_meet: bool },
     /// The last workgroup to finish reads what the others stored.
     Handover { fences: bool },
@@ -27,7 +27,7 @@ enum Case {
 fn relay(turns: &Barriers, shared: &mut [u32], #[comptime] all_meet: bool) {
     let wave = PLANE_POS as usize;
     for round in 0..ROUNDS {
-        // Wave 0 goes first, as the phase before phase 0 has ended.
+        // Wave 0 goes first. It waits for the phase before phase 0, which counts as complete.
         turns.wait(wave % 4, round - usize::cast_from(wave == 0));
         if UNIT_POS_PLANE == 0 {
             let mut number = 0u32;

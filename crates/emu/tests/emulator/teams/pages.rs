@@ -1,4 +1,4 @@
-//! Tensor copies of pages, and clearing what they bring from beyond a length.
+//! Tensor copies of pages, and the zeroing of copied rows that lie beyond a sequence's length.
 
 use anyhow::Result;
 use cubecl::prelude::*;
@@ -8,7 +8,7 @@ use wavetile::{
 };
 use wavetile_emu::Emulator;
 
-/// Its rows are no power of two, and neither are those of some pages.
+/// The number of rows is not a power of two. Some of the page sizes are not either.
 const TILE: [usize; 2] = [96, 32];
 const PAGES: usize = 4;
 const HEADS: usize = 2;
@@ -71,7 +71,8 @@ fn read_pages(
     output.window(held, &origin).store(&tile);
 }
 
-/// Reads the first `length` rows of the table's pages, which have so many `slots`. The result is longer.
+/// Reads the first `length` rows of the table's pages, each of which has `slots` rows. The result has
+/// more than `length` rows.
 fn check(slots: usize, length: usize, producers: usize, mistake: Mistake) -> Result<()> {
     let client = Emulator::new(Arch::Sm90).client();
     let (lengths, rows) = ([PAGES, slots, HEADS, TILE[1]], TABLE.len() * slots + 40);

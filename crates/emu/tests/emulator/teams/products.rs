@@ -111,7 +111,7 @@ fn every_form_is_exact_on_small_integers() -> Result<()> {
         let found = multiply(&emulator, shape, &sides, tiling)?;
         assert!(found == expected, "{formats:?}, {tiling:?}");
 
-        // Only a kernel with tensor copies and `wgmma` has both these waits.
+        // A kernel has both of these waits only if it uses tensor copies and `wgmma`.
         let emulator = emulator.probing_barriers();
         multiply(&emulator, [16; 3], &sides, tiling)?;
         let kinds = Vec::from_iter(emulator.take_sync_points().iter().map(|it| it.kind));
@@ -124,7 +124,8 @@ fn every_form_is_exact_on_small_integers() -> Result<()> {
     Ok(())
 }
 
-/// The first product is 2^14, so the 127 ones after it are lost. The next 128 are summed apart.
+/// The first product is 2^14, so the next 127 products, which are all 1, are lost. The remaining 128
+/// go into a separate sum, and are kept.
 #[test]
 fn sums_of_fp8_lose_what_is_14_bits_below_the_greatest_term() -> Result<()> {
     let emulator = Emulator::new(Arch::Sm90);
@@ -152,7 +153,8 @@ fn pairs_of_workgroups_that_take_many_tiles_need_every_wait_of_the_pipeline() ->
     });
     multiply(&emulator, [256, 64, 192], &sides, ([64, 64], 64, [2, 1]))?;
     let mut points = emulator.take_sync_points();
-    // It orders what a kernel writes before `produce`, and this one writes nothing there.
+    // This barrier orders the writes that come before `produce`. This kernel has none, so it does not
+    // need the barrier.
     assert_eq!(points.remove(1).kind, SyncKind::Barrier);
     assert!(points.iter().any(|it| it.kind == SyncKind::ClusterBarrier));
     assert!(points.iter().all(|it| it.fault.is_some()), "{points:#?}");

@@ -1,4 +1,4 @@
-//! A GEMM with a ring of two stages, written with raw barriers, that can make one mistake.
+//! A GEMM with a two-stage ring buffer, written with raw barriers. It can be told to make one mistake.
 
 use anyhow::Result;
 use cubecl::{ir::prelude::Value, prelude::*};
@@ -12,7 +12,7 @@ use wavetile_emu::{Emulator, Fault};
 use super::tamper::{erase, find, set_address, set_operand};
 use crate::support::taken;
 
-/// The consumers' waves. The producer is the first lane of the next.
+/// The number of consumer waves. The producer is the first lane of the wave after them.
 pub const WAVES: usize = 8;
 const ROWS: usize = 128;
 /// The columns of the result, and the K of a step.
@@ -32,28 +32,28 @@ pub enum Mistake {
     NoWaitForEmpty,
     TooFewArrivals,
     TooManyArrivals,
-    /// The stage is released before the product's finish, or before the ordinary loads.
+    /// The stage is released before the MMA has finished, or before the ordinary loads.
     EarlyRelease,
     /// Each workgroup of a cluster waits only for its own consumers.
     LocalRelease,
     TooManyBytes,
-    /// It expects A alone, so the phase ends before B has come.
+    /// The barrier expects only the bytes of A, so the phase ends before B has arrived.
     OneBoxExpected,
-    /// It expects less than any box, so the phase never ends.
+    /// The barrier expects fewer bytes than any box has, so the phase never ends.
     TooFewBytes,
     /// The consumers always wait for phase 0.
     StalePhase,
-    /// The producer waits for the release of the very step that it is to fill.
+    /// The producer waits for the release of the step that it has yet to fill.
     ProducerAhead,
     /// The producer ends without waiting for the last releases.
     NoLastWaits,
     /// The producer starts one more step than the consumers take.
     SpareCopy,
-    /// The consumers load the output that they have streamed.
+    /// The consumers load the output that they have stored with tensor copies.
     ReadsOwnStream,
     /// Every tile is stored to the first rows of the output.
     OneDestination,
-    // The rest are edits of the expanded kernel.
+    // This mistake and those below are made by editing the expanded kernel.
     NoInit,
     NoClusterBarrier,
     NoFenceAfterInit,
@@ -229,7 +229,7 @@ fn plant(word: u32, index: usize, #[comptime] mistake: Mistake) {
     intrinsic!(|scope| edit(scope, mistake, word.value(scope), index.value(scope)))
 }
 
-/// `word` is -3, and `index` is 16.
+/// Edits the expanded kernel to make `mistake`. `word` holds -3, and `index` holds 16.
 fn edit(scope: &Scope, mistake: Mistake, word: Value, index: Value) {
     let fences = || find(scope, |it| it == Operation::FenceLds);
     let waits = || find(scope, |it| it == Operation::AwaitStores);
@@ -264,7 +264,7 @@ pub fn device(form: Form) -> Emulator {
     Emulator::new(Arch::Sm90).compute_units(1 + usize::from(form.is_pair))
 }
 
-/// The faults of a launch. With none, it checks the result.
+/// The faults of a launch. If there are none, this also checks the result.
 pub fn run_on(emulator: &Emulator, form: Form) -> Result<Vec<Fault>> {
     let (client, cluster) = (emulator.client(), 1 + usize::from(form.is_pair));
     let [m, n, k] = [TILES * cluster * ROWS, SIDE, STEPS * SIDE];
@@ -301,7 +301,7 @@ pub fn run_on(emulator: &Emulator, form: Form) -> Result<Vec<Fault>> {
         let expected = Vec::from_iter((0..m * n).map(sum));
         assert!(result.to_vec::<f32>(&client)? == expected, "{form:?}");
     } else {
-        // A failed launch spoils what its maps store to, and not what they load from.
+        // A failed launch marks the outputs of its tensor maps as failed, but not their inputs.
         assert!(result.to_vec::<f32>(&client).is_err());
         assert!(input.to_vec::<bf16>(&client)? == a);
     }

@@ -1,4 +1,4 @@
-//! The GEMM's own candidates on random small problems. They compile too many kernels to be a case
+//! The GEMM's candidate tunings on small random problems. They compile too many kernels to be a case
 //! of the suite.
 
 use std::collections::HashSet;
@@ -18,8 +18,8 @@ use crate::gemm::tensor::{
 /// The search ends after this many problems in a row with no new candidate.
 const PATIENCE: usize = 12;
 
-/// Draws problems with A and B in `formats`, and checks one candidate on each, until it has met no
-/// new tiling or schedule for a while. It returns the tunings that it checked.
+/// Checks one candidate on each of a series of random problems, with A and B in `formats`. It stops
+/// when no new tiling or schedule has appeared for a while, and returns the tunings that it checked.
 pub fn check_candidates(
     client: &Client,
     formats: [Format; 2],
@@ -71,7 +71,7 @@ pub fn check_candidates(
     Ok(checked)
 }
 
-/// Either order. Most have the padding that aligns their lines.
+/// Row-major or column-major at random, usually with padding that aligns the rows or columns.
 fn order(rng: &mut Rng, [rows, columns]: [usize; 2]) -> Order {
     let alignment = [1, 16, 16, 16, 128][rng.usize(..5)];
     let padding = |length: usize| length.next_multiple_of(alignment) - length;

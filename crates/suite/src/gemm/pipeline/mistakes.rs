@@ -219,7 +219,8 @@ fn a_pipeline_refuses_a_second_pipeline_and_a_second_grid(client: &Client) -> Re
     Ok(Outcome::Passed)
 }
 
-/// A refused kernel was to write A. The GEMM that follows cannot run, but it must not lose B.
+/// A refused kernel should have written A. The GEMM that follows cannot run, but it must leave B
+/// readable.
 fn a_pipeline_passes_the_failure_of_an_operand_to_its_result_alone(
     client: &Client,
 ) -> Result<Outcome> {

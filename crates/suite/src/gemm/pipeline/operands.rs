@@ -1,4 +1,4 @@
-//! Operands of every format, order and length, under the tilings that take tensor copies on Hopper.
+//! Operands of every format, memory order and length, with the tilings that use tensor copies on Hopper.
 
 use anyhow::{Context, Result, ensure};
 use cubecl::client::Client;
@@ -110,14 +110,14 @@ fn pipeline_takes_batches_and_shared_operands(client: &Client) -> Result<Outcome
         let problem = Problem::batched(client, batches, [20, 24, 136], LAYER)?;
         problem.check(client, UPRIGHT, split(parts))?;
     }
-    // A stride of 0 shares an operand too.
+    // An operand can also be shared across the batch with a stride of 0.
     let mut problem = Problem::batched(client, [&[2], &[]], [20, 24, 136], LAYER)?;
     problem.gemm = Gemm::new(&problem.a.view, &problem.b.view.broadcast(0, 2)?);
     problem.check(client, UPRIGHT, split(1))?;
     Ok(Outcome::Passed)
 }
 
-/// With split-K, there is no room for another axis.
+/// With the most batch axes, there is no room for the extra axis that split-K needs.
 fn pipeline_takes_as_many_batch_axes_as_a_tensor_can_have(client: &Client) -> Result<Outcome> {
     for axes in [MAX_RANK - 3, MAX_RANK - 2] {
         let batch = &[2, 1, 1, 1, 1, 1, 1][..axes];

@@ -91,7 +91,8 @@ fn a_kernel_on_the_pipeline_may_skip_steps_and_list_it_last(client: &Client) -> 
     let ([m, n, k], first) = ([20, 24, 328], 128);
     let problem = Problem::new(client, [m, n, k], LAYER)?;
     let (d, spec) = problem.result(client)?;
-    // With three stages, Hopper's windows wait for each step within the product of the one before.
+    // With three stages, Hopper's copies through windows wait for each step during the previous
+    // step's MMA.
     let tiling = Tiling {
         stages: 3,
         ..problem.tiling(client, UPRIGHT)?

@@ -1,4 +1,4 @@
-//! A product of small integers, whose sums every device holds exactly.
+//! A product of small integers, whose sums are exact in f32.
 
 use anyhow::{Context, Result, ensure};
 use cubecl::client::Client;
@@ -32,7 +32,7 @@ pub(crate) const fn along_k(a: Format, b: Format) -> [(Format, Order); 2] {
 
 pub(crate) const LAYER: [(Format, Order); 2] = along_k(Bf16, Bf16);
 
-/// Two stages of 128 bytes of K, or of fewer where the device has too little LDS.
+/// A two-stage tiling with 128 bytes of K in a stage, or fewer bytes if the device has too little LDS.
 pub(crate) fn tiling(client: &Client, formats: [Format; 2], (tile, waves): Cut) -> Result<Tiling> {
     let target = Target::of(client)?;
     let instruction = Product::instruction_for(&target, formats);
@@ -68,7 +68,8 @@ impl Problem {
         Self::batched(client, [&[], &[]], shape, operands)
     }
 
-    /// With these batch axes on A and on B. The shorter list is the end of the longer one.
+    /// A problem with these batch axes on A and on B. The shorter list must be a suffix of the longer
+    /// one.
     pub fn batched(
         client: &Client,
         batches: [&[usize]; 2],
@@ -185,8 +186,8 @@ pub(super) fn bounded(client: &Client, sums: &[f64]) -> Vec<Bounded> {
 /// A byte that makes a NaN of f32, f16, bf16, e4m3 and e5m2.
 pub(crate) const NAN_BYTE: u8 = 0xff;
 
-/// Launches `gemm` with just the workspace that it asks for, full of NaN, and checks the bytes
-/// on both sides of that.
+/// Launches `gemm` with exactly the workspace that it asks for, filled with NaN. Checks that the
+/// bytes before and after the workspace are unchanged.
 pub(super) fn launch_in_workspace(client: &Client, gemm: &Gemm, spec: &EpilogueSpec) -> Result<()> {
     const GUARD: usize = 48;
     let end = GUARD + gemm.workspace_bytes(client, spec)?;

@@ -91,7 +91,7 @@ fn a_gemm_stores_fp8_from_interleaved_columns(client: &Client) -> Result<Outcome
 
 fn a_gemm_takes_more_parts_than_it_has_steps(client: &Client) -> Result<Outcome> {
     let problem = Problem::new(client, [20, 24, 264], LAYER)?;
-    // Of five steps in four parts, the last part gets none.
+    // When five steps are split into four parts, the last part is empty.
     for parts in [2, 4, 5, 19] {
         problem.check(client, UPRIGHT, split(parts))?;
     }

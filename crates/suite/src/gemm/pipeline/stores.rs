@@ -35,7 +35,7 @@ fn sums_of(tile: &PipelineTile) -> Tile {
     sums
 }
 
-/// Stores one more than the product, to the rows and the columns from `start` up to `end`.
+/// Stores the product plus 1, but only in the rows and columns from `start` up to `end`.
 #[cube(launch, address_type = "dynamic")]
 fn sliced(pipeline: &Pipeline, epilogue: &mut Epilogue, start: usize, end: usize) {
     let mut part = epilogue
@@ -65,8 +65,8 @@ fn a_kernel_on_the_pipeline_slices_its_epilogue_and_adds_a_function(
     Ok(Outcome::Passed)
 }
 
-/// Stores each tile `shift` rows and columns further on, but only the left half of those in the
-/// second row of tiles. Its last waves then end early.
+/// Stores each tile shifted by `shift` rows and columns. In the second row of tiles, it stores only
+/// the left half of each tile. The last waves then exit early.
 #[cube(launch, address_type = "dynamic")]
 fn in_halves(pipeline: &Pipeline, epilogue: &mut Epilogue, #[comptime] shift: usize) {
     for tile in pipeline.tiles() {
@@ -90,7 +90,7 @@ fn a_kernel_on_the_pipeline_stores_halves_in_a_branch_and_off_the_grid(
     let [m, n, _] = SHAPE;
     let problem = Problem::new(client, SHAPE, LAYER)?;
     let spec = problem.pipeline().tiled(problem.tiling(client, UPRIGHT)?);
-    // Tensor copies can store only the first shift, which is a whole vector.
+    // Only the first shift is a whole vector, so only that one can use tensor copies.
     for shift in [4, 3] {
         let d = Tensor::drawn(client, F32, &[m, n], DENSE, integer)?;
         let (plan, pipeline, epilogue) =
@@ -137,7 +137,7 @@ fn a_kernel_on_the_pipeline_adds_to_its_result_twice(client: &Client) -> Result<
     Ok(Outcome::Passed)
 }
 
-/// Adds a row that it keeps in its own LDS for all its tiles.
+/// Adds a row to every tile. The kernel keeps that row in LDS of its own.
 #[cube(launch, address_type = "dynamic")]
 fn with_a_table(
     pipeline: &Pipeline,
@@ -156,7 +156,7 @@ fn with_a_table(
     }
 }
 
-/// On Hopper the epilogue would take that LDS for its stores.
+/// On Hopper, the epilogue would use this LDS for its stores if the kernel did not reserve it.
 fn a_kernel_on_the_pipeline_gets_the_lds_that_it_reserves(client: &Client) -> Result<Outcome> {
     const BYTES: usize = 12 << 10;
     let problem = Problem::new(client, SHAPE, LAYER)?;

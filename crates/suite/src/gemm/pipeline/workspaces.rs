@@ -21,7 +21,8 @@ pub(super) fn cases() -> Vec<Case> {
 }
 
 fn a_gemm_refuses_a_bad_workspace_before_it_writes(client: &Client) -> Result<Outcome> {
-    // Each tensor starts a slot of one buffer, and a slot is large enough to be the workspace.
+    // One buffer is divided into slots, with a tensor at the start of each. A slot is large enough to
+    // be the workspace.
     const SLOT: usize = 1 << 14;
     const NAMES: [&str; 7] = ["A", "B", "A's scales", "B's scales", "D", "bias", "amax"];
     let length = (NAMES.len() + 2) * SLOT;

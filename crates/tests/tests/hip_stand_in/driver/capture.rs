@@ -25,7 +25,7 @@ pub(super) struct Capture {
 }
 
 impl Capture {
-    /// Whether it restricts this thread, and must be ended by it.
+    /// Whether the capture restricts this thread's calls, and must be ended by this thread.
     fn binds_this_thread(&self) -> bool {
         self.mode != RELAXED && self.thread == thread::current().id()
     }
@@ -61,7 +61,7 @@ impl Hip {
         handle: hipStream_t,
         status: &mut hipStreamCaptureStatus,
     ) -> Outcome {
-        // Even this question is a use of the default stream.
+        // Even this query counts as a use of the default stream.
         self.implicit_waits(handle)?;
         *status = match self.stream(handle)?.capture {
             Some(_) => hipStreamCaptureStatus_hipStreamCaptureStatusActive,

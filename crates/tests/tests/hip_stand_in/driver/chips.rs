@@ -34,7 +34,7 @@ pub const GFX950: Chip = Chip {
     memory: 288 << 30,
 };
 
-/// It is not the first, so a thread that does not choose its device gets the wrong chip.
+/// This is not device 0, so a thread that does not select its device gets the wrong chip.
 pub const GFX942: Chip = Chip {
     index: 1,
     arch: Arch::Gfx942,
@@ -62,7 +62,7 @@ fn chip(device: c_int) -> Outcome<Chip> {
     chip.ok_or(Fault::Status(hipError_t_hipErrorInvalidDevice))
 }
 
-/// Stores as much of `text` as fits, and a zero after it.
+/// Stores as much of `text` as fits, followed by a NUL byte.
 fn store_text(text: &str, place: &mut [c_char]) {
     let bytes = text.bytes().take(place.len() - 1).chain([0]);
     for (place, byte) in place.iter_mut().zip(bytes) {

@@ -15,7 +15,7 @@ use super::{Fault, Outcome, hip, rtc::rtc};
 /// The name and the address of each function of a library.
 pub type Functions = Vec<(&'static str, usize)>;
 
-/// Makes a call unless it is to fail, and notes its violation.
+/// Runs a call, unless the test has set it to fail, and records any violation.
 fn enter(name: &str, call: impl FnOnce() -> Outcome) -> hipError_t {
     let failure = hip().failing.get(name).copied();
     match failure.map_or_else(call, |status| Err(Fault::Status(status))) {

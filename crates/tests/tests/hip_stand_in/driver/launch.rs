@@ -12,7 +12,7 @@ use super::{
     streams::Work,
 };
 
-/// The most bytes that the log keeps from behind each pointer.
+/// The log keeps at most this many bytes of the memory that each pointer argument points to.
 const LOGGED_BYTES: usize = 1024;
 
 #[derive(Clone)]
@@ -24,12 +24,12 @@ pub struct Launch {
     pub pointers: Vec<usize>,
 }
 
-/// A launch, as its kernel would have found things.
+/// A launch, with the arguments and memory that its kernel would have seen.
 pub struct Ran {
     pub launch: Launch,
     /// The handle of its stream, which is 0 for the default one.
     pub stream: usize,
-    /// The first bytes behind each pointer.
+    /// The first bytes of the memory that each pointer argument points to.
     pub memory: Vec<Vec<u8>>,
 }
 

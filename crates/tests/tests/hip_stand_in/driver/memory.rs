@@ -22,9 +22,9 @@ const JUNK: u8 = 0xcd;
 pub(super) struct Memory {
     /// The end and the device of each live allocation, by its start.
     allocations: BTreeMap<usize, (usize, Chip)>,
-    /// The bytes of addresses that were given out so far.
+    /// The total size of the address ranges that were given out so far.
     taken: usize,
-    /// Only the pages that were touched take the host's memory.
+    /// Only the pages that were touched use host memory.
     pages: HashMap<usize, Vec<u8>>,
     /// The end of each live allocation of pinned memory, by its start.
     pinned: BTreeMap<usize, usize>,
@@ -86,7 +86,7 @@ impl Memory {
     fn pinned_bytes(&mut self, address: usize, bytes: usize) -> Outcome<&mut [u8]> {
         let found = self.is_pinned(address, bytes).then_some(address);
         let start = ptr::with_exposed_provenance_mut(live(found, "pinned buffer", address)?);
-        // SAFETY: the bytes lie in a leaked allocation, which the caller lent for this copy.
+        // SAFETY: the bytes lie in a leaked allocation, which the caller provided for this copy.
         Ok(unsafe { slice::from_raw_parts_mut(start, bytes) })
     }
 
@@ -119,7 +119,7 @@ impl Memory {
 /// A copy that waits in a stream or a graph.
 #[derive(Clone)]
 pub(super) enum Transfer {
-    /// `data` is what the source held at the call. A pinned source must hold it until the copy runs.
+    /// `data` is what the source held at the call. A pinned source must not change until the copy runs.
     Up {
         to: usize,
         pinned: Option<usize>,
@@ -175,7 +175,7 @@ impl Hip {
             flags & !known == 0,
             "the stand-in lacks the flags {flags:#x}"
         );
-        // It is never given back, so a late use finds a violation and does not crash.
+        // The memory is leaked, so a use after free is reported as a violation instead of crashing.
         let start = vec![JUNK; bytes + PAGE].leak().as_mut_ptr();
         *pointer = start.wrapping_add(start.align_offset(PAGE)).cast();
         let address = pointer.expose_provenance();
@@ -190,7 +190,8 @@ impl Hip {
         live(found, "pinned buffer", pointer.addr()).map(drop)
     }
 
-    /// Whether a copy's host side is pinned. A graph would use any other after the call has returned.
+    /// Whether a copy's host memory is pinned. A captured copy must be pinned, because the graph uses
+    /// the memory after the call has returned.
     fn is_pinned(&mut self, host: *mut c_void, bytes: usize, stream: hipStream_t) -> Outcome<bool> {
         let pinned = self.memory.is_pinned(host.addr(), bytes);
         require!(

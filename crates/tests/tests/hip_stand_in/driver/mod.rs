@@ -55,7 +55,7 @@ pub fn hip() -> MutexGuard<'static, Hip> {
 }
 
 impl Hip {
-    /// No handle is given out twice, so the use of a destroyed one always shows.
+    /// No handle is given out twice, so the use of a destroyed handle is always detected.
     fn new_handle<T>(&mut self, handle: &mut *mut T) -> usize {
         self.handles += 1;
         *handle = ptr::without_provenance_mut(0x1000 + 8 * self.handles);
@@ -66,7 +66,7 @@ impl Hip {
 /// Why a call failed.
 #[derive(Debug)]
 pub enum Fault {
-    /// An answer that a correct program can get, such as "there is no such device".
+    /// An error that a correct program can get, such as "there is no such device".
     Status(hipError_t),
     /// A mistake of the caller's. A real driver may refuse it, crash, or give a wrong result.
     Violation(String),

@@ -25,7 +25,7 @@ const ISA_NAMES: [&CStr; 2] = [c"amdgcn-amd-amdhsa--gfx942", c"amdgcn-amd-amdhsa
 #[derive(Default)]
 struct Program {
     source: String,
-    /// It ends with a zero, unless it is empty.
+    /// The log ends with a NUL byte, unless it is empty.
     log: Vec<u8>,
     code: Vec<u8>,
 }

@@ -1,4 +1,4 @@
-//! Streams, whose work runs as late as HIP allows, which is when something waits for it.
+//! Streams. Their work runs as late as HIP allows: only when something waits for it.
 
 use std::{
     collections::{HashMap, VecDeque},
@@ -17,7 +17,7 @@ use super::{
     require,
 };
 
-/// The handle of `hipStreamLegacy`, which is the default stream as null is.
+/// The handle of `hipStreamLegacy`. Like a null handle, it means the default stream.
 const LEGACY: usize = 1;
 
 #[derive(Clone)]
@@ -27,7 +27,7 @@ pub(super) enum Work {
     Wait(Point),
 }
 
-/// The moment at which a stream has run this much work.
+/// A position in a stream, given as the amount of work that has run.
 #[derive(Clone, Copy)]
 pub(super) struct Point {
     stream: usize,
@@ -36,7 +36,7 @@ pub(super) struct Point {
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Kind {
-    /// The default stream of a device takes turns with the blocking ones.
+    /// A device's default stream, which synchronises implicitly with its blocking streams.
     Default,
     Blocking,
     NonBlocking,
@@ -47,7 +47,7 @@ pub(super) struct Stream {
     pub kind: Kind,
     pub capture: Option<Capture>,
     key: usize,
-    /// Its work still runs after that.
+    /// A destroyed stream still runs the work that it has queued.
     is_destroyed: bool,
     queue: VecDeque<Work>,
     done: usize,
@@ -94,7 +94,7 @@ impl Hip {
         live(found, "stream", key)
     }
 
-    /// The ends of the streams that the next work of `handle` waits for without being told to.
+    /// The positions in other streams that the next work on `handle` waits for implicitly.
     pub(super) fn implicit_waits(&mut self, handle: hipStream_t) -> Outcome<Vec<Point>> {
         let &mut Stream { chip, kind, .. } = self.stream(handle)?;
         let mut waits = Vec::new();

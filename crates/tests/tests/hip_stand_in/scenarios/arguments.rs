@@ -1,4 +1,4 @@
-//! Each kind of kernel reaches the driver with the launch that the chip's emulator is given.
+//! Each kind of kernel reaches the driver with the same launch parameters as on the chip's emulator.
 
 use anyhow::{Context, Result, ensure};
 use wavetile_attach::Api;
@@ -130,7 +130,7 @@ fn odd_addresses(chip: Chip) -> Result<()> {
 
 fn gemm(chip: Chip) -> Result<()> {
     let code = disassemble(&compare(chip, APART, kernels::gemm)?[0])?;
-    // gfx950's instructions are twice as deep.
+    // gfx950's matrix instructions have twice the K.
     let own = match chip == GFX950 {
         true => ["v_mfma_f32_16x16x32_f16", "v_mfma_f32_32x32x16_f16"],
         false => ["v_mfma_f32_16x16x16_f16", "v_mfma_f32_32x32x8_f16"],

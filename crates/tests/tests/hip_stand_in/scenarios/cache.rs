@@ -109,7 +109,7 @@ fn damage() -> Result<()> {
     Ok(())
 }
 
-/// Permissions do not stop root, but a file in the folder's place does.
+/// Root ignores permissions, so this makes the cache unwritable by putting a file in the folder's place.
 fn unwritable() -> Result<()> {
     let machine = Machine::new(Rtc::Newer)?;
     fs::write(machine.cache(), "a file")?;

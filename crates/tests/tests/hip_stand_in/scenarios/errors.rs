@@ -65,7 +65,7 @@ fn no_gpu(_: Chip) -> Result<()> {
     fails_naming(wavetile_attach::open(Api::Hip, 0), &["hip:0", "no GPU"])
 }
 
-/// In the order in which a first launch makes them.
+/// Makes each driver call fail, in the order in which a first launch makes the calls.
 fn failed_calls(chip: Chip) -> Result<()> {
     let joined = Joined::new(chip)?;
     let (image, memory) = (
@@ -144,7 +144,8 @@ fn outside(chip: Chip) -> Result<()> {
     fails_naming(converted, &["outside `Stream::enqueue`"])
 }
 
-/// The second launch may write other elements of the buffer than the first would have.
+/// The second launch may write different elements of the buffer from those that the first would have
+/// written.
 fn overwritten(chip: Chip) -> Result<()> {
     let joined = Joined::new(chip)?;
     let buffer = |number: usize| TensorView::dense(&joined.buffers[number], Format::F32, &[2, 4]);
@@ -172,7 +173,7 @@ fn overwritten(chip: Chip) -> Result<()> {
     after_a_failure(true)
 }
 
-/// The workgroup has 16 threads along x, so 2^28 of them have too many for 32 bits.
+/// A workgroup has 16 threads along x, so the thread count of 2^28 workgroups overflows 32 bits.
 fn grids(chip: Chip) -> Result<()> {
     let joined = Joined::new(chip)?;
     let launch = |grid| {

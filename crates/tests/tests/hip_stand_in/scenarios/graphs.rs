@@ -74,7 +74,7 @@ fn outlives(chip: Chip) -> Result<()> {
         ..
     } = joined;
     drop((stream, buffers));
-    // The next stream may take the memory of the dropped one, which has had time to give it up.
+    // The next stream may reuse the memory of the dropped stream, which has had time to release it.
     let next = Joined::new(chip)?;
     next.scale(100..200)?;
     next.finish()?;
@@ -107,8 +107,8 @@ fn apart(chip: Chip) -> Result<()> {
     )
 }
 
-/// A library that is handed a stream in each call works like this. While a blocking stream captures,
-/// the default stream must not be used.
+/// Joins the stream during a capture, as a library that is passed a stream in each call would. While
+/// a blocking stream is capturing, the default stream must not be used.
 fn within(chip: Chip) -> Result<()> {
     let mut caller = Caller::on_default_stream(chip)?;
     hip().create_stream(&mut caller.stream, hipStreamDefault)?;

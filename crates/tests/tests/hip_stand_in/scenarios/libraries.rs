@@ -1,4 +1,4 @@
-//! Which libraries are taken, and the errors for those that are missing or too old.
+//! Which libraries are loaded, and the errors for those that are missing or too old.
 
 use std::{env, fs, path::PathBuf};
 
@@ -49,7 +49,7 @@ fn missing(chip: Chip, name: &str) -> Result<()> {
     fs::write(library(name)?, "not a library")?;
     fails_naming(open(), &[name, "ROCM_PATH"])?;
 
-    // With no such file, a copy on the system's library path is rightly taken.
+    // If that file is missing, it is correct to load a copy from the system's library path.
     fs::remove_file(library(name)?)?;
     // SAFETY: ROCm's libraries run only their own initialisers.
     let is_on_path = |version| unsafe { Library::new(format!("{name}.so{version}")) }.is_ok();
@@ -59,7 +59,7 @@ fn missing(chip: Chip, name: &str) -> Result<()> {
     }
 }
 
-/// PyTorch brings its own copy. The one in `ROCM_PATH` has no functions here.
+/// PyTorch loads its own copy of the library. In this test, the copy in `ROCM_PATH` has no functions.
 fn loaded(chip: Chip) -> Result<()> {
     let own = env::current_dir()?.join("libamdhip64.so");
     fs::rename(library("libamdhip64")?, &own)?;

@@ -29,7 +29,8 @@ fn noise(bytes: usize) -> Vec<u8> {
     data
 }
 
-/// All the uploads wait in the stream together, so one that reuses a host buffer too early shows.
+/// All the uploads are queued together, so an upload that reuses a host buffer too early corrupts the
+/// data.
 fn round_trip(chip: Chip) -> Result<()> {
     let client = wavetile_attach::open(Api::Hip, chip.index)?;
     let data = [0, 1, 7, 4096, 4097, 300_001, 9 << 20, 13].map(noise);
@@ -68,7 +69,7 @@ fn pitched(chip: Chip) -> Result<()> {
     )
 }
 
-/// The handles are dropped while the launch waits, and their memory may go to the next upload.
+/// The handles are dropped while the launch is still queued, so the next upload may reuse their memory.
 fn launch(chip: Chip) -> Result<()> {
     let client = wavetile_attach::open(Api::Hip, chip.index)?;
     let inputs = [0, 1, 2].map(|more| noise(BYTES + more));

@@ -44,7 +44,7 @@ pub fn tests_that_start_processes() -> Vec<Test> {
     [&cache::TESTS[..], &wrong_calls::TESTS].concat()
 }
 
-/// The processes that those start.
+/// The child processes that those tests start.
 pub fn steps() -> impl Iterator<Item = Scenario> {
     cache::steps().into_iter().chain([wrong_calls::step()])
 }

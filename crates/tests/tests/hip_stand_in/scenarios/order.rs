@@ -71,7 +71,7 @@ fn many(chip: Chip) -> Result<()> {
     )
 }
 
-/// The memory for scalars passes to another stream only once the first has finished with it.
+/// Another stream may reuse the memory for scalars only after the first stream has finished with it.
 fn reuse(chip: Chip) -> Result<()> {
     let [first, second, third] = [Joined::new(chip)?, Joined::new(chip)?, Joined::new(chip)?];
     first.scale(0..5000)?;
@@ -100,7 +100,7 @@ fn reuse(chip: Chip) -> Result<()> {
     Ok(())
 }
 
-/// Each has the same scalars as the one before, whose upload has not run.
+/// Each stream launches with the same scalars as the previous stream, whose upload has not yet run.
 fn apart(chip: Chip) -> Result<()> {
     let all = [Joined::new(chip)?, Joined::new(chip)?, Joined::new(GFX942)?];
     for joined in &all {

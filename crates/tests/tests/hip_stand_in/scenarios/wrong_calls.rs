@@ -1,4 +1,4 @@
-//! The stand-in's checks can fail: each wrong call here differs in one way from a right one.
+//! Shows that the stand-in's checks can fail. Each wrong call here differs from a right one in one way.
 
 use std::{
     ffi::{CString, c_void},

@@ -1,4 +1,4 @@
-//! The scales of quantised operands. Their codes lie in LDS as they are, and each wave dequantises
+//! The scales of quantised operands. The codes are copied to LDS unchanged, and each wave dequantises
 //! its part in registers. A lane loads its scales from global memory, one step before it needs them.
 
 use cubecl::prelude::*;
@@ -14,31 +14,33 @@ use crate::{
     quant::{Quantized, QuantizedExpand, Scales, ScalesExpand},
 };
 
-/// All that a pipeline's design needs to know of a quantised operand.
+/// The properties of a quantised operand that a pipeline's design depends on.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Coded {
-    /// The elements of a block along K, unless one spans it.
+    /// The length of a scale block along K, or `None` if one block spans all of K.
     pub block: Option<usize>,
     /// Whether its codes are [reordered](TensorView::reordered).
     pub is_reordered: bool,
 }
 
-/// A quantised operand, or one half of a gated one.
+/// The distributions of a quantised operand, or of one half (gate or up) of a gated operand.
 #[derive(Clone, Copy, Debug, Hash)]
 pub struct Scaled {
     /// The left operand (0) or the right one (1).
     pub side: usize,
     /// The distribution of the whole operand's codes.
     pub codes: Distribution,
-    /// Where the same registers lie in LDS. That differs if the weights are reordered.
+    /// The distribution that loads those codes from LDS into the same registers. It differs from
+    /// `codes` only if the weights are reordered.
     pub stored: Distribution,
-    /// The distribution for which its scales are loaded.
+    /// The distribution of the elements whose scales each lane loads.
     pub loaded: Distribution,
 }
 
 impl Scaled {
-    /// For one of the `halves` of an operand that is stored as `coded`, and whose product wants the
-    /// distribution `wanted`.
+    /// The distributions for one half of an operand. `halves` is 2 for a gated operand, and
+    /// otherwise 1. `coded` says how the operand is stored, and `wanted` is the distribution that the
+    /// product needs.
     pub fn new(
         side: usize,
         wanted: Distribution,
@@ -58,7 +60,8 @@ impl Scaled {
             codes = Distribution::from_layout(&stored.layout().then(&order.inverse()?)?)?;
         }
         let half = wanted.sliced(outer, half_shape(side, shape, halves)[outer.index()])?;
-        // In the order of memory, no instruction has to wait for the scales until the next step.
+        // The registers follow the scales' order in memory. No instruction then has to rearrange the
+        // scales, so nothing waits for their load until the next step.
         let loaded = shared_out(half, k, coded.block)
             .unwrap_or(half)
             .with_registers_along(k);
@@ -71,8 +74,11 @@ impl Scaled {
     }
 }
 
-/// On NVIDIA, four neighbouring lanes hold parts of the same blocks of `held`. If a step has enough
-/// blocks, each of them loads and converts the scales of a quarter of `k`, and the product shuffles those.
+/// A distribution in which four neighbouring lanes divide the loading of scales among them.
+///
+/// On NVIDIA, four neighbouring lanes hold parts of the same scale blocks of `held`. If a step has
+/// enough blocks, each lane loads and converts the scales for a quarter of axis `k`. The product then
+/// shares the scales by shuffles. In any other case, this returns `None`.
 fn shared_out(held: Distribution, k: Axis, block: Option<usize>) -> Option<Distribution> {
     const LANES: usize = 4;
     let (mut lanes, quarter) = (held.lane_digits(), held.shape()[k.index()] / LANES);
@@ -106,11 +112,11 @@ impl PipelineTile {
     }
 }
 
-/// The scales of the step that comes next.
+/// The prefetched scales of the next step.
 pub(super) struct NextScales(Vec<ScalesExpand>);
 
 impl NextScales {
-    /// Those of the first step of `tile`.
+    /// Starts to load the scales of the first step of `tile`.
     pub fn first(scope: &Scope, tile: &PipelineTileExpand) -> Self {
         let loaded = tile.__expand_load_scales_method(scope, 0_usize.into());
         let loaded = Vec::from_iter(
@@ -121,7 +127,7 @@ impl NextScales {
         NextScales(loaded.into_iter().map(|it| it.into_mut(scope)).collect())
     }
 
-    /// Gives those of step `number`, and starts to load those of the step after it.
+    /// Returns the scales of step `number`, and starts to load those of the next step.
     pub fn take(
         &mut self,
         scope: &Scope,
@@ -144,8 +150,8 @@ impl NextScales {
 
 #[cube]
 impl Step {
-    /// Starts to add the product of its operands, times any `factors`, to `sums`. All are as the
-    /// hardware computes them.
+    /// Starts to add the product of the step's operands, times any `factors`, to `sums`. If the
+    /// hardware computes the transpose of the result, `sums` and `factors` must be transposed too.
     #[allow(unused_variables, reason = "they are used as the kernel is expanded")]
     pub(super) fn start_product(
         &self,
@@ -186,7 +192,8 @@ impl StepExpand {
                 })?;
         let window =
             [&self.left, &self.right][side].__expand_first_window_method(scope, scaled.stored);
-        // This tells the window that the whole wave is here, as `ldmatrix` needs.
+        // `ldmatrix` needs every lane of the wave. `sync_plane` tells the window that all lanes are
+        // active.
         let matrices = Operation::LoadMatrices {
             count: 4,
             transposed: false,
