@@ -64,7 +64,8 @@ def difference(source: Tensor, result: Tensor, job: argparse.Namespace) -> str |
     if (FLOATS.get(result.dtype), tuple(result.shape)) != (job.to, values.shape):
         return f"is {result.dtype} {result.shape}"
     dtype = TYPES[job.to]
-    expected = np.frombuffer(convert(values.ravel(), dtype, not job.no_saturate), dtype)
+    saturate = job.allow_overflow and not job.no_saturate
+    expected = np.frombuffer(convert(values.ravel(), dtype, saturate), dtype)
     found = result.values().ravel()
     bits = f"<u{dtype.itemsize}"
     differ = np.flatnonzero(expected.view(bits) != found.view(bits))
@@ -79,6 +80,7 @@ def main() -> None:
     parser.add_argument("output", type=Path)
     parser.add_argument("--to", required=True, choices=list(TYPES))
     parser.add_argument("--transpose", action="store_true")
+    parser.add_argument("--allow-overflow", action="store_true")
     parser.add_argument("--no-saturate", action="store_true")
     job = parser.parse_args()
 

@@ -1,6 +1,6 @@
 """Checks a checkpoint in 128x128 blocks of e4m3 against PyTorch, bit for bit.
 
-wavetile quantize SOURCE QUANTIZED --to e4m3 --scale 128x128
+wavetile quantize SOURCE QUANTIZED --to e4m3 --scale 128x128 --only '*' --other-loader
 wavetile dequantize QUANTIZED RESTORED --to bf16
 pip install safetensors torch
 python oracles/check_quantized.py SOURCE QUANTIZED RESTORED

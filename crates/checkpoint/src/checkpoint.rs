@@ -10,7 +10,7 @@ use safetensors::Dtype;
 
 use crate::{
     file::{Shard, Tensor, Tensors, folder_of},
-    folder::{CONFIG, Config, Folder, Index, WEIGHTS},
+    folder::{CONFIG, Config, Folder, Index, WEIGHTS, is_one_of_several},
     quantized::is_packed_name,
     scales::{Marks, Stated, companion_owner_names, is_quantised, is_scale_like, named_as_scales},
 };
@@ -178,13 +178,4 @@ impl Checkpoint {
         }
         Ok(())
     }
-}
-
-/// Whether a file is named like `model-00001-of-00004.safetensors`.
-fn is_one_of_several(name: &str) -> bool {
-    let count = name.rsplit_once("-of-").and_then(|(_, rest)| {
-        let digits = rest.split(|it: char| !it.is_ascii_digit()).next()?;
-        digits.parse::<u64>().ok()
-    });
-    count.is_some_and(|count| count > 1)
 }

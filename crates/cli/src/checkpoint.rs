@@ -1,4 +1,5 @@
-//! What the commands on checkpoints share: their paths, the progress bar and the table of losses.
+//! What `convert`, `quantize` and `dequantize` share: their arguments, the progress bar and the table
+//! of errors.
 
 use std::{io::Write, path::PathBuf};
 
@@ -19,7 +20,7 @@ pub struct Files {
     /// The safetensors file to read; `quantize` and `dequantize` also take a model's folder
     #[arg(value_name = "IN")]
     input: PathBuf,
-    /// The file or folder to write; it appears whole or not at all
+    /// The file or folder to write; it is written completely or not at all
     #[arg(value_name = "OUT")]
     output: PathBuf,
     /// Replace OUT if it is a file, an empty folder, or a folder that wavetile wrote
@@ -30,7 +31,8 @@ pub struct Files {
 }
 
 impl Files {
-    /// Writes what `plan` makes of the input, and hands the changes to `print`.
+    /// Opens the input, plans the output with `plan`, writes it, and passes the changed tensors to
+    /// `print`.
     pub fn rewrite(
         &self,
         plan: impl FnOnce(&Checkpoint) -> Result<Plan>,
@@ -53,23 +55,25 @@ impl Files {
         bar.finish_and_clear();
         let report = report?;
         print(&report.changes)?;
-        // They come last, where a long table does not push them off the screen.
+        // The notes come last, so that a long table does not push them off the screen.
         plan.notes().iter().chain(&report.notes).for_each(note);
         Ok(())
     }
 }
 
-/// On an emulator, each block of a tensor passes through several new buffers of a few megabytes.
-/// glibc would hand each one back to the system, and the page faults would take a third of the time.
+/// Stops glibc from returning freed buffers to the system. On an emulator, each block of a tensor
+/// passes through several new buffers of a few megabytes, whose page faults would otherwise take a
+/// third of the run time.
 fn keep_freed_memory() {
     #[cfg(all(target_os = "linux", target_env = "gnu"))]
     for (option, megabytes) in [(libc::M_MMAP_THRESHOLD, 32), (libc::M_TOP_PAD, 64)] {
-        // SAFETY: it takes two numbers, and sets a threshold of the allocator under its lock.
+        // SAFETY: `mallopt` takes no pointers, and holds the allocator's lock while it sets the option.
         unsafe { libc::mallopt(option, megabytes << 20) };
     }
 }
 
-/// Prints what each change cost. `too_large` heads the count of values that were too large.
+/// Prints a table with the error of each changed tensor. `too_large` is the title of the column that
+/// counts the values that overflowed or saturated.
 pub fn print_losses(changes: &[Change], too_large: &str, out: &mut dyn Write) -> Result<()> {
     let header = [
         "action",

@@ -17,7 +17,8 @@ pub struct DeviceChoice {
 }
 
 impl DeviceChoice {
-    /// Opens the device that was asked for, or names the one that stands in for no choice.
+    /// Opens the requested device. With no `--device`, it opens the first GPU or else an emulator, and
+    /// prints which.
     pub fn open(&self) -> Result<Client> {
         if let Some(device) = self.device {
             return device.open_unchecked();
@@ -33,8 +34,8 @@ impl DeviceChoice {
     }
 }
 
-/// Runs one case or job, and waits for the device. A panic becomes an error, and a fault in a launch
-/// whose output was never read is reported now, and not with the next piece of work.
+/// Runs one test case or benchmark job, and turns a panic into an error. It then waits for the device,
+/// so that a fault in a launch whose output was never read is not blamed on the next case or job.
 pub fn run_to_end<T>(client: &Client, work: impl FnOnce() -> Result<T>) -> Result<T> {
     let result = panic::catch_unwind(AssertUnwindSafe(work));
     let synced = block_on(client.sync());

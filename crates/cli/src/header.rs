@@ -1,4 +1,4 @@
-//! The first lines of a report that is fit to paste into a bug: the build and the device.
+//! Prints the header of the `check` and `bench` reports, which describes the build and the device.
 
 use std::{
     env::consts::{ARCH, OS},
@@ -32,7 +32,7 @@ pub fn print_build(out: &mut dyn Write) -> io::Result<()> {
     )
 }
 
-/// Prints the chip, what wavetile makes of it, and the runtime that drives it.
+/// Prints the device's name, wave size, LDS size, instruction set and runtime.
 pub fn print_device(
     device: Device,
     target: &Target,

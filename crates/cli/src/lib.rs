@@ -27,24 +27,26 @@ struct Arguments {
 
 /// Runs one command line, whose first item is the program's name.
 ///
-/// On a GPU, `check` starts this program again with the process's own arguments, for its workers.
+/// On a GPU, `check` starts its workers by running the current executable again, with the arguments
+/// of the current process.
 ///
-/// The status is 0 when done, 1 when a check failed or the input was refused, and 2 for bad usage.
+/// The exit status is 0 on success, 1 when a check failed or the input was refused, and 2 for bad usage.
 pub fn run(arguments: impl IntoIterator<Item = impl Into<OsString> + Clone>) -> ExitCode {
     let arguments: Vec<OsString> = arguments.into_iter().map(Into::into).collect();
     let command = match Arguments::try_parse_from(&arguments) {
         Ok(arguments) => arguments.command,
         Err(usage) => {
-            // The message quotes the arguments, which a shell may have taken from files' names.
+            // clap's message quotes the arguments, which may be file names from a shell glob. Parse
+            // the escaped arguments to get a message that is safe to print.
             let shown = arguments.iter().map(|it| printable(&it.to_string_lossy()));
             let usage = Arguments::try_parse_from(shown).err().unwrap_or(usage);
-            // With nowhere to print to, the status is all that is left to say.
+            // If printing fails, the exit status still reports the error.
             let _ = usage.print();
             return ExitCode::from(if usage.use_stderr() { 2 } else { 0 });
         }
     };
     let mut out = BufWriter::new(UntilClosed(io::stdout()));
-    // CubeCL reports some faults of a driver by panicking, which has printed the cause by now.
+    // CubeCL panics on some driver errors. The panic hook has already printed the cause.
     let result = panic::catch_unwind(AssertUnwindSafe(|| command.run(&mut out)))
         .unwrap_or_else(|_| Err(anyhow::anyhow!("stopped by the internal fault above")));
     let flushed = out.flush();
@@ -57,8 +59,8 @@ pub fn run(arguments: impl IntoIterator<Item = impl Into<OsString> + Clone>) -> 
     }
 }
 
-/// An error and its causes. Any of them may quote a name from a file, so control characters are
-/// spelled out. Only the report of a compiler or a device keeps its line breaks.
+/// Formats an error with its causes. Any of them may quote a name from a file, so control characters
+/// are escaped. Line breaks are kept only in a report from a compiler or a device.
 fn describe(error: &anyhow::Error) -> String {
     use wavetile_inspect::Error::{Compiler, Kernel, NoCompiler};
     let mut is_report = false;
@@ -77,7 +79,8 @@ fn describe(error: &anyhow::Error) -> String {
     causes.collect::<Vec<_>>().join(": ")
 }
 
-/// Marks an error as one of options that each parse, but that the command cannot take.
+/// Marks a usage error that clap cannot detect, such as two options that conflict. It gives exit
+/// status 2.
 #[derive(Debug)]
 struct BadUsage;
 
@@ -87,13 +90,13 @@ impl std::fmt::Display for BadUsage {
     }
 }
 
-/// Prints one line on standard error, with its control characters spelled out. Unlike
-/// `eprintln!`, it survives a closed stream.
+/// Prints one line on standard error, with its control characters escaped. Unlike `eprintln!`, it
+/// does not panic if the stream is closed.
 fn note(line: impl std::fmt::Display) {
     let _ = writeln!(io::stderr(), "{}", printable(&line.to_string()));
 }
 
-/// Drops what is written once a reader such as `head` has left, so the status stays true.
+/// A writer that ignores a broken pipe, so that piping into `head` does not change the exit status.
 struct UntilClosed<W>(W);
 
 fn unless_closed<T>(result: io::Result<T>, closed: T) -> io::Result<T> {

@@ -1,4 +1,4 @@
-//! Prints results as aligned columns, CSV or JSON, in which names from files stay plain text.
+//! Prints results as aligned columns, CSV or JSON, and escapes the names that come from files.
 
 use std::io::{self, Write};
 
@@ -50,8 +50,8 @@ fn without_formulas(cell: &str) -> String {
     cell.split_inclusive(';').map(guard).collect()
 }
 
-/// Whether a character would steer a terminal, start a line, or reorder the text around it.
-fn steers(character: char) -> bool {
+/// Whether a character is a control character, a line separator or a bidirectional control.
+fn needs_escape(character: char) -> bool {
     character.is_control()
         || matches!(
             character,
@@ -62,7 +62,7 @@ fn steers(character: char) -> bool {
 fn spell_out(text: &str, escape: impl Fn(char) -> String) -> String {
     let mut shown = String::with_capacity(text.len());
     for character in text.chars() {
-        match steers(character) {
+        match needs_escape(character) {
             true => shown += &escape(character),
             false => shown.push(character),
         }
@@ -70,19 +70,19 @@ fn spell_out(text: &str, escape: impl Fn(char) -> String) -> String {
     shown
 }
 
-/// The text as one line, with control characters spelled out, such as `\n` and `\u{1b}`.
+/// Returns the text as one line, with control characters escaped, as in `\n` and `\u{1b}`.
 ///
-/// Tables, notes and errors do this by themselves. Call it for a name that is printed otherwise.
+/// Tables, notes and errors already call this. Call it yourself if you print a name in another way.
 pub fn printable(text: &str) -> String {
     spell_out(text, |character| character.escape_default().to_string())
 }
 
-/// The value, or `absent` in its place.
+/// Formats the value, or returns `absent` if there is none.
 pub fn or(value: Option<impl ToString>, absent: &str) -> String {
     value.map_or(absent.to_owned(), |value| value.to_string())
 }
 
-/// Prints JSON whose strings read back unchanged, but hold no raw control character.
+/// Prints JSON with every control character escaped. A parser still gets the original strings.
 pub fn print_json(value: &impl Serialize, out: &mut dyn Write) -> anyhow::Result<()> {
     // serde_json escapes only the controls below U+0020.
     let escape = |character| format!("\\u{:04x}", u32::from(character));

@@ -2,6 +2,7 @@
 
 mod config;
 mod loaders;
+mod membership;
 mod output;
 
 use std::{
@@ -12,6 +13,7 @@ use std::{
 use anyhow::{Context, Result, bail, ensure};
 pub use config::Config;
 pub use loaders::LoaderFormat;
+pub use membership::{is_one_of_several, model_config};
 pub use output::{FolderOutput, check_replaceable};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;

@@ -20,9 +20,9 @@ pub struct Convert {
     pub to: Format,
     /// Whether to swap the last two axes of every float tensor that has two.
     pub transpose: bool,
-    /// What happens to a finite value that is too large for the new format. With `None`, such a
-    /// value is an error. Otherwise this sets the result in fp8, and in f16 and bf16 the result is
-    /// infinity. e2m1 can only saturate, and there a NaN also counts as an overflow.
+    /// What happens to a value that the new format cannot hold: a finite value that is too large, an
+    /// infinity, or in e2m1 a NaN. With `None`, such a value is an error. Otherwise this sets the
+    /// result in fp8, and in f16 and bf16 the result is infinity. e2m1 can only saturate.
     pub overflow: Option<Overflow>,
 }
 
@@ -101,7 +101,11 @@ impl Convert {
                     from,
                     to,
                     transpose,
-                    overflow: self.overflow.unwrap_or_default(),
+                    // e5m2 is the only fp8 format with an infinity, and saturation would lose it.
+                    overflow: self.overflow.unwrap_or(match to {
+                        Format::E5m2 => Overflow::NonFinite,
+                        _ => Overflow::Saturate,
+                    }),
                 }
             }
             _ => Action::Copy,

@@ -36,8 +36,11 @@ pub struct Plan {
     pub(crate) folder: Option<FolderOutput>,
     /// Every file that is read, none of which may be replaced.
     pub(crate) inputs: BTreeSet<PathBuf>,
-    /// What to advise if a finite value overflows or a NaN is lost, or `None` if that is allowed.
+    /// What to advise if the new format cannot hold a value, or `None` if that is allowed.
     pub(crate) overflow_remedy: Option<&'static str>,
+    /// Whether the output must not become a weights file of a model folder, because transformers
+    /// would load it wrongly there.
+    pub(crate) must_stand_alone: bool,
     notes: Notes,
 }
 
@@ -151,6 +154,7 @@ impl Plan {
             folder: None,
             inputs,
             overflow_remedy: None,
+            must_stand_alone: false,
             notes: Notes::default(),
         })
     }

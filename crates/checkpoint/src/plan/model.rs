@@ -54,10 +54,9 @@ impl Quantize {
             };
             check_restorable(tensor, config)?;
             ensure!(
-                !(self.only.is_empty() && format.is_lost_in_transformers(&tensor.name)),
+                self.other_loader || !format.is_lost_in_transformers(&tensor.name),
                 "{:?} belongs to an expert, and transformers loads experts without NVFP4's tensor \
-                 scales; use --scale mx, or for vLLM alone name the layers with --only, such as \
-                 '*_proj'",
+                 scales; use --scale mx, or pass --other-loader if only vLLM will load the model",
                 tensor.name
             );
             let entries = Box::new(format.entries(tensor, scheme)?);
@@ -74,6 +73,12 @@ impl Quantize {
         if taken.is_empty() {
             bail!("{}", self.why_nothing_is_taken(&left, config));
         }
+        ensure!(
+            self.other_loader || !is_unrestored(config.model_type()),
+            "transformers loses the scales of a {} model as it loads it; pass --other-loader if \
+             transformers will not load this one",
+            config.model_type()
+        );
         if let Some([one, other]) = parted(&taken, &left, |name| experts_of(name).map(|it| (it, 0)))
         {
             bail!(

@@ -1,5 +1,7 @@
 //! Plans the quantisation of a single file, and refuses what would corrupt a quantised one.
 
+use std::path::Path;
+
 use anyhow::{Result, bail, ensure};
 use glob::Pattern;
 use wavetile::{
@@ -13,15 +15,16 @@ use crate::{
     Checkpoint,
     checkpoint::Model,
     file::Tensor,
+    folder::{Config, model_config},
     layers::Role,
     scales::{
         Marks, Scales, as_scale, foreign_scale_names, has_shape_of, is_activation_scale,
-        is_input_scale, scale_format, split_name,
+        is_input_scale, owner_names, scale_format, split_name,
     },
 };
 
 /// Quantises the matrices of a file, or the linear layers of a model folder. In a file it also
-/// re-encodes scaled OCP fp8 as FNUZ.
+/// re-encodes scaled OCP fp8 as FNUZ, and then leaves the float matrices as they are by default.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Quantize {
@@ -31,6 +34,9 @@ pub struct Quantize {
     pub only: Vec<Pattern>,
     /// The tensors that match are left as they are.
     pub skip: Vec<Pattern>,
+    /// Whether the output is for a loader other than transformers. Without this, it is an error to
+    /// write what transformers would load wrongly, such as one shard of a model folder by itself.
+    pub other_loader: bool,
 }
 
 impl Quantize {
@@ -40,6 +46,7 @@ impl Quantize {
             scheme,
             only: Vec::new(),
             skip: Vec::new(),
+            other_loader: false,
         }
     }
 
@@ -61,8 +68,8 @@ impl Quantize {
         Ok(())
     }
 
-    /// Plans the quantisation. For a folder, it refuses anything that transformers and vLLM would
-    /// not load.
+    /// Plans the quantisation. For a model folder, or one of its weights files, it refuses anything
+    /// that transformers or vLLM would load wrongly.
     pub fn plan(&self, input: &Checkpoint) -> Result<Plan> {
         self.check_scheme()?;
         let model = input.model()?;
@@ -73,58 +80,76 @@ impl Quantize {
     }
 
     fn plan_file(&self, input: &Checkpoint, model: &Model) -> Result<Plan> {
-        let all = &model.tensors;
-        let mut plan = Plan::new(input, model, |it| self.action(it, model).map(Some))?;
+        let (all, config) = (&model.tensors, model_config(&input.path));
+        // The author of a quantised checkpoint chose which matrices stay in floats.
+        let keeps_floats = self.only.is_empty() && self.reencodes_model(model, config.as_deref());
+        let mut plan = Plan::new(input, model, |it| {
+            self.action(it, model, keeps_floats).map(Some)
+        })?;
+        let changes = plan.tasks().any(|it| !matches!(it.action, Action::Copy));
+        plan.must_stand_alone = changes && !self.other_loader;
+        if let Some(config) = config.filter(|_| plan.must_stand_alone) {
+            bail!(
+                "it holds weights of the model that {config:?} describes, and transformers and vLLM \
+                 load wrong weights from a file that was quantised or re-encoded by itself; {}, or \
+                 pass --other-loader if neither will load the result",
+                match keeps_floats {
+                    true => "give them the OCP model as it is, which vLLM re-encodes on MI300",
+                    false => "quantise the whole folder",
+                }
+            );
+        }
         for idle in self.idle_patterns(all) {
             plan.notes.add(format!("note: {idle}"));
         }
         let copied = plan.tensors(|action| matches!(action, Action::Copy));
-        let quantised = plan.tensors(|action| matches!(action, Action::Quantize { .. }));
         let reencodes = (plan.tasks())
             .any(|it| matches!(it.action, Action::Reencode { .. } | Action::Double { .. }));
         let left = copied
             .iter()
             .filter(|it| is_float_matrix(it) && as_scale(it, all).is_none());
-        self.note_left(left, &mut plan.notes);
+        match keeps_floats {
+            true => plan.notes.tensors(
+                "note: re-encoding leaves these matrices in floats; to quantise them too, use --only",
+                left,
+            ),
+            false => self.note_left(left, &mut plan.notes),
+        }
         plan.notes.unknown_floats(&copied);
         plan.notes.tensors(
             "note: these are in e2m1 already, and stay as they are",
             copied.iter().filter(|it| it.format() == Some(Format::E2m1)),
         );
 
-        if !quantised.is_empty() {
-            plan.notes.tensors(
-                "warning: these input scales lie beside float weights and stay as they are, since \
-                 the type that they were calibrated for is unknown; FNUZ needs twice OCP's value, \
-                 which re-encoding the OCP checkpoint gives",
-                (copied.iter())
-                    .filter(|it| is_input_scale(&it.name) && as_scale(it, all).is_none()),
-            );
-        }
         if reencodes {
             plan.drop_metadata();
             plan.notes.tensors(
                 "note: these are named like scales, but stay as they are, not doubled",
                 (copied.iter()).filter(|it| split_name(&it.name).1.contains("scale")),
             );
-            plan.notes.tensors(
-                "note: re-encoding loses nothing, but these float tensors are quantised too; \
-                 --skip keeps them",
-                &quantised,
-            );
-        } else if quantised.is_empty() {
+        } else if !changes {
             plan.notes
                 .add("note: there is nothing to quantise, so all is copied unchanged");
-        } else if input.path.with_file_name(crate::folder::CONFIG).exists() {
-            plan.notes.add(
-                "note: transformers and vLLM drop the scales of a file that was quantised by \
-                 itself; for a model that they load, quantise its folder",
-            );
         }
         Ok(plan)
     }
 
-    fn action(&self, tensor: &Tensor, model: &Model) -> Result<Action> {
+    /// Whether some tensor of the model is re-encoded, in this shard or in another one.
+    fn reencodes_model(&self, model: &Model, config: Option<&Path>) -> bool {
+        let (to, all) = (self.scheme.format(), &model.tensors);
+        let is_reencoded = |it: &Tensor| {
+            it.fp8_format() == Some(to.sibling()) && as_scale(it, all).is_none() && !self.skips(it)
+        };
+        // The shards that hold fp8 may be absent.
+        let is_said_to_be_quantised = || {
+            let config = config.and_then(|it| Config::read(it).ok());
+            config.is_some_and(|it| it.quantizations().next().is_some())
+        };
+        to.fp8_family() == Some(Fp8Family::Fnuz)
+            && (all.values().any(is_reencoded) || (!model.is_complete && is_said_to_be_quantised()))
+    }
+
+    fn action(&self, tensor: &Tensor, model: &Model, keeps_floats: bool) -> Result<Action> {
         let (name, scheme, all) = (&tensor.name, self.scheme, &model.tensors);
         if let Some(scale) = as_scale(tensor, all) {
             let to_fnuz = scheme.format().fp8_family() == Some(Fp8Family::Fnuz);
@@ -139,13 +164,24 @@ impl Quantize {
                 _ => Ok(Action::Copy),
             };
         }
-        let is_taken = || {
-            self.choice(tensor)
-                .unwrap_or_else(|| Role::of(tensor) == Role::Matrix)
+        let is_taken = |it: &Tensor| {
+            let by_default = || !keeps_floats && Role::of(it) == Role::Matrix;
+            is_float_matrix(it) && self.choice(it).unwrap_or_else(by_default)
         };
+        if is_input_scale(name) && !self.is_named_by_skip(tensor) {
+            let weight = owner_names(name).iter().find_map(|it| all.get(it));
+            if let Some(Tensor { name: weight, .. }) = weight.filter(|it| is_taken(it)) {
+                bail!(
+                    "{name:?} scales the input of the float weight {weight:?}, so the type that it was \
+                     calibrated for is unknown; if it suits {}, --skip it to keep it as it is; FNUZ \
+                     needs twice OCP's value, which re-encoding the OCP checkpoint gives",
+                    scheme.format()
+                );
+            }
+        }
         match tensor.format() {
             Some(from) if self.reencodes(tensor, model)? => Ok(Action::Reencode { from }),
-            Some(from) if is_float_matrix(tensor) && is_taken() => {
+            Some(from) if is_taken(tensor) => {
                 let entries = Box::new(Entries::new(tensor, scheme));
                 check_unmarked(tensor, model)?;
                 entries.check_room(tensor, scheme, all)?;

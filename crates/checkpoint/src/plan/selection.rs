@@ -21,11 +21,15 @@ fn matches(pattern: &Pattern, name: &str) -> bool {
 impl Quantize {
     /// Whether the patterns take `tensor` or leave it. `None` is for the defaults to decide.
     pub(super) fn choice(&self, tensor: &Tensor) -> Option<bool> {
-        let any = |patterns: &[Pattern]| patterns.iter().any(|it| matches(it, &tensor.name));
-        match any(&self.skip) {
+        let is_named = || self.only.iter().any(|it| matches(it, &tensor.name));
+        match self.is_named_by_skip(tensor) {
             true => Some(false),
-            false => (!self.only.is_empty()).then(|| any(&self.only)),
+            false => (!self.only.is_empty()).then(is_named),
         }
+    }
+
+    pub(super) fn is_named_by_skip(&self, tensor: &Tensor) -> bool {
+        self.skip.iter().any(|it| matches(it, &tensor.name))
     }
 
     /// A sentence for each pattern that matches none of `all`.

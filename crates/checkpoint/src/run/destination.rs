@@ -7,7 +7,7 @@ use anyhow::{Result, bail, ensure};
 use crate::{
     Plan,
     file::{Output, folder_of},
-    folder::check_replaceable,
+    folder::{check_replaceable, model_config},
     plan::{Notes, ShardPlan},
 };
 
@@ -91,6 +91,15 @@ fn check_file(path: &Path, plan: &Plan) -> Result<()> {
         "it is the input too; write to another file"
     );
     ensure!(!path.exists() || path.is_file(), "it is not a regular file");
+    if plan.must_stand_alone
+        && let Some(config) = model_config(path)
+    {
+        bail!(
+            "it would hold the weights of the model that {config:?} describes, and transformers and \
+             vLLM would load them wrongly; quantise the model's folder, or write to another place, or \
+             pass --other-loader if neither will load the result"
+        );
+    }
     Ok(())
 }
 

@@ -19,12 +19,10 @@ pub struct Loss {
     pub overflowed: usize,
     /// The elements that were not zero and became zero.
     pub zeroed: usize,
-    /// The elements that were NaN or infinite, or that share a scale with one.
+    /// The elements that were NaN or infinite in the input.
     pub not_finite: usize,
-    /// Whether a NaN or an infinity destroyed other values that share its scale.
-    pub(super) is_destroyed: bool,
-    /// Whether a conversion made an infinity finite.
-    pub(super) is_clamped: bool,
+    /// The infinities that a conversion made finite.
+    pub(super) lost_infinities: usize,
     /// The NaNs that a conversion made finite, since the new format has no NaN.
     pub(super) lost_nans: usize,
 }
@@ -41,7 +39,7 @@ impl Loss {
         } else {
             0.0
         };
-        (!self.is_destroyed && ratio.is_finite()).then(|| ratio.sqrt())
+        ratio.is_finite().then(|| ratio.sqrt())
     }
 
     /// The loss of elements that kept their values.
@@ -88,10 +86,6 @@ impl Loss {
     #[inline(always)]
     fn measure(old: Stored, new: Stored, range: Range<usize>, scale: f32, limit: f64) -> Loss {
         let mut loss = Loss::default();
-        if !scale.is_finite() {
-            (loss.not_finite, loss.is_destroyed) = (range.len(), true);
-            return loss;
-        }
         // The greatest f32 that is not above the limit.
         let limit = match limit as f32 {
             rounded if f64::from(rounded) > limit => rounded.next_down(),
@@ -171,8 +165,7 @@ impl AddAssign for Loss {
         self.overflowed += other.overflowed;
         self.zeroed += other.zeroed;
         self.not_finite += other.not_finite;
-        self.is_destroyed |= other.is_destroyed;
-        self.is_clamped |= other.is_clamped;
+        self.lost_infinities += other.lost_infinities;
         self.lost_nans += other.lost_nans;
     }
 }

@@ -1,5 +1,6 @@
 //! Carries out a plan: reserves the output, streams the tensors through a device, and reports.
 
+mod damage;
 mod destination;
 mod jobs;
 mod loss;
@@ -10,7 +11,7 @@ mod worker;
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use cubecl::client::Client;
 pub use destination::Destination;
 use jobs::{Job, Jobs};
@@ -22,7 +23,7 @@ use worker::Worker;
 
 use crate::{
     Plan,
-    plan::{Action, Notes, Task, listed},
+    plan::{Action, Task},
 };
 
 /// What was written.
@@ -68,6 +69,9 @@ impl Plan {
     /// Writes a file if the input is a file, or a folder if it is a folder. The output appears
     /// complete or not at all.
     ///
+    /// Quantising a tensor that holds a NaN or an infinity is an error. So is a value that the new
+    /// format cannot hold, unless the plan allows overflow.
+    ///
     /// `progress` is called from several threads, with the bytes read so far and the total to read.
     pub fn write(
         &self,
@@ -108,18 +112,7 @@ impl Plan {
 
         let changes = (tasks.iter().zip(losses)).filter_map(|((task, _), loss)| change(task, loss));
         let changes: Vec<_> = changes.collect();
-        if let Some(remedy) = self.overflow_remedy {
-            refuse_overflow(&changes, remedy)?;
-            if let Some(Change { name, loss, .. }) = changes.iter().find(|it| it.loss.lost_nans > 0)
-            {
-                bail!(
-                    "{name:?} has {} NaN, which would become finite, as the new type has no NaN; \
-                     {remedy}",
-                    loss.lost_nans
-                );
-            }
-        }
-        let mut notes = warnings(&changes);
+        let mut notes = damage::check(&changes, self.overflow_remedy)?;
         claim.commit(self, &mut notes).with_context(shown)?;
         Ok(Report {
             changes,
@@ -143,43 +136,4 @@ fn change(Task { tensor, action }: &Task, loss: Loss) -> Option<Change> {
         operation,
         loss,
     })
-}
-
-fn refuse_overflow(changes: &[Change], remedy: &str) -> Result<()> {
-    let mut overflowing = changes.iter().filter(|it| it.loss.overflowed > 0);
-    let Some(Change { name, loss, .. }) = overflowing.next() else {
-        return Ok(());
-    };
-    let count = match loss.overflowed {
-        1 => "1 finite value".to_owned(),
-        count => format!("{count} finite values"),
-    };
-    let others = match listed(overflowing.map(|it| &it.name)) {
-        names if names.is_empty() => names,
-        names => format!(", and there are more in {names}"),
-    };
-    bail!("{name:?} has {count} that would overflow the new type{others}; {remedy}")
-}
-
-fn warnings(changes: &[Change]) -> Notes {
-    let mut notes = Notes::default();
-    let names =
-        |test: fn(&Change) -> bool| changes.iter().filter(move |it| test(it)).map(|it| &it.name);
-    notes.names(
-        "warning: NaN or infinity in the input destroyed every value that shares its scale",
-        names(|it| it.loss.is_destroyed),
-    );
-    notes.names(
-        "warning: infinity became the largest finite value",
-        names(|it| it.loss.is_clamped),
-    );
-    notes.names(
-        "warning: NaN became a finite value",
-        names(|it| it.loss.lost_nans > 0),
-    );
-    notes.names(
-        "warning: finite values overflowed",
-        names(|it| it.operation != Operation::Quantize && it.loss.overflowed > 0),
-    );
-    notes
 }

@@ -157,11 +157,10 @@ impl Worker<'_> {
         );
         let mut loss = Loss::of((&bytes, from), (&result, to), all, 1.0, limit);
         if loss.not_finite > 0 {
-            if to == Format::E2m1 {
-                loss.lost_nans = decode(&bytes, from).iter().filter(|it| it.is_nan()).count();
+            for (old, new) in decode(&bytes, from).into_iter().zip(decode(&result, to)) {
+                loss.lost_nans += usize::from(old.is_nan() && new.is_finite());
+                loss.lost_infinities += usize::from(old.is_infinite() && new.is_finite());
             }
-            loss.is_clamped =
-                Loss::exact((&result, to)).not_finite + loss.lost_nans < loss.not_finite;
         }
         Ok(loss)
     }
@@ -256,6 +255,14 @@ impl Worker<'_> {
     /// for the other.
     fn write_reencoded(&self, job: &Job, bytes: Vec<u8>, from: Format) -> Result<Loss> {
         let (before, is_codes) = (Loss::exact((&bytes, from)), from.fp8_family().is_some());
+        ensure!(
+            !(is_codes
+                && before.not_finite > 0
+                && decode(&bytes, from).iter().any(|it| it.is_infinite())),
+            "it holds infinity, which would become NaN, as {} has no infinity; repair the tensor, \
+             or --skip it",
+            from.sibling()
+        );
         let count = job.block.elements();
         let buffer = self.upload(bytes, from, &[count])?;
         let (codes, scales, block) = match is_codes {
@@ -275,13 +282,8 @@ impl Worker<'_> {
             QuantizedTensor::new(&codes, &scales, Scheme::usual(codes.format(), block)?)
         });
         reencode_fnuz(self.client, &source?, &output?)?;
-        let result = self.read(buffer)?;
-        ensure!(
-            is_codes || Loss::exact((&result, from)).not_finite == before.not_finite,
-            "a scale is too large to double in {from}; run `wavetile dequantize` first"
-        );
         job.output
-            .write(&job.task.tensor.name, &job.block, &result)?;
+            .write(&job.task.tensor.name, &job.block, &self.read(buffer)?)?;
         Ok(before)
     }
 }

@@ -1,4 +1,4 @@
-//! `wavetile banks`: plain, padded and solved LDS layouts of a CShuffle tile, side by side.
+//! `wavetile banks`: compares the plain, padded and solved LDS layouts of a CShuffle tile.
 
 use std::{fs, io::Write, path::PathBuf};
 
@@ -17,20 +17,20 @@ pub struct Arguments {
     /// The architecture, such as gfx942
     #[arg(long, value_name = "ARCH")]
     target: Arch,
-    /// The accumulator that is stored: 32x32, 16x16, 4x64 or 64x4 on CDNA, 16x16 on RDNA and
+    /// The shape of the MMA's accumulator: 32x32, 16x16, 4x64 or 64x4 on CDNA, 16x16 on RDNA and
     /// gfx1250, 16x8 on NVIDIA
     #[arg(long, value_name = "MxN")]
     mma: String,
-    /// The waves down and across the tile
+    /// The number of waves along M and N
     #[arg(long, value_name = "MxN", value_parser = pair)]
     waves: [usize; 2],
-    /// The accumulators of each wave, down and across
+    /// The number of accumulators per wave along M and N
     #[arg(long, value_name = "MxN", value_parser = pair, default_value = "1x1")]
     repeats: [usize; 2],
-    /// The type in LDS
+    /// The element type in LDS
     #[arg(long = "type", value_name = "TYPE")]
     element: Format,
-    /// Also draw which lane meets which bank
+    /// Also write an SVG picture of the bank that each lane accesses
     #[arg(long, value_name = "FILE")]
     svg: Option<PathBuf>,
     /// How to print the comparison

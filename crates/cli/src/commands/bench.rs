@@ -1,4 +1,5 @@
-//! `wavetile bench`: times the ready kernels beside a copy, in a report that is fit to paste into a bug.
+//! `wavetile bench`: times the ready kernels against a plain copy, and prints a report that can be
+//! pasted into a bug.
 
 use std::{io::Write, time::Instant};
 
@@ -19,7 +20,7 @@ use crate::{
     table::or,
 };
 
-/// Time the ready kernels beside the device's own copy, in about a minute
+/// Time the ready kernels and compare them with a plain copy, in about a minute
 #[derive(clap::Args)]
 pub struct Arguments {
     /// hip[:N], cuda[:N] or emu:ARCH [default: the first GPU]
@@ -81,14 +82,14 @@ fn print_method(size: Size, out: &mut dyn Write) -> Result<()> {
 
 /// Runs the jobs, prints each row as it finishes, and returns how many failed.
 fn print_rows(client: &Client, jobs: &mut [Job], out: &mut dyn Write) -> Result<usize> {
-    // A shape can only shrink, so the widths are known before any job has run.
+    // A job's shape can only shrink, so the column widths are known before any job has run.
     let widest = |cell: fn(&Job) -> usize| jobs.iter().map(cell).max().unwrap_or_default();
     let (names, shapes) = (widest(|it| it.name().len()), widest(|it| it.shape().len()));
     let titles = aligned(["us", "GB/s", "of copy", "TFLOP/s"].map(String::from));
     writeln!(out, "{:names$}  {:shapes$}{titles}", "job", "shape")?;
     let mut failed = 0;
     for job in jobs {
-        // If the driver takes the process down, the last line names the job.
+        // Print the name first, so that it is the last line if the driver crashes the process.
         write!(out, "{:names$}  ", job.name())?;
         out.flush()?;
         let result = match run_to_end(client, || job.measure(client)) {
@@ -117,7 +118,7 @@ fn cells(figures: Figures) -> [String; 4] {
     .map(|cell| or(cell, "-"))
 }
 
-/// With three significant digits, or more before the point, and at most five after it.
+/// Formats to three significant digits, but keeps the whole integer part and at most five decimals.
 fn rounded(value: f64) -> String {
     let decimals = (2.0 - value.log10().floor()).clamp(0.0, 5.0) as usize;
     format!("{value:.decimals$}")

@@ -1,4 +1,4 @@
-//! `wavetile compile`: the source or the code object of a ready kernel, with no GPU.
+//! `wavetile compile`: writes the source or the code object of a ready kernel, with no GPU.
 
 use std::{
     fs,
@@ -24,7 +24,7 @@ use wavetile_kernels::{Attention, Gemm};
 use super::convert::Conversion;
 use crate::BadUsage;
 
-/// Stands for any large, aligned, dense input of a conversion.
+/// The shape that `compile convert` uses. Any large, aligned, dense matrix gets the same kernel.
 const LENGTHS: [usize; 2] = [4096, 4096];
 
 /// Compile a kernel for a target, with no GPU, and report its main loop
@@ -53,7 +53,7 @@ enum Kernel {
         #[command(flatten)]
         product: Product,
     },
-    /// Causal attention on dense sequences, with 32 heads of queries and 8 of keys
+    /// Causal attention on dense sequences, with 32 query heads and 8 key heads
     Attention {
         #[command(flatten)]
         heads: Heads,
@@ -73,13 +73,13 @@ struct Layer {
     /// The blocks of B that share a scale: mx, nv, row, 1x128 or 128x128 [default: B has no scales]
     #[arg(long, value_name = "SCALE")]
     scale: Option<Block>,
-    /// B has four bits, in the order that `reorder_weights` gives it
+    /// B's four-bit codes are in the order that `reorder_weights` writes
     #[arg(long, requires = "scale")]
     reordered: bool,
     /// The type of the result
     #[arg(long, value_name = "TYPE", default_value = "bf16")]
     to: Format,
-    /// The lengths that the kernel is chosen for
+    /// The problem size to choose the kernel for
     #[arg(long, value_name = "MxNxK", default_value = "8192x8192x8192", value_parser = shape)]
     shape: [usize; 3],
 }
@@ -115,7 +115,7 @@ struct Heads {
     /// The type of the keys and the values [default: that of the queries]
     #[arg(long, value_name = "TYPE")]
     cache: Option<Format>,
-    /// The queries, the keys and the depth that the kernel is chosen for
+    /// The number of queries, the number of keys and the head dimension to choose the kernel for
     #[arg(long, value_name = "QxKxD", default_value = "8192x8192x128", value_parser = shape)]
     shape: [usize; 3],
 }
@@ -164,7 +164,7 @@ enum Emit {
     Cuda,
     /// An AMD code object
     Object,
-    /// Its instructions
+    /// The disassembly of that code object
     Asm,
 }
 
@@ -232,7 +232,7 @@ fn emit(launch: &Launch, product: &Product, out: &mut dyn Write) -> Result<()> {
         kernel.vgprs, kernel.sgprs, kernel.scratch
     )?;
     match Report::of_launch(launch, &object) {
-        // Writing an object needs no disassembler, so the lack of one is no failure.
+        // Only the report needs a disassembler, so a missing one does not fail the command.
         Err(lack @ Error::MissingTool(_)) => writeln!(out, "the main loop's report {lack}")?,
         report => write!(out, "{}", report?)?,
     }

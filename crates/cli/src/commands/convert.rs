@@ -14,8 +14,9 @@ use crate::checkpoint::{Files, print_losses};
 pub struct Arguments {
     #[command(flatten)]
     conversion: Conversion,
-    /// Let a finite value overflow: to the largest value in fp8 and e2m1, and to infinity in f16
-    /// and bf16. It also lets NaN become finite in e2m1
+    /// Accept values that TYPE cannot hold, which are otherwise an error. In fp8 and e2m1, overflow
+    /// and infinity become the largest finite value, and so does NaN in e2m1. In f16 and bf16,
+    /// overflow becomes infinity
     #[arg(long)]
     allow_overflow: bool,
     #[command(flatten)]
@@ -31,7 +32,7 @@ pub struct Conversion {
     /// Swap the last two axes of every float tensor of rank 2 or more
     #[arg(long)]
     transpose: bool,
-    /// Let overflow in fp8 give NaN (infinity in e5m2), not the largest finite value
+    /// In fp8, turn overflow and infinity into NaN (infinity in e5m2) instead of the largest finite value
     #[arg(long)]
     no_saturate: bool,
 }

@@ -1,4 +1,4 @@
-//! `wavetile counters`: the input for `rocprofv3`, and what its output shows.
+//! `wavetile counters`: prints the input file for `rocprofv3`, and analyses its output.
 
 use std::{
     collections::BTreeSet,
@@ -26,7 +26,7 @@ pub struct Arguments {
     /// A counter_collection.csv or kernel_trace.csv; without one, the input file is printed
     #[arg(value_name = "FILE.csv")]
     file: Option<PathBuf>,
-    /// Only the kernel of this name
+    /// Report only the kernel with this name
     #[arg(long, value_name = "NAME", requires = "file")]
     kernel: Option<String>,
     /// The launch's dynamic LDS [default: unknown]
@@ -81,7 +81,7 @@ pub fn run(arguments: Arguments, out: &mut dyn Write) -> Result<()> {
 
 fn read_text(path: &Path) -> Result<String> {
     const SQLITE: &[u8] = b"SQLite format 3\0";
-    // A database may have gigabytes, so its first bytes are read alone.
+    // A database can take gigabytes, so check the magic number before reading the rest.
     let (mut file, mut bytes) = (File::open(path)?, Vec::new());
     (&file).take(SQLITE.len() as u64).read_to_end(&mut bytes)?;
     ensure!(
@@ -94,7 +94,7 @@ fn read_text(path: &Path) -> Result<String> {
     String::from_utf8(bytes).map_err(|_| anyhow!("not UTF-8 text; save it as \"CSV UTF-8\""))
 }
 
-/// The text as one word of a command that the user may paste.
+/// Quotes the text for a shell if it needs that, so that the user can paste the command.
 fn shell_word(text: &str) -> String {
     match (text.chars()).all(|it| it.is_alphanumeric() || "/._-".contains(it)) {
         true => text.to_owned(),

@@ -12,7 +12,7 @@ pub struct Arguments {
     /// The type that the quantised tensors become: f32, f16 or bf16
     #[arg(long, value_name = "TYPE")]
     to: Format,
-    /// Let a value that is too large for TYPE become its largest; otherwise that is an error
+    /// Let a value that is too large for TYPE saturate; otherwise that is an error
     #[arg(long)]
     allow_overflow: bool,
     /// Multiply fp8 by its scales alone, and copy any zero points, second scales and group indices

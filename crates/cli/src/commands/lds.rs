@@ -1,4 +1,4 @@
-//! `wavetile lds`: the LDS, registers and occupancy of each kernel in a binary.
+//! `wavetile lds`: reports the LDS, registers and occupancy of each kernel in a binary.
 
 use std::{io::Write, path::PathBuf};
 
@@ -18,7 +18,7 @@ use crate::{
 pub struct Arguments {
     /// A code object, an offload bundle (plain or compressed), or a host library
     file: PathBuf,
-    /// Only the kernels of this name, as the file spells it
+    /// Report only the kernels with this name, exactly as it appears in the file
     #[arg(long, value_name = "NAME")]
     kernel: Option<String>,
     /// The launch's dynamic LDS [default: unknown]
@@ -64,7 +64,8 @@ pub(super) fn warn(kernel: &str, warnings: &[String]) {
     }
 }
 
-/// Such as `<= 4 per WGP?`.
+/// Formats an occupancy, such as `<= 4 per WGP?`. `<=` marks an upper bound, and `?` marks a figure
+/// that rests on assumed hardware limits.
 pub(super) fn workgroups(count: usize, unit: &str, upper_bound: bool, assumed: bool) -> String {
     let bound = if upper_bound { "<= " } else { "" };
     format!(
@@ -73,7 +74,7 @@ pub(super) fn workgroups(count: usize, unit: &str, upper_bound: bool, assumed: b
     )
 }
 
-/// Explains the marks of [`workgroups`].
+/// Prints the legend for the `<=` and `?` marks of [`workgroups`].
 pub(super) fn print_legend(
     doubts: impl IntoIterator<Item = Doubt>,
     assumed: bool,

@@ -1,4 +1,4 @@
-//! The commands, one file each. A command prints its result to `out` and its remarks with `note`.
+//! The commands, one file each. A command prints its result to `out` and its notes with `note`.
 
 mod banks;
 mod bench;

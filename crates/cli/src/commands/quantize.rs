@@ -1,4 +1,4 @@
-//! `wavetile quantize`: gives the matrices of a checkpoint scales, or re-encodes OCP as FNUZ.
+//! `wavetile quantize`: quantises the matrices of a checkpoint, or re-encodes OCP as FNUZ.
 
 use std::io::Write;
 
@@ -20,24 +20,29 @@ pub struct Arguments {
     /// The type to write: e4m3 or e2m1; for a file also e5m2, e4m3fnuz or e5m2fnuz
     #[arg(long, value_name = "TYPE")]
     to: Format,
-    /// What shares a scale: row, tensor, 128x128 or mx, and for a file also 1x128; with e2m1, mx or nv
+    /// The elements that share a scale: row, tensor, 128x128 or mx, and for a file also 1x128; with e2m1, mx or nv
     #[arg(long, value_name = "BLOCK")]
     scale: quant::Block,
-    /// default, deepseek, deepgemm or aiter; with mx, mx-even, mx-floor or mx-up; with nv, modelopt
+    /// How scales are computed: default, deepseek, deepgemm or aiter. With --scale mx: mx-even, mx-floor
+    /// or mx-up. With --scale nv: default or modelopt
     #[arg(long, value_name = "NAME", default_value = "default")]
     recipe: String,
     /// Round each scale up to a power of two
     #[arg(long)]
     power_of_two: bool,
-    /// Map amax to this, not to the type's largest value; vLLM uses 224 for e4m3fnuz
+    /// Scale each block's amax to this number instead of the type's largest value; vLLM uses 224 for e4m3fnuz
     #[arg(long, value_name = "NUMBER")]
     bound: Option<f32>,
-    /// Take the tensors whose names match, in place of the usual choice; may be repeated
+    /// Quantise the tensors whose names match, instead of the default choice; may be repeated
     #[arg(long, value_name = "GLOB")]
     only: Vec<Pattern>,
     /// Leave the tensors whose names match as they are; may be repeated
     #[arg(long, value_name = "GLOB")]
     skip: Vec<Pattern>,
+    /// The output is not for transformers, so allow what it would load wrongly: one file of a model's
+    /// folder by itself, or NVFP4 experts for vLLM
+    #[arg(long)]
+    other_loader: bool,
     #[command(flatten)]
     files: Files,
 }
@@ -66,6 +71,7 @@ pub fn run(arguments: Arguments, out: &mut dyn Write) -> Result<()> {
     let mut quantize = Quantize::new(arguments.scheme().context(BadUsage)?);
     quantize.check_scheme().context(BadUsage)?;
     (quantize.only, quantize.skip) = (arguments.only, arguments.skip);
+    quantize.other_loader = arguments.other_loader;
     arguments.files.rewrite(
         |input| quantize.plan(input),
         |changes| print_losses(changes, "saturated", out),

@@ -14,7 +14,7 @@ fn the_json_offsets_have_the_conflicts_that_it_reports() {
     let [plain, _, solved] = ["plain", "padded", "solved"].map(|name| {
         let offsets: Vec<usize> = serde_json::from_value(json[name]["offsets"].clone()).unwrap();
         assert_eq!(BTreeSet::from_iter(&offsets).len(), 64 * 16);
-        // Register 0 of lanes 0 to 31 of wave 0, in the MFMA 64x4 layout.
+        // Count the accesses to each bank when lanes 0-31 of wave 0 store register 0 of a 64x4 MFMA.
         let mut banks = [0; 32];
         for lane in 0..32 {
             banks[offsets[4 * (lane / 4) * 16 + lane % 4] / 4 % 32] += 1;
@@ -45,7 +45,8 @@ fn every_accumulator_is_taken_on_its_own_target_and_assumptions_are_marked() {
     ] {
         let line = format!("banks --target {target} --mma {mma} --waves 2x2 --type f32");
         let out = folder.run(&line, 0).out;
-        // Stored singly, NVIDIA's pairs of f32 reach only every other bank, whatever the layout.
+        // On NVIDIA a lane holds pairs of adjacent f32. Storing them one element at a time uses only
+        // every other bank, so no layout avoids a 2-way conflict.
         let solved = if target.starts_with("sm_") {
             "solved  2-way"
         } else {

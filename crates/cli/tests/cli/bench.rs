@@ -9,7 +9,7 @@ use wavetile_suite::{
 
 use crate::program::{Folder, assert_mentions};
 
-/// The cells of each row under the table's titles.
+/// The cells of each row of the report's table, without its header.
 fn rows(report: &str) -> Vec<Vec<&str>> {
     let lines = report.lines().skip_while(|it| !it.starts_with("job "));
     let lines = Vec::from_iter(lines.take_while(|it| !it.is_empty()));
@@ -32,7 +32,7 @@ fn the_report_has_a_header_and_figures_for_every_family() {
         ],
     );
     let rows = rows(&report);
-    // Whether each has a bandwidth, and whether it has TFLOP/s.
+    // For each job: whether it reports GB/s, and whether it reports TFLOP/s.
     let expected = [
         ("convert bf16 to e4m3fnuz", true, false),
         ("transpose e4m3fnuz", true, false),
@@ -90,7 +90,7 @@ fn a_job_fails_if_its_kernels_do_not_run() {
     }
 }
 
-/// Plans every job at its size for a GPU, and returns the shapes.
+/// Plans every job as if `emulator` were a real GPU, and returns the shapes that were chosen.
 fn planned_shapes(emulator: Emulator) -> Vec<String> {
     let (client, mut shapes) = (emulator.client(), Vec::new());
     for job in jobs(&client, Size::Full).unwrap() {
@@ -129,7 +129,7 @@ fn jobs_shrink_for_little_memory_and_for_few_compute_units() {
     assert_mentions(&shapes.join("\n"), &expected);
 
     let shapes = planned_shapes(Emulator::new(Arch::Gfx1100).compute_units(1).recording());
-    // At 2 TFLOP/s, these are the first halvings that take less than 20 ms.
+    // A shape is halved until one launch takes less than 20 ms, here at 2 TFLOP/s.
     let expected = ["4096 x 2048 x 2048", "1 x 32/8 x 2048/2048 x 128"];
     assert_mentions(&shapes.join("\n"), &expected);
 }

@@ -1,4 +1,4 @@
-//! `convert` writes the right bytes, or nothing.
+//! `convert` writes the right bytes, or fails and writes nothing.
 
 use std::collections::HashMap;
 
@@ -265,19 +265,6 @@ fn a_finite_value_that_overflows_is_refused_with_its_tensor_and_the_count() {
     }
     for option in ["--allow-overflow", "--no-saturate"] {
         folder.run(&format!("convert in out --to f16 --force {option}"), 0);
-    }
-}
-
-#[test]
-fn an_infinity_that_becomes_finite_gets_a_warning() {
-    for (value, to, warns) in [
-        (f32::NEG_INFINITY, "e4m3", true),
-        (f32::NEG_INFINITY, "f16", false),
-        (f32::NAN, "e4m3", false),
-    ] {
-        let folder = with_input(&[("mask", Dtype::F32, &[1], &floats(&[value]))]);
-        let notes = folder.run(&format!("convert in out --to {to}"), 0).err;
-        assert_eq!(notes.contains("warning: infinity"), warns, "{notes}");
     }
 }
 

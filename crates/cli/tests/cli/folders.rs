@@ -1,4 +1,4 @@
-//! A model's folder becomes one that its loaders read, or nothing is written.
+//! `quantize` turns a model folder into one that transformers and vLLM load, or writes nothing.
 
 use std::fs;
 
@@ -13,10 +13,10 @@ use crate::{
 const ROW: &str = "--to e4m3 --scale row";
 const ONE: &[u8] = &1_f32.to_le_bytes();
 const INDEX: &str = "model.safetensors.index.json";
-/// As Python writes it.
+/// A config as Python writes it, with `Infinity`, which is not valid JSON.
 const CONFIG: &str = "{\n  \"model_type\": \"llama\",\n  \"limit\": Infinity\n}\n";
 
-/// The folder `m`, with a 1 x 1 weight for each of `layers`.
+/// Creates the model folder `m`, with a 1 x 1 weight for each of `layers`.
 fn model(model_type: &str, layers: &[&str]) -> Folder {
     let names: Vec<_> = layers.iter().map(|it| format!("{it}.weight")).collect();
     let tensors: Vec<Tensor> = names
@@ -48,7 +48,7 @@ fn read_json(folder: &Folder, name: &str) -> Value {
     serde_json::from_str(&text.replace("Infinity", "0")).unwrap()
 }
 
-/// The layers that the table of a run names.
+/// Runs `quantize` with `options`, and returns the layers that its table lists.
 fn quantised(folder: &Folder, options: &str) -> Vec<String> {
     let out = folder
         .run(&format!("quantize m q --force {ROW} {options}"), 0)
@@ -273,6 +273,7 @@ fn layers_whose_scales_a_loader_would_drop_are_refused() {
         ("gpt2", &["h.0.attn.c_attn"][..], "", "Conv1D"),
         ("gpt2", &["h.0.attn.c_attn"], "--only *", "Conv1D"),
         ("nomic_bert", &["h.0.Wqkv"], "", "loses the scales"),
+        ("nomic_bert", &["h.0.Wqkv"], "--only *", "--other-loader"),
         ("novel", &["h.0.novel"], "", "--only"),
         ("mixtral", &experts, "--skip *.1.*", "all of them or none"),
     ] {
@@ -282,6 +283,11 @@ fn layers_whose_scales_a_loader_would_drop_are_refused() {
             &[cause],
         );
     }
+    let unrestored = model("nomic_bert", &["h.0.Wqkv"]);
+    assert_eq!(
+        quantised(&unrestored, "--only * --other-loader"),
+        ["h.0.Wqkv"]
+    );
     let notes = llama()
         .run(&format!("quantize m q {ROW} --skip *k_proj"), 0)
         .err;

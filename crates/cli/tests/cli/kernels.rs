@@ -32,7 +32,7 @@ fn check_runs_each_case_once_however_many_processes_share_them() {
     let cases_of = |jobs| {
         let line = format!("check --device emu:gfx942 --filter is_refused --jobs {jobs}");
         let report = folder.run(&line, 0).out;
-        // A line ends with the case's time, in brackets.
+        // Each line ends with the case's run time in parentheses, which varies between runs.
         let lines = report
             .lines()
             .map(|line| line.split(" (").next().unwrap().to_owned());
@@ -244,7 +244,7 @@ fn a_gemms_object_and_assembly_are_those_of_the_target() {
     assert_mentions(&report, &["\"gfx942\"", "\"wave_size\": 64"]);
 }
 
-/// Says that a test was skipped.
+/// Prints that a test was skipped, bypassing the output capture of the test harness.
 #[allow(clippy::explicit_write, reason = "tests hide what `eprintln!` prints")]
 fn skip(what: &str) {
     writeln!(std::io::stderr(), "skipped {what}").unwrap();

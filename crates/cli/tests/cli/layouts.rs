@@ -1,4 +1,4 @@
-//! Other programs' quantised checkpoints are read rightly or refused, with a remedy that works.
+//! Other programs' quantised checkpoints are read correctly, or refused with a remedy that works.
 
 use safetensors::Dtype::{BF16, F8_E4M3, F8_E4M3FNUZ, F8_E8M0, F32, F64, I8, I32, U8};
 
@@ -9,7 +9,7 @@ use crate::{
 
 const HALF: &[u8] = &0.5_f32.to_le_bytes();
 const ONE: &[u8] = &1_f32.to_le_bytes();
-/// It holds 1.
+/// An e4m3 weight whose only element is 1.
 const WEIGHT: Tensor = ("l.weight", F8_E4M3, &[1, 1], &[0x38]);
 const REENCODE: &str = "quantize in fnuz --to e4m3fnuz --scale tensor";
 
@@ -113,7 +113,7 @@ fn a_shard_that_parts_a_weight_from_its_scales_is_named_when_it_is_absent() {
             assert_mentions(&folder.run(line, 1).err, &[there, "\"second\"", "missing"]);
         }
         assert_eq!(folder.names().len(), 2);
-        // The third shard has no bearing on this one.
+        // The third shard stays missing. It holds nothing that this shard needs.
         folder.write(
             "second",
             checkpoint(&[if here == WEIGHT { scale } else { WEIGHT }]),
@@ -147,8 +147,13 @@ fn an_input_scale_outlives_dequantize_and_is_never_taken_for_data() {
             &[(weight, BF16, &[1, 1], &[0x80, 0x3F]), input],
         );
 
-        let printed = folder.run("quantize wide q --to e4m3fnuz --scale tensor --bound 4", 0);
-        assert_mentions(&printed.err, &["warning", input.0, "twice"]);
+        let line = "quantize wide q --to e4m3fnuz --scale tensor --bound 4";
+        for options in [String::new(), format!("--only {weight}")] {
+            let refusal = folder.run(&format!("{line} {options}"), 1).err;
+            assert_mentions(&refusal, &[input.0, "--skip", "twice"]);
+        }
+        assert!(!folder.path("q").exists());
+        folder.run(&format!("{line} --skip {}", input.0), 0);
         let name = format!("{weight}_scale");
         let codes: Tensor = (weight, F8_E4M3FNUZ, &[1, 1], &[0x50]);
         assert_holds(
@@ -159,12 +164,13 @@ fn an_input_scale_outlives_dequantize_and_is_never_taken_for_data() {
 }
 
 #[test]
-fn reencoding_doubles_every_input_scale_and_notes_what_else_it_keeps_or_quantises() {
+fn reencoding_doubles_every_input_scale_of_fp8_and_keeps_the_float_layers_as_they_are() {
     let half = |name| -> Tensor { (name, F32, &[], HALF) };
     for input in ["l.activation_scale", "l.scale_input", "l.qscale_act"] {
         let kept = [
             half("l.k_scale"),
             half("attention.kv_scale"),
+            half("last.input_scale"),
             ("wide", F64, &[1, 1], &[7; 8]),
         ];
         let head: Tensor = ("last.weight", F32, &[1, 1], ONE);
@@ -179,15 +185,11 @@ fn reencoding_doubles_every_input_scale_and_notes_what_else_it_keeps_or_quantise
         assert_mentions(
             &notes,
             &[
-                "not doubled: \"attention.kv_scale\", \"l.k_scale\"\n",
-                "--skip keeps them: \"last.weight\"\n",
+                "not doubled: \"attention.kv_scale\", \"l.k_scale\", \"last.input_scale\"\n",
+                "use --only: \"last.weight\"\n",
                 "\"wide\" stays F64",
             ],
         );
-        let notes = folder
-            .run(&format!("{REENCODE} --force --skip last.*"), 0)
-            .err;
-        assert!(!notes.contains("quantised too"), "{notes}");
         let changed: [Tensor; 3] = [
             ("l.weight", F8_E4M3FNUZ, &[1, 1], &[0x38]),
             ("l.weight_scale", F32, &[], ONE),
@@ -201,6 +203,36 @@ fn reencoding_doubles_every_input_scale_and_notes_what_else_it_keeps_or_quantise
 }
 
 #[test]
+fn a_shard_of_floats_in_an_fp8_model_is_quantised_only_if_only_names_its_matrices() {
+    let matrix: Tensor = ("m.weight", F32, &[1, 1], &floats(&[240.]));
+    let folder = with_input(&[matrix]);
+    let index = r#"{"weight_map": {"m.weight": "in", "l.weight": "second"}}"#;
+    folder.write("model.safetensors.index.json", index);
+    folder.write(
+        "second",
+        checkpoint(&[WEIGHT, ("l.weight_scale", F32, &[], ONE)]),
+    );
+    folder.run(REENCODE, 0);
+    assert_holds(&folder.read("fnuz"), &[matrix]);
+
+    // Without the fp8 shard, the config still shows that the model is quantised.
+    std::fs::remove_file(folder.path("second")).unwrap();
+    folder.write(
+        "config.json",
+        r#"{"quantization_config": {"quant_method": "fp8"}}"#,
+    );
+    folder.run(&format!("{REENCODE} --force"), 0);
+    assert_holds(&folder.read("fnuz"), &[matrix]);
+
+    folder.run(&format!("{REENCODE} --force --only * --other-loader"), 0);
+    let codes: Tensor = (matrix.0, F8_E4M3FNUZ, &[1, 1], &[0x7F]);
+    assert_holds(
+        &folder.read("fnuz"),
+        &[codes, ("m.weight_scale", F32, &[1], ONE)],
+    );
+}
+
+#[test]
 fn a_note_names_each_kind_of_tensor_once_and_counts_the_rest() {
     let names = [
         "embed.weight",
@@ -211,6 +243,6 @@ fn a_note_names_each_kind_of_tensor_once_and_counts_the_rest() {
     let wide = names.map(|name| -> Tensor { (name, F32, &[1, 1], ONE) });
     let folder = with_input(&[&wide[..], &[WEIGHT, ("l.weight_scale", F32, &[], ONE)]].concat());
     let named = r#""embed.weight", "h.0.gate.weight", "lm_head.weight", and 1 more"#;
-    let notes = folder.run(&format!("{REENCODE} --only *"), 0).err;
+    let notes = folder.run(REENCODE, 0).err;
     assert_mentions(&notes, &[named]);
 }

@@ -1,4 +1,5 @@
-//! A name from a file stays text, wherever a command prints it.
+//! Every command escapes a name from a file, so that it cannot act as a control code, a formula or
+//! markup.
 
 use safetensors::Dtype::{F8_E4M3, F32};
 use serde_json::Value;
@@ -11,7 +12,7 @@ use crate::{
     program::{Folder, Printed, assert_mentions},
 };
 
-/// It clears the screen in two ways, reverses the text, and starts a line.
+/// A name with two escape sequences that clear the screen, bidirectional controls and a line break.
 const NAME: &str = "a\u{1b}[2J\u{9b}2J\u{7f}\u{202e}\u{2066}\nerror: é";
 const SHOWN: &str = r"a\u{1b}[2J\u{9b}2J\u{7f}\u{202e}\u{2066}";
 

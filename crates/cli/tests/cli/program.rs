@@ -1,4 +1,4 @@
-//! Starts the program in a scratch folder, and holds it to its exit statuses.
+//! Runs the program in a scratch folder, and checks its exit status.
 
 use std::{fs, path::PathBuf, process::Command};
 
@@ -33,7 +33,7 @@ impl Folder {
         entries.map(|entry| name(entry).unwrap()).collect()
     }
 
-    /// Runs `wavetile` with the words of `line`, and expects `status`.
+    /// Runs `wavetile` with `line` split at white space, and asserts that it exits with `status`.
     #[track_caller]
     pub fn run(&self, line: &str, status: i32) -> Printed {
         let mut command = Command::new(env!("CARGO_BIN_EXE_wavetile"));

@@ -1,4 +1,4 @@
-//! `dequantize` reads the shapes of scales that people publish, or refuses them.
+//! `dequantize` reads the scale layouts of published checkpoints, or refuses them.
 
 use std::collections::HashMap;
 
@@ -21,7 +21,7 @@ const SCALED: [Tensor; 2] = [
     ("a.weight_scale", F32, &[], TWO),
 ];
 
-/// Every code is 1, and the scales count from 1.
+/// A checkpoint in which every code has the value 1, and the scales are 1, 2, 3 and so on.
 fn ones(shape: &[usize], scales: &[usize]) -> Vec<u8> {
     let counting: Vec<_> = (1..=scales.iter().product())
         .map(|n: usize| n as f32)
@@ -32,7 +32,8 @@ fn ones(shape: &[usize], scales: &[usize]) -> Vec<u8> {
     ])
 }
 
-/// Each element of `out` holds the number of its block, where `block` has a length for each axis.
+/// Asserts that each element of the file `out` equals the row-major number of its block, counted
+/// from 1. `block` gives the block's length along each axis.
 #[track_caller]
 fn assert_blocks(folder: &Folder, shape: &[usize], block: &[usize]) {
     let number = |mut index: usize| {
@@ -94,7 +95,7 @@ fn a_shape_that_two_blocks_would_give_is_refused() {
 #[test]
 fn a_config_beside_the_file_gives_the_block() {
     let groups = |weights| json!({"config_groups": {"group_0": {"weights": weights}}});
-    // The first is cut into several jobs.
+    // The first tensor is large enough to be split into several jobs.
     let cases: [(_, [&[usize]; 3]); 4] = [
         (
             json!({"weight_block_size": [96, 96]}),
@@ -240,7 +241,7 @@ fn a_further_factor_is_refused_and_zero_points_of_zero_are_dropped() {
             &folder.run(BACK, 1).err,
             &[name, "unsupported", "--scales-only"],
         );
-        // `quantize` writes this very file when the tensor lies beside a float weight.
+        // `quantize` writes such a file if its input has a tensor of this name beside a float weight.
         folder.run(&format!("{BACK} --scales-only"), 0);
         let expected = [("a.weight", F32, &[1, 1][..], TWO), (name, F32, &[], TWO)];
         assert_holds(&folder.read("out"), &expected);

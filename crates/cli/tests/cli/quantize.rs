@@ -7,7 +7,7 @@ use crate::{
     program::assert_mentions,
 };
 
-/// Of values that bf16 holds exactly.
+/// Encodes values as bf16 by truncation, so each must be exact in bf16.
 fn bf16(values: &[f32]) -> Vec<u8> {
     let top = |value: &f32| ((value.to_bits() >> 16) as u16).to_le_bytes();
     values.iter().flat_map(top).collect()
@@ -15,7 +15,8 @@ fn bf16(values: &[f32]) -> Vec<u8> {
 
 #[test]
 fn every_scale_is_written_under_its_name_and_dequantises_back() {
-    // Two matrices of one row. Each row is 128 of one value, then 2 of another.
+    // The weight is a stack of two 1 x 130 matrices. In each, the first 128 elements have one value
+    // and the last 2 have another.
     let spread = |[a, b, c, d]: [f32; 4]| [&[a; 128][..], &[b; 2], &[c; 128], &[d; 2]].concat();
     let weight = bf16(&spread([448., -896., 1792., 224.]));
     let codes = |codes: [u8; 4]| {
@@ -67,10 +68,8 @@ fn every_scale_is_written_under_its_name_and_dequantises_back() {
 }
 
 #[test]
-fn the_error_and_the_saturated_and_lost_elements_are_printed() {
-    // The scale is 1, so 500 becomes 448: the error is 52 in a norm of 625.
-    let (clipped, lost) = (floats(&[500., -375.]), floats(&[1., f32::NAN, 2.]));
-    let folder = with_input(&[("a", F32, &[1, 2], &clipped), ("b", F32, &[1, 3], &lost)]);
+fn the_error_and_the_saturated_elements_are_printed() {
+    let folder = with_input(&[("a", F32, &[1, 2], &floats(&[500., -375.]))]);
     let printed = folder.run(
         "quantize in q --to e4m3 --scale mx --recipe mx-floor --skip typo",
         0,
@@ -82,19 +81,10 @@ fn the_error_and_the_saturated_and_lost_elements_are_printed() {
             .join(" ")
     };
     let rows: Vec<_> = printed.out.lines().skip(1).map(words).collect();
-    // And -375 becomes -384.
+    // The scale is 1, so 500 saturates to 448 and -375 rounds to -384. The input's norm is 625.
     let error = 100.0 * 52_f64.hypot(9.0) / 625.0;
-    assert_eq!(
-        rows,
-        [
-            format!("quantised {error:.2}% 1 0"),
-            "quantised - 0 3".into()
-        ]
-    );
-    assert_mentions(
-        &printed.err,
-        &["\"typo\" matches no tensor", "warning: NaN or infinity"],
-    );
+    assert_eq!(rows, [format!("quantised {error:.2}% 1 0")]);
+    assert_mentions(&printed.err, &["\"typo\" matches no tensor"]);
 }
 
 #[test]
@@ -250,19 +240,6 @@ fn what_would_corrupt_a_checkpoint_is_refused_and_nothing_is_written() {
         let folder = with_input(tensors);
         assert_mentions(&folder.run(line, 1).err, &[phrase]);
         assert_eq!(folder.names(), ["in"], "{line}");
-    }
-}
-
-#[test]
-fn a_tensor_that_infinity_destroys_gets_a_warning_and_no_error_figure() {
-    let folder = with_input(&[("w", F32, &[1, 4], &floats(&[1., 2., 3., f32::INFINITY]))]);
-    for scale in ["tensor", "row --power-of-two", "mx", "mx --recipe mx-floor"] {
-        let printed = folder.run(
-            &format!("quantize in q --force --to e4m3 --scale {scale}"),
-            0,
-        );
-        assert!(!printed.out.contains('%'), "{scale}: {}", printed.out);
-        assert_mentions(&printed.err, &["warning: NaN or infinity", "\"w\""]);
     }
 }
 

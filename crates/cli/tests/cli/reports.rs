@@ -1,4 +1,4 @@
-//! `lds` and `counters` print what scripts rely on.
+//! `lds` and `counters` keep the output formats and exit statuses that scripts rely on.
 
 use serde_json::{Value, json};
 

@@ -31,7 +31,7 @@ pub fn run_case(case: &Case, client: &Client) -> Ending {
 
 fn outcome(case: &Case, client: &Client) -> Result<Outcome> {
     let outcome = run_to_end(client, || (case.run)(client))?;
-    // Other workers cannot use the memory that this client's pools keep.
+    // Release this client's pooled memory, so that other workers can use it.
     client.memory_cleanup()?;
     Ok(outcome)
 }

@@ -1,4 +1,4 @@
-//! `wavetile check`: runs the device suite, and prints a report that is fit to paste into a bug.
+//! `wavetile check`: runs the device suite, and prints a report that can be pasted into a bug.
 
 mod case;
 mod workers;
@@ -17,7 +17,7 @@ use crate::{
     table::{Table, or},
 };
 
-/// The device memory that each case is allowed when several run at once. Few take as much.
+/// The device memory to budget for each worker process. Most cases need less.
 const MEMORY_OF_JOB: u64 = 4 << 30;
 
 /// Run the device suite on emulators and GPUs
@@ -33,7 +33,7 @@ pub struct Arguments {
     /// Run the cases, quick or not, whose name contains this text
     #[arg(long, value_name = "TEXT")]
     filter: Option<String>,
-    /// Run an NVIDIA GPU with the kernels and the LDS of an older chip, such as sm_80
+    /// Make an NVIDIA GPU use the kernels and the LDS limit of an older chip, such as sm_80
     #[arg(long = "as", value_name = "ARCH", requires = "devices")]
     older: Option<Arch>,
     /// Run this many cases at once, each in a process of its own [default: 1 on an emulator; on a
@@ -152,7 +152,8 @@ fn open(device: Device, older: Option<Arch>) -> Result<(Target, Client)> {
     Ok((Target::of(&client)?, client))
 }
 
-/// An emulator already shares one kernel's workgroups among the cores.
+/// The default for `--jobs`. An emulator gets one process, because it already runs a kernel's
+/// workgroups on all cores.
 fn usual_jobs(device: Device, client: &Client) -> usize {
     if matches!(device, Device::Emulator(_)) {
         return 1;
@@ -179,7 +180,7 @@ fn run_cases(
         })?;
     }
     for case in cases {
-        // If the driver takes the process down, the last line names the case.
+        // Print the name first, so that it is the last line if the driver crashes the process.
         write!(out, "  {} ... ", case.name)?;
         out.flush()?;
         let ending = run_case(case, client);

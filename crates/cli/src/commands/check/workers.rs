@@ -1,11 +1,12 @@
 //! Runs cases in several processes at once.
 //!
-//! On a GPU most of a case's time goes to compiling. Threads would not do: CubeCL's runtimes compile
-//! on one thread, and NVRTC parses under one lock. A process also confines a kernel that faults,
-//! after which the driver fails every call.
+//! On a GPU, most of a case's time goes to compiling. Threads would not speed that up, because CubeCL's
+//! runtimes compile on one thread, and NVRTC parses under a global lock. Processes also isolate faults:
+//! after a kernel faults, the driver fails every later call of that process.
 //!
-//! A worker is this same command line with [`VARIABLE`] set. It prints [`READY`], and then answers
-//! each case's name on its input with a line of JSON.
+//! A worker runs the same command line with the environment variable [`VARIABLE`] set. It prints
+//! [`READY`]. It then reads one case name per line from standard input, and prints each result as a line
+//! of JSON.
 
 use std::{
     env,
@@ -26,10 +27,10 @@ use wavetile_suite::{Case, Device};
 use super::case::{Ending, run_case};
 use crate::note;
 
-/// It names the device of a worker.
+/// The environment variable that makes a process a worker. Its value is the device.
 const VARIABLE: &str = "WAVETILE_CHECK_WORKER";
 const READY: &str = "ready";
-/// After this long with no news, the cases that are running are named, since one of them may hang.
+/// If no case starts or ends for this long, the running cases are listed, since one may have hung.
 const PATIENCE: Duration = Duration::from_secs(30);
 
 /// The device to [`serve`], if this process is a worker.
@@ -37,7 +38,7 @@ pub fn assigned_device() -> Option<Device> {
     env::var(VARIABLE).ok()?.parse().ok()
 }
 
-/// The life of a worker.
+/// A worker's main loop: runs each case that is named on standard input, until that input closes.
 pub fn serve(client: &Client, cases: &[Case], out: &mut dyn Write) -> Result<()> {
     writeln!(out, "\n{READY}")?;
     out.flush()?;
@@ -48,7 +49,7 @@ pub fn serve(client: &Client, cases: &[Case], out: &mut dyn Write) -> Result<()>
             case.with_context(|| format!("no case is named {name}"))?,
             client,
         );
-        // The driver may have printed part of a line.
+        // Start a new line first, in case the driver has printed an unfinished one.
         writeln!(out, "\n{}", serde_json::to_string(&ending)?)?;
         out.flush()?;
     }
@@ -63,7 +64,8 @@ pub fn run(
     mut cases: Vec<&Case>,
     mut report: impl FnMut(&Case, Ending) -> Result<()>,
 ) -> Result<Vec<&Case>> {
-    // They are taken from the end. A slow case that began last would leave the other workers idle.
+    // Workers pop cases from the end, so this starts the slow cases first. A slow case that started
+    // last would leave the other workers idle.
     cases.reverse();
     cases.sort_by_key(|case| case.slow);
     let waiting = Mutex::new(cases);
@@ -127,7 +129,7 @@ impl Worker {
         Some(worker)
     }
 
-    /// The next line that `parse` accepts. A driver may print lines of its own.
+    /// Reads the worker's output until `parse` accepts a line. This skips lines that the driver prints.
     fn answer<T>(&mut self, parse: impl Fn(&str) -> Option<T>) -> Option<T> {
         (&mut self.answers)
             .map_while(Result::ok)
@@ -146,7 +148,7 @@ impl Worker {
 }
 
 impl Drop for Worker {
-    /// Waiting closes the worker's input, which ends it.
+    /// `wait` closes the worker's standard input, which makes the worker exit.
     fn drop(&mut self) {
         drop(self.process.wait());
     }
