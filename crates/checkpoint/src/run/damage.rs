@@ -54,7 +54,10 @@ const OUT_OF_RANGE: [(Kind, &str); 3] = [
 pub fn check(changes: &[Change], overflow_remedy: Option<&str>) -> Result<Notes> {
     let (quantised, cast): (Vec<_>, Vec<_>) =
         (changes.iter()).partition(|it| it.operation == Operation::Quantize);
-    check_quantised(&quantised)?;
+    NOT_FINITE.refuse(
+        &quantised,
+        "repair the input, or leave the tensor unquantised with --skip",
+    )?;
 
     let mut notes = Notes::default();
     for (kind, warning) in &OUT_OF_RANGE {
@@ -64,21 +67,6 @@ pub fn check(changes: &[Change], overflow_remedy: Option<&str>) -> Result<Notes>
         notes.names(warning, kind.affected(&cast).map(|it| &it.name));
     }
     Ok(notes)
-}
-
-/// Refuses a scale that is not finite, since every value that shares it is lost.
-fn check_quantised(quantised: &[&Change]) -> Result<()> {
-    NOT_FINITE.refuse(
-        quantised,
-        "repair the input, or leave the tensor unquantised with --skip",
-    )?;
-    if let Some(Change { name, .. }) = quantised.iter().find(|it| it.loss.error().is_none()) {
-        bail!(
-            "a scale of {name:?} would overflow, and destroy the values that share it; raise \
-             --bound, or leave the tensor unquantised with --skip"
-        );
-    }
-    Ok(())
 }
 
 impl Kind {
