@@ -282,8 +282,13 @@ impl Worker<'_> {
             QuantizedTensor::new(&codes, &scales, Scheme::usual(codes.format(), block)?)
         });
         reencode_fnuz(self.client, &source?, &output?)?;
+        let result = self.read(buffer)?;
+        ensure!(
+            is_codes || Loss::exact((&result, from)).not_finite == before.not_finite,
+            "a scale is too large to double in {from}; run `wavetile dequantize` first"
+        );
         job.output
-            .write(&job.task.tensor.name, &job.block, &self.read(buffer)?)?;
+            .write(&job.task.tensor.name, &job.block, &result)?;
         Ok(before)
     }
 }

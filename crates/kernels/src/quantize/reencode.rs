@@ -6,7 +6,7 @@ use wavetile::{
     quant::{Block, QuantizedTensor},
 };
 
-use super::{Amax, amax, arrange::Operands, check_lengths, tiling::Tiling};
+use super::{arrange::Operands, check_lengths, tiling::Tiling};
 
 #[cube(launch, address_type = "dynamic")]
 fn reencode(source: &View, destination: &mut View, grid: &Grid, #[comptime] held: Distribution) {
@@ -48,40 +48,9 @@ pub(super) fn run(
         plan.elementwise_input(source)?;
         plan.output(output)?;
     }
-    check_doubles(client, scales, output)?;
     pairs
         .into_iter()
         .try_for_each(|pair| reencode_one(client, target, pair))
-}
-
-/// Refuses a finite scale whose double would overflow in `output`. This waits for the device.
-fn check_doubles(
-    client: &Client,
-    scales: &TensorView,
-    output: &QuantizedTensor,
-) -> Result<(), Error> {
-    if scales.descriptor().elements() == 0 {
-        return Ok(());
-    }
-    let format = output.scales().format();
-    let fits = |scale: f32| scale.abs() <= format.largest() / 2.0;
-    let largest = TensorView::empty(client, Format::F32, &[1])?;
-    amax(client, scales, Amax::Reset(&largest), Block::Tensor)?;
-    if largest.to_vec(client)?.into_iter().all(fits) {
-        return Ok(());
-    }
-    // A NaN or an infinite scale hides the finite ones from the amax, so look at each scale.
-    let mut values = scales.to_vec::<f32>(client)?.into_iter();
-    match values.find(|&scale| scale.is_finite() && !fits(scale)) {
-        Some(scale) => Err(Error::Quantization {
-            reason: format!(
-                "re-encoding doubles each scale, but {scale:e} is too large to double in {format}; \
-                 dequantise the tensor, and quantise the result to {}",
-                output.codes().format()
-            ),
-        }),
-        None => Ok(()),
-    }
 }
 
 fn reencode_one(

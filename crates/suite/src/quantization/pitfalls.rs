@@ -25,7 +25,6 @@ pub(super) fn cases() -> Vec<Case> {
         case!(amax_covers_only_the_view),
         case!(amax_accumulates_only_when_asked),
         case!(quick ocp_codes_keep_their_values_as_fnuz_under_doubled_scales),
-        case!(quick reencoding_refuses_a_scale_too_large_to_double_and_writes_nothing),
         case!(supplied_scales_of_any_size_divide_exactly_beside_every_tie),
         case!(dequantising_saturates_only_finite_products),
         case!(rows_take_e8m0_scales_in_one_column_and_in_any_layout),
@@ -150,42 +149,6 @@ fn amax_accumulates_only_when_asked(client: &Client) -> Result<Outcome> {
     Ok(Outcome::Passed)
 }
 
-fn reencoding_refuses_a_scale_too_large_to_double_and_writes_nothing(
-    client: &Client,
-) -> Result<Outcome> {
-    // Each limit is the format's largest power of two, so it is the least scale with no double.
-    let huge = 2_f32.powi(127);
-    for (format, limit, beside) in [
-        (F32, huge, 1.0),
-        (Bf16, -huge, f32::INFINITY),
-        (F16, 32768.0, 1.0),
-        (E8m0, huge, f32::NAN),
-    ] {
-        for (scale, is_refused) in [(limit, true), (limit / 2.0, false)] {
-            let pair = |of, code: u8, scales: [f32; 2]| {
-                let codes = Tensor::new(client, dense(of, &[2, 1]), &[code; 2])?;
-                let scales = Tensor::of(client, dense(format, &[2, 1]), &scales)?;
-                Pair::of(codes, scales, Scheme::new(of, Block::Row, Recipe::DEFAULT)?)
-            };
-            let (source, output) = (
-                pair(E4m3, 0x38, [beside, scale])?,
-                pair(E4m3Fnuz, 7, [4.0; 2])?,
-            );
-            let result = reencode_fnuz(client, &source.tensor, &output.tensor);
-            if is_refused {
-                let refusal = result.err().context("the scale was accepted")?.to_string();
-                ensure!(refusal.contains("too large to double"), "{refusal}");
-                output.codes.expect(&[7; 2])?;
-                output.scales.expect_values(&[4.0; 2])?;
-            } else {
-                result?;
-                output.scales.expect_values(&[2.0 * beside, limit])?;
-            }
-        }
-    }
-    Ok(Outcome::Passed)
-}
-
 fn ocp_codes_keep_their_values_as_fnuz_under_doubled_scales(client: &Client) -> Result<Outcome> {
     let reencoded = |from: Format, codes: &[u8], format: Format, scales: &[u8]| {
         // One scale for all the codes, or one for each.
@@ -213,14 +176,12 @@ fn ocp_codes_keep_their_values_as_fnuz_under_doubled_scales(client: &Client) -> 
     ensure!(codes == [0x7e, 0x00, 0x01, 0xfe, 0x80] && scale == 1_f32.to_le_bytes());
 
     let every: Vec<u8> = (0..=255).collect();
-    // Every e8m0 scale except the largest, `FE`, which has no double.
-    let exponents = Vec::from_iter(every.iter().map(|&it| if it == 0xfe { 0 } else { it }));
     for from in [E4m3, E5m2] {
-        let (codes, scales) = reencoded(from, &every, E8m0, &exponents)?;
+        let (codes, scales) = reencoded(from, &every, E8m0, &every)?;
         ensure!(
             scales
                 .into_iter()
-                .eq(exponents.iter().map(|byte| byte.saturating_add(1)))
+                .eq(every.iter().map(|byte| byte.saturating_add(1)))
         );
         for (old, new) in decode(&every, from)
             .into_iter()
