@@ -13,13 +13,12 @@ mod scales;
 mod source;
 mod tune;
 mod tuning;
-mod widen;
 pub(crate) mod workspace;
 
 use cubecl::prelude::*;
 use wavetile::{
-    Assume, EpilogueSpec, Error, Operand, Output, Overflow, PipelineSpec, Plan, Product, Target,
-    TensorView, Tiling,
+    Assume, EpilogueSpec, Error, Format, Operand, Output, Overflow, PipelineSpec, Plan, Product,
+    Target, TensorView, Tiling,
     isa::MatrixInstruction,
     launch,
     quant::{Block, QuantizedTensor},
@@ -250,7 +249,17 @@ impl Gemm {
             match (to, indices, &self.quantized[side]) {
                 (Some(to), Some(indices), _) => gather::gather(client, from, indices, to)?,
                 (Some(to), _, Some(from)) => {
-                    widen::widen(client, &from.without_tensor_scale(), to)?
+                    // A weight that is clipped to fit f16 would give a finite but wrong product.
+                    let range = match to.format() {
+                        Format::F16 => Format::F32,
+                        format => format,
+                    };
+                    crate::quantize::dequantize_within(
+                        client,
+                        &from.without_tensor_scale(),
+                        to,
+                        range,
+                    )?
                 }
                 (Some(to), ..) => crate::convert(client, from, to, Overflow::default())?,
                 (None, ..) => {}

@@ -155,12 +155,23 @@ pub fn dequantize(
     source: &QuantizedTensor,
     destination: &TensorView,
 ) -> Result<(), Error> {
+    dequantize_within(client, source, destination, destination.format())
+}
+
+/// As [`dequantize`], but a product saturates at the largest value of `range`. If that is too large
+/// for `destination`, the product becomes infinite.
+pub(crate) fn dequantize_within(
+    client: &Client,
+    source: &QuantizedTensor,
+    destination: &TensorView,
+    range: Format,
+) -> Result<(), Error> {
     let (codes, block) = (source.codes(), source.scheme().block());
     destination.check_format("destination", &UNSCALED)?;
     check_lengths(codes, destination)?;
     check_block(block)?;
     let operands = arrange::Operands::of(codes, &[destination], source).arranged()?;
-    let rescaling = Rescaling::Dequantize(destination.format());
+    let rescaling = Rescaling::Dequantize(range, destination.format());
     rescale::run(client, (&operands, source.scheme()), None, rescaling)
 }
 

@@ -18,7 +18,8 @@ pub(super) enum Rescaling {
     Divide,
     /// The scales are the reciprocals.
     Multiply,
-    Dequantize(Format),
+    /// Saturates in the first format, and then converts to the second.
+    Dequantize(Format, Format),
 }
 
 /// An output that runs down the columns, and the distribution in which it is stored.
@@ -51,7 +52,7 @@ fn rescale(
     let result = match how {
         Rescaling::Divide => tile.quantize_with(&scales, scheme),
         Rescaling::Multiply => tile.quantize_by(&InverseScales::new(&scales.values()), scheme),
-        Rescaling::Dequantize(format) => tile.dequantize(&scales, format),
+        Rescaling::Dequantize(range, format) => tile.dequantize(&scales, range).convert(format),
     };
     #[comptime]
     if let ComptimeOption::Some(destination) = direct {
@@ -73,7 +74,7 @@ pub(super) fn run(
 ) -> Result<(), Error> {
     let (source, block) = (&operands.source, operands.block);
     let tensor = match rescaling {
-        Rescaling::Dequantize(_) => operands.tensor(source, scheme)?,
+        Rescaling::Dequantize(..) => operands.tensor(source, scheme)?,
         _ => operands.tensor(&operands.destinations[0], scheme)?,
     };
     let target = Target::of(client)?;
