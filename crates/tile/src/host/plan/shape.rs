@@ -18,7 +18,8 @@ pub enum Assume {
     /// Which axis is contiguous, whether the rows are aligned, and whether they end on a whole
     /// vector of 16 bytes.
     Vectors,
-    /// Which axis is contiguous, and whether the rows are aligned to 16 bytes.
+    /// Which axis is contiguous, and the view's alignment class: 16 bytes, one element or one byte.
+    /// For a four-bit format, the classes are 16 bytes, one byte and one nibble.
     Alignment,
     /// Only which axis is contiguous.
     Contiguity,

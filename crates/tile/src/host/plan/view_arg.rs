@@ -182,7 +182,8 @@ impl ViewArg {
     }
 
     /// The same argument for a kernel that also knows if the rows are aligned to 2, 4 or 8 bytes.
-    /// Otherwise it knows only whether they are aligned to 16.
+    /// Otherwise it knows only the view's alignment class: 16 bytes, one element or one byte. For a
+    /// four-bit format, the classes are 16 bytes, one byte and one nibble.
     ///
     /// Use it where a lane loads only a few bytes of each row, such as its scales in a main loop.
     /// Each such alignment compiles a separate kernel. It has no effect on a padded view.
