@@ -3,6 +3,8 @@
 //!
 //! Each kernel goes through the LLVM back end (with the `hip` feature) and, as HIP source, through
 //! hipRTC or clang. What is not installed is skipped, or fails if `WAVETILE_NO_SKIP` is set.
+//!
+//! The trials take minutes, so a plain `cargo test` skips them all.
 
 mod attention;
 mod buffers;
@@ -21,6 +23,8 @@ mod quantize;
 mod rounding;
 mod rows;
 mod shuffle;
+#[path = "../support/slow.rs"]
+mod slow;
 mod tilings;
 mod windows;
 
@@ -155,7 +159,9 @@ fn main() -> ExitCode {
         let skip = move || Ok(Completion::ignored_with(reason.to_string()));
         trials.push(Trial::ignorable_test("every_kernel::llvm", skip));
     }
-    libtest_mimic::run(&Arguments::from_args(), trials).exit_code()
+    let arguments = Arguments::from_args();
+    let on_request = |trial| slow::only_on_request(trial, &arguments);
+    libtest_mimic::run(&arguments, trials.into_iter().map(on_request).collect()).exit_code()
 }
 
 fn trial(kernel: Arc<Kernel>, arch: Arch, compiler: Compiler) -> Trial {

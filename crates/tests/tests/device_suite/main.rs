@@ -1,6 +1,8 @@
 //! Runs the suite on an emulator of each family and on each GPU, and its
 //! instruction cases on the other chips. A test is named `DEVICE::CASE`. It also has the tests that
 //! need both an emulator's settings and the library's kernels.
+//!
+//! A plain `cargo test` runs the suite only on the GPUs and on [`DEFAULT_CHIPS`].
 
 mod attention;
 mod barriers;
@@ -10,6 +12,8 @@ mod direct_loads;
 mod indexed;
 mod pipelines;
 mod races;
+#[path = "../support/slow.rs"]
+mod slow;
 mod transforms;
 
 use cubecl::{client::Client, future::block_on};
@@ -29,18 +33,28 @@ macro_rules! trials {
 }
 use trials;
 
+/// The emulated chips of a plain `cargo test`. They cover both wave sizes and both vendors.
+const DEFAULT_CHIPS: [Arch; 3] = [Arch::Gfx942, Arch::Gfx1201, Arch::Sm90];
+
 fn main() -> std::process::ExitCode {
+    let mut arguments = Arguments::from_args();
     let emulators = Arch::ALL.map(Device::Emulator);
     let mut trials = Vec::new();
     for device in emulators.into_iter().chain(Device::gpus()) {
         for case in cases_for(device) {
             let name = format!("{device}::{}", case.name);
-            trials.push(Trial::ignorable_test(name, move || match device.open() {
+            let trial = Trial::ignorable_test(name, move || match device.open() {
                 Err(error) if Device::lacks_software(&error) => {
                     Ok(Completion::ignored_with(format!("{error:#}")))
                 }
                 client => run(&client?, case),
-            }));
+            });
+            trials.push(match device {
+                Device::Emulator(arch) if !DEFAULT_CHIPS.contains(&arch) => {
+                    slow::only_on_request(trial, &arguments)
+                }
+                _ => trial,
+            });
         }
     }
     trials.extend(attention::trials());
@@ -49,13 +63,12 @@ fn main() -> std::process::ExitCode {
     trials.extend(chips::trials());
     trials.extend(direct_loads::trials());
     trials.extend(indexed::trials());
-    trials.extend(pipelines::trials());
+    trials.extend(pipelines::trials(&arguments));
     trials.extend(races::trials());
     trials.extend(transforms::trials());
     trials.extend(trials![
         many_random_tiles_are_redistributed_sliced_and_joined
     ]);
-    let mut arguments = Arguments::from_args();
     if !Device::gpus().is_empty() {
         // Cases on one GPU would share its memory, and on CubeCL's runtimes each other's errors.
         arguments.test_threads.get_or_insert(1);

@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 use cubecl::prelude::*;
-use libtest_mimic::Trial;
+use libtest_mimic::{Arguments, Trial};
 use wavetile::{
     Arch::{Gfx942, Gfx950, Gfx1201, Sm90},
     Barriers,
@@ -17,7 +17,7 @@ const COMPUTE_UNITS: usize = 6;
 
 type Set = fn(Emulator) -> Emulator;
 
-pub fn trials() -> Vec<Trial> {
+pub fn trials(arguments: &Arguments) -> Vec<Trial> {
     let mut trials = crate::trials![a_kernel_learns_of_its_producers_from_its_lds_alone];
     // The first stands for CubeCL's LLVM back end. On the second, each workgroup takes many tiles.
     let settings: [(&str, Set); 2] = [
@@ -57,12 +57,13 @@ pub fn trials() -> Vec<Trial> {
         for (seed, (formats @ [a, b], has_scales)) in classes.into_iter().enumerate() {
             let suffix = if has_scales { "_with_block_scales" } else { "" };
             let name = format!("{device}::every_candidate_is_exact_on_{a}_times_{b}{suffix}");
-            trials.push(Trial::test(name, move || {
+            let trial = Trial::test(name, move || {
                 let emulator = Emulator::new(arch).tensor_copies(has_copies);
                 let client = emulator.compute_units(COMPUTE_UNITS).client();
                 let checked = candidates(&client, formats, has_scales, has_copies, seed as u64);
                 Ok(checked.map_err(|error| format!("{error:#}"))?)
-            }));
+            });
+            trials.push(crate::slow::only_on_request(trial, arguments));
         }
     }
     trials
