@@ -1,4 +1,4 @@
-//! The host's share of a call.
+//! The host's time for a call, and the time of each kernel's first call.
 
 use anyhow::Result;
 use cubecl::prelude::*;
@@ -7,6 +7,7 @@ use wavetile::{
     quant::{Block, QuantizedTensor, Recipe, Scheme},
 };
 use wavetile_kernels::{Gemm, convert, quantize};
+use wavetile_suite::bench::{Size, jobs};
 
 use crate::timing::{Bench, OURS, Record, median};
 
@@ -35,6 +36,17 @@ fn own_kernel(client: &Client, from: &TensorView, to: &TensorView) -> Result<(),
     launch!(plan, copy(input, output, grid, held))
 }
 
+/// Times the first call of each job of `wavetile bench`.
+pub fn first_calls(bench: &Bench) -> Result<()> {
+    for job in jobs(&bench.client, Size::Full)? {
+        let name = format!("first call: {}", job.name());
+        if bench.options.wants(&name) {
+            record(bench, &name, OURS, job.first_call(&bench.client)?)?;
+        }
+    }
+    Ok(())
+}
+
 pub fn run(bench: &Bench) -> Result<()> {
     let client = &bench.client;
     let (rows, columns) = (16, 7168);
@@ -44,18 +56,7 @@ pub fn run(bench: &Bench) -> Result<()> {
     );
     let source = TensorView::dense(&input, Format::Bf16, &[rows, columns])?;
     let plain = TensorView::dense(&output, Format::E4m3, &[rows, columns])?;
-    let turned = TensorView::dense(&output, Format::E4m3, &[columns, rows])?.transpose()?;
-    // Nothing is aligned here, which makes the longest of the convert kernels.
-    let odd = |handle, lengths: [usize; 2]| TensorView::dense(handle, Format::E4m3, &lengths);
-    let (ragged, crossed) = (
-        odd(&input, [333, 341])?,
-        odd(&output, [341, 333])?.transpose()?,
-    );
-    let first = bench.seconds(1, || {
-        Ok(convert(client, &ragged, &crossed, Overflow::Saturate)?)
-    })?;
-    bench.confirm(&output)?;
-    record(bench, "first call: transpose e4m3 333x341", OURS, first)?;
+    let transposed = TensorView::dense(&output, Format::E4m3, &[columns, rows])?.transpose()?;
 
     let scheme = Scheme::new(Format::E4m3, Block::ROW_128, Recipe::DEFAULT)?;
     let scales = TensorView::empty(client, Format::F32, &[rows, columns / 128])?;
@@ -73,7 +74,7 @@ pub fn run(bench: &Bench) -> Result<()> {
             convert(client, &source, &plain, Overflow::Saturate)
         }),
         ("transpose bf16 to e4m3", &|| {
-            convert(client, &source, &turned, Overflow::Saturate)
+            convert(client, &source, &transposed, Overflow::Saturate)
         }),
         ("quantise 1x128", &|| quantize(client, &source, &quantized)),
         ("own kernel", &|| own_kernel(client, &source, &plain)),
@@ -93,9 +94,8 @@ pub fn run(bench: &Bench) -> Result<()> {
             format!("host time: {name} {rows}x{columns}"),
             || Ok(call()?),
         );
-        let first = bench.seconds(1, call)?;
+        call()?;
         bench.confirm(&output)?;
-        record(bench, &format!("first call: {name}"), OURS, first)?;
         per_call(bench, &job, OURS, call)?;
         per_call(bench, &job, "bare launch", bare_launch)?;
     }

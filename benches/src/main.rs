@@ -106,8 +106,10 @@ enum Command {
     /// cubek's matmul, as a peer of the largest GEMM.
     #[cfg(feature = "cubek")]
     Cubek,
-    /// Host overhead: the time of each call, and of the first call.
+    /// Host overhead: the time of one call among many.
     Host,
+    /// The time of each ready kernel's first call, which compiles it or reads it from the cache.
+    FirstCalls,
     /// Counts the vector ALU instructions of kernels for AMD's targets. It needs no GPU.
     Instructions,
     /// Counts the instructions of the GEMM's main loop on AMD, beside Triton's. It needs no GPU.
@@ -156,6 +158,7 @@ fn main() -> Result<ExitCode> {
         #[cfg(feature = "cubek")]
         Command::Cubek => cubek::run(&bench()?),
         Command::Host => host::run(&bench()?),
+        Command::FirstCalls => host::first_calls(&bench()?),
         Command::Instructions => instructions::run(&options),
         Command::MainLoops(arguments) => main_loops::run(&options, &arguments),
         Command::Emulator => emulator::run(&options),

@@ -20,9 +20,10 @@ const ODD: [usize; 2] = [8191, 4099];
 enum Kind {
     Quantize,
     Dequantize,
-    /// In both orientations.
+    /// Quantises a matrix and its transpose, each with its own scales.
     Both,
-    /// With a transposed copy and amax, by a supplied inverse scale, as the Triton peer multiplies.
+    /// Multiplies by a supplied inverse scale, as the Triton peer does. It also writes a transposed
+    /// copy and the amax.
     Cast,
     /// The same, but by an exact division, which no peer makes.
     #[serde(rename = "Cast")]
@@ -36,6 +37,8 @@ struct Job {
     shape: [usize; 2],
     /// Unused elements after each row of the bf16 tensor.
     padding: usize,
+    /// Whether the scales are column-major. The peers have no such form.
+    has_transposed_scales: bool,
 }
 
 /// The jobs that were tuned, or with a `seed`, `cases` that were not.
@@ -55,6 +58,11 @@ fn usual() -> Vec<Job> {
         jobs.extend(Block::NAMED.map(|block| Job::new(kind, block, ALIGNED)));
     }
     jobs.extend([Block::ROW_128, Block::MX].map(|block| Job::new(Both, block, ALIGNED)));
+    jobs.push(Job {
+        has_transposed_scales: true,
+        ..Job::new(Both, Block::ROW_128, ALIGNED)
+    });
+    jobs.push(Job::new(Both, Block::ROW_128, ODD));
     for kind in [Cast, DividingCast] {
         jobs.extend([ALIGNED, ODD].map(|shape| Job::new(kind, Block::Tensor, shape)));
     }
@@ -103,6 +111,7 @@ impl Job {
             block,
             shape,
             padding: 0,
+            has_transposed_scales: false,
         }
     }
 
@@ -116,6 +125,9 @@ impl Job {
             Kind::DividingCast => "divide, transposed copy and amax".to_owned(),
         };
         match self.padding {
+            0 if self.has_transposed_scales => {
+                format!("{work}, column-major scales {rows}x{columns}")
+            }
             0 => format!("{work} {rows}x{columns}"),
             padding => format!("{work} {rows}x{columns}, pitch {}", columns + padding),
         }
@@ -137,15 +149,20 @@ impl Job {
     fn sets(&self, bench: &Bench) -> Result<Vec<Set>> {
         let (client, [rows, columns], block) = (&bench.client, self.shape, self.block);
         let scheme = Scheme::new(E4m3, block, Recipe::named("default", block)?)?;
-        let (descriptor, turned) = (
-            Descriptor::new(&self.shape, &[columns + self.padding, 1])?,
-            [columns, rows],
-        );
+        let descriptor = Descriptor::new(&self.shape, &[columns + self.padding, 1])?;
+        let empty = |lengths: [usize; 2]| {
+            let tensor = QuantizedTensor::empty(client, scheme, &lengths)?;
+            if !self.has_transposed_scales {
+                return Ok(tensor);
+            }
+            let [down, across] = tensor.scales().matrix_lengths();
+            let scales = TensorView::empty(client, scheme.scale_format(), &[across, down])?;
+            QuantizedTensor::new(tensor.codes(), &scales.transpose()?, scheme)
+        };
         let set = |input: Handle| {
             let wide = TensorView::new(&input, Bf16, descriptor)?;
-            let first = QuantizedTensor::empty(client, scheme, &self.shape)?;
-            quantize(client, &wide, &first)?;
-            let quantized = [first, QuantizedTensor::empty(client, scheme, &turned)?];
+            let quantized = [empty([rows, columns])?, empty([columns, rows])?];
+            quantize(client, &wide, &quantized[0])?;
             Ok(Set { wide, quantized })
         };
         bench
@@ -198,7 +215,7 @@ impl Job {
             who: OURS.into(),
             microseconds,
             bytes,
-            spec: Some(spec),
+            spec: (!self.has_transposed_scales).then_some(spec),
         })
     }
 }

@@ -129,7 +129,9 @@ pub(crate) enum Action {
     /// Tells the checker that later products and tensor copies see the threads' writes to LDS.
     FenceLds,
     /// Takes a global pointer and a count, and tells the checker that those bytes were read.
-    UseBytes,
+    UseBytes {
+        is_lds: bool,
+    },
     /// Takes a global pointer, a count and the position of an index. Tells the checker that those
     /// bytes are stored through that index.
     Scatter,

@@ -4,8 +4,10 @@
 //! models; docs/quantisation.md has the figures.
 
 use wavetile::{
-    Banks, Distribution, Error, Plan, Target, TensorView, WIDEST_ACCESS, lds::Direction,
+    Axis, Banks, Distribution, Error, Plan, Target, TensorView, WIDEST_ACCESS, lds::Direction,
 };
+
+use crate::LARGE_SIDE;
 
 /// The tuning parameters for one kind of chip.
 #[derive(Clone, Copy, Debug)]
@@ -80,6 +82,22 @@ impl TuningRow {
 /// They fill one 16-byte store, unless that would need more than two 16-byte loads.
 pub(crate) fn run_between(loaded: usize, stored: usize) -> usize {
     (WIDEST_ACCESS / stored).min(2 * WIDEST_ACCESS / loaded)
+}
+
+/// The bytes in half of the widest access.
+pub(crate) const HALF_VECTOR: usize = WIDEST_ACCESS / 2;
+
+/// Whether a kernel should access `view` in half vectors along `axis`: its rows start and end on
+/// those, but not on whole vectors. They then need no realigning. That takes a further kernel,
+/// which only a large matrix is worth.
+pub(crate) fn has_half_vectors(view: &TensorView, axis: Axis) -> bool {
+    let (lengths, format) = (view.matrix_lengths(), view.format());
+    lengths.iter().any(|&length| length > LARGE_SIDE)
+        && !format.is_packed()
+        && view.has_vectors_along(axis)
+        && (lengths[axis.index()] * format.bytes()).is_multiple_of(HALF_VECTOR)
+        && view.is_aligned(HALF_VECTOR)
+        && !view.is_aligned(WIDEST_ACCESS)
 }
 
 /// The most consecutive lanes that should go down one column of `destination`, if the chip has a limit.

@@ -19,3 +19,6 @@ pub use wavetile::Tiling as GemmTiling;
 /// Below this many elements the launch takes longer than the work, so a few general kernels serve
 /// all shapes.
 const SMALL: usize = 1 << 20;
+/// Matrices whose sides are no longer than this share a few kernels. A larger matrix may get a
+/// further kernel, which fits its shape more closely.
+const LARGE_SIDE: usize = 8192;

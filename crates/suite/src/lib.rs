@@ -25,6 +25,7 @@ pub use case::{Case, Outcome};
 pub use device::Device;
 pub use gemm::pipeline::candidates::check_candidates;
 pub use grouped::random::check_random_groups;
+pub use windows::regions::check_random_permutations;
 
 /// Every case.
 pub fn cases() -> Vec<Case> {

@@ -1,5 +1,6 @@
 //! Lowers wavetile's own hardware instructions.
 
+use cubecl::ir::AddressSpace;
 use wavetile::isa::{HardwareOp, Operation};
 
 use super::{Compiler, Lowered, Node};
@@ -71,7 +72,8 @@ impl Compiler<'_> {
             }
             Operation::UseBytes => {
                 self.overfetches = false;
-                self.tell_checker(Action::UseBytes, ins);
+                let is_lds = self.pointer(node, 0)?.space == AddressSpace::Shared;
+                self.tell_checker(Action::UseBytes { is_lds }, ins);
                 Vec::new()
             }
             Operation::AwaitTurn | Operation::PassTurn => {

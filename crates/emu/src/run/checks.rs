@@ -255,6 +255,24 @@ impl Workgroup<'_> {
         );
     }
 
+    /// The same check for loads from LDS.
+    pub(super) fn check_used_lds(&mut self, ins: &[Reg]) {
+        self.place_stretches(ins);
+        let counts = self.rows[ins[POINTER_ROWS]].clone();
+        let mut places = std::mem::take(&mut self.places);
+        for place in &mut places {
+            place.offset += self.grid.program.regions[place.region].lds.start;
+        }
+        for alike in places.chunk_by(|a, b| counts[a.thread] == counts[b.thread]) {
+            self.places = alike.to_vec();
+            self.check_lds(
+                counts[alike[0].thread] as usize,
+                Part::Whole,
+                AccessKind::Read,
+            );
+        }
+    }
+
     /// Checks that no other index of a scatter refers to the bytes that it stores. One thread may
     /// store both rows, so the check compares indices and not threads.
     pub(super) fn check_scatter(&mut self, ins: &[Reg]) {

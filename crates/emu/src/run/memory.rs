@@ -58,10 +58,11 @@ impl Workgroup<'_> {
         let prefix = matches!(action.operation, MemoryOperation::LoadPrefix).then(|| operands[0]);
         let is_one_region = self.locate(action, pointer, prefix)?;
         let (settings, kind) = (self.grid.settings, action.operation.kind());
-        if action.is_lds {
-            self.check_lds(action.bytes, action.part, kind);
-        } else if settings.checker && !action.overfetches {
-            self.check_global(action.bytes, action.part, prefix, kind);
+        match action.is_lds {
+            _ if action.overfetches => {}
+            true => self.check_lds(action.bytes, action.part, kind),
+            false if settings.checker => self.check_global(action.bytes, action.part, prefix, kind),
+            false => {}
         }
         let is_traced = match action.is_lds {
             true => settings.lds_trace,

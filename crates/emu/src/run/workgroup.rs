@@ -216,7 +216,8 @@ impl<'a> Workgroup<'a> {
                 Action::StartProduct(ref product) => self.start_product(product, ins, outs)?,
                 Action::FinishProducts => self.finish_products(),
                 Action::FenceLds => self.fence_lds(),
-                Action::UseBytes => self.check_used_bytes(ins),
+                Action::UseBytes { is_lds: false } => self.check_used_bytes(ins),
+                Action::UseBytes { is_lds: true } => self.check_used_lds(ins),
                 Action::Scatter => self.check_scatter(ins),
                 Action::Turn { begins } => self.check_turn(begins)?,
                 Action::Unreachable => {

@@ -1,7 +1,7 @@
 //! The kernels of a conversion.
 
 use cubecl::prelude::*;
-use wavetile::{Axis, Distribution, Grid, Lds, LdsLayout, Overflow, View};
+use wavetile::{Axis, Distribution, Grid, Lds, LdsLayout, Overflow, View, Workgroup};
 
 /// Loads a tile as `read`. If the destination runs down the columns, it is stored as `written`.
 #[cube(launch, address_type = "dynamic")]
@@ -15,7 +15,7 @@ pub(super) fn convert_tile(
 ) {
     let (origin, from, to) = (grid.origin(), source.format(), destination.format());
     let written = comptime!(written.unwrap_or(read));
-    // The tile moves in the narrower of the two formats.
+    // The tile passes through LDS in the narrower of the two formats.
     let narrower = comptime!(if to.bits() <= from.bits() { to } else { from });
     let tile = source.window(read, &origin).load();
     let tile = tile.convert_with(narrower, overflow).redistribute(written);
@@ -24,41 +24,97 @@ pub(super) fn convert_tile(
         .store(&tile.convert_with(to, overflow));
 }
 
-/// Short rows would be stored in parts of a sector. They are laid end to end in LDS instead, and
-/// stored as one long row, which is how `destination` sees each matrix.
+/// The width of each region of [`convert_region`] is a multiple of this, so it keeps the alignment
+/// of its rows.
+pub(super) const WIDTH_UNIT: usize = 32;
+
+/// Copies a region of `rows` by `units * WIDTH_UNIT` elements. The grid numbers the regions.
 #[cube(launch, address_type = "dynamic")]
-pub(super) fn convert_packing(
+pub(super) fn convert_region(
+    source: &View,
+    destination: &mut View,
+    grid: &Grid,
+    rows: usize,
+    units: usize,
+    #[comptime] workgroup: Workgroup,
+    #[comptime] overflow: Overflow,
+) {
+    let (number, columns) = (grid.origin(), units * WIDTH_UNIT);
+    let origin = number.with(number.row() * rows, number.column() * columns);
+    let to = destination.region(&origin, rows, columns);
+    to.copy_from(&source.region(&origin, rows, columns), workgroup, overflow);
+}
+
+/// How a tile is loaded from the source, and its row-major layout in LDS.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Staging {
+    pub read: Distribution,
+    pub layout: LdsLayout,
+}
+
+/// Transposes a tile into LDS, and copies its rows to the destination from there.
+#[cube(launch, address_type = "dynamic")]
+pub(super) fn convert_staged(
     source: &View,
     lds: &Lds,
     destination: &mut View,
     grid: &Grid,
-    #[comptime] rows: Staged,
-    #[comptime] line: Staged,
+    #[comptime] staging: Staging,
     #[comptime] overflow: Overflow,
 ) {
-    let (origin, columns) = (grid.origin(), source.length(Axis::Columns));
-    let (start, count) = (
-        origin.row() * columns,
-        comptime!(rows.held.shape()[0]) * columns,
-    );
-    let tile = source.window(rows.held, &origin).load();
-    let tile = tile.convert_with(destination.format(), overflow);
-    lds.packed_view(rows.layout, columns)
-        .first_window(rows.held)
-        .store(&tile);
+    let (origin, staged, read) = (grid.origin(), lds.view(staging.layout), staging.read);
+    let tile = source.window(read, &origin).load();
+    let tile = tile.convert_with(staged.format(), overflow);
+    staged.first_window(read).store(&tile);
     sync_cube();
-    let tile = lds
-        .packed_view(line.layout, count)
-        .first_window(line.held)
-        .load();
-    let part = destination.until(Axis::Columns, start + count);
-    part.window(line.held, &origin.with(0usize, start))
-        .store(&tile);
+    let shape = comptime!(read.shape());
+    let to = destination.region(&origin, comptime!(shape[0]), comptime!(shape[1]));
+    to.copy_from(&staged, comptime!(read.workgroup()), overflow);
 }
 
-/// A tile in registers, and its plain layout in LDS.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(super) struct Staged {
-    pub held: Distribution,
-    pub layout: LdsLayout,
+/// The lines that each tile of [`convert_packed`] holds.
+#[derive(CubeType, CubeLaunch)]
+pub(super) struct Lines {
+    count: usize,
+    /// They have `units * unit` rows of the source. The unit tells the kernel their alignment.
+    units: usize,
+    #[cube(comptime)]
+    unit: usize,
+    /// Whether `count` is 1, which saves a division for each vector.
+    #[cube(comptime)]
+    is_single: bool,
+}
+
+/// For a destination whose rows are short and lie end to end, in *lines* of many rows. Each row of
+/// `destination` is one line. A tile's rows are packed in LDS, and copied out as lines.
+///
+/// The grid's rows number the groups of `lines`, and its columns number the parts of a long line.
+#[cube(launch, address_type = "dynamic")]
+pub(super) fn convert_packed(
+    source: &View,
+    lds: &Lds,
+    destination: &mut View,
+    grid: &Grid,
+    lines: &Lines,
+    #[comptime] staging: Staging,
+    #[comptime] overflow: Overflow,
+) {
+    let (number, read) = (grid.origin(), staging.read);
+    let (height, width) = (comptime!(read.shape()[0]), source.length(Axis::Columns));
+    let (count, part) = (lines.count, number.column() * height);
+    let origin = number.with(number.row() * count, part * width);
+    let to = if comptime!(lines.is_single) {
+        destination.region(&origin, 1usize, height * width)
+    } else {
+        destination.region(&origin, count, height * width)
+    };
+    let first = number.row() * lines.units * lines.unit + part;
+    let tile = source.window(read, &number.with(first, 0usize)).load();
+    let format = comptime!(staging.layout.format());
+    lds.packed_view(staging.layout, width)
+        .first_window(read)
+        .store(&tile.convert_with(format, overflow));
+    sync_cube();
+    let packed = lds.dense_view(format, to.length(Axis::Rows), to.length(Axis::Columns));
+    to.copy_from(&packed, comptime!(read.workgroup()), overflow);
 }

@@ -3,22 +3,24 @@
 use cubecl::client::Client;
 use wavetile::{Axis, Error, SECTOR, Target, TensorView, WIDEST_ACCESS};
 
-use super::arrange::{Arranged, Form};
+use super::{arrange::Arranged, axes::Form, copied};
 use crate::{
     SMALL,
     lanes::{TuningRow, run_between},
 };
 
-/// How a conversion is cut up.
+/// How a conversion is divided among workgroups and lanes. Its fields describe the matrices that
+/// are left after the axes have been merged, so start from [`Tiling::usual`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Tiling {
     /// The rows and columns of a workgroup's tile.
     pub tile: [usize; 2],
     /// The threads of a workgroup.
     pub threads: usize,
-    /// The neighbours in the source that each lane loads together.
+    /// The consecutive elements of the source that each lane loads together.
     pub vector: usize,
-    /// In a transposition, the rows and columns that each lane takes from LDS together.
+    /// In a transposition, the rows and columns that each lane loads from LDS together. If one
+    /// side is short, `block[1]` is instead the number of columns that a wave loads at once.
     pub block: [usize; 2],
     /// In a transposition, the tiles that workgroups run down before they move across.
     pub band: usize,
@@ -26,14 +28,14 @@ pub struct Tiling {
     pub overlap: usize,
 }
 
-const THREADS: usize = 256;
+pub(super) const THREADS: usize = 256;
 /// Where it can, a transposition's tile covers this many bytes of each row, on both sides.
 const RUN: usize = 256;
-/// Only a side that is shorter than this gets a tile to match.
+/// A tile is fitted to a side of the matrix only if that side is shorter than this.
 const FITTED: usize = 512;
 
 impl Tiling {
-    /// The one that [`convert`](crate::convert) takes for these views.
+    /// The tiling that [`convert`](crate::convert) uses for these views.
     pub fn usual(
         client: &Client,
         source: &TensorView,
@@ -49,10 +51,6 @@ impl Tiling {
         let views = [&arranged.source, &arranged.destination];
         let [rows, columns] = arranged.source.matrix_lengths();
         let sizes = views.map(|view| view.format().bytes());
-        let is_contiguous = |view: &TensorView, axis: Axis| {
-            let (descriptor, back) = (view.descriptor(), if axis == Axis::Rows { 2 } else { 1 });
-            descriptor.stride(descriptor.rank() - back) == Some(1)
-        };
         match arranged.form {
             Form::Alike
                 if views
@@ -73,19 +71,19 @@ impl Tiling {
             }
             Form::Alike => Self::alike([rows, columns], 1, 8),
             Form::Crossed => Self::crossed(target, views, [rows, columns]),
-            Form::Packed(along) => {
-                let width = columns.next_power_of_two();
-                let vector = match along {
-                    _ if !is_contiguous(&arranged.source, along) => 1,
-                    Axis::Rows => (8 / sizes[0]).min(4),
-                    Axis::Columns => width.min(8).min(WIDEST_ACCESS / sizes[0]),
-                };
-                Self::plain([THREADS * 32 / sizes[1].min(2) / width, width], vector)
+            Form::Regions => copied::region(sizes, [rows, columns]),
+            Form::FewRows => copied::few_rows(target, views),
+            Form::Packed {
+                along: Axis::Rows,
+                line,
+            } if views[0].has_vectors_along(Axis::Rows) => {
+                copied::transposed_lines(target, views, line)
             }
+            Form::Packed { along, .. } => copied::lines(views, along),
         }
     }
 
-    fn plain(tile: [usize; 2], vector: usize) -> Tiling {
+    pub(super) fn plain(tile: [usize; 2], vector: usize) -> Tiling {
         Tiling {
             tile,
             threads: THREADS,
@@ -112,7 +110,7 @@ impl Tiling {
         let aligned = views.map(|view| view.is_aligned(WIDEST_ACCESS));
         let [across, mut down] = sizes.map(|size| WIDEST_ACCESS / size);
         let narrower = sizes[0].min(sizes[1]);
-        // Realigning takes registers, so there a narrower tile keeps as many waves running.
+        // Realigning takes registers, so a misaligned tile is narrower, to keep the same occupancy.
         let run = if aligned == [true; 2] { RUN } else { RUN / 2 };
         let (mut height, mut width) = ((RUN / sizes[1]).max(128), run / sizes[0]);
 
@@ -131,7 +129,7 @@ impl Tiling {
             if height >= 256 && rows * 5 < rows.next_multiple_of(height) * 3 {
                 height /= 2;
             }
-            // Enough lanes down a row to write its ragged ends at once.
+            // Use enough lanes for each row of the destination to write its misaligned ends at once.
             if !aligned[1] && height * sizes[1] < RUN {
                 down = 4;
             }
@@ -181,6 +179,6 @@ impl Tiling {
 }
 
 /// Whether tiles of this length cover `length` with at most a fifth to spare.
-fn fills(length: usize, tile: usize) -> bool {
+pub(super) fn fills(length: usize, tile: usize) -> bool {
     length * 5 >= length.next_multiple_of(tile) * 4
 }

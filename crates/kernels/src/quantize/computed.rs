@@ -2,8 +2,8 @@
 
 use cubecl::prelude::*;
 use wavetile::{
-    Axis, Distribution, Error, Format, Grid, Overflow, Plan, Target, TensorView, View, launch,
-    quant::{Block, QuantizedArg, QuantizedTensor, QuantizedView, Scheme},
+    Axis, Distribution, Error, Format, Grid, Overflow, Target, TensorView, View, launch,
+    quant::{Block, QuantizedTensor, QuantizedView, Scheme},
 };
 
 use super::{
@@ -131,10 +131,6 @@ impl Way {
 /// The arranged views of one output, and its scheme from before they were arranged.
 type Output<'a> = (&'a Operands, Scheme);
 
-fn bind(plan: &mut Plan, (it, scheme): Output<'_>) -> Result<QuantizedArg, Error> {
-    plan.quantized_output(&it.tensor(&it.destinations[0], scheme)?)
-}
-
 /// Computes the scales of the blocks, and first any tensor scale unless that `is_supplied`.
 pub(super) fn one(
     client: &Client,
@@ -219,22 +215,22 @@ fn in_one_read(
 ) -> Result<(), Error> {
     let (mut plan, source) = (tiling.plan(client, target)?, &output.0.source);
     let (read, written) = (tiling.along_rows(&plan)?, tiling.along_columns(&plan)?);
-    let input = tiling.shared(plan.input(source)?);
-    let mut along_rows = |it| {
-        let arg = bind(&mut plan, it)?;
-        Ok::<_, Error>(tiling.assume.into_iter().fold(arg, QuantizedArg::assuming))
+    let input = tiling.shared(plan.input(source)?, source);
+    let mut bind = |(it, scheme): Output<'_>, is_transposed| {
+        let view = &it.destinations[0];
+        let mut argument = plan.quantized_output(&it.tensor(view, scheme)?)?;
+        let codes = argument.codes_mut();
+        *codes = match is_transposed {
+            true => tiling.shared_transposed(codes.clone()),
+            false => tiling.shared(codes.clone(), view),
+        };
+        Ok::<_, Error>(argument)
     };
     let direct = direct.map(|it| {
-        Ok::<_, Error>(DirectLaunch::new(
-            along_rows(it)?,
-            tiling.rows_at_a_time(&it.0.destinations[0], it.0.block),
-        ))
+        let rows = tiling.rows_at_a_time(&it.0.destinations[0], it.0.block);
+        bind(it, false).map(|argument| DirectLaunch::new(argument, rows))
     });
-    let direct = direct.transpose()?.into();
-    let output = match written {
-        None => along_rows(output)?,
-        Some(_) => bind(&mut plan, output)?,
-    };
+    let (direct, output) = (direct.transpose()?.into(), bind(output, written.is_some())?);
     let grid = plan.grid(source.descriptor().lengths())?;
     launch!(
         plan,

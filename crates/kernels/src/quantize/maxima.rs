@@ -87,7 +87,7 @@ fn gather(client: &Client, operands: &Operands, amax: Amax<'_>) -> Result<(), Er
     let is_atomic = !has_one_writer || matches!(amax, Amax::Accumulate(_));
 
     let mut plan = tiling.plan(client, &target)?;
-    let input = tiling.shared(plan.input(source)?);
+    let input = tiling.shared(plan.input(source)?, source);
     let output = match is_atomic {
         true => amax.bind(&mut plan, &operands.scales)?,
         false => plan.output(&operands.scales)?,

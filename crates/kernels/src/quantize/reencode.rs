@@ -79,6 +79,11 @@ fn reencode_one(
     );
     launch!(
         plan,
-        reencode(tiling.shared(input), tiling.shared(output), grid, held)
+        reencode(
+            tiling.shared(input, &source),
+            tiling.shared(output, &destinations[0]),
+            grid,
+            held
+        )
     )
 }

@@ -102,12 +102,12 @@ pub(super) fn run(
     };
     let mut plan = tiling.plan(client, &target)?;
     let (input, scales) = (
-        tiling.shared(plan.input(source)?),
+        tiling.shared(plan.input(source)?, source),
         plan.scales_input(&tensor)?
             .assuming(assumed_of_scales(block)),
     );
-    let direct = direct.map(|it| plan.output(it)).transpose()?;
-    let direct = direct.map(|it| tiling.shared(it)).into();
+    let direct = direct.map(|view| plan.output(view).map(|it| tiling.shared(it, view)));
+    let direct = direct.transpose()?.into();
     let transposed = match transposed.zip(tiling.along_columns(&plan)?) {
         Some((destination, written)) => {
             Some(TransposedLaunch::new(plan.output(destination)?, written))

@@ -2,14 +2,14 @@
 
 use cubecl::client::Client;
 use wavetile::{
-    Assume, Distribution, Error, Plan, SECTOR, Target, TensorView, ViewArg, WIDEST_ACCESS,
+    Assume, Axis, Distribution, Error, Plan, SECTOR, Target, TensorView, ViewArg, WIDEST_ACCESS,
     quant::Block,
 };
 
 use super::{arrange::Operands, rows};
 use crate::{
-    SMALL,
-    lanes::{TuningRow, down_columns, run_between},
+    LARGE_SIDE, SMALL,
+    lanes::{HALF_VECTOR, TuningRow, down_columns, has_half_vectors, run_between},
 };
 
 pub(super) const THREADS: usize = 256;
@@ -37,7 +37,10 @@ pub(super) struct Tiling {
     /// The rows that a tile shares with the one below.
     overlap: usize,
     /// The most that the kernel relies on in the views that run along the rows.
-    pub assume: Option<Assume>,
+    assume: Option<Assume>,
+    /// Whether the codes that run along the rows move in half vectors, and whether those that run
+    /// down the columns do.
+    in_halves: [bool; 2],
 }
 
 /// An output that runs down the columns, and the block that shares a scale there.
@@ -52,6 +55,7 @@ impl Tiling {
             transposed: None,
             overlap: 0,
             assume: None,
+            in_halves: [false; 2],
         }
     }
 
@@ -71,6 +75,7 @@ impl Tiling {
             .fitted(target, source, [1, 1])
             .with_run_for(target, source, destination)
             .with_classes(source, destination)
+            .with_halves(source, destination)
     }
 
     /// Shortens each lane's run to what the chip prefers.
@@ -112,9 +117,35 @@ impl Tiling {
         Tiling { assume, ..self }
     }
 
-    /// The argument of a view that runs along the rows, for the kernel that this class shares.
-    pub fn shared(&self, view: ViewArg) -> ViewArg {
-        self.assume.into_iter().fold(view, ViewArg::assuming)
+    /// Shortens each lane's run to half a vector of codes, if that saves realigning them.
+    fn with_halves(self, source: &TensorView, destination: Option<&TensorView>) -> Self {
+        let mut views = destination.into_iter().chain([source]);
+        if !views.any(|it| it.format().bytes() == 1 && has_half_vectors(it, Axis::Columns)) {
+            return self;
+        }
+        Tiling {
+            run: self.run.min(HALF_VECTOR),
+            assume: Some(Assume::Vectors),
+            in_halves: [true, self.in_halves[1]],
+            ..self
+        }
+    }
+
+    /// Gives the argument of a `view` that runs along the rows the class that this kernel relies on.
+    pub fn shared(&self, argument: ViewArg, view: &TensorView) -> ViewArg {
+        let argument = self.assume.into_iter().fold(argument, ViewArg::assuming);
+        match self.in_halves[0] && view.format().bytes() == 1 {
+            true => argument.with_exact_alignment(),
+            false => argument,
+        }
+    }
+
+    /// The same for the output that runs down the columns.
+    pub fn shared_transposed(&self, argument: ViewArg) -> ViewArg {
+        match self.in_halves[1] {
+            true => argument.with_exact_alignment(),
+            false => argument,
+        }
     }
 
     /// Shrinks a tile that is much larger than the matrices, though not below `least`. Its sides
@@ -191,7 +222,11 @@ impl Tiling {
         let tiling = Self::new(tile, flat.threads.max(area / HELD), run);
         let tiling = (area <= LARGEST_TILE).then(|| tiling.fitted(target, source, [rows, columns]));
         let tiling = tiling?.with_run_for(target, source, destination);
-        Some(tiling.with_classes(source, destination))
+        Some(
+            tiling
+                .with_classes(source, destination)
+                .with_halves(source, destination),
+        )
     }
 
     /// For a kernel that writes an `output` down its columns, under scales that it loads, and may
@@ -216,13 +251,18 @@ impl Tiling {
             .for_columns_of(output.0, block_rows)
             .with_run_for(target, source, direct)
             .with_classes(source, direct)
+            .with_halves(source, direct)
     }
 
-    /// Where the columns are off alignment, tiles overlap so that each sector has one writer. They
+    /// Where the columns are misaligned, tiles overlap so that each sector has one writer. They
     /// cannot if that would cut blocks of `block_rows`.
     fn for_columns_of(self, destination: &TensorView, block_rows: usize) -> Self {
         match SECTOR / destination.format().bytes() {
-            overlap if block_rows <= overlap && splits_sectors(destination, self.tile[0]) => {
+            overlap
+                if block_rows <= overlap
+                    && !self.in_halves[1]
+                    && splits_sectors(destination, self.tile[0]) =>
+            {
                 Tiling { overlap, ..self }
             }
             _ => self,
@@ -247,9 +287,11 @@ impl Tiling {
                 && block[1] <= width
                 && height * width * source.format().bytes() <= lds
         };
+        let in_halves = has_half_vectors(output.0, Axis::Rows);
         // Tiles that cannot overlap split fewer sectors if they are taller.
         let tall = Some([256, 128]).filter(|&tile| {
             block[0] > SECTOR
+                && !in_halves
                 && splits_sectors(output.0, tile[0])
                 && fits(tile, target.lds_limit / 2)
         });
@@ -257,8 +299,10 @@ impl Tiling {
         let tile = tall.or_else(|| usual.find(|&tile| fits(tile, target.lds_limit)))?;
         let held = TuningRow::of(target).staged(source).max(CODES);
         // A lane has a run in each half of the tile; see `rows_at_a_time`.
+        let down = if in_halves { HALF_VECTOR } else { CODES };
         let tiling = Tiling {
-            transposed: Some([CODES, held / CODES]),
+            transposed: Some([down, held / down]),
+            in_halves: [false, in_halves],
             ..Self::new(tile, tile[0] * tile[1] / held, CODES.min(held / 2))
         };
         let codes = direct.map(|it| it.0);
@@ -266,7 +310,8 @@ impl Tiling {
             tiling
                 .for_columns_of(output.0, block[0])
                 .with_run_for(target, source, codes)
-                .with_classes(source, codes),
+                .with_classes(source, codes)
+                .with_halves(source, codes),
         )
     }
 
@@ -276,7 +321,7 @@ impl Tiling {
     /// window of the tile's shape knows which rows are its own.
     pub fn rows_at_a_time(&self, codes: &TensorView, block: Block) -> usize {
         let [rows, half] = [self.tile[0], self.tile[0] / 2];
-        let may_halve = self.overlap == 0 && codes.is_aligned(WIDEST_ACCESS);
+        let may_halve = self.overlap == 0 && (self.in_halves[0] || codes.is_aligned(WIDEST_ACCESS));
         match block.lengths()[0] {
             Some(side) if side <= half && may_halve => half,
             _ => rows,
@@ -331,13 +376,13 @@ pub(super) fn has_small_matrices(view: &TensorView) -> bool {
 /// Whether it has a great many rows, each shorter than the widest access.
 pub(super) fn is_narrow(view: &TensorView) -> bool {
     let [rows, columns] = view.matrix_lengths();
-    (1..CODES).contains(&columns) && rows >= MANY * SIDE
+    (1..CODES).contains(&columns) && rows >= LARGE_SIDE
 }
 
 /// Whether it has so many rows that a tile much wider than they are would take noticeably longer.
 pub(super) fn is_tall(view: &TensorView) -> bool {
     let [_, columns] = view.matrix_lengths();
-    view.descriptor().elements() > columns.saturating_mul(MANY * SIDE)
+    view.descriptor().elements() > columns.saturating_mul(LARGE_SIDE)
 }
 
 /// Whether a kernel is over so soon that each lane should do as little as it can. The amax of one

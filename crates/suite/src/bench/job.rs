@@ -91,6 +91,16 @@ impl Job {
         (set.launch)(client)
     }
 
+    /// The seconds of one launch on new inputs, until the device has finished it. In a new process,
+    /// that includes compiling its kernels, or reading them from the cache.
+    pub fn first_call(&self, client: &Client) -> Result<f64> {
+        let set = new_sets(client, &*self.work, 1)?.remove(0);
+        block_on(client.sync())?;
+        let first = seconds(client, 1, || (set.launch)(client))?;
+        (set.check)(client)?;
+        Ok(first)
+    }
+
     /// Times it, after shrinking it if a launch is too slow. It fails if a launch did not run, or if
     /// a checked element is wrong.
     pub fn measure(&mut self, client: &Client) -> Result<Figures> {

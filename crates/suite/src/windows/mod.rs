@@ -15,6 +15,7 @@ mod overlapping;
 mod padding;
 mod ranges;
 mod refusals;
+pub(crate) mod regions;
 pub(crate) mod strided;
 mod tiles;
 mod values;
@@ -41,6 +42,7 @@ pub(crate) fn cases() -> Vec<Case> {
         padding::cases(),
         ranges::cases(),
         refusals::cases(),
+        regions::cases(),
         tiles::cases(),
         values::cases(),
     ]

@@ -10,6 +10,7 @@ mod chiplets;
 mod chips;
 mod direct_loads;
 mod indexed;
+mod permutations;
 mod pipelines;
 mod races;
 #[path = "../support/slow.rs"]
@@ -63,6 +64,7 @@ fn main() -> std::process::ExitCode {
     trials.extend(chips::trials());
     trials.extend(direct_loads::trials());
     trials.extend(indexed::trials());
+    trials.extend(permutations::trials());
     trials.extend(pipelines::trials(&arguments));
     trials.extend(races::trials());
     trials.extend(transforms::trials());

@@ -78,6 +78,10 @@ pub(in crate::algebra) fn block(scope: &Scope, bytes: usize, alignment: usize) -
     // An empty block is declared with one byte. With producers, `SMALL_BLOCKS` has room for that.
     let least = usize::from(Split::of(scope).planned.is_none());
     take(scope, |account| account.add_block(bytes.max(least)));
+    // A realigning load reads all of the vector that the block ends in.
+    let bytes = bytes
+        .checked_next_multiple_of(WIDEST_ACCESS)
+        .unwrap_or(bytes);
     memory(declare(scope, bytes, alignment), 0)
 }
 

@@ -172,7 +172,7 @@ pub(super) fn emit_load<T: CubePrimitive>(
     })
 }
 
-/// Emits global `loads` that fetch more bytes than the kernel uses. `used` gives a pointer and a
+/// Emits `loads` that fetch more bytes than the kernel uses. `used` gives a pointer and a
 /// count for each range that the kernel does use. There must be at least one range.
 ///
 /// Another thread may store to the surplus bytes, and the emulator's checker must not report that

@@ -8,10 +8,13 @@ use super::{
     view::{View, ViewExpand},
 };
 use crate::{
-    Descriptor, Extent, LdsLayout,
+    Descriptor, Extent, Format, LdsLayout,
     algebra::{
         arch::{build::refuse, group},
-        emit::{emitter::Emitter, index::Index},
+        emit::{
+            emitter::{Condition, Emitter},
+            index::Index,
+        },
     },
     lds::Boxes,
 };
@@ -103,6 +106,42 @@ impl Lds {
             }
         })
     }
+
+    /// A dense row-major view at the start of the block, whose lengths are both runtime values. If
+    /// that many elements do not fit the block, the view has no rows.
+    pub fn dense_view(&self, #[comptime] format: Format, rows: usize, columns: usize) -> View {
+        intrinsic!(|scope| {
+            let (emitter, size) = (Emitter::new(scope), format.bytes());
+            let capacity = self.bytes / size * format.per_byte();
+            let view = match LdsLayout::plain(format, [1, capacity.max(1)]) {
+                Ok(layout) => self.view(scope, &layout, 0.into()),
+                Err(error) => unreachable!("one row is a valid layout: {error}"),
+            };
+            let [rows, columns] = [rows, columns].map(|it| Index::coordinate(scope, it));
+            let fits = fits_in::expand(
+                scope,
+                emitter.expand(rows),
+                emitter.expand(columns),
+                capacity,
+            );
+            let rows =
+                emitter.select_index(Condition::When(fits.read_value(scope)), rows, 0.into());
+            let parts = [
+                Part::new(0, rows, emitter.mul(columns, size.into())),
+                Part::new(1, columns, size.into()),
+            ];
+            ViewExpand {
+                strided: Strided::new(0.into(), parts),
+                ..view
+            }
+        })
+    }
+}
+
+#[cube]
+fn fits_in(rows: usize, columns: usize, #[comptime] capacity: usize) -> bool {
+    let area = u64::cast_from(rows) * u64::cast_from(columns);
+    max(rows, columns) <= capacity && area <= comptime!(capacity as u64)
 }
 
 impl LdsExpand {

@@ -8,7 +8,7 @@ use pliron::value::Value;
 use super::{
     edge::{Edge, Edges},
     lookup::Lookup,
-    origin::{OriginExpand, batch_axis},
+    origin::{Origin, OriginExpand, batch_axis},
     space::Memory,
 };
 use crate::{
@@ -148,6 +148,29 @@ impl View {
         self.slice(axis, 0usize, end)
     }
 
+    /// The part of the matrix at `origin` that has up to `rows` rows and `columns` columns, which
+    /// may be runtime values. It is a [slice](Self::slice) along both axes, and has no batch axes.
+    /// Like a slice, it is empty if it would start before the view.
+    pub fn region(&self, origin: &Origin, rows: usize, columns: usize) -> View {
+        intrinsic!(|scope| {
+            let (emitter, mut view) = (Emitter::new(scope), self.clone());
+            view.selection.picked = self.batch_at(scope, origin);
+            let sides = Axis::BOTH.into_iter().zip(origin.corner(scope));
+            for ((axis, start), most) in sides.zip([rows, columns]) {
+                let (most, length) = (
+                    Index::coordinate(scope, most),
+                    self.length(&emitter, self.number_of(axis)),
+                );
+                let most = emitter.select_index(emitter.is_negative(most), 0.into(), most);
+                view.selection.slices[axis.index()] = Some(Slice {
+                    first: self.unsliced(&emitter, axis, start),
+                    length: emitter.min(emitter.saturating_sub(length, start), most),
+                });
+            }
+            view
+        })
+    }
+
     /// The slice that has only row `number`, such as one sequence's row of a page table. It has no
     /// row if the view has no such row.
     pub fn row(&self, number: usize) -> View {
@@ -219,7 +242,7 @@ impl ViewExpand {
     }
 
     /// The number of axes, not counting picked ones.
-    fn rank(&self) -> usize {
+    pub(in crate::algebra) fn rank(&self) -> usize {
         self.strided.rank() - self.selection.picked.len()
     }
 

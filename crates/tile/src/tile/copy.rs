@@ -1,12 +1,20 @@
-//! Asynchronous copies from one window to another.
+//! Copies that make no tile: from one window to another, and from one view to another.
 
 use cubecl::prelude::*;
 
 use super::{
     contents::TileExpand,
+    convert_words,
     window::{Window, WindowExpand},
 };
-use crate::algebra::emit::emitter::Emitter;
+use crate::{
+    Overflow, View, ViewExpand, Workgroup,
+    algebra::{
+        arch::{agreement, build::refuse},
+        emit::{emitter::Emitter, words},
+        memory::transfer::RowCopy,
+    },
+};
 
 kernel_type! {
     /// A copy that [`Window::start_copy`] began.
@@ -73,5 +81,66 @@ impl PendingCopy {
                 to.__expand_store_method(scope, tile);
             }
         })
+    }
+}
+
+#[cube]
+impl View {
+    /// Copies each element of `source` to the same row and column of this view, in its format.
+    /// Only the rows and columns that both views have are copied. Every thread of the `workgroup`
+    /// must make the same call.
+    ///
+    /// Unlike a window, this copy has no fixed shape. Each lane stores an aligned vector, wherever a
+    /// row starts and however long it is, so it suits rows that are misaligned or fit a tile badly.
+    /// That needs contiguous rows in both views. Other views are copied one element at a time.
+    ///
+    /// Each view is one matrix, such as a [`region`](Self::region), in global memory or in LDS. It
+    /// cannot be padded, indexed, or in a 4-bit format. As for any other access to LDS, put a barrier
+    /// between a copy and another wave's use of the same bytes.
+    pub fn copy_from(
+        &self,
+        source: &View,
+        #[comptime] workgroup: Workgroup,
+        #[comptime] overflow: Overflow,
+    ) {
+        intrinsic!(|scope| {
+            agreement::check_workgroup(scope, workgroup);
+            for (name, view) in [("source", source), ("destination", self)] {
+                if let Some(fault) = view.copy_fault() {
+                    return refuse(scope, format!("the {name} of `copy_from` {fault}"));
+                }
+            }
+            if !self.takes_stores(scope) {
+                return;
+            }
+            let convert = |scope: &Scope, loaded: &[_], count| {
+                let loaded = words::sequence(scope, loaded);
+                let converted = convert_words::expand(
+                    scope,
+                    &loaded,
+                    count,
+                    source.format,
+                    self.format,
+                    overflow,
+                );
+                words::values(scope, &converted)
+            };
+            RowCopy::new(&Emitter::new(scope), [source, self], workgroup, &convert).emit(scope);
+        })
+    }
+}
+
+impl ViewExpand {
+    /// The reason, if any, why [`View::copy_from`] cannot take this view.
+    fn copy_fault(&self) -> Option<&'static str> {
+        if self.rank() > 2 {
+            Some("has batch axes; choose one matrix with `region` or `pick`")
+        } else if self.format.is_packed() {
+            Some("has 4-bit elements; copy them with a window")
+        } else if self.is_indexed() || !self.padding.is_empty() {
+            Some("is indexed or padded; copy it with a window")
+        } else {
+            None
+        }
     }
 }

@@ -122,7 +122,7 @@ impl Window {
     /// the elements that the copy loaded from beyond that length.
     pub fn clear(&self) {
         intrinsic!(|scope| {
-            if self.is_writable(scope) {
+            if self.view.is_writable(scope) {
                 let emitter = Emitter::new(scope);
                 let words = words::count(self.view.format, self.distribution.registers());
                 self.transfer(&emitter)
@@ -339,35 +339,9 @@ impl WindowExpand {
         self.distribution.transposed()
     }
 
-    /// Whether the kernel may write through it here. If not, the kernel is refused.
-    fn is_writable(&self, scope: &Scope) -> bool {
-        if !self.view.writable && self.view.memory.lds_place().is_some() {
-            refuse(
-                scope,
-                "the kernel stores to a view of LDS that is read-only, such as an operand of a \
-                 pipeline's step; load it, and multiply the tile that you compute from it",
-            );
-        } else if !self.view.writable {
-            refuse(
-                scope,
-                "the kernel stores to an input; bind that tensor with `Plan::output`, and check \
-                 the order of the kernel's arguments",
-            );
-        }
-        self.view.check_not_awaited(scope);
-        self.view.writable
-    }
-
     /// The tile in the view's format, unless it cannot be stored here.
     pub(super) fn storable(&self, scope: &Scope, tile: &TileExpand) -> Option<Contents> {
-        self.is_writable(scope).then_some(())?;
-        if self.view.is_filled_by_copies(scope) {
-            refuse(
-                scope,
-                "the kernel stores to a block of LDS that tensor copies fill; use another block, or \
-                 `Window::clear` to store zeros",
-            );
-        }
+        self.view.takes_stores(scope).then_some(())?;
         let contents = tile.read(scope).stored_to(scope, &self.view);
         let Some(contents) = contents.renamed(scope, self.distribution) else {
             refuse(
@@ -434,6 +408,40 @@ impl WindowExpand {
             }
         }
         tile
+    }
+}
+
+impl ViewExpand {
+    /// Whether the kernel may write to the view here. If not, the kernel is refused.
+    fn is_writable(&self, scope: &Scope) -> bool {
+        if !self.writable && self.memory.lds_place().is_some() {
+            refuse(
+                scope,
+                "the kernel stores to a view of LDS that is read-only, such as an operand of a \
+                 pipeline's step; load it, and multiply the tile that you compute from it",
+            );
+        } else if !self.writable {
+            refuse(
+                scope,
+                "the kernel stores to an input; bind that tensor with `Plan::output`, and check \
+                 the order of the kernel's arguments",
+            );
+        }
+        self.check_not_awaited(scope);
+        self.writable
+    }
+
+    /// Like `is_writable`, but it also refuses LDS that tensor copies fill.
+    pub(super) fn takes_stores(&self, scope: &Scope) -> bool {
+        let is_writable = self.is_writable(scope);
+        if is_writable && self.is_filled_by_copies(scope) {
+            refuse(
+                scope,
+                "the kernel stores to a block of LDS that tensor copies fill; use another block, or \
+                 `Window::clear` to store zeros",
+            );
+        }
+        is_writable
     }
 }
 

@@ -177,7 +177,7 @@ impl Shape {
         let parts = self.classes.parts().iter().map(|part| {
             let axis = usize::from(part.axis).checked_sub(rows);
             match (axis.and_then(&class), part.length) {
-                (Some(Class::MultipleOf(1)), _) if self.format.is_packed() => *part,
+                (Some(Class::MultipleOf(new)), Class::MultipleOf(known)) if new <= known => *part,
                 (Some(length), Class::MultipleOf(_)) => part.with(length, part.stride),
                 _ => *part,
             }

@@ -170,12 +170,23 @@ impl<'a> Aligned<'a> {
             };
             let cut = |emitter: &Emitter<'_>| {
                 for (piece, bytes) in group.iter().filter(|unit| unit.0.any != unit.0.whole) {
-                    emitter.when(piece.any, |emitter| {
-                        self.store_pieces(emitter, &self.elements(emitter, piece), bytes);
-                    });
+                    emitter.when(piece.any, |emitter| self.store_cut(emitter, piece, bytes));
                 }
             };
             emitter.branch(group[0].0.whole, whole, cut);
         }
+    }
+
+    /// Stores the part of `piece` that is inside the view.
+    fn store_cut(&self, emitter: &Emitter<'_>, piece: &Piece<'a>, bytes: &[Byte]) {
+        let transfer = self.transfer;
+        let has_start = transfer.edges.iter().flatten().any(|it| it.has_start());
+        if has_start || self.buffer.is_some() || transfer.memory.lds_place().is_some() {
+            return self.store_pieces(emitter, &self.elements(emitter, piece), bytes);
+        }
+        let [_, end] = transfer.inside_of(emitter, piece.run);
+        let count = emitter.sub(emitter.mul(end, transfer.size.into()), piece.first.into());
+        let chunk = words::pack(emitter.scope, bytes);
+        transfer.store_prefix(emitter, piece.address, &chunk, count, piece.width);
     }
 }

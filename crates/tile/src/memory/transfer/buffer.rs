@@ -57,7 +57,9 @@ impl Transfer {
             }
         }
         // If any element is inside the view then the origin is, unless it may be negative.
-        let has_origin = self.view.is_linear() && !edges.iter().flatten().any(|it| it.has_start());
+        let has_origin = !self.origin.is_empty()
+            && self.view.is_linear()
+            && !edges.iter().flatten().any(|it| it.has_start());
         let origin = || emitter.min(self.view.locate(emitter, &self.origin).0, bound);
         Some(Buffer {
             transfer: self,

@@ -11,6 +11,7 @@ mod nibbles;
 mod overlapped;
 mod pairs;
 mod realigned;
+mod rows;
 
 use std::ops::Range;
 
@@ -18,6 +19,7 @@ use pliron::value::Value;
 
 pub(in crate::algebra) use atomic::Combine;
 pub(in crate::algebra) use overlapped::Ownership;
+pub(in crate::algebra) use rows::RowCopy;
 
 use super::{
     edge::{Cover, Edges},
@@ -61,7 +63,8 @@ struct Run {
 pub(in crate::algebra) struct Transfer {
     memory: Memory,
     view: ViewExpand,
-    /// The index of the window's first element.
+    /// The index of the window's first element. It is empty for the runs of a [`RowCopy`], which
+    /// belong to no window.
     origin: Vec<Index>,
     placement: Placement,
     pub edges: Edges,
@@ -138,15 +141,15 @@ impl Transfer {
         } else if let Some(words) = self.load_interleaved(emitter) {
             return words;
         }
-        let loaded = match self.memory.space {
-            Space::Global { bytes } if self.gains_by_realigning() => {
-                super::instructions::overfetch(
-                    emitter.scope,
-                    || self.load_realigned(emitter, bytes),
-                    || self.used_bytes(emitter),
-                )
-            }
-            _ => self.load_aligned(emitter),
+        // The bank model assumes that a window's loads from LDS are not realigned.
+        let may_realign = self.memory.lds_place().is_none() || self.origin.is_empty();
+        let loaded = match may_realign && self.gains_by_realigning() {
+            true => super::instructions::overfetch(
+                emitter.scope,
+                || self.load_realigned(emitter),
+                || self.used_bytes(emitter),
+            ),
+            false => self.load_aligned(emitter),
         };
         let mut bytes: Vec<_> = self.tile_bytes().zip(loaded).collect();
         bytes.sort_unstable_by_key(|&(number, _)| number);
@@ -191,6 +194,29 @@ impl Transfer {
         let is_global = matches!(self.memory.space, Space::Global { .. });
         self.neighbours()
             .filter(|_| is_global && self.gains_by_realigning())
+    }
+
+    /// Stores the first `count` bytes of an aligned `chunk`, which are not all of its bytes. It
+    /// takes one store for each bit of `count`, since every store of part of a sector is slow.
+    fn store_prefix(
+        &self,
+        emitter: &Emitter<'_>,
+        offset: Index,
+        chunk: &[Value],
+        count: Index,
+        width: usize,
+    ) {
+        let steps = (self.narrowest().ilog2()..width.ilog2()).map(|bit| 1 << bit);
+        for step in steps.rev() {
+            let before = emitter.and(count, width - 2 * step);
+            let words = words::skip_bytes(emitter, chunk, before, width, step.div_ceil(WORD));
+            emitter.when(
+                emitter.less(0.into(), emitter.and(count, step)),
+                |emitter| {
+                    (self.memory).store(emitter, emitter.add(offset, before), step, &words);
+                },
+            );
+        }
     }
 
     /// Two half-width accesses cost less than realigning one.

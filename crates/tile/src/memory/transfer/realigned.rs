@@ -23,7 +23,10 @@ use crate::{
             index::Index,
             words::{self, Byte, WORD},
         },
-        memory::edge::{Cover, Edge, covers},
+        memory::{
+            edge::{Cover, Edge, covers},
+            space::Space,
+        },
     },
 };
 
@@ -31,15 +34,61 @@ use crate::{
 const FEWEST_NEIGHBOURS: usize = 4;
 
 impl Transfer {
-    /// The bytes of every run, from a buffer of `buffer_bytes`.
-    pub(super) fn load_realigned(&self, emitter: &Emitter<'_>, buffer_bytes: Index) -> Vec<Byte> {
+    /// The bytes of every run.
+    pub(super) fn load_realigned(&self, emitter: &Emitter<'_>) -> Vec<Byte> {
+        let (width, length) = (self.widest, self.run_bytes());
+        let fetched = match self.memory.space {
+            Space::Global { bytes } => self.fetch_from_buffer(emitter, bytes),
+            Space::Lds { .. } => self.fetch_from_lds(emitter),
+        };
+        let mut bytes = Vec::new();
+        for (run, chunks) in self
+            .runs
+            .iter()
+            .zip(fetched.chunks((length + width) / WORD))
+        {
+            let skip = emitter.and(run.offset, width - 1);
+            let shifted = words::skip_bytes(emitter, chunks, skip, width, length / WORD);
+            let masked = self.zero_outside(emitter, run, shifted);
+            bytes.extend((0..length).map(|number| words::byte(&masked, number)));
+        }
+        bytes
+    }
+
+    /// The chunks of every run. A run that is aligned after all fetches its last chunk twice, so
+    /// that no load passes the end of the block.
+    fn fetch_from_lds(&self, emitter: &Emitter<'_>) -> Vec<Value> {
+        let (width, length) = (self.widest, self.run_bytes());
+        let per_run = (length + width) / WORD;
+        let run = |run: &Run| {
+            let chunks = |emitter: &Emitter<'_>| {
+                let floor = |offset| emitter.and(offset, !(width - 1));
+                let starts = (0..length)
+                    .step_by(width)
+                    .map(|it| floor(run.offset).plus(it));
+                let starts = starts.chain([floor(run.offset.plus(length - 1))]);
+                let address = |start| self.memory.address(emitter, start);
+                Vec::from_iter(starts.flat_map(|it| self.memory.load(emitter, address(it), width)))
+            };
+            emitter.choose(run.is_data, per_run, chunks, |it| vec![it.word(0); per_run])
+        };
+        self.runs.iter().flat_map(run).collect()
+    }
+
+    /// The chunks of every run, from a buffer of `buffer_bytes` in global memory.
+    fn fetch_from_buffer(&self, emitter: &Emitter<'_>, buffer_bytes: Index) -> Vec<Value> {
         let (width, length) = (self.widest, self.run_bytes());
         let floor = |offset| emitter.and(offset, !(width - 1));
         let end = floor(buffer_bytes);
+        // A masked row often lies beyond the buffer, and must not send its lane down the slow path.
+        let wanted_offset = |run: &Run| {
+            let is_wanted = self.covers(emitter, Cover::Any, run, 0..length);
+            emitter.select_index(is_wanted, run.offset, 0.into())
+        };
         let furthest = self
             .runs
             .iter()
-            .map(|run| run.offset)
+            .map(wanted_offset)
             .reduce(|a, b| emitter.max(a, b));
         let furthest = furthest.expect("a lane has a register");
         let zero = emitter.word(0);
@@ -60,8 +109,7 @@ impl Transfer {
             self.runs.iter().zip(&starts).flat_map(run).collect()
         };
         // Every load is issued before any is used.
-        let fetched = emitter.choose(
-            // The offset of a masked row may be anything, so adding to it could wrap.
+        emitter.choose(
             emitter.less(furthest, emitter.saturating_sub(end, length.into())),
             self.runs.len() * per_run,
             |emitter| fetch(emitter, &load),
@@ -77,16 +125,7 @@ impl Transfer {
                     )
                 })
             },
-        );
-
-        let mut bytes = Vec::new();
-        for (run, chunks) in self.runs.iter().zip(fetched.chunks(per_run)) {
-            let skip = emitter.and(run.offset, width - 1);
-            let shifted = words::skip_bytes(emitter, chunks, skip, width, length / WORD);
-            let masked = self.zero_outside(emitter, run, shifted);
-            bytes.extend((0..length).map(|number| words::byte(&masked, number)));
-        }
-        bytes
+        )
     }
 
     /// For each run, a pointer to the bytes of it that are inside the view, and their number.
@@ -97,7 +136,7 @@ impl Transfer {
                 .map(|element| emitter.mul(element, self.size.into()));
             let any = self.covers(emitter, Cover::Any, run, 0..self.run_bytes());
             let count = emitter.select_index(any, emitter.saturating_sub(end, first), 0.into());
-            let start = emitter.add(run.offset, first);
+            let start = self.memory.address(emitter, emitter.add(run.offset, first));
             [
                 self.memory.pointer(emitter, start, byte),
                 emitter.as_word(count),
@@ -260,7 +299,7 @@ pub(super) fn keep_low_bits(word: u32, bits: u32, #[comptime] first: u32) -> u32
     word & !(0xffff_ffffu32 << half << half)
 }
 
-/// The memory round one run. Distances from the run's start are in bytes, and wrap if negative.
+/// The memory around one run. Distances from the run's start are in bytes, and wrap if negative.
 struct Row<'a> {
     transfer: &'a Transfer,
     offset: Index,
@@ -296,14 +335,14 @@ impl Row<'_> {
 
     fn store_chunk(&self, emitter: &Emitter<'_>, start: Index, chunk: &[Value]) {
         let (width, unit) = (self.transfer.widest, self.transfer.narrowest());
-        // A chunk that only the far edge can cut never keeps its last element.
-        let kept = match self.edge.is_some_and(Edge::has_start) {
-            true => width,
-            false => width - unit,
-        };
         let ends = [start, start.plus(width - 1)];
         let elements = |emitter: &Emitter<'_>| {
-            for first in (0..kept).step_by(unit) {
+            if let Some(edge) = self.edge.filter(|it| !it.has_start()) {
+                let count = emitter.sub(edge.end, emitter.add(self.along, start));
+                let offset = emitter.add(self.offset, start);
+                return (self.transfer).store_prefix(emitter, offset, chunk, count, width);
+            }
+            for first in (0..width).step_by(unit) {
                 emitter.when(self.inside(emitter, start.plus(first)), |emitter| {
                     let bytes: Vec<_> = (first..first + unit)
                         .map(|n| words::byte(chunk, n))
