@@ -1,5 +1,5 @@
-//! Turns and merges the axes of a tensor, its outputs and its scales alike, so that the source runs
-//! along long rows.
+//! Transposes and merges the axes of a source tensor so that its rows are long and contiguous. Its
+//! outputs and scales are rearranged in the same way.
 
 use std::ops::Range;
 
@@ -10,7 +10,8 @@ use wavetile::{
 
 use super::tiling::{has_small_matrices, is_narrow, is_small, is_tall};
 
-/// Views that still pair up as they did: element with element, and block with scale.
+/// The views of one call. They are always rearranged together, so each source element keeps its
+/// destination element, and each block keeps its scale.
 #[derive(Clone)]
 pub(super) struct Operands {
     pub source: TensorView,
@@ -31,7 +32,8 @@ impl Operands {
         Self::unmerged(source, destinations, scales, block).arranged()
     }
 
-    /// With the scales of `tensor`, and any zero points or tensor scale. Nothing is turned or merged yet.
+    /// Operands that use the scales of `tensor`, and its zero points and tensor scale if it has
+    /// them. No axes are transposed or merged yet.
     pub fn of(source: &TensorView, destinations: &[&TensorView], tensor: &QuantizedTensor) -> Self {
         Operands {
             zero_points: tensor.zero_points().cloned(),
@@ -45,7 +47,8 @@ impl Operands {
         }
     }
 
-    /// The tensor that has its scales and these `codes`, given the `scheme` from before it was arranged.
+    /// Builds a quantised tensor from `codes` and the scales of these operands. `scheme` is the
+    /// original scheme; its block is replaced with the rearranged one.
     pub fn tensor(&self, codes: &TensorView, scheme: Scheme) -> Result<QuantizedTensor, Error> {
         let (zero_points, tensor_scale) = (self.zero_points.as_ref(), self.tensor_scale.as_ref());
         QuantizedTensor::from_parts(
@@ -57,20 +60,22 @@ impl Operands {
         )
     }
 
-    /// Turned and merged.
+    /// Transposes the operands if the source is column-major, and merges their axes where possible.
     pub fn arranged(self) -> Result<Self, Error> {
         let mut this = self;
         if has_small_matrices(&this.source) || is_narrow(&this.source) {
             this = this.with_fitted_block()?;
         }
-        // A row of one element stays a small block, whichever way the axes turn.
+        // A row or column of one element becomes a 1x1 block, which stays small however the axes
+        // are transposed or merged.
         if let (Block::Row, [_, 1]) | (Block::Column, [1, _]) =
             (this.block, this.source.matrix_lengths())
         {
             this.block = Block::Of(1, 1);
         }
         this.merge();
-        // Small matrices can be stacked only as rows, whichever way they lie in memory.
+        // A batch of small matrices with a scale per row can be merged only by stacking their rows,
+        // so it is not transposed even if it is column-major.
         let stacks = this.block == Block::Row && has_small_matrices(&this.source);
         if runs_down(&this.source) && !stacks {
             this = this.transposed()?;
@@ -82,8 +87,8 @@ impl Operands {
         Ok(this)
     }
 
-    /// The same groups of elements under the smallest block that describes them, and as rows if
-    /// they can be.
+    /// Replaces the block with the smallest one that groups the same elements. Where possible, it
+    /// rearranges the views so that each block is one row.
     pub fn with_fitted_block(mut self) -> Result<Self, Error> {
         let (lengths, rank) = (
             self.source.matrix_lengths(),
@@ -107,9 +112,11 @@ impl Operands {
         Ok(self)
     }
 
-    /// Where each block holds several whole rows that are too short to load well, the same blocks
-    /// as long rows. The ragged last block of each matrix is a part of its own. The parts have
-    /// no destinations.
+    /// If each block consists of several whole rows that are too short to load efficiently, returns
+    /// operands in which each block is one long row.
+    ///
+    /// The first part covers the full blocks. If each matrix ends with a partial block, a second
+    /// part covers those. The parts have no destinations.
     pub fn narrow_blocks_as_rows(&self) -> Option<Vec<Self>> {
         let (source, [rows, columns]) = (&self.source, self.source.matrix_lengths());
         let (Block::Of(height, width), axis) =
@@ -133,12 +140,12 @@ impl Operands {
             Self::new(&source, &[], &self.scales.slice(axis, blocks)?, Block::Row)
         };
         let last = (rows % height > 0).then(|| part(whole..whole + 1, rows % height));
-        // Views whose axes cannot be sliced stay as they are.
+        // If a view cannot be sliced in this way, the caller uses the original operands.
         let parts = [part(0..whole, height)].into_iter().chain(last);
         parts.collect::<Result<_, Error>>().ok()
     }
 
-    /// A tensor that has one scale, as one row.
+    /// If the whole tensor has one scale, flattens it into a single row where possible.
     pub fn into_one_row(mut self) -> Self {
         if self.block == Block::Tensor {
             self.merge_where(|_, _| true);
@@ -181,10 +188,12 @@ impl Operands {
         })
     }
 
-    /// Merges the axes that continue in memory, wherever no block would straddle the join.
+    /// Merges adjacent axes that one stride can describe, unless a block would then cross the
+    /// boundary between two of the original rows or matrices.
     fn merge(&mut self) {
-        // A small matrix gains less on the device than merging costs the host, unless its rows are
-        // short. Under one scale every dense matrix merges, so all of them share kernels.
+        // For a small matrix, merging costs more host time than it saves on the device, unless the
+        // rows are short. A matrix with a per-tensor scale is merged regardless, so that all dense
+        // matrices share the same kernels.
         if self.source.descriptor().rank() == 2
             && self.block != Block::Tensor
             && is_small(&self.source)
@@ -195,8 +204,8 @@ impl Operands {
         self.merge_where(continues);
     }
 
-    /// Merges each axis with the next if every view passes `test`. Where an axis does not continue
-    /// in memory, each access then costs a division.
+    /// Merges each axis with the next if the blocks stay intact and every view passes `test`. If
+    /// one stride cannot describe the two axes, each access to the merged axis costs a division.
     fn merge_where(&mut self, test: fn(&TensorView, usize) -> bool) {
         for axis in (0..self.source.descriptor().rank() - 1).rev() {
             let descriptor = self.source.descriptor();
@@ -213,9 +222,10 @@ impl Operands {
         }
     }
 
-    /// Merges `axis` with the next in every view, or else in none.
+    /// Merges `axis` with the next axis in every view, and returns true. If any view cannot be
+    /// merged, changes nothing and returns false.
     fn merge_axis(&mut self, axis: usize) -> bool {
-        // Matrices that each have a tensor scale must stay apart.
+        // If each matrix of a batch has its own tensor scale, the matrices must stay separate.
         if (self.tensor_scale.as_ref()).is_some_and(|it| it.view().descriptor().rank() > 1) {
             return false;
         }
@@ -227,7 +237,7 @@ impl Operands {
         true
     }
 
-    /// Those that have the source's axes.
+    /// The views that have the same axes as the source. A per-tensor scale is not among them.
     fn views(&mut self) -> impl Iterator<Item = &mut TensorView> {
         let has_axes = self.block != Block::Tensor;
         let scales = [&mut self.scales]
@@ -239,7 +249,8 @@ impl Operands {
     }
 }
 
-/// Whether `axis` takes up in memory where the next one ends.
+/// Whether one stride can describe `axis` and the next axis together. It can if a step along `axis`
+/// spans the whole of the next axis, or if either has length 1.
 fn continues(view: &TensorView, axis: usize) -> bool {
     let descriptor = view.descriptor();
     let [outer, inner] = [axis, axis + 1].map(|axis| descriptor.length(axis));
@@ -247,7 +258,8 @@ fn continues(view: &TensorView, axis: usize) -> bool {
     outer == 1 || inner == 1 || (end.is_some() && descriptor.stride(axis) == end)
 }
 
-/// Whether it is best walked down its columns. A vector is walked along its length.
+/// Whether `view` is best traversed column by column, because it is column-major or has only one
+/// column. A single row is always traversed as a row.
 pub(super) fn runs_down(view: &TensorView) -> bool {
     let [rows, columns] = view.matrix_lengths();
     rows > 1 && (columns == 1 || view.runs_along() == Axis::Rows)

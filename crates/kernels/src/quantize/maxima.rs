@@ -1,4 +1,5 @@
-//! The amax of each block. Where a block spans workgroups, it is gathered atomically.
+//! Computes the amax (the largest magnitude) of each block. If a block spans several workgroups,
+//! they combine their results with an atomic maximum.
 
 use cubecl::prelude::*;
 use wavetile::{
@@ -33,7 +34,7 @@ fn gather_amax(
     }
 }
 
-/// Puts each scale in the place of its amax. For NVFP4 they are those of whole tensors.
+/// Replaces each amax with the scale computed from it. For NVFP4, that is the tensor scale.
 #[cube(launch, address_type = "dynamic")]
 fn scale_amax(
     amax: &mut View,
@@ -73,11 +74,12 @@ pub(super) fn run(
     parts.iter().try_for_each(|part| gather(client, part, amax))
 }
 
-/// The amax goes to the scales of `operands`, which are some or all of the elements of `amax`.
+/// Writes the amax of each block to `operands.scales`, which is a view of all or part of `amax`.
 fn gather(client: &Client, operands: &Operands, amax: Amax<'_>) -> Result<(), Error> {
     let (target, source, block) = (Target::of(client)?, &operands.source, operands.block);
     let tiling = Tiling::streaming(&target, source, None);
-    // A block that lies within one tile has one writer, so its amax needs no clearing.
+    // Only one workgroup writes the amax of a block that fits in one tile. It can use a plain
+    // store, so the output does not have to be zeroed first.
     let is_within = |axis: usize| {
         let length = source.matrix_lengths()[axis];
         let side = block.lengths()[axis].unwrap_or(length).min(length);

@@ -1,6 +1,7 @@
-//! Quantisation as ready calls: quantise, dequantise, amax and re-encode.
+//! Ready-made kernels that quantise, dequantise, compute an amax and re-encode fp8.
 //!
-//! No call allocates, reads back or waits. Views may have any strides, and so may scales.
+//! No call allocates memory, reads data back to the host or waits for the device. All views,
+//! including those of scales, may have any strides.
 
 mod arrange;
 mod computed;
@@ -19,15 +20,15 @@ use wavetile::{
 
 use rescale::Rescaling;
 
-/// The formats that hold values with no scale.
+/// The formats of unquantised values, which need no scale.
 const UNSCALED: [Format; 3] = [Format::F32, Format::F16, Format::Bf16];
 
-/// Where the greatest magnitudes go: an f32 view, aligned to 4 bytes.
+/// Where to write an amax (the largest magnitude). The view must be f32, and aligned to 4 bytes.
 #[derive(Clone, Copy, Debug)]
 pub enum Amax<'a> {
-    /// In place of what it holds.
+    /// Overwrites the values in the view.
     Reset(&'a TensorView),
-    /// Into the running maximum that it holds, which is not negative.
+    /// Updates a running maximum in the view. The values already there must not be negative.
     Accumulate(&'a TensorView),
 }
 
@@ -37,7 +38,8 @@ impl<'a> Amax<'a> {
         view
     }
 
-    /// The argument for `view`, which has this amax's elements, in a kernel that raises them.
+    /// Binds `view`, which covers elements of this amax, as the output of a kernel that updates it
+    /// with an atomic maximum. For `Reset`, the view is zeroed first.
     fn bind(self, plan: &mut Plan, view: &TensorView) -> Result<ViewArg, Error> {
         match self {
             Amax::Reset(_) => plan.zeroed_output(view),
@@ -46,26 +48,31 @@ impl<'a> Amax<'a> {
     }
 }
 
-/// What [`quantize_with`] does besides writing the codes, from the same read.
+/// Optional inputs and outputs of [`quantize_with`]. The source is still read only once.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Extras<'a> {
-    /// The reciprocals of the output's scales. With them the codes are `x * r`, as in Transformer
-    /// Engine, and the output's own scales are not read.
+    /// The reciprocals of the output's scales. If they are given, each value `x` is quantised as `x
+    /// * r`, where `r` is its block's reciprocal, as in Transformer Engine. The output's own scales
+    /// are then not read.
     pub inverse_scales: Option<&'a TensorView>,
     /// Receives the same codes with the last two axes swapped.
     pub transposed: Option<&'a TensorView>,
-    /// Receives the amax of the whole source, with the lengths `[1]`.
+    /// Receives the amax of the whole source. Its view must have the lengths `[1]`.
     pub amax: Option<Amax<'a>>,
 }
 
 /// Computes the scales of `source`, and quantises it.
 ///
-/// It is one kernel and one read where a workgroup can hold a block: up to 128 by 128, or a row of
-/// up to 128 KiB that runs along memory in both tensors. Any other block, such as the whole tensor,
-/// is read twice and needs f32 scales, aligned to 4 bytes. With e8m0 scales, a row, a column or a
-/// whole tensor of that size is read once in any layout, more slowly where it runs across memory.
+/// If a block fits in one workgroup, the call launches one kernel and reads the source once. That
+/// is the case for blocks of up to 128 by 128, and for rows of up to 128 KiB that are contiguous in
+/// both tensors. For any other block, such as the whole tensor, the source is read twice, and the
+/// scales must be f32 and aligned to 4 bytes.
 ///
-/// NVFP4's tensor scale takes a further read. If you have it already, call [`quantize_blocks`].
+/// With e8m0 scales, a row, a column or a whole tensor of up to 128 KiB is read once in any layout,
+/// although more slowly if it is not contiguous.
+///
+/// Computing NVFP4's tensor scale takes one more read of the source. If you already have that
+/// scale, call [`quantize_blocks`].
 pub fn quantize(
     client: &Client,
     source: &TensorView,
@@ -76,7 +83,8 @@ pub fn quantize(
     computed::one(client, source, output, false)
 }
 
-/// As [`quantize`], but under the tensor scale that `output` holds already, so NVFP4 takes one read.
+/// Like [`quantize`], but uses the tensor scale that is already in `output`, so quantising to NVFP4
+/// reads the source only once.
 pub fn quantize_blocks(
     client: &Client,
     source: &TensorView,
@@ -96,8 +104,9 @@ pub fn amax_to_tensor_scale(client: &Client, scale: &TensorScale) -> Result<(), 
     maxima::into_scales(client, scale.view(), scale.scheme())
 }
 
-/// [`quantize`] of `source` into `output`, and of its transpose into `transposed`, each with its
-/// own scales. Blocks of up to 128 by 128 take one kernel and one read.
+/// Quantises `source` into `output`, and its transpose into `transposed`, as [`quantize`] does.
+/// Each output gets its own scales. For blocks of up to 128 by 128, the call launches one kernel
+/// and reads the source once.
 pub fn quantize_both(
     client: &Client,
     source: &TensorView,
@@ -111,8 +120,8 @@ pub fn quantize_both(
     computed::both(client, source, output, transposed)
 }
 
-/// Writes the codes of `output`, under the scales that it holds already. The same read can also
-/// give a transposed copy and the amax, as delayed scaling needs.
+/// Quantises `source` with the scales that are already in `output`. The same pass can also write a
+/// transposed copy and the amax, which delayed scaling needs.
 pub fn quantize_with(
     client: &Client,
     source: &TensorView,
@@ -158,8 +167,8 @@ pub fn dequantize(
     dequantize_within(client, source, destination, destination.format())
 }
 
-/// As [`dequantize`], but a product saturates at the largest value of `range`. If that is too large
-/// for `destination`, the product becomes infinite.
+/// Like [`dequantize`], but a product saturates at the largest value of the format `range`. A
+/// product that is still too large for `destination` becomes infinite.
 pub(crate) fn dequantize_within(
     client: &Client,
     source: &QuantizedTensor,
@@ -175,7 +184,8 @@ pub(crate) fn dequantize_within(
     rescale::run(client, (&operands, source.scheme()), None, rescaling)
 }
 
-/// The greatest magnitude in each `block` of `source`. It keeps NaN.
+/// Computes the largest magnitude in each `block` of `source`. If a block contains a NaN, its amax
+/// is NaN.
 pub fn amax(
     client: &Client,
     source: &TensorView,
@@ -186,11 +196,12 @@ pub fn amax(
     maxima::run(client, source, output, block)
 }
 
-/// Re-encodes OCP fp8 for a chip that has FNUZ: the codes stay and the scales double, so no finite
-/// value changes. `output` may be the very same memory as `source`.
+/// Re-encodes OCP fp8 for a chip that uses the FNUZ formats. The codes keep their bits and the
+/// scales are doubled, so no finite value changes. `output` may be exactly the same memory as
+/// `source`.
 ///
-/// -0 becomes 0, and NaN and infinity become NaN. A scale of 2^127 or more has no double, and its
-/// block then dequantises to no finite number.
+/// -0 becomes 0, and both NaN and infinity become NaN. Doubling a scale of 2^127 or more overflows,
+/// so no element of its block then dequantises to a finite number.
 pub fn reencode_fnuz(
     client: &Client,
     source: &QuantizedTensor,
@@ -229,7 +240,8 @@ fn check_block(block: Block) -> Result<(), Error> {
     }
 }
 
-/// Checks the memory of a call of several kernels, before the first of them writes.
+/// Checks that the source and the outputs do not overlap in memory. A call that launches several
+/// kernels checks this first, so that it fails before anything is written.
 fn check_apart(target: Target, source: &TensorView, outputs: &[&TensorView]) -> Result<(), Error> {
     let mut plan = Plan::for_target(target, [1, 1], 1)?;
     plan.input(source)?;

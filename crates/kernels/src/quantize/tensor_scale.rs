@@ -1,4 +1,4 @@
-//! NVFP4's scale of a whole tensor, from its amax.
+//! Computes NVFP4's tensor scale from the amax of the whole tensor.
 
 use cubecl::prelude::*;
 use wavetile::{
@@ -8,7 +8,8 @@ use wavetile::{
 
 use super::{Amax, maxima};
 
-/// Gathers the amax of `source` in the place of its tensor scale, and then turns it into that.
+/// Writes the amax of `source` to the memory of `scale`, and then converts it in place to the
+/// tensor scale.
 pub(super) fn compute(
     client: &Client,
     source: &TensorView,

@@ -1,4 +1,5 @@
-//! Stores that combine with what memory holds. Each element is combined atomically, by itself.
+//! Atomic stores, which combine a tile with the values already in memory. Each element is updated
+//! atomically, but the tile as a whole is not.
 
 use cubecl::{
     ir::dialect::{
@@ -27,7 +28,7 @@ pub(in crate::algebra) enum Combine {
 }
 
 impl Combine {
-    /// The window's method, and the formats that it takes.
+    /// The name of the window method that does this, and the formats that it accepts.
     fn offer(self) -> (&'static str, &'static [Format]) {
         match self {
             Combine::Add => ("store_add", &[Format::F32, Format::I32, Format::U32]),
@@ -37,7 +38,7 @@ impl Combine {
 }
 
 impl Transfer {
-    /// Combines what the tile owns with a view of `format`.
+    /// Atomically combines the elements that the tile owns with those of a view of `format`.
     pub fn combine(
         mut self,
         emitter: &Emitter<'_>,
@@ -143,7 +144,8 @@ impl Transfer {
                 let cell = integer();
                 scope.register(&AtomicIAddOp::new(scope.ctx_mut(), cell, word));
             }
-            // Magnitudes order as their bits do, so the integer maximum serves, and keeps NaN.
+            // Non-negative floats are ordered like their bit patterns, so an integer maximum works.
+            // NaN has the largest patterns, so it propagates.
             (Combine::MaxMagnitude, _) => {
                 let (cell, mask) = (integer(), emitter.word(u32::MAX >> 1));
                 let magnitude = emitter.binary(BitwiseAndOp::new, word, mask);

@@ -1,7 +1,9 @@
-//! Copies by gfx950's direct loads, in which a wave fills consecutive bytes of LDS.
+//! Copies from global memory to LDS with gfx950's direct loads. In a direct load, the lanes of a
+//! wave write consecutive bytes of LDS.
 //!
-//! A lane cannot choose where in LDS its 16 bytes go. So to swizzle, it fetches the elements that
-//! belong in its own place, which are those that another lane of its wave would have stored there.
+//! A lane cannot choose where in LDS its 16 bytes go, so the swizzle is applied to the source
+//! addresses instead. Each lane fetches the elements that belong at its fixed LDS address. With
+//! ordinary stores, another lane of the same wave would have written those elements.
 
 use wavetile_layout::Swizzle;
 
@@ -23,7 +25,7 @@ use crate::{
 };
 
 impl Transfer {
-    /// Starts direct loads from here to `to`, and says whether that was possible.
+    /// Starts direct loads from this window to `to`. Returns false if they cannot be used.
     pub fn start_direct_loads(&self, emitter: &Emitter<'_>, to: &Transfer) -> bool {
         self.try_direct_loads(emitter, to).is_some()
     }
@@ -77,7 +79,8 @@ impl Transfer {
         Some(())
     }
 
-    /// Whether each run is one aligned chunk at both ends, which no edge cuts.
+    /// Whether each run is one aligned 16-byte chunk in both the source and the destination, and no
+    /// edge of a view falls inside a chunk.
     fn is_whole_chunks(&self, to: &Transfer) -> bool {
         let is_uncut = |bound: Index| bound.alignment() >= WIDEST_ACCESS / self.size;
         let edge = self.edges[self.axis.index()];
@@ -87,16 +90,17 @@ impl Transfer {
             && to.is_whole_chunks_of_lds()
     }
 
-    /// Whether a lane knows the index of what it fetches for another. It does if the swizzle keeps
-    /// each chunk in its row of the tile.
+    /// Whether a lane has the gather index of the chunk that it fetches for another lane. This
+    /// matters only for an indexed view with a swizzle, which must then keep each chunk in its own
+    /// row of the tile.
     fn knows_indices(&self, swizzle: Swizzle) -> bool {
         let row = self.placement.distribution.shape()[self.axis.index()] * self.size;
         let keeps_rows = |axis| axis != self.axis && row.is_multiple_of(swizzle.reach(1));
         swizzle == Swizzle::NONE || self.view.lookup().is_none_or(|(axis, _)| keeps_rows(axis))
     }
 
-    /// Whether the lanes of a wave hold consecutive chunks from `origin` on, which `swizzle` only
-    /// exchanges among them.
+    /// Whether the lanes of each wave hold consecutive chunks of the tile at `origin`, and
+    /// `swizzle` moves a chunk only to the place of another lane of the same wave.
     fn is_filled_by_waves(&self, emitter: &Emitter<'_>, origin: Index, swizzle: Swizzle) -> bool {
         let distribution = self.placement.distribution;
         let (waves, lanes) = (

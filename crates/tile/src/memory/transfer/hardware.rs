@@ -13,7 +13,7 @@ use crate::{
 };
 
 impl Transfer {
-    /// Starts asynchronous copies from here to `to`, and says whether that was possible.
+    /// Starts asynchronous copies from this window to `to`. Returns false if they cannot be used.
     pub fn start_copies(&self, emitter: &Emitter<'_>, to: &Transfer) -> bool {
         let possible = arch::host_of(emitter.scope, Operation::StartCopy { cached: false })
             .is_some()
@@ -33,7 +33,8 @@ impl Transfer {
                 emit_copy::expand(emitter.scope, &mut to, &from, bytes.into(), cached);
             }
         };
-        // Lines that start in the middle of a 32-byte sector come far faster through the cache.
+        // Rows that start in the middle of a 32-byte sector load much faster with the cached form
+        // of the copy.
         let across = (self.view.strided).axis(self.view.number_of(self.axis.other()));
         let pitch = across.last().map_or(0.into(), |part| part.stride);
         let cuts_sectors = emitter.less(0.into(), emitter.and(pitch, WIDEST_ACCESS));
@@ -47,7 +48,7 @@ impl Transfer {
         true
     }
 
-    /// Each run, with the first byte of each of its chunks.
+    /// Every 16-byte chunk, as its run and its byte offset within that run.
     fn chunks(&self) -> impl Iterator<Item = (&super::Run, usize)> {
         let firsts = (0..self.run_bytes()).step_by(WIDEST_ACCESS);
         (self.runs.iter()).flat_map(move |run| firsts.clone().map(move |first| (run, first)))
@@ -66,7 +67,7 @@ impl Transfer {
             .into()
     }
 
-    /// How much of the chunk at byte `first` of `run` is inside the view.
+    /// How many bytes of the chunk at byte `first` of `run` are inside the view.
     fn bytes_inside(&self, emitter: &Emitter<'_>, run: &super::Run, first: usize) -> Index {
         // `start_copies` has checked that the view never starts inside a chunk.
         let [any, all] = [Cover::Any, Cover::All]

@@ -1,7 +1,7 @@
-//! Loads from LDS in which four neighbouring lanes each take one byte of the same words.
+//! Loads from LDS in which four neighbouring lanes each need a different byte of the same words.
 //!
-//! That is how NVIDIA's matrix instructions want 4-bit operands. All four lanes load the whole
-//! vectors, which LDS broadcasts, and each then picks its own bytes.
+//! NVIDIA's MMA instructions need this distribution for 4-bit operands. All four lanes load the
+//! same whole vectors, which LDS broadcasts to them. Each lane then extracts its own bytes.
 
 use pliron::value::Value;
 
@@ -15,7 +15,8 @@ use crate::{
 };
 
 impl Transfer {
-    /// The tile's words, if the load has that shape.
+    /// Loads the tile's words in this way. Returns `None` if the device, the view or the
+    /// distribution does not suit it.
     pub(super) fn load_interleaved(&self, emitter: &Emitter<'_>) -> Option<Vec<Value>> {
         let (held, arch) = (
             self.placement.distribution,

@@ -16,8 +16,11 @@ use crate::{
 };
 
 impl Transfer {
-    /// A tile's words by such an instruction, if the device has one and the load has its shape.
-    /// A wave that the kernel has split by a branch gets them from `plain` loads instead.
+    /// Loads a tile's words with one of these instructions. Returns `None` unless the device has
+    /// one that fits the view and the distribution.
+    ///
+    /// The instructions need every lane of the wave to be active. A wave that has diverged at a
+    /// branch uses the `plain` loads instead.
     pub fn load_matrices(
         emitter: &Emitter<'_>,
         view: &ViewExpand,
@@ -54,7 +57,8 @@ impl Transfer {
         Some(emitter.choose(is_whole, count, load, plain))
     }
 
-    /// The words that one instruction gives, when each lane passes it `offset`.
+    /// Emits one instruction, to which each lane passes its own `offset`, and returns the words
+    /// that the lane receives.
     fn load_exchanged(
         &self,
         emitter: &Emitter<'_>,

@@ -1,8 +1,9 @@
 //! Transfers of 4-bit elements that may share a byte with those of another lane, or of another tensor.
 //!
-//! A lane shifts its run to the words of memory that it touches. It stores a word that it fills as
-//! usual. In any other word it replaces only its own nibbles, atomically, and so does every lane that
-//! has a part of that word.
+//! A lane shifts its run of elements so that it lines up with the 32-bit words of memory. If the
+//! run fills a whole word, the lane writes that word with an ordinary store. In a word that it
+//! fills only partly, the lane replaces just its own nibbles, with atomics. Every other lane that
+//! shares the word does the same. Here, each digit is the lane that owns a nibble:
 //!
 //! ```text
 //! words    |. . . 0 0 0 0 0|0 0 0 0 0 0 0 0|0 0 0 1 1 1 1 1|
@@ -36,7 +37,8 @@ struct Touched {
 }
 
 impl Transfer {
-    /// The words that `run` may touch if it is `wanted`, and the bit of the first at which it starts.
+    /// Returns the words that `run` may touch, and the bit at which the run starts in the first
+    /// word. Where `wanted` is false, the masks of all the words are empty.
     fn touched(
         &self,
         emitter: &Emitter<'_>,
@@ -82,7 +84,7 @@ impl Transfer {
                 zero.with(emitter.choose(is_wanted, 1, load, |_| vec![zero.value])[0]) & word.mask
             };
             let loaded = Vec::from_iter(touched.iter().map(load));
-            // The next word moves in two steps, because a shift by 32 is undefined.
+            // The next word is shifted in two steps, because a shift by 32 is undefined.
             let shifted = |number: usize| match loaded.get(number + 1) {
                 Some(&next) => (loaded[number] >> skip) | (next << 1 << (zero.with(31) - skip)),
                 None => loaded[number] >> skip,
@@ -125,8 +127,9 @@ impl Transfer {
         }
     }
 
-    /// A word of which only the masked bits count. The emulator is told which those are, since the
-    /// other bytes may be unwritten, another lane's, or beyond the end of the buffer.
+    /// Loads a word of which only the masked bits are used. The emulator is given the mask so that
+    /// it does not check the other bytes, which may be uninitialised, owned by another lane, or
+    /// beyond the end of the buffer.
     fn load_part(&self, emitter: &Emitter<'_>, word: &Touched) -> Vec<Value> {
         let address = self.memory.address(emitter, word.offset);
         self.emulated(emitter, Operation::LoadPart, address, &[word.mask])
@@ -150,7 +153,8 @@ impl Transfer {
         scope.register(&AtomicOrOp::new(scope.ctx_mut(), cell, bits));
     }
 
-    /// The results of `operation` on the word at `address`, if the device is the emulator.
+    /// On the emulator, emits `operation` on the word at `address` and returns its results. On any
+    /// other device, returns `None`.
     fn emulated(
         &self,
         emitter: &Emitter<'_>,

@@ -1,7 +1,9 @@
-//! Stores of tiles that overlap their neighbours, in which each element has one owner.
+//! Stores of tiles that overlap their neighbours. Each element is owned, and stored, by exactly one
+//! tile.
 //!
-//! A tile owns its first `step` rows and columns. But along a row that is off alignment, the
-//! boundary moves on to the next multiple of the overlap in memory, so no sector has two writers:
+//! Normally a tile owns its first `step` rows and columns. In an unaligned row, the boundary
+//! between two tiles moves forward to the next address that is a multiple of the overlap's size.
+//! That way, no memory sector is written by two tiles:
 //!
 //! ```text
 //! tile 0     |. 0 0 0 0 0 0 0 0 0 0 . |
@@ -23,16 +25,18 @@ use crate::algebra::{
 /// The bytes of a row that a tile owns.
 #[derive(Clone, Copy)]
 pub(super) struct Share {
-    /// They begin at a multiple of `unit` in memory, and there are `step` of them.
+    /// The owned bytes start at an address that is a multiple of `unit`, and there are `step` of
+    /// them.
     unit: usize,
     step: usize,
-    /// The first tile owns what comes before that too.
+    /// Whether this is the first tile of the row, which also owns the bytes before that address.
     pub is_first: Condition,
 }
 
 impl Share {
-    /// Whether it has the chunk that lies `start` bytes into a tile's row, which is at `row`.
-    /// A chunk that begins before the row has a start that wraps.
+    /// Whether the tile owns the chunk that is `start` bytes into the tile's row, where `row` is
+    /// the address of that row. For a chunk that begins before the row, `start` is negative and
+    /// wraps around.
     pub fn has(self, emitter: &Emitter<'_>, row: Index, start: Index) -> Condition {
         let skipped = emitter.and(emitter.sub(0.into(), row), self.unit - 1);
         let first = emitter.select_index(self.is_first, 0.into(), skipped);
@@ -44,14 +48,15 @@ impl Share {
 /// What a tile of an overlapping grid owns along one axis.
 #[derive(Clone, Copy)]
 pub(in crate::algebra) struct Ownership {
-    /// The elements from this tile to the next.
+    /// The distance from this tile to the next, in elements.
     pub step: usize,
-    /// The tile's coordinate, if the grid's first tile lies at 0.
+    /// The coordinate at which the tile starts. It is `None` unless the grid's first tile starts at
+    /// 0.
     pub start: Option<Index>,
 }
 
 impl Transfer {
-    /// Stores what the tile owns.
+    /// Stores only the elements that the tile owns.
     pub fn store_owned(
         mut self,
         emitter: &Emitter<'_>,
@@ -69,7 +74,8 @@ impl Transfer {
         self.store(emitter, tile);
     }
 
-    /// Moves its edges in to what the tile owns, except along a row that has a [`Share`].
+    /// Narrows the transfer's edges to the elements that the tile owns. If there is a [`Share`], it
+    /// decides ownership along the row, so that axis is left unchanged.
     pub(super) fn keep_to_owned(&mut self, emitter: &Emitter<'_>, owned: [Option<Ownership>; 2]) {
         let shape = self.placement.distribution.shape();
         for (axis, owned) in owned.into_iter().enumerate() {
@@ -80,7 +86,8 @@ impl Transfer {
         }
     }
 
-    /// There is one if the store realigns, and one wave holds each row of the tile.
+    /// The tile's share of each row. Returns `None` unless the store realigns its rows in
+    /// registers, and each row of the tile is held by a single wave.
     fn share_of_row(&self, emitter: &Emitter<'_>, owned: Ownership) -> Option<Share> {
         let (start, step) = (owned.start?, owned.step * self.size);
         let length = self.placement.distribution.shape()[self.axis.index()] * self.size;

@@ -1,4 +1,5 @@
-//! Transfers of 4-bit elements in which every byte has one owner. They are transfers of bytes.
+//! Transfers of 4-bit elements in which both elements of each byte belong to the same lane. They
+//! are carried out as transfers of bytes.
 
 use pliron::value::Value;
 use wavetile_layout::descriptor::Strided;
@@ -12,18 +13,19 @@ use crate::{
     },
 };
 
-/// A transfer of 4-bit elements, as one of the bytes that hold their pairs.
+/// A transfer of 4-bit elements, expressed as a transfer of the bytes that each hold two of them.
 #[derive(Clone)]
 pub(super) struct Pairs {
     pub bytes: Transfer,
-    /// The axis that the pairs lie along.
+    /// The axis along which the two elements of a byte are adjacent.
     axis: Axis,
-    /// The tile's register for each nibble of those bytes.
+    /// For each nibble of those bytes, the register of the tile that it belongs to.
     registers: Vec<usize>,
 }
 
 impl Pairs {
-    /// There is one if each lane holds whole pairs, and no edge of the view or the window cuts a byte.
+    /// Returns `None` unless each lane holds whole pairs, and no edge of the view or the window
+    /// falls in the middle of a byte.
     pub fn of(
         emitter: &Emitter<'_>,
         view: &ViewExpand,
@@ -52,7 +54,8 @@ impl Pairs {
         })
     }
 
-    /// Whether the tile's words are those of its bytes.
+    /// Whether the bytes already have their nibbles in the tile's register order, so that no
+    /// reordering is needed.
     pub fn is_in_order(&self) -> bool {
         self.registers.is_sorted()
     }
@@ -68,14 +71,15 @@ impl Pairs {
         )
     }
 
-    /// Stores what the tile owns, which is counted in bytes.
+    /// Stores the elements that the tile owns. `owned` is measured in bytes.
     pub fn store(&self, emitter: &Emitter<'_>, owned: [Option<Ownership>; 2], tile: &[Value]) {
         let registers = self.registers.iter().copied();
         let bytes = words::picked(emitter.scope, Format::U4, tile, registers);
         self.bytes.clone().store_owned(emitter, owned, &bytes);
     }
 
-    /// What a tile of an overlapping grid owns, counted in bytes, unless its share ends inside one.
+    /// Converts what a tile of an overlapping grid owns from elements to bytes. Returns `None` if
+    /// the owned range ends in the middle of a byte.
     pub fn owned(
         &self,
         emitter: &Emitter<'_>,
@@ -91,7 +95,8 @@ impl Pairs {
 }
 
 impl Transfer {
-    /// This transfer and `other`, if both move the same whole bytes of a tile.
+    /// Returns this transfer and `other` as transfers of whole bytes. For 4-bit elements, it
+    /// returns `None` unless both transfers pair their elements along the same axis.
     pub fn in_bytes_with<'a>(&'a self, other: &'a Self) -> Option<(&'a Self, &'a Self)> {
         match (&self.pairs, &other.pairs) {
             _ if !self.view.format.is_packed() => Some((self, other)),
@@ -102,8 +107,8 @@ impl Transfer {
 }
 
 impl ViewExpand {
-    /// A view of 4-bit elements as one of bytes, if all its lines along the contiguous `axis` are
-    /// known to start and end with a byte.
+    /// Reinterprets a view of 4-bit elements as a view of bytes. Returns `None` unless every line
+    /// along the contiguous `axis` is known to start and end on a byte boundary.
     fn in_pairs(&self, emitter: &Emitter<'_>, axis: Axis) -> Option<Self> {
         let mut is_whole = true;
         let mut half = |number: Index| {
