@@ -26,7 +26,7 @@ struct Direct {
 }
 
 /// Quantises each tile into `output`, which is stored as `written` if it runs down the columns.
-/// Before that, any `direct` output gets the tile as it was `read`.
+/// If there is a `direct` output, the tile is first stored to that in the distribution `read`.
 #[cube(launch, address_type = "dynamic")]
 fn quantize_tile(
     source: &View,
@@ -56,7 +56,7 @@ fn quantize_tile(
     );
 }
 
-/// How one tensor is quantised. It is chosen before anything is queued, since it may be refused.
+/// How one tensor is quantised. It is chosen before any kernel is queued, since choosing may fail.
 enum Way {
     OneRead(Tiling, Operands),
     TwoReads(Operands),
@@ -89,8 +89,8 @@ impl Way {
             // Two reads would be faster than one across memory, but these scales cannot hold an amax.
             if scales.format() != Format::F32 || !follows_from_amax {
                 let fitted = unmerged().with_fitted_block()?.into_one_row();
-                let turned = fitted.clone().transposed().ok();
-                for it in [unmerged(), fitted].into_iter().chain(turned) {
+                let transposed = fitted.clone().transposed().ok();
+                for it in [unmerged(), fitted].into_iter().chain(transposed) {
                     if let Some(tiling) = Tiling::holding(target, &it) {
                         return Ok(Way::OneRead(tiling, it));
                     }
@@ -159,11 +159,11 @@ pub(super) fn both(
         sides.reverse();
     }
     let schemes = sides.map(|(_, output)| output.scheme());
-    let [direct, turned] = sides.map(|(source, it)| Operands::of(source, &[it.codes()], it));
+    let [direct, down_columns] = sides.map(|(source, it)| Operands::of(source, &[it.codes()], it));
     let plain =
         !runs_down(output.codes()) && !runs_down(transposed.codes()) && !has_small_matrices(source);
-    let turned = turned.transposed()?;
-    let down = (&turned.destinations[0], turned.block);
+    let down_columns = down_columns.transposed()?;
+    let down = (&down_columns.destinations[0], down_columns.block);
     let first = Some((&direct.destinations[0], direct.block));
     let tiling = Tiling::transposing_blocks(&target, &direct.source, first, down);
     let outputs = || {
@@ -185,8 +185,8 @@ pub(super) fn both(
     };
     if let Some(tiling) = tiling.filter(|_| plain && source.descriptor().elements() > 0) {
         compute_tensor_scales()?;
-        let (direct, turned) = ((&direct, schemes[0]), (&turned, schemes[1]));
-        return in_one_read(client, &target, tiling, Some(direct), turned);
+        let (direct, down_columns) = ((&direct, schemes[0]), (&down_columns, schemes[1]));
+        return in_one_read(client, &target, tiling, Some(direct), down_columns);
     }
     check_apart(target, source, &outputs())?;
     let [first, second] = sides.map(|(source, output)| Way::choose(&target, source, output));
@@ -238,7 +238,7 @@ fn in_one_read(
     )
 }
 
-/// Each amax is gathered in the place of its scale, so nothing is allocated.
+/// Each amax is accumulated in the memory of its scale, so nothing is allocated.
 fn in_two_reads(
     client: &Client,
     target: &Target,

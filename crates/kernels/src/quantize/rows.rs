@@ -56,10 +56,10 @@ fn width(source: &TensorView, is_aligned: bool) -> Option<usize> {
     let power = columns.max(CODES).checked_next_power_of_two()?;
     Some(match widths.iter().find(|&&width| width >= columns) {
         // A tile that fits is worth a further kernel once there are a great many rows.
-        Some(&width) if is_tall(source) && (width == widths[0] || !is_aligned) => {
-            let unit = power.min(128).max(power / 8);
-            columns.max(CODES).next_multiple_of(unit)
+        Some(&width) if is_tall(source) && width == widths[0] => {
+            columns.max(CODES).next_multiple_of(power.min(128))
         }
+        Some(_) if is_tall(source) && !is_aligned => columns.next_multiple_of((power / 8).max(256)),
         Some(&width) => width,
         // Few such workgroups fit a CU, so their lanes should not be idle.
         None => columns.next_multiple_of(power / 4),

@@ -20,17 +20,17 @@ const SIDE: usize = 128;
 const MANY: usize = 64;
 /// The fp8 elements in the widest access.
 pub(super) const CODES: usize = WIDEST_ACCESS;
-/// A lane may work out a scale for each of its runs, so no chip's tuning cuts a run below this.
+/// A lane may compute a scale for each of its runs, so no chip's tuning makes a run shorter than this.
 const SHORTEST_RUN: usize = 8;
 /// The elements that a lane usually holds.
 pub(super) const HELD: usize = 32;
 
-/// How a kernel's work is cut up. The source's finest axis is the columns.
+/// How a kernel's work is divided. The source has its smallest stride along the columns.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Tiling {
     pub tile: [usize; 2],
     threads: usize,
-    /// The neighbours in a row that each lane loads.
+    /// The consecutive elements of a row that each lane loads.
     run: usize,
     /// The block that each lane stores, if an output runs down the columns.
     transposed: Option<[usize; 2]>,
@@ -92,7 +92,7 @@ impl Tiling {
         }
     }
 
-    /// Leaves out of the JIT key what gains little, so that shapes share kernels.
+    /// Stops the kernel from relying on properties that gain little, so that more shapes share it.
     fn with_classes(self, source: &TensorView, destination: Option<&TensorView>) -> Self {
         let ([rows, columns], other) = (source.matrix_lengths(), destination.unwrap_or(source));
         let [narrow, wide] = match source.format().bytes() < other.format().bytes() {
@@ -186,7 +186,7 @@ impl Tiling {
         Self::new([threads * held / width, width], threads, run)
     }
 
-    /// One whose tile holds whole blocks, if a workgroup can.
+    /// A tiling whose tile holds whole blocks, if a workgroup can hold them.
     pub fn holding(target: &Target, operands: &Operands) -> Option<Self> {
         let (source, destination) = (&operands.source, Some(&operands.destinations[0]));
         let (rows, columns) = match operands.block {
@@ -316,7 +316,7 @@ impl Tiling {
     }
 
     /// The rows of a tile to quantise at a time, while the whole tile stays in registers for a
-    /// second output. By halves the kernel takes a third fewer registers, but realigning `codes`
+    /// second output. With half a tile at a time, the kernel takes a third fewer registers, but realigning `codes`
     /// twice would cost more than that gains. Overlapping tiles must be stored whole, since only a
     /// window of the tile's shape knows which rows are its own.
     pub fn rows_at_a_time(&self, codes: &TensorView, block: Block) -> usize {
@@ -357,7 +357,7 @@ pub(super) fn assumed_of_scales(block: Block) -> Assume {
     }
 }
 
-/// Whether tiles of `height` rows meet off alignment in the columns of `destination`.
+/// Whether tiles of `height` rows meet at misaligned addresses in the columns of `destination`.
 fn splits_sectors(destination: &TensorView, height: usize) -> bool {
     let descriptor = destination.descriptor();
     let pitch =

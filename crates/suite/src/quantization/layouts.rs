@@ -198,6 +198,8 @@ fn dense_outputs_in_both_orientations_may_have_different_schemes(
         ([208, 144], [Block::ROW_128, Block::SQUARE_128]),
         ([291, 70], [Block::ROW_128, Block::ROW_128]),
         ([291, 70], [Block::MX, Block::MX]),
+        // Both outputs are stored in half vectors.
+        ([8200, 40], [Block::MX, Block::ROW_128]),
     ] {
         let layout = dense(Format::Bf16, &lengths);
         let bytes = layout.random(&mut Rng::with_seed(7));
@@ -261,7 +263,13 @@ fn supplied_scales_give_a_copy_its_transpose_and_the_amax(client: &Client) -> Re
 
 /// Tensors with a million elements use different tilings.
 fn large_tensors_quantise_and_dequantise_as_the_reference_does(client: &Client) -> Result<Outcome> {
-    for (block, lengths) in [(Block::Row, [4200, 251]), (Block::ROW_128, [1024, 1024])] {
+    for (block, lengths) in [
+        (Block::Row, [4200, 251]),
+        (Block::ROW_128, [1024, 1024]),
+        // Over 8192 rows, a matrix gets half vectors, or a tile that fits its rows.
+        (Block::ROW_128, [8193, 136]),
+        (Block::Row, [8193, 515]),
+    ] {
         let (layout, scheme) = (
             dense(Format::Bf16, &lengths),
             Scheme::new(Format::E4m3, block, Recipe::DEFAULT)?,

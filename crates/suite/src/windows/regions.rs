@@ -20,7 +20,7 @@ pub(super) fn cases() -> Vec<Case> {
         case!(rows_of_any_length_and_alignment_are_copied_through_lds),
         case!(only_what_both_regions_have_is_copied),
         case!(views_that_a_copy_cannot_take_are_refused),
-        case!(large_tensors_with_short_or_misaligned_rows_are_converted),
+        case!(large_tensors_with_misaligned_rows_or_lines_convert),
     ]
 }
 
@@ -184,20 +184,17 @@ fn views_that_a_copy_cannot_take_are_refused(client: &Client) -> Result<Outcome>
 }
 
 /// Only tensors of a million elements or more take the kernels that copy regions.
-fn large_tensors_with_short_or_misaligned_rows_are_converted(client: &Client) -> Result<Outcome> {
-    let check = |formats: [Format; 2], lengths: &[usize], order: &[usize], padding: [usize; 2]| {
+fn large_tensors_with_misaligned_rows_or_lines_convert(client: &Client) -> Result<Outcome> {
+    for (formats, lengths, order, padding) in [
+        ([Bf16, E4m3], &[891, 1179][..], &[0, 1][..], [11, 2]),
+        // Each tile holds several lines of 81 x 65 elements.
+        ([E4m3, E5m2], &[23, 9, 81, 65], &[3, 1, 0, 2], [0, 0]),
+    ] {
         let in_order = Vec::from_iter(0..lengths.len());
         let from = Strided::nested(formats[0], lengths, order, padding[0]).guarded(0, 1);
         let to = Strided::nested(formats[1], lengths, &in_order, padding[1]);
-        check_convert(client, &from, &to.guarded(4, 3))
-    };
-    // Long misaligned rows, and a few long rows that are transposed.
-    check([Bf16, E4m3], &[891, 1179], &[0, 1], [11, 2])?;
-    check([E4m3, F16], &[13, 80_701], &[1, 0], [1, 0])?;
-    // Short rows that lie end to end: transposed, not transposed, and in several lines.
-    check([E5m2, E4m3], &[25_601, 41], &[1, 0], [0, 0])?;
-    check([F32, E4m3], &[104_900, 10], &[0, 1], [1, 0])?;
-    check([E4m3, E5m2], &[23, 9, 81, 65], &[3, 1, 0, 2], [0, 0])?;
+        check_convert(client, &from, &to.guarded(4, 3))?;
+    }
     Ok(Outcome::Passed)
 }
 

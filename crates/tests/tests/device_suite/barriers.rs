@@ -41,7 +41,8 @@ const ROWS: &[Row] = &[
     (&[Sm90], "gemm_refills_three_stages", "gemm", &[CopyWait, Barrier]),
     (&[Sm90], "gemm_holds_all_of_k_in_its_stages", "gemm", &[CopyWait, Barrier]),
     (BOTH, "a_ragged_matrix_converts_plain_and_transposed", "convert_tile", &[]),
-    (BOTH, "large_tensors_with_short_rows_convert", "convert_packing", &[]),
+    (BOTH, "large_tensors_with_short_rows_convert", "convert_packed", &[]),
+    (BOTH, "large_tensors_with_short_rows_convert", "convert_staged", &[]),
     (BOTH, "computed_scales_reach_a_column_major_output", "quantize_tile", &[]),
     (BOTH, "a_supplied_scale_reaches_a_column_major_output", "rescale", &[]),
 ];
