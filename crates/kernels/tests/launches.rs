@@ -285,3 +285,18 @@ fn a_tensor_of_another_device_is_refused() {
     assert!(launched.unwrap_err().to_string().contains("another device"));
     assert!(source.to_vec::<f32>(&own).is_err());
 }
+
+#[test]
+fn a_tile_that_is_larger_than_a_misaligned_matrix_covers_it() {
+    let client = Emulator::new(Arch::Gfx942).client();
+    let bytes = Vec::from_iter((0..1025 * 1031).map(|n| (n % 251) as u8));
+    let whole = TensorView::from_slice(&client, &bytes, &[1025, 1031]).unwrap();
+    let source = whole.slice(1, 0..1029).unwrap();
+    let destination = TensorView::empty(&client, Format::U8, &[1025, 1029]).unwrap();
+    let usual = Tiling::usual(&client, &source, &destination).unwrap();
+    let tile = [usize::MAX, 1 << 31];
+    let tiling = Some(Tiling { tile, ..usual });
+    convert_tiled(&client, &source, &destination, Overflow::Saturate, tiling).unwrap();
+    let expected = Vec::from_iter(bytes.chunks(1031).flat_map(|row| &row[..1029]).copied());
+    assert!(destination.to_vec::<u8>(&client).unwrap() == expected);
+}

@@ -89,17 +89,15 @@ impl<'a> Job<'a> {
     }
 
     fn in_regions(&self) -> Result<(), Error> {
-        let [rows, columns] = self.tiling.tile;
-        let (rows, units) = (rows.max(1), columns.div_ceil(WIDTH_UNIT).max(1));
+        let lengths = self.source.matrix_lengths();
+        let [rows, columns] = [0, 1].map(|axis| self.tiling.tile[axis].clamp(1, lengths[axis]));
+        let units = columns.div_ceil(WIDTH_UNIT);
         let mut plan = Plan::new(self.client, [1, 1], self.waves)?;
         let (input, output) = (
             plan.elementwise_input(self.source)?,
             plan.output(self.destination)?,
         );
-        let grid = plan.grid(counts(
-            self.source,
-            [rows, units.saturating_mul(WIDTH_UNIT)],
-        ))?;
+        let grid = plan.grid(counts(self.source, [rows, units * WIDTH_UNIT]))?;
         let (workgroup, overflow) = (plan.workgroup(), self.overflow);
         launch!(
             plan,

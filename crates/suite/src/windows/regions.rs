@@ -6,7 +6,8 @@ use fastrand::Rng;
 use wavetile::{
     Axis, Descriptor,
     Format::{self, Bf16, E2m1, E4m3, E5m2, F16, F32},
-    Grid, Lds, Origin, Overflow, Plan, TensorView, View, Workgroup, launch,
+    Grid, Lds, LdsLayout, Origin, Overflow, Plan, Product, Swizzle, TensorView, Tile, View,
+    Workgroup, launch,
 };
 
 use super::{
@@ -20,6 +21,8 @@ pub(super) fn cases() -> Vec<Case> {
         case!(rows_of_any_length_and_alignment_are_copied_through_lds),
         case!(only_what_both_regions_have_is_copied),
         case!(views_that_a_copy_cannot_take_are_refused),
+        case!(a_copy_to_the_operand_of_a_product_is_refused),
+        case!(misaligned_rows_are_copied_out_of_swizzled_lds),
         case!(large_tensors_with_misaligned_rows_or_lines_convert),
     ]
 }
@@ -165,6 +168,7 @@ fn views_that_a_copy_cannot_take_are_refused(client: &Client) -> Result<Outcome>
         (view(E2m1, matrix)?, true, 2, "has 4-bit elements"),
         (view(F32, matrix)?, false, 2, "stores to an input"),
         (view(F32, matrix)?, true, 1, "but launched with"),
+        (view(F32, matrix)?, true, 0, "but launched with"),
     ] {
         let (mut plan, target) = (Plan::new(client, [1, 1], 2)?, view(F32, matrix)?);
         let input = plan.input(&source)?;
@@ -180,6 +184,71 @@ fn views_that_a_copy_cannot_take_are_refused(client: &Client) -> Result<Outcome>
         };
         refused(launch!(plan, copy_whole(input, output, workgroup)), cause)?;
     }
+    Ok(Outcome::Passed)
+}
+
+#[cube(launch, address_type = "dynamic")]
+fn copy_then_multiply(
+    input: &View,
+    staged: &mut View,
+    output: &mut View,
+    #[comptime] product: Product,
+) {
+    let held = comptime!(product.accumulators());
+    staged.copy_from(
+        input,
+        comptime!(held.workgroup()),
+        comptime!(Overflow::Saturate),
+    );
+    sync_cube();
+    let mut sums = Tile::splat(held, 0.0);
+    sums.multiply_accumulate(&staged.read_only(), &staged.transposed(), product);
+    output.first_window(held).store(&sums);
+}
+
+fn a_copy_to_the_operand_of_a_product_is_refused(client: &Client) -> Result<Outcome> {
+    let mut plan = Plan::new(client, [32, 32], 1)?;
+    let product = Product::new(&plan, [1, 1], [F16; 2])?;
+    let input = plan.input(&counted(client, &[32, 20])?)?;
+    let staged = plan.lds(&LdsLayout::plain(F16, [32, 32])?)?;
+    let output = plan.output(&unwritten(client, &[32, 32])?)?;
+    plan.grid([1, 1])?;
+    refused(
+        launch!(plan, copy_then_multiply(input, staged, output, product)),
+        "writes no zeros",
+    )?;
+    Ok(Outcome::Passed)
+}
+
+/// Leaves out the first column.
+#[cube(launch, address_type = "dynamic")]
+fn shift_left(
+    input: &View,
+    staged: &mut View,
+    output: &mut View,
+    #[comptime] workgroup: Workgroup,
+) {
+    let overflow = comptime!(Overflow::Saturate);
+    staged.copy_from(input, workgroup, overflow);
+    sync_cube();
+    output.copy_from(
+        &staged.slice(Axis::Columns, 1usize, 32usize),
+        workgroup,
+        overflow,
+    );
+}
+
+fn misaligned_rows_are_copied_out_of_swizzled_lds(client: &Client) -> Result<Outcome> {
+    let (mut plan, target) = (Plan::new(client, [8, 32], 2)?, unwritten(client, &[8, 31])?);
+    let (input, output) = (
+        plan.input(&counted(client, &[8, 32])?)?,
+        plan.output(&target)?,
+    );
+    let staged = plan.lds(&LdsLayout::plain(F32, [8, 32])?.swizzled(Swizzle::xor(7, 4, 3)?)?)?;
+    plan.grid([1, 1])?;
+    launch!(plan, shift_left(input, staged, output, plan.workgroup()))?;
+    let expected = (0..8 * 31).map(|at| (at / 31 * 32 + at % 31 + 2) as f32);
+    expect(&target.to_vec(client)?, &Vec::from_iter(expected))?;
     Ok(Outcome::Passed)
 }
 

@@ -112,7 +112,8 @@ impl Lds {
     pub fn dense_view(&self, #[comptime] format: Format, rows: usize, columns: usize) -> View {
         intrinsic!(|scope| {
             let (emitter, size) = (Emitter::new(scope), format.bytes());
-            let capacity = self.bytes / size * format.per_byte();
+            // A larger block has been refused already.
+            let capacity = self.bytes.min(1 << 30) / size * format.per_byte();
             let view = match LdsLayout::plain(format, [1, capacity.max(1)]) {
                 Ok(layout) => self.view(scope, &layout, 0.into()),
                 Err(error) => unreachable!("one row is a valid layout: {error}"),

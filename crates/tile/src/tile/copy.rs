@@ -97,6 +97,9 @@ impl View {
     /// Each view is one matrix, such as a [`region`](Self::region), in global memory or in LDS. It
     /// cannot be padded, indexed, or in a 4-bit format. As for any other access to LDS, put a barrier
     /// between a copy and another wave's use of the same bytes.
+    ///
+    /// The two views must not overlap, unless they are the same view. The copy writes no zeros
+    /// beyond the source's edges, so a kernel that copies to an operand of a product is refused.
     pub fn copy_from(
         &self,
         source: &View,
@@ -110,9 +113,11 @@ impl View {
                     return refuse(scope, format!("the {name} of `copy_from` {fault}"));
                 }
             }
-            if !self.takes_stores(scope) {
+            // A workgroup with no threads has been refused already.
+            if !self.takes_stores(scope) || workgroup.threads() == 0 {
                 return;
             }
+            self.note_copy(scope);
             let convert = |scope: &Scope, loaded: &[_], count| {
                 let loaded = words::sequence(scope, loaded);
                 let converted = convert_words::expand(

@@ -28,7 +28,7 @@ use super::{
     view::ViewExpand,
 };
 use crate::{
-    Axis, Digit, Distribution,
+    Axis, Digit, Distribution, Swizzle,
     algebra::{
         arch::{self, Operation, op},
         emit::{
@@ -141,8 +141,12 @@ impl Transfer {
         } else if let Some(words) = self.load_interleaved(emitter) {
             return words;
         }
-        // The bank model assumes that a window's loads from LDS are not realigned.
-        let may_realign = self.memory.lds_place().is_none() || self.origin.is_empty();
+        // The bank model assumes that a window's loads from LDS are not realigned, and the checker
+        // assumes that a realigned run is contiguous in memory.
+        let may_realign = match self.memory.space {
+            Space::Global { .. } => true,
+            Space::Lds { swizzle, .. } => self.origin.is_empty() && swizzle == Swizzle::NONE,
+        };
         let loaded = match may_realign && self.gains_by_realigning() {
             true => super::instructions::overfetch(
                 emitter.scope,

@@ -68,13 +68,16 @@ impl<'a> RowCopy<'a> {
             }
         }
         let [loaded, stored] = views.map(|view| view.format.bytes());
+        // The ends of a row take up to one lane for each byte of a sector.
+        let has_vectors = views.iter().all(|view| view.is_contiguous(Axis::Columns))
+            && workgroup.threads().is_multiple_of(SECTOR);
         RowCopy {
             views,
             workgroup,
             convert,
             rows,
             columns,
-            vector: match views.iter().all(|view| view.is_contiguous(Axis::Columns)) {
+            vector: match has_vectors {
                 true => (WIDEST_ACCESS / stored).min(2 * WIDEST_ACCESS / loaded),
                 false => 1,
             },
@@ -99,24 +102,29 @@ impl<'a> RowCopy<'a> {
             None => (IN_FLIGHT / (self.vector * from.format.bytes())).min(4),
         };
         let vectors = emitter.mul(self.rows, per_row);
-        self.share(scope, vectors, batch, self.vector, |emitter, number| {
-            let (row, place) = self.divide(emitter, number, per_row);
-            let row = self.row(emitter, row, has_heads, unit);
-            let column = emitter.add(row.body[0], emitter.mul(place, self.vector.into()));
-            let ([from, mut to], wanted) = self.piece(emitter, &row, column, row.body[1]);
-            if has_heads {
-                let bytes = self.vector * self.views[1].format.bytes();
-                to = Index::variable(emitter.value(to), Facts::multiple_of(bytes));
-            }
-            vec![([from, to], wanted)]
-        });
+        self.share(
+            scope,
+            (vectors, 1),
+            batch,
+            self.vector,
+            |emitter, number| {
+                let (row, place) = self.divide(emitter, number, per_row);
+                let row = self.row(emitter, row, has_heads, unit);
+                let column = emitter.add(row.body[0], emitter.mul(place, self.vector.into()));
+                let ([from, mut to], wanted) = self.piece(emitter, &row, column, row.body[1]);
+                if has_heads {
+                    let bytes = self.vector * self.views[1].format.bytes();
+                    to = Index::variable(emitter.value(to), Facts::multiple_of(bytes));
+                }
+                vec![([from, to], wanted)]
+            },
+        );
 
         if has_heads || self.columns.alignment() < unit {
-            let lanes = emitter.mul(self.rows, unit.into());
             let batch = if self.has_one_row() { 1 } else { 2 };
-            self.share(scope, lanes, batch, 1, |emitter, number| {
-                let row = self.row(emitter, emitter.div(number, unit), has_heads, unit);
-                let place = emitter.rem(number, unit);
+            self.share(scope, (self.rows, unit), batch, 1, |emitter, number| {
+                let row = self.row(emitter, number, has_heads, unit);
+                let place = emitter.rem(emitter.thread(self.workgroup.threads()), unit);
                 let tail = self.piece(emitter, &row, emitter.add(row.body[1], place), self.columns);
                 let head = has_heads.then(|| self.piece(emitter, &row, place, row.body[0]));
                 head.into_iter().chain([tail]).collect()
@@ -169,23 +177,24 @@ impl<'a> RowCopy<'a> {
         (offsets, emitter.both(row.exists, emitter.less(column, end)))
     }
 
-    /// Shares the numbers below `count` among the threads, which take `batch` of them in each
-    /// iteration, and copies the `pieces` of `length` elements that each number stands for.
+    /// Shares the numbers below `count` among groups of so many `lanes`, which take `batch` of them in
+    /// each iteration. Each lane copies its `pieces` of `length` elements for each number.
     fn share(
         &self,
         scope: &Scope,
-        count: Index,
+        (count, lanes): (Index, usize),
         batch: usize,
         length: usize,
         pieces: impl Fn(&Emitter<'_>, Index) -> Vec<Piece>,
     ) {
         let (outer, threads) = (Emitter::new(scope), self.workgroup.threads());
-        let [first, count] = [outer.thread(threads), count].map(|it| outer.value(it).into());
-        let numbers = range_stepped::expand::<usize>(scope, first, count, (batch * threads).into());
+        let (first, groups) = (outer.div(outer.thread(threads), lanes), threads / lanes);
+        let [first, count] = [first, count].map(|it| outer.value(it).into());
+        let numbers = range_stepped::expand::<usize>(scope, first, count, (batch * groups).into());
         numbers.expand(scope, &mut |scope: &Scope, number: NativeExpand<usize>| {
             let emitter = Emitter::new(scope);
             let number = Index::variable(number.read_value(scope), Facts::multiple_of(1));
-            let numbers = (0..batch).map(|it| number.plus(it * threads));
+            let numbers = (0..batch).map(|it| number.plus(it * groups));
             let pieces = Vec::from_iter(numbers.flat_map(|it| pieces(&emitter, it)));
             let [from, to] = [0, 1].map(|side| self.transfer(&emitter, side, &pieces, length));
             let converted = (self.convert)(scope, &from.load(&emitter), pieces.len() * length);

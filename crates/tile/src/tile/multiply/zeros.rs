@@ -11,7 +11,7 @@ use pliron::{operation::Operation, value::Value};
 use crate::{
     Axis, Distribution, ViewExpand,
     algebra::{
-        arch::build::PerKernel,
+        arch::build::{PerKernel, refuse},
         emit::{emitter::Emitter, variable::before, words::NIBBLES},
         memory::{edge::Edges, placement::Placement, space::Space},
         tile::contents::Contents,
@@ -41,6 +41,8 @@ struct Unmarked {
     /// The tiles stored to each view that no product has read so far. Each comes with the copy
     /// operations on its words, which can be patched later.
     stored: HashMap<Key, Vec<(Contents, Vec<Value>)>>,
+    /// The destinations of `View::copy_from`, which writes no zeros.
+    copied: HashSet<Key>,
 }
 
 impl PerKernel for Unmarked {}
@@ -49,6 +51,9 @@ impl PerKernel for Unmarked {}
 /// were emitted before this product.
 pub(super) fn note_operand(scope: &Scope, view: &ViewExpand) {
     let key = key(scope, view);
+    if Unmarked::with(scope, |views| views.copied.contains(&key)) {
+        refuse(scope, COPIED_OPERAND);
+    }
     let stored = Unmarked::with(scope, |views| {
         views.operands.insert(key.clone());
         views.stored.remove(&key)
@@ -59,6 +64,24 @@ pub(super) fn note_operand(scope: &Scope, view: &ViewExpand) {
         for (stand_in, word) in copies.into_iter().zip(zeroed.words) {
             Operation::replace_operand(copy(stand_in), scope.ctx(), 0, word);
         }
+    }
+}
+
+const COPIED_OPERAND: &str = "`copy_from` fills an operand of a product, but it writes no zeros beyond the \
+                              source's edges, so the product would add stale values; use a window's \
+                              `store` or `start_copy`";
+
+impl ViewExpand {
+    /// Records that `View::copy_from` writes to this view, which must then not be an operand.
+    pub(in crate::algebra::tile) fn note_copy(&self, scope: &Scope) {
+        let Space::Lds { is_operand, .. } = self.memory.space else {
+            return;
+        };
+        let key = key(scope, self);
+        if is_operand || Unmarked::with(scope, |views| views.operands.contains(&key)) {
+            refuse(scope, COPIED_OPERAND);
+        }
+        Unmarked::with(scope, |views| views.copied.insert(key));
     }
 }
 
