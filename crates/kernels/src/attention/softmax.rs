@@ -166,6 +166,10 @@ impl Softmax {
 
     /// Takes one step's masked scores, and returns their weights. The caller must then
     /// [rescale](Self::shrunk) the sums of the earlier steps.
+    #[allow(
+        clippy::redundant_closure,
+        reason = "`#[cube]` can expand only a closure here"
+    )]
     pub fn update(&mut self, scores: &Tile) -> Tile {
         // This maximum drops NaN, which is cheaper. A NaN still reaches the result through its weight.
         let greatest = folded(scores, Reduction::Max);

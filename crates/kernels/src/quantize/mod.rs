@@ -51,9 +51,9 @@ impl<'a> Amax<'a> {
 /// Optional inputs and outputs of [`quantize_with`]. The source is still read only once.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Extras<'a> {
-    /// The reciprocals of the output's scales. If they are given, each value `x` is quantised as `x
-    /// * r`, where `r` is its block's reciprocal, as in Transformer Engine. The output's own scales
-    /// are then not read.
+    /// The reciprocals of the output's scales. If they are given, each value `x` is quantised as
+    /// `x * r`, where `r` is its block's reciprocal, as in Transformer Engine. The output's own
+    /// scales are then not read.
     pub inverse_scales: Option<&'a TensorView>,
     /// Receives the same codes with the last two axes swapped.
     pub transposed: Option<&'a TensorView>,
