@@ -73,7 +73,7 @@ pub(super) fn transposed_lines(target: &Target, views: [&TensorView; 2], line: u
     );
     let across = if fills(columns, 4) { 4 } else { 2 };
     let groups = columns.div_ceil(across);
-    let waves_across = groups.div_ceil(6).next_power_of_two().min(waves);
+    let waves_across = groups.div_ceil(LOADS).next_power_of_two().min(waves);
     let loads = groups.div_ceil(waves_across);
     let lanes_down = target.wave_size / across * (waves / waves_across);
     let height = lanes_down * vector * (LOADS / loads).max(1);

@@ -361,6 +361,17 @@ impl<'a> Emitter<'a> {
         }
     }
 
+    /// Whether `first` or `second` holds. The second is evaluated only where the first fails.
+    pub fn or_else(
+        &self,
+        first: Condition,
+        second: impl FnOnce(&Emitter<'_>) -> Condition,
+    ) -> Condition {
+        let second = |it: &Emitter<'_>| vec![it.select(second(it), it.word(1), it.word(0))];
+        let holds = self.choose(first, 1, |it| vec![it.word(1)], second)[0];
+        Condition::When(self.binary(ULessThanOp::new, self.word(0), holds))
+    }
+
     pub fn select(&self, condition: Condition, then: Value, otherwise: Value) -> Value {
         match condition {
             Condition::Always => then,

@@ -80,17 +80,27 @@ impl Transfer {
         let (width, length) = (self.widest, self.run_bytes());
         let floor = |offset| emitter.and(offset, !(width - 1));
         let end = floor(buffer_bytes);
-        // A masked row often lies beyond the buffer, and must not send its lane down the slow path.
-        let wanted_offset = |run: &Run| {
-            let is_wanted = self.covers(emitter, Cover::Any, run, 0..length);
-            emitter.select_index(is_wanted, run.offset, 0.into())
+        // Whether the chunks at all these offsets are whole. The offset of a masked row may be
+        // anything, so adding to it could wrap.
+        let are_whole = |emitter: &Emitter<'_>, offset: &dyn Fn(&Run) -> Index| {
+            let furthest = self
+                .runs
+                .iter()
+                .map(offset)
+                .reduce(|a, b| emitter.max(a, b));
+            let limit = emitter.saturating_sub(end, length.into());
+            emitter.less(furthest.expect("a lane has a register"), limit)
         };
-        let furthest = self
-            .runs
-            .iter()
-            .map(wanted_offset)
-            .reduce(|a, b| emitter.max(a, b));
-        let furthest = furthest.expect("a lane has a register");
+        // A masked row often lies beyond the buffer, and must not send its lane down the slow path.
+        // Leaving such rows out takes registers, so it is done only if the plain test fails.
+        let without_masked = |emitter: &Emitter<'_>| {
+            let offset = |run: &Run| {
+                let is_wanted = self.covers(emitter, Cover::Any, run, 0..length);
+                emitter.select_index(is_wanted, run.offset, 0.into())
+            };
+            are_whole(emitter, &offset)
+        };
+        let is_fast = emitter.or_else(are_whole(emitter, &|run| run.offset), without_masked);
         let zero = emitter.word(0);
         let per_run = (length + width) / WORD;
         let starts: Vec<_> = self.runs.iter().map(|run| floor(run.offset)).collect();
@@ -110,7 +120,7 @@ impl Transfer {
         };
         // Every load is issued before any is used.
         emitter.choose(
-            emitter.less(furthest, emitter.saturating_sub(end, length.into())),
+            is_fast,
             self.runs.len() * per_run,
             |emitter| fetch(emitter, &load),
             |emitter| {
